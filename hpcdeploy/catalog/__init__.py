@@ -1,0 +1,115 @@
+"""Facts as data: GPUs, CUDA, operating systems, links and recipes."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import yaml
+
+Version = tuple[int, ...]
+
+# The id that Debian reserves for Slurm. It is used on every system, because it must be the same on all hosts.
+SLURM_UID = 64030
+
+
+def version(text: str) -> Version:
+    return tuple(int(part) for part in text.split("."))
+
+
+def _read(path: Path) -> Any:
+    return yaml.load(path.read_bytes(), yaml.CSafeLoader)
+
+
+@cache
+def _table(name: str) -> Any:
+    return _read(Path(__file__).with_name(f"{name}.yaml"))
+
+
+class System(NamedTuple):
+    name: str
+    release: list[str]
+    glibc: str
+    slurm: str
+    installer: Literal["apt", "dnf"]
+    lab_suite: str | None
+    chrony_conf: str
+    chrony_service: str
+    packages: dict[str, list[str]]
+
+    def is_release(self, os_id: str, version_id: str) -> bool:
+        return os_id == self.release[0] and f"{version_id}.".startswith(f"{self.release[1]}.")
+
+
+@cache
+def systems() -> dict[str, System]:
+    return {name: System(name, **row) for name, row in _table("systems").items()}
+
+
+class Gpu(NamedTuple):
+    name: str
+    first_cuda: Version
+    last_cuda_family: int | None
+
+
+def gpu_key(text: str) -> str:
+    """One spelling for `H100-SXM`, `h100 sxm` and the like, without the maker's prefix."""
+    return re.sub(r"^((nvidia|tesla|geforce)-)+", "", re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-"))
+
+
+@cache
+def gpus() -> dict[str, Gpu]:
+    """Every GPU, under its own name and under the key of each name that nvidia-smi gives it."""
+    found = {}
+    for name, row in _table("gpus").items():
+        cuda = _table("cuda")["capabilities"][row["capability"]]
+        for alias in (name, *row["names"]):
+            found[gpu_key(alias)] = Gpu(name, version(cuda["first"]), cuda.get("last"))
+    return found
+
+
+def gpu(model: str) -> Gpu | None:
+    return gpus().get(gpu_key(model))
+
+
+def cuda_families() -> dict[int, int]:
+    """CUDA major versions, newest first, each with the lowest driver branch that runs it."""
+    return dict(_table("cuda")["families"])
+
+
+class Link(NamedTuple):
+    largest: int
+    datagram: int | None = None
+
+
+def link(kind: str) -> Link:
+    return Link(**_table("links")[kind])
+
+
+def check_units() -> dict[str, str | None]:
+    return dict(_table("checks"))
+
+
+class Recipe(NamedTuple):
+    description: str
+    packages: list[str]
+    cpu: list[str]
+    cuda: list[str]
+    smoke: Path
+
+
+def _recipes_folder() -> Path:
+    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it in a wheel.
+    return Path(__import__("hpcdeploy.recipes", fromlist=["__path__"]).__path__[0])
+
+
+def recipe_names() -> list[str]:
+    folder = _recipes_folder()
+    return sorted(name for name in os.listdir(folder) if (folder / name / "recipe.yaml").exists())
+
+
+@cache
+def recipe(name: str) -> Recipe:
+    folder = _recipes_folder() / name
+    return Recipe(**_read(folder / "recipe.yaml"), smoke=folder / "smoke.py")

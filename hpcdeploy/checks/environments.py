@@ -1,0 +1,40 @@
+"""Each environment loads, imports and computes on each of its hosts, for an ordinary user."""
+
+import shlex
+from collections.abc import Iterator
+from functools import partial
+
+from hpcdeploy.checks.result import Result
+from hpcdeploy.checks.survey import Survey, reason
+from hpcdeploy.envs import smoke
+from hpcdeploy.envs.request import request
+from hpcdeploy.probe.command import Output
+from hpcdeploy.spec.cluster import Host
+
+
+def smoke_tests(survey: Survey) -> Iterator[Result]:
+    cluster = survey.cluster
+    busy = survey.busy() if cluster.spec.environments else frozenset()
+    for name in sorted(cluster.spec.environments):
+        hosts = survey.among(cluster.environment_hosts(name))
+        if skipped := tuple(host.name for host in hosts if host.name in busy):
+            yield Result("env.smoke", "skip", skipped, f"Jobs are running, so {name} was not tested.")
+        programs, for_cuda = smoke.programs(cluster, name), bool(request(cluster, name).targets[0].cuda_families)
+        questions = {}
+        for host in hosts:
+            device = "cuda" if for_cuda and host.group.spec.gpus else "cpu"
+            # With only the import test, an environment need not have a Python.
+            lines = ['[ -e "$CONDA_PREFIX/bin/python" ] || { echo "loads, and has no Python"; exit; }'] * (
+                len(programs) == 1
+            )
+            lines += [f'"$CONDA_PREFIX/bin/python" -c {shlex.quote(program)} {device}' for program in programs]
+            if host.name not in busy:
+                questions[host.name] = survey.as_user(host, "\n".join(lines), 300, name)
+        yield from survey.judge("env.smoke", questions, partial(judge_smoke, name))
+
+
+def judge_smoke(name: str, host: Host, output: Output) -> Result:
+    if not output.code and output.out.strip():
+        return Result("env.smoke", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
+    remedy = f"Run `apply`. If that changes nothing, delete envs/{name} under the prefix first."
+    return Result("env.smoke", "fail", (), f"{name} does not work: {reason(output)}.", remedy=remedy)

@@ -1,0 +1,44 @@
+"""lab up, lab down and lab exec."""
+
+import os
+from pathlib import Path
+
+from hpcdeploy.cli.describe import load
+from hpcdeploy.cli.progress import Progress
+from hpcdeploy.cli.report import Report
+from hpcdeploy.hostlist import fold
+from hpcdeploy.lab import control
+from hpcdeploy.problems import BadInput
+from hpcdeploy.spec import loader
+
+
+def up(report: Report, file: Path) -> None:
+    cluster = load(report, file, lab=True)
+    for name, group in cluster.groups.items():
+        if group.declared_system and group.system and group.declared_system != group.system:
+            message = f"The lab has no {group.declared_system.name}, so these hosts run {group.system.name}."
+            report.warn(
+                [cluster.document.problem(("nodes", name), "lab-os", message, "Expect other package versions.")]
+            )
+    with Progress() as progress:
+        control.up(cluster, progress.say)
+    report.fields["hosts"] = list(cluster.hosts)
+    flag = "" if cluster.spec.connection == "lab" else " --lab"
+    report.print(f"The lab is up: {fold(cluster.hosts)}. Next: hpcdeploy apply {file}{flag}")
+
+
+def down(report: Report, file: Path) -> None:
+    try:
+        cluster, _ = loader.load(file, lab=True)
+    except BadInput:
+        if not control.down(file, None):
+            raise
+        found = True
+    else:
+        found = control.down(file, cluster)
+    report.print("The lab is down." if found else "No lab of this file was up.")
+
+
+def execute(file: Path, host: str, command: list[str]) -> None:
+    arguments, environment = control.exec_command(loader.load(file, lab=True)[0], host, command)
+    os.execvpe(arguments[0], arguments, environment)

@@ -1,0 +1,34 @@
+"""One module for each thing that a host gets. To add a component, write its module and list it here."""
+
+from collections.abc import Iterable, Mapping
+
+from hpcdeploy.components import clock, environments, limits, lmod, mtu, munge, names, slurm, users, variables
+from hpcdeploy.components.component import Site
+from hpcdeploy.envs.lockfile import Lock
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state.parts import Part
+
+COMPONENTS = (
+    mtu.mtu,
+    names.names,
+    clock.time,
+    limits.limits,
+    users.users,
+    lmod.lmod,
+    variables.variables,
+    munge.munge,
+    slurm.slurm,
+    environments.environments,
+)
+
+
+def desired_state(cluster: Cluster, locks: Mapping[str, Lock], hosts: Iterable[Host]) -> list[Part]:
+    """A part for every component that a host may have changed. An empty one says that the host needs none of it."""
+    site, hosts = Site(cluster, locks), list(hosts)
+    return [
+        Part(host.name, component.name, component.section, component.stage(host), tuple(component.wants(site, host)))
+        for component in COMPONENTS
+        if component.is_declared(cluster)
+        for host in hosts
+        if host.manages(component.section)
+    ]

@@ -1,0 +1,29 @@
+"""Clocks agree, as munge needs. The controller serves its time, so that holds with no route out too."""
+
+from collections.abc import Iterator
+
+from hpcdeploy.components.component import Site, component, packages
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.resources import Block, Resource, Service
+
+
+@component("base")
+def time(site: Site, host: Host) -> Iterator[Resource]:
+    cluster, system = site.cluster, host.group.system
+    assert system
+    lines = [f"server {server} iburst" for server in cluster.spec.time.servers]
+    if host is cluster.controller:
+        subnets = [str(network.subnet) for _, network in sorted(cluster.spec.networks.items())]
+        lines += ["local stratum 10", *(f"allow {subnet}" for subnet in subnets or ["all"])]
+    elif cluster.controller:
+        lines.append(f"server {cluster.controller.ssh_address or cluster.controller.name} iburst")
+    yield from packages(host, "chrony")
+    if lines:
+        yield Block(name=system.chrony_conf, text="\n".join(lines))
+    yield Service(
+        name=system.chrony_service,
+        stamp=site.stamp("chrony"),
+        inputs=(system.chrony_conf,),
+        ready="chronyc -n tracking",
+        not_in_container="a container has its machine's clock",
+    )

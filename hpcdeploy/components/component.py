@@ -1,0 +1,96 @@
+"""What a component is: a pure function from the cluster and a host to resources."""
+
+import shlex
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import jinja2
+
+from hpcdeploy.envs.lockfile import Lock
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.models import Section
+from hpcdeploy.state.parts import Stage, state_folder
+from hpcdeploy.state.resources import HOST, Package, Resource
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_KEYS = {"network": "networks"}
+
+
+@dataclass(frozen=True)
+class Site:
+    cluster: Cluster
+    locks: Mapping[str, Lock]
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def stamp(self, service: str) -> str:
+        return f"{state_folder(self.cluster)}/started/{service}"
+
+
+def shared_by_hosts(make: Callable[Concatenate[Site, _P], _T]) -> Callable[Concatenate[Site, _P], _T]:
+    """Compute once what many hosts get, so that the work grows with the number of hosts and not with its square."""
+
+    @wraps(make)
+    def remembered(site: Site, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        key = (make, args, tuple(kwargs.items()))
+        if key not in site.memo:
+            site.memo[key] = make(site, *args, **kwargs)
+        made: _T = site.memo[key]
+        return made
+
+    return remembered
+
+
+Wants = Callable[[Site, Host], Iterable[Resource]]
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    section: Section
+    first_stage: Stage
+    wants: Wants
+
+    def stage(self, host: Host) -> Stage:
+        return "nodes" if self.first_stage == "controller" and not host.has("controller") else self.first_stage
+
+    def is_declared(self, cluster: Cluster) -> bool:
+        """A section that the file omits is left alone."""
+        return self.section == "base" or _KEYS.get(self.section, self.section) in cluster.spec.model_fields_set
+
+
+def component(section: Section, stage: Stage = "base") -> Callable[[Wants], Component]:
+    """With the stage `controller`, the other hosts follow in `nodes`."""
+    return lambda wants: Component(wants.__name__, section, stage, wants)
+
+
+def packages(host: Host, *purposes: str) -> list[Package]:
+    system = host.group.system
+    assert system, "deploy.support refuses hosts that need packages and have no `os`"
+    return [Package(name=name, installer=system.installer) for purpose in purposes for name in system.packages[purpose]]
+
+
+def _lua(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(sh=shlex.quote, lua=_lua)
+    environment.globals.update(host=HOST, notice="Written by hpcdeploy from the cluster file. Edits here are undone.")
+    return environment
+
+
+def template(name: str, /, **values: object) -> str:
+    return _templates().get_template(f"{name}.j2").render(values)

@@ -1,0 +1,28 @@
+"""Slurm's authentication: one random key, made on the controller and copied from there."""
+
+from collections.abc import Iterator
+
+from hpcdeploy.components.component import Site, component, packages, template
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.parts import state_folder
+from hpcdeploy.state.resources import Command, Resource, Secret, Service
+
+_KEY = "/etc/munge/munge.key"
+
+
+@component("scheduler", "controller")
+def munge(site: Site, host: Host) -> Iterator[Resource]:
+    controller = site.cluster.controller
+    if site.cluster.scheduler != "slurm" or not controller or not host.has("controller", "login", "compute"):
+        return
+    source = f"{state_folder(site.cluster)}/secrets/munge.key"
+    if host is controller:
+        # Before the package, which makes a key of its own: a key that is there now is the site's, and is kept.
+        yield Command(
+            name="munge key",
+            guard=f"[ -s {source} ] || {{ echo 'the controller keeps no key yet'; exit 1; }}",
+            script=template("munge-key.sh", key=_KEY, source=source),
+        )
+    yield from packages(host, "munge")
+    yield Secret(name=_KEY, controller=controller.name, source=source, owner="munge", mode=0o400, precious=True)
+    yield Service(name="munge", stamp=site.stamp("munge"), inputs=(_KEY,), ready="munge -n | unmunge")

@@ -1,0 +1,105 @@
+"""Slurm. Compute hosts fetch their configuration from the controller, so a new node changes few files."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+
+from hpcdeploy import catalog
+from hpcdeploy.components.component import Site, component, packages, shared_by_hosts, template
+from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm_conf import FOLDER
+from hpcdeploy.spec.cluster import Group, Host
+from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
+
+_CONFIG_REMEDY = "Mend what the journal names; native keys come from `settings` in the cluster file. Then apply again."
+
+
+@component("scheduler", "controller")
+def slurm(site: Site, host: Host) -> Iterator[Resource]:
+    if site.cluster.scheduler != "slurm" or not host.has("controller", "login", "compute"):
+        return
+    # Before the packages, which would choose an id that differs between systems.
+    yield User(name="slurm", uid=catalog.SLURM_UID, gid=catalog.SLURM_UID)
+    daemons = ["slurmctld"] * host.has("controller") + ["slurmd"] * host.has("compute")
+    yield from packages(host, "slurm-client", *daemons)
+    yield Folder(name=FOLDER)
+    if host.has("compute") and not host.has("controller"):
+        # Slurm's commands would prefer a local slurm.conf to the one that slurmd fetches.
+        yield File(name=f"{FOLDER}/slurm.conf", content=None, precious=True)
+        yield from _shipped(site)
+    else:
+        yield from _configuration(site)
+    if host.has("controller"):
+        yield from _controller(site)
+    if host.has("compute"):
+        yield from _compute(site, host.group)
+
+
+@shared_by_hosts
+def _shipped(site: Site) -> tuple[File, ...]:
+    """The site's own files. They go to every host, since prologs and the like run there."""
+    assert site.cluster.spec.scheduler
+    files = []
+    for name, given in sorted(site.cluster.spec.scheduler.files.items()):
+        path = site.cluster.local_path(given)
+        content = path.read_bytes()
+        mode = 0o755 if os.stat(path).st_mode & 0o100 or content.startswith(b"#!") else 0o644
+        files.append(File(name=f"{FOLDER}/{name}", content=content, mode=mode, precious=True, private=True))
+    return tuple(files)
+
+
+@shared_by_hosts
+def _configuration(site: Site) -> tuple[File, ...]:
+    generated = [
+        File(name=f"{FOLDER}/{name}", content=text.encode(), precious=True)
+        for name, text in slurm_conf.files(site.cluster).items()
+    ]
+    return tuple({file.name: file for file in (*generated, *_shipped(site))}.values())
+
+
+def _drop_in(daemon: str, options: str | None = None) -> tuple[Folder, File]:
+    folder = f"/etc/systemd/system/{daemon}.service.d"
+    content = template("slurm.service", options=options).encode()
+    return Folder(name=folder), File(name=f"{folder}/hpcdeploy.conf", content=content)
+
+
+def _controller(site: Site) -> Iterator[Resource]:
+    folder, drop_in = _drop_in("slurmctld")
+    yield Folder(name=slurm_conf.setting(site.cluster, "StateSaveLocation"), owner="slurm", mode=0o700)
+    yield from (folder, drop_in)
+    yield Service(
+        name="slurmctld",
+        stamp=site.stamp("slurmctld"),
+        inputs=(drop_in.name, *(file.name for file in _configuration(site))),
+        # sinfo, because slurmctld answers a ping before it has read its nodes and its saved state.
+        ready="timeout 3 sinfo --noheader",
+        remedy=_CONFIG_REMEDY,
+    )
+
+
+@shared_by_hosts
+def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
+    cluster = site.cluster
+    assert cluster.controller
+    port = slurm_conf.setting(cluster, "SlurmctldPort").partition("-")[0] or "6817"
+    folder, drop_in = _drop_in("slurmd", f"--conf-server {cluster.controller.name}:{port}")
+    resources: list[Resource] = [Folder(name=slurm_conf.setting(site.cluster, "SlurmdSpoolDir")), folder, drop_in]
+    if any(other.spec.variables for other in cluster.groups.values()):
+        content = template("task-variables.sh", own=group.spec.variables, inherited=_inherited(site)).encode()
+        resources.append(File(name=f"{FOLDER}/task-variables", content=content, mode=0o755, private=True))
+    service = Service(
+        name="slurmd",
+        stamp=site.stamp("slurmd"),
+        inputs=(drop_in.name,),
+        revision=hashlib.sha256("".join(file.sha256 for file in _configuration(site)).encode()).hexdigest()[:16],
+        ready="timeout 3 scontrol show slurmd && "
+        f'timeout 3 scontrol show node "{HOST}" | grep -q "SlurmdStartTime=[0-9]"',
+        remedy=_CONFIG_REMEDY,
+    )
+    return (*resources, service)
+
+
+def _inherited(site: Site) -> dict[str, list[str]]:
+    """The values that a job may have brought from the submitting host without its owner having chosen them."""
+    tables = [site.cluster.spec.variables, *(group.spec.variables for group in site.cluster.groups.values())]
+    return {name: sorted({table[name] for table in tables if name in table}) for table in tables for name in table}

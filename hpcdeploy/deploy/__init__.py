@@ -1,0 +1,1 @@
+"""Planning and applying: look once, then touch only what differs."""

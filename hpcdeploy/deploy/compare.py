@@ -1,0 +1,143 @@
+"""For each kind of resource: what to ask the host, and whether the answer differs from what is wanted."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, assert_never
+
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.probe.question import Question
+from hpcdeploy.probe.system import AccountState, FileState, ReadAccount, ReadFile
+from hpcdeploy.remote.ask import Answers, Unknown
+from hpcdeploy.state import resources as r
+
+Action = Literal["create", "update", "remove"]
+
+
+@dataclass(frozen=True)
+class Difference:
+    action: Action
+    diff: str
+    # Whether something is lost by it, as against only a mode or an addition.
+    replaces: bool = False
+
+
+@dataclass(frozen=True)
+class NotApplicable:
+    reason: str
+
+
+class Conflict(Exception):
+    """Something else on the host stands where the resource should."""
+
+
+def question(resource: r.Resource) -> Question[Any]:
+    match resource:
+        case r.Package(installer="apt"):
+            return Run(f"dpkg-query -Wf '${{db:Status-Status}}\\n' {resource.name} | grep -qx installed")
+        case r.Package():
+            return Run(f"rpm -q --whatprovides {resource.name}")
+        case r.File():
+            return ReadFile(resource.name, not resource.private, resource.sha256)
+        case r.Block():
+            return ReadFile(resource.name, with_text=True)
+        case r.Folder() | r.Secret():
+            return ReadFile(resource.name)
+        case r.User():
+            return ReadAccount(resource.name, resource.uid, resource.gid)
+        case r.Command() | r.Service():
+            return Run(resource.guard)
+        case _:
+            assert_never(resource)
+
+
+def source_questions(secret: r.Secret) -> list[ReadFile]:
+    """For the controller: its copy, and the file that it adopts if it has no copy yet."""
+    return [ReadFile(secret.source), ReadFile(secret.name)]
+
+
+def compare(resource: r.Resource, answers: Answers, controller: Answers | None) -> Difference | NotApplicable | None:
+    """Raises Unknown where the state could not be read."""
+    found = answers[question(resource)]
+    if isinstance(found, Output) and found.code not in (0, 1):
+        raise Unknown(f"{resource.id}: {found.last_lines()}")
+    match resource:
+        case r.Package():
+            return Difference("create", "") if found.code else None
+        case r.Folder():
+            if found.exists and not found.is_folder:
+                raise Conflict(f"{resource.name} is not a folder")
+            # A folder without an owner is the site's to share as it likes.
+            return _path(resource, found, None) if resource.owner or not found.exists else None
+        case r.File():
+            return _file(resource, found)
+        case r.Secret():
+            sources = [controller[q] for q in source_questions(resource)] if controller else []
+            if found.exists and not controller:
+                return Difference("update", "cannot be compared without the controller")
+            same = found.sha256 == next((source.sha256 for source in sources if source.exists), None)
+            return _path(resource, found, None if same else "the controller's key, which is not shown")
+        case r.Block():
+            marked = re.search(rf"^{resource.BEGIN}\n(.*?)^{resource.END}$", found.text or "", re.MULTILINE | re.DOTALL)
+            if marked and marked[1] == f"{resource.text}\n":
+                return None
+            return Difference("update" if marked else "create", _diff(marked[1] if marked else "", resource.text))
+        case r.User():
+            return _user(resource, found)
+        case r.Command() | r.Service():
+            if found.code:
+                return Difference("update", found.out.strip() or found.last_lines())
+            if found.out.startswith(r.NOT_APPLICABLE):
+                return NotApplicable(found.out.removeprefix(r.NOT_APPLICABLE).strip())
+            return None
+        case _:
+            assert_never(resource)
+
+
+def _file(file: r.File, found: FileState) -> Difference | None:
+    if found.is_folder:
+        raise Conflict(f"{file.name} is a folder")
+    if file.content is None:
+        return Difference("remove", _diff(found.text or "", ""), replaces=True) if found.exists else None
+    if found.sha256 == file.sha256:
+        return _path(file, found, None)
+    if file.private:
+        return _path(file, found, "new content, which is not shown")
+    return _path(file, found, _diff(found.text or "", file.content.decode()) or "line ends differ")
+
+
+def _path(resource: r.File | r.Folder | r.Secret, found: FileState, content: str | None) -> Difference | None:
+    if not found.exists:
+        return Difference("create", content or "")
+    lines = [content] if content else []
+    if found.mode != resource.mode:
+        lines.append(f"mode {found.mode:04o} -> {resource.mode:04o}")
+    if resource.owner and (found.owner, found.group) != (resource.owner, resource.owner):
+        lines.append(f"owner {found.owner}:{found.group} -> {resource.owner}:{resource.owner}")
+    return Difference("update", "\n".join(lines), replaces=bool(content)) if lines else None
+
+
+def _user(user: r.User, found: AccountState) -> Difference | None:
+    if found.uid_holder not in (None, user.name):
+        raise Conflict(f"uid {user.uid} of {user.name} belongs to {found.uid_holder}")
+    if found.gid_holder not in (None, user.name):
+        raise Conflict(f"gid {user.gid} of {user.name} belongs to the group {found.gid_holder}")
+    if not (account := found.account):
+        return Difference("create", f"uid {user.uid}", replaces=found.own_group_gid not in (None, user.gid))
+    pairs = {"uid": (account.uid, user.uid), "gid": (account.gid, user.gid), "home": (account.home, user.home)}
+    lines = [f"{key} {old} -> {new}" for key, (old, new) in pairs.items() if new is not None and old != new]
+    replaces = bool(lines)
+    lines += [f"shell {account.shell} -> {user.shell}"] * (user.shell not in (None, account.shell))
+    lines += [f"join {group}" for group in user.groups if group not in account.groups]
+    lines += ["unlock"] * is_locked(found)
+    return Difference("update", "\n".join(lines), replaces) if lines else None
+
+
+def is_locked(found: AccountState) -> bool:
+    return bool(found.account and found.account.expiry_day == r.LOCKED_DAY)
+
+
+def _diff(old: str, new: str) -> str:
+    lines = list(difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm="", n=1))[2:]
+    # A site's own Slurm settings may hold a password.
+    return re.sub(r"(?i)((?:pass(?:word|wd)?|secret|token)\w*\s*=)\S+", r"\1***", "\n".join(lines))

@@ -1,0 +1,53 @@
+"""Explains failed steps: the hosts, the step, what it said, the daemon's journal, and the remedy."""
+
+import contextlib
+import textwrap
+from dataclasses import dataclass
+
+from hpcdeploy.hostlist import fold
+from hpcdeploy.probe.command import Run
+from hpcdeploy.problems import Problem
+from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.resources import Resource, Service
+
+_JOURNAL_LINES = 12
+
+
+@dataclass(frozen=True)
+class Failed:
+    host: str
+    task: str
+    resources: tuple[Resource, ...]
+    said: str
+    unreachable: bool = False
+
+
+def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float) -> list[Problem]:
+    """One problem for each distinct failure, with the journal of the first host that had it."""
+    alike: dict[tuple[str, str], list[Failed]] = {}
+    for failed in failures:
+        alike.setdefault((failed.task, failed.said), []).append(failed)
+    problems = []
+    for first, *others in alike.values():
+        hosts = fold(failed.host for failed in (first, *others))
+        what = "The connection was lost at" if first.unreachable else "Failed at"
+        lines = [f'{hosts}: {what} "{first.task}":', textwrap.indent(first.said, "    ")]
+        if journal := _journal(cluster, first, seconds_since_start):
+            lines += [f"  Journal of {first.resources[0].name} on {first.host}:", textwrap.indent(journal, "    ")]
+        remedy = first.resources[0].remedy
+        if first.unreachable:
+            remedy = f"Apply again once ssh reaches the host. {remedy if first.resources[0].disturbs_jobs else ''}"
+        problems.append(Problem("unreachable" if first.unreachable else "failed", "\n".join(lines), remedy.strip()))
+    return problems
+
+
+def _journal(cluster: Cluster, failed: Failed, seconds: float) -> str:
+    if failed.unreachable or not isinstance(service := failed.resources[0], Service):
+        return ""
+    question = Run(f"journalctl --quiet --output cat --unit {service.name} --since=-{seconds + 1:.0f}s --lines 200")
+    with contextlib.suppress(Unknown, KeyError):
+        lines = ask(cluster, {failed.host: [question]}).answers[failed.host][question].out.splitlines()
+        # A daemon that systemd keeps restarting repeats itself.
+        return "\n".join(list(dict.fromkeys(lines))[-_JOURNAL_LINES:])
+    return ""

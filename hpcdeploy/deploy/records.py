@@ -1,0 +1,34 @@
+"""Reads a host's ownership records."""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ValidationError
+
+from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.state.ownership import FORMAT
+
+
+class _Stored(BaseModel):
+    format: int
+    component: str = ""
+    resources: list[str] = []
+
+
+@dataclass(frozen=True)
+class Record:
+    path: str
+    component: str
+    resources: list[str]
+
+
+def read_records(texts: dict[str, str]) -> list[Record]:
+    records = []
+    for path, text in sorted(texts.items()):
+        try:
+            stored = _Stored.model_validate_json(text)
+        except ValidationError:
+            raise Unknown(f"{path} is damaged") from None
+        if stored.format > FORMAT:
+            raise Unknown(f"{path} was written by a newer hpcdeploy")
+        records.append(Record(path, stored.component, stored.resources))
+    return records

@@ -1,0 +1,103 @@
+"""Runs a tree through ansible-runner, and tells what happens in hpcdeploy's terms."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import ansible_runner
+
+from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.render.role import Step
+from hpcdeploy.render.tree import Tree
+
+Kind = Literal["started", "item", "ok", "failed", "unreachable"]
+_KINDS: dict[str, Kind] = {
+    "runner_on_start": "started",
+    "runner_item_on_ok": "item",
+    "runner_on_ok": "ok",
+    "runner_on_skipped": "ok",
+    "runner_on_failed": "failed",
+    "runner_on_unreachable": "unreachable",
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    host: str
+    task: str
+    step: Step
+    said: str
+
+
+def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
+    """Raises Failure if Ansible itself fails, and KeyboardInterrupt if it is interrupted."""
+    output: list[str] = []
+    heard = False
+
+    def handle(event: dict[str, Any]) -> bool:
+        nonlocal heard
+        data, kind = event.get("event_data", {}), _KINDS.get(event["event"])
+        role = tree.roles.get(data.get("role", ""))
+        if kind and role and (step := role.steps.get(data["task"])):
+            heard = True
+            said = _said(data.get("res") or {}) if kind in ("failed", "unreachable") else ""
+            on_event(Event(kind, data["host"], data["task"], step, said))
+        elif event["event"] in ("verbose", "error"):
+            output.append(event.get("stdout", ""))
+        return False  # Keeps the event off the disk.
+
+    # A fresh private folder each time: ansible-runner reuses the options that it finds in an old one.
+    with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as private:
+        project = Path(private, "project")
+        tree.write(project)
+        runner = ansible_runner.interface.init_runner(
+            private_data_dir=private,
+            playbook="site.yml",
+            event_handler=handle,
+            # Otherwise it takes over SIGINT and SIGTERM for the rest of the process.
+            cancel_callback=lambda: False,
+            quiet=True,
+            suppress_env_files=True,
+            settings={"suppress_output_file": True, "pexpect_timeout": 0.2},
+            envvars=_settings(project),
+        )
+        # Ansible's commands are not on PATH in a virtual environment that was not activated.
+        runner.config.command[:1] = [sys.executable, "-m", "ansible", "playbook"]
+        # Such as a leftover ANSIBLE_SKIP_TAGS, which would make a run do less than it reports.
+        for name in [n for n in os.environ if n.startswith("ANSIBLE_") and runner.config.env.get(n) == os.environ[n]]:
+            if name not in _settings(project):
+                del runner.config.env[name]
+        runner.run()
+    if not heard:
+        said = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output[-15:]))
+        raise Failure(Problem("ansible", f"Ansible ran no task:\n{said}", "Reinstall hpcdeploy, and report it."))
+
+
+def _settings(project: Path) -> dict[str, str]:
+    mitogen = find_spec("ansible_mitogen")
+    assert mitogen and mitogen.origin
+    return {
+        "ANSIBLE_CONFIG": str(project / "ansible.cfg"),
+        "ANSIBLE_LOCAL_TEMP": str(project.parent / "tmp"),
+        "ANSIBLE_STRATEGY": "mitogen_linear",
+        "ANSIBLE_STRATEGY_PLUGINS": str(Path(mitogen.origin).parent / "plugins" / "strategy"),
+        "LC_ALL": "C.UTF-8",
+        # For `connection: local` on a machine whose only Python is this one.
+        "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:{Path(sys.executable).parent}",
+    }
+
+
+def _said(result: dict[str, Any]) -> str:
+    if failed := [item for item in result.get("results", []) if isinstance(item, dict) and item.get("failed")]:
+        result = failed[0]
+    if "censored" in result:
+        return "The output is hidden, because the step handles a secret."
+    output = "\n".join(filter(None, (str(result.get(key) or "").strip() for key in ("stdout", "stderr"))))
+    return "\n".join((output or str(result.get("msg", "")).strip()).splitlines()[-15:])

@@ -1,0 +1,88 @@
+"""Keys that the file format has and this version cannot deploy. They are refused, never ignored."""
+
+from collections.abc import Iterator
+
+from hpcdeploy.problems import Problem
+from hpcdeploy.spec.cluster import Cluster, groups_of
+from hpcdeploy.spec.document import KeyPath
+from hpcdeploy.spec.models import Section
+
+
+def unsupported(cluster: Cluster) -> list[Problem]:
+    managed = {section for group in cluster.groups.values() for section in group.manage}
+    problems = [
+        cluster.document.problem(
+            path,
+            "unsupported",
+            f"This version cannot {what}.",
+            f"Remove it, or leave `{section}` out of `manage` and set it up yourself.",
+        )
+        for section, path, what in _keys(cluster)
+        if section in managed
+    ]
+    return sorted([*problems, *_combinations(cluster)], key=lambda problem: problem.line or 0)
+
+
+def unknown_systems(cluster: Cluster) -> list[Problem]:
+    return [
+        cluster.document.problem(("nodes", name), "no-os", "Its packages cannot be chosen.", "Set `os`.")
+        for name, group in cluster.groups.items()
+        if group.needs_packages and not group.system
+    ]
+
+
+def _keys(cluster: Cluster) -> Iterator[tuple[Section, KeyPath, str]]:
+    spec = cluster.spec
+    for name, network in spec.networks.items():
+        for key, what in (("interface", "assign addresses"), ("adapters", "set up RDMA"), ("speed", "tune for speed")):
+            if getattr(network, key):
+                yield "network", ("networks", name, key), what
+        if network.kind != "ethernet":
+            yield "network", ("networks", name, "kind"), f"set up {network.kind}"
+    for name, group in spec.nodes.items():
+        if group.scratch:
+            yield "storage", ("nodes", name, "scratch"), "set up scratch space"
+    for name, store in spec.storage.items():
+        if store.kind != "external":
+            yield "storage", ("storage", name, "kind"), f"set up {store.kind}"
+    if spec.nvidia:
+        yield "nvidia", ("nvidia",), "install the driver"
+    if cluster.scheduler not in ("slurm", "none"):
+        yield "scheduler", ("scheduler", "kind"), f"install {cluster.scheduler}"
+    if spec.scheduler and spec.scheduler.accounts:
+        yield "scheduler", ("scheduler", "accounts"), "set up accounts"
+    if cluster.scheduler == "slurm" and len(controllers := cluster.with_role("controller")) > 1:
+        yield "scheduler", ("nodes", controllers[1].group.name, "roles"), "set up a second controller"
+    if spec.images:
+        yield "images", ("images",), "place images on hosts"
+
+
+def unlockable(cluster: Cluster) -> list[Problem]:
+    """Keys that a lock would leave out."""
+    return [
+        cluster.document.problem(
+            ("environments", name, key), "unsupported", f"This version cannot lock {what}.", "Use `packages`."
+        )
+        for name, env in cluster.spec.environments.items()
+        for key, what in (("pip", "pip packages"), ("file", "an environment.yml"))
+        if getattr(env, key)
+    ]
+
+
+def _combinations(cluster: Cluster) -> Iterator[Problem]:
+    def problem(path: KeyPath, message: str, remedy: str) -> Problem:
+        return cluster.document.problem(path, "unsupported", message, remedy)
+
+    slurm, controller = cluster.scheduler == "slurm", cluster.controller
+    for name, group in cluster.groups.items():
+        if slurm and "scheduler" in group.manage and controller and not controller.manages("scheduler"):
+            message = "This version cannot join hosts to a controller that it does not manage."
+            yield problem(("nodes", name), message, "Manage `scheduler` on both, or on neither.")
+        if group.spec.variables and not {"base", *["scheduler"] * slurm} <= group.manage:
+            message = "A group's variables reach jobs only where `base` and `scheduler` are managed."
+            yield problem(("nodes", name, "variables"), message, "Move them to the cluster's `variables`.")
+    for name in cluster.spec.environments:
+        sharing = [host for host in cluster.environment_hosts(name) if cluster.storage_of(host, cluster.prefix)]
+        if len({group.arch for group in groups_of(sharing)}) > 1:
+            message = "Hosts of different architectures cannot share one environment in a shared prefix."
+            yield problem(("environments", name), message, "Declare one for each, with `nodes`.")

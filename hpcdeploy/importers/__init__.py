@@ -1,0 +1,1 @@
+"""Writes cluster files from what a site already has."""

@@ -1,0 +1,56 @@
+"""A cluster file for this machine, which needs no root."""
+
+import json
+import re
+from collections import Counter
+
+from hpcdeploy import catalog
+from hpcdeploy.probe.command import Run
+from hpcdeploy.probe.system import Describe, Machine
+
+_QUERY = Run("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader")
+
+
+def describe_this_machine() -> str:
+    try:
+        gpus = _QUERY.answer()
+    except TimeoutError:
+        return cluster_file(Describe().answer(), "")
+    return cluster_file(Describe().answer(), "" if gpus.code else gpus.out)
+
+
+def cluster_file(machine: Machine, gpu_listing: str) -> str:
+    system = next((s.name for s in catalog.systems().values() if s.is_release(machine.os_id, machine.os_version)), None)
+    found = re.findall(r"^(.+), (\d+)\.[\d.]+$", gpu_listing, re.MULTILINE)
+    models = Counter(gpu.name if (gpu := catalog.gpu(name)) else json.dumps(name) for name, _ in found)
+    lines = [
+        "# This machine as a one-host cluster. `hpcdeploy apply` on this file installs and checks its software.",
+        "version: 1",
+        "name: local",
+        *([f"os: {system}"] if system else []),
+        *([f"arch: {machine.arch}"] if machine.arch != "x86_64" else []),
+        "connection: local",
+        "become: false  # no root: only the prefix is written",
+        "",
+        "nodes:",
+        "  here:",
+        "    hosts: localhost",
+        f"    cpus: {machine.cpus}",
+        f"    memory: {machine.memory // 2**20}MiB",
+        *(["    gpus:"] if models else []),
+        *(f"      - {{model: {model}, count: {count}}}" for model, count in models.items()),
+        "",
+        *(
+            [f'nvidia: {{driver: "{found[0][1]}"}}  # limits the choice of CUDA; it is not changed', ""]
+            if found
+            else []
+        ),
+        "software:",
+        "  prefix: ~/.local/share/hpcdeploy",
+        "",
+        "environments:",
+        "  torch:  # then: source ~/.local/share/hpcdeploy/activate/torch",
+        "    recipe: pytorch",
+        "    # packages: [transformers]",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,191 @@
+"""Starts, enters and ends a lab."""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from hpcdeploy.hostlist import fold
+from hpcdeploy.lab import cgroups, dial, hosts, machine
+from hpcdeploy.lab.image import image
+from hpcdeploy.lab.wiring import SWITCH, Wiring
+from hpcdeploy.probe.command import Run
+from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.remote.ask import ask
+from hpcdeploy.remote.route import LABS, lab_folder
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.suggest import suggest
+
+MAX_HOSTS = 250
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def up(cluster: Cluster, say: Callable[[str], None]) -> None:
+    """Starts what is not running. Hosts that run stay as they are, and stopped ones keep their disks."""
+    if not 0 < len(cluster.hosts) <= MAX_HOSTS:
+        message = f"A lab has 1 to {MAX_HOSTS} hosts, and the file has {len(cluster.hosts)}."
+        raise BadInput(cluster.document.problem(("nodes",), "limit", message, "Rehearse with a few of each group."))
+    wiring, lab = Wiring(cluster), lab_folder(cluster)
+    machine.require_root()
+    machine.require_programs()
+    images = {name: image(group.system, say) for name, group in cluster.groups.items() if group.system}
+    with _exclusive(), _public_umask():
+        lab.mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (lab / "cluster-file").symlink_to(cluster.document.path.resolve())
+        switch = _start_switch(lab, wiring)
+        hosts.make_key(lab / "key")
+        key, known, started = (lab / "key.pub").read_text(), [], []
+        for name, host in cluster.hosts.items():
+            folder = lab / "hosts" / name
+            known.append(f"{name} {hosts.prepare_disk(folder, host, wiring, key)}\n")
+            if not cgroups.first_process(lab.name, _member(name)):
+                cgroups.destroy(lab.name, _member(name))
+                script = hosts.wire_script(host, wiring, folder, images[host.group.name])
+                machine.run([*_enter(switch), "sh", "-e"], f"wire {name}", script)
+                boot = [*_enter(switch), "sh", "-c", hosts.boot_script(cluster, host, lab)]
+                _spawn(lab, _member(name), boot, folder / "log")
+                started.append(name)
+        _write_ssh_files(lab, cluster, wiring, known)
+        if started:
+            say(f"Starting {fold(started)}")
+        _await_ssh(cluster, lab, started)
+
+
+def down(file: Path, cluster: Cluster | None) -> bool:
+    """Ends the file's lab, even if the file has been renamed or no longer loads. Says whether there was one."""
+    machine.require_root()
+    with _exclusive():
+        labs = {link.parent for link in LABS.glob("*/cluster-file") if link.readlink() == file.resolve()}
+        labs |= {lab_folder(cluster)} if cluster else set()
+        found = any(lab.exists() or cgroups.trees(lab.name)[0].exists() for lab in labs)
+        for lab in labs:
+            cgroups.destroy(lab.name)
+            if lab.exists():
+                shutil.rmtree(lab)
+    return found
+
+
+def exec_command(cluster: Cluster, host: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment of a process that runs `command` as root on a host."""
+    if host != SWITCH and host not in cluster.hosts:
+        raise BadInput(
+            Problem("unknown-reference", f"No host is named {host!r}.", suggest(host, [SWITCH, *cluster.hosts]))
+        )
+    machine.require_root()
+    if not (pid := cgroups.first_process(lab_folder(cluster).name, SWITCH if host == SWITCH else _member(host))):
+        raise Failure(Problem("lab", f"{host} is not running.", f"Run `hpcdeploy lab up {cluster.document.path}`."))
+    environment = {"PATH": _PATH, "HOME": "/root", "USER": "root", "LOGNAME": "root", "LANG": "C.UTF-8"}
+    environment |= {"TERM": os.environ.get("TERM", "dumb")}
+    if host == SWITCH:
+        return [*_enter(pid), *command], environment
+    # In the host's cgroup, where its systemd expects callers, and as unable to set the machine's clock as it is.
+    procs = [
+        tree / _member(host) / "payload/init.scope/cgroup.procs" for tree in cgroups.trees(lab_folder(cluster).name)
+    ]
+    join = "".join(f"echo $$ > {shlex.quote(str(path))}\n" for path in procs)
+    confine = ["setpriv", "--bounding-set=-sys_time,-sys_module,-sys_rawio", "--"]
+    return [
+        "sh",
+        "-c",
+        f'{join}exec "$@"',
+        "sh",
+        "nsenter",
+        f"--target={pid}",
+        "--all",
+        "--",
+        *confine,
+        *command,
+    ], environment
+
+
+def _member(host: str) -> str:
+    # Prefixed, because a cgroup cannot have the name of a file in its parent, such as `tasks`.
+    return f"host-{host}"
+
+
+def _enter(switch: int) -> list[str]:
+    return ["nsenter", f"--target={switch}", "--mount", "--net", "--pid", "--"]
+
+
+@contextlib.contextmanager
+def _exclusive() -> Iterator[None]:
+    LABS.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with (LABS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def _public_umask() -> Iterator[None]:
+    """What is written here becomes a host's own /etc."""
+    before = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def _spawn(lab: Path, member: str, command: list[str], log: Path) -> None:
+    script = f"{cgroups.join_script(lab.name, member)}exec {shlex.join(command)}"
+    with log.open("w") as output:
+        detached, environment = ["setsid", "--fork", "sh", "-ec", script], {"PATH": machine.search_path()}
+        subprocess.run(detached, cwd="/", env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+
+def _start_switch(lab: Path, wiring: Wiring) -> int:
+    if not (switch := cgroups.first_process(lab.name, SWITCH)):
+        cgroups.destroy(lab.name)
+        # A private /run holds the hosts' namespaces. With SIGCHLD ignored, the kernel reaps orphans.
+        idle = "mount -t tmpfs tmpfs /run; echo ready; exec env --ignore-signal=CHLD sleep infinity"
+        _spawn(lab, SWITCH, ["unshare", "--pid", "--fork", "--mount-proc", "--net", "sh", "-ec", idle], lab / "log")
+        deadline = time.monotonic() + 10
+        while not (said := (lab / "log").read_text().strip()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if said != "ready" or not (switch := cgroups.first_process(lab.name, SWITCH)):
+            remedy = "The lab needs a machine, or a privileged container, with writable cgroups."
+            raise Failure(Problem("lab", f"Could not make the lab's namespaces: {said}.", remedy))
+    lines = ["ip link set lo up"]
+    for bridge in wiring.bridges.values():
+        address = f"{bridge.own_address}/{bridge.subnet.prefixlen}{' nodad' * (bridge.subnet.version == 6)}"
+        lines += [
+            f"ip link show dev {bridge.name} >/dev/null 2>&1 || ip link add name {bridge.name} type bridge",
+            # This is the MTU of the switch's own traffic, so a bad port does not cut SSH. It limits no forwarding.
+            # Changing it, as against naming it at creation, stops it from following the ports.
+            f"ip link set dev {bridge.name} mtu 1400; ip link set dev {bridge.name} mtu {min(bridge.mtu, 1500)} up",
+            f"ip address replace {address} dev {bridge.name}",
+        ]
+    machine.run([*_enter(switch), "sh", "-e"], "make the lab's bridges", "\n".join(lines))
+    return switch
+
+
+def _write_ssh_files(lab: Path, cluster: Cluster, wiring: Wiring, known_hosts: list[str]) -> None:
+    shutil.copyfile(dial.__file__, lab / "dial.py")
+    members = cgroups.trees(lab.name)[0] / SWITCH / "cgroup.procs"
+    proxy = shlex.join([os.path.realpath(sys.executable), "-I", "-S", str(lab / "dial.py"), str(members)])
+    lines = [f"Host {n}\n  HostName {wiring.ssh_address(h)}\n  HostKeyAlias {n}" for n, h in cluster.hosts.items()]
+    lines += ["Host *", "  User root", f"  ProxyCommand {proxy.replace('%', '%%')} %h %p", "  ProxyUseFdpass yes"]
+    lines += [f"  IdentityFile {lab}/key", "  IdentitiesOnly yes", f"  UserKnownHostsFile {lab}/known_hosts"]
+    lines += ["  StrictHostKeyChecking yes", "  KexAlgorithms curve25519-sha256", "  LogLevel ERROR"]
+    (lab / "ssh_config").write_text("\n".join(lines) + "\n")
+    (lab / "known_hosts").write_text("".join(known_hosts))
+
+
+def _await_ssh(cluster: Cluster, lab: Path, waiting: list[str]) -> None:
+    booted = Run("systemctl is-system-running --wait", seconds=60)
+    deadline = time.monotonic() + 60 + 2 * len(waiting)
+    while waiting := list(ask(cluster, {name: [booted] for name in waiting}).unreachable):
+        dead = [name for name in waiting if not cgroups.processes(lab.name, _member(name))]
+        if dead or time.monotonic() > deadline:
+            first = (dead or waiting)[0]
+            said = (lab / "hosts" / first / "log").read_text().strip()[-500:]
+            raise Failure(
+                Problem("lab", f"{fold(dead or waiting)} did not start: {said}", "Run `lab down`, then `lab up`.")
+            )
+        time.sleep(0.3)

@@ -1,0 +1,1 @@
+"""Reaching hosts: over SSH, on this machine, or in the lab."""

@@ -1,0 +1,49 @@
+"""The way to one host. The probe and Ansible both use it, so they reach the same machine."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdeploy.spec.cluster import Cluster, Host
+
+LABS = Path("/var/lib/hpcdeploy-lab")
+
+# Never prompt, and notice a dead peer.
+SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6")
+
+
+@dataclass(frozen=True)
+class Route:
+    address: str
+    user: str | None = None
+    port: int | None = None
+    identity_file: str | None = None
+    arguments: tuple[str, ...] = ()
+
+    def ssh_command(self) -> list[str]:
+        command = ["ssh", "-T", *self.arguments, *(f"-o{option}" for option in SSH_OPTIONS)]
+        for flag, value in (("-l", self.user), ("-p", self.port), ("-i", self.identity_file)):
+            command += [flag, str(value)] if value else []
+        return [*command, "--", self.address]
+
+
+def lab_folder(cluster: Cluster) -> Path:
+    """A lab belongs to a cluster's name and to the folder of its file, as its locks do."""
+    return LABS / f"{cluster.name[:20]}-{hashlib.sha256(bytes(cluster.folder)).hexdigest()[:8]}"
+
+
+def route(cluster: Cluster, host: Host) -> Route | None:
+    """None stands for this machine."""
+    if cluster.connection == "local":
+        return None
+    if cluster.connection == "lab":
+        # That file sends every connection through the lab's switch. While the lab is down ssh fails for want of it.
+        return Route(host.name, "root", arguments=("-F", str(lab_folder(cluster) / "ssh_config")))
+    ssh = host.group.ssh
+    return Route(
+        ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name),
+        ssh.user,
+        ssh.port,
+        str(cluster.local_path(ssh.identity_file)) if ssh.identity_file else None,
+        ("-o", f"ProxyJump={ssh.jump}") if ssh.jump else (),
+    )

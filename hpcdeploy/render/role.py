@@ -1,0 +1,209 @@
+"""Turns resources into the tasks and files of one role.
+
+Whatever may hold a user's text is a file of the role, which Ansible copies or looks up but never templates.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, assert_never
+
+from hpcdeploy.render.emit import to_yaml
+from hpcdeploy.state import resources as r
+
+_SECRET_SCRIPT = """\
+umask 077
+new=$(mktemp {path}.XXXXXX)
+trap 'rm -f "$new"' EXIT
+base64 -d > "$new"
+chown {owner}:{owner} "$new"
+chmod {mode:o} "$new"
+if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{owner}{mode:o} ]; then exit 0; fi
+mv "$new" {path}
+echo changed
+"""
+_APT_BINDINGS = """\
+if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx installed; then exit 0; fi
+export DEBIAN_FRONTEND=noninteractive
+apt-get update -q
+apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-apt
+"""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a task is for. After the task that `completes` them, its resources are in place."""
+
+    resources: tuple[r.Resource, ...]
+    completes: bool
+
+
+class Role:
+    def __init__(self, name: str, resources: Iterable[r.Resource]) -> None:
+        self.name = name
+        self.files: dict[str, bytes] = {}
+        self.steps: dict[str, Step] = {}
+        tasks: list[dict[str, Any]] = []
+        for are_packages, run in itertools.groupby(resources, lambda resource: isinstance(resource, r.Package)):
+            for batch in [tuple(run)] if are_packages else [(resource,) for resource in run]:
+                made = self._tasks(batch)
+                self.steps |= {task["name"]: Step(batch, task is made[-1]) for task in made}
+                tasks += made
+        self.files["tasks/main.yml"] = to_yaml(tasks)
+
+    def _tasks(self, batch: tuple[r.Resource, ...]) -> list[dict[str, Any]]:
+        match resource := batch[0]:
+            case r.Package():
+                install = _install(resource.installer, [package.name for package in batch])
+                return [self._apt_bindings(), install] if resource.installer == "apt" else [install]
+            case r.Folder():
+                arguments = {"path": resource.name, "state": "directory", **_attributes(resource)}
+                return [{"name": f"Create {resource.name}", "ansible.builtin.file": arguments}]
+            case r.File():
+                return [self._file(resource)]
+            case r.Block():
+                return [self._block(resource)]
+            case r.User():
+                return _user(resource)
+            case r.Secret():
+                return self._secret(resource)
+            case r.Command():
+                return self._command(resource)
+            case r.Service():
+                return self._service(resource)
+            case _:
+                assert_never(resource)
+
+    def _add(self, label: str, content: bytes) -> str:
+        name = stem = re.sub(r"[^A-Za-z0-9.]+", "-", label)[-60:].strip("-.")
+        for number in itertools.count(2):
+            if f"files/{name}" not in self.files:
+                break
+            name = f"{number}-{stem}"
+        self.files[f"files/{name}"] = content
+        return name
+
+    def _lookup(self, label: str, text: str) -> str:
+        name = self._add(label, text.rstrip("\n").encode() + b"\n")
+        return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
+
+    def _script(self, name: str, label: str, script: str, **arguments: Any) -> dict[str, Any]:
+        argv = ["/bin/sh", "-ec", self._lookup(f"{label}.sh", script)]
+        task = {"name": name, "ansible.builtin.command": {"argv": argv, "expand_argument_vars": False, **arguments}}
+        return task | ({"environment": {r.HOST[1:]: "{{ inventory_hostname }}"}} if r.HOST in script else {})
+
+    def _guard(self, label: str, script: str) -> tuple[dict[str, Any], dict[str, str]]:
+        """The task that runs a guard, and the condition for the tasks after it."""
+        variable = f"{self.name}_guard"
+        options = {"register": variable, "changed_when": False, "failed_when": False, "check_mode": False}
+        return self._script(f"Check {label}", f"{label}.guard", script) | options, {"when": f"{variable}.rc != 0"}
+
+    def _apt_bindings(self) -> dict[str, Any]:
+        # The apt module would fetch them itself and start again, which fails under Mitogen.
+        variable = f"{self.name}_bindings"
+        task = self._script("Install the Python bindings of apt", "python3-apt", _APT_BINDINGS)
+        return task | {"register": variable, "changed_when": f"{variable}.stdout != ''"}
+
+    def _file(self, file: r.File) -> dict[str, Any]:
+        if file.content is None:
+            return {"name": f"Remove {file.name}", "ansible.builtin.file": {"path": file.name, "state": "absent"}}
+        # The suffix keeps linters from reading a shipped file as their own.
+        arguments = {"src": self._add(f"{file.name}.txt", file.content), "dest": file.name, **_attributes(file)}
+        task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
+        return task | ({"diff": False} if file.private else {})
+
+    def _block(self, block: r.Block) -> dict[str, Any]:
+        arguments = {
+            "path": block.name,
+            "block": self._lookup(f"{block.name}.block", block.text),
+            "marker": block.BEGIN.replace("BEGIN", "{mark}"),
+            # In a container /etc/hosts is a mount point, which cannot be replaced by renaming.
+            "unsafe_writes": True,
+        }
+        return {"name": f"Write the marked lines of {block.name}", "ansible.builtin.blockinfile": arguments}
+
+    def _secret(self, secret: r.Secret) -> list[dict[str, Any]]:
+        # Through standard input, because `copy: content=` would put it in a file on the admin's machine.
+        held, written = f"{self.name}_secret", f"{self.name}_written"
+        script = _SECRET_SCRIPT.format(path=secret.name, owner=secret.owner, mode=secret.mode)
+        read = {"name": f"Read {secret.source} on the controller", "ansible.builtin.slurp": {"src": secret.source}}
+        write = self._script(f"Write {secret.name}", secret.name, script, stdin=f"{{{{ {held}.content }}}}")
+        return [
+            # Throttled to stay under sshd's MaxStartups.
+            read | {"delegate_to": secret.controller, "throttle": 8, "register": held, "no_log": True},
+            write | {"register": written, "changed_when": f"{written}.stdout == 'changed'", "no_log": True},
+        ]
+
+    def _command(self, command: r.Command) -> list[dict[str, Any]]:
+        guard, needed = self._guard(command.name, command.guard)
+        tasks = self._payload(command.name, command.payload) if command.payload else []
+        tasks.append(self._script(f"Apply {command.name}", command.name, command.script) | {"changed_when": True})
+        if not command.confirm:
+            return [guard, *(task | needed for task in tasks)]
+        # A large request and a large reply, which a path with too small an MTU would lose.
+        echo = {
+            "name": f"Test the connection after {command.name}",
+            "ansible.builtin.ping": {"data": "{{ 'x' * 65536 }}"},
+        }
+        confirm = self._script(f"Confirm {command.name}", f"{command.name}.confirm", command.confirm)
+        return [
+            guard,
+            *(task | needed for task in tasks),
+            {"name": f"Reconnect after {command.name}", "ansible.builtin.meta": "reset_connection"},
+            echo | needed,
+            confirm | {"changed_when": False} | needed,
+        ]
+
+    def _payload(self, label: str, payload: r.Payload) -> list[dict[str, Any]]:
+        sources = [{"name": name, "source": self._add(f"{label}-{name}.txt", body)} for name, body in payload.files]
+        packages = [{"name": download.name, "source": download.cache_name} for download in payload.downloads]
+
+        def send(name: str, folder: str, items: list[dict[str, str]]) -> dict[str, Any]:
+            arguments = {
+                "src": folder + "{{ item.source }}",
+                "dest": payload.folder + "/{{ item.name }}",
+                "mode": "0644",
+            }
+            loop = {"diff": False, "loop": items, "loop_control": {"label": "{{ item.name }}"}}
+            return {"name": name, "ansible.builtin.copy": arguments, **loop}
+
+        folder = {"path": payload.folder, "state": "directory", "mode": "0755"}
+        return [
+            {"name": f"Make room to {label}", "ansible.builtin.file": folder},
+            send(f"Send the scripts to {label}", "", sources),
+            send(f"Send the packages to {label}", "{{ hpcdeploy_packages }}/", packages),
+        ]
+
+    def _service(self, service: r.Service) -> list[dict[str, Any]]:
+        guard, needed = self._guard(service.name, service.guard)
+        arguments = {"name": service.name, "enabled": True, "state": "restarted", "daemon_reload": True}
+        ready = self._script(f"Wait for {service.name}", f"{service.name}.ready", service.await_ready)
+        return [
+            guard,
+            {"name": f"Start {service.name}", "ansible.builtin.systemd_service": arguments} | needed,
+            ready | {"changed_when": True} | needed,
+        ]
+
+
+def _attributes(resource: r.File | r.Folder) -> dict[str, str]:
+    owners = {"owner": resource.owner, "group": resource.owner} if resource.owner else {}
+    return {**owners, "mode": f"{resource.mode:04o}"}
+
+
+def _install(installer: str, names: list[str]) -> dict[str, Any]:
+    # No cache_valid_time: it takes a new host's empty lists for fresh ones.
+    options = {"update_cache": True, "install_recommends": False, "lock_timeout": 300} if installer == "apt" else {}
+    return {"name": f"Install {', '.join(names)}", f"ansible.builtin.{installer}": {"name": names, **options}}
+
+
+def _user(user: r.User) -> list[dict[str, Any]]:
+    arguments: dict[str, Any] = {"name": user.name, "uid": user.uid, "group": user.name, "create_home": False}
+    arguments |= {"home": user.home, "shell": user.shell} if user.home else {"system": True, "home": "/nonexistent"}
+    arguments.setdefault("shell", "/usr/sbin/nologin")
+    arguments |= {"groups": list(user.groups), "append": True} if user.groups else {}
+    arguments |= {"expires": -1} if user.unlock else {}
+    return [
+        {"name": f"Create the group {user.name}", "ansible.builtin.group": {"name": user.name, "gid": user.gid}},
+        {"name": f"Create the user {user.name}", "ansible.builtin.user": arguments},
+    ]

@@ -1,0 +1,124 @@
+"""Lays roles, inventory and plays out as a folder that plain `ansible-playbook site.yml` runs."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpcdeploy.remote.route import SSH_OPTIONS, route
+from hpcdeploy.render.emit import Literal, to_yaml
+from hpcdeploy.render.role import Role
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state import ownership
+from hpcdeploy.state.parts import STAGES, Part, state_folder, write_once
+from hpcdeploy.state.resources import Command, Download
+
+_CONFIG = """\
+[defaults]
+inventory = inventory.yml
+forks = 32
+gathering = explicit
+host_key_checking = True
+interpreter_python = auto_silent
+retry_files_enabled = False
+timeout = 30
+
+[ssh_connection]
+pipelining = True
+"""
+_CACHE = "(lookup('env', 'XDG_CACHE_HOME') or lookup('env', 'HOME') ~ '/.cache')"
+
+
+@dataclass(frozen=True)
+class Tree:
+    files: dict[str, bytes]
+    roles: dict[str, Role]
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
+    """Everything that the cluster file asks for, with a first play that downloads the packages."""
+    folder, claims = state_folder(cluster), dict[Any, Command | None]()
+    claimed = []
+    for part in parts:
+        if (key := (part.component, part.resources)) not in claims:
+            claims[key] = ownership.claim(part, folder)
+        claimed.append(replace(part, resources=(claim, *part.resources)) if (claim := claims[key]) else part)
+    ordered = [part for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage))) if part.resources]
+    return tree(cluster, ordered, _download_play(downloads(ordered)))
+
+
+def downloads(parts: Iterable[Part]) -> list[Download]:
+    payloads = {id(r): r.payload for part in parts for r in part.resources if isinstance(r, Command) and r.payload}
+    return list(dict.fromkeys(download for payload in payloads.values() for download in payload.downloads))
+
+
+def tree(cluster: Cluster, parts: Iterable[Part], first_plays: Sequence[dict[str, Any]] = ()) -> Tree:
+    """One role, group and play for each set of hosts with equal resources, in the order of `parts`."""
+    alike: dict[Any, list[Part]] = {}
+    for part in parts:
+        alike.setdefault((part.stage, part.component, part.resources), []).append(part)
+    variants = Counter(component for _, component, _ in alike)
+    roles: dict[str, Role] = {}
+    groups, plays = {}, list(first_plays)
+    for (stage, component, resources), members in alike.items():
+        name = component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
+        name += f"_{len(roles)}" if name in roles else ""
+        roles[name] = Role(name, resources)
+        # Prefixed, because a host hides a group of the same name.
+        groups[f"hpcdeploy_{name}"] = {"hosts": dict.fromkeys(part.host for part in members)}
+        play = {"name": f"Stage {stage}, {name}", "hosts": f"hpcdeploy_{name}", "become": cluster.spec.become}
+        plays.append(play | {"roles": [name]})
+
+    inventory = {
+        "vars": {"hpcdeploy_packages": f"{{{{ {_CACHE} }}}}/hpcdeploy/packages"},
+        "hosts": {name: _connection(cluster, host) for name, host in cluster.hosts.items()},
+        "children": groups,
+    }
+    nothing = {"name": "Nothing to configure", "hosts": "localhost", "tasks": []}
+    files = {"ansible.cfg": _CONFIG.encode(), "site.yml": to_yaml(plays or [nothing])}
+    files["inventory.yml"] = to_yaml({"all": inventory}).replace(b": null\n", b":\n")
+    files |= {f"roles/{name}/{path}": content for name, role in roles.items() for path, content in role.files.items()}
+    return Tree(files, roles)
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", text.lower())
+
+
+def _connection(cluster: Cluster, host: Host) -> dict[str, Any]:
+    if not (way := route(cluster, host)):
+        return {"ansible_connection": "local", "ansible_python_interpreter": "{{ ansible_playbook_python }}"}
+    variables = {
+        "ansible_host": way.address,
+        "ansible_user": way.user,
+        "ansible_port": way.port,
+        "ansible_ssh_private_key_file": way.identity_file and Literal(way.identity_file),
+        "ansible_ssh_common_args": shlex.join([*way.arguments, *(f"-o{option}" for option in SSH_OPTIONS)]),
+        "ansible_python_interpreter": "/usr/bin/python3",
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def _download_play(needed: list[Download]) -> list[dict[str, Any]]:
+    if not needed:
+        return []
+    folder = {"path": "{{ hpcdeploy_packages }}", "state": "directory", "mode": "0755"}
+    fetch = {"url": "{{ item.url }}", "dest": "{{ hpcdeploy_packages }}/{{ item.file }}", "mode": "0644"}
+    tasks = [
+        {"name": "Create the download cache", "ansible.builtin.file": folder},
+        {
+            "name": "Download the locked packages",
+            "ansible.builtin.get_url": {**fetch, "checksum": "sha256:{{ item.sha256 }}"},
+            "loop": [{"url": d.url, "file": d.cache_name, "sha256": d.sha256} for d in needed],
+            "loop_control": {"label": "{{ item.file }}"},
+        },
+    ]
+    return [{"name": "Download on this machine", "hosts": "localhost", "connection": "local", "tasks": tasks}]

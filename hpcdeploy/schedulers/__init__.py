@@ -1,0 +1,1 @@
+"""What hpcdeploy knows about each scheduler."""

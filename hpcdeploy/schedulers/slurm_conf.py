@@ -1,0 +1,184 @@
+"""Slurm's configuration files, from the cluster file alone."""
+
+import re
+from collections.abc import Mapping
+
+from hpcdeploy import catalog, hostlist
+from hpcdeploy.spec.cluster import Cluster, Group
+from hpcdeploy.spec.models import Cpus
+from hpcdeploy.spec.values import UNLIMITED, Seconds
+
+FOLDER = "/etc/slurm"
+# The kernel keeps some RAM, not the same amount at each boot, and Slurm drains a node that has less than declared.
+USABLE_MEMORY = 0.95
+_HEADER = "# Written by hpcdeploy from the cluster file. Edits here are undone.\n"
+
+
+def settings(cluster: Cluster) -> dict[str, str]:
+    """The keys of slurm.conf that are not nodes or partitions."""
+    assert cluster.spec.scheduler and cluster.controller
+    groups = _compute_groups(cluster)
+    by_memory = bool(groups) and all(group.spec.memory for group in groups)
+    cgroups, address = uses_cgroups(cluster), cluster.controller.ssh_address
+    generated = {
+        "ClusterName": cluster.name.lower(),
+        "SlurmctldHost": cluster.controller.name.partition(".")[0] + f"({address or cluster.controller.name})",
+        "SlurmUser": "slurm",
+        "SlurmctldParameters": "enable_configless",
+        "StateSaveLocation": "/var/spool/slurmctld",
+        "SlurmdSpoolDir": "/var/spool/slurmd",
+        "SlurmctldPidFile": "/run/slurmctld.pid",
+        "SlurmdPidFile": "/run/slurmd.pid",
+        "SelectType": "select/cons_tres",
+        "SelectTypeParameters": "CR_Core_Memory" if by_memory else "CR_Core",
+        "ProctrackType": "proctrack/cgroup" if cgroups else "proctrack/linuxproc",
+        "TaskPlugin": "task/cgroup,task/affinity" if cgroups else "task/none",
+        "MpiDefault": "pmix",
+        "ReturnToService": "2",
+        # Otherwise jobs get the login shell's small limit, and RDMA cannot register memory.
+        "PropagateResourceLimitsExcept": "MEMLOCK",
+    }
+    if any(group.spec.gpus for group in groups):
+        generated["GresTypes"] = "gpu"
+    if any(group.spec.variables for group in groups):
+        generated["TaskProlog"] = f"{FOLDER}/task-variables"
+    if address and address.version == 6:
+        generated["CommunicationParameters"] = "EnableIPv6"
+    if cluster.connection == "lab":
+        # Lab hosts stand in for hardware that this machine does not have.
+        generated["SlurmdParameters"] = "config_overrides"
+    return _overridden(generated, cluster.spec.scheduler.settings)
+
+
+def setting(cluster: Cluster, key: str) -> str:
+    return next((value for name, value in settings(cluster).items() if name.lower() == key.lower()), "")
+
+
+def uses_cgroups(cluster: Cluster) -> bool:
+    assert cluster.spec.scheduler
+    if cluster.spec.scheduler.cgroups is not None:
+        return cluster.spec.scheduler.cgroups
+    versions = [cluster.spec.scheduler.version or g.system.slurm for g in _compute_groups(cluster) if g.system]
+    # Every supported system boots with cgroup v2, for which Slurm has had a plugin since 22.05.
+    return cluster.connection != "lab" and all(catalog.version(version) >= (22, 5) for version in versions)
+
+
+def files(cluster: Cluster) -> dict[str, str]:
+    """The generated files, by name."""
+    groups = _compute_groups(cluster)
+    lines = [f"{key}={_escaped(value)}" for key, value in settings(cluster).items()]
+    lines += ["", *(_node_line(group) for group in groups), ""]
+    lines += [_partition_line(cluster, name) for name in cluster.partitions]
+    made = {"slurm.conf": lines}
+    if gres := [line for group in groups for line in _gres_lines(group)]:
+        made["gres.conf"] = gres
+    if uses_cgroups(cluster):
+        # Without a declared amount a job is granted no memory, and would be held to that.
+        by_memory = "memory" in setting(cluster, "SelectTypeParameters").lower()
+        made["cgroup.conf"] = ["ConstrainCores=yes", "ConstrainDevices=yes", *["ConstrainRAMSpace=yes"] * by_memory]
+    return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
+
+
+def node_definitions(conf: str) -> dict[str, str]:
+    """What a slurm.conf says about each node."""
+    return {
+        name: " ".join(match[2].split())
+        for match in re.finditer(r"^\s*NodeName=(\S+)(.*)$", conf, re.MULTILINE | re.IGNORECASE)
+        for name in hostlist.expand(match[1])
+    }
+
+
+def _compute_groups(cluster: Cluster) -> list[Group]:
+    return [group for group in cluster.groups.values() if "compute" in group.spec.roles]
+
+
+def _real_memory(group: Group) -> int:
+    return max(int((group.spec.memory or 0) / 2**20 * USABLE_MEMORY), 1)
+
+
+def _node_line(group: Group) -> str:
+    spec = group.spec
+    keys = {"NodeName": _hostlist(spec.hosts)}
+    if spec.cpu_count:
+        keys["CPUs"] = str(spec.cpu_count)
+    if isinstance(cpus := spec.cpus, Cpus):
+        keys |= {"Sockets": str(cpus.sockets), "CoresPerSocket": str(cpus.cores), "ThreadsPerCore": str(cpus.threads)}
+    if spec.memory:
+        keys["RealMemory"] = str(_real_memory(group))
+    if spec.gpus:
+        keys["Gres"] = ",".join(f"gpu{f':{kind}' if kind else ''}:{count}" for kind, count in _gres(group).items())
+    return _line(keys, spec.settings)
+
+
+def _gpu_types(group: Group) -> list[str | None]:
+    """Slurm wants all of a node's GPUs typed, or none."""
+    entries = group.spec.gpus
+    typed = any(entry.type for entry in entries) or len({catalog.gpu_key(entry.model) for entry in entries}) > 1
+    return [entry.type or catalog.gpu_key(entry.model) if typed else None for entry in entries]
+
+
+def _gres(group: Group) -> dict[str | None, int]:
+    counts: dict[str | None, int] = {}
+    for entry, kind in zip(group.spec.gpus, _gpu_types(group), strict=True):
+        counts[kind] = counts.get(kind, 0) + entry.count
+    return counts
+
+
+def _gres_lines(group: Group) -> list[str]:
+    # Device files, not AutoDetect=nvml, which is fatal where Slurm was built without NVML.
+    lines, first = [], 0
+    for entry, kind in zip(group.spec.gpus, _gpu_types(group), strict=True):
+        devices = f"[{first}-{first + entry.count - 1}]" if entry.count > 1 else str(first)
+        keys = {"NodeName": _hostlist(group.spec.hosts), "Name": "gpu", **({"Type": kind} if kind else {})}
+        lines.append(_line({**keys, "File": f"/dev/nvidia{devices}"}, {}))
+        first += entry.count
+    return lines
+
+
+def _partition_line(cluster: Cluster, name: str) -> str:
+    assert cluster.spec.scheduler
+    partition, hosts = cluster.partitions[name], cluster.partition_hosts(name)
+    keys = {"PartitionName": name, "Nodes": _hostlist(tuple(host.name for host in hosts))}
+    if partition.default or len(cluster.partitions) == 1:
+        keys["Default"] = "YES"
+    if partition.max_time:
+        keys["MaxTime"] = _clock(partition.max_time)
+    groups = {host.group for host in hosts}
+    chosen = any(key.lower().startswith("defmemper") for key in (*partition.settings, *cluster.spec.scheduler.settings))
+    if groups and not chosen and all(group.spec.memory for group in _compute_groups(cluster)):
+        # Otherwise a job that names no memory takes a whole node's.
+        keys["DefMemPerCPU"] = str(min(max(_real_memory(g) // (g.spec.cpu_count or 1), 1) for g in groups))
+    return _line(keys, partition.settings)
+
+
+def _hostlist(names: tuple[str, ...]) -> str:
+    """Ranges of the last number alone, and only at the end of a name: every Slurm version reads those."""
+    plain = [name for name in names if not name[-1].isdigit()]
+    stems: dict[str, list[str]] = {}
+    for name in names:
+        if name[-1].isdigit():
+            stem = name.rstrip("0123456789")
+            stems.setdefault(stem, []).append(f"n{name[len(stem) :]}")
+    folded = [stem + hostlist.fold(numbers)[1:] for stem, numbers in stems.items()]
+    return ",".join(sorted([*plain, *folded]))
+
+
+def _clock(seconds: Seconds) -> str:
+    if seconds == UNLIMITED:
+        return "UNLIMITED"
+    days, clock = seconds // 86400, f"{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+    return f"{days}-{clock}" if days else clock
+
+
+def _overridden(generated: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    taken = {key.lower() for key in own}
+    return {key: value for key, value in generated.items() if key.lower() not in taken} | dict(sorted(own.items()))
+
+
+def _line(generated: Mapping[str, str], own: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={_escaped(value)}" for key, value in _overridden(generated, own).items())
+
+
+def _escaped(value: str) -> str:
+    value = value.replace("#", "\\#")
+    return f'"{value}"' if not value or re.search(r"\s", value) else value

@@ -1,0 +1,1 @@
+"""The cluster file: its models, the loader that keeps line numbers, and the cross-checks."""

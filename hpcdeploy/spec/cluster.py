@@ -1,0 +1,161 @@
+"""A cluster file with its ranges, selectors and overrides resolved to hosts."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from hpcdeploy import catalog, hostlist
+from hpcdeploy.spec.document import Document
+from hpcdeploy.spec.models import Arch, ClusterFile, NodeGroup, Partition, Role, Section, Ssh
+from hpcdeploy.spec.suggest import suggest
+from hpcdeploy.spec.values import IPAddress, Numbered
+
+LAB_STAND_IN = "debian-12"
+
+
+class Group:
+    """A node group, with what it inherits from the cluster."""
+
+    def __init__(self, name: str, file: ClusterFile, lab: bool) -> None:
+        self.name = name
+        self.spec: NodeGroup = file.nodes[name]
+        self.arch: Arch = self.spec.arch or file.arch
+        self.declared_system = catalog.systems().get(self.spec.os or file.os or "")
+        self.system = self.declared_system
+        if lab and not (self.system and self.system.lab_suite):
+            self.system = catalog.systems()[LAB_STAND_IN]
+        own = self.spec.ssh
+        self.ssh: Ssh = file.ssh.model_copy(
+            update={key: getattr(own, key) for key in own.model_fields_set} if own else {}
+        )
+        self.ssh_network = self.ssh.network or (next(iter(file.networks)) if len(file.networks) == 1 else None)
+        allowed = file.manage if self.spec.manage is None else self.spec.manage
+        self.manage = frozenset(s for s in allowed if file.become or s in ("environments", "images"))
+        has_scheduler = file.scheduler is not None and file.scheduler.kind != "none"
+        self.needs_packages = "base" in self.manage or ("scheduler" in self.manage and has_scheduler)
+
+
+class Host:
+    def __init__(self, name: str, group: Group) -> None:
+        self.name = name
+        self.group = group
+        self.addresses = {
+            network: address
+            for network, rule in sorted(group.spec.addresses.items())
+            if (address := _address(name, rule))
+        }
+
+    @property
+    def ssh_address(self) -> IPAddress | None:
+        return self.addresses.get(self.group.ssh_network or "")
+
+    def has(self, *roles: Role) -> bool:
+        return any(role in self.group.spec.roles for role in roles)
+
+    def manages(self, section: Section) -> bool:
+        return section in self.group.manage
+
+
+def _address(host: str, rule: IPAddress | Numbered | dict[str, IPAddress]) -> IPAddress | None:
+    if isinstance(rule, dict):
+        return rule.get(host)
+    if not isinstance(rule, Numbered):
+        return rule
+    if number := re.search(r"[0-9]+$", host.partition(".")[0]):
+        with contextlib.suppress(ValueError):
+            return rule.base + int(number[0])
+    return None
+
+
+class Cluster:
+    """Everything is in name order, so that the order of keys in the file means nothing."""
+
+    def __init__(self, spec: ClusterFile, document: Document, lab: bool = False) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.document = document
+        self.folder = document.path.absolute().parent.resolve()
+        self.connection = "lab" if lab else spec.connection
+        self.groups = {name: Group(name, spec, self.connection == "lab") for name in sorted(spec.nodes)}
+        hosts = {name: Host(name, group) for group in self.groups.values() for name in group.spec.hosts}
+        self.hosts = {name: hosts[name] for name in sorted(hosts, key=hostlist.natural)}
+        self._sets: dict[str, frozenset[str]] = {}
+
+    def local_path(self, path: str) -> Path:
+        """A path on the admin's machine, as the cluster file gives it."""
+        return self.folder / os.path.expanduser(path)
+
+    def has_file(self, path: str) -> bool:
+        return os.path.isfile(self.local_path(path))
+
+    @cached_property
+    def prefix(self) -> str:
+        return os.path.normpath(self.local_path(self.spec.software.prefix))
+
+    def select(self, terms: Iterable[str]) -> list[Host]:
+        """The hosts that a selector names. Raises ValueError for a name that is not known."""
+        names = self._names(terms, ())
+        return [host for name, host in self.hosts.items() if name in names]
+
+    def _names(self, terms: Iterable[str], within: tuple[str, ...]) -> frozenset[str]:
+        names: set[str] = set()
+        for term in terms:
+            if term == "all":
+                names.update(self.hosts)
+            elif term in self.groups:
+                names.update(self.groups[term].spec.hosts)
+            elif term in within or len(within) > 32:
+                raise ValueError(f"The set {term!r} includes itself, or sets nest too deep. List its groups or hosts.")
+            elif term in self.spec.sets:
+                if term not in self._sets:
+                    self._sets[term] = self._names(self.spec.sets[term], (*within, term))
+                names.update(self._sets[term])
+            elif unknown := [name for name in hostlist.expand(term) if name not in self.hosts]:
+                remedy = suggest(unknown[0], [*self.groups, *self.spec.sets, "all"])
+                raise ValueError(f"No node group, set or host is named {hostlist.fold(unknown)}. {remedy}")
+            else:
+                names.update(hostlist.expand(term))
+        return frozenset(names)
+
+    def with_role(self, *roles: Role) -> list[Host]:
+        return [host for host in self.hosts.values() if host.has(*roles)]
+
+    @cached_property
+    def controller(self) -> Host | None:
+        return next(iter(self.with_role("controller")), None)
+
+    @property
+    def scheduler(self) -> str:
+        return self.spec.scheduler.kind if self.spec.scheduler else "none"
+
+    @cached_property
+    def partitions(self) -> dict[str, Partition]:
+        if not self.spec.scheduler or self.scheduler == "none":
+            return {}
+        return dict(sorted(self.spec.scheduler.partitions.items())) or {"batch": Partition.model_construct()}
+
+    def partition_hosts(self, name: str) -> list[Host]:
+        return [host for host in self.select(self.partitions[name].nodes) if host.has("compute")]
+
+    def environment_hosts(self, name: str) -> list[Host]:
+        nodes = self.spec.environments[name].nodes
+        return self.select(nodes) if nodes else self.with_role("controller", "login", "compute")
+
+    @cached_property
+    def _mounts(self) -> list[tuple[str, str, frozenset[str]]]:
+        mounts = [(store.path, name, self._names(store.nodes, ())) for name, store in self.spec.storage.items()]
+        return sorted(mounts, key=lambda mount: mount[0], reverse=True)
+
+    def storage_of(self, host: Host, path: str) -> str | None:
+        """The name of the shared storage that holds `path` on this host."""
+        for mount, name, hosts in self._mounts:
+            if host.name in hosts and f"{path}/".startswith(f"{mount}/"):
+                return name
+        return None
+
+
+def groups_of(hosts: Iterable[Host]) -> list[Group]:
+    return list(dict.fromkeys(host.group for host in hosts))

@@ -1,0 +1,152 @@
+"""Reads YAML as plain text values with line numbers. The models decide what each value means."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import yaml
+
+from hpcdeploy.problems import BadInput, Problem
+
+MAX_BYTES = 16 * 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
+
+KeyPath = tuple[str | int, ...]
+
+
+class _Node(NamedTuple):
+    value: "str | list[_Node] | dict[str, _Node] | None"
+    line: int
+    size: int = 1
+    depth: int = 0
+
+
+class Document:
+    """A parsed file. `data` holds only text, None, lists and mappings."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.problems: list[Problem] = []
+        self._anchors: dict[str, _Node] = {}
+        self._root = self._parse(self._read())
+        self.data: Any = _plain(self._root)
+
+    def problem(
+        self, path: KeyPath, code: str, message: str, remedy: str, severity: Literal["error", "warning"] = "error"
+    ) -> Problem:
+        """A problem at the line of `path`, or of the nearest key above it that the file has."""
+        node = self._root
+        for key in path:
+            children: Any = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
+            if not isinstance(children, dict) or key not in children:
+                break
+            node = children[key]
+        return Problem(code, message, remedy, severity, str(self.path), node.line, ".".join(map(str, path)) or None)
+
+    def _refuse(self, line: int | None, code: str, message: str, remedy: str) -> BadInput:
+        return BadInput(*self.problems, Problem(code, message, remedy, file=str(self.path), line=line))
+
+    def _read(self) -> str:
+        try:
+            with self.path.open("rb") as stream:
+                raw = stream.read(MAX_BYTES + 1)
+        except OSError as error:
+            remedy = "Check the path, or write a first file with `hpcdeploy init`."
+            raise self._refuse(None, "unreadable", f"{error.strerror}.", remedy) from None
+        if len(raw) > MAX_BYTES:
+            message = f"The file is larger than {MAX_BYTES // 2**20} MiB."
+            raise self._refuse(1, "limit", message, "Name hosts by range, as node[001-512].")
+        try:
+            return raw.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            raise self._refuse(line, "encoding", "The file is not UTF-8 text.", "Save it as UTF-8.") from None
+
+    def _parse(self, text: str) -> _Node:
+        # Events, not yaml.compose: that recurses in C without a limit, and resolves 12:00:00 to a number.
+        events = yaml.parse(text, yaml.CBaseLoader)
+        root = None
+        try:
+            for event in events:
+                if isinstance(event, yaml.DocumentStartEvent):
+                    node = self._node(next(events), events, 0)
+                    if root and node.value is not None:
+                        raise self._refuse(node.line, "syntax", "A second document starts here.", "Remove the `---`.")
+                    root = root or node
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error, text) from None
+        except yaml.reader.ReaderError as error:
+            line = text.encode().count(b"\n", 0, error.position) + 1
+            raise self._refuse(line, "syntax", "The line holds a control character.", "Delete it.") from None
+        return root or _Node(None, 1)
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> BadInput:
+        lines = text.split("\n")
+        index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+        column = error.problem_mark.column if error.problem_mark else 0
+        message, remedy = f"Not valid YAML: {error.problem}.", "Check the indentation, quotes and brackets."
+        if error.context_mark and error.context_mark.line < index:
+            remedy = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."
+        if "\t" in lines[index][: len(lines[index]) - len(lines[index].lstrip())]:
+            message, remedy = "The line is indented with a tab.", "Indent with spaces."
+        elif lines[index][column : column + 1] in ("[", "{") and "flow" in (error.context or ""):
+            remedy = 'Inside [...] or {...}, put quotes around a value with brackets: "node[1-3]".'
+        return self._refuse(index + 1, "syntax", message, remedy)
+
+    def _node(self, event: Any, events: Iterator[Any], depth: int) -> _Node:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                message = f"No anchor &{event.anchor} is complete before this line."
+                raise self._refuse(line, "syntax", message, "Define it above, or quote text that starts with *.")
+            node = self._anchors[event.anchor]
+        elif event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise self._refuse(line, "syntax", "YAML tags are not supported.", "Quote text that starts with !.")
+        elif isinstance(event, yaml.ScalarEvent):
+            empty = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
+            node = _Node(None if empty else event.value, line)
+        else:
+            node = self._collection(event, events, depth) if depth < MAX_DEPTH else _Node(None, line, depth=1)
+        if depth + node.depth > MAX_DEPTH:
+            raise self._refuse(line, "limit", f"Values nest more than {MAX_DEPTH} deep.", "Check the brackets.")
+        if event.anchor:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _collection(self, start: Any, events: Iterator[Any], depth: int) -> _Node:
+        line, size, children = start.start_mark.line + 1, 1, []
+        while not isinstance(event := next(events), yaml.CollectionEndEvent):
+            children.append(self._node(event, events, depth + 1))
+            size += children[-1].size
+            if size > MAX_VALUES:
+                message = f"The file holds more than {MAX_VALUES:,} values once its aliases are expanded."
+                raise self._refuse(line, "limit", message, "Use fewer aliases, and name hosts by range.")
+        value = children if isinstance(start, yaml.SequenceStartEvent) else self._mapping(children)
+        return _Node(value, line, size, 1 + max((child.depth for child in children), default=0))
+
+    def _mapping(self, children: list[_Node]) -> dict[str, _Node]:
+        own: dict[str, _Node] = {}
+        for key, value in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                raise self._refuse(key.line, "syntax", "A key must be plain text.", "Put quotes around it.")
+            if key.value in own:
+                message = f"{key.value!r} is given twice, on lines {own[key.value].line} and {key.line}."
+                self.problems.append(
+                    Problem("duplicate-key", message, "Keep one.", file=str(self.path), line=key.line, path=key.value)
+                )
+            own[key.value] = value._replace(line=key.line)
+        if merge := own.pop("<<", None):
+            for source in merge.value if isinstance(merge.value, list) else [merge]:
+                if not isinstance(source.value, dict):
+                    raise self._refuse(merge.line, "syntax", "`<<` merges mappings only.", "Write `<<: *anchor`.")
+                own = source.value | own
+        return own
+
+
+def _plain(node: _Node) -> Any:
+    if isinstance(node.value, dict):
+        return {key: _plain(child) for key, child in node.value.items()}
+    if isinstance(node.value, list):
+        return [_plain(child) for child in node.value]
+    return node.value

@@ -1,0 +1,104 @@
+"""Rules for node groups, selectors and storage."""
+
+from collections import Counter
+
+from hpcdeploy import catalog
+from hpcdeploy.hostlist import fold
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.document import KeyPath
+from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, sentences
+from hpcdeploy.spec.suggest import closest
+
+
+@rule()
+def each_host_is_declared_once(cluster: Cluster) -> Findings:
+    first_group: dict[str, str] = {}
+    for name, group in cluster.spec.nodes.items():
+        counts = Counter(host.lower() for host in group.hosts)
+        if twice := [host for host, count in counts.items() if count > 1 or host in first_group]:
+            message = f"{fold(twice)} is already in nodes.{first_group.get(twice[0], name)}."
+            yield Finding(("nodes", name, "hosts"), "duplicate-host", message, "Name each host once.")
+        first_group.update(dict.fromkeys(counts, name))
+
+
+@rule("nodes.*.hosts")
+def names_have_one_meaning(cluster: Cluster) -> Findings:
+    spec = cluster.spec
+    for name, group in spec.nodes.items():
+        if name == "all" and len(spec.nodes) > 1:
+            yield Finding(("nodes", name), "name-clash", "`all` selects every host.", "Rename the group.")
+        elif name in cluster.hosts and group.hosts != (name,):
+            message = f"{name!r} is a group and a host, and selects the group."
+            yield Finding(("nodes", name), "name-clash", message, "Rename the group.", "warning")
+        if reserved := {"all", "ungrouped"}.intersection(group.hosts):
+            message = f"{min(reserved)!r} is a reserved word."
+            yield Finding(("nodes", name, "hosts"), "name-clash", message, "Rename the host.")
+    for name in spec.sets:
+        if name == "all" or name in spec.nodes or name in cluster.hosts:
+            yield Finding(("sets", name), "name-clash", f"{name!r} already selects hosts.", "Rename the set.")
+
+
+@rule(*SELECTORS)
+def selectors_name_known_hosts(cluster: Cluster) -> Findings:
+    spec = cluster.spec
+    selectors: dict[KeyPath, tuple[str, ...]] = {("sets", name): terms for name, terms in spec.sets.items()}
+    selectors |= {("storage", name, "nodes"): store.nodes for name, store in spec.storage.items()}
+    selectors |= {("environments", name, "nodes"): env.nodes or () for name, env in spec.environments.items()}
+    selectors |= {("scheduler", "partitions", name, "nodes"): p.nodes for name, p in cluster.partitions.items()}
+    for path, terms in selectors.items():
+        for term in terms:
+            try:
+                cluster.select([term])
+            except ValueError as error:
+                yield Finding(path, "unknown-reference", *sentences(error))
+
+
+@rule("connection")
+def a_local_cluster_is_one_host(cluster: Cluster) -> Findings:
+    if cluster.connection == "local" and len(cluster.hosts) > 1:
+        message = f"`local` is this machine alone, and the file has {len(cluster.hosts)} hosts."
+        yield Finding(("connection",), "conflict", message, "Keep one host, or use `connection: ssh`.")
+
+
+@rule("os", "nodes.*.os", *MANAGE)
+def packages_need_a_system(cluster: Cluster) -> Findings:
+    for name, group in cluster.groups.items():
+        if group.needs_packages and not group.system:
+            message = f"nodes.{name} has no `os`, so its packages cannot be chosen."
+            remedy = f"Before `apply`, set `os` to one of {', '.join(catalog.systems())}."
+            yield Finding(("nodes", name), "no-os", message, remedy, "warning")
+
+
+@rule()
+def gpu_models_are_known(cluster: Cluster) -> Findings:
+    for name, group in cluster.spec.nodes.items():
+        for gpus in group.gpus:
+            if catalog.gpu(gpus.model):
+                continue
+            path, key = ("nodes", name, "gpus"), catalog.gpu_key(gpus.model)
+            models = sorted({gpu.name for gpu in catalog.gpus().values()})
+            if len(fitting := [model for model in models if model.startswith(f"{key}-")]) > 1:
+                message = f"{gpus.model!r} could be several GPUs."
+                yield Finding(path, "ambiguous-gpu", message, f"Choose from {', '.join(fitting)}.")
+            else:
+                match = closest(key, models)
+                remedy = f"Did you mean {match!r}?" if match else "Use the name that nvidia-smi prints."
+                message = f"The catalogue has no GPU {gpus.model!r}, so its CUDA versions are not checked."
+                yield Finding(path, "unknown-gpu", message, remedy, "warning")
+
+
+@rule("storage.*.server", "nodes.*.hosts")
+def storage_is_mountable(cluster: Cluster) -> Findings:
+    seen: dict[tuple[str, tuple[str, ...]], str] = {}
+    for name, store in cluster.spec.storage.items():
+        if store.kind == "nfs" and not store.server:
+            yield Finding(("storage", name), "missing", "NFS needs a `server`.", "Name the host that exports it.")
+        elif store.kind == "nfs" and store.server not in cluster.hosts:
+            remedy = "Add it under `nodes`, or use `kind: external` for a server that others run."
+            yield Finding(("storage", name, "server"), "unknown-reference", f"No host is named {store.server}.", remedy)
+        elif store.kind == "external" and store.server:
+            message = "External storage is mounted by someone else."
+            yield Finding(("storage", name, "server"), "conflict", message, "Remove `server`, or use `kind: nfs`.")
+        if (other := seen.setdefault((store.path, store.nodes), name)) != name:
+            message = f"storage.{other} is mounted at {store.path} too."
+            yield Finding(("storage", name, "path"), "conflict", message, "Give each its own path.")

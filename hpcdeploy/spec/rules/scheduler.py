@@ -1,0 +1,108 @@
+"""Rules for the scheduler."""
+
+import re
+
+from hpcdeploy.hostlist import fold
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.document import KeyPath
+from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects
+
+_OWNED_KEYS = {
+    "clustername": "Set `name`.",
+    "slurmctldhost": "Give a group the role `controller`.",
+    "nodename": "Declare hosts under `nodes`.",
+    "nodes": "Use the partition's `nodes`.",
+    "partitionname": "Declare it under `scheduler.partitions`.",
+    "slurmuser": "Remove it; the user is always `slurm`.",
+}
+_FOLDER_KEYS = ("statesavelocation", "slurmdspooldir")
+
+
+def _configured(cluster: Cluster) -> bool:
+    return cluster.scheduler != "none" and any("scheduler" in group.manage for group in cluster.groups.values())
+
+
+@rule("scheduler.kind", "nodes.*.roles", "nodes.*.cpus", *MANAGE)
+def a_managed_scheduler_has_its_hosts(cluster: Cluster) -> Findings:
+    if not _configured(cluster):
+        return
+    if not cluster.controller:
+        remedy = "Add `controller` to the `roles` of one host's group."
+        yield Finding(("scheduler",), "missing", "No host has the role `controller`.", remedy)
+    for name, group in cluster.groups.items():
+        if "compute" in group.spec.roles and not group.spec.cpus and "scheduler" in group.manage:
+            message = "Without `cpus` the scheduler gives jobs one CPU on each of these hosts."
+            yield Finding(("nodes", name), "no-cpus", message, "Add `cpus` and `memory`.", "warning")
+
+
+@rule("scheduler.kind", "scheduler.partitions.*.nodes", *SELECTORS)
+def partitions_hold_compute_hosts(cluster: Cluster) -> Findings:
+    for name, partition in cluster.partitions.items():
+        if cluster.hosts and selects(cluster, partition.nodes) and not cluster.partition_hosts(name):
+            message = f"None of {fold(host.name for host in cluster.select(partition.nodes))} has the role `compute`."
+            path = ("scheduler", "partitions", name, "nodes")
+            yield Finding(path, "empty-partition", message, "Add the role, or select other hosts.")
+
+
+@rule()
+def one_partition_is_the_default(cluster: Cluster) -> Findings:
+    defaults = [name for name, partition in cluster.partitions.items() if partition.default]
+    for name in defaults[1:]:
+        message = f"{defaults[0]} is the default too."
+        yield Finding(("scheduler", "partitions", name, "default"), "conflict", message, "Keep one default.")
+
+
+@rule()
+def names_are_not_slurms_own(cluster: Cluster) -> Findings:
+    if cluster.scheduler != "slurm":
+        return
+    names: list[tuple[KeyPath, str]] = [(("scheduler", "partitions", name), name) for name in cluster.partitions]
+    names += [(("nodes", host.group.name, "hosts"), name) for name, host in cluster.hosts.items()]
+    for path, name in names:
+        if name.lower() == "default":
+            yield Finding(path, "name-clash", f"Slurm reads {name!r} as defaults for later lines.", "Rename it.")
+
+
+@rule("scheduler.kind")
+def settings_can_be_written(cluster: Cluster) -> Findings:
+    scheduler = cluster.spec.scheduler
+    tables: dict[KeyPath, dict[str, str]] = {("nodes", n): g.settings for n, g in cluster.spec.nodes.items()}
+    tables |= {("scheduler", "partitions", name): p.settings for name, p in cluster.partitions.items()}
+    tables[("scheduler",)] = scheduler.settings if scheduler else {}
+    for place, settings in tables.items():
+        seen: dict[str, str] = {}
+        for key, value in settings.items():
+            path = (*place, "settings", key)
+            if cluster.scheduler == "none":
+                yield Finding(path, "conflict", "There is no scheduler to read this.", "Remove it, or add a scheduler.")
+            elif cluster.scheduler != "slurm":
+                continue
+            elif key.lower() in _OWNED_KEYS:
+                yield Finding(path, "owned-setting", f"hpcdeploy writes {key} itself.", _OWNED_KEYS[key.lower()])
+            elif '"' in value or "\\" in value:
+                yield Finding(path, "invalid", "Slurm cannot read a quote or a backslash here.", "Remove it.")
+            elif key.lower() in _FOLDER_KEYS and not re.fullmatch(r"(/[\w.+@-]+){2,}", value):
+                message = f"hpcdeploy creates this folder, and cannot use {value!r}."
+                yield Finding(path, "invalid", message, "Give a plain, full path of its own, as /var/spool/slurm.")
+            elif key.lower() == "slurmctldport" and not re.fullmatch(r"[0-9]+(-[0-9]+)?", value):
+                yield Finding(path, "invalid", f"{value!r} is not a port.", "Give a number or a range, as 6817.")
+            elif (other := seen.setdefault(key.lower(), key)) != key:
+                yield Finding(path, "duplicate-key", f"Slurm reads this as {other}, which is set too.", "Keep one.")
+
+
+@rule()
+def no_scheduler_has_no_keys(cluster: Cluster) -> Findings:
+    if cluster.spec.scheduler and cluster.scheduler == "none":
+        for key in sorted(cluster.spec.scheduler.model_fields_set - {"kind", "settings"}):
+            yield Finding(("scheduler", key), "conflict", "`kind: none` has no use for this.", "Remove it.")
+
+
+@rule()
+def shipped_files_exist(cluster: Cluster) -> Findings:
+    for name, path in cluster.spec.scheduler.files.items() if cluster.spec.scheduler else ():
+        if name == "slurm.conf":
+            message = "hpcdeploy writes slurm.conf itself."
+            yield Finding(("scheduler", "files", name), "owned-setting", message, "Use `scheduler.settings`.")
+        elif not cluster.has_file(path):
+            remedy = "Give its path from the cluster file's folder."
+            yield Finding(("scheduler", "files", name), "no-file", f"There is no file {path}.", remedy)

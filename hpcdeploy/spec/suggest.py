@@ -1,0 +1,18 @@
+"""The "did you mean" of error messages."""
+
+from collections.abc import Iterable
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
+    by_key = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower()[:80], by_key, n=1)
+    return by_key[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str], otherwise: str = "Declare it first.") -> str:
+    choices = list(choices)
+    if match := closest(word, choices):
+        return f"Did you mean {match!r}?"
+    return f"Choose from {', '.join(choices[:24])}." if choices else otherwise

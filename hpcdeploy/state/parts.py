@@ -1,0 +1,37 @@
+"""What one component wants on one host, and the order in which such parts are applied."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.models import Section
+from hpcdeploy.state.resources import Resource
+
+# On each host every stage needs `base`. `nodes` also needs the `controller` stage of the controller.
+Stage = Literal["base", "controller", "nodes", "software"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+@dataclass(frozen=True)
+class Part:
+    host: str
+    component: str
+    section: Section
+    stage: Stage
+    resources: tuple[Resource, ...]
+
+
+def state_folder(cluster: Cluster) -> str:
+    """Where a host keeps its ownership records, originals and service digests, and the controller its secrets."""
+    root = "/var/lib/hpcdeploy" if cluster.spec.become else f"{cluster.prefix}/.state"
+    return f"{root}/{cluster.name}"
+
+
+def write_once(parts: Iterable[Part]) -> Iterator[Part]:
+    """Leave each resource on shared storage to the first host that has it. Every part is given back, if empty."""
+    taken: set[tuple[str, str]] = set()
+    for part in parts:
+        kept = tuple(r for r in part.resources if not r.storage or (r.storage, r.id) not in taken)
+        taken.update((r.storage, r.id) for r in kept if r.storage)
+        yield replace(part, resources=kept)

@@ -1,0 +1,190 @@
+"""The kinds of thing that a host can be told to have.
+
+Scripts run under `sh -e`. A guard changes nothing: it exits 0 when there is nothing to do, or prints why and
+exits 1. Any other status means that it could not tell.
+"""
+
+import hashlib
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+Cost = Literal["live", "restart", "drain", "reboot"]
+
+# In a script, the name that the cluster file gives the host. Hosts can then share one script.
+HOST = "$HPCDEPLOY_HOST"
+# A guard that prints this first and exits 0 says that its resource cannot apply on this host.
+NOT_APPLICABLE = "not applicable: "
+# The day on which a locked user's account expired.
+LOCKED_DAY = "1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Resource:
+    kind: ClassVar[str]
+    name: str
+    cost: Cost = "live"
+    # The shared storage that it lies on. One host writes it for all.
+    storage: str | None = None
+    # Whether replacing one that hpcdeploy did not make needs --adopt.
+    precious: bool = False
+    # Whether changing it harms jobs that run on the host.
+    disturbs_jobs: bool = False
+    remedy: str = "Mend the cause on the host, and apply again."
+
+    @property
+    def id(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Package(_Resource):
+    kind = "package"
+    installer: Literal["apt", "dnf"]
+    remedy: str = "Check that the host reaches its package repositories, and that they have the package."
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Path(_Resource):
+    mode: int = 0o644
+    # Also the group. None leaves both to the file system, as a prefix without root needs.
+    owner: str | None = "root"
+    remedy: str = "Check that the file system is mounted, writable and not full."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Folder(_Path):
+    kind = "folder"
+    mode: int = 0o755
+
+
+@dataclass(frozen=True, kw_only=True)
+class File(_Path):
+    """With no content, a file that must not exist."""
+
+    kind = "file"
+    content: bytes | None
+    # Keeps the content out of diffs.
+    private: bool = False
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content or b"").hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Secret(_Path):
+    """A copy of a file on the controller. Its content is never rendered, shown or stored anywhere else."""
+
+    kind = "secret"
+    controller: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(_Resource):
+    """Marked lines in a file that others write too."""
+
+    kind = "block"
+    BEGIN: ClassVar[str] = "# BEGIN hpcdeploy"
+    END: ClassVar[str] = "# END hpcdeploy"
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class User(_Resource):
+    """An account, with a group of the same name. Without `home` and `shell` it is a service's."""
+
+    kind = "user"
+    uid: int
+    gid: int
+    home: str | None = None
+    shell: str | None = None
+    groups: tuple[str, ...] = ()
+    unlock: bool = False
+    precious: bool = True
+    remedy: str = "Check that the user's groups exist, and that the user is logged out if an id or the home changes."
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    url: str
+    sha256: str
+
+    @property
+    def cache_name(self) -> str:
+        return f"{self.sha256[:16]}-{self.name}"
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What is sent into `folder` before a command runs. The admin's machine fetches the downloads."""
+
+    folder: str
+    files: tuple[tuple[str, bytes], ...]
+    downloads: tuple[Download, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(_Resource):
+    kind = "command"
+    guard: str
+    script: str
+    payload: Payload | None = None
+    # Run next, over a new connection, by a change that undoes itself unless the host can still be reached.
+    confirm: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service(_Resource):
+    """A systemd unit that is enabled, running, and was started after its inputs last changed.
+
+    There are no handlers, which a killed run would lose. A good start leaves a digest of the inputs in `stamp`.
+    """
+
+    kind = "service"
+    cost: Cost = "restart"
+    stamp: str
+    inputs: tuple[str, ...]
+    # A digest of inputs that lie on other hosts.
+    revision: str = ""
+    # Succeeds once the daemon answers.
+    ready: str = "true"
+    # Why it cannot run in a container, if so.
+    not_in_container: str | None = None
+    remedy: str = "Mend what the journal names, and apply again."
+
+    @property
+    def _digest(self) -> str:
+        # With times, so that a file which was edited, loaded by hand and then put back still causes a restart.
+        inputs = " ".join(self.inputs)
+        return f'"$({{ echo {self.revision}; stat -Lc %y {inputs}; cat {inputs}; }} 2>&1 | sha256sum)"'
+
+    @property
+    def guard(self) -> str:
+        excuse = shlex.quote(f"{NOT_APPLICABLE}{self.not_in_container}")
+        container = f"if systemd-detect-virt -qc; then echo {excuse}; exit 0; fi\n"
+        return (
+            f"{container if self.not_in_container else ''}"
+            f"systemctl is-active -q {self.name} || {{ echo 'not running'; exit 1; }}\n"
+            f"systemctl is-enabled -q {self.name} || {{ echo 'not enabled'; exit 1; }}\n"
+            f"[ \"$(cat {self.stamp})\" = {self._digest} ] || {{ echo 'not started on these inputs'; exit 1; }}\n"
+        )
+
+    @property
+    def await_ready(self) -> str:
+        return (
+            "deadline=$(($(date +%s) + 90))\n"
+            f"until said=$({{ {self.ready}; }} 2>&1); do\n"
+            f"  systemctl is-active -q {self.name} || {{ echo '{self.name} stopped after it started' >&2; exit 1; }}\n"
+            f'  [ "$(date +%s)" -lt $deadline ] || {{ echo "no answer in 90 s: $said" >&2; exit 1; }}\n'
+            "  sleep 0.5\n"
+            "done\n"
+            f"mkdir -p {self.stamp.rpartition('/')[0]}\n"
+            f"umask 077; echo {self._digest} > {self.stamp}\n"
+        )
+
+
+Resource = Package | Folder | File | Secret | Block | User | Command | Service

@@ -1,0 +1,1 @@
+"""Environment recipes: one folder each, with recipe.yaml and smoke.py."""

@@ -1,0 +1,4 @@
+description: TensorFlow with Keras
+packages: [numpy, keras]
+cpu: ["tensorflow * cpu*"]
+cuda: ["tensorflow * cuda*"]
