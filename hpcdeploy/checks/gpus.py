@@ -18,7 +18,7 @@ def read_models(output: Output) -> list[str] | str:
     if output.code == 127:
         return "nvidia-smi is not installed"
     if output.code:
-        return f"nvidia-smi fails: {output.last_lines().rstrip('.')}"
+        return f"nvidia-smi fails: {output.gist()}"
     try:
         return [gpu.findtext("product_name", "unknown") for gpu in ElementTree.fromstring(output.out).findall("gpu")]
     except ElementTree.ParseError:

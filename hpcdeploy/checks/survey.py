@@ -108,8 +108,8 @@ def _answer(asked: Round, host: str, question: Question[A]) -> A | Unknown:
         return error
 
 
-def reason(answer: Output | Unknown, lines: int = 1) -> str:
-    return (str(answer) if isinstance(answer, Unknown) else answer.last_lines(lines)).rstrip(".")
+def reason(answer: Output | Unknown) -> str:
+    return str(answer).rstrip(".") if isinstance(answer, Unknown) else answer.gist()
 
 
 def unanswered(check: str, error: Unknown) -> Result:

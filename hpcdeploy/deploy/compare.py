@@ -60,7 +60,7 @@ def compare(resource: r.Resource, answers: Answers, controller: Answers | None) 
     """Raises Unknown where the state could not be read."""
     found = answers[question(resource)]
     if isinstance(found, Output) and found.code not in (0, 1):
-        raise Unknown(f"{resource.id}: {found.last_lines()}")
+        raise Unknown(f"{resource.id}: {found.gist()}")
     match resource:
         case r.Package():
             return Difference("create", "") if found.code else None
@@ -86,7 +86,7 @@ def compare(resource: r.Resource, answers: Answers, controller: Answers | None) 
             return _user(resource, found)
         case r.Command() | r.Service():
             if found.code:
-                return Difference("update", found.out.strip() or found.last_lines())
+                return Difference("update", found.out.strip() or found.gist())
             if found.out.startswith(r.NOT_APPLICABLE):
                 return NotApplicable(found.out.removeprefix(r.NOT_APPLICABLE).strip())
             return None

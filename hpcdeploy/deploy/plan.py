@@ -47,6 +47,9 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
+    # Component by component, as `parts` is: hosts that share a play must reach it in the same order.
+    order = {(part.host, part.component): index for index, part in enumerate(parts)}
+    plan.pending.sort(key=lambda item: order[item.part.host, item.part.component])
     plan.unreachable = list(looked.unreachable)
     plan.excluded |= set(looked.unreachable)
     plan.problems += unreachable_problems(cluster, looked.unreachable)

@@ -21,9 +21,13 @@ class Output:
     out: str
     err: str
 
-    def last_lines(self, count: int = 1) -> str:
-        lines = [line for line in (self.err.strip() or self.out).splitlines() if line.strip()]
-        return "\n".join(lines[-count:]) or f"exit status {self.code}"
+    def gist(self) -> str:
+        """The line that is likeliest to say what went wrong."""
+        lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
+        errors = [line for line in lines if "error" in line.lower()]
+        # A traceback ends with its cause. Other programs start with it, and go on with its effects.
+        chosen = lines[-1:] if "Traceback (most recent call last)" in self.err or not errors else errors[:1]
+        return chosen[0][:300].rstrip(".") if chosen else f"exit status {self.code}"
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ def tree(cluster: Cluster, parts: Iterable[Part], first_plays: Sequence[dict[str
         plays.append(play | {"roles": [name]})
 
     inventory = {
-        "vars": {"hpcdeploy_packages": f"{{{{ {_CACHE} }}}}/hpcdeploy/packages"},
+        # Packages are compressed already, and compressing them again makes sending them several times slower.
+        "vars": {"hpcdeploy_packages": f"{{{{ {_CACHE} }}}}/hpcdeploy/packages", "mitogen_ssh_compression": False},
         "hosts": {name: _connection(cluster, host) for name, host in cluster.hosts.items()},
         "children": groups,
     }

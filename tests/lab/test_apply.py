@@ -1,0 +1,213 @@
+"""What `plan` and `apply` do to hosts that have drifted, failed, or belong to someone else."""
+
+import base64
+import json
+import subprocess
+
+from tests.support import BIN, changes, checks, hpcdeploy, needs_root, problem, run
+
+pytestmark = needs_root
+
+HOSTS = ["head1", "node1", "node2", "node3"]
+# Nothing here may be expanded by Ansible, Jinja, Lua or a shell.
+AWKWARD = """é {{ 6*7 }} {% raw $(touch /tmp/ran) `id` ${#a[@]} "q" 'q' \\n ]] #"""
+
+
+def apply(lab, *arguments, **options):
+    return lab.json("apply", "--no-validate", *arguments, **options)
+
+
+def test_shared_storage_is_written_once_and_works_everywhere(small):
+    made = changes(small.applied)
+    assert made["command:install tools"] == made["command:home of ada"] == ["head1"]
+    assert checks(small.applied, "pass")["env.smoke"] == HOSTS
+
+
+def test_the_munge_key_is_the_same_everywhere_and_nowhere_else(small, tmp_path):
+    (key,) = {small.sh(host, "base64 -w0 /etc/munge/munge.key") for host in HOSTS}
+    assert len(set(base64.b64decode(key))) > 200
+    small.sh("node1", "head -c 64 /dev/urandom > /etc/munge/munge.key")
+    done = hpcdeploy("apply", small.file, "--no-validate", "--json")
+    assert changes(json.loads(done.stdout)) == {"secret:/etc/munge/munge.key": ["node1"], "service:munge": ["node1"]}
+    hpcdeploy("render", small.file, "-o", tmp_path)
+    written = [
+        path.read_bytes() for root in (tmp_path, small.file.parent) for path in root.rglob("*") if path.is_file()
+    ]
+    for content in (done.stdout.encode(), done.stderr.encode(), *written):
+        assert key[:40].encode() not in content
+        assert base64.b64decode(key)[:30] not in content
+    assert "Success" in small.sh("node1", "unmunge", input=small.sh("node2", "munge -n"))
+
+
+def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(small):
+    small.sh("node1", "systemctl stop slurmd; echo changed > /etc/hostname; hostname changed")
+    small.sh("node2", "chmod 600 /etc/security/limits.d/90-hpcdeploy.conf; sed -i '/node3/d' /etc/hosts")
+    small.sh("node3", "ip link set eth0 mtu 1500; apt-get remove -qy lmod; touch /tmp/before")
+    expected = {
+        "service:slurmd": ["node1"],
+        "command:hostname": ["node1"],
+        "file:/etc/security/limits.d/90-hpcdeploy.conf": ["node2"],
+        "block:/etc/hosts": ["node2"],
+        "command:mtu of cluster": ["node3"],
+        "package:lmod": ["node3"],
+    }
+    planned = small.json("plan", "--exit-code", code=3)
+    assert changes(planned) == expected
+    assert any("+10.77.0.13 node3" in change["diff"] for change in planned["changes"])
+    assert small.sh("node3", "find / -xdev -type f -newer /tmp/before ! -path '/var/log/*'") == ""
+    assert changes(apply(small, "--limit", "node[2-3]"), status="done").keys() == {
+        name for name, hosts in expected.items() if hosts != ["node1"]
+    }
+    assert changes(apply(small), status="done") == {"service:slurmd": ["node1"], "command:hostname": ["node1"]}
+    small.assert_in_step()
+
+
+def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
+    # What a run leaves that is killed between the write and the restart.
+    with small.edited(("max_time: 30m", "max_time: 45m")):
+        small.sh("head1", "sed -i s/00:30:00/00:45:00/ /etc/slurm/slurm.conf")
+        assert changes(apply(small)) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]}
+        assert small.sh("node1", "sinfo -h -p short -o %l") == "45:00"
+    apply(small)
+
+
+def test_a_daemon_that_fails_gives_host_step_journal_and_remedy_and_blocks_the_nodes(small):
+    with small.edited(("scheduler:\n", "scheduler:\n  settings: {NoSuchKey: 1}\n")):
+        document = apply(small, code=1)
+    found = problem(document, "failed")
+    assert found["message"].startswith('head1: Failed at "')
+    assert "Journal of slurmctld on head1" in found["message"]
+    assert "unrecognized key: NoSuchKey" in found["message"]
+    assert "`settings`" in found["remedy"]
+    assert changes(document, status="failed") == {"service:slurmctld": ["head1"]}
+    assert changes(document, status="blocked") == {"service:slurmd": HOSTS[1:]}
+    apply(small)
+    small.assert_in_step()
+
+
+def test_an_unreachable_host_is_named_and_the_others_finish(small):
+    for host in HOSTS:
+        small.sh(host, "rm /etc/security/limits.d/90-hpcdeploy.conf")
+    with small.broken("node2", "systemctl stop ssh", "systemctl start ssh"):
+        document = apply(small, code=1)
+    assert document["unreachable"] == ["node2"]
+    assert list(changes(document, status="done").values()) == [["head1", "node1", "node3"]]
+    assert list(changes(apply(small)).values()) == [["node2"]]
+
+
+def test_a_host_that_fails_alone_in_a_play_holds_up_no_other(small):
+    small.sh("node1", "sed -i '/node3/d' /etc/hosts")
+    small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
+    with small.broken("node1", "mount --bind -o ro /etc/hosts /etc/hosts", "umount /etc/hosts"):
+        document = apply(small, code=1)
+    assert changes(document, status="failed") == {"block:/etc/hosts": ["node1"]}
+    assert list(changes(document, status="done").values()) == [["node2"]]
+    apply(small)
+
+
+def test_a_host_with_another_system_is_refused_before_any_change(small):
+    with small.edited(("debian-12", "debian-13"), ("users:\n", "users:\n  new: {uid: 2005}\n")):
+        assert "runs debian 12" in problem(apply(small, code=2), "wrong-os")["message"]
+    small.sh("head1", "id new", code=1)
+
+
+def test_cgroups_are_refused_on_hosts_without_them(small):
+    with small.edited(("scheduler:\n", "scheduler:\n  cgroups: true\n")):
+        assert problem(apply(small, code=2), "no-cgroups")["message"].startswith("node[1-3]")
+
+
+def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", AWKWARD, "-f", tmp_path / "key")
+    key = (tmp_path / "key.pub").read_text().strip()
+    lin = ("users:\n", f"users:\n  lin: {{uid: 2002, groups: video, ssh_keys: {json.dumps(key)}}}\n")
+    login = "ssh -i /tmp/key -o BatchMode=yes -o StrictHostKeyChecking=no lin@node2 id"
+    small.sh("head1", "umask 077; cat > /tmp/key", input=(tmp_path / "key").read_text())
+    small.sh("node2", "useradd -u 1500 lin")
+    with small.edited(lin):
+        assert problem(apply(small, "--yes", code=2), "adopt")["message"].startswith("node2: user:lin")
+        small.sh("head1", "id lin", code=1)
+        apply(small, "--adopt", "users")
+        assert small.sh("head1", login) == "uid=2002(lin) gid=2002(lin) groups=2002(lin),44(video)"
+        assert key in small.sh("head1", "cat ~lin/.ssh/authorized_keys").splitlines()
+
+    assert problem(apply(small, code=2), "confirm")
+    assert changes(apply(small, "--yes"), action="remove") == {"user:lin": HOSTS}
+    assert small.sh("head1", f"{login} || echo refused; ls -d ~lin").endswith("refused\n/home/lin")
+    small.assert_in_step()
+
+    with small.edited(lin):
+        apply(small)
+        assert small.sh("head1", login).startswith("uid=2002")
+    apply(small, "--yes")
+
+
+def test_another_clusters_slurm_is_not_replaced_unasked(small):
+    records = "/var/lib/hpcdeploy/small/owned"
+    with small.broken("head1", f"mv {records} /root/owned", f"mv /root/owned {records}"):
+        with small.edited(("max_time: 30m", "max_time: 45m")):
+            found = problem(apply(small, "--yes", code=2), "adopt")
+        assert "00:30:00" in small.sh("head1", "cat /etc/slurm/slurm.conf")
+    assert "file:/etc/slurm/slurm.conf" in found["message"]
+    assert "--adopt scheduler" in found["remedy"]
+
+
+def test_variables_arrive_as_typed_and_a_replaced_file_comes_back(small):
+    text, profile = json.dumps(AWKWARD), "/etc/profile.d/hpcdeploy-variables.sh"
+    small.sh("node1", f"echo '# original' > {profile}")
+    with small.edited(
+        ("users:", f"variables: {{SITE: {text}, KIND: login}}\nusers:"),
+        ("[bzip2]", f"[bzip2], variables: {{OWN: {text}}}"),
+        ("cpus: 2,", f"cpus: 2, variables: {{KIND: {text}}},"),
+    ):
+        apply(small)
+        assert small.as_ada("module load tools; srun printenv SITE OWN KIND").splitlines() == [AWKWARD] * 3
+        assert small.as_ada("KIND=mine srun printenv KIND") == "mine"
+        assert small.sh("node2", ". /apps/hpcdeploy/activate/tools; printenv OWN") == AWKWARD
+    apply(small, "--yes")
+    assert small.sh("node1", f"cat {profile}; rm {profile}; test ! -e /tmp/ran") == "# original"
+    small.sh("node2", f"test ! -e {profile}")
+    small.assert_in_step()
+
+
+def test_a_change_that_would_harm_a_running_job_is_held_and_others_spare_it(small):
+    job = small.as_ada("sbatch --parsable -w node3 --wrap 'sleep 600'")
+    try:
+        small.wait_until("head1", f"squeue -h -t R -j {job} | grep -q .")
+        with small.edited(("memory: 4GiB", "memory: 3GiB")):
+            document = apply(small, "--yes", code=1)
+        assert "node3" in problem(document, "jobs-running")["message"]
+        assert changes(document, cost="drain", status="blocked") == {"file:/etc/slurm/slurm.conf": ["head1"]}
+        small.sh("node3", "systemctl stop slurmd")
+        assert checks(small.json("apply"), "skip") == {"env.smoke": ["node3"]}
+        assert small.sh("head1", f"squeue -h -j {job} -o %T") == "RUNNING"
+    finally:
+        small.sh("head1", f"scancel {job}")
+        small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
+
+
+def test_nodes_can_take_their_time_from_the_controller(small):
+    assert "service:chrony: a container has" in hpcdeploy("plan", small.file).stdout
+    # Containers must not set the clock: -x and -Q use the written configuration and only measure.
+    with small.broken("head1", "chronyd -x", "kill $(cat /run/chrony/chronyd.pid)"):
+        assert "System clock wrong by" in small.sh("node1", "chronyd -Q -t 30 2>&1")
+
+
+def test_a_host_comes_back_whole_after_a_reboot(small):
+    boot = small.sh(
+        "node2", "ip link set eth0 mtu 1500; cat /proc/sys/kernel/random/boot_id; systemctl reboot", code=None
+    )
+    small.wait_until("node2", f"! grep -q {boot} /proc/sys/kernel/random/boot_id && scontrol show slurmd >/dev/null")
+    small.assert_in_step()
+
+
+def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
+    small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
+    command = [BIN / "hpcdeploy", "apply", small.file, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert any("[base] node1: file:" in line for line in process.stderr)
+        process.send_signal(2)
+        out, err = process.communicate(timeout=60)
+    assert (process.returncode, "Traceback" in err) == (130, False)
+    assert problem(json.loads(out), "interrupted")
+    apply(small)
+    small.assert_in_step()

@@ -1,0 +1,101 @@
+"""inventories/lab.yaml, from bare hosts to a distributed job, and the checks that need its environment."""
+
+import pytest
+
+from tests.lab.harness import Lab
+from tests.support import INVENTORIES, changes, checks, needs_root
+
+pytestmark = needs_root
+
+NODES = ["node1", "node2", "node3"]
+JOB = """
+import os
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+
+rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+dist.init_process_group("gloo", "tcp://node1:29500", rank=rank, world_size=size)
+tensor = torch.full((100_000,), rank + 1.0)
+dist.all_reduce(tensor)
+total = MPI.COMM_WORLD.allreduce(10 * (MPI.COMM_WORLD.rank + 1))
+facts = os.uname().nodename, os.getuid(), dist.get_world_size(), tensor.unique().tolist(), MPI.COMM_WORLD.size, total
+os.write(1, (" ".join(map(str, facts)) + "\\n").encode())
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture(scope="module", params=["debian-12", pytest.param("debian-13", marks=pytest.mark.slow)])
+def lab(request, tmp_path_factory):
+    system = request.param
+    text = (INVENTORIES / "lab.yaml").read_text().replace("debian-12", system)
+    with Lab(tmp_path_factory.mktemp("lab"), text) as lab:
+        lab.slurm = {"debian-12": "22.05", "debian-13": "24.11"}[system]
+        lab.before = lab.sh("node1", "dpkg-query -Wf '${Package}\\n'; ip route").split()
+        lab.applied = lab.json("apply")
+        yield lab
+
+
+def test_hosts_start_bare_and_with_no_route_out(lab):
+    assert "openssh-server" in lab.before
+    assert not {"munge", "lmod", "slurmd", "slurm-client", "chrony", "default"} & set(lab.before)
+
+
+def test_apply_makes_every_change_and_every_check_passes(lab):
+    assert {change["status"] for change in lab.applied["changes"]} == {"done"}
+    assert {check["status"] for check in lab.applied["checks"]} == {"pass"}
+    passed = checks(lab.applied, "pass")
+    assert passed["scheduler.job"] == passed["mpi.allreduce"] == passed["host.memory"] == NODES
+    assert passed["env.smoke"] == passed["net.mtu.path"] == passed["host.os"] == ["head1", *NODES]
+    assert lab.slurm in lab.sh("head1", "sinfo --version")
+
+
+def test_a_user_runs_torch_and_mpi_all_reduces_on_three_nodes(lab):
+    lab.as_ada("cat > job.py", input=JOB)
+    output = lab.as_ada("module load torch && srun -N3 python job.py")
+    results = sorted(line for line in output.splitlines() if line.startswith("node"))
+    assert results == [f"{node} 2001 3 [6.0] 3 60" for node in NODES]
+
+
+def test_a_second_apply_changes_nothing(lab):
+    started = "systemctl show -p MainPID munge slurmd slurmctld"
+    before = lab.sh("head1", started), lab.sh("node1", started)
+    assert lab.json("apply", "--no-validate")["changes"] == []
+    assert (lab.sh("head1", started), lab.sh("node1", started)) == before
+    lab.assert_in_step()
+
+
+def test_unloading_the_module_restores_the_shell(lab):
+    show = 'echo "$PATH|$CONDA_PREFIX|$PMIX_MCA_psec"'
+    before, loaded, after = lab.as_ada(f"{show}; module load torch; {show}; module unload torch; {show}").splitlines()
+    assert loaded.startswith("/opt/hpcdeploy/envs/torch/")
+    assert after == before
+
+
+def test_a_damaged_environment_is_pinned_on_its_host(lab):
+    library = "cd /opt/hpcdeploy/envs/torch/*/lib"
+    with lab.broken("node2", f"{library}; mv libtorch_cpu.so away", f"{library}; mv away libtorch_cpu.so"):
+        document = lab.json("validate", "--only", "env", code=1)
+    assert checks(document, "fail") == {"env.smoke": ["node2"]}
+    assert "libtorch_cpu.so" in next(check["message"] for check in document["checks"] if check["status"] == "fail")
+
+
+def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
+    # As when the launcher and the MPI do not speak the same PMI: no error, and every world has size 1.
+    lose_pmi = "for v in $(env | grep -oE '^(PMIX|SLURM)_[^=]*'); do unset $v; done"
+    wrap = 'mv python real; printf \'#!/bin/sh\\n%s\\nexec "${0%%/*}/real" "$@"\\n\' "$1" > python; chmod +x python'
+    folder = "cd /opt/hpcdeploy/envs/torch/*/bin"
+    try:
+        for node in NODES:
+            lab.sh(node, f'{folder}; set -- "$(cat)"; {wrap}', input=lose_pmi)
+        document = lab.json("validate", "--only", "mpi", code=1)
+    finally:
+        for node in NODES:
+            lab.sh(node, f"{folder}; mv real python")
+    assert "with world size 1" in document["checks"][-1]["message"]
+
+
+def test_a_deleted_module_is_written_again_without_a_new_install(lab):
+    lab.sh("node3", "rm /opt/hpcdeploy/modulefiles/torch.lua")
+    assert changes(lab.json("apply", "--no-validate")) == {"file:/opt/hpcdeploy/modulefiles/torch.lua": ["node3"]}

@@ -1,0 +1,25 @@
+"""The rendered tree, with nothing of hpcdeploy's around it."""
+
+import os
+import re
+
+import pytest
+
+from tests.lab.harness import SMALL, Lab
+from tests.support import BIN, INVENTORIES, ansible_lint, hpcdeploy, needs_root, run
+
+pytestmark = needs_root
+
+FILES = {"two-hosts": SMALL.replace("node[1-3]", "node1"), "lab.yaml": (INVENTORIES / "lab.yaml").read_text()}
+
+
+@pytest.mark.parametrize("name", ["two-hosts", pytest.param("lab.yaml", marks=pytest.mark.slow)])
+def test_ansible_playbook_configures_a_fresh_lab_and_plan_finds_nothing(tmp_path, name):
+    environment = {**os.environ, "LC_ALL": "C.UTF-8", "XDG_CACHE_HOME": str(tmp_path / "empty-cache")}
+    with Lab(tmp_path, FILES[name]) as lab:
+        hpcdeploy("render", lab.file, "-o", tmp_path / "out")
+        ansible_lint(tmp_path / "out/ansible")
+        done = run(BIN / "ansible-playbook", "site.yml", cwd=tmp_path / "out/ansible", env=environment)
+        assert not re.search("WARNING|DEPRECATION", done.stderr)
+        lab.assert_in_step()
+        lab.json("validate", "--strict")

@@ -1,0 +1,74 @@
+"""Runs hpcdeploy as its users do."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+INVENTORIES = ROOT / "inventories"
+SAMPLES = ROOT.parent / "shared" / "samples"
+
+NO_ROUTE = ["unshare", "--net", *([] if os.getuid() == 0 else ["--map-current-user"])]
+
+needs_root = pytest.mark.skipif(os.getuid() != 0 and not os.environ.get("CI"), reason="the lab needs root")
+
+
+def run(*command, code=0, **options):
+    """Runs a command, and asserts its exit code unless `code` is None."""
+    options.setdefault("input", "")
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=1500, **options)
+    if code is not None:
+        assert done.returncode == code, (
+            f"{command} gave {done.returncode}:\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+        )
+    return done
+
+
+def hpcdeploy(*arguments, prefix=(), **options):
+    done = run(*prefix, BIN / "hpcdeploy", *arguments, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def hpcdeploy_json(*arguments, **options):
+    done = hpcdeploy(*arguments, "--json", **options)
+    document = json.loads(done.stdout)
+    assert document["format"] == 1
+    assert document["ok"] == (done.returncode in (0, 3))
+    return document
+
+
+def checks(document, status):
+    """The checks with that status, as {id: hosts}."""
+    found = {}
+    for check in document["checks"]:
+        if check["status"] == status:
+            found[check["id"]] = sorted({*found.get(check["id"], ()), *check["hosts"]})
+    return found
+
+
+def changes(document, **match):
+    """The changes that have the given fields, as {resource: hosts}."""
+    found = {}
+    for change in document["changes"]:
+        if match.items() <= change.items():
+            found[change["resource"]] = sorted([*found.get(change["resource"], ()), *change["hosts"]])
+    return found
+
+
+def problem(document, code):
+    """The one problem with that code."""
+    (found,) = [problem for problem in document["problems"] if problem["code"] == code]
+    return found
+
+
+def ansible_lint(folder):
+    environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
+    command = [BIN / "ansible-lint", "--offline", "--strict", "--profile", "production", "--project-dir", "."]
+    done = run(*NO_ROUTE, *command, "--nocolor", cwd=folder, env=environment)
+    assert "0 failure(s), 0 warning(s)" in done.stderr + done.stdout

@@ -1,0 +1,46 @@
+import textwrap
+
+import pytest
+
+from hpcdeploy.problems import BadInput
+from hpcdeploy.spec import loader
+from tests.channel import like_conda_forge, write_channel
+
+HEADER = "version: 1\nname: test\n"
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a cluster file. Its text starts on line 3, after `version` and `name`."""
+
+    def write(text):
+        path = tmp_path / "cluster.yaml"
+        path.write_text(HEADER + textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def load(write):
+    return lambda text: loader.load(write(text))[0]
+
+
+@pytest.fixture
+def errors(write):
+    def errors(text):
+        with pytest.raises(BadInput) as refused:
+            loader.load(write(text))
+        return [problem for problem in refused.value.problems if problem.severity == "error"]
+
+    return errors
+
+
+@pytest.fixture
+def channel(tmp_path):
+    return write_channel(tmp_path / "channel", like_conda_forge())

@@ -1,0 +1,99 @@
+import os
+
+import pytest
+
+from hpcdeploy.importers.this_machine import cluster_file
+from hpcdeploy.probe.system import Machine
+from hpcdeploy.spec import loader
+from tests.support import NO_ROUTE, hpcdeploy, hpcdeploy_json, problem
+
+CLUSTER = "os: debian-12\nnodes: {a: {hosts: 'a[1-2]'}}\n"
+PROBLEM_KEYS = {"severity", "code", "file", "line", "path", "message", "remedy"}
+
+
+@pytest.mark.parametrize(
+    "command", [["lint"], ["lock"], ["render", "-o", "out"], ["plan"], ["apply"], ["validate"], ["lab", "up"]]
+)
+def test_bad_input_exits_2_with_every_problem_and_writes_nothing(write, tmp_path, command):
+    file = write(f"{CLUSTER}user: {{}}\nvariables: {{1x: y}}")
+    document = hpcdeploy_json(*command, file, code=2, cwd=tmp_path, prefix=NO_ROUTE)
+    assert [(p["file"], p["line"]) for p in document["problems"]] == [(str(file), 5), (str(file), 6)]
+    assert all(p.keys() == PROBLEM_KEYS and p["remedy"] for p in document["problems"])
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_text_goes_to_standard_error(write):
+    done = hpcdeploy("lint", write("oss: debian-12"), code=2)
+    assert done.stdout == ""
+    assert done.stderr.endswith("cluster.yaml:3: oss: Unknown key 'oss'. Did you mean 'os'?\n")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["plan", "--limit", ""],
+        ["plan", "--limit", "a3"],
+        ["apply", "--adopt", "slurm"],
+        ["validate", "--only", "x"],
+        ["lint", "--what"],
+    ],
+)
+def test_bad_arguments_exit_2_with_a_document(write, arguments):
+    assert problem(hpcdeploy_json(*arguments, write(CLUSTER), code=2, prefix=NO_ROUTE), "usage")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    assert problem(hpcdeploy_json("lint", tmp_path / "no.yaml", code=2), "unreadable")["file"].endswith("no.yaml")
+
+
+@pytest.mark.parametrize("key", ["pip: optuna", "file: cluster.yaml"])
+def test_what_a_lock_would_leave_out_is_refused(write, key):
+    file = write(f"{CLUSTER}environments: {{e: {{recipe: pytorch, {key}}}}}")
+    for command in ("lock", "apply"):
+        assert problem(hpcdeploy_json(command, file, code=2, prefix=NO_ROUTE), "unsupported")["line"] == 5
+
+
+def test_hosts_that_cannot_be_reached_are_named_and_are_never_unchanged(write):
+    file = write("os: debian-12\nssh: {host: 127.0.0.1}\nnodes: {a: {hosts: 'a[1-2]'}}")
+    document = hpcdeploy_json("plan", file, "--exit-code", code=1, prefix=NO_ROUTE)
+    assert document["unreachable"] == ["a1", "a2"]
+    assert "Cannot reach a[1-2]" in problem(document, "unreachable")["message"]
+
+
+def test_render_replaces_its_own_folder_and_no_other(write, tmp_path):
+    file, out = write(CLUSTER), tmp_path / "out"
+    hpcdeploy("render", file, "-o", out)
+    (out / "ansible/roles/old").mkdir()
+    hpcdeploy("render", file, "-o", out)
+    assert not (out / "ansible/roles/old").exists()
+    (tmp_path / "ansible").mkdir()
+    (tmp_path / "ansible/site.yml").write_text("mine")
+    hpcdeploy("render", file, "-o", tmp_path, code=2)
+    assert (tmp_path / "ansible/site.yml").read_text() == "mine"
+
+
+def test_init_describes_this_machine_and_overwrites_nothing(tmp_path):
+    hpcdeploy("init", cwd=tmp_path, env={**os.environ, "HOME": str(tmp_path)})
+    file = tmp_path / "cluster.yaml"
+    cluster, warnings = loader.load(file)
+    assert (cluster.connection, cluster.spec.become, warnings) == ("local", False, [])
+    assert cluster.groups["here"].spec.cpus == os.cpu_count()
+    file.write_text("mine")
+    hpcdeploy("init", cwd=tmp_path, code=2)
+    assert file.read_text() == "mine"
+
+
+def test_init_declares_the_gpus_and_the_driver_that_it_finds(tmp_path):
+    machine = Machine("arch", "", "aarch64", 8, 2**35, "me", "me", False)
+    (tmp_path / "c.yaml").write_text(cluster_file(machine, "NVIDIA L4, 550.54.14\n" * 2))
+    spec = loader.load(tmp_path / "c.yaml")[0].spec
+    assert (spec.os, spec.arch, spec.nvidia.driver) == (None, "aarch64", "550")
+    assert [(gpus.model, gpus.count) for gpus in spec.nodes["here"].gpus] == [("l4", 2)]
+
+
+def test_the_lab_names_the_command_that_installs_what_it_lacks(monkeypatch, tmp_path):
+    from hpcdeploy.lab import machine
+
+    monkeypatch.setattr(machine, "search_path", lambda: str(tmp_path))
+    with pytest.raises(Exception, match=r"apt-get install -y apt .*mmdebstrap openssh-client systemd-container"):
+        machine.require_programs()

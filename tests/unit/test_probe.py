@@ -1,0 +1,70 @@
+import ast
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from hpcdeploy import probe
+from hpcdeploy.envs import host_install
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.probe.system import Describe, ReadFile
+from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.remote.route import route
+
+
+@pytest.fixture
+def here(load):
+    cluster = load("connection: local\nbecome: false\nnodes: {a: {hosts: here}}")
+    return lambda *questions: ask(cluster, {"here": questions}).answers["here"]
+
+
+def test_answers_come_back_typed(here):
+    said = Run("printf '%s' 'é \"{{ x }}\"' $HPCDEPLOY_HOST; echo no >&2; exit 3")
+    answers = here(Describe(), said)
+    assert answers[Describe()].cpus == os.cpu_count()
+    assert answers[said] == Output(3, 'é "{{ x }}"here', "no\n")
+
+
+def test_a_command_that_hangs_is_unknown_is_ended_and_holds_up_no_other(here, tmp_path):
+    hangs, works = Run(f"echo $$ > {tmp_path}/pid; exec sleep 600", seconds=1), Run("true")
+    answers = here(hangs, works)
+    with pytest.raises(Unknown, match="no answer in 1 s"):
+        answers[hangs]
+    assert answers[works].code == 0
+    assert not Path("/proc", (tmp_path / "pid").read_text().strip()).exists()
+
+
+def test_a_file_that_cannot_be_read_is_unknown_and_not_absent(here, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    loop, absent = ReadFile(str(tmp_path / "loop")), ReadFile(str(tmp_path / "absent"))
+    answers = here(loop, absent)
+    assert not answers[absent].exists
+    with pytest.raises(Unknown):
+        answers[loop]
+
+
+def test_content_stays_on_the_host_unless_it_is_asked_for(here, tmp_path):
+    (tmp_path / "key").write_text("secret")
+    question = ReadFile(str(tmp_path / "key"))
+    assert "secret" not in repr(here(question)[question])
+
+
+@pytest.mark.parametrize(
+    "path", [*Path(probe.__file__).parent.glob("*.py"), Path(host_install.__file__)], ids=lambda p: p.name
+)
+def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
+    nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
+    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert imported <= {*sys.stdlib_module_names, "hpcdeploy.probe.question"}
+
+
+def test_ssh_options_reach_ssh_and_the_lab_ignores_them(load, tmp_path):
+    text = "ssh: {user: me, port: 2200, identity_file: my key, jump: gate, host: '{name}.x'}\nnodes: {a: {hosts: a1}}\n"
+    cluster = load(text)
+    command = route(cluster, cluster.hosts["a1"]).ssh_command()
+    assert command[-8:] == ["-l", "me", "-p", "2200", "-i", str(tmp_path / "my key"), "--", "a1.x"]
+    assert "ProxyJump=gate" in command
+    lab = load(f"{text}connection: lab")
+    assert not {"me", "a1.x", "ProxyJump=gate"} & set(route(lab, lab.hosts["a1"]).ssh_command())

@@ -1,0 +1,105 @@
+import pytest
+
+from hpcdeploy.spec import loader
+
+NET = "networks: {a: {subnet: 10.0.0.0/24}}\n"
+HEAD = "nodes: {h: {hosts: h1, roles: [controller, compute], cpus: 1}}\n"
+
+
+def gpus(model, driver, cuda):
+    return (
+        f"nodes: {{g: {{hosts: g1, gpus: {{model: {model}}}}}}}\nnvidia: {{driver: {driver}}}\n"
+        f"environments: {{e: {{recipe: pytorch, cuda: {cuda}}}}}"
+    )
+
+
+MISTAKES = [
+    ("nodes: {a: {hosts: 'n[1-3]'}, b: {hosts: 'n[2-4]'}}", "nodes.b.hosts", "n[2-3] is already in nodes.a"),
+    (HEAD + "sets: {s: [h9]}", "sets.s", "is named h9"),
+    (HEAD + "sets: {s: [s]}", "sets.s", "includes itself"),
+    (HEAD + "sets: {h: [h1]}", "sets.h", "already selects"),
+    ("connection: local\nnodes: {a: {hosts: 'n[1-2]'}}", "connection", "has 2 hosts"),
+    ("nodes: {g: {hosts: g1, gpus: {model: h100}}}", "nodes.g.gpus", "h100-nvl, h100-pcie, h100-sxm"),
+    (HEAD + "storage: {s: {kind: nfs, path: /s, server: h2}}", "storage.s.server", "No host is named h2"),
+    (HEAD + "storage: {s: {kind: nfs, path: /s}}", "storage.s", "needs a `server`"),
+    (NET + "nodes: {g: {hosts: g1, addresses: {b: 10.0.0.1}}}", "nodes.g.addresses.b", "No network is named 'b'"),
+    (NET + "nodes: {g: {hosts: 'g[1-2]', addresses: {a: 10.0.0.1}}}", "nodes.g.addresses.a", "both get 10.0.0.1"),
+    (NET + "nodes: {g: {hosts: 'g1,h1', addresses: {a: 10.0.0.0 + n}}}", "nodes.g.addresses.a", "h1 and g1"),
+    (NET + "nodes: {g: {hosts: g5, addresses: {a: 10.0.0.250 + n}}}", "nodes.g.addresses.a", "10.0.0.255"),
+    (NET + "nodes: {g: {hosts: g1, addresses: {a: '::1'}}}", "nodes.g.addresses.a", "not a host address"),
+    (NET + "nodes: {g: {hosts: oak, addresses: {a: 10.0.0.0 + n}}}", "nodes.g.addresses.a", "oak has none"),
+    (NET + "nodes: {g: {hosts: oak, addresses: {a: {oka: 10.0.0.1}}}}", "nodes.g.addresses.a", "mean 'oak'"),
+    ("networks: {a: {subnet: 10.0.0.0/16}, b: {subnet: 10.0.1.0/24}}", "networks.b.subnet", "overlaps"),
+    (
+        "networks: {a: {subnet: 10.0.0.0/24}, b: {subnet: 10.0.1.0/24}}\nnodes: {g: {hosts: g, addresses: {a: 10.0.0.1}}}",
+        "networks",
+        "ssh.network",
+    ),
+    ("networks: {a: {subnet: 10.0.0.0/24, kind: infiniband, mtu: 9000}}", "networks.a.mtu", "4092"),
+    ("networks: {a: {subnet: 10.0.0.0/24, mtu: 65520}}", "networks.a.mtu", "more than ethernet carries"),
+    ("networks: {a: {subnet: 'fd00::/64', mtu: 1000}}", "networks.a.mtu", "1280"),
+    ("users: {a: {uid: 2001}, b: {uid: 2001}}", "users.b.uid", "a has uid 2001 too"),
+    ("users: {a: {uid: 2001}, b: {uid: 2002, gid: 2001}}", "users.b.gid", "gid 2001"),
+    (HEAD + "scheduler: {kind: slurm}\nusers: {a: {uid: 64030}}", "users.a.uid", "slurm has uid"),
+    ("users: {a: {uid: 2001, account: x}}", "users.a.account", "No account"),
+    ("nodes: {g: {hosts: g1}}\nscheduler: {kind: slurm}", "scheduler", "controller"),
+    (HEAD + "scheduler: {partitions: {p: {nodes: hh}}}", "scheduler.partitions.p.nodes", "Did you mean 'h'"),
+    (
+        "nodes: {h: {hosts: h1, roles: controller}}\nscheduler: {partitions: {p: {nodes: h}}}",
+        "scheduler.partitions.p.nodes",
+        "role `compute`",
+    ),
+    (
+        HEAD + "scheduler: {partitions: {p: {default: yes}, q: {default: yes}}}",
+        "scheduler.partitions.q.default",
+        "p is",
+    ),
+    (HEAD + "scheduler: {partitions: {default: {}}}", "scheduler.partitions.default", "Rename"),
+    (HEAD + "scheduler: {settings: {clustername: x}}", "scheduler.settings.clustername", "Set `name`"),
+    (HEAD + "scheduler: {settings: {StateSaveLocation: $(x)}}", "scheduler.settings.StateSaveLocation", "plain"),
+    (HEAD + "scheduler: {files: [prolog.sh]}", "scheduler.files.prolog.sh", "no file"),
+    (gpus("v100-sxm-32gb", 580, "13.0"), "environments.e.cuda", "cannot run on the v100-sxm-32gb"),
+    (gpus("NVIDIA B200", 580, "12.4"), "environments.e.cuda", "Choose CUDA 12.8 or later"),
+    (gpus("b200", 470, "null"), "environments.e", "No CUDA version suits"),
+    ("environments: {e: {recipe: pytorch}}", "environments.e", "no nodes"),
+    (HEAD + "environments: {e: {}}", "environments.e", "empty"),
+    ("images: {build: {i: {environment: e}}}", "images.build.i.environment", "No environment"),
+    ("software: {prefix: software}", "software.prefix", "full path"),
+    ("software: {prefix: /opt/$USER}", "software.prefix", "cannot be used"),
+    ("software: {channels: 'https://me:pw@example.org/c'}", "software.channels", "password"),
+    ("checks: {net.mtu.paht: {skip: x}}", "checks.net.mtu.paht", "Did you mean 'net.mtu.path'"),
+    ("checks: {net.bandwidth: {min: 300}}", "checks.net.bandwidth.min", "not a bandwidth"),
+]
+
+
+@pytest.mark.parametrize(("text", "path", "words"), MISTAKES, ids=[f"{path}: {words}" for _, path, words in MISTAKES])
+def test_a_mistake_is_caught_once_at_its_key(errors, text, path, words):
+    (found,) = errors(text)
+    assert found.path == path
+    assert words in str(found)
+
+
+def test_an_error_says_what_where_and_what_to_do(errors):
+    (found,) = errors(gpus("h100-sxm", 550, "13.0"))
+    assert str(found).endswith(
+        "cluster.yaml:5: environments.e.cuda: CUDA 13.0 needs driver 580 or later, and nvidia.driver is 550. "
+        "Raise the driver or choose CUDA 12."
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        gpus("H100-SXM", 525, "12.9"),
+        gpus("NVIDIA H100 80GB HBM3", "580.65.06", "13"),
+        gpus("b200", 580, "12"),
+        "nodes: {g: {hosts: g1}}\nscheduler: {kind: slurm}",
+    ],
+)
+def test_what_would_work_has_no_problem(write, text):
+    assert loader.load(write(f"manage: []\n{text}"))[1] == []
+
+
+def test_a_gpu_that_the_catalogue_lacks_is_a_warning(write):
+    _, (found,) = loader.load(write("os: debian-12\nnodes: {g: {hosts: g1, gpus: {model: RTX A5000}}}"))
+    assert (found.severity, found.code) == ("warning", "unknown-gpu")
