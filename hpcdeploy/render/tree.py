@@ -16,7 +16,7 @@ from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import STAGES, Part, state_folder, write_once
 from hpcdeploy.state.resources import Command, Download
 
-_CONFIG = """\
+_CONFIG = f"""\
 [defaults]
 inventory = inventory.yml
 forks = 32
@@ -28,6 +28,8 @@ timeout = 30
 
 [ssh_connection]
 pipelining = True
+# Without Ansible's usual -C: packages are compressed already, and compressing them again is several times slower.
+ssh_args = -oControlMaster=auto -oControlPersist=60s {" ".join(f"-o{option}" for option in SSH_OPTIONS)}
 """
 _CACHE = "(lookup('env', 'XDG_CACHE_HOME') or lookup('env', 'HOME') ~ '/.cache')"
 
@@ -78,7 +80,6 @@ def tree(cluster: Cluster, parts: Iterable[Part], first_plays: Sequence[dict[str
         plays.append(play | {"roles": [name]})
 
     inventory = {
-        # Packages are compressed already, and compressing them again makes sending them several times slower.
         "vars": {"hpcdeploy_packages": f"{{{{ {_CACHE} }}}}/hpcdeploy/packages", "mitogen_ssh_compression": False},
         "hosts": {name: _connection(cluster, host) for name, host in cluster.hosts.items()},
         "children": groups,
@@ -102,7 +103,7 @@ def _connection(cluster: Cluster, host: Host) -> dict[str, Any]:
         "ansible_user": way.user,
         "ansible_port": way.port,
         "ansible_ssh_private_key_file": way.identity_file and Literal(way.identity_file),
-        "ansible_ssh_common_args": shlex.join([*way.arguments, *(f"-o{option}" for option in SSH_OPTIONS)]),
+        "ansible_ssh_common_args": shlex.join(way.arguments),
         "ansible_python_interpreter": "/usr/bin/python3",
     }
     return {name: value for name, value in variables.items() if value}

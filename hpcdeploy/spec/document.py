@@ -81,10 +81,15 @@ class Document:
             raise self._refuse(line, "syntax", "The line holds a control character.", "Delete it.") from None
         return root or _Node(None, 1)
 
+    def _too_deep(self, line: int) -> BadInput:
+        return self._refuse(line, "limit", f"Values nest more than {MAX_DEPTH} deep.", "Check the brackets.")
+
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> BadInput:
         lines = text.split("\n")
         index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         column = error.problem_mark.column if error.problem_mark else 0
+        if "nesting depth" in str(error.problem):
+            return self._too_deep(index + 1)
         message, remedy = f"Not valid YAML: {error.problem}.", "Check the indentation, quotes and brackets."
         if error.context_mark and error.context_mark.line < index:
             remedy = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."
@@ -106,10 +111,12 @@ class Document:
         elif isinstance(event, yaml.ScalarEvent):
             empty = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
             node = _Node(None if empty else event.value, line)
+        elif depth < MAX_DEPTH:
+            node = self._collection(event, events, depth)
         else:
-            node = self._collection(event, events, depth) if depth < MAX_DEPTH else _Node(None, line, depth=1)
+            raise self._too_deep(line)
         if depth + node.depth > MAX_DEPTH:
-            raise self._refuse(line, "limit", f"Values nest more than {MAX_DEPTH} deep.", "Check the brackets.")
+            raise self._too_deep(line)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
@@ -121,7 +128,9 @@ class Document:
             size += children[-1].size
             if size > MAX_VALUES:
                 message = f"The file holds more than {MAX_VALUES:,} values once its aliases are expanded."
-                raise self._refuse(line, "limit", message, "Use fewer aliases, and name hosts by range.")
+                raise self._refuse(
+                    event.start_mark.line + 1, "limit", message, "Use fewer aliases, and name hosts by range."
+                )
         value = children if isinstance(start, yaml.SequenceStartEvent) else self._mapping(children)
         return _Node(value, line, size, 1 + max((child.depth for child in children), default=0))
 

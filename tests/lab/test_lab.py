@@ -96,7 +96,7 @@ def test_an_mtu_that_cuts_ssh_is_undone_and_never_made_to_last(tmp_path):
         # The admin's side has jumbo frames too, and the port between them does not.
         lab.sh(
             "switch",
-            "ip link set br-a mtu 9000; ip link set n2 mtu 1500; ip route change 10.78.0.0/24 dev br-a mtu 1500 advmss 8960",
+            "ip link set br-a mtu 9000; ip link set n2 mtu 1500",
         )
         document = lab.json("apply", "--no-validate", code=1)
         assert changes(document, status="failed") == {"command:mtu of a": ["n2"]}

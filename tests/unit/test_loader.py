@@ -127,7 +127,7 @@ def test_a_shared_mistake_in_an_anchor_is_found(errors):
         ("os: debian-12\n---\nname: other", 5, "second document"),
         ("sets: " + "[" * 100_000, 3, "nest more than 32"),
         ("nodes: {a: {hosts: 'a[1-60000]'}, b: {hosts: 'b[1-60000]'}}", 3, "more than 100,000 hosts"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25)), 21, "aliases"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25)), 20, "aliases"),
     ],
     ids=lambda value: str(value)[:24],
 )

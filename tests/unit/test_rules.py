@@ -31,7 +31,8 @@ MISTAKES = [
     (NET + "nodes: {g: {hosts: oak, addresses: {a: {oka: 10.0.0.1}}}}", "nodes.g.addresses.a", "mean 'oak'"),
     ("networks: {a: {subnet: 10.0.0.0/16}, b: {subnet: 10.0.1.0/24}}", "networks.b.subnet", "overlaps"),
     (
-        "networks: {a: {subnet: 10.0.0.0/24}, b: {subnet: 10.0.1.0/24}}\nnodes: {g: {hosts: g, addresses: {a: 10.0.0.1}}}",
+        "networks: {a: {subnet: 10.0.0.0/24}, b: {subnet: 10.0.1.0/24}}\n"
+        "nodes: {g: {hosts: g, addresses: {a: 10.0.0.1}}}",
         "networks",
         "ssh.network",
     ),

@@ -1,0 +1,48 @@
+# Each target sets up what it needs. Only Python 3.11 or later has to be there.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench docs lab-tools clean
+
+demo: $(VENV)/installed
+	$(BIN)/hpcdeploy apply inventories/local.yaml
+
+test: $(VENV)/installed-dev lab-tools
+	$(BIN)/pytest -m "not slow"
+
+test-slow: $(VENV)/installed-dev lab-tools
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/lint.py
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/reference.py > docs/reference.md
+
+# Other users cannot start a lab, and their runs skip its tests.
+lab-tools: $(VENV)/installed
+	@missing=$$($(BIN)/python -c 'from hpcdeploy.lab.machine import missing_packages; print(*missing_packages())'); \
+	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ]; then \
+	  apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing; \
+	fi
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/installed
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
