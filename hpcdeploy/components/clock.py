@@ -6,6 +6,9 @@ from hpcdeploy.components.component import Site, component, packages
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Block, Resource, Service
 
+# Who may ask the controller for the time, where the file declares no network.
+_PRIVATE = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"]
+
 
 @component("base")
 def time(site: Site, host: Host) -> Iterator[Resource]:
@@ -14,7 +17,7 @@ def time(site: Site, host: Host) -> Iterator[Resource]:
     lines = [f"server {server} iburst" for server in cluster.spec.time.servers]
     if host is cluster.controller:
         subnets = [str(network.subnet) for _, network in sorted(cluster.spec.networks.items())]
-        lines += ["local stratum 10", *(f"allow {subnet}" for subnet in subnets or ["all"])]
+        lines += ["local stratum 10", *(f"allow {subnet}" for subnet in subnets or _PRIVATE)]
     elif cluster.controller:
         lines.append(f"server {cluster.controller.ssh_address or cluster.controller.name} iburst")
     yield from packages(host, "chrony")

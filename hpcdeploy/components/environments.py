@@ -60,7 +60,6 @@ def _environment(site: Site, name: str, platform: str, storage: str | None) -> t
     downloads = (installer, *(entry.download for entry in locked))
     tests = {f"smoke_{index}.py": source for index, source in enumerate(smoke.programs(cluster, name))}
     manifest = {
-        "prefix": folder,
         "installer": installer.name,
         "packages": [download.name for download in downloads[1:]],
         "sha256": {download.name: download.sha256 for download in downloads},
@@ -85,10 +84,11 @@ def _environment(site: Site, name: str, platform: str, storage: str | None) -> t
         private = bool(env.variables or cluster.spec.variables)
         return File(name=f"{cluster.prefix}/{path}", content=content, owner=None, storage=storage, private=private)
 
+    installed = f"[ -e {folder}/{host_install.MARKER} ]"
     install = Command(
         name=f"install {name}",
-        guard=f"[ -e {folder}/{host_install.MARKER} ] || {{ echo '{len(locked)} packages into {folder}'; exit 1; }}",
-        script=f"python3 -I {staging}/install.py",
+        guard=f"{installed} || {{ echo '{len(locked)} packages into {folder}'; exit 1; }}",
+        script=f"python3 -I {staging}/install.py {folder} || {installed}",
         payload=Payload(staging, tuple((file, text.encode()) for file, text in files.items()), downloads),
         storage=storage,
         remedy=f"Check the free space under {cluster.prefix}, and the packages of environments.{name}.",

@@ -30,7 +30,7 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     outsider = controller if controller not in by_host else None
     by_host |= {outsider: []} if outsider else {}
     for part in parts:
-        if part.host in by_host:
+        if part.host in by_host and (part.host != outsider or part.stage == "controller"):
             by_host[part.host].append(part)
 
     records = ReadFiles(ownership.records_pattern(state_folder(cluster)))
@@ -54,7 +54,7 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     plan.excluded |= set(looked.unreachable)
     plan.problems += unreachable_problems(cluster, looked.unreachable)
     if outsider:
-        if any(item.part.host == outsider and item.part.stage == "controller" for item in plan.pending):
+        if any(item.part.host == outsider for item in plan.pending):
             plan.excluded.add(outsider)
         plan.pending = [item for item in plan.pending if item.part.host != outsider]
     return plan

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import ansible_runner
 
 from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.remote.route import SSH_ENVIRONMENT
 from hpcdeploy.render.role import Step
 from hpcdeploy.render.tree import Tree
 
@@ -89,6 +90,7 @@ def _settings(project: Path) -> dict[str, str]:
         "ANSIBLE_STRATEGY": "mitogen_linear",
         "ANSIBLE_STRATEGY_PLUGINS": str(Path(mitogen.origin).parent / "plugins" / "strategy"),
         "LC_ALL": "C.UTF-8",
+        **SSH_ENVIRONMENT,
         # For `connection: local` on a machine whose only Python is this one.
         "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin:{Path(sys.executable).parent}",
     }

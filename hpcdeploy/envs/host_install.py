@@ -6,6 +6,8 @@ written, which is after its smoke tests have passed; what a killed run left is t
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -20,10 +22,18 @@ MARKER = "etc/hpcdeploy/installed"
 _ACTIVATE = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ ! -e "$script" ] || . "$script"; done >&2'
 
 
-def install(staging: Path) -> None:
-    manifest = json.loads((staging / "manifest.json").read_text("utf-8"))
-    prefix = Path(manifest["prefix"])
+def main(staging: Path, prefix: Path) -> None:
     os.umask(0o022)
+    # Hosts may share a prefix that the cluster file does not declare as shared. One installs, and the rest wait.
+    with (prefix.parent / ".lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / MARKER).exists():
+            _install(staging, prefix)
+
+
+def _install(staging: Path, prefix: Path) -> None:
+    manifest = json.loads((staging / "manifest.json").read_text("utf-8"))
     for name, digest in manifest["sha256"].items():
         _verify(staging / name, digest)
     shutil.rmtree(prefix, ignore_errors=True)
@@ -105,4 +115,4 @@ def _run(what: str, command: list[str], environment: dict[str, str]) -> str:
 
 
 if __name__ == "__main__":
-    install(Path(__file__).resolve().parent)
+    main(Path(__file__).parent, Path(sys.argv[1]))

@@ -28,32 +28,43 @@ def processes(lab: str, member: str = "") -> list[int]:
     found: list[int] = []
     for folder, _, _ in os.walk(trees(lab)[0] / member):
         with contextlib.suppress(OSError):
-            found += map(int, Path(folder, "cgroup.procs").read_text().split())
+            # A process of a PID namespace that cannot be seen from here is listed as 0, which kill() takes for our own.
+            found += filter(None, map(int, Path(folder, "cgroup.procs").read_text().split()))
     return found
 
 
 def first_process(lab: str, member: str) -> int | None:
     """The member's process that is number 1 in its own namespace."""
-    for pid in processes(lab, member):
-        with contextlib.suppress(OSError):
-            ids = next(line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line[:6] == "NSpid:")
-            if ids.endswith("\t1"):
-                return pid
-    return None
+    return next((pid for pid in processes(lab, member) if _status(pid, "NSpid").endswith("\t1")), None)
 
 
 def destroy(lab: str, member: str = "") -> None:
-    """Kill every process, then remove the cgroups."""
-    deadline = time.monotonic() + 30
-    while any((tree / member).exists() for tree in trees(lab)):
+    """Kill every process, wait for them to end, and remove the cgroups."""
+    deadline = time.monotonic() + 60
+    dying: set[int] = set()
+    # A process leaves its cgroup before it has let go of its namespaces.
+    while (dying := set(filter(_is_alive, dying))) or any((tree / member).exists() for tree in trees(lab)):
+        if time.monotonic() > deadline:
+            message = f"These processes of the lab do not end: {sorted(dying)}."
+            raise Failure(Problem("lab", message, "Look for a hung mount, and run `lab down` again."))
         for pid in processes(lab, member):
+            dying.add(pid)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         for tree in trees(lab):
             for folder, _, _ in os.walk(tree / member, topdown=False):
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
-        if time.monotonic() > deadline:
-            message = f"These processes of the lab do not end: {processes(lab, member)}."
-            raise Failure(Problem("lab", message, "Look for a hung mount, and run `lab down` again."))
         time.sleep(0.05)
+
+
+def _is_alive(pid: int) -> bool:
+    return _status(pid, "State")[:1] not in ("", "Z", "X")
+
+
+def _status(pid: int, key: str) -> str:
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines():
+            if line.startswith(f"{key}:"):
+                return line.partition(":")[2].strip()
+    return ""

@@ -19,7 +19,7 @@ from hpcdeploy import probe
 from hpcdeploy.hostlist import fold
 from hpcdeploy.probe.question import AT_ONCE, MARKER, Question
 from hpcdeploy.problems import Problem
-from hpcdeploy.remote.route import route
+from hpcdeploy.remote.route import SSH_ENVIRONMENT, route
 from hpcdeploy.spec.cluster import Cluster
 
 FAN_OUT = 64
@@ -28,8 +28,8 @@ A = TypeVar("A")
 _REMEDIES = {
     "Host key verification failed": "Check the host's key, and add it to your known hosts by logging in once with ssh.",
     "Permission denied": "Check `ssh.user` and `ssh.identity_file`, or load your key into ssh-agent.",
-    "sudo": "Give the login sudo without a password, log in as root, or set `become: false`.",
-    "python3": "Install python3 (3.9 or later) on the host.",
+    "sudo:": "Give the login sudo without a password, log in as root, or set `become: false`.",
+    "python3:": "Install python3 (3.9 or later) on the host.",
     "resolve hostname": "Give the host an address in the cluster file, or make its name resolve.",
 }
 
@@ -78,7 +78,8 @@ def _ask(cluster: Cluster, host: str, questions: list[Question[Any]]) -> Answers
     seconds = 30 + max(limits, default=0) + sum(limits) / AT_ONCE
     program = f"{_probe_source()}\nos.environ['HPCDEPLOY_HOST'] = {host!r}\nserve({questions!r})\n"
     try:
-        done = subprocess.run(_command(cluster, host), input=program.encode(), capture_output=True, timeout=seconds)
+        command, environment = _command(cluster, host), os.environ | SSH_ENVIRONMENT
+        done = subprocess.run(command, input=program.encode(), env=environment, capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
         return f"no answer in {seconds:.0f} s"
     except FileNotFoundError as error:
@@ -87,6 +88,8 @@ def _ask(cluster: Cluster, host: str, questions: list[Question[Any]]) -> Answers
     _, found, reply = done.stdout.rpartition(MARKER.encode())
     if done.returncode or not found:
         said = done.stderr.decode(errors="replace").strip().splitlines()
+        # Through a jump host the last line only says that the connection closed.
+        said = [line for line in said if any(cue in line for cue in _REMEDIES)] or said
         return said[-1].strip() if said else f"exit status {done.returncode}"
     return Answers(dict(zip(questions, json.loads(reply.partition(b"\n")[0]), strict=True)))
 

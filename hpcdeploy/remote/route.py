@@ -1,6 +1,7 @@
 """The way to one host. The probe and Ansible both use it, so they reach the same machine."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,8 @@ LABS = Path("/var/lib/hpcdeploy-lab")
 
 # Never prompt, and notice a dead peer.
 SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6")
+# The ssh that reaches a jump host gets none of those options. This keeps it from prompting too.
+SSH_ENVIRONMENT = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,13 @@ def route(cluster: Cluster, host: Host) -> Route | None:
         # That file sends every connection through the lab's switch. While the lab is down ssh fails for want of it.
         return Route(host.name, "root", arguments=("-F", str(lab_folder(cluster) / "ssh_config")))
     ssh = host.group.ssh
+    address = ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name)
+    # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to itself.
+    is_the_jump = re.fullmatch(rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or "")
     return Route(
-        ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name),
+        address,
         ssh.user,
         ssh.port,
         str(cluster.local_path(ssh.identity_file)) if ssh.identity_file else None,
-        ("-o", f"ProxyJump={ssh.jump}") if ssh.jump else (),
+        ("-o", f"ProxyJump={ssh.jump}") if ssh.jump and not is_the_jump else (),
     )

@@ -46,4 +46,5 @@ def srun(partition: str, hosts: Sequence[str]) -> str:
     """The start of a command that runs one task on each host now, or gives up."""
     options = ["--job-name=hpcdeploy-check", f"--partition={partition}", f"--nodelist={','.join(hosts)}"]
     options += [f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--immediate=30", "--chdir=/tmp", "--kill-on-bad-exit"]
+    options += ["--time=3"]
     return shlex.join(["srun", *options])

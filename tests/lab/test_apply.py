@@ -211,3 +211,49 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     assert problem(json.loads(out), "interrupted")
     apply(small)
     small.assert_in_step()
+
+
+def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
+    hardware = "cpus: {sockets: 2, cores: 1}, memory: 8GiB, gpus: [{model: l4, count: 2}, {model: t4, type: old}]"
+    with small.edited(
+        ("storage:", f"  gpu: {{hosts: gpu1.lab, addresses: {{cluster: 10.77.0.50}}, {hardware}}}\nstorage:"),
+        ("nodes: [node1]", "nodes: [node1, gpu]"),
+        ("[bzip2]", "[bzip2], cuda: none"),
+    ):
+        small.up()
+        # The devices are stand-ins, which no driver lists.
+        assert checks(small.json("apply", code=1), "fail") == {"gpu.count": ["gpu1.lab"]}
+        visible = "srun -p short --gres=gpu:{} printenv CUDA_VISIBLE_DEVICES"
+        assert [small.as_ada(visible.format(gres)) for gres in ("l4:2", "old:1")] == ["0,1", "2"]
+    assert changes(apply(small, "--yes"), action="remove") == {"file:/etc/slurm/gres.conf": ["head1"]}
+    assert small.sh("head1", "sinfo -h -o %N") == "node[1-3]"
+
+
+def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
+    with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
+        small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")
+        assert changes(apply(small), status="done") == {"command:install tools": HOSTS}
+    assert small.as_ada("module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2").startswith("hello\n/apps")
+
+
+def test_plain_ssh_works_as_a_sudo_user_through_a_jump_host_and_checks_host_keys(small, tmp_path):
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "my key")
+    admin = "useradd -m -d /var/admin admin; mkdir ~admin/.ssh; cat > ~admin/.ssh/authorized_keys"
+    for host in HOSTS:
+        sudo = "echo 'admin ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/admin"
+        small.sh(host, f"{admin}; {sudo}", input=(tmp_path / "my key.pub").read_text())
+    (tmp_path / "site.conf").write_text(f'UserKnownHostsFile {tmp_path}/known\nIdentityFile "{tmp_path}/my key"\n')
+    ssh = f"ssh: {{user: admin, jump: admin@10.77.0.1, identity_file: {tmp_path}/my key}}"
+    file = small.file.with_name("ssh.yaml")
+    file.write_text(small.file.read_text().replace("connection: lab", f"{ssh}\nmanage: [base, environments]"))
+
+    def from_the_switch(*arguments, code=0):
+        # The switch has the lab's network and no other, and its mounts are its own.
+        script = f"mount --bind {tmp_path}/site.conf /etc/ssh/ssh_config; exec {BIN}/hpcdeploy {' '.join(arguments)}"
+        return json.loads(small.sh("switch", f"unshare --mount sh -ec '{script} {file} --json'", code=code))
+
+    assert "known hosts" in problem(from_the_switch("plan", code=1), "unreachable")["remedy"]
+    small.sh("switch", f"ssh-keyscan 10.77.0.1 10.77.0.11 10.77.0.12 10.77.0.13 > {tmp_path}/known")
+    small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
+    assert list(changes(from_the_switch("apply"), status="done").values()) == [["node2"]]
+    small.assert_in_step()
