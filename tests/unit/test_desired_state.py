@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from hpcdeploy import catalog
 from hpcdeploy.components import desired_state
 from hpcdeploy.render.tree import whole_tree
 from hpcdeploy.schedulers import slurm_conf
@@ -104,3 +105,10 @@ def test_an_omitted_section_has_no_part_and_an_empty_one_has_an_empty_part(load)
         return [p.resources for p in desired_state(cluster, {}, cluster.hosts.values()) if p.component == "users"]
 
     assert (users(""), users("users: {}")) == ([], [()])
+
+
+@pytest.mark.parametrize("system", catalog.systems())
+def test_every_system_renders_with_its_own_package_manager(load, system):
+    tasks = tree(load(SITE.replace("debian-12", system)))["roles/slurm_head/tasks/main.yml"].decode()
+    on_debian = system.startswith(("debian", "ubuntu"))
+    assert ("ansible.builtin.apt:" in tasks, "ansible.builtin.dnf:" in tasks) == (on_debian, not on_debian)

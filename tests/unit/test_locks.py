@@ -1,3 +1,7 @@
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
 import pytest
 import yaml
 from conda_lock.lockfile import parse_conda_lock_file
@@ -128,3 +132,21 @@ def test_a_download_is_verified_and_a_damaged_copy_is_fetched_again(solved):
     (cache.folder() / "packages" / download.cache_name).write_bytes(b"cut short")
     cache.fetch([download], lambda *counts: fetched.append(counts))
     assert len(fetched) == 2
+
+
+def test_the_machines_mirror_is_used_and_stays_out_of_the_lock(load, channel, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=channel))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    # Nothing listens on port 1, so only the mirror can have answered.
+    origin, config = "http://127.0.0.1:1/main", tmp_path / "config/hpcdeploy/config.toml"
+    config.parent.mkdir(parents=True)
+    config.write_text(f'[mirrors]\n"{origin}" = ["http://127.0.0.1:{server.server_port}/"]\n')
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    try:
+        lock = locks.for_use(load(text().replace("./channel", f'"{origin}"')), ["e"], print)["e"]
+        cache.fetch([entry.download for entry in lock.package], print)
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert all(entry.url.startswith(origin) for entry in lock.package)
+    assert len(list((cache.folder() / "packages").iterdir())) == len(lock.package)
