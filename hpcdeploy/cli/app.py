@@ -1,5 +1,6 @@
 """The commands and their flags. Each hands over to a module that is imported only when it runs."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -164,6 +165,8 @@ def lab_exec(
 
 
 def run(arguments: list[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Read here as well, so that even a mistake in the arguments gives a JSON document.
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     report = Report("--json" in own)

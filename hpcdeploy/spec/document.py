@@ -95,6 +95,11 @@ class Document:
             remedy = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."
         if "\t" in lines[index][: len(lines[index]) - len(lines[index].lstrip())]:
             message, remedy = "The line is indented with a tab.", "Indent with spaces."
+        elif pasted := [n for n in range(max(index - 1, 0), index + 1) if "\xa0" in lines[n].partition("#")[0]]:
+            index, message = pasted[0], "The line holds a no-break space, as text from a web page does."
+            remedy = "Replace it with a plain space."
+        elif lines[index].startswith("```"):
+            message, remedy = "The line is a Markdown fence.", "Delete it."
         elif lines[index][column : column + 1] in ("[", "{") and "flow" in (error.context or ""):
             remedy = 'Inside [...] or {...}, put quotes around a value with brackets: "node[1-3]".'
         return self._refuse(index + 1, "syntax", message, remedy)

@@ -119,6 +119,8 @@ def test_a_shared_mistake_in_an_anchor_is_found(errors):
     ("text", "line", "cause"),
     [
         ("nodes:\n\ta: {}", 4, "tab"),
+        ("os:\xa0debian-12\narch: x86_64", 3, "no-break space"),
+        ("```", 3, "Markdown fence"),
         ("sets: {s: [node[1-3]]}", 3, "put quotes"),
         ("variables: {A: *nothing}", 3, "No anchor"),
         ("variables: &loop {A: *loop}", 3, "No anchor"),
