@@ -21,7 +21,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/installed
-	$(BIN)/python benchmarks/lint.py
+	$(BIN)/python benchmarks/start_up.py
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/reference.py > docs/reference.md

@@ -51,6 +51,12 @@ class Gpu(NamedTuple):
     name: str
     first_cuda: Version
     last_cuda_family: int | None
+    memory: int
+    # Peaks, in bytes or operations a second.
+    bandwidth: float
+    flops: float | None
+    nvlink: float | None
+    pcie: float
 
 
 def gpu_key(text: str) -> str:
@@ -61,16 +67,30 @@ def gpu_key(text: str) -> str:
 @cache
 def gpus() -> dict[str, Gpu]:
     """Every GPU, under its own name and under the key of each name that nvidia-smi gives it."""
-    found = {}
+    found: dict[str, Gpu] = {}
     for name, row in _table("gpus").items():
-        cuda = _table("cuda")["capabilities"][row["capability"]]
-        for alias in (name, *row["names"]):
-            found[gpu_key(alias)] = Gpu(name, version(cuda["first"]), cuda.get("last"))
+        cuda = _table("cuda")["capabilities"][row["cc"]]
+        entry = Gpu(
+            name,
+            version(cuda["first"]),
+            cuda.get("last"),
+            memory=row["mib"] * 2**20,
+            bandwidth=row["gbps"] * 1e9,
+            flops=row.get("tflops", 0) * 1e12 or None,
+            nvlink=row.get("nvlink", 0) * 1e9 or None,
+            pcie=15.75e9 * 2 ** (row["pcie"] - 3),
+        )
+        found |= {gpu_key(alias): entry for alias in (name, *row["names"])}
     return found
 
 
 def gpu(model: str) -> Gpu | None:
     return gpus().get(gpu_key(model))
+
+
+def gpu_names(start: str = "") -> list[str]:
+    """The catalogue's own names, or those of them that `start` is short for."""
+    return sorted({gpu.name for gpu in gpus().values() if not start or gpu.name.startswith(f"{gpu_key(start)}-")})
 
 
 def cuda_families() -> dict[int, int]:

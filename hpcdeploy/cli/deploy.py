@@ -24,6 +24,7 @@ from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models import SECTIONS
 from hpcdeploy.spec.rules import sentences
 from hpcdeploy.spec.suggest import suggest
+from hpcdeploy.state import measured
 
 _GROUPS = ("host", "gpu", "nccl", "net", "mpi", "storage", "scheduler", "env")
 
@@ -155,6 +156,7 @@ def _check(
         progress.say(f"Checking {hostlist.fold(host.name for host in hosts)}")
         results = checks.run_checks(Survey(cluster, hosts, user), only, progress.doing)
     report.fields["checks"] = [asdict(result) for result in results]
+    measured.save(cluster, ((r.id, r.hosts, r.measured, r.unit) for r in results))
     if not report.as_json:
         tables.print_checks(results)
     if any(result.status == "fail" or (strict and result.status != "pass") for result in results):

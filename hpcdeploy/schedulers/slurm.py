@@ -42,9 +42,9 @@ def read_busy(output: str) -> frozenset[str]:
     return frozenset(name for line in set(output.split()) for name in hostlist.expand(line))
 
 
-def srun(partition: str, hosts: Sequence[str]) -> str:
+def srun(partition: str, hosts: Sequence[str], minutes: int = 3) -> str:
     """The start of a command that runs one task on each host now, or gives up."""
     options = ["--job-name=hpcdeploy-check", f"--partition={partition}", f"--nodelist={','.join(hosts)}"]
     options += [f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--immediate=30", "--chdir=/tmp", "--kill-on-bad-exit"]
-    options += ["--time=3"]
+    options += [f"--time={minutes}"]
     return shlex.join(["srun", *options])

@@ -75,13 +75,12 @@ def gpu_models_are_known(cluster: Cluster) -> Findings:
         for gpus in group.gpus:
             if catalog.gpu(gpus.model):
                 continue
-            path, key = ("nodes", name, "gpus"), catalog.gpu_key(gpus.model)
-            models = sorted({gpu.name for gpu in catalog.gpus().values()})
-            if len(fitting := [model for model in models if model.startswith(f"{key}-")]) > 1:
+            path = ("nodes", name, "gpus")
+            if len(fitting := catalog.gpu_names(gpus.model)) > 1:
                 message = f"{gpus.model!r} could be several GPUs."
                 yield Finding(path, "ambiguous-gpu", message, f"Choose from {', '.join(fitting)}.")
             else:
-                match = closest(key, models)
+                match = closest(catalog.gpu_key(gpus.model), catalog.gpu_names())
                 remedy = f"Did you mean {match!r}?" if match else "Use the name that nvidia-smi prints."
                 message = f"The catalogue has no GPU {gpus.model!r}, so its CUDA versions are not checked."
                 yield Finding(path, "unknown-gpu", message, remedy, "warning")

@@ -1,0 +1,99 @@
+"""Times a real model at each batch size. It runs inside a deployed environment, and prints one line of JSON.
+
+Its argument is JSON too: the model, the context, the batch sizes, the text for perplexity, and the device.
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+_STEPS = 5
+
+
+def seconds(work: Callable[[], Any], device: str) -> list[float]:
+    """The times of a few runs, after one to warm up."""
+    times = []
+    for _ in range(_STEPS + 1):
+        started = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return times[1:]
+
+
+def processor_peaks() -> dict[str, float]:
+    """The catalogue has no CPUs. Both tests only read memory, as generating tokens does."""
+    large, vector, square = torch.ones(2**15, 2**13), torch.ones(2**13), torch.ones(2048, 2048)
+    reading = min(*seconds(lambda: large @ vector, "cpu"), *seconds(large.sum, "cpu"))
+    return {"bandwidth": large.nbytes / reading, "flops": 2 * 2048**3 / min(seconds(lambda: square @ square, "cpu"))}
+
+
+def step_seconds(model: Any, prompt: Any, batch: int, device: str) -> float:
+    # The prompt is read once and its cache copied, because only the steps after it are timed.
+    cache = model.base_model(prompt, use_cache=True).past_key_values
+    cache.batch_repeat_interleave(batch)
+    tokens = prompt[:, -1:].repeat(batch, 1)
+    return statistics.median(seconds(lambda: model(tokens, past_key_values=cache, use_cache=True), device))
+
+
+def quantise(model: Any, originals: dict[str, Any], bits: int) -> None:
+    """Round to nearest: 8 bits with a scale for each output, 4 bits with one for every 128 inputs."""
+    for name, original in originals.items():
+        weight = model.get_parameter(name)
+        # GPT-2's matrices are stored transposed.
+        flipped = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
+        rows, top = (original.T if flipped else original).to(weight.device).float(), 2 ** (bits - 1) - 1
+        parts = []
+        for group in rows.split(128 if bits == 4 else rows.shape[-1], dim=-1):
+            scale = group.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / top
+            parts.append((group / scale).round() * scale)
+        rounded = torch.cat(parts, dim=-1)
+        weight.copy_(rounded.T if flipped else rounded)
+
+
+def perplexity(model: Any, tokens: Any, context: int) -> float:
+    pieces = [piece for piece in tokens.split(context, dim=1) if piece.shape[1] > 1]
+    total = sum(model(piece, labels=piece).loss.float() * (piece.shape[1] - 1) for piece in pieces)
+    return float(torch.exp(total / sum(piece.shape[1] - 1 for piece in pieces)))
+
+
+def main(request: dict[str, Any]) -> dict[str, Any]:
+    device, context = request["device"], request["context"]
+    half = torch.bfloat16 if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        request["model"], dtype=half if device == "cuda" else torch.float32
+    )
+    model = model.to(device).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(request["model"])
+    tokens = tokenizer(request["text"], return_tensors="pt").input_ids.to(device)
+    if tokens.shape[1] < 2:
+        sys.exit("error: the text has fewer than two tokens")
+    # The last timed step ends at the given context.
+    prompt = tokens.repeat(1, context // tokens.shape[1] + 1)[:, : context - _STEPS - 1]
+    steps = {}
+    for batch in request["batches"]:
+        try:
+            steps[batch] = step_seconds(model, prompt, batch, device)
+        except torch.OutOfMemoryError:
+            break
+
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables.add(id(model.get_output_embeddings().weight))
+    matrices = {n: p.detach().cpu().clone() for n, p in model.named_parameters() if p.dim() > 1 and id(p) not in tables}
+    perplexities = {8 * model.dtype.itemsize: perplexity(model, tokens, context)}
+    for bits in (8, 4):
+        quantise(model, matrices, bits)
+        perplexities[bits] = perplexity(model, tokens, context)
+    return {"steps": steps, "perplexity": perplexities, "peaks": processor_peaks() if device == "cpu" else None}
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        print(json.dumps(main(json.loads(sys.argv[1]))))
