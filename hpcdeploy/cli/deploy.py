@@ -67,6 +67,8 @@ def apply(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[
         changes = _record(report, outcome.changes)
         report.fields["unreachable"] += outcome.unreachable
         report.add(outcome.problems)
+        if outcome.cut_short:
+            raise outcome.cut_short
     done = {change: hosts for change, hosts in changes.items() if change.status == "done"}
     left = {change: hosts for change, hosts in changes.items() if change.status != "done"}
     report.print(

@@ -10,7 +10,7 @@ from hpcdeploy.deploy.changes import Change, Pending, Plan, Status, once
 from hpcdeploy.deploy.failures import Failed, explain
 from hpcdeploy.envs import cache
 from hpcdeploy.hostlist import fold
-from hpcdeploy.problems import Problem
+from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.render.tree import downloads, tree
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import STAGES, Stage
@@ -30,6 +30,8 @@ class Outcome:
     changes: list[tuple[str, Change]]
     unreachable: list[str]
     problems: list[Problem]
+    # What ended the run early. The caller raises it once it has reported what was done.
+    cut_short: KeyboardInterrupt | Failure | None
 
 
 def apply_plan(cluster: Cluster, plan: Plan, progress: Progress) -> Outcome:
@@ -42,6 +44,7 @@ def apply_plan(cluster: Cluster, plan: Plan, progress: Progress) -> Outcome:
     changes: list[tuple[str, Change]] = []
     failures: list[Failed] = []
     problems = []
+    cut_short: KeyboardInterrupt | Failure | None = None
     for stage in STAGES:
         pending = [item for item in plan.pending if item.part.stage == stage]
         blocked = stopped["base"] | {item.part.host for item in pending if item.held}
@@ -53,7 +56,10 @@ def apply_plan(cluster: Cluster, plan: Plan, progress: Progress) -> Outcome:
         # Hosts that can work come first, so that one of them writes what is shared.
         pending = once(sorted(pending, key=lambda item: item.part.host in blocked))
         run = _StageRun(cluster, stage, progress)
-        run.run([item for item in pending if item.part.host not in blocked])
+        try:
+            run.run([item for item in pending if item.part.host not in blocked and not cut_short])
+        except (KeyboardInterrupt, Failure) as error:
+            cut_short = error
         stopped[stage] |= blocked | set(run.failures)
         failures += run.failures.values()
         changes += [
@@ -62,7 +68,7 @@ def apply_plan(cluster: Cluster, plan: Plan, progress: Progress) -> Outcome:
             for key, change in item.changes.items()
         ]
     lost = [failed.host for failed in failures if failed.unreachable]
-    return Outcome(changes, lost, [*explain(cluster, failures, time.monotonic() - started), *problems])
+    return Outcome(changes, lost, [*explain(cluster, failures, time.monotonic() - started), *problems], cut_short)
 
 
 class _StageRun:

@@ -34,8 +34,9 @@ class Config:
     def _unique(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
-            if values.setdefault(key, value) != value:
+            if key in values and values[key] != value:
                 raise self.error(key, "It is given twice, with different values.", "Keep one.")
+            values[key] = value
         return values
 
     def error(self, key: str | None, message: str, remedy: str) -> BadInput:

@@ -209,6 +209,7 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
         out, err = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in err) == (130, False)
     assert problem(json.loads(out), "interrupted")
+    assert changes(json.loads(out), status="done") == {"file:/etc/security/limits.d/90-hpcdeploy.conf": ["node1"]}
     apply(small)
     small.assert_in_step()
 

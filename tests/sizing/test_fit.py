@@ -178,6 +178,7 @@ def test_the_slowest_measured_bandwidth_replaces_the_peak(fit, cluster):
         ({**LLAMA_70B, "num_attention_heads": 60}, "", "60 does not divide the hidden size"),
         ({**LLAMA_70B, "num_key_value_heads": 7}, "", "7 does not divide the number of attention heads"),
         ({**LLAMA_70B, "num_hidden_layers": 0}, "", "num_hidden_layers 0 is not allowed"),
+        ({**LLAMA_70B, "vocab_size": float("nan")}, "", "NaN is not allowed"),
         ({**LLAMA_70B, "tie_word_embeddings": "false"}, "", "without quotes"),
         ({**LLAMA_70B, "model_type": "mamba"}, "", "'mamba' is not known"),
         ({**SMALL["mixtral"], "num_experts_per_tok": 9}, "", "9 of 4 experts"),
