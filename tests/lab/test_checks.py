@@ -1,5 +1,7 @@
 """Each check is shown a real fault, and must pin it on the right hosts."""
 
+import pytest
+
 from tests.support import checks, needs_root
 
 pytestmark = needs_root
@@ -40,6 +42,7 @@ def test_a_node_that_cannot_start_jobs(small):
     assert checks(document, "fail") == {"scheduler.job": ["node2"]}
 
 
+@pytest.mark.slow
 def test_a_stopped_controller_fails_and_the_job_that_could_not_run_is_skipped(small):
     with small.broken("head1", "systemctl stop slurmctld", "systemctl start slurmctld"):
         document = small.json("validate", "--only", "scheduler", "--limit", "node2", code=1)
