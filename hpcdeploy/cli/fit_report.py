@@ -68,19 +68,10 @@ def _document(answer: Answer) -> dict[str, Any]:
         "smallest": answer.smallest and {"gpus": answer.smallest[0], "flags": answer.smallest[1]},
         "remedies": answer.remedies,
         "step_seconds": answer.step_seconds,
-        "cost_per_million_tokens": _training_cost(answer)
-        if answer.step_seconds
-        else answer.best and answer.best.cost_per_million_tokens,
+        "cost_per_million_tokens": answer.cost_per_million_tokens,
         "curve": answer.curve and [point._asdict() for point in answer.curve],
         "best": answer.best and answer.best._asdict(),
     }
-
-
-def _training_cost(answer: Answer) -> float | None:
-    """If computing and communicating overlapped wholly."""
-    kind, run, known = answer.hardware, answer.run, [s for s in (answer.step_seconds or {}).values() if s]
-    tokens = run.context * run.batch * run.pipeline * run.replicas(kind)
-    return kind.price * kind.gpus / 3600 * max(known) / tokens * 1e6 if kind.price is not None and known else None
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -124,7 +115,7 @@ def _steps(answers: list[Answer]) -> list[str]:
     for key in dict.fromkeys(key for answer in answers for key in answer.step_seconds or ()):
         times = [(answer.step_seconds or {}).get(key, 0) for answer in answers]
         rows.append([key.replace("_", " "), *("unknown" if time is None else f"{time:.3f}" for time in times)])
-    if any(costs := [_training_cost(answer) for answer in answers]):
+    if any(costs := [answer.cost_per_million_tokens for answer in answers]):
         rows.append(["cost of 1M tokens, at least", *(f"{cost:.3g}" if cost else "unknown" for cost in costs)])
     no_fabric = any(a.hardware.link(a.hardware.gpus) is None for a in answers)
     return _table(rows) + ["Across hosts it needs --fabric, or a network's `speed` in the cluster file."] * no_fabric

@@ -26,6 +26,15 @@ class Answer(NamedTuple):
     curve: list[Point] | None = None
     best: Point | None = None
 
+    @property
+    def cost_per_million_tokens(self) -> float | None:
+        """A lower bound: at the best batch, or with a training step's computing and communicating wholly overlapped."""
+        if not self.step_seconds:
+            return self.best.cost_per_million_tokens if self.best else None
+        run, known = self.run, [seconds for seconds in self.step_seconds.values() if seconds]
+        tokens = run.context * run.batch * run.pipeline * run.replicas(self.hardware)
+        return self.hardware.cost_per_million_tokens(tokens / max(known)) if known else None
+
 
 def for_training(model: Model, hardware: Hardware, run: Training) -> Answer:
     check_split(model, hardware.gpus, run.tensor, run.pipeline)

@@ -28,6 +28,9 @@ class Hardware(NamedTuple):
     def usable_memory(self) -> float:
         return self.gpu.memory * USABLE
 
+    def cost_per_million_tokens(self, tokens_per_second: float) -> float | None:
+        return None if self.price is None else self.price * self.gpus / 3600 / tokens_per_second * 1e6
+
     def link(self, ranks: int, stride: int = 1) -> float | None:
         """The bandwidth for each of `ranks` GPUs that lie `stride` apart. None across hosts with no known fabric."""
         within = self.gpu.nvlink or self.gpu.pcie

@@ -82,7 +82,7 @@ def point(model: Model, hardware: Hardware, run: Serving) -> Point:
     }
     limit = max(times, key=times.__getitem__)
     rate = run.batch * run.replicas(hardware) / times[limit]
-    cost = hardware.price * hardware.gpus / 3600 / rate * 1e6 if hardware.price is not None else None
+    cost = hardware.cost_per_million_tokens(rate)
     return Point(run.batch, fits(model, hardware, run), times[limit], rate, limit, cost)
 
 

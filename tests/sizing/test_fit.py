@@ -155,6 +155,11 @@ def test_a_partition_gives_the_gpus_the_fabric_and_the_ram(fit, cluster):
     assert [(kind["gpu"], kind["gpus"]) for kind in kinds] == [("h100-sxm", 8), ("t4", 2)]
 
 
+def test_a_training_token_costs_at_least_six_operations_a_parameter(fit):
+    (found,) = fit("1B", "--train --context 2 --price 3.6")["hardware"]
+    assert found["cost_per_million_tokens"] == pytest.approx(1e6 * 6e9 / 989e12 * 3.6 / 3600, rel=1e-3)
+
+
 def test_without_a_fabric_the_time_across_hosts_is_unknown(fit):
     times = [fit("1B", f"--train --gpus {n}")["hardware"][0]["step_seconds"]["data_parallel"] for n in (8, 16)]
     assert times == [pytest.approx(2 * 7 / 8 * 2e9 / 450e9), None]
