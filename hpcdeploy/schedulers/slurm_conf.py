@@ -139,7 +139,7 @@ def _partition_line(cluster: Cluster, name: str) -> str:
     assert cluster.spec.scheduler
     partition, hosts = cluster.partitions[name], cluster.partition_hosts(name)
     keys = {"PartitionName": name, "Nodes": _hostlist(tuple(host.name for host in hosts))}
-    if partition.default or len(cluster.partitions) == 1:
+    if name == cluster.default_partition:
         keys["Default"] = "YES"
     if partition.max_time:
         keys["MaxTime"] = _clock(partition.max_time)

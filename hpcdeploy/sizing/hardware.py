@@ -56,7 +56,7 @@ def partition_hosts(cluster: Cluster, name: str | None) -> tuple[str | None, lis
     partitions = cluster.partitions
     if not name and not partitions:
         return None, cluster.with_role("compute")
-    name = name or next((key for key, p in partitions.items() if p.default or len(partitions) == 1), "")
+    name = name or cluster.default_partition or ""
     if name not in partitions:
         message = f"There is no partition {name!r}." if name else "No partition is the default."
         raise BadInput(Problem("usage", message, suggest(name, partitions, "Leave it out."), path="--partition"))

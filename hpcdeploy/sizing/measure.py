@@ -95,7 +95,7 @@ def _read_text(path: Path) -> str:
     except (OSError, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", "The file is not UTF-8 text")
         raise BadInput(Problem("unreadable", f"{cause}.", "Give a UTF-8 text file.", file=str(path))) from None
-    # It travels as one argument, quoted three times over, and Linux takes 128 KiB.
+    # It travels as one argument, inside JSON and quoted twice, and Linux takes 128 KiB.
     if (
         len(shlex.quote(shlex.quote(json.dumps(text, ensure_ascii=False))).encode()) > 2 * MAX_TEXT_BYTES
         or len(text) > MAX_TEXT_BYTES

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from hpcdeploy.sizing.hardware import Hardware
+from hpcdeploy.sizing.hardware import USABLE, Hardware
 from hpcdeploy.sizing.layout import Memory, growing, ring, splits
 from hpcdeploy.sizing.model import Model
 
@@ -39,7 +39,7 @@ class Needs(NamedTuple):
         return sum(self.memory) + self.gathered
 
     def fit(self, hardware: Hardware) -> bool:
-        in_ram = not hardware.host_memory or self.offloaded_per_host <= hardware.host_memory * 0.9
+        in_ram = not hardware.host_memory or self.offloaded_per_host <= hardware.host_memory * USABLE
         return self.total <= hardware.usable_memory and in_ram
 
 

@@ -137,6 +137,11 @@ class Cluster:
             return {}
         return dict(sorted(self.spec.scheduler.partitions.items())) or {"batch": Partition.model_construct()}
 
+    @property
+    def default_partition(self) -> str | None:
+        """The one that is marked so, or the only one."""
+        return next((name for name, p in self.partitions.items() if p.default or len(self.partitions) == 1), None)
+
     def partition_hosts(self, name: str) -> list[Host]:
         return [host for host in self.select(self.partitions[name].nodes) if host.has("compute")]
 
