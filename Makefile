@@ -20,8 +20,8 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
-	$(BIN)/python benchmarks/start_up.py
+bench: $(VENV)/installed-dev lab-tools
+	@status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/reference.py > docs/reference.md

@@ -1,6 +1,5 @@
-"""Facts as data: GPUs, CUDA, operating systems, links and recipes."""
+"""Facts as data: GPUs, CUDA, operating systems and links."""
 
-import os
 import re
 from functools import cache
 from pathlib import Path
@@ -109,27 +108,3 @@ def link(kind: str) -> Link:
 
 def check_units() -> dict[str, str | None]:
     return dict(_table("checks"))
-
-
-class Recipe(NamedTuple):
-    description: str
-    packages: list[str]
-    cpu: list[str]
-    cuda: list[str]
-    smoke: Path
-
-
-def _recipes_folder() -> Path:
-    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it in a wheel.
-    return Path(__import__("hpcdeploy.recipes", fromlist=["__path__"]).__path__[0])
-
-
-def recipe_names() -> list[str]:
-    folder = _recipes_folder()
-    return sorted(name for name in os.listdir(folder) if (folder / name / "recipe.yaml").exists())
-
-
-@cache
-def recipe(name: str) -> Recipe:
-    folder = _recipes_folder() / name
-    return Recipe(**_read(folder / "recipe.yaml"), smoke=folder / "smoke.py")

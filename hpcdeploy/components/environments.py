@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcdeploy import catalog
+from hpcdeploy.catalog import recipes
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs import host_install, smoke
 from hpcdeploy.envs.lockfile import INSTALLER
@@ -76,7 +76,7 @@ def _environment(site: Site, name: str, platform: str, storage: str | None) -> t
     by_group = {variable for group in cluster.groups.values() for variable in group.spec.variables}
     variables = {k: v for entry in locked for k, v in _DEFAULTS_BY_PACKAGE.get(entry.name, {}).items()}
     variables = {k: v for k, v in (variables | cluster.spec.variables).items() if k not in by_group} | env.variables
-    description = catalog.recipe(env.recipe).description if env.recipe else f"The {name} environment"
+    description = recipes.recipe(env.recipe).description if env.recipe else f"The {name} environment"
     values = {"folder": folder, "version": version, "description": description, "variables": variables}
 
     def entry_point(path: str, template_name: str) -> File:

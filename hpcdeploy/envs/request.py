@@ -7,6 +7,7 @@ from rattler import BuildString, GenericVirtualPackage, MatchSpec, PackageName, 
 from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy import catalog
+from hpcdeploy.catalog import recipes
 from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import cuda
 from hpcdeploy.spec.cluster import Cluster, groups_of
@@ -47,7 +48,7 @@ def request(cluster: Cluster, name: str) -> Request:
     _refuse_bad_packages(cluster, name)
     groups = groups_of(cluster.environment_hosts(name))
     for_cuda = env.cuda != "none" and bool(env.cuda or any(group.spec.gpus for group in groups))
-    recipe = catalog.recipe(env.recipe) if env.recipe else None
+    recipe = recipes.recipe(env.recipe) if env.recipe else None
     specs = [*(recipe.cuda if for_cuda else recipe.cpu), *recipe.packages] if recipe else []
     families: list[int] = []
     if for_cuda and env.cuda:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpcdeploy import catalog
+from hpcdeploy.catalog import recipes
 from hpcdeploy.envs.request import package_names
 from hpcdeploy.spec.cluster import Cluster
 
@@ -26,5 +26,5 @@ def programs(cluster: Cluster, name: str) -> list[str]:
         module for package in package_names(cluster, name) if (module := package.replace("-", "_")).isidentifier()
     ]
     recipe = cluster.spec.environments[name].recipe
-    own: list[Path] = [catalog.recipe(recipe).smoke] if recipe else []
+    own: list[Path] = [recipes.recipe(recipe).smoke] if recipe else []
     return [_IMPORTS.format(modules=modules), *(path.read_text("utf-8") for path in own)]

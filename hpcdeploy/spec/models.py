@@ -193,6 +193,9 @@ class Scheduler(Model):
         None,
         description="Whether cgroups confine jobs. By default they do, except in the lab and before Slurm 22.05.",
     )
+    health_check: v.Duration | None = Field(
+        None, description="How often each node runs the quick local checks, and drains itself if one fails."
+    )
     partitions: dict[v.Name, Partition] = Field({}, description="By default one, `batch`, with every compute host.")
     accounts: dict[v.Name, Account] = Field({}, description="Accounts for fair share.")
     settings: Settings = Field({}, description="Native keys, over the generated defaults.")

@@ -1,8 +1,9 @@
-"""Rules for environments, images and check overrides."""
+"""Rules for environments and images."""
 
 import re
 
 from hpcdeploy import catalog
+from hpcdeploy.catalog import recipes
 from hpcdeploy.spec import cuda, values
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects, sentences
@@ -36,8 +37,8 @@ def environments_have_contents(cluster: Cluster) -> Findings:
     for name, env in cluster.spec.environments.items():
         if not (env.recipe or env.packages or env.pip or env.file):
             yield Finding(("environments", name), "missing", "It is empty.", "Give a `recipe` or `packages`.")
-        if env.recipe and env.recipe not in catalog.recipe_names():
-            message, remedy = f"No recipe is named {env.recipe!r}.", suggest(env.recipe, catalog.recipe_names())
+        if env.recipe and env.recipe not in recipes.recipe_names():
+            message, remedy = f"No recipe is named {env.recipe!r}.", suggest(env.recipe, recipes.recipe_names())
             yield Finding(("environments", name, "recipe"), "unknown-reference", message, remedy)
         if env.file and not cluster.has_file(env.file):
             remedy = "Give its path from the cluster file's folder."
@@ -77,22 +78,3 @@ def images_hold_known_environments(cluster: Cluster) -> Findings:
             yield Finding(("images", "build", name, "environment"), "unknown-reference", message, remedy)
         if images and name in images.pull:
             yield Finding(("images", "pull", name), "name-clash", "An image of this name is built too.", "Rename one.")
-
-
-@rule("checks.*.min", "checks.*.skip")
-def overrides_fit_their_checks(cluster: Cluster) -> Findings:
-    for name, override in cluster.spec.checks.items():
-        units, path = catalog.check_units(), ("checks", name)
-        if name not in units:
-            yield Finding(path, "unknown-reference", f"No check is named {name!r}.", suggest(name, units))
-        elif bool(override.min) == bool(override.skip):
-            yield Finding(path, "invalid", "An override takes one of `min` and `skip`.", "Give exactly one.")
-        elif override.min and not units[name]:
-            yield Finding((*path, "min"), "invalid", f"{name} has no threshold.", "Remove it, or use `skip`.")
-        elif override.min and units[name] == "GB/s":
-            try:
-                values.bandwidth(override.min)
-            except ValueError as error:
-                yield Finding((*path, "min"), "invalid", *sentences(error))
-        elif override.min and not re.fullmatch(rf"[0-9]+(\.[0-9]+)? *({units[name]})?", override.min):
-            yield Finding((*path, "min"), "invalid", f"{override.min!r} is not a rate.", f"Give it in {units[name]}.")

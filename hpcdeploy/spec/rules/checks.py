@@ -1,0 +1,28 @@
+"""Rules for check overrides."""
+
+import re
+
+from hpcdeploy import catalog
+from hpcdeploy.spec import values
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.rules.rule import Finding, Findings, rule, sentences
+from hpcdeploy.spec.suggest import suggest
+
+
+@rule("checks.*.min", "checks.*.skip")
+def overrides_fit_their_checks(cluster: Cluster) -> Findings:
+    for name, override in cluster.spec.checks.items():
+        units, path = catalog.check_units(), ("checks", name)
+        if name not in units:
+            yield Finding(path, "unknown-reference", f"No check is named {name!r}.", suggest(name, units))
+        elif bool(override.min) == bool(override.skip):
+            yield Finding(path, "invalid", "An override takes one of `min` and `skip`.", "Give exactly one.")
+        elif override.min and not units[name]:
+            yield Finding((*path, "min"), "invalid", f"{name} has no threshold.", "Remove it, or use `skip`.")
+        elif override.min and units[name] == "GB/s":
+            try:
+                values.bandwidth(override.min)
+            except ValueError as error:
+                yield Finding((*path, "min"), "invalid", *sentences(error))
+        elif override.min and not re.fullmatch(rf"[0-9]+(\.[0-9]+)? *({units[name]})?", override.min):
+            yield Finding((*path, "min"), "invalid", f"{override.min!r} is not a rate.", f"Give it in {units[name]}.")
