@@ -3,16 +3,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench docs lab-tools clean
+.PHONY: demo test test-slow test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
 
 test: $(VENV)/installed-dev lab-tools
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not gpu"
 
 test-slow: $(VENV)/installed-dev lab-tools
 	$(BIN)/pytest -m slow
+
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/pytest -m gpu
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

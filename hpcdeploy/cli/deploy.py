@@ -1,4 +1,4 @@
-"""plan, apply and validate."""
+"""plan and apply."""
 
 import sys
 from collections.abc import Iterable
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import typer
 
-from hpcdeploy import checks, hostlist
-from hpcdeploy.checks.survey import Survey
+from hpcdeploy import hostlist
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.describe import load
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report
+from hpcdeploy.cli.selection import choices, selected_hosts
 from hpcdeploy.cli.tables import count
+from hpcdeploy.cli.validate import run_and_report
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support
 from hpcdeploy.deploy.changes import Change, Plan, by_change, planned
@@ -22,17 +23,12 @@ from hpcdeploy.envs import locks
 from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models import SECTIONS
-from hpcdeploy.spec.rules import sentences
-from hpcdeploy.spec.suggest import suggest
-from hpcdeploy.state import measured
-
-_GROUPS = ("host", "gpu", "nccl", "net", "mpi", "storage", "scheduler", "env")
 
 
 def plan(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[str], exit_code: bool) -> None:
     report.fields |= {"changes": [], "unreachable": []}
     cluster = load(report, file, lab)
-    made = _plan(report, cluster, _selected(cluster, limit), adopt, write_locks=False)
+    made = _plan(report, cluster, selected_hosts(cluster, limit), adopt, write_locks=False)
     # What needs --adopt can still be shown.
     report.warn(problem for problem in made.refusals if problem.code == "adopt")
     changes = _record(report, planned(made))
@@ -51,7 +47,7 @@ def plan(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[s
 def apply(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[str], yes: bool, check: bool) -> None:
     report.fields |= {"changes": [], "unreachable": [], "checks": []}
     cluster = load(report, file, lab)
-    selected = _selected(cluster, limit)
+    selected = selected_hosts(cluster, limit)
     made = _plan(report, cluster, selected, adopt, write_locks=True)
     changes = _record(report, planned(made), "blocked")
     if made.refusals:
@@ -77,44 +73,12 @@ def apply(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[
     if left:
         report.fail(1)
     if check:
-        _check(report, cluster, selected, [], None, strict=False)
-
-
-def validate(
-    report: Report, file: Path, lab: bool, limit: str | None, only: list[str], user: str | None, strict: bool
-) -> None:
-    report.fields["checks"] = []
-    cluster = load(report, file, lab)
-    groups = _choices("--only", only, _GROUPS)
-    if problems := checks.unsupported_overrides(cluster):
-        raise BadInput(*problems)
-    if user and not cluster.spec.become:
-        raise BadInput(Problem("usage", "--as needs root, and the file has `become: false`.", "Leave it out."))
-    _check(report, cluster, _selected(cluster, limit), groups, user, strict)
-
-
-def _choices(flag: str, given: list[str], allowed: tuple[str, ...]) -> list[str]:
-    words = [word.strip() for value in given for word in value.split(",")]
-    if unknown := [word for word in words if word not in allowed]:
-        raise BadInput(*(Problem("usage", f"{flag} has no {word!r}.", suggest(word, allowed)) for word in unknown))
-    return words
-
-
-def _selected(cluster: Cluster, limit: str | None) -> list[Host]:
-    if not cluster.hosts:
-        raise BadInput(cluster.document.problem(("nodes",), "missing", "The file has no hosts.", "Add `nodes`."))
-    try:
-        hosts = cluster.select(["all"] if limit is None else hostlist.terms(limit))
-    except ValueError as error:
-        raise BadInput(Problem("usage", *sentences(error), path="--limit")) from None
-    if not hosts:
-        raise BadInput(Problem("usage", "It selects no host.", "Name groups, sets or hosts.", path="--limit"))
-    return hosts
+        run_and_report(report, cluster, selected)
 
 
 def _plan(report: Report, cluster: Cluster, selected: list[Host], adopt: list[str], write_locks: bool) -> Plan:
-    sections = _choices("--adopt", adopt, SECTIONS)
-    refused = (support.unsupported, support.unlockable, support.unknown_systems, checks.unsupported_overrides)
+    sections = choices("--adopt", adopt, SECTIONS)
+    refused = (support.unsupported, support.unlockable, support.unknown_systems)
     if problems := [problem for find in refused for problem in find(cluster)]:
         raise BadInput(*problems)
     managed = any(host.manages("environments") for host in cluster.hosts.values())
@@ -149,17 +113,3 @@ def _confirm(removals: dict[Change, list[str]]) -> None:
         raise BadInput(Problem("confirm", message, "Pass --yes."))
     if not typer.confirm("Remove these? Users are locked; their files stay.", err=True):
         raise Failure(Problem("declined", "Nothing was changed.", "Put the entries back in the file to keep them."))
-
-
-def _check(
-    report: Report, cluster: Cluster, hosts: list[Host], only: list[str], user: str | None, strict: bool
-) -> None:
-    with Progress() as progress:
-        progress.say(f"Checking {hostlist.fold(host.name for host in hosts)}")
-        results = checks.run_checks(Survey(cluster, hosts, user), only, progress.doing)
-    report.fields["checks"] = [asdict(result) for result in results]
-    measured.save(cluster, ((r.id, r.hosts, r.measured, r.unit) for r in results))
-    if not report.as_json:
-        tables.print_checks(results)
-    if any(result.status == "fail" or (strict and result.status != "pass") for result in results):
-        report.fail(1)

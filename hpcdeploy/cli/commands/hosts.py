@@ -56,6 +56,6 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check that the cluster works. Changes no configuration."""
-    from hpcdeploy.cli import deploy
+    from hpcdeploy.cli import validate
 
-    deploy.validate(context.obj, file, lab, limit, only or [], user, strict)
+    validate.validate(context.obj, file, lab, limit, only or [], user, strict)

@@ -1,0 +1,1 @@
+"""Findings as files for people and for other tools."""
