@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
-MAX_BYTES = 16 * 2**20
-MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 
 KeyPath = tuple[str | int, ...]
@@ -29,39 +28,28 @@ class Document:
         self.path = path
         self.problems: list[Problem] = []
         self._anchors: dict[str, _Node] = {}
-        self._root = self._parse(self._read())
+        self._root = self._parse(read_text(path, "Check the path, or write a first file with `hpcdeploy init`."))
         self.data: Any = _plain(self._root)
 
     def problem(
         self, path: KeyPath, code: str, message: str, remedy: str, severity: Literal["error", "warning"] = "error"
     ) -> Problem:
-        """A problem at the line of `path`, or of the nearest key above it that the file has."""
+        place = self.place(path)
+        return place.problem(code, message, remedy, severity)._replace(path=".".join(map(str, path)) or None)
+
+    def place(self, path: KeyPath) -> Place:
+        """The line of `path`, or of the nearest key above it that the file has."""
         node = self._root
         for key in path:
-            children: Any = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
-            if not isinstance(children, dict) or key not in children:
+            children: Any = node.value
+            keys = range(len(children)) if isinstance(children, list) else children
+            if not isinstance(keys, range | dict) or key not in keys:
                 break
             node = children[key]
-        return Problem(code, message, remedy, severity, str(self.path), node.line, ".".join(map(str, path)) or None)
+        return Place(str(self.path), node.line)
 
     def _refuse(self, line: int | None, code: str, message: str, remedy: str) -> BadInput:
         return BadInput(*self.problems, Problem(code, message, remedy, file=str(self.path), line=line))
-
-    def _read(self) -> str:
-        try:
-            with self.path.open("rb") as stream:
-                raw = stream.read(MAX_BYTES + 1)
-        except OSError as error:
-            remedy = "Check the path, or write a first file with `hpcdeploy init`."
-            raise self._refuse(None, "unreadable", f"{error.strerror}.", remedy) from None
-        if len(raw) > MAX_BYTES:
-            message = f"The file is larger than {MAX_BYTES // 2**20} MiB."
-            raise self._refuse(1, "limit", message, "Name hosts by range, as node[001-512].")
-        try:
-            return raw.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise self._refuse(line, "encoding", "The file is not UTF-8 text.", "Save it as UTF-8.") from None
 
     def _parse(self, text: str) -> _Node:
         # Events, not yaml.compose: that recurses in C without a limit, and resolves 12:00:00 to a number.

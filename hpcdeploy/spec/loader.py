@@ -30,7 +30,7 @@ def load(path: Path, lab: bool = False) -> tuple[Cluster, list[Problem]]:
     spec, problems, damaged = _validate(document)
     cluster = Cluster(spec, document, lab)
     problems += [*document.problems, *rules.check(cluster, damaged)]
-    problems = sorted(dict.fromkeys(problems), key=lambda problem: problem.line or 0)
+    problems = sorted(dict.fromkeys(problems), key=lambda p: (p.file != str(path), p.file, p.line or 0))
     if has_errors(problems):
         raise BadInput(*problems)
     return cluster, problems

@@ -46,11 +46,12 @@ def test_a_missing_file_is_named(tmp_path):
     assert problem(hpcdeploy_json("lint", tmp_path / "no.yaml", code=2), "unreadable")["file"].endswith("no.yaml")
 
 
-@pytest.mark.parametrize("key", ["pip: optuna", "file: cluster.yaml"])
-def test_what_a_lock_would_leave_out_is_refused(write, key):
-    file = write(f"{CLUSTER}environments: {{e: {{recipe: pytorch, {key}}}}}")
-    for command in ("lock", "apply"):
-        assert problem(hpcdeploy_json(command, file, code=2, prefix=NO_ROUTE), "unsupported")["line"] == 5
+def test_what_a_lock_would_leave_out_is_refused(write, tmp_path):
+    (tmp_path / "environment.yml").write_text("channels: [c]\ndependencies:\n  - pip:\n    - -e .")
+    file = write(f"{CLUSTER}environments: {{e: {{file: environment.yml}}}}")
+    for command in ("lint", "lock"):
+        found = problem(hpcdeploy_json(command, file, code=2, prefix=NO_ROUTE), "unlockable")
+        assert (found["file"], found["line"]) == (str(tmp_path / "environment.yml"), 4)
 
 
 def test_hosts_that_cannot_be_reached_are_named_and_are_never_unchanged(write):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from hpcdeploy.problems import Problem
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 
@@ -15,7 +16,8 @@ class Finding(NamedTuple):
     severity: Literal["error", "warning"] = "error"
 
 
-Findings = Iterator[Finding]
+# A Problem is one that lies in another file.
+Findings = Iterator[Finding | Problem]
 
 
 class Rule:
