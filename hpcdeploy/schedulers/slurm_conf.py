@@ -42,6 +42,10 @@ def settings(cluster: Cluster) -> dict[str, str]:
         generated["GresTypes"] = "gpu"
     if any(group.spec.variables for group in groups):
         generated["TaskProlog"] = f"{FOLDER}/task-variables"
+    if interval := cluster.spec.scheduler.health_check:
+        generated["HealthCheckProgram"] = f"{FOLDER}/health-check"
+        generated["HealthCheckInterval"] = str(interval)
+        generated["HealthCheckNodeState"] = "ANY"
     if address and address.version == 6:
         generated["CommunicationParameters"] = "EnableIPv6"
     if cluster.connection == "lab":

@@ -1,5 +1,6 @@
 import pytest
 
+from hpcdeploy.schedulers import slurm_conf
 from hpcdeploy.spec import loader
 
 NET = "networks: {a: {subnet: 10.0.0.0/24}}\n"
@@ -59,6 +60,10 @@ MISTAKES = [
     (HEAD + "scheduler: {settings: {clustername: x}}", "scheduler.settings.clustername", "Set `name`"),
     (HEAD + "scheduler: {settings: {StateSaveLocation: $(x)}}", "scheduler.settings.StateSaveLocation", "plain"),
     (HEAD + "scheduler: {files: [prolog.sh]}", "scheduler.files.prolog.sh", "no file"),
+    (HEAD + "scheduler: {health_check: 65534s}", "scheduler.health_check", "more than 65533 seconds"),
+    (HEAD + "scheduler: {health_check: 0.2s}", "scheduler.health_check", "zero"),
+    (HEAD + "scheduler: {kind: pbs, health_check: 5m}", "scheduler.health_check", "kind: slurm"),
+    (HEAD + "scheduler: {kind: none, health_check: 5m}", "scheduler.health_check", "no use"),
     (gpus("v100-sxm-32gb", 580, "13.0"), "environments.e.cuda", "cannot run on the v100-sxm-32gb"),
     (gpus("NVIDIA B200", 580, "12.4"), "environments.e.cuda", "Choose CUDA 12.8 or later"),
     (gpus("b200", 470, "null"), "environments.e", "No CUDA version suits"),
@@ -104,3 +109,12 @@ def test_what_would_work_has_no_problem(write, text):
 def test_a_gpu_that_the_catalogue_lacks_is_a_warning(write):
     _, (found,) = loader.load(write("os: debian-12\nnodes: {g: {hosts: g1, gpus: {model: RTX A5000}}}"))
     assert (found.severity, found.code) == ("warning", "unknown-gpu")
+
+
+def test_a_health_check_reaches_slurm(load):
+    settings = slurm_conf.settings(load(HEAD + "scheduler: {health_check: 5m}"))
+    assert {key: value for key, value in settings.items() if key.startswith("Health")} == {
+        "HealthCheckProgram": "/etc/slurm/health-check",
+        "HealthCheckInterval": "300",
+        "HealthCheckNodeState": "ANY",
+    }

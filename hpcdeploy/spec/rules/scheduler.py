@@ -16,6 +16,8 @@ _OWNED_KEYS = {
     "slurmuser": "Remove it; the user is always `slurm`.",
 }
 _FOLDER_KEYS = ("statesavelocation", "slurmdspooldir")
+# A 16-bit number, whose last two values Slurm reserves.
+_LONGEST_INTERVAL = 65533
 
 
 def _configured(cluster: Cluster) -> bool:
@@ -88,6 +90,16 @@ def settings_can_be_written(cluster: Cluster) -> Findings:
                 yield Finding(path, "invalid", f"{value!r} is not a port.", "Give a number or a range, as 6817.")
             elif (other := seen.setdefault(key.lower(), key)) != key:
                 yield Finding(path, "duplicate-key", f"Slurm reads this as {other}, which is set too.", "Keep one.")
+
+
+@rule("scheduler.kind")
+def slurm_can_run_the_health_check(cluster: Cluster) -> Findings:
+    path, interval = ("scheduler", "health_check"), cluster.spec.scheduler and cluster.spec.scheduler.health_check
+    if interval and cluster.scheduler not in ("slurm", "none"):
+        yield Finding(path, "conflict", "Only Slurm runs a health check.", "Remove it, or use `kind: slurm`.")
+    elif interval and cluster.scheduler == "slurm" and interval > _LONGEST_INTERVAL:
+        message = f"Slurm cannot wait more than {_LONGEST_INTERVAL} seconds between health checks."
+        yield Finding(path, "invalid", message, "Give 18h or less, as 5m.")
 
 
 @rule()
