@@ -6,15 +6,19 @@ import re
 from collections.abc import Iterable
 
 MAX_HOSTS = 100_000
+# In all the lists of one file together.
+MAX_NAMES = 5_000_000
 _TERM = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
 _SPAN = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?\s*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_END_NUMBER = re.compile(r"(.*[^0-9])([0-9]{1,18})()")
+_LAST_NUMBER = re.compile(r"(.*[^0-9])([0-9]{1,18})([^0-9]*)")
 
 
 def terms(text: str) -> list[str]:
     """Split at the commas and spaces that lie outside brackets."""
     if _TERM.sub("", text).strip(", \t\n"):
-        raise ValueError(f"The brackets in {text!r} do not match. Write a range as node[01-16].")
+        raise ValueError(f"The brackets in {text[:80]!r} do not match. Write a range as node[01-16].")
     return _TERM.findall(text)
 
 
@@ -30,19 +34,31 @@ def count(text: str) -> int:
 
 
 def expand(text: str) -> list[str]:
-    """List the names. They are counted first, so that a huge range is refused without being built."""
+    """List the hosts. They are counted first, so that a huge range is refused without being built."""
+    names = expand_words(text)
+    for name in names:
+        if not is_name(name):
+            raise ValueError(f"{name[:80]!r} is not a host name. Use up to 64 letters, digits, dots and hyphens.")
+    return names
+
+
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def expand_words(text: str) -> list[str]:
+    """As `expand`, for what need not be host names, such as addresses and device files."""
     if count(text) > MAX_HOSTS:
         raise ValueError(f"{text[:80]!r} names more than {MAX_HOSTS:,} hosts. Check the range.")
     names = []
     for parts in _patterns(text):
+        if len(parts) > 1 and sum(map(len, parts[::2])) + len(parts) // 2 > 255:
+            raise ValueError(f"{parts[0][:80]!r} starts a name that is too long. Check the range.")
         choices = [
             [f"{number:0{width}}" for span, width in _spans(part) for number in span] if index % 2 else [part]
             for index, part in enumerate(parts)
         ]
         names += ["".join(choice) for choice in itertools.product(*choices)]
-    for name in names:
-        if not _NAME.fullmatch(name):
-            raise ValueError(f"{name[:80]!r} is not a host name. Use up to 64 letters, digits, dots and hyphens.")
     return names
 
 
@@ -51,7 +67,7 @@ def _spans(text: str) -> list[tuple[range, int]]:
     for piece in text.split(","):
         match = _SPAN.fullmatch(piece)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"[{text}] is not a range of numbers. Write it from low to high, as [01-16,20].")
+            raise ValueError(f"[{text[:80]}] is not a range of numbers. Write it from low to high, as [01-16,20].")
         spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return spans
 
@@ -60,6 +76,39 @@ def fold(names: Iterable[str]) -> str:
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
 
     return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+
+
+def ranges(names: Iterable[str], inside: bool = False) -> list[str]:
+    """Ranges that expand to the names in their order. Unlike `fold`, it takes linear time.
+
+    Only a name's last number is folded, and only at its end unless `inside`.
+    """
+    pattern = _LAST_NUMBER if inside else _END_NUMBER
+    found = []
+    matches = ((name, pattern.fullmatch(name)) for name in names)
+    for _, run in itertools.groupby(matches, lambda pair: pair[1].group(1, 3) if pair[1] else object()):
+        (name, first), *rest = run
+        if not first or not rest:
+            found.append(name)
+            continue
+        spans = [[first[2], first[2]]]
+        for number in (match[2] for _, match in rest if match):
+            if number == f"{int(spans[-1][1]) + 1:0{len(spans[-1][0])}}":
+                spans[-1][1] = number
+            else:
+                spans.append([number, number])
+        found.append(f"{first[1]}[{','.join(a if a == b else f'{a}-{b}' for a, b in spans)}]{first[3]}")
+    return found
+
+
+def compact(names: Iterable[str]) -> list[str]:
+    """`ranges`, in the order that gives the fewest."""
+
+    def key(name: str) -> tuple[list[str | int], str, int, str]:
+        stem, number, tail = match.groups() if (match := _LAST_NUMBER.fullmatch(name)) else (name, "", "")
+        return natural(stem), f"{stem} {tail}", len(number), number
+
+    return ranges(sorted(names, key=key), inside=True)
 
 
 def natural(name: str) -> list[str | int]:

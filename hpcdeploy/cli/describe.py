@@ -1,10 +1,9 @@
-"""init, lint and schema."""
+"""lint and schema."""
 
 import json
 from pathlib import Path
 
 from hpcdeploy.cli.report import Report
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models import json_schema
@@ -17,30 +16,19 @@ def load(report: Report, file: Path, lab: bool) -> Cluster:
     return cluster
 
 
-def init(report: Report, output: Path) -> None:
-    from hpcdeploy.importers.this_machine import describe_this_machine
-
-    text = describe_this_machine()
-    try:
-        with output.open("x", encoding="utf-8") as stream:
-            stream.write(text)
-    except OSError as error:
-        raise BadInput(
-            Problem("output", f"{error.strerror}.", "Name another file with -o.", file=str(output))
-        ) from None
-    report.fields["file"] = str(output)
-    report.print(f"Wrote {output}. Next: hpcdeploy apply {output}")
-
-
 def lint(report: Report, file: Path, lab: bool) -> None:
     report.fields["summary"] = None
-    cluster = load(report, file, lab)
+    report.print(f"{file} is valid. {summarise(report, load(report, file, lab))}")
+
+
+def summarise(report: Report, cluster: Cluster) -> str:
+    """Records the summary, and gives it as a sentence."""
     partitions = {name: len(cluster.partition_hosts(name)) for name in cluster.partitions}
     hosts, compute = len(cluster.hosts), len(cluster.with_role("compute"))
     gpus = sum(host.group.spec.gpu_count for host in cluster.hosts.values())
     report.fields["summary"] = {"hosts": hosts, "compute_nodes": compute, "gpus": gpus, "partitions": partitions}
     listed = ", ".join(f"{name} ({size})" for name, size in partitions.items()) or "none"
-    report.print(f"{file} is valid. Hosts: {hosts}, compute nodes: {compute}, GPUs: {gpus}, partitions: {listed}.")
+    return f"Hosts: {hosts}, compute nodes: {compute}, GPUs: {gpus}, partitions: {listed}."
 
 
 def schema(report: Report) -> None:

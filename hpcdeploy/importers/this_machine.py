@@ -5,6 +5,8 @@ import re
 from collections import Counter
 
 from hpcdeploy import catalog
+from hpcdeploy.importers.site import system_name
+from hpcdeploy.importers.writer import SCHEMA_LINE
 from hpcdeploy.probe.command import Run
 from hpcdeploy.probe.system import Describe, Machine
 
@@ -20,10 +22,11 @@ def describe_this_machine() -> str:
 
 
 def cluster_file(machine: Machine, gpu_listing: str) -> str:
-    system = next((s.name for s in catalog.systems().values() if s.is_release(machine.os_id, machine.os_version)), None)
+    system = system_name(machine.os_id, machine.os_version)
     found = re.findall(r"^(.+), (\d+)\.[\d.]+$", gpu_listing, re.MULTILINE)
     models = Counter(gpu.name if (gpu := catalog.gpu(name)) else json.dumps(name) for name, _ in found)
     lines = [
+        SCHEMA_LINE,
         "# This machine as a one-host cluster. `hpcdeploy apply` on this file installs and checks its software.",
         "version: 1",
         "name: local",

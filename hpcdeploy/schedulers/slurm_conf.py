@@ -11,6 +11,8 @@ from hpcdeploy.spec.values import UNLIMITED, Seconds
 FOLDER = "/etc/slurm"
 # The kernel keeps some RAM, not the same amount at each boot, and Slurm drains a node that has less than declared.
 USABLE_MEMORY = 0.95
+# Their values are lists, which Slurm pairs with the line's nodes one by one.
+PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
 _HEADER = "# Written by hpcdeploy from the cluster file. Edits here are undone.\n"
 
 
@@ -96,13 +98,19 @@ def _compute_groups(cluster: Cluster) -> list[Group]:
     return [group for group in cluster.groups.values() if "compute" in group.spec.roles]
 
 
+def usable_mebibytes(memory: int) -> int:
+    return max(int(memory / 2**20 * USABLE_MEMORY), 1)
+
+
 def _real_memory(group: Group) -> int:
-    return max(int((group.spec.memory or 0) / 2**20 * USABLE_MEMORY), 1)
+    own = next((value for key, value in group.spec.settings.items() if key.lower() == "realmemory"), "")
+    return int(own) if re.fullmatch("[0-9]{1,18}", own) else usable_mebibytes(group.spec.memory or 0)
 
 
 def _node_line(group: Group) -> str:
     spec = group.spec
-    keys = {"NodeName": _hostlist(spec.hosts)}
+    in_order = any(key.lower() in PER_NODE_KEYS for key in spec.settings)
+    keys = {"NodeName": ",".join(hostlist.ranges(spec.hosts)) if in_order else _hostlist(spec.hosts)}
     if spec.cpu_count:
         keys["CPUs"] = str(spec.cpu_count)
     if isinstance(cpus := spec.cpus, Cpus):
@@ -146,7 +154,7 @@ def _partition_line(cluster: Cluster, name: str) -> str:
     if name == cluster.default_partition:
         keys["Default"] = "YES"
     if partition.max_time:
-        keys["MaxTime"] = _clock(partition.max_time)
+        keys["MaxTime"] = clock(partition.max_time)
     groups = {host.group for host in hosts}
     chosen = any(key.lower().startswith("defmemper") for key in (*partition.settings, *cluster.spec.scheduler.settings))
     if groups and not chosen and all(group.spec.memory for group in _compute_groups(cluster)):
@@ -167,7 +175,7 @@ def _hostlist(names: tuple[str, ...]) -> str:
     return ",".join(sorted([*plain, *folded]))
 
 
-def _clock(seconds: Seconds) -> str:
+def clock(seconds: Seconds) -> str:
     if seconds == UNLIMITED:
         return "UNLIMITED"
     days, clock = seconds // 86400, f"{seconds // 3600 % 24:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
@@ -175,8 +183,10 @@ def _clock(seconds: Seconds) -> str:
 
 
 def _overridden(generated: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    """An empty value takes the key out, which leaves it to Slurm."""
     taken = {key.lower() for key in own}
-    return {key: value for key, value in generated.items() if key.lower() not in taken} | dict(sorted(own.items()))
+    kept = {key: value for key, value in generated.items() if key.lower() not in taken}
+    return kept | {key: value for key, value in sorted(own.items()) if value}
 
 
 def _line(generated: Mapping[str, str], own: Mapping[str, str]) -> str:
@@ -185,4 +195,4 @@ def _line(generated: Mapping[str, str], own: Mapping[str, str]) -> str:
 
 def _escaped(value: str) -> str:
     value = value.replace("#", "\\#")
-    return f'"{value}"' if not value or re.search(r"\s", value) else value
+    return f'"{value}"' if re.search(r"\s", value) else value

@@ -82,6 +82,7 @@ class Cluster:
         self.groups = {name: Group(name, spec, self.connection == "lab") for name in sorted(spec.nodes)}
         hosts = {name: Host(name, group) for group in self.groups.values() for name in group.spec.hosts}
         self.hosts = {name: hosts[name] for name in sorted(hosts, key=hostlist.natural)}
+        self._order = {name: index for index, name in enumerate(self.hosts)}
         self._sets: dict[str, frozenset[str]] = {}
 
     def local_path(self, path: str) -> Path:
@@ -97,10 +98,9 @@ class Cluster:
 
     def select(self, terms: Iterable[str]) -> list[Host]:
         """The hosts that a selector names. Raises ValueError for a name that is not known."""
-        names = self._names(terms, ())
-        return [host for name, host in self.hosts.items() if name in names]
+        return [self.hosts[name] for name in sorted(self.names(terms), key=self._order.__getitem__)]
 
-    def _names(self, terms: Iterable[str], within: tuple[str, ...]) -> frozenset[str]:
+    def names(self, terms: Iterable[str], within: tuple[str, ...] = ()) -> frozenset[str]:
         names: set[str] = set()
         for term in terms:
             if term == "all":
@@ -111,7 +111,7 @@ class Cluster:
                 raise ValueError(f"The set {term!r} includes itself, or sets nest too deep. List its groups or hosts.")
             elif term in self.spec.sets:
                 if term not in self._sets:
-                    self._sets[term] = self._names(self.spec.sets[term], (*within, term))
+                    self._sets[term] = self.names(self.spec.sets[term], (*within, term))
                 names.update(self._sets[term])
             elif unknown := [name for name in hostlist.expand(term) if name not in self.hosts]:
                 remedy = suggest(unknown[0], [*self.groups, *self.spec.sets, "all"])
@@ -151,7 +151,7 @@ class Cluster:
 
     @cached_property
     def _mounts(self) -> list[tuple[str, str, frozenset[str]]]:
-        mounts = [(store.path, name, self._names(store.nodes, ())) for name, store in self.spec.storage.items()]
+        mounts = [(store.path, name, self.names(store.nodes)) for name, store in self.spec.storage.items()]
         return sorted(mounts, key=lambda mount: mount[0], reverse=True)
 
     def storage_of(self, host: Host, path: str) -> str | None:

@@ -24,11 +24,15 @@ class _Node(NamedTuple):
 class Document:
     """A parsed file. `data` holds only text, None, lists and mappings."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, text: str | None = None, tags: tuple[str, ...] = ()) -> None:
+        """Reads the file, unless its `text` is given. A value with one of the `tags` is taken as if it had none."""
         self.path = path
+        self._tags = (None, "tag:yaml.org,2002:str", *tags)
         self.problems: list[Problem] = []
         self._anchors: dict[str, _Node] = {}
-        self._root = self._parse(read_text(path, "Check the path, or write a first file with `hpcdeploy init`."))
+        if text is None:
+            text = read_text(path, "Check the path, or write a first file with `hpcdeploy init`.")
+        self._root = self._parse(text)
         self.data: Any = _plain(self._root)
 
     def problem(
@@ -99,7 +103,7 @@ class Document:
                 message = f"No anchor &{event.anchor} is complete before this line."
                 raise self._refuse(line, "syntax", message, "Define it above, or quote text that starts with *.")
             node = self._anchors[event.anchor]
-        elif event.tag not in (None, "tag:yaml.org,2002:str"):
+        elif event.tag not in self._tags:
             raise self._refuse(line, "syntax", "YAML tags are not supported.", "Quote text that starts with !.")
         elif isinstance(event, yaml.ScalarEvent):
             empty = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")

@@ -23,9 +23,9 @@ _EXPECTED = {
 }
 
 
-def load(path: Path, lab: bool = False) -> tuple[Cluster, list[Problem]]:
+def load(path: Path, lab: bool = False, text: str | None = None) -> tuple[Cluster, list[Problem]]:
     """The cluster and its warnings. Raises BadInput if there is any error."""
-    document = Document(path)
+    document = Document(path, text)
     _check_whole_file(document)
     spec, problems, damaged = _validate(document)
     cluster = Cluster(spec, document, lab)

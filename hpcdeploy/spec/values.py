@@ -20,6 +20,9 @@ Bytes = NewType("Bytes", int)
 Seconds = NewType("Seconds", int)
 BytesPerSecond = NewType("BytesPerSecond", float)
 UNLIMITED = Seconds(2**62)
+UNKNOWN_GPU = "unknown"
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}"
+SETTING_NAME = r"[A-Za-z][A-Za-z0-9_.]*"
 
 _QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([A-Za-z/]*)")
 _SCALAR = {"type": ["string", "number", "boolean"]}
@@ -198,14 +201,12 @@ _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "str
 
 Many = Annotated[tuple[_T, ...], BeforeValidator(as_list), GetPydanticSchema(get_pydantic_json_schema=_one_or_list)]
 Text = Annotated[str, parsed(text)]
-Name = Annotated[
-    str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", "a name", "Use up to 40 letters, digits and . _ - only.")
-]
+Name = Annotated[str, matching(NAME, "a name", "Use up to 40 letters, digits and . _ - only.")]
 UserName = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}", "a user or group name", "Use up to 32 letters, digits and . _ -.")
 ]
 VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name", "Use letters, digits and _.")]
-SettingName = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9_.]*", "a setting's name", "Give the key alone, without =.")]
+SettingName = Annotated[str, matching(SETTING_NAME, "a setting's name", "Give the key alone, without =.")]
 Dotted = Annotated[
     str, matching(r"[0-9]{1,4}(\.[0-9]{1,4}){0,2}", "a version", "Use digits and dots, as 580 or 24.11.")
 ]

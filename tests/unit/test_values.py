@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from hpcdeploy import hostlist
 from hpcdeploy.spec import values
@@ -66,3 +68,15 @@ def test_ranges_expand(text, names):
 def test_bad_ranges_name_their_cause(text, cause):
     with pytest.raises(ValueError, match=cause):
         hostlist.expand(text)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.from_regex(r"[ab1][0-2-]{0,2}[089]{0,2}(-ib)?", fullmatch=True), max_size=30, unique=True))
+def test_ranges_expand_to_the_same_names(names):
+    assert hostlist.expand(",".join(hostlist.ranges(names))) == names
+    assert sorted(hostlist.expand(",".join(hostlist.compact(names)))) == sorted(names)
+
+
+def test_names_are_folded_by_their_last_number():
+    names = ["n10", "n9", "g08.lan", "g09.lan", "g10.lan", "g12.lan", "oak"]
+    assert hostlist.compact(names) == ["g[08-10,12].lan", "n[9-10]", "oak"]

@@ -11,14 +11,25 @@ from hpcdeploy.cli.commands.options import File, Json, Lab
 app = Typer()
 
 
-@app.command(epilog="Example: hpcdeploy init && hpcdeploy apply cluster.yaml")
+@app.command(epilog="Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate cluster.yaml")
 def init(
     context: Context,
     output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path("cluster.yaml"),
+    from_slurm: Annotated[
+        Path | None, Option(metavar="FILE", help="Import a slurm.conf and the files beside it.", readable=False)
+    ] = None,
+    from_inventory: Annotated[
+        Path | None, Option(metavar="FILE", help="Import an Ansible inventory, INI or YAML.", readable=False)
+    ] = None,
+    discover: Annotated[
+        str | None, Option(metavar="HOSTS", help="Look at these hosts over SSH, as [USER@]gpu[01-16],head1.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a cluster file for this machine, which needs no root."""
-    describe.init(context.obj, output)
+    """Write a cluster file from what a site has. With no source, one for this machine that needs no root."""
+    from hpcdeploy.cli import init
+
+    init.init(context.obj, output, from_slurm, from_inventory, discover)
 
 
 @app.command(epilog="Example: hpcdeploy lint cluster.yaml")

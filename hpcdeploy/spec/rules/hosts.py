@@ -8,6 +8,7 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, sentences
 from hpcdeploy.spec.suggest import closest
+from hpcdeploy.spec.values import UNKNOWN_GPU
 
 
 @rule()
@@ -48,7 +49,7 @@ def selectors_name_known_hosts(cluster: Cluster) -> Findings:
     for path, terms in selectors.items():
         for term in terms:
             try:
-                cluster.select([term])
+                cluster.names([term])
             except ValueError as error:
                 yield Finding(path, "unknown-reference", *sentences(error))
 
@@ -76,7 +77,10 @@ def gpu_models_are_known(cluster: Cluster) -> Findings:
             if catalog.gpu(gpus.model):
                 continue
             path = ("nodes", name, "gpus")
-            if len(fitting := catalog.gpu_names(gpus.model)) > 1:
+            if gpus.model == UNKNOWN_GPU:
+                message = "The GPU's model is not given, so its CUDA versions are not checked."
+                yield Finding(path, "unknown-gpu", message, "Give the name that `nvidia-smi -L` prints.", "warning")
+            elif len(fitting := catalog.gpu_names(gpus.model)) > 1:
                 message = f"{gpus.model!r} could be several GPUs."
                 yield Finding(path, "ambiguous-gpu", message, f"Choose from {', '.join(fitting)}.")
             else:

@@ -48,7 +48,7 @@ def sentences(error: Exception) -> tuple[str, str]:
 
 def selects(cluster: Cluster, terms: Iterable[str] | None) -> bool:
     try:
-        cluster.select(terms or ())
+        cluster.names(terms or ())
     except ValueError:
         return False
     return True

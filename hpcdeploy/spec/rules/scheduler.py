@@ -39,7 +39,8 @@ def a_managed_scheduler_has_its_hosts(cluster: Cluster) -> Findings:
 
 @rule("scheduler.kind", "scheduler.partitions.*.nodes", *SELECTORS)
 def partitions_hold_compute_hosts(cluster: Cluster) -> Findings:
-    for name, partition in cluster.partitions.items():
+    declared = cluster.spec.scheduler and cluster.spec.scheduler.partitions
+    for name, partition in cluster.partitions.items() if declared or _configured(cluster) else ():
         if cluster.hosts and selects(cluster, partition.nodes) and not cluster.partition_hosts(name):
             message = f"None of {fold(host.name for host in cluster.select(partition.nodes))} has the role `compute`."
             path = ("scheduler", "partitions", name, "nodes")
@@ -65,9 +66,20 @@ def names_are_not_slurms_own(cluster: Cluster) -> Findings:
             yield Finding(path, "name-clash", f"Slurm reads {name!r} as defaults for later lines.", "Rename it.")
 
 
-@rule("scheduler.kind")
+def setting_fault(key: str, value: str) -> tuple[str, str, str] | None:
+    """Why Slurm's `settings` cannot hold this, as code, message and remedy."""
+    if key.lower() in _OWNED_KEYS:
+        return "owned-setting", f"hpcdeploy writes {key} itself.", _OWNED_KEYS[key.lower()]
+    if '"' in value or "\\" in value:
+        return "invalid", "Slurm cannot read a quote or a backslash here.", "Remove it."
+    if key.lower() == "slurmctldport" and not re.fullmatch(r"[0-9]+(-[0-9]+)?", value):
+        return "invalid", f"{value!r} is not a port.", "Give a number or a range, as 6817."
+    return None
+
+
+@rule("scheduler.kind", *MANAGE)
 def settings_can_be_written(cluster: Cluster) -> Findings:
-    scheduler = cluster.spec.scheduler
+    scheduler, managed = cluster.spec.scheduler, _configured(cluster)
     tables: dict[KeyPath, dict[str, str]] = {("nodes", n): g.settings for n, g in cluster.spec.nodes.items()}
     tables |= {("scheduler", "partitions", name): p.settings for name, p in cluster.partitions.items()}
     tables[("scheduler",)] = scheduler.settings if scheduler else {}
@@ -79,15 +91,14 @@ def settings_can_be_written(cluster: Cluster) -> Findings:
                 yield Finding(path, "conflict", "There is no scheduler to read this.", "Remove it, or add a scheduler.")
             elif cluster.scheduler != "slurm":
                 continue
-            elif key.lower() in _OWNED_KEYS:
-                yield Finding(path, "owned-setting", f"hpcdeploy writes {key} itself.", _OWNED_KEYS[key.lower()])
-            elif '"' in value or "\\" in value:
-                yield Finding(path, "invalid", "Slurm cannot read a quote or a backslash here.", "Remove it.")
-            elif key.lower() in _FOLDER_KEYS and not re.fullmatch(r"(/[\w.+@-]+){2,}", value):
+            elif fault := setting_fault(key, value):
+                yield Finding(path, *fault)
+            elif key.lower() in _FOLDER_KEYS and managed and not re.fullmatch(r"(/[\w.+@-]+){2,}", value):
                 message = f"hpcdeploy creates this folder, and cannot use {value!r}."
                 yield Finding(path, "invalid", message, "Give a plain, full path of its own, as /var/spool/slurm.")
-            elif key.lower() == "slurmctldport" and not re.fullmatch(r"[0-9]+(-[0-9]+)?", value):
-                yield Finding(path, "invalid", f"{value!r} is not a port.", "Give a number or a range, as 6817.")
+            elif key.lower() == "slurmctldparameters" and managed and "enable_configless" not in value.lower():
+                message = "Compute hosts fetch their configuration from the controller, which this turns off."
+                yield Finding(path, "conflict", message, "Add `enable_configless` to it.", "warning")
             elif (other := seen.setdefault(key.lower(), key)) != key:
                 yield Finding(path, "duplicate-key", f"Slurm reads this as {other}, which is set too.", "Keep one.")
 

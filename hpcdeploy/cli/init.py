@@ -1,0 +1,94 @@
+"""init."""
+
+import json
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from hpcdeploy.cli import describe
+from hpcdeploy.cli.report import Report
+from hpcdeploy.importers import writer
+from hpcdeploy.importers.site import Site
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import loader
+from hpcdeploy.spec.models import json_schema
+
+
+def init(report: Report, output: Path, slurm: Path | None, inventory: Path | None, hosts: str | None) -> None:
+    report.fields |= {"file": None, "summary": None}
+    if sum(source is not None for source in (slurm, inventory, hosts)) > 1:
+        message = "--from-slurm, --from-inventory and --discover each write a whole file."
+        raise BadInput(Problem("usage", message, "Give one of them."))
+    if os.path.lexists(output):
+        raise _refusal(output, "File exists")
+    files: dict[Path, str] = {}
+    if site := _site(slurm, inventory, hosts):
+        folder = f"{output.stem}-slurm"
+        files = {output.parent / folder / name: text for name, text in site.files.items()}
+        files[output] = writer.cluster_file(site, folder)
+        report.add(site.problems)
+    else:
+        from hpcdeploy.importers.this_machine import describe_this_machine
+
+        files[output] = describe_this_machine()
+    if not os.path.lexists(schema := output.parent / writer.SCHEMA_FILE) and schema != output:
+        files[schema] = json.dumps(json_schema(), indent=2) + "\n"
+    undo = _write(files)
+    try:
+        cluster, warnings = loader.load(output)
+    except BadInput:
+        undo()
+        raise
+    report.add(warnings)
+    report.print_problems()
+    report.fields["file"] = str(output)
+    report.print(f"Wrote {', '.join(map(str, sorted(files, key=lambda path: path != output)))}.")
+    report.print(describe.summarise(report, cluster))
+    report.print(f"Next: hpcdeploy {'validate' if site else 'apply'} {shlex.quote(str(output))}")
+
+
+def _site(slurm: Path | None, inventory: Path | None, hosts: str | None) -> Site | None:
+    if slurm is not None:
+        from hpcdeploy.importers.slurm import from_slurm
+
+        return from_slurm(slurm)
+    if inventory is not None:
+        from hpcdeploy.importers.inventory import from_inventory
+
+        return from_inventory(inventory)
+    if hosts is not None:
+        from hpcdeploy.cli.progress import Progress
+        from hpcdeploy.importers.discover import discover
+
+        with Progress() as progress:
+            return discover(hosts, progress.doing)
+    return None
+
+
+def _write(files: dict[Path, str]) -> Callable[[], None]:
+    """Writes all or none. A file that is there already with the same text counts as written."""
+    made: list[Path] = []
+
+    def undo() -> None:
+        for path in reversed(made):
+            path.rmdir() if path.is_dir() else path.unlink()
+
+    for path, text in files.items():
+        try:
+            if path.is_file() and path.read_bytes() == text.encode():
+                continue
+            if not path.parent.exists():
+                path.parent.mkdir()
+                made.append(path.parent)
+            with path.open("xb") as stream:
+                made.append(path)
+                stream.write(text.encode())
+        except OSError as error:
+            undo()
+            raise _refusal(path, error.strerror) from None
+    return undo
+
+
+def _refusal(path: Path, why: str | None) -> BadInput:
+    return BadInput(Problem("output", f"{why}.", "Name another file with -o.", file=str(path)))

@@ -1,0 +1,96 @@
+"""A site from a look at its hosts."""
+
+from collections.abc import Callable, Mapping
+
+from hpcdeploy.importers import found_hardware, found_scheduler, odd_hosts
+from hpcdeploy.importers.found_networks import add_networks
+from hpcdeploy.importers.found_storage import add_storage
+from hpcdeploy.importers.reach import address_of
+from hpcdeploy.importers.site import Node, Site, is_host, listed
+from hpcdeploy.importers.slurm_syntax import Files
+from hpcdeploy.importers.survey import Evidence, Survey
+from hpcdeploy.problems import Failure
+
+
+def discover(hosts: str, doing: Callable[[str], None]) -> Site:
+    survey = Survey(hosts)
+    doing(f"Looking at {listed(survey.hosts)}")
+    found, problems = survey.gather()
+    if not found:
+        raise Failure(*problems)
+    site = site_of(survey.hosts, survey.user, found, survey.files_of)
+    site.problems = problems + site.problems
+    return site
+
+
+def site_of(
+    targets: list[str], user: str | None, evidence: Mapping[str, Evidence], files_of: Callable[[str, str], Files]
+) -> Site:
+    """`evidence` lacks the targets that did not answer."""
+    site = Site(
+        "cluster", ["What `hpcdeploy init --discover` found. `hpcdeploy validate` checks the hosts against it."]
+    )
+    slurm = found_scheduler.read_slurm(site, evidence, files_of)
+    names = _names(targets, evidence, slurm)
+    found = {names[target]: own for target, own in evidence.items()}
+    for target, name in names.items():
+        node = found_hardware.node_of(name, found[name]) if name in found else Node(name)
+        node.target, node.ssh = target, {"user": user} if user else {}
+        in_slurm = slurm.nodes.get(name) if slurm else None
+        node.roles = set(in_slurm.roles) if in_slurm else set() if slurm else {"compute"}
+        node.remarks += ["It did not answer, so nothing here was seen."] * (name not in found)
+        site.nodes[name] = node
+    if not slurm:
+        found_scheduler.add_other_scheduler(site, found)
+    _compare_hardware(site, found)
+    if slurm:
+        found_scheduler.add_slurm(site, slurm, found)
+    add_networks(site, found)
+    add_storage(site, {name: own.stock.mountinfo for name, own in found.items()})
+    site.keys["scheduler"] = site.keys.pop("scheduler", {})
+    if without := [name for name, own in found.items() if not own.has_root]:
+        site.keys["become"] = False
+        message = f"The login has no sudo without a password on {listed(without)}, so the file says `become: false`."
+        site.warn(None, "no-root", message, "Checks that need root will skip. Give it sudo, and remove that line.")
+    return site
+
+
+def _names(targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | None) -> dict[str, str]:
+    """The name for each target: Slurm's, since jobs ask for hosts by it; else as given, but its own for an address."""
+    aliases: dict[str, str] = {}
+    for node in slurm.nodes.values() if slurm else ():
+        for alias in filter(None, (node.target, node.own_settings.get("NodeHostname"), node.name)):
+            aliases[_short(alias)] = node.name
+    names, taken = {}, {target.lower() for target in targets}
+    for target in targets:
+        own = evidence[target].stock.hostname if target in evidence else ""
+        name = aliases.get(_short(target)) or aliases.get(_short(own))
+        name = name or (own if address_of(target) and is_host(own) else target)
+        names[target] = name if name.lower() not in taken - {target.lower()} else target
+        taken.add(names[target].lower())
+    return names
+
+
+def _short(name: str) -> str:
+    return name if address_of(name) else name.partition(".")[0].lower()
+
+
+def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
+    systems = {name: f"{e.machine.os_id} {e.machine.os_version} on {e.machine.arch}" for name, e in found.items()}
+    drivers = {name: gpus[0][1] for name, e in found.items() if (gpus := found_hardware.listed_gpus(e.gpus.out))}
+    odd_hosts.compare_hardware(site, systems, drivers)
+    if drivers:
+        # The oldest, since it limits the choice of CUDA.
+        site.keys["nvidia"] = {"driver": min(drivers.values(), key=int)}
+    troubles: dict[str, list[str]] = {}
+    unknown: dict[str, list[str]] = {}
+    for name, evidence in found.items():
+        if trouble := found_hardware.gpu_trouble(evidence):
+            troubles.setdefault(trouble, []).append(name)
+        if not (site.nodes[name].os and site.nodes[name].arch):
+            unknown.setdefault(systems[name], []).append(name)
+    for trouble, hosts in troubles.items():
+        odd_hosts.point_out(site, hosts, f"may have more GPUs than were seen: {trouble}", "Install or mend the driver.")
+    for system, hosts in unknown.items():
+        why = f"hpcdeploy does not know {system}"
+        site.drop(None, f"The system of {listed(hosts)}", why, "They can be checked, and get environments.")

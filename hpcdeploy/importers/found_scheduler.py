@@ -1,0 +1,137 @@
+"""The scheduler that runs on the hosts. Slurm's configuration is imported as `--from-slurm` would."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from hpcdeploy import catalog
+from hpcdeploy.importers import odd_hosts
+from hpcdeploy.importers.site import Layout, Node, Selection, Site, listed
+from hpcdeploy.importers.slurm import read_site
+from hpcdeploy.importers.slurm_syntax import Files
+from hpcdeploy.importers.survey import Evidence
+from hpcdeploy.problems import BadInput
+from hpcdeploy.schedulers.slurm_conf import usable_mebibytes
+from hpcdeploy.spec.values import UNKNOWN_GPU
+
+_OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_execd")}
+_MIG = re.compile(r"[0-9]g\.[0-9]+gb")
+
+
+def read_slurm(site: Site, found: Mapping[str, Evidence], files_of: Callable[[str, str], Files]) -> Site | None:
+    """From the controller, if that is among the hosts. Where no Slurm daemon runs, a slurm.conf is a leftover."""
+    holders = [name for name, evidence in found.items() if evidence.stock.slurm_conf]
+    if not any(daemon.startswith("slurm") for evidence in found.values() for daemon in evidence.stock.daemons):
+        if holders:
+            why = "no Slurm daemon runs on these hosts"
+            site.drop(None, f"The slurm.conf of {listed(holders)}", why, "Import it with --from-slurm.")
+        return None
+    remedy = "Import it with --from-slurm."
+    if not holders:
+        site.drop(None, "Slurm", "its slurm.conf is in none of the usual places", remedy)
+        return None
+    host = max(holders, key=lambda name: "slurmctld" in found[name].stock.daemons)
+    conf = found[host].stock.slurm_conf
+    try:
+        files = files_of(host, conf)
+        return read_site(files, conf, files.read(conf) or "")
+    except BadInput as refused:
+        site.problems += [problem._replace(severity="warning") for problem in refused.problems]
+        site.drop(None, "Slurm", f"the configuration on {host} cannot be read", remedy)
+        return None
+
+
+def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
+    """The hosts are named as Slurm names them by now."""
+    site.name, site.files = slurm.name, slurm.files
+    site.problems += slurm.problems
+    scheduler = slurm.keys["scheduler"]
+    parameters = next((text for key, text in scheduler["settings"].items() if key.lower() == "slurmdparameters"), "")
+    for name, node in site.nodes.items():
+        own = slurm.nodes.get(name)
+        if not own and name in found and found[name].stock.slurm_conf:
+            node.roles.add("login")
+        if own and "compute" in own.roles:
+            _merge(site, node, own, on_trust="config_overrides" in parameters.lower() or name not in found)
+    if not any("login" in node.roles for node in site.nodes.values()):
+        for node in site.nodes.values():
+            node.roles |= {"login"} if "controller" in node.roles else set()
+    if absent := slurm.nodes.keys() - site.nodes.keys():
+        site.drop(None, f"Slurm's {listed(absent)}", "it was not among the hosts to look at", "Name it too.")
+    for name, selection in slurm.sets.items():
+        if name not in site.nodes and (hosts := selection.hosts.intersection(site.nodes)):
+            site.sets[name] = Selection(hosts)
+    partitions = {}
+    for name, partition in scheduler["partitions"].items():
+        if hosts := partition["nodes"].hosts.intersection(site.nodes):
+            sets = tuple(name for name in partition["nodes"].sets if name == "all" or name in site.sets)
+            partitions[name] = {**partition, "nodes": Selection(hosts, sets)}
+        else:
+            site.drop(None, f"The partition {name}", "none of its nodes was looked at", "Name them too.")
+    site.keys["scheduler"] = {"kind": "slurm", "version": _version(site, found), **scheduler, "partitions": partitions}
+
+
+def _version(site: Site, found: Mapping[str, Evidence]) -> str | None:
+    """Only where it is not that of the hosts' system."""
+    for name, evidence in found.items():
+        if version := re.search(r"\b([0-9]{2}\.[0-9]{2})\.", evidence.slurm_version):
+            system = catalog.systems().get(site.nodes[name].os or "")
+            return None if system and system.slurm == version[1] else version[1]
+    return None
+
+
+def _merge(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
+    """The hardware is what was found, or what Slurm is told to take on trust. Slurm's line stays as it is."""
+    node.settings, node.own_settings = dict(slurm.settings), slurm.own_settings
+    if (slurm.cpu_count or 0) > (node.cpu_count or 2**16) and not on_trust:
+        message = f"has {node.cpu_count} CPUs, and {slurm.cpu_count} in slurm.conf"
+        odd_hosts.point_out(site, [node.name], message, "Check that SMT is on, or correct slurm.conf.")
+    if on_trust and (slurm.cpu_count or 0) <= (node.cpu_count or 2**16):
+        node.cpus = slurm.cpus or node.cpus
+    if on_trust and (slurm.memory or 0) <= (node.memory or 2**62):
+        node.memory = slurm.memory or node.memory
+    if node.cpus != slurm.cpus:
+        node.settings = _cpu_keys(slurm.cpus, isinstance(node.cpus, Layout)) | node.settings
+    if node.memory != slurm.memory:
+        node.settings.setdefault("RealMemory", str(usable_mebibytes(slurm.memory)) if slurm.memory else "")
+    _merge_gpus(site, node, slurm, on_trust)
+
+
+def _cpu_keys(cpus: int | Layout | None, has_layout: bool) -> dict[str, str]:
+    keys = ("Sockets", "CoresPerSocket", "ThreadsPerCore")
+    if isinstance(cpus, Layout):
+        return {"CPUs": str(cpus.total), **dict(zip(keys, map(str, cpus), strict=True))}
+    return {"CPUs": str(cpus or ""), **dict.fromkeys(keys if has_layout else (), "")}
+
+
+def _merge_gpus(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
+    is_sliced = any(_MIG.search(gpus.type or "") for gpus in slurm.gpus)
+    if slurm.gpu_count > node.gpu_count and not is_sliced:
+        if not on_trust:
+            message = f"has {node.gpu_count} GPUs, and {slurm.gpu_count} in slurm.conf"
+            odd_hosts.point_out(site, [node.name], message, "The file follows slurm.conf. Mend the host.", remark=False)
+    elif [gpus.number for gpus in slurm.gpus] != [gpus.number for gpus in node.gpus]:
+        gres = ",".join(":".join(filter(None, ("gpu", gpus.type, str(gpus.number)))) for gpus in slurm.gpus)
+        node.settings.setdefault("Gres", gres)
+        return
+    models = (
+        [gpus.model for gpus in node.gpus] if len(node.gpus) == len(slurm.gpus) else [UNKNOWN_GPU] * len(slurm.gpus)
+    )
+    node.gpus = tuple(
+        gpus if model == UNKNOWN_GPU else gpus._replace(model=model, seen=True)
+        for gpus, model in zip(slurm.gpus, models, strict=True)
+    )
+
+
+def add_other_scheduler(site: Site, found: Mapping[str, Evidence]) -> None:
+    for kind, (server, runner) in _OTHERS.items():
+        if not any({server, runner} & set(evidence.stock.daemons) for evidence in found.values()):
+            continue
+        for name, evidence in found.items():
+            site.nodes[name].roles = {"controller"} if server in evidence.stock.daemons else set()
+            site.nodes[name].roles |= {"compute"} if runner in evidence.stock.daemons else set()
+            site.nodes[name].roles = site.nodes[name].roles or {"login"}
+        site.keys["scheduler"] = {"kind": kind}
+        site.drop(
+            None, f"The configuration of {kind}", "only Slurm's is read", "Add its queues to `scheduler.partitions`."
+        )
+        return

@@ -1,0 +1,74 @@
+"""Points out the host that differs from its peers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from hpcdeploy.importers.site import Node, Site, listed, size_text, stem
+
+_MEND = "Mend it and move it into their group, unless it is meant to differ."
+
+
+def point_out(site: Site, hosts: list[str], message: str, remedy: str, remark: bool = True) -> None:
+    site.warn(None, "odd-host", f"{listed(hosts)} {message}.", remedy)
+    for host in hosts if remark else ():
+        site.nodes[host].remarks.append(f"Odd: it {message}.")
+
+
+def peers(nodes: Iterable[Node]) -> list[list[Node]]:
+    """Hosts that are called alike and do the same. Those with a name of their own, as oak and elm, go together."""
+    nodes = list(nodes)
+    stems = Counter(stem(node.name) for node in nodes)
+    found: dict[tuple[str, bool], list[Node]] = {}
+    for node in nodes:
+        name = stem(node.name)
+        found.setdefault((name if stems[name] > 1 else "", "compute" in node.roles), []).append(node)
+    return list(found.values())
+
+
+def outliers(values: Mapping[str, Any], least: int = 2) -> Iterator[tuple[list[str], Any, Any]]:
+    """The few hosts with another value than at least `least` others, their value, and the usual one.
+
+    To have more of something is not odd.
+    """
+    hosts: dict[Any, list[str]] = {}
+    for host, value in values.items():
+        hosts.setdefault(value, []).append(host)
+    usual: Any = max(hosts, key=lambda value: (len(hosts[value]), value), default=None)
+    for value, own in hosts.items():
+        few = len(own) == 1 or len(own) <= len(values) / 4
+        if few and len(hosts[usual]) >= least and (value < usual if isinstance(value, int) else value != usual):
+            yield own, value, usual
+
+
+def compare_hardware(site: Site, systems: Mapping[str, str], drivers: Mapping[str, str]) -> None:
+    """Among the hosts that `systems` has."""
+    nodes = [site.nodes[name] for name in systems]
+    short: set[str] = set()
+
+    def compare(
+        group: list[Node], trait: Callable[[Node], Any], says: Callable[[Any], str], least: int = 2
+    ) -> set[str]:
+        odd = set()
+        for hosts, value, usual in outliers({node.name: trait(node) for node in group}, least):
+            point_out(site, hosts, f"has {says(value)}, and its peers have {says(usual)}", _MEND)
+            odd.update(hosts)
+        return odd
+
+    for group in peers(nodes):
+        compare(group, lambda node: systems[node.name], str)
+        compare(group, lambda node: node.cpu_count, "{} CPUs".format)
+        compare(group, lambda node: node.memory, lambda size: f"{size_text(size)} of memory")
+        short |= compare(group, lambda node: node.gpu_count, "{} GPUs".format)
+        # A few GPU hosts may be called like many without, so they are also compared among themselves.
+        for models in {_models(node) for node in group if node.gpus}:
+            alike = [node for node in group if _models(node) == models and node.name not in short]
+            compare(alike, lambda node: node.gpu_count, "{} GPUs".format, least=1)
+    for hosts, value, usual in outliers(drivers):
+        point_out(
+            site, hosts, f"has driver {value}, and the other hosts have {usual}", "Install the same.", remark=False
+        )
+
+
+def _models(node: Node) -> frozenset[str]:
+    return frozenset(gpus.model for gpus in node.gpus)

@@ -1,0 +1,142 @@
+"""What an importer found, host by host, before it is folded into a cluster file."""
+
+import re
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from hpcdeploy import catalog, hostlist
+from hpcdeploy.problems import Problem
+from hpcdeploy.spec.models import Role
+from hpcdeploy.spec.text import Place
+from hpcdeploy.spec.values import NAME, IPAddress, IPNetwork
+
+NOT_CARRIED = "not-carried"
+RESERVED_HOSTS = ("all", "default", "ungrouped")
+
+
+class Layout(NamedTuple):
+    sockets: int
+    cores: int
+    threads: int
+
+    @property
+    def total(self) -> int:
+        return self.sockets * self.cores * self.threads
+
+
+class Gpus(NamedTuple):
+    model: str
+    number: int
+    type: str | None = None
+    # Whether the model is what nvidia-smi said.
+    seen: bool = False
+
+
+@dataclass
+class Node:
+    name: str
+    roles: set[Role] = field(default_factory=set)
+    os: str | None = None
+    arch: str | None = None
+    cpus: int | Layout | None = None
+    memory: int | None = None
+    gpus: tuple[Gpus, ...] = ()
+    scratch: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    # Settings with a value for each host, which become one list for the group.
+    own_settings: dict[str, str] = field(default_factory=dict)
+    # The name or address that ssh connects to, and the other keys of `ssh`.
+    target: str | None = None
+    ssh: dict[str, str | int] = field(default_factory=dict)
+    addresses: dict[str, IPAddress] = field(default_factory=dict)
+    # The set that its node group is named after.
+    family: str | None = None
+    # Comments for its group. A host that has some shares a group only with hosts that have the same.
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def cpu_count(self) -> int | None:
+        return self.cpus.total if isinstance(self.cpus, Layout) else self.cpus
+
+    @property
+    def gpu_count(self) -> int:
+        return sum(gpus.number for gpus in self.gpus)
+
+
+@dataclass
+class Network:
+    subnet: IPNetwork
+    # The other keys of `networks.NAME`.
+    keys: dict[str, Any] = field(default_factory=dict)
+    guessed: bool = False
+
+
+@dataclass
+class Selection:
+    """Hosts, and perhaps the names of sets that hold some of them."""
+
+    hosts: frozenset[str]
+    sets: tuple[str, ...] = ()
+
+
+@dataclass
+class Site:
+    name: str
+    # The first lines of the file.
+    comments: list[str]
+    nodes: dict[str, Node] = field(default_factory=dict)
+    networks: dict[str, Network] = field(default_factory=dict)
+    sets: dict[str, Selection] = field(default_factory=dict)
+    # Further top-level keys as the file has them, but with a Selection for each selector.
+    keys: dict[str, Any] = field(default_factory=dict)
+    # The text of each file for `scheduler.files`.
+    files: dict[str, str] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def warn(self, place: Place | None, code: str, message: str, remedy: str) -> None:
+        self.problems.append(Problem(code, message, remedy, "warning", *(place or ())))
+
+    def drop(self, place: Place | None, what: str, why: str, remedy: str) -> None:
+        self.warn(place, NOT_CARRIED, f"{what} is not carried over: {why}.", remedy)
+
+
+def is_host(name: str) -> bool:
+    return hostlist.is_name(name) and name.lower() not in RESERVED_HOSTS
+
+
+def as_name(text: str, otherwise: str) -> str:
+    """The nearest text that can name a cluster, a group or a set."""
+    found = re.search(NAME, re.sub(r"[^A-Za-z0-9_.-]+", "-", text))
+    return found[0] if found else otherwise
+
+
+def stem(host: str) -> str:
+    """What gpu01.example.org has in common with gpu02."""
+    return host.partition(".")[0].rstrip("0123456789-_")
+
+
+def unused(name: str, *taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate == "all" or any(candidate in names for names in taken):
+        number += 1
+        candidate = f"{name[:32]}-{number}"
+    return candidate
+
+
+def listed(names: Iterable[str]) -> str:
+    """Hosts for a message."""
+    names = list(names)
+    text = ",".join(hostlist.compact(names))
+    return text if len(text) <= 120 else f"{text[:100].rpartition(',')[0] or text[:100]},... ({len(names):,} in all)"
+
+
+def system_name(os_id: str, version: str) -> str | None:
+    return next((system.name for system in catalog.systems().values() if system.is_release(os_id, version)), None)
+
+
+def size_text(size: int) -> str:
+    unit, scale = next(
+        (u, s) for u, s in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)) if not size % s or u == "MiB"
+    )
+    return f"{size // scale}{unit}"

@@ -1,0 +1,170 @@
+"""A site from its slurm.conf and the files beside it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hpcdeploy.importers import reach
+from hpcdeploy.importers.site import Node, Site, as_name, is_host
+from hpcdeploy.importers.slurm_files import read_side_files
+from hpcdeploy.importers.slurm_nodes import Nodes
+from hpcdeploy.importers.slurm_partitions import Partitions
+from hpcdeploy.importers.slurm_settings import Table, Value, carried, is_secret, table
+from hpcdeploy.importers.slurm_syntax import Files, Line, LocalFiles, Reader
+from hpcdeploy.problems import BadInput
+from hpcdeploy.spec.text import Place, read_text
+
+# hpcdeploy gives these a value of its own, which would change how the site behaves.
+_LEFT_TO_SLURM = ("MpiDefault", "ProctrackType", "PropagateResourceLimitsExcept", "ReturnToService", "TaskPlugin")
+# These it cannot do without.
+_ADDED = ("SelectType", "SelectTypeParameters", "SlurmctldParameters", "SlurmUser", "StateSaveLocation")
+# slurmctld 22.05 and later do not start with them.
+_REMOVED = ("accountingstorageloc", "accountingstorejobcomment", "fastschedule", "sallocdefaultcommand")
+
+
+def from_slurm(path: Path) -> Site:
+    conf = path / "slurm.conf" if path.is_dir() else path
+    site = read_site(LocalFiles(), str(conf), read_text(conf))
+    site.comments = [f"Imported from {conf.name}. `hpcdeploy validate` checks the hosts against it."]
+    site.comments.append("Slurm does not know the hosts' system: add `os` before anything is managed.")
+    reach.guess_networks(site)
+    return site
+
+
+def read_site(files: Files, conf: str, text: str) -> Site:
+    return _Import(Reader(files, conf, Site("cluster", []))).run(text)
+
+
+class _Import:
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._site = reader, reader.site
+        self._place = Place(reader.files.label(reader.conf))
+        self._nodes = Nodes(reader)
+        self._partitions = Partitions(reader, self._nodes)
+        self._values: Table = {}
+        self._controllers: list[Value] = []
+
+    def run(self, text: str) -> Site:
+        for line in self._reader.lines(self._reader.conf, text):
+            self._read(line)
+        name = self._values.pop("clustername", None)
+        if not (name or self._controllers or "controlmachine" in self._values or self._nodes.places):
+            message = "This is not a slurm.conf: it has no ClusterName, no SlurmctldHost and no nodes."
+            raise BadInput(self._place._replace(line=1).problem("invalid", message, "Give the site's slurm.conf."))
+        self._site.name = as_name(name.text if name else "", "cluster")
+        if name and name.text != self._site.name:
+            self._site.drop(name.place, "ClusterName", "it cannot name a cluster", "Check `name`.")
+        self._add_controllers()
+        partitions = self._partitions.resolve()
+        read_side_files(self._reader, self._nodes)
+        self._site.keys["scheduler"] = {
+            "kind": "slurm",
+            "cgroups": self._cgroups(),
+            "partitions": partitions,
+            "settings": self._settings(partitions),
+        }
+        return self._site
+
+    def _read(self, line: Line) -> None:
+        records = {
+            "nodename": self._nodes.add,
+            "partitionname": self._partitions.add,
+            "nodeset": self._partitions.add_set,
+        }
+        for index, (key, text) in enumerate(line.pairs):
+            value = Value(key, text, line.place)
+            if add := records.get(key.lower()):
+                add(text, table(line.pairs[index + 1 :], line.place), line.place)
+                return
+            if key.lower() in ("downnodes", "frontendname"):
+                remedy = "Set the state with `scontrol update`." if key.lower() == "downnodes" else "Do without it."
+                self._site.drop(line.place, f"{key}={text[:80]}", "the cluster file has no such line", remedy)
+                return
+            if key.lower() == "slurmctldhost":
+                self._controllers.append(value)
+                continue
+            if (before := self._values.get(key.lower())) and before.text != text:
+                why = f"line {line.place.line} sets it again, and `settings` holds one value"
+                self._site.drop(before.place, f"The first {key}", why, "Keep one.")
+            self._values[key.lower()] = value
+            if is_secret(key, text):
+                # What follows may be the rest of the password.
+                return
+
+    def _add_controllers(self) -> None:
+        for host_key, address_key in (("controlmachine", "controladdr"), ("backupcontroller", "backupaddr")):
+            address = self._values.pop(address_key, None)
+            if host := self._values.pop(host_key, None):
+                self._controllers.append(host._replace(text=f"{host.text}({address.text})" if address else host.text))
+        found: list[Node] = []
+        for value in self._controllers:
+            parts = re.fullmatch(r"([^(),]+)[^()]*(?:\((.*)\))?", value.text)
+            if not parts or not is_host(parts[1]):
+                self._site.drop(value.place, value.key, "it names no host", "Give a group the role `controller`.")
+            elif (node := self._controller(parts[1], parts[2])) not in found:
+                found.append(node)
+                if len(found) > 1:
+                    why = "hpcdeploy checks a second controller, and configures only one"
+                    self._site.drop(value.place, f"That {node.name} is a backup", why, "Leave `scheduler` unmanaged.")
+        if not found:
+            remedy = "Add a group with the role `controller` before `scheduler` is managed."
+            self._site.warn(self._place, "no-controller", "The file names no controller.", remedy)
+
+    def _controller(self, name: str, address: str | None) -> Node:
+        """A compute node, under any of its names, or else a new host."""
+        short = _short(name)
+        node = self._site.nodes.get(name) or next(
+            (
+                n
+                for n in self._site.nodes.values()
+                if short in (_short(n.name), _short(n.own_settings.get("NodeHostname", "")))
+            ),
+            None,
+        )
+        if not node:
+            name = address if address and is_host(address) and _short(address) == short else name
+            node = self._site.nodes[name] = Node(name)
+        node.roles.add("controller")
+        if address and not node.target and (is_host(address) or reach.address_of(address)):
+            node.target = address
+        return node
+
+    def _cgroups(self) -> bool | None:
+        """Without a cgroup.conf they confine nothing, and hpcdeploy is not to write one."""
+        if "cgroup.conf" in self._site.files:
+            return None
+        if (plugin := self._values.get("taskplugin")) and "cgroup" in plugin.text:
+            message = "There is no cgroup.conf, so task/cgroup confines nothing."
+            self._site.warn(plugin.place, "no-file", message, "If the site has one, copy it beside slurm.conf.")
+        return False
+
+    def _settings(self, partitions: dict[str, dict[str, Any]]) -> dict[str, str]:
+        site, values = self._site, self._values
+        if missing := [key for key in _ADDED if key.lower() not in values]:
+            message = (
+                f"The file leaves {', '.join(missing)} to Slurm. Once `scheduler` is managed, hpcdeploy sets them."
+            )
+            site.warn(self._place, "added", message, "Read `hpcdeploy plan` before you adopt the scheduler.")
+        if (user := values.pop("slurmuser", None)) and user.text != "slurm":
+            why = "hpcdeploy runs Slurm as `slurm`"
+            site.drop(user.place, f"SlurmUser={user.text[:80]}", why, "Give that user Slurm's folders before adopting.")
+        for value in filter(None, map(values.get, _REMOVED)):
+            message = f"Slurm 22.05 and later do not start with {value.key}."
+            site.warn(value.place, "inconsistent", message, "Remove it from `scheduler.settings` before you upgrade.")
+        with_gpus = next((name for name in self._nodes.places if site.nodes[name].gpus), None)
+        if with_gpus and "gpu" not in (values["grestypes"].text.lower().split(",") if "grestypes" in values else ()):
+            message = "Nodes have GPUs, and GresTypes does not list gpu, so Slurm hands none out."
+            site.warn(self._nodes.places[with_gpus], "inconsistent", message, "Add GresTypes=gpu.")
+        if (kept := values.get("suspendexcnodes")) and site.sets.keys() & set(re.split("[,:]", kept.text)):
+            why = "node sets become `sets`, which Slurm does not see"
+            site.drop(kept.place, f"The node set in {kept.key}", why, "Name its nodes there.")
+        settings = carried(site, values.values())
+        given = {key.lower() for key in settings}
+        unset = [key for key in _LEFT_TO_SLURM if key.lower() not in given]
+        if partitions and not any(key.startswith("defmemper") for key in given):
+            unset += ["DefMemPerCPU"] * all(site.nodes[name].memory is not None for name in self._nodes.places)
+        return settings | dict.fromkeys(unset, "")
+
+
+def _short(name: str) -> str:
+    return name.lower() if reach.address_of(name) else name.partition(".")[0].lower()

@@ -1,0 +1,120 @@
+"""The files beside slurm.conf: what they add, whether they agree with it, and which must be shipped."""
+
+import re
+from collections import Counter
+
+from hpcdeploy.importers.site import Node, listed
+from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of
+from hpcdeploy.importers.slurm_settings import is_secret, table
+from hpcdeploy.importers.slurm_syntax import Line, Reader
+from hpcdeploy.spec.text import Place
+from hpcdeploy.spec.values import UNKNOWN_GPU
+
+# In Slurm's own syntax. They are shipped with their includes written out.
+_PARSED = ("gres.conf", "topology.conf", "cgroup.conf", "acct_gather.conf", "mpi.conf", "job_container.conf")
+_COPIED = (
+    *("burst_buffer.conf", "burst_buffer.lua", "cli_filter.lua", "helpers.conf", "job_submit.lua", "namespace.yaml"),
+    *("oci.conf", "plugstack.conf", "topology.yaml"),
+)
+SIDE_FILES = (*_PARSED, *_COPIED)
+_PASSWORD = re.compile(r"(pass|passwd|password|secret|token)\w*[\"']?\s*[=:](?!=)|://[^/\s]*@", re.IGNORECASE)
+
+# A GPU's type and device file.
+_Device = tuple[str, str]
+
+
+def read_side_files(reader: Reader, nodes: Nodes) -> None:
+    site, lines = reader.site, {}
+    for name in SIDE_FILES:
+        path = reader.beside(name)
+        if (text := reader.files.read(path)) is None:
+            continue
+        if name in _PARSED:
+            lines[name] = list(reader.lines(path, text))
+            secret = any(is_secret(*pair) for line in lines[name] for pair in line.pairs)
+            text = "".join(f"{line.text}\n" for line in lines[name])
+        else:
+            secret, text = bool(_PASSWORD.search(text)), text.replace("\r\n", "\n")
+        if secret:
+            remedy = "Add it to `scheduler.files` yourself, from a place outside version control."
+            site.drop(Place(reader.files.label(path)), name, "it seems to hold a password", remedy)
+        elif text.strip():
+            site.files[name] = text
+    if not _gres(reader, nodes, lines.get("gres.conf")):
+        site.files.pop("gres.conf", None)
+    _topology(reader, nodes, lines.get("topology.conf", []))
+
+
+def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
+    """Checks gres.conf. Says whether it holds more than hpcdeploy would write from `gpus`."""
+    site = reader.site
+    if lines is None:
+        if with_gpus := [name for name in nodes.places if site.nodes[name].gpus]:
+            message = f"There is no gres.conf, so the GPUs of {listed(with_gpus)} are taken to be /dev/nvidia0 and up."
+            site.warn(nodes.places[with_gpus[0]], "no-file", message, "If the site has one, copy it beside slurm.conf.")
+        return False
+    shared: list[_Device] = []
+    own: dict[str, list[_Device]] = {}
+    places: dict[str, Place] = {}
+    says_more = detects = False
+    for line in lines:
+        values = {key: value.text for key, value in table(line.pairs, line.place).items()}
+        is_gpu = values.get("name", "").lower() == "gpu"
+        says_more |= not is_gpu or bool(values.keys() - {"nodename", "name", "type", "file"})
+        detects |= values.get("autodetect", "off").lower() != "off"
+        files = reader.names(values.get("file") or values.get("files", ""), line.place) if is_gpu else []
+        count = int(values["count"]) if re.fullmatch("[0-9]{1,3}", values.get("count", "")) else 1
+        devices = [(values.get("type", ""), file) for file in files or [""] * count] if is_gpu else []
+        if "nodename" not in values:
+            shared += devices
+            continue
+        names = reader.names(values["nodename"], line.place)
+        reader.count(len(names) * len(devices), line.place)
+        if strangers := [name for name in names if name not in nodes.places]:
+            site.warn(line.place, "inconsistent", f"slurm.conf has no node {listed(strangers)}.", "Remove it here.")
+        for name in names:
+            own.setdefault(name, []).extend(devices)
+            places.setdefault(name, line.place)
+    differing: dict[tuple[int, int], list[str]] = {}
+    for name in nodes.places:
+        node = site.nodes[name]
+        devices = own.get(name, []) + (shared if node.gpus else [])
+        reader.count(len(devices), nodes.places[name])
+        kinds = [gpus.type or "" for gpus in node.gpus for _ in range(gpus.number)]
+        says_more |= devices != [(kind, f"/dev/nvidia{index}") for index, kind in enumerate(kinds)]
+        declared, found = gpu_counts(nodes.gres.get(name, "")), Counter(kind for kind, _ in devices)
+        fits = found.total() == sum(declared.values()) and all(found[k] == n for k, n in declared.items() if k)
+        if not fits and (devices or not detects):
+            differing.setdefault((sum(declared.values()), found.total()), []).append(name)
+        elif len(found) == 1:
+            _learn_model(node, next(iter(found)))
+    for (in_conf, in_gres), names in differing.items():
+        what = f"{in_conf} GPUs in slurm.conf and {in_gres}" if in_conf != in_gres else "other types of GPU"
+        message = f"{listed(names)} has {what} in gres.conf. `gpus` follows slurm.conf."
+        site.warn(places.get(names[0], nodes.places[names[0]]), "inconsistent", message, "Make the two agree.")
+    return says_more
+
+
+def _learn_model(node: Node, kind: str) -> None:
+    if len(node.gpus) == 1 and node.gpus[0].model == UNKNOWN_GPU:
+        node.gpus = (node.gpus[0]._replace(model=model_of(kind)),)
+
+
+def _topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
+    tables = [table(line.pairs, line.place) for line in lines]
+    switches = {values["switchname"].text for values in tables if "switchname" in values}
+    placed: set[str] = set()
+    for values in tables:
+        for key, known, what in (
+            ("nodes", nodes.places, "slurm.conf has no node"),
+            ("switches", switches, "There is no switch"),
+        ):
+            if not (value := values.get(key)):
+                continue
+            names = reader.names(value.text, value.place)
+            placed.update(names if key == "nodes" else ())
+            if strangers := [name for name in names if name not in known]:
+                reader.site.warn(value.place, "inconsistent", f"{what} {listed(strangers)}.", "Remove it here.")
+    if placed and (loose := [name for name in nodes.places if name not in placed]):
+        place = lines[0].place._replace(line=None)
+        reader.site.warn(place, "inconsistent", f"{listed(loose)} is on no switch.", "Add it to its switch.")

@@ -1,0 +1,166 @@
+"""NodeName lines."""
+
+import dataclasses
+import re
+
+from hpcdeploy import catalog, hostlist
+from hpcdeploy.importers.reach import address_of
+from hpcdeploy.importers.site import Gpus, Layout, Node, is_host, listed
+from hpcdeploy.importers.slurm_settings import Table, Value, carried, take_number
+from hpcdeploy.importers.slurm_syntax import Reader
+from hpcdeploy.problems import BadInput
+from hpcdeploy.schedulers.slurm_conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
+from hpcdeploy.spec.text import Place
+from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
+
+_SYNONYMS = {"feature": "features", "procs": "cpus"}
+# One spelling, so that hosts do not fall into different groups over it.
+_SPELLINGS = {
+    key.lower(): key
+    for key in (
+        *("BcastAddr", "Boards", "CoreSpecCount", "CoresPerSocket", "CpuBind", "CPUs", "CpuSpecList", "Features"),
+        *("Gres", "MemSpecLimit", "NodeAddr", "NodeHostname", "Port", "RealMemory", "Reason", "Sockets"),
+        *("SocketsPerBoard", "State", "ThreadsPerCore", "TmpDisk", "Weight"),
+    )
+}
+_GPU = re.compile(r"gpu(?::(?!no_consume(?::|$))(?![0-9]+$)([^:]+))?(?::no_consume)?(?::([0-9]{1,9}))?", re.IGNORECASE)
+
+
+class Nodes:
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._site = reader, reader.site
+        self._defaults: Table = {}
+        self._lower: set[str] = set()
+        self.places: dict[str, Place] = {}
+        self.with_feature: dict[str, set[str]] = {}
+        # The key's text for each node that has one, since `settings` keeps it only where `gpus` cannot say it.
+        self.gres: dict[str, str] = {}
+
+    def add(self, hosts: str, own: Table, place: Place) -> None:
+        own = {(key := _SYNONYMS.get(k, k)): v._replace(key=_SPELLINGS.get(key, v.key)) for k, v in own.items()}
+        if hosts.lower() == "default":
+            self._defaults |= own
+            return
+        values = {key: value for key, value in (self._defaults | own).items() if value.text.strip()}
+        names = self._reader.names(hosts, place)
+        if len(self.places) + len(names) > hostlist.MAX_HOSTS:
+            message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
+            raise BadInput(place.problem("limit", message, "Check the ranges."))
+        lists = {values[key].key: self._one_each(values.pop(key), names) for key in PER_NODE_KEYS if key in values}
+        gres = values["gres"].text if "gres" in values else None
+        model = Node("", {"compute"}, cpus=self._cpus(values, place), memory=_memory(values), gpus=self._gpus(values))
+        model.settings = carried(self._site, values.values())
+        kept, twice, unusable = [], [], []
+        for index, name in enumerate(names):
+            if not is_host(name):
+                unusable.append(name[:64])
+            elif name.lower() in self._lower:
+                twice.append(name)
+            else:
+                kept.append(name)
+                self._keep(name, model, {key: each[index] for key, each in lists.items() if each}, place)
+        self.gres |= dict.fromkeys(kept, gres) if gres else {}
+        for feature in model.settings.get("Features", "").split(","):
+            self.with_feature.setdefault(feature, set()).update(kept)
+            self._reader.count(len(kept), place)
+        if twice:
+            message = f"{listed(twice)} is defined again. The first definition is kept."
+            self._site.warn(place, "inconsistent", message, "Remove one; Slurm does not start with both.")
+        if unusable:
+            self._site.drop(place, listed(unusable), "that cannot name a host", "Rename the node.")
+
+    def _keep(self, name: str, model: Node, own: dict[str, str], place: Place) -> None:
+        address, hostname = own.get("NodeAddr"), own.get("NodeHostname")
+        # A name in NodeAddr is often that of a fast network, which the admin's machine is not on.
+        target = address if address_of(address) else hostname or address
+        self._site.nodes[name] = dataclasses.replace(
+            model,
+            name=name,
+            roles={"compute"},
+            own_settings=own,
+            target=target if target and (is_host(target) or address_of(target)) else None,
+            addresses={},
+            remarks=[],
+            ssh={},
+        )
+        self._lower.add(name.lower())
+        self.places[name] = place
+
+    def _one_each(self, value: Value, names: list[str]) -> list[str]:
+        bare_range = value.key == "Port" and not value.text.startswith("[")
+        words = self._reader.names(f"[{value.text}]" if bare_range else value.text, value.place)
+        if len(words) not in (1, len(names)) or not all(re.fullmatch(r"[\w.:%-]+", w, re.ASCII) for w in words):
+            why = f"it does not give one {value.key} for each of the {len(names)} nodes"
+            self._site.drop(
+                value.place, f"The {value.key} of {listed(names)}", why, "Give one for each, or one for all."
+            )
+            return []
+        return words * len(names) if len(words) == 1 else words
+
+    def _cpus(self, values: Table, place: Place) -> int | Layout | None:
+        """As Slurm works them out. What `cpus` cannot say stays in `values`."""
+        rest = dict(values)
+        cpus, sockets, cores, threads, boards, per_board = (
+            take_number(rest, key)
+            for key in ("cpus", "sockets", "corespersocket", "threadspercore", "boards", "socketsperboard")
+        )
+        cpu_keys = values.keys() - rest.keys()
+        if per_board:
+            sockets = per_board * (boards or 1)
+        result: int | Layout | None = cpus
+        if sockets or cores or threads:
+            per_socket = (cores or 1) * (threads or 1)
+            sockets = sockets or (cpus // per_socket if cpus and not cpus % per_socket else boards or 1)
+            layout = Layout(sockets, cores or 1, threads or 1)
+            if sockets > 65535 or cpus not in (None, sockets, sockets * layout.cores, layout.total):
+                message = (
+                    f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with {layout.threads} threads."
+                )
+                self._site.warn(place, "inconsistent", message, "Take the line from `slurmd -C` on the node.")
+                cpu_keys &= {"cpus"}
+            else:
+                result = layout
+                # Fewer CPUs than threads make Slurm hand out whole cores.
+                cpu_keys -= {"cpus"} if cpus not in (None, layout.total) else set()
+        for key in cpu_keys - ({"boards"} if boards != 1 else set()):
+            del values[key]
+        return result
+
+    def _gpus(self, values: Table) -> tuple[Gpus, ...]:
+        if not (gres := values.get("gres")):
+            return ()
+        entries = [entry for entry in gres.text.split(",") if entry]
+        counts = gpu_counts(gres.text)
+        if any(number > 256 for number in counts.values()):
+            message = "A host cannot have more than 256 GPUs of one type, so `gpus` is left out."
+            self._site.warn(gres.place, "inconsistent", message, "Check the count.")
+            return ()
+        gpus = tuple(Gpus(model_of(kind), n, kind if re.fullmatch(NAME, kind) else None) for kind, n in counts.items())
+        named = len(gpus) == 1 or all(entry.type for entry in gpus)
+        if named and entries == [":".join(filter(None, ("gpu", g.type, str(g.number)))) for g in gpus]:
+            del values["gres"]
+        return gpus
+
+
+def gpu_counts(gres: str) -> dict[str, int]:
+    """By type, which is empty for GPUs that have none."""
+    counts: dict[str, int] = {}
+    for found in filter(None, map(_GPU.fullmatch, gres.split(","))):
+        counts[found[1] or ""] = counts.get(found[1] or "", 0) + int(found[2] or 1)
+    return {kind: number for kind, number in counts.items() if number}
+
+
+def model_of(kind: str) -> str:
+    """A site's `h100` may be any of three models, so only a full name counts."""
+    return gpu.name if (gpu := catalog.gpu(kind)) else UNKNOWN_GPU
+
+
+def _memory(values: Table) -> int | None:
+    """The whole number of GiB that gives this RealMemory, or else the same amount, with the key kept."""
+    if not (real := take_number(dict(values), "realmemory", 2**40)):
+        return None
+    whole = round(real / USABLE_MEMORY / 1024) * 2**30
+    if whole and usable_mebibytes(whole) == real:
+        del values["realmemory"]
+        return whole
+    return real * 2**20

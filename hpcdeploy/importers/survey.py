@@ -1,0 +1,121 @@
+"""Asks hosts what they have, before there is a cluster file."""
+
+import json
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpcdeploy import hostlist
+from hpcdeploy.importers.slurm_files import SIDE_FILES
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.probe.stock import Stock, TakeStock
+from hpcdeploy.probe.system import Describe, Machine, ReadFile
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.remote.ask import Unknown, ask, unreachable_problems
+from hpcdeploy.spec import loader
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.text import Place
+
+GPUS = Run("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader", seconds=60)
+_LINKS = Run("ip -json address show")
+_ROOT = Run('[ "$(id -u)" = 0 ] || sudo -n true')
+_SLURM_VERSION = Run("sinfo --version", seconds=10)
+_REMEDIES = {
+    "resolve hostname": "Give its address instead, or make its name resolve.",
+    "Permission denied": "Give the login as USER@HOSTS, or load your key into ssh-agent.",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    machine: Machine
+    stock: Stock
+    gpus: Output
+    # As `ip -json address` lists them. None if it cannot.
+    links: list[dict[str, Any]] | None
+    has_root: bool
+    slurm_version: str
+
+
+class Survey:
+    def __init__(self, text: str) -> None:
+        """`text` is [USER@]HOSTS."""
+        user, _, hosts = text.strip().rpartition("@")
+        self.user = user or None
+        # JSON is YAML, and the loader holds hosts and login to the same rules as in any file.
+        file = {"version": 1, "name": "discover", "become": False, "manage": [], "ssh": {"user": self.user}}
+        try:
+            names = list(dict.fromkeys(hostlist.expand(hosts)))
+            group = {"hosts": hostlist.ranges(names)}
+            self._cluster: Cluster = loader.load(Path("-"), text=json.dumps({**file, "nodes": {"all": group}}))[0]
+        except ValueError as error:
+            message, _, remedy = str(error).rpartition(". ")
+            raise BadInput(Problem("usage", f"{message}.", remedy, path="--discover")) from None
+        except BadInput as refused:
+            raise BadInput(
+                *(Problem("usage", p.message, p.remedy, path="--discover") for p in refused.problems)
+            ) from None
+        self.hosts = list(self._cluster.hosts)
+
+    def gather(self) -> tuple[dict[str, Evidence], list[Problem]]:
+        """What each host that answers has, and why the others do not."""
+        questions = (Describe(), TakeStock(), GPUS, _LINKS, _ROOT, _SLURM_VERSION)
+        asked = ask(self._cluster, dict.fromkeys(self.hosts, questions))
+        found, silent = {}, dict(asked.unreachable)
+        for host, answers in asked.answers.items():
+            outputs = {}
+            for run in (GPUS, _LINKS, _ROOT, _SLURM_VERSION):
+                try:
+                    outputs[run] = answers[run]
+                except Unknown as error:
+                    outputs[run] = Output(1, "", str(error))
+            try:
+                links = None if outputs[_LINKS].code else json.loads(outputs[_LINKS].out)
+                machine, stock = answers[Describe()], answers[TakeStock()]
+                has_root, version = not outputs[_ROOT].code, outputs[_SLURM_VERSION].out
+                found[host] = Evidence(machine, stock, outputs[GPUS], links, has_root, version)
+            except (Unknown, json.JSONDecodeError) as error:
+                silent[host] = str(error)
+        problems = unreachable_problems(self._cluster, silent)
+        return found, [
+            p._replace(remedy=next((r for cue, r in _REMEDIES.items() if cue in p.message), p.remedy)) for p in problems
+        ]
+
+    def files_of(self, host: str, conf: str) -> "HostFiles":
+        beside = [posixpath.join(posixpath.dirname(conf), name) for name in SIDE_FILES]
+        return HostFiles(self._cluster, host, [conf, *beside])
+
+
+class HostFiles:
+    """A host's files, for the reader of slurm.conf. The `likely` ones come in one round trip."""
+
+    def __init__(self, cluster: Cluster, host: str, likely: Iterable[str]) -> None:
+        self._cluster, self._host = cluster, host
+        self._texts: dict[str, str | Unknown | None] = {}
+        self._fetch(likely)
+
+    def _fetch(self, paths: Iterable[str]) -> None:
+        questions = [ReadFile(path, with_text=True) for path in paths]
+        asked = ask(self._cluster, {self._host: questions})
+        for question in questions:
+            try:
+                if self._host in asked.unreachable:
+                    raise Unknown(asked.unreachable[self._host])
+                self._texts[question.path] = asked.answers[self._host][question].text
+            except Unknown as error:
+                self._texts[question.path] = error
+
+    def read(self, path: str) -> str | None:
+        if path not in self._texts:
+            self._fetch([path])
+        if isinstance(text := self._texts[path], Unknown):
+            place = Place(self.label(path))
+            raise BadInput(
+                place.problem("unreadable", f"{str(text).rstrip('.')}.", "Log in as a user who may read it.")
+            )
+        return text and text.removeprefix("\ufeff")
+
+    def label(self, path: str) -> str:
+        return f"{self._host}:{path}"
