@@ -52,6 +52,12 @@ def checks(document, status):
     return found
 
 
+def finding(document, check, status="fail"):
+    """The one result of that check with that status."""
+    (found,) = [result for result in document["checks"] if (result["id"], result["status"]) == (check, status)]
+    return found
+
+
 def changes(document, **match):
     """The changes that have the given fields, as {resource: hosts}."""
     found = {}

@@ -56,6 +56,13 @@ class Gpu(NamedTuple):
     flops: float | None
     nvlink: float | None
     pcie: float
+    nvlinks: int | None = None
+    lanes: int = 16
+
+
+def pcie_bandwidth(generation: int) -> float:
+    """Of 16 lanes, in bytes a second each way."""
+    return 15.75e9 * 2.0 ** (generation - 3)
 
 
 def gpu_key(text: str) -> str:
@@ -77,7 +84,9 @@ def gpus() -> dict[str, Gpu]:
             bandwidth=row["gbps"] * 1e9,
             flops=row.get("tflops", 0) * 1e12 or None,
             nvlink=row.get("nvlink", 0) * 1e9 or None,
-            pcie=15.75e9 * 2 ** (row["pcie"] - 3),
+            pcie=pcie_bandwidth(row["pcie"]),
+            nvlinks=row.get("links"),
+            lanes=row.get("lanes", 16),
         )
         found |= {gpu_key(alias): entry for alias in (name, *row["names"])}
     return found

@@ -1,55 +1,139 @@
 """Checks: probes gather evidence, and pure functions judge it. To add one, write its function and list it here."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from hpcdeploy import catalog
-from hpcdeploy.checks import environments, gpus, hosts, mpi, network, scheduler
-from hpcdeploy.checks.result import Result
-from hpcdeploy.checks.survey import Survey
-from hpcdeploy.problems import Problem
-from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.checks import (
+    bandwidth,
+    collectives,
+    environments,
+    gpu_loads,
+    gpus,
+    host_loads,
+    hosts,
+    mpi,
+    munge,
+    network,
+    pci,
+    rdma,
+    scheduler,
+    storage,
+    transport,
+)
+from hpcdeploy.checks.evidence import Evidence, Level, NotRecorded
+from hpcdeploy.checks.gpu_state import STATE
+from hpcdeploy.checks.network import LINKS
+from hpcdeploy.checks.rdma import PORTS
+from hpcdeploy.checks.survey import TIME_LIMIT, Fact, Survey
+from hpcdeploy.health.result import Result
+from hpcdeploy.hostlist import natural
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec.cluster import Cluster, Host
 
-CHECKS: dict[str, Callable[[Survey], Iterable[Result]]] = {
-    "host.os": hosts.system,
-    "host.cpus": hosts.cpus,
-    "host.memory": hosts.memory,
-    "host.users": hosts.users,
-    "storage.mounted": hosts.mounts,
-    "gpu.count": gpus.count,
-    "gpu.model": gpus.model,
-    "net.mtu.link": network.link_mtu,
-    "net.mtu.path": network.path_mtu,
-    "scheduler.nodes": scheduler.nodes,
-    "scheduler.job": scheduler.job,
-    "env.smoke": environments.smoke_tests,
-    "mpi.allreduce": mpi.allreduce,
+
+@dataclass(frozen=True)
+class Check:
+    run: Callable[[Survey], Iterable[Result]]
+    # What to ask for in the first round. A fact that is left out here costs a round of its own.
+    facts: tuple[Fact[Any], ...] = ()
+    level: Level = "quick"
+
+
+# In the order that they run. Those that can find a host unfit for jobs come before those that start jobs.
+CHECKS = {
+    "host.os": Check(hosts.system),
+    "host.cpus": Check(hosts.cpus),
+    "host.memory": Check(hosts.memory),
+    "host.users": Check(hosts.users),
+    "host.clock": Check(hosts.clock),
+    "storage.mounted": Check(storage.mounted),
+    "storage.writable": Check(storage.writable),
+    "storage.shared": Check(storage.shared),
+    "net.mtu.link": Check(network.link_mtu, (LINKS,)),
+    "net.mtu.path": Check(network.path_mtu, (LINKS,)),
+    "net.latency": Check(network.latency, (LINKS,)),
+    "net.speed": Check(bandwidth.link_speed, (LINKS, bandwidth.SPEEDS)),
+    "net.bandwidth": Check(bandwidth.bandwidth, (LINKS, bandwidth.SPEEDS), "full"),
+    "net.rdma": Check(rdma.rdma, (PORTS,)),
+    "scheduler.munge": Check(munge.munge),
+    "scheduler.nodes": Check(scheduler.nodes),
+    "scheduler.resources": Check(scheduler.resources, (STATE,)),
+    "scheduler.job": Check(scheduler.job),
+    "scheduler.shm": Check(scheduler.shm),
+    "scheduler.memlock": Check(scheduler.memlock, (PORTS,)),
+    "gpu.count": Check(gpus.count, (STATE,)),
+    "gpu.model": Check(gpus.model, (STATE,)),
+    "gpu.driver": Check(gpus.driver, (STATE, gpus.DRIVER)),
+    "gpu.ecc": Check(gpus.ecc, (STATE,)),
+    "gpu.nvlink": Check(gpus.nvlink, (STATE, gpus.NVLINKS)),
+    "gpu.xid": Check(gpus.xid, (gpus.XIDS,)),
+    "gpu.acs": Check(pci.acs, (pci.ACS,)),
+    "gpu.iommu": Check(pci.iommu, (pci.IOMMU,)),
+    "gpu.compute": Check(gpu_loads.compute, (STATE,), "full"),
+    "gpu.memory.bandwidth": Check(gpu_loads.memory_bandwidth, (STATE,), "full"),
+    "gpu.transfer": Check(gpu_loads.transfer, (STATE,), "full"),
+    "gpu.throttle": Check(gpus.throttle, (STATE,)),
+    "gpu.pcie": Check(gpus.pcie, (STATE,)),
+    "env.smoke": Check(environments.smoke_tests),
+    "host.memory.bandwidth": Check(host_loads.memory_bandwidth, level="full"),
+    "host.openmp": Check(host_loads.openmp, level="full"),
+    "mpi.interface": Check(transport.mpi_interface, (LINKS,)),
+    "mpi.allreduce": Check(mpi.allreduce),
+    "mpi.collective": Check(collectives.without_gpus, level="full"),
+    "nccl.interface": Check(transport.nccl_interface, (LINKS, transport.NCCL_CONF)),
+    "nccl.allreduce.node": Check(collectives.node, (STATE,), "full"),
+    "nccl.allreduce.cluster": Check(collectives.cluster, (STATE,), "full"),
+    "nccl.transport": Check(transport.transport, (STATE, PORTS), "full"),
 }
+GROUPS = ("host", "gpu", "nccl", "net", "mpi", "storage", "scheduler", "env")
 
 
-def unsupported_overrides(cluster: Cluster) -> list[Problem]:
-    """A threshold for a check that cannot run would be a promise that nothing keeps."""
-    return [
-        cluster.document.problem(
-            ("checks", name), "unsupported", "This version does not have that check.", "Remove it."
-        )
-        for name, override in cluster.spec.checks.items()
-        if override.min and name in catalog.check_units() and name not in CHECKS
-    ]
-
-
-def run_checks(survey: Survey, only: Collection[str], doing: Callable[[str], None]) -> Sequence[Result]:
+def run_checks(
+    cluster: Cluster,
+    selected: Sequence[Host],
+    evidence: Evidence,
+    doing: Callable[[str], None],
+    seconds: float = TIME_LIMIT,
+) -> tuple[Survey, list[Result]]:
+    """Runs the checks that `evidence.record` asks for. Its `only` has groups and ids."""
+    only, level = evidence.record.only, evidence.record.level
+    chosen = {
+        name: check
+        for name, check in CHECKS.items()
+        if name in only or ((not only or name.partition(".")[0] in only) and check.level in ("quick", level))
+    }
+    survey = Survey(cluster, selected, evidence, (fact for check in chosen.values() for fact in check.facts), seconds)
     results = list(hosts.reachable(survey))
-    for name, check in CHECKS.items():
-        if only and name.partition(".")[0] not in only:
-            continue
-        if (override := survey.cluster.spec.checks.get(name)) and override.skip:
-            results.append(Result(name, "skip", (), override.skip))
-        else:
-            doing(f"Checking {name}")
-            results += check(survey)
-    # A group that was asked for by name and has nothing to say must not pass in silence.
-    silent = sorted(set(only) - {result.id.partition(".")[0] for result in results})
-    return [
-        *results,
-        *(Result(group, "skip", (), "No check of this group could run on this cluster.") for group in silent),
+    for name, check in chosen.items():
+        doing(f"Checking {name}")
+        results += _run(survey, name, check)
+    # What was asked for by name and has nothing to say must not pass in silence.
+    silent = [name for name in only if not any(name in (result.id, result.id.partition(".")[0]) for result in results)]
+    results += [Result(name, "skip", (), "Nothing in the cluster file calls for it at this level.") for name in silent]
+    return survey, [
+        replace(r, hosts=tuple(sorted(r.hosts, key=natural)), message=_printable(r.message)) for r in results
     ]
+
+
+def _printable(text: str) -> str:
+    """A host may say anything, and no terminal or XML parser is to act on it."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _run(survey: Survey, name: str, check: Check) -> Iterator[Result]:
+    if (override := survey.cluster.spec.checks.get(name)) and override.skip:
+        yield Result(name, "skip", (), override.skip)
+        return
+    try:
+        yield from check.run(survey)
+    except NotRecorded:
+        yield Result(name, "skip", (), "The evidence does not hold what this needs.")
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        if not (path := survey.evidence.saved_in):
+            raise
+        message, remedy = (
+            f"It does not fit the cluster file, or was edited ({error!r}).",
+            "Give both as they were then.",
+        )
+        raise BadInput(Problem("bad-evidence", message, remedy, file=str(path), path=name)) from None

@@ -4,33 +4,39 @@ import shlex
 from collections.abc import Iterator
 from functools import partial
 
-from hpcdeploy.checks.result import Result
+from hpcdeploy.checks.idle import idle
 from hpcdeploy.checks.survey import Survey, reason
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
+from hpcdeploy.health.result import Result, skipped
 from hpcdeploy.probe.command import Output
 from hpcdeploy.spec.cluster import Host
 
 
 def smoke_tests(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
-    busy = survey.busy() if cluster.spec.environments else frozenset()
     for name in sorted(cluster.spec.environments):
         hosts = survey.among(cluster.environment_hosts(name))
-        if skipped := tuple(host.name for host in hosts if host.name in busy):
-            yield Result("env.smoke", "skip", skipped, f"Jobs are running, so {name} was not tested.")
+        taken = taken_hosts(survey)
         programs, for_cuda = smoke.programs(cluster, name), bool(request(cluster, name).targets[0].cuda_families)
         questions = {}
-        for host in hosts:
+        for host in (host for host in hosts if host.name not in taken):
             device = "cuda" if for_cuda and host.group.spec.gpus else "cpu"
             # With only the import test, an environment need not have a Python.
             lines = ['[ -e "$CONDA_PREFIX/bin/python" ] || { echo "loads, and has no Python"; exit; }'] * (
                 len(programs) == 1
             )
             lines += [f'"$CONDA_PREFIX/bin/python" -c {shlex.quote(program)} {device}' for program in programs]
-            if host.name not in busy:
-                questions[host.name] = survey.as_user(host, "\n".join(lines), 300, name)
-        yield from survey.judge("env.smoke", questions, partial(judge_smoke, name))
+            questions[host.name] = survey.as_user(host, "\n".join(lines), 300, name)
+        yield from survey.judge(
+            "env.smoke", survey.recorded(f"env.smoke {name}", questions), partial(judge_smoke, name)
+        )
+        yield from skipped("env.smoke", {host.name: taken[host.name] for host in hosts if host.name in taken})
+
+
+def taken_hosts(survey: Survey) -> dict[str, str]:
+    """The hosts that software is not to be tried on, with the reason."""
+    return survey.evidence.keep("env.taken", dict[str, str], lambda: idle(survey, survey.hosts).taken)
 
 
 def judge_smoke(name: str, host: Host, output: Output) -> Result:

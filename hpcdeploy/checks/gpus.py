@@ -1,65 +1,51 @@
-"""The declared GPUs are there."""
+"""The state of the GPUs, against the cluster file and the catalogue."""
 
-from collections.abc import Callable, Iterator
-from xml.etree import ElementTree
+from collections.abc import Callable, Iterator, Sequence
 
 from hpcdeploy import catalog
-from hpcdeploy.checks.result import Result
-from hpcdeploy.checks.survey import Survey
-from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.checks import gpu_loads
+from hpcdeploy.checks.gpu_state import states
+from hpcdeploy.checks.survey import Fact, Survey, has_gpus
+from hpcdeploy.components.health import declared_gpus
+from hpcdeploy.health import driver as drivers
+from hpcdeploy.health import gpus, smi
+from hpcdeploy.health import xid as xids
+from hpcdeploy.health.gpus import Declared
+from hpcdeploy.health.result import Result, folded, skipped
+from hpcdeploy.health.smi import Gpu
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models import NodeGroup
 
-_QUERY = Run("nvidia-smi -q -x", seconds=60)
+DRIVER = Fact("gpu.driver", drivers.FACTS, has_gpus)
+NVLINKS = Fact("gpu.nvlink", smi.LINKS, has_gpus)
+XIDS = Fact("gpu.xid", xids.recent(24 * 3600), has_gpus)
 
 
-def read_models(output: Output) -> list[str] | str:
-    """The name of each GPU, or why there is no list. Output that is cut short is no list."""
-    if output.code == 127:
-        return "nvidia-smi is not installed"
-    if output.code:
-        return f"nvidia-smi fails: {output.gist()}"
-    try:
-        return [gpu.findtext("product_name", "unknown") for gpu in ElementTree.fromstring(output.out).findall("gpu")]
-    except ElementTree.ParseError:
-        return "the output of nvidia-smi is incomplete"
+def _declared(survey: Survey, host: Host) -> Declared:
+    return declared_gpus(survey.cluster, host.group)
 
 
-def _check(survey: Survey, check: str, judge: Callable[[NodeGroup, list[str] | str], Result]) -> Iterator[Result]:
-    def judge_host(host: Host, output: Output) -> Result:
-        return judge(host.group.spec, read_models(output))
-
-    return survey.judge(check, {host.name: _QUERY for host in survey.hosts if host.group.spec.gpus}, judge_host)
+def _visible(survey: Survey, check: str) -> tuple[dict[Host, Sequence[Gpu]], Iterator[Result]]:
+    """The GPUs of each host that shows any, and a `skip` for the others."""
+    found = states(survey)
+    visible = {host: state.gpus for host, state in found.items() if not isinstance(state, str) and state.gpus}
+    return dict(visible), skipped(check, {host.name: "no GPU is visible" for host in found if host not in visible})
 
 
 def count(survey: Survey) -> Iterator[Result]:
-    return _check(survey, "gpu.count", judge_count)
+    return folded({host.name: gpus.count(_declared(survey, host), state) for host, state in states(survey).items()})
 
 
 def model(survey: Survey) -> Iterator[Result]:
-    return _check(survey, "gpu.model", judge_model)
+    visible, others = _visible(survey, "gpu.model")
+    yield from folded({host.name: judge_model(host.group.spec, own) for host, own in visible.items()})
+    yield from others
 
 
-def judge_count(group: NodeGroup, models: list[str] | str) -> Result:
-    declared = group.gpu_count
-    if isinstance(models, str):
-        message = f"No GPU is visible, {declared} declared: {models}."
-        return Result("gpu.count", "fail", (), message, None, declared, "GPUs", "Install or mend the NVIDIA driver.")
-    message = f"{len(models)} GPUs, {declared} declared."
-    if len(models) == declared:
-        return Result("gpu.count", "pass", (), message, len(models), declared, "GPUs")
-    remedy = "Look in the kernel's log for a GPU that fell off the bus, or correct `gpus`."
-    return Result(
-        "gpu.count", "fail" if len(models) < declared else "warn", (), message, len(models), declared, "GPUs", remedy
-    )
-
-
-def judge_model(group: NodeGroup, models: list[str] | str) -> Result:
-    if isinstance(models, str) or not models:
-        return Result("gpu.model", "skip", (), "No GPU is visible.")
-    found, declared = set(map(_canonical, models)), {_canonical(entry.model) for entry in group.gpus}
-    measured, expected = ", ".join(sorted(found)), ", ".join(sorted(declared))
-    if found == declared:
+def judge_model(group: NodeGroup, found: Sequence[Gpu]) -> Result:
+    models, declared = {_canonical(gpu.name) for gpu in found}, {_canonical(entry.model) for entry in group.gpus}
+    measured, expected = ", ".join(sorted(models)), ", ".join(sorted(declared))
+    if models == declared:
         return Result("gpu.model", "pass", (), f"The GPUs are {measured}.", measured, expected)
     message = f"The GPUs are {measured}, not {expected}."
     return Result("gpu.model", "fail", (), message, measured, expected, remedy="Correct `gpus`.")
@@ -67,3 +53,45 @@ def judge_model(group: NodeGroup, models: list[str] | str) -> Result:
 
 def _canonical(name: str) -> str:
     return gpu.name if (gpu := catalog.gpu(name)) else catalog.gpu_key(name)
+
+
+def driver(survey: Survey) -> Iterator[Result]:
+    found = states(survey)
+    return survey.judge(
+        "gpu.driver", survey.fact(DRIVER), lambda h, facts: drivers.driver(_declared(survey, h), found[h], facts)
+    )
+
+
+def _by_state(
+    survey: Survey, check: str, judge: Callable[[Declared, Sequence[Gpu]], Result | None], under_load: bool = False
+) -> Iterator[Result]:
+    visible, others = _visible(survey, check)
+    if under_load and survey.evidence.record.level == "full":
+        visible = gpu_loads.as_under_load(survey, visible)
+    yield from folded({host.name: judge(_declared(survey, host), own) for host, own in visible.items()})
+    yield from others
+
+
+def ecc(survey: Survey) -> Iterator[Result]:
+    return _by_state(survey, "gpu.ecc", gpus.ecc)
+
+
+def throttle(survey: Survey) -> Iterator[Result]:
+    return _by_state(survey, "gpu.throttle", gpus.throttle, under_load=True)
+
+
+def pcie(survey: Survey) -> Iterator[Result]:
+    return _by_state(survey, "gpu.pcie", gpus.pcie, under_load=True)
+
+
+def nvlink(survey: Survey) -> Iterator[Result]:
+    visible, others = _visible(survey, "gpu.nvlink")
+    answers = {name: answer for name, answer in survey.fact(NVLINKS).items() if survey.cluster.hosts[name] in visible}
+    yield from survey.judge(
+        "gpu.nvlink", answers, lambda h, links: gpus.nvlink(_declared(survey, h), visible[h], links)
+    )
+    yield from others
+
+
+def xid(survey: Survey) -> Iterator[Result]:
+    return survey.judge("gpu.xid", survey.fact(XIDS), lambda _, log: xids.xid(log))

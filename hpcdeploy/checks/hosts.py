@@ -1,14 +1,17 @@
 """Hosts match their description."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from statistics import median_high, median_low
 
-from hpcdeploy.checks.result import Result, folded
-from hpcdeploy.checks.survey import Survey, unanswered
-from hpcdeploy.probe.command import Output, Run
-from hpcdeploy.probe.system import Machine, ReadAccount
-from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.checks.survey import Survey
+from hpcdeploy.health.result import Result, folded
+from hpcdeploy.probe.clock import Clock
+from hpcdeploy.probe.command import Run
+from hpcdeploy.probe.system import Machine
 from hpcdeploy.schedulers.slurm_conf import USABLE_MEMORY
 from hpcdeploy.spec.cluster import Host
+
+_SKEW_WARNS, _SKEW_FAILS = 2, 60
 
 
 def reachable(survey: Survey) -> Iterator[Result]:
@@ -61,40 +64,50 @@ def judge_memory(declared: int, found: int) -> Result:
 
 
 def users(survey: Survey) -> Iterator[Result]:
-    wanted = [ReadAccount(name, u.uid, u.gid or u.uid) for name, u in sorted(survey.cluster.spec.users.items())]
+    uids = {name: user.uid for name, user in sorted(survey.cluster.spec.users.items())}
+    lookup = Run(f"getent passwd -- {' '.join(uids)} | cut -d: -f1,3", seconds=60)
+    answers = survey.recorded("host.users", {host.name: lookup for host in survey.hosts if uids})
+    return survey.judge("host.users", answers, lambda _, output: judge_users(uids, output.out))
+
+
+def judge_users(uids: Mapping[str, int], listing: str) -> Result:
+    found = dict(line.split(":", 1) for line in listing.splitlines())
+    faults = [
+        f"{name} has uid {found[name]}, not {uid}" if name in found else f"{name} does not exist"
+        for name, uid in uids.items()
+        if found.get(name) != str(uid)
+    ]
+    if faults:
+        return Result(
+            "host.users", "fail", (), f"{'; '.join(faults[:5])}.", remedy="Run `apply`, with `users` managed."
+        )
+    return Result("host.users", "pass", (), "Every user has the declared uid.")
+
+
+def clock(survey: Survey) -> Iterator[Result]:
+    def gather() -> dict[str, tuple[float, float]]:
+        asked = survey.round({host.name: [Clock()] for host in survey.hosts})
+        return {h: (own[Clock()] - own.received, own[Clock()] - own.sent) for h, own in asked.answers.items()}
+
+    if len(survey.cluster.hosts) > 1:
+        yield from judge_clocks(survey.evidence.keep("host.clock", dict[str, tuple[float, float]], gather))
+
+
+def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]:
+    """Each host's offset from this machine lies between two bounds, so a slow connection is never taken for skew."""
+    # This machine breaks a tie, and is all that there is to compare a single host with.
+    voters = [*offsets.values(), *[(0.0, 0.0)] * (len(offsets) < 3)]
+    earliest, latest = median_low(low for low, _ in voters), median_high(high for _, high in voters)
+    if len(offsets) == 1:
+        earliest = latest = 0
     results = {}
-    for host, answers in survey.ask_many({host.name: wanted for host in survey.hosts if wanted}).items():
-        faults = []
-        for user, state in zip(wanted, answers, strict=True):
-            if isinstance(state, Unknown):
-                faults.append(f"{user.name} cannot be looked up ({state})")
-            elif not state.account:
-                faults.append(f"{user.name} does not exist")
-            elif state.account.uid != user.uid:
-                faults.append(f"{user.name} has uid {state.account.uid}, not {user.uid}")
+    for host, (low, high) in offsets.items():
+        skew = round(max(low - latest, earliest - high, 0))
+        message = f"The clock is {skew} s or more {'ahead of' if low > latest else 'behind'} the others."
+        remedy = "Look at `chronyc tracking`. munge refuses credentials from 300 s of skew."
         results[host] = (
-            Result("host.users", "fail", (), f"{'; '.join(faults[:5])}.", remedy="Run `apply`, with `users` managed.")
-            if faults
-            else Result("host.users", "pass", (), "Every user has the declared uid.")
+            Result("host.clock", "fail" if skew >= _SKEW_FAILS else "warn", (), message, skew, 0, "s", remedy)
+            if skew >= _SKEW_WARNS
+            else Result("host.clock", "pass", (), "The clocks agree.")
         )
     return folded(results)
-
-
-def mounts(survey: Survey) -> Iterator[Result]:
-    for _, store in sorted(survey.cluster.spec.storage.items()):
-        # `cd` first, which makes an automounter mount it.
-        question = Run(f"cd {store.path}; stat -f . >/dev/null; findmnt -n -o TARGET -T . | tail -n 1")
-        hosts = [host for host in survey.among(survey.cluster.select(store.nodes)) if host.name != store.server]
-        answers = survey.ask({host.name: question for host in hosts})
-        yield from folded({host: judge_mount(store.path, answer) for host, answer in answers.items()})
-
-
-def judge_mount(path: str, answer: Output | Unknown) -> Result:
-    if isinstance(answer, Unknown):
-        return unanswered("storage.mounted", Unknown(f"{path}: {answer}"))
-    if answer.code:
-        return Result("storage.mounted", "fail", (), f"{path} is missing or cannot be entered.", remedy="Mount it.")
-    if answer.out.strip() == "/":
-        remedy = "Mount it, unless this host is the one that serves it."
-        return Result("storage.mounted", "warn", (), f"{path} lies on the host's root file system.", remedy=remedy)
-    return Result("storage.mounted", "pass", (), f"{path} is mounted.")

@@ -1,14 +1,23 @@
-"""The scheduler has its nodes, and runs an ordinary user's job in every partition."""
+"""The scheduler has its nodes as they really are, and runs an ordinary user's job in every partition."""
 
+import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 
-from hpcdeploy.checks.result import Result, folded
-from hpcdeploy.checks.survey import Survey, reason
+from hpcdeploy.checks import rdma
+from hpcdeploy.checks.gpu_state import states
+from hpcdeploy.checks.survey import Survey, read_slurm, reason, text_of
+from hpcdeploy.health.result import Result, folded, skipped
+from hpcdeploy.health.smi import State
 from hpcdeploy.probe.command import Output
-from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.probe.system import Machine
 from hpcdeploy.schedulers import slurm
+from hpcdeploy.spec.cluster import Host
 
-_REPORT = "sh -c 'echo \"ran $SLURMD_NODENAME $(id -un)\"'"
+# Limits are read inside the job. Those of an SSH login say nothing about them.
+_REPORT = """sh -c 'echo "ran $SLURMD_NODENAME $(id -un) $(ulimit -l) $(stat -f -c "%a %S" /dev/shm)"'"""
+_SHM_MIB = 1024
 
 
 def _skip_others(survey: Survey, check: str) -> Iterator[Result]:
@@ -16,18 +25,28 @@ def _skip_others(survey: Survey, check: str) -> Iterator[Result]:
         yield Result(check, "skip", (), f"This version cannot check {survey.cluster.scheduler}.")
 
 
-def nodes(survey: Survey) -> Iterator[Result]:
+def _nodes(survey: Survey) -> dict[str, slurm.Node] | str:
+    return read_slurm(survey.evidence.answers("scheduler.nodes", Output, lambda: {"": survey.ask_slurm()})[""])
+
+
+def _queued(survey: Survey) -> list[Host]:
     cluster = survey.cluster
+    members = {host for name in cluster.partitions for host in cluster.partition_hosts(name)}
+    return [host for host in survey.hosts if host in members and cluster.scheduler == "slurm"]
+
+
+def nodes(survey: Survey) -> Iterator[Result]:
     yield from _skip_others(survey, "scheduler.nodes")
-    if cluster.scheduler != "slurm":
+    if survey.cluster.scheduler != "slurm":
         return
-    if isinstance(found := survey.slurm_nodes(), str):
-        controllers = tuple(host.name for host in cluster.with_role("controller"))
+    if isinstance(found := _nodes(survey), str):
+        controllers = tuple(host.name for host in survey.cluster.with_role("controller"))
         remedy = "Look at `journalctl -u slurmctld -u munge` on the controller."
-        yield Result("scheduler.nodes", "fail", controllers, f"Slurm does not answer: {found}.", remedy=remedy)
+        yield Result(
+            "scheduler.nodes", "fail", controllers, f"Slurm does not answer: {found}.", remedy=remedy, pinned=False
+        )
         return
-    queued = {host.name: host for name in cluster.partitions for host in survey.among(cluster.partition_hosts(name))}
-    yield from folded({name: judge_node(found.get(name)) for name in queued})
+    yield from folded({host.name: judge_node(found.get(host.name)) for host in _queued(survey)})
 
 
 def judge_node(node: slurm.Node | None) -> Result:
@@ -42,40 +61,161 @@ def judge_node(node: slurm.Node | None) -> Result:
     return Result("scheduler.nodes", "fail", (), message, node.state, remedy="Look at `journalctl -u slurmd` there.")
 
 
+def resources(survey: Survey) -> Iterator[Result]:
+    if not (hosts := _queued(survey)):
+        return
+    if isinstance(found := _nodes(survey), str):
+        yield from skipped("scheduler.resources", {host.name: "Slurm does not answer" for host in hosts})
+        return
+    gpus = states(survey)
+    yield from folded(
+        {h.name: judge_resources(found[h.name], survey.machines[h.name], gpus.get(h)) for h in hosts if h.name in found}
+    )
+
+
+def judge_resources(node: slurm.Node, machine: Machine, gpus: State | str | None) -> Result:
+    def finding(what: str, found: int, configured: int, unit: str) -> Result:
+        message = f"Slurm expects {configured} {what}, and the host has {found}."
+        remedy = "Make the node's definition match. Slurm takes a node that has less out of service."
+        return Result(
+            "scheduler.resources",
+            "fail" if found < configured else "warn",
+            (),
+            message,
+            found,
+            configured,
+            unit,
+            remedy,
+        )
+
+    mib = machine.memory // 2**20
+    devices = sum(1 if gpu.mig is None else gpu.mig for gpu in gpus.gpus) if isinstance(gpus, State) else node.gpus
+    if machine.cpus < node.cpus:
+        return finding("CPUs", machine.cpus, node.cpus, "CPUs")
+    if devices < node.gpus:
+        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
+    # What the kernel leaves differs a little from boot to boot.
+    if mib * 0.995 < node.mib:
+        return finding(
+            "MiB of memory, which leaves no margin" if mib >= node.mib else "MiB of memory", mib, node.mib, "MiB"
+        )
+    if devices > node.gpus:
+        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
+    return Result("scheduler.resources", "pass", (), "The host has what Slurm expects of it.")
+
+
 def idle_hosts(survey: Survey, found: Mapping[str, slurm.Node], partition: str) -> list[str]:
     hosts = survey.among(survey.cluster.partition_hosts(partition))
     return [host.name for host in hosts if (node := found.get(host.name)) and node.idle]
 
 
+@dataclass(frozen=True)
+class Inside:
+    """What a job saw on its node."""
+
+    user: str
+    # In KiB, or `unlimited`.
+    memlock: str
+    shm_mib: int
+
+
+@dataclass
+class Jobs:
+    user: str
+    ran: dict[str, Inside]
+    failed: dict[str, str]
+    taken: dict[str, str]
+
+
+def _jobs(survey: Survey) -> dict[str, Jobs]:
+    return {
+        partition: survey.evidence.keep(f"scheduler.job {partition}", Jobs, partial(_run_jobs, survey, partition))
+        for partition in survey.cluster.partitions
+        if survey.cluster.scheduler == "slurm" and survey.among(survey.cluster.partition_hosts(partition))
+    }
+
+
+def _run_jobs(survey: Survey, partition: str) -> Jobs:
+    members = [host.name for host in survey.among(survey.cluster.partition_hosts(partition))]
+    found, submit = survey.slurm_nodes(), survey.submit_host
+    if isinstance(found, str) or not submit:
+        return Jobs("", {}, {}, dict.fromkeys(members, f"Slurm does not answer, so no job ran in {partition}"))
+    jobs = Jobs(survey.user_on(submit), {}, {}, {host: survey.unfit[host] for host in members if host in survey.unfit})
+    if not (idle := [host for host in idle_hosts(survey, found, partition) if host not in jobs.taken]):
+        jobs.taken = dict.fromkeys(members, f"no node of {partition} is idle") | jobs.taken
+    # One bad node fails the whole job. A job for each then tells which.
+    for batches in ([idle], [[host] for host in idle]) if len(idle) > 1 else ([idle] if idle else [],):
+        runs = [survey.as_user(submit, f"{slurm.srun(partition, batch)} {_REPORT}", 60) for batch in batches]
+        for batch, answer in zip(batches, survey.ask_many({submit.name: runs})[submit.name], strict=True):
+            jobs.ran |= read_inside(text_of(answer))
+            if len(batch) == 1 and batch[0] not in jobs.ran:
+                jobs.failed[batch[0]] = reason(answer)
+        if jobs.ran.keys() >= set(idle):
+            break
+    return jobs
+
+
+def read_inside(output: str) -> dict[str, Inside]:
+    rows = re.findall(r"(?m)^ran (\S+) (\S+) (\S+) ?(\d*) ?(\d*)$", output)
+    return {
+        host: Inside(user, limit, int(free or 0) * int(size or 0) // 2**20) for host, user, limit, free, size in rows
+    }
+
+
 def job(survey: Survey) -> Iterator[Result]:
     yield from _skip_others(survey, "scheduler.job")
-    for partition in survey.cluster.partitions if survey.cluster.scheduler == "slurm" else ():
-        if not (members := survey.among(survey.cluster.partition_hosts(partition))):
-            continue
-        found, submit = survey.slurm_nodes(), survey.submit_host
-        idle = [] if isinstance(found, str) else idle_hosts(survey, found, partition)
-        if not idle or not submit:
-            why = "Slurm does not answer" if isinstance(found, str) else "No node is idle"
-            yield Result(
-                "scheduler.job", "skip", tuple(h.name for h in members), f"{why}, so no job ran in {partition}."
-            )
-            continue
-        user, batches = survey.user_on(submit), [idle]
-        while True:
-            scripts = [f"{slurm.srun(partition, batch)} {_REPORT}" for batch in batches]
-            answers = survey.ask_many({submit.name: [survey.as_user(submit, s, 60) for s in scripts]})[submit.name]
-            results = {h: judge_job(partition, user, h, a) for hs, a in zip(batches, answers, strict=True) for h in hs}
-            if len(batches[0]) == 1 or all(result.status == "pass" for result in results.values()):
-                break
-            # One bad node fails the whole job. A job for each tells which.
-            batches = [[host] for host in idle]
+    for partition, jobs in _jobs(survey).items():
+        results = judge_jobs(partition, jobs)
+        survey.unfit |= {host: "no job starts there" for host, result in results.items() if result.status == "fail"}
         yield from folded(results)
+        yield from skipped("scheduler.job", jobs.taken)
 
 
-def judge_job(partition: str, user: str, host: str, answer: Output | Unknown) -> Result:
-    if not isinstance(answer, Unknown) and not answer.code and f"ran {host} {user}" in answer.out.splitlines():
-        return Result("scheduler.job", "pass", (), f"A job of {user} ran in {partition}.")
+def judge_jobs(partition: str, jobs: Jobs) -> dict[str, Result]:
+    user = jobs.user
+    failed = jobs.failed | {
+        host: f"it ran as {inside.user}" for host, inside in jobs.ran.items() if inside.user != user
+    }
     remedy = f"Look at `journalctl -u slurmd -u munge` there, and check that {user} may use the partition."
-    return Result(
-        "scheduler.job", "fail", (), f"A job of {user} failed in {partition}: {reason(answer)}.", remedy=remedy
-    )
+    results = dict.fromkeys(jobs.ran, Result("scheduler.job", "pass", (), f"A job of {user} ran in {partition}."))
+    for host, why in failed.items():
+        message = f"A job of {user} failed in {partition}: {why}."
+        # A job that never got its node says nothing about the node.
+        results[host] = Result("scheduler.job", "fail", (), message, remedy=remedy, pinned=slurm.NOT_STARTED not in why)
+    return results
+
+
+def _inside(survey: Survey, check: str, hosts: list[Host]) -> tuple[dict[str, Inside], Iterator[Result]]:
+    seen = {host: inside for jobs in _jobs(survey).values() for host, inside in jobs.ran.items()} if hosts else {}
+    others = skipped(check, {host.name: "no test job ran there" for host in hosts if host.name not in seen})
+    return {host.name: seen[host.name] for host in hosts if host.name in seen}, others
+
+
+def shm(survey: Survey) -> Iterator[Result]:
+    seen, others = _inside(survey, "scheduler.shm", _queued(survey))
+    yield from folded({host: judge_shm(inside) for host, inside in seen.items()})
+    yield from others
+
+
+def judge_shm(inside: Inside) -> Result:
+    if inside.shm_mib >= _SHM_MIB:
+        return Result("scheduler.shm", "pass", (), "A job has 1 GiB or more free in /dev/shm.")
+    message = f"A job has {inside.shm_mib} MiB free in /dev/shm, too little for NCCL and for data loaders."
+    return Result("scheduler.shm", "warn", (), message, inside.shm_mib, _SHM_MIB, "MiB", "Enlarge it, or clear it.")
+
+
+def memlock(survey: Survey) -> Iterator[Result]:
+    """Only RDMA needs it."""
+    fabrics = {name for name, network in survey.cluster.spec.networks.items() if network.kind != "ethernet"}
+    hosts = [host for host in _queued(survey) if fabrics & host.addresses.keys() or rdma.active_ports(survey, host)]
+    seen, others = _inside(survey, "scheduler.memlock", hosts)
+    yield from folded({host: judge_memlock(inside, survey.machines[host]) for host, inside in seen.items()})
+    yield from others
+
+
+def judge_memlock(inside: Inside, machine: Machine) -> Result:
+    if not inside.memlock.isdigit() or int(inside.memlock) * 1024 >= machine.memory / 2:
+        return Result("scheduler.memlock", "pass", (), "A job may lock its memory.")
+    message = f"A job may lock only {inside.memlock} KiB, so RDMA cannot register its memory."
+    remedy = "Give slurmd LimitMEMLOCK=infinity, and set PropagateResourceLimitsExcept=MEMLOCK."
+    return Result("scheduler.memlock", "fail", (), message, int(inside.memlock), "unlimited", "KiB", remedy)

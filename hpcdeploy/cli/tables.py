@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from hpcdeploy.checks.result import Result
 from hpcdeploy.deploy.changes import Change
+from hpcdeploy.health.result import Result
 from hpcdeploy.hostlist import fold
 
 _MARKS = {"create": ("+", "green"), "update": ("~", "yellow"), "remove": ("-", "red")}

@@ -1,50 +1,154 @@
 """validate, and the checks that `apply` ends with."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from hpcdeploy import checks, hostlist
-from hpcdeploy.checks.survey import Survey
+from hpcdeploy.checks import evidence
+from hpcdeploy.checks.drain import drain
+from hpcdeploy.checks.evidence import Evidence, Level, Record
+from hpcdeploy.checks.reports import Findings
+from hpcdeploy.checks.reports.html import html
+from hpcdeploy.checks.reports.junit import junit
+from hpcdeploy.checks.reports.prometheus import prometheus
+from hpcdeploy.checks.survey import TIME_LIMIT
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.describe import load
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import choices, selected_hosts
 from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.rules import sentences
 from hpcdeploy.state import measured
 
-_GROUPS = ("host", "gpu", "nccl", "net", "mpi", "storage", "scheduler", "env")
+_MAX_TIME_LIMIT = 3600
+_WRITERS: dict[str, Callable[[Findings], str]] = {
+    "--junit": junit,
+    "--html": html,
+    "--prometheus": prometheus,
+    "--save-evidence": lambda findings: findings.record.model_dump_json(),
+}
 
 
-def validate(
-    report: Report, file: Path, lab: bool, limit: str | None, only: list[str], user: str | None, strict: bool
-) -> None:
+@dataclass(frozen=True)
+class Flags:
+    only: Sequence[str] = ()
+    level: str | None = None
+    user: str | None = None
+    time_limit: str | None = None
+    strict: bool = False
+    drain: bool = False
+    from_evidence: Path | None = None
+    # By the flag that names each.
+    outputs: dict[str, Path | None] = field(default_factory=dict)
+
+
+def validate(report: Report, file: Path, lab: bool, limit: str | None, flags: Flags) -> None:
     report.fields["checks"] = []
     cluster = load(report, file, lab)
-    groups = choices("--only", only, _GROUPS)
-    if problems := checks.unsupported_overrides(cluster):
-        raise BadInput(*problems)
-    if user and not cluster.spec.become:
+    if flags.user and not cluster.spec.become:
         raise BadInput(Problem("usage", "--as needs root, and the file has `become: false`.", "Leave it out."))
-    run_and_report(report, cluster, selected_hosts(cluster, limit), groups, user, strict)
+    if flags.drain and cluster.scheduler != "slurm":
+        raise BadInput(Problem("usage", "--drain needs Slurm, and the file declares none.", "Leave it out."))
+    # Before the run, which may take long.
+    inputs = {path.resolve() for path in (file, flags.from_evidence) if path}
+    for flag, path in flags.outputs.items():
+        if path and (path.resolve() in inputs or not _can_write(path)):
+            message = f"{path} cannot be written, or is read or written under another flag."
+            raise BadInput(Problem("output", message, "Name a file of its own, in a folder that exists.", path=flag))
+        inputs |= {path.resolve()} if path else set()
+    if not flags.from_evidence:
+        run_and_report(report, cluster, selected_hosts(cluster, limit), flags)
+        return
+    live = {
+        "--limit": limit,
+        "--level": flags.level,
+        "--as": flags.user,
+        "--time-limit": flags.time_limit,
+        "--drain": flags.drain,
+    }
+    if given := [flag for flag, value in live.items() if value]:
+        raise BadInput(Problem("usage", f"{given[0]} is for a run on the hosts.", "Leave it out with --from-evidence."))
+    record = evidence.read(flags.from_evidence)
+    if record.cluster != cluster.name:
+        message = f"It is of the cluster {record.cluster!r}, and the file describes {cluster.name!r}."
+        raise BadInput(Problem("bad-evidence", message, "Give that cluster's file.", file=str(flags.from_evidence)))
+    record.only = _only(flags) or record.only
+    hosts = [cluster.hosts[name] for name in record.hosts if name in cluster.hosts]
+    _judge(report, cluster, hosts, Evidence(record, flags.from_evidence), flags)
 
 
-def run_and_report(
-    report: Report,
-    cluster: Cluster,
-    hosts: list[Host],
-    only: Sequence[str] = (),
-    user: str | None = None,
-    strict: bool = False,
-) -> None:
+def run_and_report(report: Report, cluster: Cluster, hosts: list[Host], flags: Flags | None = None) -> None:
+    flags = flags or Flags()
+    level = choices("--level", [flags.level or "quick"], get_args(Level))[-1]
+    names = [host.name for host in hosts]
+    fields = {"cluster": cluster.name, "level": level, "only": _only(flags), "user": flags.user, "hosts": names}
+    _judge(report, cluster, hosts, Evidence(Record.model_validate({"format": 1, **fields})), flags)
+
+
+def _only(flags: Flags) -> list[str]:
+    return choices("--only", list(flags.only), (*checks.GROUPS, *checks.CHECKS))
+
+
+def _seconds(text: str | None) -> float:
+    try:
+        seconds = values.duration(text) if text else TIME_LIMIT
+    except ValueError as error:
+        raise BadInput(Problem("usage", *sentences(error), path="--time-limit")) from None
+    if not 0 < seconds <= _MAX_TIME_LIMIT:
+        raise BadInput(Problem("usage", f"{text} is out of range.", "Give from 1s to 1h.", path="--time-limit"))
+    return seconds
+
+
+def _judge(report: Report, cluster: Cluster, hosts: list[Host], kept: Evidence, flags: Flags) -> None:
+    seconds = _seconds(flags.time_limit)
     with Progress() as progress:
-        progress.say(f"Checking {hostlist.fold(host.name for host in hosts)}")
-        results = checks.run_checks(Survey(cluster, hosts, user), only, progress.doing)
+        progress.say(f"{'Judging' if kept.saved_in else 'Checking'} {hostlist.fold(host.name for host in hosts)}")
+        survey, results = checks.run_checks(cluster, hosts, kept, progress.doing, seconds)
+    findings = Findings(kept.record, results, survey.charts, flags.strict)
     report.fields["checks"] = [asdict(result) for result in results]
-    measured.save(cluster, ((r.id, r.hosts, r.measured, r.unit) for r in results))
     if not report.as_json:
         tables.print_checks(results)
-    if any(result.status == "fail" or (strict and result.status != "pass") for result in results):
+    if any(map(findings.fails, results)):
         report.fail(1)
+    if not kept.saved_in:
+        measured.save(cluster, ((result.id, result.figures(), result.unit) for result in results))
+        # A folder that cannot be written is no reason to fail the checks.
+        with contextlib.suppress(OSError):
+            _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())
+    if flags.drain:
+        report.fields["drained"], problems = drain(survey, results)
+        report.add(problems)
+        report.print(f"Drained {hostlist.fold(report.fields['drained']) or 'no node'}.")
+    for flag, path in flags.outputs.items():
+        if path:
+            _write(path, _WRITERS[flag](findings))
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which must not be replaced."""
+    return path.is_char_device() or path.is_fifo()
+
+
+def _can_write(path: Path) -> bool:
+    return _is_stream(path) or (not path.is_dir() and path.parent.is_dir() and os.access(path.parent, os.W_OK))
+
+
+def _write(path: Path, text: str) -> None:
+    """All at once, since a collector may read it at any moment."""
+    if _is_stream(path):
+        path.write_text(text, "utf-8")
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, "utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

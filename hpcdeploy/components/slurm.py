@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from hpcdeploy import catalog
 from hpcdeploy.components.component import Site, component, packages, shared_by_hosts, template
+from hpcdeploy.components.health import health_check
 from hpcdeploy.schedulers import slurm_conf
 from hpcdeploy.schedulers.slurm_conf import FOLDER
 from hpcdeploy.spec.cluster import Group, Host
@@ -32,6 +33,9 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("controller"):
         yield from _controller(site)
     if host.has("compute"):
+        assert site.cluster.spec.scheduler
+        if site.cluster.spec.scheduler.health_check:
+            yield File(name=f"{FOLDER}/health-check", content=health_check(site.cluster, host), mode=0o755)
         yield from _compute(site, host.group)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcdeploy.hostlist import fold
-from hpcdeploy.lab import cgroups, dial, hosts, machine
+from hpcdeploy.lab import cgroups, dial, hosts, machine, ports
 from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import SWITCH, Wiring
 from hpcdeploy.probe.command import Run
@@ -40,6 +40,7 @@ def up(cluster: Cluster, say: Callable[[str], None]) -> None:
         with contextlib.suppress(FileExistsError):
             (lab / "cluster-file").symlink_to(cluster.document.path.resolve())
         switch = _start_switch(lab, wiring)
+        _make_ports_strict(switch, say)
         hosts.make_key(lab / "key")
         key, known, started = (lab / "key.pub").read_text(), [], []
         for name, host in cluster.hosts.items():
@@ -163,6 +164,16 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
         ]
     machine.run([*_enter(switch), "sh", "-e"], "make the lab's bridges", "\n".join(lines))
     return switch
+
+
+def _make_ports_strict(switch: int, say: Callable[[str], None]) -> None:
+    pin = hosts.PORT_FILTER
+    load = shlex.join([sys.executable, "-I", "-S", ports.__file__, str(pin)])
+    script = f"[ -e {pin} ] || {{ mkdir -p {pin.parent}; mount -t bpf bpf {pin.parent}; {load}; }}"
+    try:
+        machine.run([*_enter(switch), "sh", "-e"], "load the ports' filter", script)
+    except Failure:
+        say("This kernel cannot hold the switch's ports to their MTU, so they pass four bytes more.")
 
 
 def _write_ssh_files(lab: Path, cluster: Cluster, wiring: Wiring, known_hosts: list[str]) -> None:

@@ -9,6 +9,8 @@ from hpcdeploy.lab import machine
 from hpcdeploy.lab.wiring import Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
 
+PORT_FILTER = Path("/run/bpf/port")
+
 
 def prepare_disk(folder: Path, host: Host, wiring: Wiring, authorized_key: str) -> str:
     """Write what an installer would, unless the host has a disk already. Returns the host's public key."""
@@ -56,6 +58,8 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
             f"ip link add name {link.port} mtu {link.bridge.mtu} type veth "
             f"peer name {link.interface} mtu 1500 netns {name}",
             f"ip link set dev {link.port} master {link.bridge.name} up",
+            f"[ ! -e {PORT_FILTER} ] || {{ tc qdisc add dev {link.port} clsact; for way in ingress egress; do",
+            f"  tc filter add dev {link.port} $way bpf direct-action object-pinned {PORT_FILTER}; done; }}",
             f"ip -n {name} address add {address} dev {link.interface}",
             f"ip -n {name} link set dev {link.interface} up",
         ]

@@ -5,20 +5,20 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from hpcdeploy import probe
 from hpcdeploy.hostlist import fold
 from hpcdeploy.probe.question import AT_ONCE, MARKER, Question
 from hpcdeploy.problems import Problem
+from hpcdeploy.remote.bundle import bundle
 from hpcdeploy.remote.route import SSH_ENVIRONMENT, route
 from hpcdeploy.spec.cluster import Cluster
 
@@ -39,19 +39,24 @@ class Unknown(Exception):
 
 
 class Answers:
-    def __init__(self, replies: dict[Question[Any], dict[str, Any]]) -> None:
+    def __init__(self, replies: dict[Question[Any], dict[str, Any]], sent: float, received: float) -> None:
         self._replies = replies
+        # By this machine's clock.
+        self.sent, self.received = sent, received
 
     def __getitem__(self, question: Question[A]) -> A:
         reply = self._replies[question]
         if "error" in reply:
             raise Unknown(reply["error"])
-        return typing.cast(A, _adapter(question.answer.__func__).validate_python(reply["value"]))  # type: ignore[attr-defined]
+        return typing.cast(A, adapter(answer_type(question)).validate_python(reply["value"]))
 
 
-@cache
-def _adapter(answer: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(typing.get_type_hints(answer)["return"])
+_answer_type: Callable[[Any], Any] = cache(lambda kind: typing.get_type_hints(kind.answer)["return"])
+adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def answer_type(question: Question[A]) -> type[A]:
+    return typing.cast(type[A], _answer_type(type(question)))
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,9 @@ class Round:
     unreachable: dict[str, str]
 
 
-def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]]) -> Round:
-    pool = ThreadPoolExecutor(FAN_OUT)
+def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], together: int = 1) -> Round:
+    """Hosts are asked in the order given. Any `together` that follow each other can be asked at the same time."""
+    pool = ThreadPoolExecutor(max(FAN_OUT, together))
     try:
         futures = {host: pool.submit(_ask, cluster, host, list(dict.fromkeys(q))) for host, q in questions.items()}
         outcomes = {host: future.result() for host, future in futures.items()}
@@ -76,7 +82,9 @@ def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]]) -> R
 def _ask(cluster: Cluster, host: str, questions: list[Question[Any]]) -> Answers | str:
     limits = [question.time_limit() for question in questions]
     seconds = 30 + max(limits, default=0) + sum(limits) / AT_ONCE
-    program = f"{_probe_source()}\nos.environ['HPCDEPLOY_HOST'] = {host!r}\nserve({questions!r})\n"
+    modules = sorted({Question.__module__, *(type(question).__module__ for question in questions)})
+    program = f"{bundle(tuple(modules))}\nos.environ['HPCDEPLOY_HOST'] = {host!r}\nserve({questions!r})\n"
+    sent = time.time()
     try:
         command, environment = _command(cluster, host), os.environ | SSH_ENVIRONMENT
         done = subprocess.run(command, input=program.encode(), env=environment, capture_output=True, timeout=seconds)
@@ -91,7 +99,7 @@ def _ask(cluster: Cluster, host: str, questions: list[Question[Any]]) -> Answers
         # Through a jump host the last line only says that the connection closed.
         said = [line for line in said if any(cue in line for cue in _REMEDIES)] or said
         return said[-1].strip() if said else f"exit status {done.returncode}"
-    return Answers(dict(zip(questions, json.loads(reply.partition(b"\n")[0]), strict=True)))
+    return Answers(dict(zip(questions, json.loads(reply.partition(b"\n")[0]), strict=True)), sent, time.time())
 
 
 def _command(cluster: Cluster, host: str) -> list[str]:
@@ -103,21 +111,6 @@ def _command(cluster: Cluster, host: str) -> list[str]:
     if cluster.spec.become:
         command = shlex.join(["sh", "-c", f'[ "$(id -u)" = 0 ] && exec {command}; exec sudo -n {command}'])
     return [*way.ssh_command(), command]
-
-
-@cache
-def _probe_source() -> str:
-    """A program that makes the probe's modules in memory and imports all their names."""
-    lines = ["import os, sys, types"]
-    files = sorted(Path(probe.__file__).parent.glob("[a-z]*.py"), key=lambda file: file.stem != "question")
-    for file in files:
-        name = f"{probe.__name__}.{file.stem}"
-        lines += [
-            f"module = sys.modules[{name!r}] = types.ModuleType({name!r})",
-            f"exec({file.read_text('utf-8')!r}, vars(module))",
-            f"from {name} import *",
-        ]
-    return "\n".join(lines)
 
 
 def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> list[Problem]:

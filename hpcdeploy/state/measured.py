@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +18,16 @@ class Measurement(NamedTuple):
     date: str
 
 
-def _path(cluster: Cluster) -> Path:
-    return cluster.folder / ".hpcdeploy" / f"{cluster.name}{'.lab' * (cluster.connection == 'lab')}.measured.json"
+def _path(cluster: Cluster, kind: str = "measured") -> Path:
+    return cluster.folder / ".hpcdeploy" / f"{cluster.name}{'.lab' * (cluster.connection == 'lab')}.{kind}.json"
+
+
+def cache_file(cluster: Cluster, kind: str) -> Path:
+    """Where to keep something about the cluster. Its folder is made, and ignores itself in git."""
+    path = _path(cluster, kind)
+    path.parent.mkdir(exist_ok=True)
+    (path.parent / ".gitignore").write_text("*\n")
+    return path
 
 
 def _read(cluster: Cluster) -> dict[str, dict[str, Any]]:
@@ -34,14 +42,11 @@ def read(cluster: Cluster, check: str) -> dict[str, Measurement]:
     return {host: Measurement(*row) for host, row in _read(cluster).get(check, {}).items()}
 
 
-def save(cluster: Cluster, results: Iterable[tuple[str, Sequence[str], object, str | None]]) -> None:
-    """Takes check, hosts, value and unit. Earlier figures of other checks and hosts stay."""
-    checks, path = _read(cluster), _path(cluster)
-    for check, hosts, value, unit in results:
-        if unit and isinstance(value, int | float):
-            checks.setdefault(check, {}).update(dict.fromkeys(hosts, (value, unit, time.strftime("%Y-%m-%d"))))
+def save(cluster: Cluster, results: Iterable[tuple[str, Mapping[str, float], str | None]]) -> None:
+    """Takes check, figures by host, and unit. Earlier figures of other checks and hosts stay."""
+    checks, today = _read(cluster), time.strftime("%Y-%m-%d")
+    for check, figures, unit in results:
+        checks.setdefault(check, {}).update({host: (value, unit, today) for host, value in figures.items()})
     # A folder that cannot be written is no reason to fail the checks.
     with contextlib.suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
-        (path.parent / ".gitignore").write_text("*\n")
-        path.write_text(json.dumps({"format": _FORMAT, "checks": checks}))
+        cache_file(cluster, "measured").write_text(json.dumps({"format": _FORMAT, "checks": checks}))

@@ -2,14 +2,9 @@
 
 import pytest
 
-from tests.support import checks, needs_root
+from tests.support import checks, finding, needs_root, problem
 
 pytestmark = needs_root
-
-
-def failure(document, check):
-    (found,) = [c for c in document["checks"] if (c["id"], c["status"]) == (check, "fail")]
-    return found
 
 
 def test_a_healthy_lab_passes_strictly_with_a_job_in_every_partition(small):
@@ -18,27 +13,104 @@ def test_a_healthy_lab_passes_strictly_with_a_job_in_every_partition(small):
     assert jobs == {"A job of ada ran in batch.": ["node1", "node2", "node3"], "A job of ada ran in short.": ["node1"]}
 
 
-def test_a_switch_port_at_1500(small):
-    with small.broken("switch", "ip link set node2 mtu 1500", "ip link set node2 mtu 9000"):
-        document = small.json("validate", "--only", "net", code=1)
-    assert checks(document, "fail") == {"net.mtu.path": ["node2"]}
-    found = failure(document, "net.mtu.path")
-    # A Linux bridge allows four more bytes, for a VLAN tag.
-    assert found["measured"] in (1500, 1504)
-    assert "switch ports" in found["remedy"]
+@pytest.mark.slow
+def test_a_healthy_lab_gives_no_warning_in_20_runs(small):
+    for _ in range(20):
+        assert checks(small.json("validate", "--strict"), "pass")["net.mtu.path"] == [
+            "head1",
+            "node1",
+            "node2",
+            "node3",
+        ]
 
 
-def test_a_host_at_1500(small):
-    with small.broken("node3", "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"):
-        document = small.json("validate", "--only", "net", code=1)
-    assert checks(document, "fail") == {"net.mtu.link": ["node3"], "net.mtu.path": ["node3"]}
-    assert "own MTU is 1500" in failure(document, "net.mtu.path")["remedy"]
+def test_a_stopped_munge_is_pinned_and_drained_with_the_reason(small):
+    mend = "systemctl start munge; scontrol update NodeName=node2 State=RESUME"
+    with small.broken("node2", "systemctl stop munge", mend):
+        document = small.json("validate", "--only", "scheduler", "--drain", code=1)
+        reasons = small.sh("head1", "sinfo -h -R -o '%N %E'")
+    assert checks(document, "fail") == {"scheduler.munge": ["node2"]}
+    assert checks(document, "skip")["scheduler.job"] == document["drained"] == ["node2"]
+    assert reasons.startswith("node2 hpcdeploy: scheduler.munge: munge fails")
+    small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
+
+
+@pytest.mark.slow
+def test_a_munge_that_runs_on_another_key_than_its_file_has(small):
+    swap = (
+        "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; systemctl restart munge; mv kept munge.key"
+    )
+    with small.broken("node3", swap, "systemctl restart munge"):
+        found = finding(small.json("validate", "--only", "scheduler.munge", code=1), "scheduler.munge")
+    assert (found["hosts"], found["message"]) == (["node3"], "munge fails: Invalid credential.")
+
+
+def test_a_mistake_in_the_file_drains_nothing(small):
+    with small.edited(("memory: 4GiB", "memory: 100TiB")):
+        document = small.json("validate", "--only", "host.memory", "--drain", code=1)
+    assert document["drained"] == []
+    assert "every node" in problem(document, "not-drained")["message"]
+
+
+def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
+    # A FUSE mount whose server never answers. It ends with the process that holds its device.
+    hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /apps; exec sleep 999"
+    with (
+        small.broken("node1", f"systemd-run -u hang sh -c '{hang}'", "systemctl stop hang; umount -l /apps"),
+        small.broken("node2", "mount -t tmpfs -o mode=777 local /home; mkdir -m 777 /home/ada", "umount /home"),
+        small.broken("node3", "mount -o remount,bind,ro /home", "mount -o remount,bind,rw /home"),
+    ):
+        document = small.json("validate", "--only", "storage", code=1)
+    failed = {"storage.mounted": ["node1"], "storage.shared": ["node2"], "storage.writable": ["node3"]}
+    assert checks(document, "fail") == failed
+    assert "/apps hangs" in finding(document, "storage.mounted")["message"]
+    assert small.sh("head1", "find /home /apps -maxdepth 2 -name '.hpcdeploy-check*'") == ""
+
+
+def test_a_small_dev_shm_and_a_wrong_clock(small):
+    # Lab hosts share this machine's clock, so the probe's Python is given a wrong one.
+    skewed = "import sys, time; real = time.time; time.time = lambda: real() + 400; exec(sys.stdin.read())"
+    wrap = f"cd /usr/local/bin; echo '#!/bin/sh\nexec /usr/bin/python3 -c \"{skewed}\"' > python3; chmod +x python3"
+    with (
+        small.broken("node1", wrap, "rm /usr/local/bin/python3"),
+        small.broken("node3", "mount -t tmpfs -o size=64m small /dev/shm", "umount /dev/shm"),
+    ):
+        document = small.json("validate", "--only", "host.clock,scheduler.shm", code=1)
+    assert (checks(document, "fail"), checks(document, "warn")) == (
+        {"host.clock": ["node1"]},
+        {"scheduler.shm": ["node3"]},
+    )
+
+
+@pytest.mark.slow
+def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(small):
+    small.as_ada("sbatch -w node1 -o /dev/null --wrap 'sleep 600'")
+    drain = "scontrol update NodeName=node3 State=DRAIN Reason=repaired"
+    with small.broken("head1", drain, "scancel -u ada; scontrol update NodeName=node3 State=RESUME"):
+        small.wait_until("head1", "squeue -h -t RUNNING | grep -q node1")
+        document = small.json("validate", "--only", "net.bandwidth,host.memory.bandwidth", "--level", "full")
+    assert checks(document, "skip") == {"net.bandwidth": ["node1"], "host.memory.bandwidth": ["node1"]}
+    assert checks(document, "pass")["host.memory.bandwidth"] == ["node2", "node3"]
+    small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
+
+
+@pytest.mark.slow
+def test_the_installed_health_check_drains_its_own_node(small):
+    with small.edited(("scheduler:\n", "scheduler:\n  health_check: 5s\n")):
+        small.json("apply", "--no-validate")
+        assert "PASS storage.mounted /home" in small.sh("node1", "/etc/slurm/health-check")
+        with small.broken("node2", "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"):
+            small.wait_until("head1", "sinfo -h -R | grep -q node2")
+        reasons = small.sh("head1", "sinfo -h -R -o '%N %E'; scontrol update NodeName=node2 State=RESUME")
+    small.json("apply", "--no-validate", "--yes")
+    assert reasons == "node2 hpcdeploy: net.mtu.link: eth0 on cluster has MTU 1500, not 9000."
+    small.sh("node2", "test ! -e /etc/slurm/health-check")
 
 
 def test_a_node_that_cannot_start_jobs(small):
     # Slurm still has the node as idle, so only a real job shows it.
     with small.broken("node2", "chmod o-x /usr/bin/dash", "chmod o+x /usr/bin/dash"):
-        document = small.json("validate", "--only", "scheduler", code=1)
+        document = small.json("validate", "--only", "scheduler.job", code=1)
     assert checks(document, "fail") == {"scheduler.job": ["node2"]}
 
 
@@ -47,7 +119,7 @@ def test_a_stopped_controller_fails_and_the_job_that_could_not_run_is_skipped(sm
     with small.broken("head1", "systemctl stop slurmctld", "systemctl start slurmctld"):
         document = small.json("validate", "--only", "scheduler", "--limit", "node2", code=1)
     assert checks(document, "fail") == {"scheduler.nodes": ["head1"]}
-    assert checks(document, "skip") == {"scheduler.job": ["node2"]}
+    assert checks(document, "skip")["scheduler.job"] == ["node2"]
     small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
 
 
@@ -55,7 +127,14 @@ def test_hardware_and_users_that_differ_from_the_file(small):
     more = "cpus: 4096, memory: 100TiB, gpus: {model: t4}, os: debian-13"
     with small.edited(("cpus: 2, memory: 4GiB", more), ("uid: 2001", "uid: 2009")):
         document = small.json("validate", "--only", "host,gpu", "--limit", "node1", code=1)
-    assert checks(document, "fail").keys() == {"host.os", "host.cpus", "host.memory", "host.users", "gpu.count"}
+    assert checks(document, "fail").keys() == {
+        "host.os",
+        "host.cpus",
+        "host.memory",
+        "host.users",
+        "gpu.count",
+        "gpu.driver",
+    }
 
 
 def test_storage_that_is_not_there(small):
@@ -65,5 +144,5 @@ def test_storage_that_is_not_there(small):
 
 def test_a_skipped_check_gives_its_reason_and_fails_only_when_strict(small):
     with small.edited(("users:", "checks: {net.mtu.path: {skip: ICMP is filtered}}\nusers:")):
-        assert small.json("validate", "--only", "net")["checks"][-1]["message"] == "ICMP is filtered"
+        assert finding(small.json("validate", "--only", "net"), "net.mtu.path", "skip")["message"] == "ICMP is filtered"
         small.json("validate", "--only", "net", "--strict", code=1)

@@ -1,9 +1,12 @@
 """inventories/lab.yaml, from bare hosts to a distributed job, and the checks that need its environment."""
 
+import json
+import shlex
+
 import pytest
 
 from tests.lab.harness import Lab
-from tests.support import INVENTORIES, changes, checks, needs_root
+from tests.support import INVENTORIES, ROOT, changes, checks, finding, needs_root
 
 pytestmark = needs_root
 
@@ -81,6 +84,7 @@ def test_a_damaged_environment_is_pinned_on_its_host(lab):
     assert "libtorch_cpu.so" in next(check["message"] for check in document["checks"] if check["status"] == "fail")
 
 
+@pytest.mark.slow
 def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
     # As when the launcher and the MPI do not speak the same PMI: no error, and every world has size 1.
     lose_pmi = "for v in $(env | grep -oE '^(PMIX|SLURM)_[^=]*'); do unset $v; done"
@@ -93,7 +97,52 @@ def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
     finally:
         for node in NODES:
             lab.sh(node, f"{folder}; mv real python")
-    assert "with world size 1" in document["checks"][-1]["message"]
+    assert "with world size 1" in finding(document, "mpi.allreduce")["message"]
+
+
+@pytest.mark.slow
+def test_level_full_passes_strictly(lab):
+    passed = checks(lab.json("validate", "--level", "full", "--strict"), "pass")
+    assert passed["mpi.collective"] == passed["host.openmp"] == passed["host.memory.bandwidth"] == NODES
+
+
+@pytest.mark.slow
+def test_a_slowed_port_slows_the_collective_and_is_found(lab):
+    slow = "tc qdisc add dev node1 root tbf rate 100mbit burst 64kb latency 50ms"
+    with lab.broken("switch", slow, "tc qdisc del dev node1 root"):
+        assert checks(lab.json("validate", "--only", "mpi.collective", code=1), "fail") == {"mpi.collective": ["node1"]}
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_a_finding_on_its_host(lab):
+    # It joins the others, and is stopped at its first all-reduce.
+    freeze = """
+import os, signal, sys
+if "WORLD_SIZE" in os.environ:
+    import torch.distributed
+    torch.distributed.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+"""
+    packages = "cd /opt/hpcdeploy/envs/torch/*/lib/python3.??/site-packages"
+    with lab.broken(
+        "node2", f"{packages}; echo {shlex.quote(freeze)} > sitecustomize.py", f"{packages}; rm sitecustomize.py"
+    ):
+        document = lab.json("validate", "--only", "mpi.collective", "--time-limit", "40s", code=1)
+    assert checks(document, "fail") == {"mpi.collective": ["node2"]}
+    assert "the rank on node2 is frozen" in finding(document, "mpi.collective")["message"]
+    assert lab.sh("node2", "pgrep -u ada python || true") == lab.sh("head1", "squeue -h -t RUNNING") == ""
+
+
+def test_the_gloo_and_gpu_programs_compute_correctly_on_a_cpu(lab):
+    assert (
+        checks(lab.json("validate", "--only", "mpi.collective", "--limit", "node[1-2]"), "pass")["mpi.collective"]
+        == NODES[:2]
+    )
+    program = (ROOT / "hpcdeploy/checks/programs/gpu.py").read_text()
+    faulty = "import torch; good = torch.Tensor.cpu; torch.Tensor.cpu = lambda t: good(t).triu(-250)"
+    script = f"{program}\n{faulty}\nmain('cpu')\n"
+    healthy, broken = map(json.loads, lab.as_ada("module load torch; python - cpu", input=script).splitlines())
+    assert (healthy["multiplies"], healthy["copies"], broken["multiplies"]) == (True, True, False)
+    assert min(healthy[figure] for figure in ("compute", "memory", "transfer")) > 0
 
 
 def test_a_deleted_module_is_written_again_without_a_new_install(lab):

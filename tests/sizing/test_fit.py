@@ -167,9 +167,8 @@ def test_without_a_fabric_the_time_across_hosts_is_unknown(fit):
 
 def test_the_slowest_measured_bandwidth_replaces_the_peak(fit, cluster):
     (before,) = fit("10B", f"--cluster {cluster}")["hardware"]
-    results = [("gpu.memory.bandwidth", ["g1", "g2"], 2500, "GB/s"), ("gpu.memory.bandwidth", ["g3"], 1675, "GB/s")]
-    measured.save(loader.load(cluster)[0], results)
-    measured.save(loader.load(cluster)[0], [("host.cpus", ["g1"], 2, "CPUs")])
+    measured.save(loader.load(cluster)[0], [("gpu.memory.bandwidth", {"g1": 2500, "g2": 2500, "g3": 1675}, "GB/s")])
+    measured.save(loader.load(cluster)[0], [("host.cpus", {"g1": 2}, "CPUs")])
     (after,) = fit("10B", f"--cluster {cluster}")["hardware"]
     assert before["memory_bandwidth"]["source"] == "catalogue peak"
     assert after["memory_bandwidth"]["source"].startswith("measured on g3")

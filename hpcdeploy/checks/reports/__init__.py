@@ -1,1 +1,25 @@
 """Findings as files for people and for other tools."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hpcdeploy.checks.charts import Curves, Matrix
+from hpcdeploy.checks.evidence import Record
+from hpcdeploy.health.result import Result, Status
+
+# From best to worst.
+STATUSES: tuple[Status, ...] = ("pass", "skip", "warn", "fail")
+
+
+@dataclass(frozen=True)
+class Findings:
+    record: Record
+    results: Sequence[Result]
+    charts: Sequence[Matrix | Curves]
+    strict: bool
+
+    def fails(self, result: Result) -> bool:
+        return result.status == "fail" or (self.strict and result.status != "pass")
+
+    def worst_first(self) -> list[Result]:
+        return sorted(self.results, key=lambda result: -STATUSES.index(result.status))

@@ -1,5 +1,6 @@
 """Commands that reach the hosts."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option, Typer
@@ -42,20 +43,33 @@ def apply(
     deploy.apply(context.obj, file, lab, limit, adopt or [], yes, not no_validate)
 
 
-@app.command(epilog="Example: hpcdeploy validate cluster.yaml --only net")
+@app.command(epilog="Example: hpcdeploy validate cluster.yaml --level full --html report.html")
 def validate(
     context: Context,
     file: File,
     only: Annotated[
-        list[str] | None, Option(metavar="GROUP", help="Of host, gpu, nccl, net, mpi, storage, scheduler, env.")
+        list[str] | None,
+        Option(metavar="GROUP", help="Of host, gpu, nccl, net, mpi, storage, scheduler, env; or a check's id."),
+    ] = None,
+    level: Annotated[
+        str | None, Option(metavar="quick|full", help="full also loads idle hosts. Default: quick.")
     ] = None,
     user: Annotated[str | None, Option("--as", metavar="USER", help="The user that runs the test jobs.")] = None,
+    time_limit: Annotated[str | None, Option(metavar="TIME", help="Of each test job. Default: 3m.")] = None,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings and skipped checks too.")] = False,
+    drain: Annotated[bool, Option("--drain", help="Drain the nodes that fail, with the reason.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a report as one page.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    prometheus: Annotated[Path | None, Option(metavar="FILE", help="Write metrics for the textfile collector.")] = None,
+    save_evidence: Annotated[Path | None, Option(metavar="FILE", help="Write what the hosts said.")] = None,
+    from_evidence: Annotated[Path | None, Option(metavar="FILE", help="Judge that again. Reaches no host.")] = None,
     limit: Limit = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
-    """Check that the cluster works. Changes no configuration."""
+    """Check that the cluster works, and name the part that does not. Changes no configuration."""
     from hpcdeploy.cli import validate
 
-    validate.validate(context.obj, file, lab, limit, only or [], user, strict)
+    outputs = {"--html": html, "--junit": junit, "--prometheus": prometheus, "--save-evidence": save_evidence}
+    flags = validate.Flags(only or (), level, user, time_limit, strict, drain, from_evidence, outputs)
+    validate.validate(context.obj, file, lab, limit, flags)

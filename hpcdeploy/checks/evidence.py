@@ -1,0 +1,90 @@
+"""What the hosts said, kept so that it can be judged again without them.
+
+Each piece has a name that says what it is, and not how it was got. A later version can then ask in another way, and
+still read what an earlier one saved. The fields of the types that are kept are therefore part of a stored format: add
+one only with a default, and rename none.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.remote.ask import Unknown, adapter
+
+Level = Literal["quick", "full"]
+T = TypeVar("T")
+
+
+class NotRecorded(Exception):
+    """Saved evidence lacks what a check needs."""
+
+
+class Record(BaseModel):
+    """The stored form. It holds answers only, and never the scripts, which may have the site's variables in them."""
+
+    format: Literal[1]
+    cluster: str
+    time: float = Field(default_factory=time.time)
+    level: Level
+    only: list[str]
+    user: str | None
+    hosts: list[str]
+    pieces: dict[str, Any] = {}
+
+
+def read(path: Path) -> Record:
+    remedy = "Give a file that `hpcdeploy validate` saved."
+    try:
+        return Record.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
+    except OSError as error:
+        raise BadInput(Problem("bad-evidence", f"{error.strerror}.", remedy, file=str(path))) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",) and isinstance(first["input"], int):
+            remedy = "Upgrade hpcdeploy: this one reads version 1 of the evidence format."
+        where = ".".join(map(str, first["loc"])) or None
+        raise BadInput(Problem("bad-evidence", f"{first['msg']}.", remedy, file=str(path), path=where)) from None
+
+
+class Evidence:
+    def __init__(self, record: Record, saved_in: Path | None = None) -> None:
+        self.record, self.saved_in = record, saved_in
+        self._read: dict[str, Any] = {}
+
+    def can_give(self, name: str) -> bool:
+        return not self.saved_in or name in self.record.pieces
+
+    def keep(self, name: str, kind: type[T], gather: Callable[[], T]) -> T:
+        """What `gather` gives, once in a run; or what it gave, when the evidence is a saved one."""
+        if not self.can_give(name):
+            raise NotRecorded(name)
+        if name not in self.record.pieces:
+            self.record.pieces[name] = adapter(kind).dump_python(gather(), mode="json")
+        if name not in self._read:
+            # Read back even when fresh, so that a run and its replay judge the very same values.
+            self._read[name] = self._parse(name, kind, self.record.pieces[name])
+        kept: T = self._read[name]
+        return kept
+
+    def answers(self, name: str, kind: type[T], gather: Callable[[], dict[str, T | Unknown]]) -> dict[str, T | Unknown]:
+        """The same for one answer from each host."""
+
+        def replies() -> dict[str, dict[str, Any]]:
+            return {h: {"error": str(a)} if isinstance(a, Unknown) else {"value": a} for h, a in gather().items()}
+
+        return {
+            host: Unknown(reply["error"]) if "error" in reply else self._parse(name, kind, reply.get("value"))
+            for host, reply in self.keep(name, dict[str, dict[str, Any]], replies).items()
+        }
+
+    def _parse(self, name: str, kind: type[T], stored: Any) -> T:
+        try:
+            value: T = adapter(kind).validate_python(stored)
+        except ValidationError as error:
+            message, remedy = f"{error.errors()[0]['msg']}.", "Give the file as `hpcdeploy validate` saved it."
+            raise BadInput(Problem("bad-evidence", message, remedy, file=str(self.saved_in), path=name)) from None
+        return value

@@ -1,0 +1,262 @@
+"""RDMA ports are up, at their rate and MTU and with a usable GID; at level full, each rail carries its rate."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from hpcdeploy.checks.bandwidth import Pool, Pools
+from hpcdeploy.checks.culprits import Pair, Trial, search
+from hpcdeploy.checks.idle import idle
+from hpcdeploy.checks.launch import free_port
+from hpcdeploy.checks.readers.rdma import Port, read_ports, read_write_bandwidth
+from hpcdeploy.checks.survey import Fact, Survey, reason, text_of
+from hpcdeploy.checks.verdicts import (
+    Wording,
+    grouped,
+    hardware,
+    judge_pairs,
+    matrix,
+    rate_fault,
+    rate_floor,
+    usual_value,
+)
+from hpcdeploy.health.result import Result, Status, folded, skipped, unanswered
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.models import Network
+
+_NO_TOOL = 127
+PORTS = Fact(
+    "net.rdma",
+    Run(
+        "command -v ib_write_bw || true\n"
+        "if command -v ibv_devinfo; then ibv_devinfo -v 2>&1 || true; elif command -v ibstat; then ibstat || true\n"
+        f'elif [ -n "$(ls /sys/class/infiniband 2>/dev/null)" ]; then exit {_NO_TOOL}; fi'
+    ),
+)
+# The share of its port's rate that a rail must carry.
+_SHARE = 0.7
+_ROCE_HEADERS = 96
+_RAIL_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Fabric:
+    name: str
+    hosts: list[Host]
+    # None for the adapters of GPU hosts in a file that declares no fabric. Those are only compared with their siblings.
+    network: Network | None
+
+
+def _fabrics(survey: Survey) -> list[Fabric]:
+    networks = {
+        name: network for name, network in sorted(survey.cluster.spec.networks.items()) if network.kind != "ethernet"
+    }
+    if networks:
+        return [
+            Fabric(name, [h for h in survey.hosts if name in h.addresses], network)
+            for name, network in networks.items()
+        ]
+    hosts = [host for host in survey.hosts if host.group.spec.gpus]
+    return [Fabric("the fabric", hosts, None)] if any(active_ports(survey, host) for host in hosts) else []
+
+
+def active_ports(survey: Survey, host: Host) -> list[Port]:
+    return [port for port in read_ports(text_of(survey.fact(PORTS)[host.name])) if port.state == "active"]
+
+
+def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
+    """The ports that belong to a fabric. Unless the file names the adapters, one that is down may just be unused."""
+    network, active = fabric.network, [port for port in ports if port.state == "active"]
+    if network and network.adapters:
+        # The second port of an adapter counts only when the first is not the one that is cabled.
+        own = [[port for port in ports if port.adapter == name] for name in network.adapters]
+        return [max(found, key=lambda port: port.state == "active") for found in own if found]
+    if network and network.kind == "roce":
+        holding = [port for port in ports if any(gid == str(host.addresses[fabric.name]) for _, gid in port.gids)]
+        return holding or [port for port in active if port.layer == "ethernet"]
+    if infiniband := [port for port in active if port.layer == "infiniband"]:
+        return infiniband
+    top = max((port.gbits or 0 for port in active), default=0)
+    return [] if network else [port for port in active if (port.gbits or 0) == top]
+
+
+def rdma(survey: Survey) -> Iterator[Result]:
+    for fabric in _fabrics(survey):
+        answers = survey.fact(PORTS)
+        own = {host.name: rails(fabric, host, read_ports(text_of(answers[host.name]))) for host in fabric.hosts}
+        mtus = [port.mtu for ports in own.values() for port in ports if port.mtu and port.state == "active"]
+        results: dict[str, Result | None] = {}
+        for siblings in grouped(fabric.hosts, hardware):
+            usual = Usual(
+                usual_value(len(own[host.name]) for host in siblings),
+                max((port.gbits or 0 for host in siblings for port in own[host.name]), default=0),
+                usual_value(mtus) if mtus else None,
+            )
+            results |= {host.name: judge_ports(fabric, answers[host.name], own[host.name], usual) for host in siblings}
+        yield from folded(results)
+        if survey.evidence.record.level == "full":
+            sound = {
+                host: own[host] for host, result in results.items() if result and result.status in ("pass", "warn")
+            }
+            yield from _bandwidth(survey, fabric, sound)
+
+
+@dataclass(frozen=True)
+class Usual:
+    """What a host's siblings have."""
+
+    ports: int
+    gbits: float
+    mtu: int | None
+
+
+def judge_ports(fabric: Fabric, answer: Output | Unknown, ports: Sequence[Port], usual: Usual) -> Result | None:
+    network = fabric.network
+    # What the file declares is a failure when missing. What only siblings have is a warning.
+    by_siblings: Status = "warn"
+
+    def finding(
+        status: Status, message: str, remedy: str, measured: float | None = None, expected: float | None = None
+    ) -> Result:
+        return Result("net.rdma", status, (), f"{fabric.name}: {message}.", measured, expected, remedy=remedy)
+
+    def names(some: Sequence[Port]) -> str:
+        return ", ".join(port.adapter for port in some)
+
+    if isinstance(answer, Unknown):
+        return unanswered("net.rdma", answer)
+    if answer.code:
+        return finding("skip", "the ports cannot be read", "Install ibverbs-utils (libibverbs-utils on EL).")
+    cable = "Check the cable and the switch port."
+    if absent := [name for name in (network and network.adapters) or () if name not in {p.adapter for p in ports}]:
+        return finding("fail", f"there is no adapter {', '.join(absent)}", "Check its driver, or correct `adapters`.")
+    if down := [port for port in ports if port.state != "active"]:
+        remedy = "Start a subnet manager." if down[0].state.startswith("init") else cable
+        return finding("fail", f"{names(down)} is {down[0].state}", remedy)
+    if not ports and network:
+        return finding(
+            "fail", "no RDMA port is active", "Check the adapter's driver, its cable and the subnet manager."
+        )
+    if len(ports) < usual.ports:
+        return finding(
+            by_siblings,
+            f"{len(ports)} ports are active, and its siblings have {usual.ports}",
+            cable,
+            len(ports),
+            usual.ports,
+        )
+    if not ports:
+        return None
+    if network and (wrong := [p for p in ports if (p.layer == "ethernet") != (network.kind == "roce")]):
+        return finding("fail", f"{names(wrong)} is in {wrong[0].layer} mode", "Set the port's type, or correct `kind`.")
+    rate = round(network.speed * 8 / 1e9, 1) if network and network.speed else usual.gbits
+    if slow := [port for port in ports if port.gbits and port.gbits < rate]:
+        status: Status = "fail" if network and network.speed else by_siblings
+        return finding(
+            status, f"{names(slow)} runs at {slow[0].gbits:g} Gb/s, not {rate:g}", cable, slow[0].gbits or 0, rate
+        )
+    if lost := [port for port in ports if port.layer == "ethernet" and port.mtu and not port.gids]:
+        return finding(
+            "fail", f"{names(lost)} has no RoCE v2 GID with a routable address", "Give its interface an address."
+        )
+    return _judge_mtu(fabric, ports, usual.mtu) or Result(
+        "net.rdma",
+        "pass",
+        (),
+        f"{fabric.name}: {len(ports)} active at {rate:g} Gb/s"
+        + (f", with MTU {ports[0].mtu}." if ports[0].mtu else ". ibstat does not tell the MTU or the GIDs."),
+    )
+
+
+def _judge_mtu(fabric: Fabric, ports: Sequence[Port], usual: int | None) -> Result | None:
+    network, expected = fabric.network, usual
+    if network and network.kind == "roce" and network.mtu:
+        expected = max(size for size in (256, 512, 1024, 2048, 4096) if size <= network.mtu - _ROCE_HEADERS)
+    remedy = "On RoCE, 4096 needs an Ethernet MTU of 4192 or more. On InfiniBand the subnet manager sets it."
+    if odd := [port for port in ports if port.mtu and port.mtu != expected]:
+        message = f"{fabric.name}: {odd[0].adapter} has active_mtu {odd[0].mtu}, not {expected}, which can hang NCCL."
+        return Result("net.rdma", "fail", (), message, odd[0].mtu, expected, "bytes", remedy)
+    if expected and expected < 4096:
+        message = f"{fabric.name}: active_mtu is {expected} everywhere, and parts of NCCL assume 4096."
+        return Result("net.rdma", "warn", (), message, expected, 4096, "bytes", remedy)
+    return None
+
+
+def _bandwidth(survey: Survey, fabric: Fabric, own: Mapping[str, list[Port]]) -> Iterator[Result]:
+    def lowest(team: Sequence[str]) -> float:
+        slowest = min((port.gbits or 0 for host in team for port in own.get(host, ())), default=0)
+        return survey.minimum("net.rdma") or slowest / 8 * _SHARE
+
+    def gather() -> Pools:
+        hosts = [host for host in fabric.hosts if host.name in own]
+        taken = idle(survey, hosts).taken
+        taken |= {
+            h.name: "perftest is not installed"
+            for h in hosts
+            if "ib_write_bw" not in text_of(survey.fact(PORTS)[h.name])
+        }
+        free = (host for host in hosts if host.name not in taken)
+        teams = [
+            [host.name for host in alike] for alike in grouped(free, lambda h: tuple(p.gbits for p in own[h.name]))
+        ]
+        taken |= {team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1}
+        measure = partial(_measure, survey, fabric, own)
+        return Pools(
+            [Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True)) for t in teams if len(t) > 1], taken
+        )
+
+    found, what = survey.evidence.keep(f"net.rdma {fabric.name}", Pools, gather), f"RDMA writes on {fabric.name}"
+    for pool in found.pools:
+        floor = rate_floor(lowest(pool.hosts))(pool.trials)
+
+        def fault(trial: Trial, floor: float = floor) -> str:
+            return rate_fault(f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor)(trial)
+
+        remedy = "Check that rail's cable and switch port, and on RoCE its GID and the switches' flow control."
+        survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
+        words = Wording("net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy)
+        yield from judge_pairs(pool.hosts, pool.trials, floor, words)
+    yield from skipped("net.rdma", found.taken)
+
+
+def _measure(survey: Survey, fabric: Fabric, own: Mapping[str, list[Port]], pairs: list[Pair]) -> Iterator[Trial]:
+    first_port, questions = free_port(), {}
+    for server, client in pairs:
+        host = survey.cluster.hosts[server]
+        # The two ends meet over TCP, which this perftest does on IPv4 alone.
+        address = next(
+            (str(a) for a in (host.addresses.get(fabric.name), host.ssh_address) if a and a.version == 4), server
+        )
+        for name, peer in ((server, None), (client, address)):
+            lines = [_write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])]
+            questions[name] = Run("\n".join(lines), len(lines) * 3 * _RAIL_SECONDS)
+    answers = survey.ask(questions)
+    for pair in pairs:
+        answer = answers[pair[1]]
+        said = text_of(answer).split("=====\n")[1:] or [""] * len(own[pair[1]])
+        rates = {
+            port.adapter: max((rate for _, rate in read_write_bandwidth(text)), default=0)
+            for port, text in zip(own[pair[1]], said, strict=False)
+        }
+        failed = next((text for text, rate in zip(said, rates.values(), strict=False) if not rate), None)
+        note = "" if failed is None else reason(Output(1, failed, "") if failed else answer).strip()
+        yield Trial(pair, min(rates.values()), note, rates)
+
+
+def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
+    command = ["ib_write_bw", f"--ib-dev={port.adapter}", f"--ib-port={port.number}", f"--port={tcp_port}"]
+    command += ["--size=1048576", "--duration=4", "--report_gbits", "--CPU-freq"]
+    # An IPv4 GID where there is one, as NCCL chooses.
+    command += [f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]]
+    if not peer:
+        return f"timeout {2 * _RAIL_SECONDS} {shlex.join(command)} >/dev/null 2>&1 || true"
+    return (
+        f"echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
+        f"  said=$(timeout {_RAIL_SECONDS} {shlex.join([*command, peer])} 2>&1) && break\n"
+        """  [ $? != 124 ] || said="error: no result in time"\n"""
+        """  case $said in *"Couldn't connect"*) sleep 0.5 ;; *) break ;; esac\n"""
+        'done; echo "$said"'
+    )

@@ -1,0 +1,149 @@
+"""The judges of networks, RDMA and NCCL's routes, each shown the faults that it exists for."""
+
+import pytest
+
+from hpcdeploy.checks import bandwidth, collectives, network, rdma, transport
+from hpcdeploy.checks.culprits import Trial
+from hpcdeploy.checks.launch import Job, Rank
+from hpcdeploy.checks.readers.nccl import read_routes
+from hpcdeploy.checks.readers.rdma import read_ports
+from hpcdeploy.health.links import Link
+from tests.standins import devinfo, printed
+
+
+def test_of_two_hosts_only_the_one_that_is_set_too_low_is_blamed():
+    results = network.judge_path("x", 9000, ["a", "b"], [Trial(("a", "b"), 1500)], {"a": 9000, "b": 1500})
+    assert {result.status: result.hosts for result in results} == {"fail": ("b",), "skip": ("a",)}
+
+
+def test_latency_is_a_finding_only_far_above_the_others():
+    def statuses(*times):
+        return {r.status: r.hosts for r in network.judge_latency("x", dict(zip("abc", times, strict=True)))}
+
+    assert statuses(0.02, 0.03, 0.9) == statuses(4, 5, 20) == {"pass": ("a", "b", "c")}
+    assert statuses(0.02, 0.03, 5) == {"pass": ("a", "b"), "warn": ("c",)}
+
+
+def test_a_link_below_the_declared_speed_fails_and_below_its_siblings_warns():
+    cases = [(25000, True), (10000, True), (10000, False)]
+    assert [bandwidth.judge_speed("x", s, 25000, declared).status for s, declared in cases] == ["pass", "fail", "warn"]
+
+
+IB, ROCE = "kind: infiniband, adapters: 'mlx5_[0-1]', speed: 400Gb/s", "kind: roce, mtu: 9000"
+ON_ROCE = {"layer": "Ethernet", "gid": "10.0.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "listing", "expected"),
+    [
+        (IB, devinfo() + devinfo("mlx5_1") + devinfo("mlx5_10", "DOWN"), "pass: f: 2 active at 400 Gb/s"),
+        (IB, devinfo(), "fail: f: there is no adapter mlx5_1"),
+        (IB, devinfo() + devinfo("mlx5_1", "DOWN"), "fail: f: mlx5_1 is down"),
+        (IB, devinfo() + devinfo("mlx5_1", "INIT"), "subnet manager"),
+        (IB, devinfo() + devinfo("mlx5_1", speed=50), "fail: f: mlx5_1 runs at 200 Gb/s, not 400"),
+        (IB, devinfo() + devinfo("mlx5_1", mtu=2048), "fail: f: mlx5_1 has active_mtu 2048, not 4096"),
+        (IB, devinfo() + devinfo("mlx5_1", **ON_ROCE), "fail: f: mlx5_1 is in ethernet mode"),
+        ("kind: infiniband", "No IB devices found", "fail: f: no RDMA port is active"),
+        (ROCE, devinfo(**ON_ROCE) + devinfo("mlx5_1", mtu=1024, layer="Ethernet"), "pass"),
+        (ROCE, devinfo(mtu=1024, **ON_ROCE), "fail: f: mlx5_0 has active_mtu 1024, not 4096"),
+        (ROCE, devinfo(layer="Ethernet"), "fail: f: mlx5_0 has no RoCE v2 GID"),
+        ("kind: roce, mtu: 4191", devinfo(mtu=2048, **ON_ROCE), "warn: f: active_mtu is 2048 everywhere"),
+        ("kind: roce, mtu: 4192", devinfo(**ON_ROCE), "pass"),
+    ],
+)
+def test_rdma_ports(load, keys, listing, expected):
+    cluster = load(
+        f"networks: {{f: {{subnet: 10.0.0.0/24, {keys}}}}}\nnodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}}}}}"
+    )
+    fabric = rdma.Fabric("f", [], cluster.spec.networks["f"])
+    ports = rdma.rails(fabric, cluster.hosts["g1"], read_ports(listing))
+    result = rdma.judge_ports(fabric, printed(listing), ports, rdma.Usual(len(ports), 400, 4096))
+    assert expected in f"{result.status}: {result.message} {result.remedy}"
+
+
+def link(name, address):
+    return Link(name, 1500, True, (address,))
+
+
+LINKS = [link("lo", "127.0.0.1"), link("docker0", "172.17.0.1"), link("eth0", "10.0.0.1"), link("eth01", "10.1.0.1")]
+REPEATED = {"127.0.0.1", "172.17.0.1"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "chosen", "status"),
+    [
+        (None, "eth0 eth01", "pass"),
+        ("^docker0", "lo eth0 eth01", "fail"),
+        ("^lo", "docker0 eth0 eth01", "fail"),
+        ("^=lo,docker0", "eth0 eth01", "pass"),
+        ("=eth0", "eth0", "pass"),
+        ("ib", "", "fail"),
+    ],
+)
+def test_nccls_filter_is_applied_to_the_real_interfaces(setting, chosen, status):
+    assert [found.name for found in transport.nccl_choice(setting, LINKS)] == chosen.split()
+    assert transport.judge_nccl_interface(setting, LINKS, REPEATED).status == status
+
+
+@pytest.mark.parametrize(
+    ("variables", "status"),
+    [
+        ({}, "warn"),
+        ({"exclude": "docker0"}, "warn"),
+        ({"exclude": "lo,docker0"}, "pass"),
+        ({"include": "10.0.0.0/24"}, "pass"),
+        ({"include": "ib0"}, "fail"),
+    ],
+)
+def test_open_mpi_must_not_dial_dockers_bridge(variables, status):
+    named = {f"OMPI_MCA_btl_tcp_if_{kind}": value for kind, value in variables.items()}
+    assert transport.judge_mpi_interface(named, LINKS, REPEATED).status == status
+
+
+def log(via, bootstrap="eth0", adapters="[0]mlx5_0:1/IB"):
+    return read_routes(
+        f"NCCL INFO Bootstrap: Using {bootstrap}:10.0.0.1<0>\n"
+        f"NCCL INFO NET/IB : Using {adapters} [RO]; OOB eth0:10.0.0.1<0>\n"
+        f"NCCL INFO Using network IB\nNCCL INFO Channel 00/0 : 0[0] -> 8[0] [send] via {via}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("routes", "expected"),
+    [
+        (log("NET/IB/0/GDRDMA"), "pass: NCCL uses IB with GPUDirect."),
+        (log("NET/IB/0"), "fail: NCCL uses IB without GPUDirect"),
+        (log("NET/Socket/0"), "fail: NCCL falls back to sockets"),
+        (log("NET/IB/0/GDRDMA", bootstrap="lo"), "fail: NCCL uses lo"),
+        (log("NET/IB/0/GDRDMA", adapters="[0]mlx5_0:1/IB [1]mlx5_10:1/RoCE"), "warn: NCCL also takes mlx5_10"),
+        (log("P2P/IPC"), "skip"),
+    ],
+)
+def test_transport(routes, expected):
+    result = transport.judge_transport(routes, True, True, {"mlx5_0"}, True)
+    assert f"{result.status}: {result.message}".startswith(expected)
+
+
+def test_sockets_are_right_for_a_host_without_rdma():
+    assert transport.judge_transport(log("NET/Socket/0"), False, False, set(), True).status == "pass"
+
+
+def test_bus_bandwidth_follows_nccl_tests_definition():
+    def trial(**changed):
+        record = {"world": 8, "bytes": 8589934592, "seconds": 0.063896, "wrong": 0} | changed
+        return collectives.read_allreduce(Job(("a",), [Rank("a", [str(record).replace("'", '"')], end="0")]), 8)
+
+    assert trial().value == pytest.approx(235.26, abs=0.01)
+    assert (trial(wrong=1).value, trial(wrong=1).note) == (0, "the sums are wrong")
+    assert trial(world=1).note == "the ranks do not form one world of 8"
+
+
+@pytest.mark.parametrize(
+    ("model", "speed", "healthy", "broken"), [("h100-sxm", 400, 321, 50), ("a100-sxm-80gb", 200, 187, 10)]
+)
+def test_the_floor_across_hosts_lies_between_published_healthy_and_broken_figures(load, model, speed, healthy, broken):
+    cluster = load(
+        f"networks: {{f: {{kind: infiniband, subnet: 10.0.0.0/24, adapters: 'mlx5_[0-7]', speed: {speed}Gb/s}}}}\n"
+        f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}, gpus: {{model: {model}, count: 8}}}}}}"
+    )
+    assert broken < collectives.cluster_floor(cluster, cluster.hosts["g1"]) < healthy
