@@ -42,6 +42,8 @@ def like_conda_forge():
     return [
         *(package(name, "1.0") for name in ("numpy", "openmpi", "mpi4py", "nccl", "keras", "transformers", "python")),
         package("micromamba", "2.9.0"),
+        package("apptainer", "1.4.5"),
+        package("squashfs-tools", "4.7.5"),
         package("needs-new-glibc", "1.0", depends=["__glibc >=2.35"]),
         package("pytorch", "2.14", "cpu_mkl_0", ["python"]),
         package("tensorflow", "2.18", "cpu_0", ["python"]),

@@ -20,9 +20,7 @@ def lock(report: Report, file: Path, lab: bool, update: bool, check: bool) -> No
     if update and check:
         raise BadInput(Problem("usage", "--update writes locks, and --check does not.", "Give one of them."))
     cluster = load(report, file, lab)
-    if problems := support.unlockable(cluster):
-        raise BadInput(*problems)
-    for name in sorted(cluster.spec.environments):
+    for name in locks.names(cluster):
         outcome = locks.inspect(cluster, name)
         if not check:
             with Progress() as progress:
@@ -36,7 +34,7 @@ def lock(report: Report, file: Path, lab: bool, update: bool, check: bool) -> No
 
 def render(report: Report, file: Path, lab: bool, output: Path) -> None:
     cluster = load(report, file, lab)
-    if problems := [*support.unlockable(cluster), *support.unknown_systems(cluster)]:
+    if problems := support.unknown_systems(cluster):
         raise BadInput(*problems)
     folder = output / "ansible"
     if folder.exists() and not (folder / _MARK).exists():

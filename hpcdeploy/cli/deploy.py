@@ -78,7 +78,7 @@ def apply(report: Report, file: Path, lab: bool, limit: str | None, adopt: list[
 
 def _plan(report: Report, cluster: Cluster, selected: list[Host], adopt: list[str], write_locks: bool) -> Plan:
     sections = choices("--adopt", adopt, SECTIONS)
-    refused = (support.unsupported, support.unlockable, support.unknown_systems)
+    refused = (support.unsupported, support.unknown_systems)
     if problems := [problem for find in refused for problem in find(cluster)]:
         raise BadInput(*problems)
     managed = any(host.manages("environments") for host in cluster.hosts.values())

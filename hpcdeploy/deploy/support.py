@@ -57,18 +57,6 @@ def _keys(cluster: Cluster) -> Iterator[tuple[Section, KeyPath, str]]:
         yield "images", ("images",), "place images on hosts"
 
 
-def unlockable(cluster: Cluster) -> list[Problem]:
-    """Keys that a lock would leave out."""
-    return [
-        cluster.document.problem(
-            ("environments", name, key), "unsupported", f"This version cannot lock {what}.", "Use `packages`."
-        )
-        for name, env in cluster.spec.environments.items()
-        for key, what in (("pip", "pip packages"), ("file", "an environment.yml"))
-        if getattr(env, key)
-    ]
-
-
 def _combinations(cluster: Cluster) -> Iterator[Problem]:
     def problem(path: KeyPath, message: str, remedy: str) -> Problem:
         return cluster.document.problem(path, "unsupported", message, remedy)

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlparse
+from urllib.request import getproxies
 
 import rattler
 from rattler.exceptions import ConfigError
@@ -31,6 +32,19 @@ def settings() -> rattler.Config:
     except ConfigError as error:
         message = f"The mirror settings cannot be read: {without_credentials(str(error))}."
         raise BadInput(Problem("bad-settings", message, "Correct config.toml.")) from None
+
+
+def proxy_variables() -> dict[str, str]:
+    """The proxies of config.toml, for programs that read only their environment."""
+    config = settings()
+    exceptions = ",".join(config.proxy_non_proxy_hosts)
+    found = {"HTTP_PROXY": config.proxy_http, "HTTPS_PROXY": config.proxy_https, "NO_PROXY": exceptions}
+    # As for rattler, the environment's own come first.
+    return {} if getproxies() else {name: value for name, value in found.items() if value}
+
+
+def path_of(download: Download) -> Path:
+    return folder() / "packages" / download.cache_name
 
 
 def without_credentials(text: str) -> str:
@@ -74,7 +88,9 @@ async def _fetch(client: rattler.Client, slots: asyncio.Semaphore, download: Dow
 
 
 def _is_intact(path: Path, download: Download) -> bool:
-    if not path.exists():
-        return False
+    return path.exists() and sha256(path) == download.sha256
+
+
+def sha256(path: Path) -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == download.sha256
+        return hashlib.file_digest(stream, "sha256").hexdigest()

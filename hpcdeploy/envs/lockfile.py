@@ -1,7 +1,11 @@
 """Reads and writes version 1 of conda-lock's format."""
 
+import hashlib
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import unquote
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -11,6 +15,8 @@ from hpcdeploy.state.resources import Download
 
 # The category of the program that installs the rest. conda-lock and micromamba pass over it.
 INSTALLER = "installer"
+# In custom_metadata: a digest of what pip was asked for, less the versions.
+PIP_KEY = "pip"
 _HEADER = "# Written by `hpcdeploy lock`. Commit it; do not edit it.\n"
 
 
@@ -19,28 +25,35 @@ class _Entry(BaseModel):
 
 
 class Hashes(_Entry):
-    md5: str
+    # Wheels have none.
+    md5: str | None = None
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class Locked(_Entry):
-    name: str
+    name: Annotated[str, Field(pattern=r"^[\w.+-]+$")]
     version: str
-    manager: Literal["conda"] = "conda"
+    manager: Literal["conda", "pip"] = "conda"
     platform: str
     dependencies: dict[str, str] = {}
-    url: Annotated[str, Field(pattern=r"^[a-z0-9]+://[^\s{}]+/[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2)$")]
+    url: Annotated[str, Field(pattern=r"^[a-z0-9]+://[^\s{}]+/[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)$")]
     hash: Hashes
     category: str = "main"
     optional: bool = False
 
     @property
+    def file_name(self) -> str:
+        # Only what versions hold is decoded, so that the name stays one that scripts can take as it is.
+        return re.sub("%2[1Bb]", lambda escape: unquote(escape[0]), self.url.rpartition("/")[2])
+
+    @property
     def download(self) -> Download:
-        return Download(self.url.rpartition("/")[2], self.url, self.hash.sha256)
+        return Download(self.file_name, self.url, self.hash.sha256)
 
     @property
     def build(self) -> str:
-        return self.url.removesuffix(".conda").removesuffix(".tar.bz2").rpartition("-")[2]
+        """Of a wheel, its platform."""
+        return re.sub(r"\.(conda|tar\.bz2|whl)$", "", self.file_name).rpartition("-")[2]
 
 
 class Channel(_Entry):
@@ -53,6 +66,7 @@ class Metadata(_Entry):
     channels: list[Channel]
     platforms: list[str]
     sources: list[str]
+    custom_metadata: dict[str, str] = {}
 
 
 class Lock(_Entry):
@@ -60,11 +74,28 @@ class Lock(_Entry):
     metadata: Metadata
     package: list[Locked]
 
-    def packages(self, platform: str, category: str = "main") -> list[Locked]:
-        return [entry for entry in self.package if (entry.platform, entry.category) == (platform, category)]
+    def packages(self, platform: str, category: str = "main", manager: str = "conda") -> list[Locked]:
+        return [e for e in self.package if (e.platform, e.category, e.manager) == (platform, category, manager)]
+
+    def wheels(self, platform: str) -> list[Locked]:
+        return self.packages(platform, manager="pip")
+
+    def download_bytes(self, platform: str) -> int:
+        """As far as the channels told."""
+        noted = self.metadata.custom_metadata.get(size_key(platform), "")
+        return int(noted) if noted.isdecimal() else 0
 
     def text(self) -> str:
-        return _HEADER + yaml.dump(self.model_dump(), Dumper=yaml.CSafeDumper, sort_keys=False)
+        return _HEADER + yaml.dump(self.model_dump(exclude_none=True), Dumper=yaml.CSafeDumper, sort_keys=False)
+
+
+def size_key(platform: str) -> str:
+    return f"bytes-{platform}"
+
+
+def digest(packages: Iterable[Locked]) -> str:
+    """Names a set of packages, wherever they came from."""
+    return hashlib.sha256("".join(sorted(entry.hash.sha256 for entry in packages)).encode()).hexdigest()[:12]
 
 
 def read(path: Path) -> Lock:

@@ -8,10 +8,10 @@ from typing import Literal
 
 from rattler import BuildString, MatchSpec, PackageRecord
 
-from hpcdeploy.envs import lockfile
-from hpcdeploy.envs.lockfile import INSTALLER, Lock
-from hpcdeploy.envs.request import Request, Target, package_name, request
-from hpcdeploy.envs.solve import Unsolvable, solve
+from hpcdeploy.envs import audit, lockfile
+from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, Lock
+from hpcdeploy.envs.request import TOOLS, Request, Target, package_name, package_names, request
+from hpcdeploy.envs.solve import solve
 from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.cluster import Cluster
 
@@ -32,6 +32,12 @@ def lock_path(cluster: Cluster, name: str) -> Path:
     return cluster.document.path.parent / "locks" / cluster.name / f"{name}.conda-lock.yml"
 
 
+def names(cluster: Cluster) -> list[str]:
+    """Every lock that the file needs."""
+    images = cluster.spec.images
+    return [*sorted(cluster.spec.environments), *([TOOLS] if images and (images.build or images.pull) else [])]
+
+
 def inspect(cluster: Cluster, name: str) -> Outcome:
     path, wanted = lock_path(cluster, name), request(cluster, name)
     if not path.exists():
@@ -44,19 +50,15 @@ def inspect(cluster: Cluster, name: str) -> Outcome:
 def out_of_date(cluster: Cluster, outcome: Outcome) -> Problem:
     message = f"The lock {outcome.path} is out of date: {outcome.reason}."
     remedy = f"Run `hpcdeploy lock {cluster.document.path}`."
-    return cluster.document.problem(("environments", outcome.name), f"{outcome.status}-lock", message, remedy)
+    return request(cluster, outcome.name).origin.problem(f"{outcome.status}-lock", message, remedy)
 
 
 def refresh(cluster: Cluster, found: Outcome, say: Say, update: bool = False, write: bool = True) -> Outcome:
     if found.status == "current" and not update:
         return found
     say(f"Solving {found.name}")
-    source = f"../../{cluster.document.path.name}"
-    try:
-        lock = solve(request(cluster, found.name), source, None if update else found.lock)
-    except Unsolvable as error:
-        message, remedy = f"It cannot be solved.\n{error}", "Loosen its `packages` or its `cuda`."
-        raise BadInput(cluster.document.problem(("environments", found.name), "unsolvable", message, remedy)) from None
+    source = os.path.relpath(cluster.document.path, found.path.parent)
+    lock = solve(request(cluster, found.name), source, None if update else found.lock)
     if found.lock and found.status == "current" and lock.package == found.lock.package:
         return found
     if write:
@@ -79,10 +81,11 @@ def for_use(cluster: Cluster, names: Iterable[str], say: Say, write: bool = True
 def summary(cluster: Cluster, name: str, lock: Lock) -> str:
     """The versions that were chosen for the packages that people care about."""
     wanted = request(cluster, name).targets[0]
-    names = {"python", "cuda-version", *map(package_name, wanted.specs)}
-    packages = lock.packages(wanted.platform)
-    chosen = ", ".join(f"{entry.name} {entry.version}" for entry in packages if entry.name in names)
-    return f"{len(packages)} packages for {'CUDA' if wanted.cuda_families else 'the CPU'} ({chosen})"
+    shown = {"python", "cuda-version", *package_names(cluster, name)}
+    packages = [*lock.packages(wanted.platform), *lock.wheels(wanted.platform)]
+    chosen = ", ".join(f"{entry.name} {entry.version}" for entry in packages if entry.name in shown)
+    size = f"{lock.download_bytes(wanted.platform) / 1e6:,.0f} MB"
+    return f"{len(packages)} packages, {size}, for {'CUDA' if wanted.cuda_families else 'the CPU'} ({chosen})"
 
 
 def staleness(lock: Lock, wanted: Request) -> str | None:
@@ -91,7 +94,24 @@ def staleness(lock: Lock, wanted: Request) -> str | None:
         return "the channels have changed"
     if sorted(lock.metadata.platforms) != sorted(target.platform for target in wanted.targets):
         return "the hosts' architectures have changed"
-    return next(filter(None, (_target_staleness(lock, target) for target in wanted.targets)), None)
+    for target in wanted.targets:
+        if reason := _target_staleness(lock, target) or _pip_staleness(lock, wanted, target):
+            return reason
+        for fault in audit.faults(target, lock.packages(target.platform), lock.wheels(target.platform)):
+            return fault.what
+    return None
+
+
+def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> str | None:
+    locked = lock.wheels(target.platform)
+    if not wanted.pip.requirements:
+        return f"nothing asks for pip's {locked[0].name} any more" if locked else None
+    from hpcdeploy.envs import wheels
+
+    if reason := next(wheels.unmet(wanted.pip, target, lock.packages(target.platform), locked), None):
+        return reason
+    changed = lock.metadata.custom_metadata.get(PIP_KEY) != wheels.asked(wanted.pip)
+    return "the pip packages or their indexes have changed" if changed else None
 
 
 def _target_staleness(lock: Lock, target: Target) -> str | None:
@@ -104,7 +124,7 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
         family = int(entries["cuda-version"].version.split(".")[0]) if "cuda-version" in entries else None
         if family not in target.cuda_families:
             return f"it is for {f'CUDA {family}' if family else 'the CPU'}, which does not suit the hosts"
-        pending.append("cuda-version")
+        pending += ["cuda-version", *audit.companions(entries, for_cuda=True)]
     for virtual in target.virtual_packages(family):
         name = virtual.name.normalized
         records[name] = PackageRecord(name, str(virtual.version), virtual.build_string, 0, target.platform)
@@ -112,8 +132,9 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
     reached: set[str] = set()
     while pending:
         spec = pending.pop()
-        name = package_name(spec)
-        if name not in records or not MatchSpec(spec).matches(records[name]):
+        name, parsed = package_name(spec), MatchSpec(spec)
+        elsewhere = parsed.channel and name in entries and not entries[name].url.startswith(parsed.channel.base_url)
+        if name not in records or elsewhere or not parsed.matches(records[name]):
             if "[when" in spec.replace(" ", "") or ",when=" in spec.replace(" ", ""):
                 continue  # A conditional dependency, whose condition the solver found false.
             return f"the hosts do not provide {spec}" if name.startswith("__") else f"it does not satisfy {spec!r}"
@@ -129,7 +150,8 @@ def moves(outcome: Outcome) -> list[str]:
     if not outcome.before or not outcome.lock:
         return []
     old, new = (
-        {(e.name, e.platform): f"{e.version} {e.build}" for e in k.package} for k in (outcome.before, outcome.lock)
+        {(e.name, e.platform, e.manager): f"{e.version} {'pip' if e.manager == 'pip' else e.build}" for e in k.package}
+        for k in (outcome.before, outcome.lock)
     )
     changed = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
     return list(dict.fromkeys(f"{key[0]}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}" for key in changed))

@@ -1,20 +1,49 @@
 """What an environment asks of the solver. All of it comes from the cluster file, none from the machine at hand."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from rattler import BuildString, GenericVirtualPackage, MatchSpec, PackageName, Version
+from rattler import BuildString, Channel, GenericVirtualPackage, MatchSpec, PackageName, Version
 from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy import catalog
-from hpcdeploy.catalog import recipes
-from hpcdeploy.problems import BadInput
-from hpcdeploy.spec import cuda
-from hpcdeploy.spec.cluster import Cluster, groups_of
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import cuda, environment_file, recipe
+from hpcdeploy.spec.cluster import Cluster, Group, groups_of
+from hpcdeploy.spec.document import Document, KeyPath
+from hpcdeploy.spec.environment_file import EnvironmentFile
+from hpcdeploy.spec.recipe import Recipe
+from hpcdeploy.spec.requirements import Pip, unsafe
+from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+MPIS = ("openmpi", "mpich")
+# The lock of the programs that build and run images. No environment can have this name.
+TOOLS = "tools/apptainer"
 # For hosts whose system is not declared: the oldest that conda-forge's CUDA packages are built for.
 _OLDEST_GLIBC = "2.28"
+# conda-forge's PMIx has no munge plugin, and warns in every job that Slurm's offers one.
+_DEFAULTS_BY_PACKAGE = {"libpmix": {"PMIX_MCA_psec": "native"}}
+
+
+class Origin(NamedTuple):
+    """Where something was asked for."""
+
+    place: Place
+    key: str | None = None
+
+    def __str__(self) -> str:
+        return self.key or str(self.place)
+
+    def problem(self, code: str, message: str, remedy: str) -> Problem:
+        return self.place.problem(code, message, remedy)._replace(path=self.key)
+
+
+def _at(document: Document, *path: str | int) -> Origin:
+    return Origin(document.place(path), ".".join(map(str, path)))
 
 
 @dataclass(frozen=True)
@@ -39,32 +68,96 @@ class Target:
 @dataclass(frozen=True)
 class Request:
     name: str
+    origin: Origin
     channels: tuple[str, ...]
     targets: tuple[Target, ...]
+    # By spec.
+    origins: Mapping[str, Origin]
+    pip: Pip = field(default_factory=Pip)
 
 
 def request(cluster: Cluster, name: str) -> Request:
-    env = cluster.spec.environments[name]
-    _refuse_bad_packages(cluster, name)
+    if name == TOOLS:
+        return _tools(cluster)
+    env, document, here = cluster.spec.environments[name], cluster.document, ("environments", name)
+    base, file = recipe.of(cluster, name), environment_file.of(cluster, name)
     groups = groups_of(cluster.environment_hosts(name))
-    for_cuda = env.cuda != "none" and bool(env.cuda or any(group.spec.gpus for group in groups))
-    recipe = recipes.recipe(env.recipe) if env.recipe else None
-    specs = [*(recipe.cuda if for_cuda else recipe.cpu), *recipe.packages] if recipe else []
-    families: list[int] = []
-    if for_cuda and env.cuda:
-        families, specs = [catalog.version(env.cuda)[0]], [f"cuda-version {env.cuda}.*", *specs]
-    elif for_cuda:
-        families = cuda.usable_families(cluster, groups)
-    if first := max((gpu.first_cuda for _, gpu in cuda.known_gpus(groups) if for_cuda), default=None):
-        specs.append(f"cuda-version >={'.'.join(map(str, first))}")
+    families, specs = _cuda(cluster, name, groups, file)
 
-    systems = [(group.arch, group.declared_system) for group in groups]
-    systems = systems or [(cluster.spec.arch, catalog.systems().get(cluster.spec.os or ""))]
-    targets = []
-    for arch in sorted({arch for arch, _ in systems}):
-        glibcs = [system.glibc if system else _OLDEST_GLIBC for other, system in systems if other == arch]
-        targets.append(Target(arch, min(glibcs, key=catalog.version), tuple(families), (*specs, *env.packages)))
-    return Request(name, tuple(_channel(cluster, c) for c in cluster.spec.software.channels), tuple(targets))
+    own = {package.spec: Origin(package.place) for package in file.conda} if file else {}
+    own |= _checked((spec, _at(document, *here, "packages", index)) for index, spec in enumerate(env.packages))
+    if base:
+        origin = _at(document, *here, "recipe")
+        if base.spec.needs_cuda and not families:
+            message = f"The recipe {env.recipe} has no CPU form, and this environment is for the CPU."
+            raise BadInput(origin.problem("cuda", message, 'Give it `nodes` with GPUs, or set `cuda: "12.9"`.'))
+        specs |= dict.fromkeys(_recipe_specs(base, bool(families), own), origin)
+    specs |= own
+
+    pip = file.pip if file else Pip()
+    for source, path, lines in ((document, here, env.pip), *([(base.document, (), base.spec.pip)] if base else [])):
+        _add_pip(pip, source, path, lines)
+    if pip.requirements:
+        # pip is what installs the wheels, for hpcdeploy, conda-lock and micromamba alike.
+        specs |= {spec: specs.get(spec, Origin(pip.requirements[0].place)) for spec in ("python", "pip")}
+
+    channels = [_channel(cluster, channel) for channel in (file.channels if file else cluster.spec.software.channels)]
+    targets = (Target(arch, glibc, families, tuple(specs)) for arch, glibc in _systems(cluster, name).items())
+    return Request(name, _at(document, *here), _with_named(channels, specs), tuple(targets), specs, pip)
+
+
+def _cuda(
+    cluster: Cluster, name: str, groups: list[Group], file: EnvironmentFile | None
+) -> tuple[tuple[int, ...], dict[str, Origin]]:
+    """The major versions to try, and what narrows them."""
+    pin, origin = cluster.spec.environments[name].cuda, _at(cluster.document, "environments", name, "cuda")
+    if not pin and file and file.cuda:
+        # Wheels bring their own libraries, so the minor version of theirs says nothing about conda's.
+        pin = file.cuda.version.partition(".")[0] if file.cuda.from_pip else file.cuda.version
+        origin = Origin(file.cuda.place)
+    if pin == "none" or not (pin or any(group.spec.gpus for group in groups)):
+        return (), {}
+    specs = {f"cuda-version {pin}.*": origin} if pin else {}
+    if newest := max(cuda.known_gpus(groups), key=lambda found: found[1].first_cuda, default=None):
+        group, gpu = newest
+        specs[f"cuda-version >={'.'.join(map(str, gpu.first_cuda))}"] = _at(cluster.document, "nodes", group, "gpus")
+    return (catalog.version(pin)[:1] if pin else tuple(cuda.usable_families(cluster, groups))), specs
+
+
+def _recipe_specs(base: Recipe, for_cuda: bool, own: Iterable[str]) -> list[str]:
+    listed = [(key, getattr(base.spec, key)) for key in ("cuda" if for_cuda else "cpu", "packages")]
+    specs = _checked((spec, _at(base.document, key, i)) for key, specs in listed for i, spec in enumerate(specs))
+    names_an_mpi = any(package_name(spec) in MPIS for spec in own)
+    return [*specs, *([base.spec.mpi] if base.spec.mpi and not names_an_mpi else [])]
+
+
+def _add_pip(pip: Pip, document: Document, path: KeyPath, lines: Iterable[str]) -> None:
+    for index, line in enumerate(lines):
+        pip.add(line, document.place((*path, "pip", index)))
+    if errors := [problem for problem in pip.problems if problem.severity == "error"]:
+        raise BadInput(*errors)
+
+
+def _systems(cluster: Cluster, name: str) -> dict[str, str]:
+    """For each architecture, the oldest glibc that the environment will meet."""
+    own = catalog.systems().get(cluster.spec.os or "")
+    systems = [(group.arch, group.declared_system) for group in groups_of(cluster.environment_hosts(name))]
+    images = cluster.spec.images.build.values() if cluster.spec.images else ()
+    if not systems:
+        systems = [(cluster.spec.arch, own)]
+    elif own and any(image.environment == name and not image.base for image in images):
+        systems += [(arch, own) for arch, _ in systems]
+    glibcs = [(arch, system.glibc if system else _OLDEST_GLIBC) for arch, system in systems]
+    return {arch: min((g for a, g in glibcs if a == arch), key=catalog.version) for arch, _ in sorted(glibcs)}
+
+
+def _tools(cluster: Cluster) -> Request:
+    # Also for the machine that builds, whose system is not known.
+    specs = dict.fromkeys(("apptainer >=1.4", "squashfs-tools >=4.6"), _at(cluster.document, "images"))
+    arches = sorted({group.arch for group in cluster.groups.values()} or {cluster.spec.arch})
+    channels = tuple(_channel(cluster, channel) for channel in cluster.spec.software.channels)
+    targets = tuple(Target(arch, _OLDEST_GLIBC, (), tuple(specs)) for arch in arches)
+    return Request(TOOLS, _at(cluster.document, "images"), channels, targets, specs)
 
 
 def _channel(cluster: Cluster, channel: str) -> str:
@@ -72,19 +165,38 @@ def _channel(cluster: Cluster, channel: str) -> str:
     return Path(cluster.local_path(channel)).resolve().as_uri() if is_path else channel
 
 
-def _refuse_bad_packages(cluster: Cluster, name: str) -> None:
-    problems = []
-    for index, package in enumerate(cluster.spec.environments[name].packages):
-        path = ("environments", name, "packages", index)
-        try:
-            if MatchSpec(package).channel is None:
-                continue
-            message, remedy = f"{package!r} names a channel or a URL.", "List channels under `software.channels`."
-        except InvalidMatchSpecError as error:
-            message, remedy = f"{package!r} is not a conda package: {error}.", "Write it as `numpy` or `numpy>=2`."
-        problems.append(cluster.document.problem(path, "invalid", message, remedy))
-    if problems:
+def _with_named(channels: list[str], specs: Iterable[str]) -> tuple[str, ...]:
+    """The channels, and after them those that only a `channel::package` names."""
+    by_url = {Channel(channel).base_url: channel for channel in channels}
+    for spec in specs:
+        if named := MatchSpec(spec).channel:
+            is_short = named.name and Channel(named.name).base_url == named.base_url
+            by_url.setdefault(named.base_url, str(named.name) if is_short else named.base_url)
+    return tuple(by_url.values())
+
+
+def _checked(specs: Iterable[tuple[str, Origin]]) -> dict[str, Origin]:
+    specs = list(specs)
+    if problems := [problem for spec, origin in specs for problem in _faults(spec, origin)]:
         raise BadInput(*problems)
+    return dict(specs)
+
+
+def _faults(spec: str, origin: Origin) -> Iterator[Problem]:
+    if problem := unsafe(spec, origin.place):
+        yield problem._replace(path=origin.key)
+        return
+    try:
+        parsed = MatchSpec(spec)
+    except InvalidMatchSpecError as error:
+        message = f"{spec!r} is not a conda package: {error}."
+        yield origin.problem("invalid", message, "Write it as `numpy` or `numpy>=2`.")
+        return
+    if "/" in spec.rpartition("::")[2] or spec.startswith((".", "~")):
+        remedy = "List its channel under `software.channels`, and give its name here."
+        yield origin.problem("invalid", f"{spec!r} is a path or a URL.", remedy)
+    elif re.search(r"[\s<>]", parsed.build or ""):
+        yield origin.problem("invalid", f"{spec!r} is not one conda package.", "Write them as a list: [numpy, scipy].")
 
 
 def package_name(spec: str) -> str:
@@ -92,5 +204,22 @@ def package_name(spec: str) -> str:
 
 
 def package_names(cluster: Cluster, name: str) -> list[str]:
-    """The packages that the environment asks for by name."""
-    return sorted({package_name(spec) for target in request(cluster, name).targets for spec in target.specs})
+    """The packages that the environment asks for by name, from conda or from pip."""
+    wanted = request(cluster, name)
+    from_pip = (requirement.name for requirement in wanted.pip.requirements if requirement.name)
+    return sorted({*map(package_name, wanted.origins), *from_pip})
+
+
+def description(cluster: Cluster, name: str) -> str:
+    base = recipe.of(cluster, name)
+    return base.spec.description if base else f"The {name} environment"
+
+
+def default_variables(packages: Iterable[str]) -> dict[str, str]:
+    """What these packages need set on a cluster, unless the site says otherwise."""
+    return {key: value for name in packages for key, value in _DEFAULTS_BY_PACKAGE.get(name, {}).items()}
+
+
+def own_variables(cluster: Cluster, name: str) -> dict[str, str]:
+    file = environment_file.of(cluster, name)
+    return (file.variables if file else {}) | cluster.spec.environments[name].variables

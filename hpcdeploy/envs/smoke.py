@@ -1,9 +1,7 @@
 """The programs that prove that an environment works. They run at install time and in `validate`."""
 
-from pathlib import Path
-
-from hpcdeploy.catalog import recipes
 from hpcdeploy.envs.request import package_names
+from hpcdeploy.spec import recipe
 from hpcdeploy.spec.cluster import Cluster
 
 _IMPORTS = '''\
@@ -25,6 +23,5 @@ def programs(cluster: Cluster, name: str) -> list[str]:
     modules = [
         module for package in package_names(cluster, name) if (module := package.replace("-", "_")).isidentifier()
     ]
-    recipe = cluster.spec.environments[name].recipe
-    own: list[Path] = [recipes.recipe(recipe).smoke] if recipe else []
-    return [_IMPORTS.format(modules=modules), *(path.read_text("utf-8") for path in own)]
+    base = recipe.of(cluster, name)
+    return [_IMPORTS.format(modules=modules), *([base.smoke] if base else [])]

@@ -207,9 +207,9 @@ class Scheduler(Model):
 class Environment(Model):
     """A locked conda environment, which users get with `module load NAME`."""
 
-    recipe: v.Name | None = Field(None, description="A recipe to start from.")
+    recipe: v.Text | None = Field(None, description="A recipe to start from: its name, or its folder, as `./md`.")
     packages: v.Many[v.Text] = Field((), description="Conda packages, as `numpy` or `python=3.12`.")
-    pip: v.Many[v.Text] = Field((), description="Packages from PyPI.")
+    pip: v.Many[v.Text] = Field((), description="Wheels from PyPI, each written as a line of requirements.txt.")
     file: v.Text | None = Field(None, description="An environment.yml to start from.")
     cuda: v.Cuda | None = Field(
         None, description="A version, or `none` for the CPU. By default the newest that its hosts can run."
@@ -229,6 +229,10 @@ class Images(Model):
     """Apptainer images."""
 
     registry: v.Text | None = Field(None, description="Where built images go, as `oras://HOST/PATH`.")
+    https: bool = Field(True, description="Whether the registry's host speaks HTTPS.")
+    public_key: v.Text | None = Field(
+        None, description="A PEM file. What is pulled from the registry must be signed with its private key."
+    )
     build: dict[v.Name, ImageBuild] = Field({}, description="Images to build.")
     pull: dict[v.Name, v.Text] = Field({}, description="The URIs of prebuilt images.")
 

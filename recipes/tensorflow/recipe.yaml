@@ -1,3 +1,4 @@
+version: 1
 description: TensorFlow with Keras
 packages: [numpy, keras]
 cpu: ["tensorflow * cpu*"]

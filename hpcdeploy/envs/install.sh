@@ -1,0 +1,53 @@
+# Installs a lock's packages with no network: on hosts, in images, and in the rendered definitions.
+# Usage: bash install.sh STAGING PREFIX [--no-pyc]
+# STAGING holds micromamba, the packages, and their names in conda.txt and wheels.txt. All are verified already.
+set -eo pipefail
+staging=$1 prefix=$2 root=$1/root
+umask 022
+rm -rf "$root"
+mkdir "$root"
+cd "$staging"
+
+# With a home of its own, so that it neither reads nor writes the caller's conda files.
+alone() { env -i PATH=/usr/bin:/bin HOME="$root" LC_ALL=C.UTF-8 "$@"; }
+
+{ echo @EXPLICIT; while read -r name; do echo "$staging/$name"; done <conda.txt; } >"$root/explicit.txt"
+# Each thread that unpacks holds a window of up to 128 MiB.
+alone MAMBA_EXTRACT_THREADS=4 ./micromamba create --yes --quiet --offline --no-rc "${@:3}" \
+  --root-prefix "$root" --prefix "$prefix" --file "$root/explicit.txt"
+
+if [ -s wheels.txt ]; then
+  mapfile -t wheels <wheels.txt
+  # The lock knows conda's packages by conda's names. Only here can it be seen what they really hold.
+  alone "$prefix/bin/python" -IB - "${wheels[@]}" <<'PYTHON'
+import importlib.metadata, re, sys
+plain = lambda name: re.sub(r"[-_.]+", "-", name).lower()
+present = {plain(found.metadata["Name"] or "") for found in importlib.metadata.distributions()}
+both = sorted(present & {plain(wheel.partition("-")[0]) for wheel in sys.argv[1:]})
+sys.exit(f"pip would replace conda's {', '.join(both)}. Take from conda the packages that need it." if both else 0)
+PYTHON
+  alone PIP_CONFIG_FILE=/dev/null "$prefix/bin/python" -IB -m pip install --quiet --no-deps --no-index --no-cache-dir \
+    --disable-pip-version-check --no-warn-script-location ${3:+--no-compile} "${wheels[@]}"
+fi
+
+# The packages' activation scripts run once, under bash. Their effect is kept as plain data, which any shell can read.
+activate='for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ ! -e "$script" ] || . "$script"; done >&2'
+(cd / && env -i PATH="$prefix/bin:/usr/bin:/bin" CONDA_PREFIX="$prefix" PYTHONNOUSERSITE=1 bash -c "$activate; env -0") |
+  LC_ALL=C sort -z >"$root/activated"
+mkdir -p "$prefix/etc/hpcdeploy"
+while IFS='=' read -r -d '' name value; do
+  case $name in _ | PWD | OLDPWD | SHLVL | *BACKUP* | *[!A-Za-z0-9_]*) continue ;; esac
+  case $value in *$'\n'*) continue ;; esac
+  action=set rest=
+  if [[ $name == *PATH ]]; then
+    IFS=: read -ra parts <<<"$value"
+    action=prepend rest="\"\${$name:+:\$$name}\"" value=
+    for part in "${parts[@]}"; do
+      case $part in '' | /usr/bin | /bin) ;; *) value+=${value:+:}$part ;; esac
+    done
+    [ -n "$value" ] || continue
+  fi
+  quote=\'
+  printf '%s\t%s\t%s\n' "$action" "$name" "$value" >&3
+  printf "export %s='%s'%s\n" "$name" "${value//$quote/$quote\"$quote\"$quote}" "$rest"
+done <"$root/activated" >"$prefix/etc/hpcdeploy/variables.sh" 3>"$prefix/etc/hpcdeploy/variables.tsv"

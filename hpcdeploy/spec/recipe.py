@@ -1,0 +1,84 @@
+"""Reads a recipe: a folder with recipe.yaml and smoke.py, which ships with hpcdeploy or is the site's own."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import ValidationError
+
+from hpcdeploy.catalog import recipes
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import values as v
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.document import Document
+from hpcdeploy.spec.models import Model
+from hpcdeploy.spec.suggest import suggest
+from hpcdeploy.spec.text import read_text
+
+
+class RecipeFile(Model):
+    version: Annotated[int, v.whole(1, 1)]
+    description: v.Text
+    packages: v.Many[v.Text] = ()
+    cpu: v.Many[v.Text] = ()
+    cuda: v.Many[v.Text] = ()
+    pip: v.Many[v.Text] = ()
+    # Used unless the environment's own packages name an MPI.
+    mpi: Literal["openmpi", "mpich"] | None = None
+    needs_cuda: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    spec: RecipeFile
+    document: Document
+    smoke: str
+
+
+def is_folder(reference: str) -> bool:
+    """Whether a `recipe` is the path of a site's own, and not the name of one that ships."""
+    return "/" in reference
+
+
+def of(cluster: Cluster, name: str) -> Recipe | None:
+    if not (reference := cluster.spec.environments[name].recipe):
+        return None
+    if is_folder(reference):
+        return read(cluster.document.path.parent / os.path.expanduser(reference))
+    return read(recipes.folder() / reference)
+
+
+def read(folder: Path) -> Recipe:
+    document = Document(folder / "recipe.yaml")
+    try:
+        spec = RecipeFile.model_validate(document.data)
+    except ValidationError as invalid:
+        raise BadInput(*document.problems, *_explain(document, invalid)) from None
+    if document.problems:
+        raise BadInput(*document.problems)
+    smoke = read_text(folder / "smoke.py", "A recipe needs a smoke.py that computes something.")
+    return Recipe(spec, document, smoke)
+
+
+def _explain(document: Document, invalid: ValidationError) -> list[Problem]:
+    version = str(document.data.get("version")) if isinstance(document.data, dict) else ""
+    if version.isdecimal() and version.lstrip("0") not in ("", "1"):
+        message = f"The recipe has format {version}, and this hpcdeploy reads format 1."
+        return [document.problem(("version",), "newer-format", message, "Upgrade hpcdeploy.")]
+    problems = []
+    for error in invalid.errors():
+        key, code = str(error["loc"][0]) if error["loc"] else "", "invalid"
+        if error["type"] == "extra_forbidden":
+            code, message, remedy = "unknown-key", f"Unknown key {key!r}.", suggest(key, RecipeFile.model_fields)
+        elif error["type"] == "missing":
+            code, message, remedy = "missing", f"The key {key!r} is required.", "Add it."
+        elif error["type"] == "value_error":
+            message, _, remedy = str(error["ctx"]["error"]).rpartition(". ")
+            message += "."
+        elif key:
+            message, remedy = f"{error['msg']}.", "Correct the value."
+        else:
+            message, remedy = "This is not a recipe.", "Start it with `version: 1` and `description:`."
+        problems.append(document.problem(error["loc"], code, message, remedy))
+    return problems
