@@ -2,16 +2,17 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+REGISTRY := $(BIN)/docker-registry
 
 .PHONY: demo test test-slow test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
 
-test: $(VENV)/installed-dev lab-tools
+test: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m "not slow and not gpu"
 
-test-slow: $(VENV)/installed-dev lab-tools
+test-slow: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m slow
 
 test-gpu: $(VENV)/installed-dev
@@ -34,6 +35,13 @@ lab-tools: $(VENV)/installed
 	@missing=$$($(BIN)/python -c 'from hpcdeploy.lab.machine import missing_packages; print(*missing_packages())'); \
 	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ]; then \
 	  apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $$missing; \
+	fi
+
+# Unpacked and not installed, so that no service starts. The tests that need it also need root.
+$(REGISTRY): | $(BIN)/pip
+	@if [ "$$(id -u)" = 0 ]; then set -e; folder=$$(mktemp -d); chmod 777 $$folder; \
+	  (cd $$folder; apt-get download -qq docker-registry || { apt-get update -qq; apt-get download -qq docker-registry; }); \
+	  dpkg -x $$folder/*.deb $$folder; mv $$folder/usr/bin/docker-registry $@; rm -r $$folder; \
 	fi
 
 $(BIN)/pip:

@@ -8,12 +8,12 @@ import typer
 from typer import Context, Option
 
 from hpcdeploy import __version__
-from hpcdeploy.cli.commands import files, hosts, labs, sizing, software
+from hpcdeploy.cli.commands import files, hosts, images, labs, sizing, software
 from hpcdeploy.cli.report import Report
 from hpcdeploy.problems import BadInput, Failure, Problem
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (files, software, hosts, sizing, labs):
+for commands in (files, software, hosts, images, sizing, labs):
     app.add_typer(commands.app)
 
 

@@ -81,9 +81,8 @@ def _plan(report: Report, cluster: Cluster, selected: list[Host], adopt: list[st
     refused = (support.unsupported, support.unknown_systems)
     if problems := [problem for find in refused for problem in find(cluster)]:
         raise BadInput(*problems)
-    managed = any(host.manages("environments") for host in cluster.hosts.values())
     with Progress() as progress:
-        locked = locks.for_use(cluster, cluster.spec.environments if managed else (), progress.say, write_locks)
+        locked = locks.for_use(cluster, locks.deployed(cluster), progress.say, write_locks)
         progress.doing(f"Reading {count(len(selected), 'host')}")
         made = make_plan(cluster, desired_state(cluster, locked, cluster.hosts.values()), selected, sections)
     report.fields["unreachable"] = list(made.unreachable)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from hpcdeploy.components import clock, environments, limits, lmod, mtu, munge, names, slurm, users, variables
+from hpcdeploy.components import clock, environments, images, limits, lmod, mtu, munge, names, slurm, users, variables
 from hpcdeploy.components.component import Site
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -19,6 +19,7 @@ COMPONENTS = (
     munge.munge,
     slurm.slurm,
     environments.environments,
+    images.images,
 )
 
 

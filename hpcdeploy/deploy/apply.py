@@ -3,26 +3,19 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from hpcdeploy.deploy import runner
 from hpcdeploy.deploy.changes import Change, Pending, Plan, Status, once
 from hpcdeploy.deploy.failures import Failed, explain
 from hpcdeploy.envs import cache
 from hpcdeploy.hostlist import fold
+from hpcdeploy.images import delivery
 from hpcdeploy.problems import Failure, Problem
-from hpcdeploy.render.tree import downloads, tree
+from hpcdeploy.render.tree import downloads, image_files, tree
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import STAGES, Stage
+from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Resource
-
-
-class Progress(Protocol):
-    def say(self, line: str) -> None:
-        """A line that stays."""
-
-    def doing(self, line: str) -> None:
-        """What is going on now. The next one replaces it."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +30,12 @@ class Outcome:
 def apply_plan(cluster: Cluster, plan: Plan, progress: Progress) -> Outcome:
     started = time.monotonic()
     if needed := downloads(item.part for item in plan.pending):
-        progress.say(f"Fetching {len(needed)} packages into {cache.folder()}")
-        cache.fetch(needed, lambda done, total: progress.doing(f"Downloaded {done} of {total} packages"))
+        cache.fetch_aloud(needed, progress)
+    problems = delivery.prepare(cluster, image_files(item.part for item in plan.pending), progress)
 
     stopped: dict[Stage, set[str]] = {stage: set(plan.excluded) for stage in STAGES}
     changes: list[tuple[str, Change]] = []
     failures: list[Failed] = []
-    problems = []
     cut_short: KeyboardInterrupt | Failure | None = None
     for stage in STAGES:
         pending = [item for item in plan.pending if item.part.stage == stage]

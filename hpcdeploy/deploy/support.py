@@ -53,8 +53,6 @@ def _keys(cluster: Cluster) -> Iterator[tuple[Section, KeyPath, str]]:
         yield "scheduler", ("scheduler", "accounts"), "set up accounts"
     if cluster.scheduler == "slurm" and len(controllers := cluster.with_role("controller")) > 1:
         yield "scheduler", ("nodes", controllers[1].group.name, "roles"), "set up a second controller"
-    if spec.images:
-        yield "images", ("images",), "place images on hosts"
 
 
 def _combinations(cluster: Cluster) -> Iterator[Problem]:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 from urllib.request import getproxies
@@ -15,6 +15,7 @@ from rattler.exceptions import ConfigError
 from rattler.package_streaming import download_to_path
 
 from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download
 
 NETWORK_REMEDY = "Check this machine's network, or set a mirror or a proxy in ~/.config/hpcdeploy/config.toml."
@@ -64,6 +65,11 @@ def fetch(downloads: Iterable[Download], report: Callable[[int, int], None]) -> 
             report(done, len(missing))
 
     asyncio.run(fetch_all())
+
+
+def fetch_aloud(downloads: Collection[Download], progress: Progress) -> None:
+    progress.say(f"Fetching {len(downloads)} packages into {folder()}")
+    fetch(downloads, lambda done, total: progress.doing(f"Downloaded {done} of {total} packages"))
 
 
 async def _fetch(client: rattler.Client, slots: asyncio.Semaphore, download: Download, packages: Path) -> None:

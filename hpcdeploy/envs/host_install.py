@@ -37,12 +37,12 @@ def _install(staging: Path, prefix: Path) -> None:
     shutil.rmtree(prefix, ignore_errors=True)
     try:
         unpack_installer(staging / manifest["installer"], staging)
-        _run("the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)])
+        _run("the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging)
         if (prefix / "bin/python").exists():
             # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the GPUs.
             script = '. "$0/etc/hpcdeploy/variables.sh" && exec "$0/bin/python" "$1" cpu'
             for test in manifest["smoke"]:
-                _run("the smoke test", ["sh", "-c", script, str(prefix), str(staging / test)])
+                _run("the smoke test", ["sh", "-c", script, str(prefix), str(staging / test)], staging)
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
@@ -68,8 +68,8 @@ def unpack_installer(package: Path, folder: Path) -> None:
     (folder / "micromamba").chmod(0o755)
 
 
-def _run(what: str, command: list[str]) -> None:
-    environment = {"PATH": "/usr/bin:/bin"}
+def _run(what: str, command: list[str], home: Path) -> None:
+    environment = {"PATH": "/usr/bin:/bin", "HOME": str(home)}
     done = subprocess.run(command, env=environment, cwd="/", capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
         sys.exit(f"{what} failed with status {done.returncode}:\n{(done.stdout + done.stderr)[-3000:]}")

@@ -26,8 +26,9 @@ present = {plain(found.metadata["Name"] or "") for found in importlib.metadata.d
 both = sorted(present & {plain(wheel.partition("-")[0]) for wheel in sys.argv[1:]})
 sys.exit(f"pip would replace conda's {', '.join(both)}. Take from conda the packages that need it." if both else 0)
 PYTHON
-  alone PIP_CONFIG_FILE=/dev/null "$prefix/bin/python" -IB -m pip install --quiet --no-deps --no-index --no-cache-dir \
-    --disable-pip-version-check --no-warn-script-location ${3:+--no-compile} "${wheels[@]}"
+  alone PIP_CONFIG_FILE=/dev/null PIP_ROOT_USER_ACTION=ignore "$prefix/bin/python" -IB -m pip install --quiet \
+    --no-deps --no-index --no-cache-dir --disable-pip-version-check --no-warn-script-location \
+    ${3:+--no-compile} "${wheels[@]}"
 fi
 
 # The packages' activation scripts run once, under bash. Their effect is kept as plain data, which any shell can read.

@@ -34,8 +34,16 @@ def lock_path(cluster: Cluster, name: str) -> Path:
 
 def names(cluster: Cluster) -> list[str]:
     """Every lock that the file needs."""
-    images = cluster.spec.images
-    return [*sorted(cluster.spec.environments), *([TOOLS] if images and (images.build or images.pull) else [])]
+    return [*sorted(cluster.spec.environments), *([TOOLS] if cluster.spec.images else [])]
+
+
+def deployed(cluster: Cluster) -> list[str]:
+    """The locks of what `apply` may change."""
+    managed = {section for group in cluster.groups.values() for section in group.manage}
+    needed = set(cluster.spec.environments) if "environments" in managed else set()
+    if cluster.spec.images and "images" in managed:
+        needed |= {TOOLS, *(image.environment for image in cluster.spec.images.build.values())}
+    return [name for name in names(cluster) if name in needed]
 
 
 def inspect(cluster: Cluster, name: str) -> Outcome:
@@ -70,9 +78,9 @@ def refresh(cluster: Cluster, found: Outcome, say: Say, update: bool = False, wr
     return Outcome(found.name, found.path, "written", found.lock, lock)
 
 
-def for_use(cluster: Cluster, names: Iterable[str], say: Say, write: bool = True) -> dict[str, Lock]:
+def for_use(cluster: Cluster, wanted: Iterable[str], say: Say, write: bool = True) -> dict[str, Lock]:
     """The locks to deploy. A missing one is solved, and a stale one is refused."""
-    found = [inspect(cluster, name) for name in sorted(names)]
+    found = [inspect(cluster, name) for name in sorted(wanted)]
     if stale := [out_of_date(cluster, outcome) for outcome in found if outcome.status == "stale"]:
         raise BadInput(*stale)
     return {f.name: lock for f in found if (lock := refresh(cluster, f, say, write=write).lock)}

@@ -152,12 +152,16 @@ def _systems(cluster: Cluster, name: str) -> dict[str, str]:
 
 
 def _tools(cluster: Cluster) -> Request:
-    # Also for the machine that builds, whose system is not known.
-    specs = dict.fromkeys(("apptainer >=1.4", "squashfs-tools >=4.6"), _at(cluster.document, "images"))
     arches = sorted({group.arch for group in cluster.groups.values()} or {cluster.spec.arch})
     channels = tuple(_channel(cluster, channel) for channel in cluster.spec.software.channels)
-    targets = tuple(Target(arch, _OLDEST_GLIBC, (), tuple(specs)) for arch in arches)
-    return Request(TOOLS, _at(cluster.document, "images"), channels, targets, specs)
+    return tools_request(_at(cluster.document, "images"), channels, arches)
+
+
+def tools_request(origin: Origin, channels: tuple[str, ...], arches: Iterable[str]) -> Request:
+    specs = ("apptainer >=1.4", "squashfs-tools >=4.6")
+    # They also run on the machine that builds, whose system is not known.
+    targets = tuple(Target(arch, _OLDEST_GLIBC, (), specs) for arch in arches)
+    return Request(TOOLS, origin, channels, targets, dict.fromkeys(specs, origin))
 
 
 def _channel(cluster: Cluster, channel: str) -> str:

@@ -158,6 +158,7 @@ class Role:
     def _payload(self, label: str, payload: r.Payload) -> list[dict[str, Any]]:
         sources = [{"name": name, "source": self._add(f"{label}-{name}.txt", body)} for name, body in payload.files]
         packages = [{"name": download.name, "source": download.cache_name} for download in payload.downloads]
+        images = [{"name": f"{image.version}.sif", "source": image.cache_name} for image in payload.images]
 
         def send(name: str, folder: str, items: list[dict[str, str]]) -> dict[str, Any]:
             arguments = {
@@ -169,10 +170,14 @@ class Role:
             return {"name": name, "ansible.builtin.copy": arguments, **loop}
 
         folder = {"path": payload.folder, "state": "directory", "mode": "0755"}
+        loads = (
+            ("scripts", "", sources),
+            ("packages", "{{ hpcdeploy_packages }}/", packages),
+            ("image", "{{ hpcdeploy_images }}/", images),
+        )
         return [
             {"name": f"Make room to {label}", "ansible.builtin.file": folder},
-            send(f"Send the scripts to {label}", "", sources),
-            send(f"Send the packages to {label}", "{{ hpcdeploy_packages }}/", packages),
+            *(send(f"Send the {what} to {label}", origin, items) for what, origin, items in loads if items),
         ]
 
     def _service(self, service: r.Service) -> list[dict[str, Any]]:

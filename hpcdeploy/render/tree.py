@@ -14,7 +14,7 @@ from hpcdeploy.render.role import Role
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import STAGES, Part, state_folder, write_once
-from hpcdeploy.state.resources import Command, Download
+from hpcdeploy.state.resources import Command, Download, ImageFile, Payload
 
 _CONFIG = f"""\
 [defaults]
@@ -31,7 +31,7 @@ pipelining = True
 # Without Ansible's usual -C: packages are compressed already, and compressing them again is several times slower.
 ssh_args = -oControlMaster=auto -oControlPersist=60s {" ".join(f"-o{option}" for option in SSH_OPTIONS)}
 """
-_CACHE = "(lookup('env', 'XDG_CACHE_HOME') or lookup('env', 'HOME') ~ '/.cache')"
+_CACHE = "{{ (lookup('env', 'XDG_CACHE_HOME') or lookup('env', 'HOME') ~ '/.cache') }}/hpcdeploy"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Tree:
 
 
 def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
-    """Everything that the cluster file asks for, with a first play that downloads the packages."""
+    """Everything that the cluster file asks for, with a first play that gets the packages and images."""
     folder, claims = state_folder(cluster), dict[Any, Command | None]()
     claimed = []
     for part in parts:
@@ -54,15 +54,29 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
             claims[key] = ownership.claim(part, folder)
         claimed.append(replace(part, resources=(claim, *part.resources)) if (claim := claims[key]) else part)
     ordered = [part for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage))) if part.resources]
-    return tree(cluster, ordered, _download_play(downloads(ordered)))
+    first_plays = [*_download_play(downloads(ordered)), *_image_play(image_files(ordered))]
+    # Not in the cache, where `apply` would take them for its own, reproducible builds.
+    return tree(cluster, ordered, first_plays, images="{{ playbook_dir }}/../images")
+
+
+def _payloads(parts: Iterable[Part]) -> Iterable[Payload]:
+    return {id(r): r.payload for p in parts for r in p.resources if isinstance(r, Command) and r.payload}.values()
 
 
 def downloads(parts: Iterable[Part]) -> list[Download]:
-    payloads = {id(r): r.payload for part in parts for r in part.resources if isinstance(r, Command) and r.payload}
-    return list(dict.fromkeys(download for payload in payloads.values() for download in payload.downloads))
+    return list(dict.fromkeys(download for payload in _payloads(parts) for download in payload.downloads))
 
 
-def tree(cluster: Cluster, parts: Iterable[Part], first_plays: Sequence[dict[str, Any]] = ()) -> Tree:
+def image_files(parts: Iterable[Part]) -> list[ImageFile]:
+    return list(dict.fromkeys(image for payload in _payloads(parts) for image in payload.images))
+
+
+def tree(
+    cluster: Cluster,
+    parts: Iterable[Part],
+    first_plays: Sequence[dict[str, Any]] = (),
+    images: str = f"{_CACHE}/images",
+) -> Tree:
     """One role, group and play for each set of hosts with equal resources, in the order of `parts`."""
     alike: dict[Any, list[Part]] = {}
     for part in parts:
@@ -80,7 +94,11 @@ def tree(cluster: Cluster, parts: Iterable[Part], first_plays: Sequence[dict[str
         plays.append(play | {"roles": [name]})
 
     inventory = {
-        "vars": {"hpcdeploy_packages": f"{{{{ {_CACHE} }}}}/hpcdeploy/packages", "mitogen_ssh_compression": False},
+        "vars": {
+            "hpcdeploy_packages": f"{_CACHE}/packages",
+            "hpcdeploy_images": images,
+            "mitogen_ssh_compression": False,
+        },
         "hosts": {name: _connection(cluster, host) for name, host in cluster.hosts.items()},
         "children": groups,
     }
@@ -124,3 +142,16 @@ def _download_play(needed: list[Download]) -> list[dict[str, Any]]:
         },
     ]
     return [{"name": "Download on this machine", "hosts": "localhost", "connection": "local", "tasks": tasks}]
+
+
+def _image_play(needed: list[ImageFile]) -> list[dict[str, Any]]:
+    if not needed:
+        return []
+    folder = {"path": "{{ hpcdeploy_images }}", "state": "directory", "mode": "0755"}
+    tasks = [{"name": "Create the folder for images", "ansible.builtin.file": folder}]
+    for image in needed:
+        file = f"{{{{ hpcdeploy_images }}}}/{image.cache_name}"
+        command = {"argv": ["/bin/sh", "-ec", Literal(image.script), "sh", file], "expand_argument_vars": False}
+        command |= {"chdir": "{{ playbook_dir }}/..", "creates": file}
+        tasks.append({"name": f"Make the image {image.name}", "ansible.builtin.command": command})
+    return [{"name": "Make images on this machine", "hosts": "localhost", "connection": "local", "tasks": tasks}]

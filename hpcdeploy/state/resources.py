@@ -119,12 +119,27 @@ class Download:
 
 
 @dataclass(frozen=True)
+class ImageFile:
+    """An image that the admin's machine builds or pulls."""
+
+    name: str
+    version: str
+    # Makes the file "$1" with Apptainer alone, for a rendered tree. It runs in the folder that `render` wrote.
+    script: str
+
+    @property
+    def cache_name(self) -> str:
+        return f"{self.name}-{self.version}.sif"
+
+
+@dataclass(frozen=True)
 class Payload:
-    """What is sent into `folder` before a command runs. The admin's machine fetches the downloads."""
+    """What is sent into `folder` before a command runs. The admin's machine fetches the downloads and images."""
 
     folder: str
     files: tuple[tuple[str, bytes], ...]
     downloads: tuple[Download, ...]
+    images: tuple[ImageFile, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

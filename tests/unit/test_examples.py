@@ -55,6 +55,12 @@ def test_apply_refuses_each_key_that_does_not_work_yet():
     assert {problem["code"] for problem in document["problems"]} == {"unsupported"}
     assert {problem["path"] for problem in document["problems"]} == {
         *(f"networks.fabric.{key}" for key in ("kind", "interface", "adapters", "speed")),
-        *("nodes.h100.scratch", "nvidia", "storage.home.kind", "storage.apps.kind", "scheduler.accounts", "images"),
+        *(
+            "nodes.h100.scratch",
+            "nvidia",
+            "storage.home.kind",
+            "storage.apps.kind",
+            "scheduler.accounts",
+        ),
     }
     assert document["unreachable"] == []

@@ -20,9 +20,9 @@ def lock(
     as_json: Json = False,
 ) -> None:
     """Write the locks that are missing or stale. Reaches no host."""
-    from hpcdeploy.cli import build
+    from hpcdeploy.cli import locking
 
-    build.lock(context.obj, file, lab, update, check)
+    locking.lock(context.obj, file, lab, update, check)
 
 
 @app.command(epilog="Example: hpcdeploy render cluster.yaml -o out")
@@ -33,7 +33,7 @@ def render(
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
-    """Write an Ansible tree that runs by itself, and the locks. Reaches no host."""
-    from hpcdeploy.cli import build
+    """Write an Ansible tree that runs by itself, the images' definitions and the locks. Reaches no host."""
+    from hpcdeploy.cli import rendering
 
-    build.render(context.obj, file, lab, output)
+    rendering.render(context.obj, file, lab, output)

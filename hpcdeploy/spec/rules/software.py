@@ -1,14 +1,17 @@
 """Rules for environments and images."""
 
 import re
+from collections.abc import Callable
 
 from hpcdeploy import catalog
 from hpcdeploy.catalog import recipes
 from hpcdeploy.problems import BadInput
-from hpcdeploy.spec import cuda, values
+from hpcdeploy.spec import cuda, image_uri, values
 from hpcdeploy.spec.cluster import Cluster, groups_of
+from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects, sentences
 from hpcdeploy.spec.suggest import suggest
+from hpcdeploy.spec.text import read_text
 
 
 @rule("connection")
@@ -114,3 +117,59 @@ def images_hold_known_environments(cluster: Cluster) -> Findings:
             yield Finding(("images", "build", name, "environment"), "unknown-reference", message, remedy)
         if images and name in images.pull:
             yield Finding(("images", "pull", name), "name-clash", "An image of this name is built too.", "Rename one.")
+
+
+@rule("os")
+def images_have_addresses(cluster: Cluster) -> Findings:
+    if not (images := cluster.spec.images):
+        return
+    if images.registry:
+        yield from _uri(("images", "registry"), images.registry, image_uri.registry)
+    for name, uri in images.pull.items():
+        yield from _uri(("images", "pull", name), uri, image_uri.image)
+    for name, image in images.build.items():
+        path = ("images", "build", name)
+        if image.base and "://" in image.base:
+            yield from _uri((*path, "base"), image.base, image_uri.image)
+        elif not image.base and not cluster.spec.os:
+            yield Finding(path, "missing", "It has no base, and there is no `os` to take one from.", "Set either.")
+        if images.registry and not re.fullmatch(image_uri.PART, name):
+            yield Finding(path, "invalid", "A registry cannot hold this name.", "Use lower case, as torch-cpu.")
+
+
+def _uri(path: KeyPath, text: str, parse: Callable[[str], object]) -> Findings:
+    try:
+        parse(text)
+    except ValueError as error:
+        yield Finding(path, "invalid", *sentences(error))
+
+
+@rule(*SELECTORS, "environments")
+def images_fit_beside_environments(cluster: Cluster) -> Findings:
+    if not (images := cluster.spec.images):
+        return
+    for name in cluster.spec.environments.keys() & {"apptainer", "image"}:
+        yield Finding(("environments", name), "name-clash", "The modules of images use this name.", "Rename it.")
+    for name, image in images.build.items():
+        if (env := cluster.spec.environments.get(image.environment)) and selects(cluster, env.nodes):
+            arches = {group.arch for group in groups_of(cluster.environment_hosts(image.environment))}
+            if len(arches) > 1:
+                message = "An image is for one architecture, and the hosts of its environment have two."
+                yield Finding(("images", "build", name), "conflict", message, "Narrow the environment's `nodes`.")
+
+
+@rule("images.registry")
+def the_public_key_is_one(cluster: Cluster) -> Findings:
+    path, images = ("images", "public_key"), cluster.spec.images
+    if not images or not images.public_key:
+        return
+    if not images.registry:
+        yield Finding(path, "missing", "It is for the images of `registry`, and there is none.", "Add `registry`.")
+    try:
+        text = read_text(cluster.local_path(images.public_key), "Give its path from the cluster file's folder.")
+    except BadInput as refused:
+        yield from (Finding(path, "no-file", f"{images.public_key}: {p.message}", p.remedy) for p in refused.problems)
+        return
+    if "PRIVATE KEY" in text or "-----BEGIN PUBLIC KEY-----" not in text:
+        message = f"{images.public_key} is not a public key alone, and every user will be able to read it."
+        yield Finding(path, "invalid", message, "Make one with `openssl pkey -in PRIVATE.pem -pubout`.")

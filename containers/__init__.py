@@ -1,0 +1,1 @@
+"""What images are made from: templates, the scripts that run inside a build, and workflows for CI."""

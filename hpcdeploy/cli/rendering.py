@@ -1,0 +1,53 @@
+"""render."""
+
+import shutil
+from pathlib import Path
+
+from hpcdeploy.cli.describe import load
+from hpcdeploy.cli.progress import Progress
+from hpcdeploy.cli.report import Report
+from hpcdeploy.components import desired_state
+from hpcdeploy.deploy import support
+from hpcdeploy.envs import locks
+from hpcdeploy.images.image import describe
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.render.tree import Tree, whole_tree
+
+_MARK = ".hpcdeploy-rendered"
+
+
+def render(report: Report, file: Path, lab: bool, output: Path) -> None:
+    cluster = load(report, file, lab)
+    if problems := support.unknown_systems(cluster):
+        raise BadInput(*problems)
+    to_build = cluster.spec.images.build if cluster.spec.images else {}
+    for folder in (output / "ansible", *([output / "containers"] if to_build else [])):
+        if folder.exists() and not (folder / _MARK).exists():
+            message = "It exists, and hpcdeploy did not write it."
+            raise BadInput(Problem("output", message, "Name another folder with -o.", file=str(folder)))
+    remedy = "The tree leaves it out, and `apply` refuses the file."
+    report.warn(problem._replace(remedy=remedy) for problem in support.unsupported(cluster))
+    with Progress() as progress:
+        locked = locks.for_use(cluster, locks.names(cluster), progress.say)
+
+    containers = {}
+    for name, spec in to_build.items():
+        image = describe(cluster, name, locked[spec.environment])
+        containers[f"{name}.def"] = image.definition().encode()
+        containers |= {f"{name}/{path}": text.encode() for path, text in image.docker_context(cluster.spec.os).items()}
+    _replace(output / "ansible", whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())).files)
+    _replace(output / "containers", containers)
+    for name in locked:
+        source, copy = locks.lock_path(cluster, name), output / "locks" / f"{name}.conda-lock.yml"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+    report.fields["folder"] = str(output)
+    report.print(f"Wrote {output}. To run it: cd {output / 'ansible'} && ansible-playbook site.yml")
+
+
+def _replace(folder: Path, files: dict[str, bytes]) -> None:
+    # Afresh, so that nothing of an earlier rendering stays behind.
+    if (folder / _MARK).exists():
+        shutil.rmtree(folder)
+    if files:
+        Tree({_MARK: b"`hpcdeploy render` replaces this folder whole.\n", **files}, {}).write(folder)

@@ -1,0 +1,1 @@
+"""Apptainer images: their definitions, reproducible builds, and registries."""

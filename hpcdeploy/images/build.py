@@ -1,0 +1,198 @@
+"""Builds an image without root, so that one lock and one base give the same bytes on any machine.
+
+The base is unpacked into a folder, and the definition's own script installs the packages inside it. The locked
+mksquashfs then packs the folder straight into the SIF.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hpcdeploy import catalog
+from hpcdeploy.envs import cache, host_install, lockfile, locks
+from hpcdeploy.envs.lockfile import Lock
+from hpcdeploy.images import programs, sif, space, transfer
+from hpcdeploy.images.image import SBOM, SCRIPTS, Image
+from hpcdeploy.images.programs import Program
+from hpcdeploy.images.site import registry
+from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.spec import image_uri
+from hpcdeploy.spec.cluster import Cluster, groups_of
+from hpcdeploy.state.progress import Progress
+
+_META = ".singularity.d"
+_ISOLATED = ("--quiet", "exec", "--containall", "--no-privs", "--no-mount", "hostfs,bind-paths,cwd", "--pwd", "/")
+_PACKING = (
+    *("-comp", "zstd", "-Xcompression-level", "3", "-mem", "256M", "-noappend", "-exit-on-error", "-quiet"),
+    *("-mkfs-time", str(sif.TIME), "-all-time", str(sif.TIME), "-all-root", "-no-xattrs", "-no-hardlinks"),
+    # Modes and devices would otherwise tell whether root unpacked the base. Sticky folders stay writable.
+    *("-root-mode", "755", "-action", "chmod(a+rX,u+w,go-w,ug-s)@!perm(-a+t) && !type(l)"),
+    *("-action", "exclude@type(c) || type(b) || type(p) || type(s)", "-percentage"),
+)
+
+
+@dataclass(frozen=True)
+class Built:
+    file: Path
+    digest: str
+    fresh: bool
+    warnings: list[Problem]
+
+
+def build(cluster: Cluster, image: Image, tools: Lock, file: Path, progress: Progress, https: bool = True) -> Built:
+    """Leaves `file` as it is if it was built from the same inputs, and as it was if the build fails."""
+    inputs = f"1 {image.tag} {lockfile.digest(tools.package)}"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_name(f".{file.name}.built").open("a+", encoding="ascii", errors="replace") as note:
+        with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
+            fcntl.flock(note, fcntl.LOCK_EX)
+        note.seek(0)
+        noted, _, digest = note.read().strip().rpartition(" ")
+        if noted == inputs and file.is_file() and digest == cache.sha256(file):
+            return Built(file, f"sha256:{digest}", False, [])
+        partial = file.absolute().with_name(f".{file.name}.partial")
+        try:
+            partial.unlink(missing_ok=True)
+            with _workplace(image, file) as work:
+                warnings = _Build(cluster, image, tools, work, progress).run(partial, https)
+            digest = cache.sha256(partial)
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+            if not file.exists():
+                Path(note.name).unlink(missing_ok=True)
+        note.truncate(0)
+        note.write(f"{inputs} {digest}\n")
+    return Built(file, f"sha256:{digest}", True, warnings)
+
+
+@contextlib.contextmanager
+def _workplace(image: Image, file: Path) -> Iterator[Path]:
+    parent = space.work_folder(image, file.parent)
+    prefix = f".hpcdeploy-{hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:12]}-"
+    # What a killed build of the same file left. No other is running, since the note is locked.
+    for stale in parent.glob(f"{prefix}*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as work:
+        yield Path(work)
+
+
+class _Build:
+    def __init__(self, cluster: Cluster, image: Image, tools: Lock, work: Path, progress: Progress) -> None:
+        self._cluster, self._image, self._progress, self._root = cluster, image, progress, work / "root"
+        programs.require_platform([image.target.platform])
+        # What shapes the bytes is locked. Containers are run by the machine's own, which its security rules may know.
+        self._tools = programs.installed(tools, progress)
+        self._runner = replace(programs.apptainer(progress, tools), variables={"APPTAINER_TMPDIR": str(work)})
+
+    def _locked(self, program: str) -> Program:
+        return replace(self._runner, path=self._tools / program)
+
+    def run(self, output: Path, https: bool) -> list[Problem]:
+        image, say = self._image, self._progress.say
+        say(f"Unpacking the base of {image.name}, {image.base.argument}")
+        self._unpack(https)
+        warnings = self._check_glibc()
+        cache.fetch_aloud(image.kit.downloads, self._progress)
+        say(f"Installing {len(image.kit.packages)} packages")
+        self._install()
+        parts = self._describe()
+        remedy = "Mend the environment's packages, or its recipe's smoke.py."
+        say(f"Tested: {self._inside(['sh', '/opt/image/test.sh'], 'The smoke test', remedy).splitlines()[-1]}")
+        say("Compressing")
+        offset = ("-offset", str(sif.file_system_offset(parts)))
+        processors = ("-processors", str(min(os.cpu_count() or 1, 16)))
+        packer = self._locked("mksquashfs")
+        packer.run([self._root, output, *offset, *processors, *_PACKING], "Compressing", "Check the free space.")
+        sif.write_front(output, parts, image.target.arch)
+        return warnings
+
+    def _inside(self, command: list[str], doing: str, remedy: str, writable: bool = False) -> str:
+        # Relative, because a bind cannot name a path with a colon or a comma.
+        mounts = ["--workdir", ".", *(["-B", "root/opt:/opt"] if writable else [])]
+        with contextlib.chdir(self._root.parent):
+            return self._runner.run([*_ISOLATED, *mounts, self._root, *command], doing, remedy)
+
+    def _problem(self, code: str, message: str, remedy: str) -> Problem:
+        return self._cluster.document.problem(("images", "build", self._image.name, "base"), code, message, remedy)
+
+    def _unpack(self, https: bool) -> None:
+        base, place = self._image.base, registry(self._cluster)
+        remedy = f"Check images.build.{self._image.name}.base, and that this machine can reach it."
+        source = Path(base.source)
+        if base.bootstrap != "localimage":
+            uri = image_uri.parse(base.argument)
+            https &= not place or place.https_for(uri)
+        if base.bootstrap == "oras":
+            source = self._root.with_name("base.sif")
+            transfer.pull(self._runner, uri, source, https, place.key_for(uri) if place else None)
+        if base.bootstrap == "docker" or source.is_dir():
+            options = ["--sandbox", "--fix-perms", *([] if https else ["--no-https"])]
+            self._locked("apptainer").run(["build", *options, self._root, base.argument], "Unpacking the base", remedy)
+        elif offset := sif.find_file_system(source):
+            # Apptainer would start a container for this, with privileges that root does not always have.
+            options = ["-offset", str(offset), "-no-xattrs", "-quiet", "-no-progress", "-excludes", "-dest"]
+            self._locked("unsquashfs").run([*options, self._root, source, "dev/*"], "Unpacking the base", remedy)
+        else:
+            raise BadInput(self._problem("base", "The base is not a SIF with one squashfs partition.", remedy))
+        linked = [path for path in ("opt", "opt/image", _META, f"{_META}/env") if (self._root / path).is_symlink()]
+        if taken := linked or [path for path in ("opt/env", "opt/staging") if any(self._root.glob(f"{path}/*"))]:
+            raise BadInput(self._problem("base", f"The base has its own /{taken[0]}.", "Choose another base."))
+
+    def _check_glibc(self) -> list[Problem]:
+        image, remedy = self._image, "Choose a base with bash and glibc, for the hosts' architecture."
+        said = self._inside(["bash", "-c", "getconf GNU_LIBC_VERSION"], "Starting the base", remedy)
+        if not (found := re.search(r"glibc ([0-9]+\.[0-9]+)", said)):
+            raise Failure(self._problem("base", f"The base's glibc cannot be told: {said}.", remedy))
+        glibc = found[1]
+        if reason := locks.staleness(image.lock, replace(image.request, targets=(replace(image.target, glibc=glibc),))):
+            reason = reason.replace("the hosts", "its libraries")
+            message = f"The base has glibc {glibc}, which is too old for the lock: {reason}."
+            raise BadInput(self._problem("base", message, "Choose a newer base, or set `os` to the base's."))
+        groups = groups_of(self._cluster.environment_hosts(image.request.name))
+        systems = [group.declared_system for group in groups if group.spec.gpus and group.declared_system]
+        newer = [system for system in systems if catalog.version(system.glibc) > catalog.version(glibc)]
+        if not newer or not image.target.cuda_families:
+            return []
+        message = f"The base has glibc {glibc}, and what --nv brings in from the hosts may need {newer[0].glibc}."
+        return [self._problem("old-base", message, "Choose a base of the hosts' system.")._replace(severity="warning")]
+
+    def _install(self) -> None:
+        image, staging = self._image, self._root / "opt/staging"
+        programs.stage(self._root / "opt", image.files, {})
+        programs.stage(staging, {}, {entry.file_name: cache.path_of(entry.download) for entry in image.kit.packages})
+        host_install.unpack_installer(cache.path_of(image.kit.installer), staging)
+        remedy = "Check the free space, and the environment's packages."
+        self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
+
+    def _describe(self) -> list[sif.Part]:
+        """Write what `apptainer build` makes of a definition's sections, and give the copies that a SIF holds."""
+        image, meta = self._image, self._root / _META
+        scripts = {name: f"#!/bin/sh\n{line}\n" for name, line in SCRIPTS.items()}
+        # Unpacking notes the day and the base's path in these.
+        shutil.rmtree(meta / "bootstrap_history", ignore_errors=True)
+        texts = {"Singularity": image.portable_definition, "labels.json": json.dumps(image.labels, indent=1)}
+        executable = {"runscript": scripts["runscript"], "test": scripts["test"]}
+        # After the base's own 90-environment.sh.
+        environment = {"env/91-hpcdeploy.sh": scripts["environment"]}
+        programs.stage(meta, {**texts, **executable, **environment, "runscript.help": image.help}, {})
+        for name in (*executable, *environment):
+            (meta / name).chmod(0o755)
+        # What `apptainer inspect` reads, without mounting anything.
+        attributes = {"labels": image.labels, "helpfile": image.help, **executable}
+        attributes["environment"] = {f"/{_META}/{name}": text for name, text in environment.items()}
+        metadata = json.dumps({"data": {"attributes": attributes}, "type": "container"})
+        return [
+            sif.Part(sif.DEFINITION, "", image.portable_definition.encode()),
+            sif.Part(sif.JSON, "inspect-metadata.json", metadata.encode()),
+            sif.Part(sif.SBOM, Path(SBOM).name, image.files[SBOM].encode(), sif.CYCLONEDX_JSON),
+        ]

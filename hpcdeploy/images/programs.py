@@ -1,0 +1,119 @@
+"""Finds Apptainer or gets it from a conda channel, and runs it."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hpcdeploy.envs import cache, host_install, request
+from hpcdeploy.envs.kit import kit
+from hpcdeploy.envs.lockfile import Lock
+from hpcdeploy.envs.solve import solve
+from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.spec.text import Place
+from hpcdeploy.state.progress import Progress
+
+_LINES_KEPT = 25
+_NO_NAMESPACES = re.compile("user namespace|setgroups|uid_map", re.IGNORECASE)
+_NAMESPACE_REMEDY = (
+    "Apptainer needs user namespaces. On Ubuntu 24.04 and later, install the system's own Apptainer, or allow them "
+    "with `sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs to be privileged."
+)
+
+
+@dataclass(frozen=True)
+class Program:
+    path: Path
+    progress: Progress
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, arguments: Sequence[str | Path], doing: str, remedy: str) -> str:
+        """Shows each line as it comes, from either stream, and gives back the last ones."""
+        # What the caller's shell binds, sets or overlays for its own containers has no place in a build.
+        kept = re.compile(r"(?!APPTAINER|SINGULARITY)|APPTAINER_(DOCKER_|AUTH|CACHEDIR|CONFIGDIR|TMPDIR)")
+        environment = {"APPTAINER_CACHEDIR": str(cache.folder() / "apptainer"), **cache.proxy_variables()}
+        environment |= {name: value for name, value in os.environ.items() if kept.match(name)}
+        environment |= {"PATH": f"{self.path.parent}:{os.environ.get('PATH', os.defpath)}", **self.variables}
+        last: deque[str] = deque(maxlen=_LINES_KEPT)
+        self.progress.doing(doing)
+        with subprocess.Popen(
+            [self.path, *arguments],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            umask=0o022,
+        ) as process:
+            try:
+                for line in filter(None, map(str.strip, process.stdout or ())):
+                    last.append(cache.without_credentials(line)[:1000])
+                    # mksquashfs prints bare percentages.
+                    self.progress.doing(f"{doing}: {last[-1]}{'%' * line.isdecimal()}")
+            except BaseException:
+                process.terminate()
+                raise
+        said = "\n".join(last)
+        if process.returncode:
+            lines = "".join(f"\n    {line}" for line in last if not line.isdecimal())
+            remedy = _NAMESPACE_REMEDY if _NO_NAMESPACES.search(said) else remedy
+            raise Failure(Problem("image", f"{doing} failed with status {process.returncode}:{lines}", remedy))
+        return said
+
+
+def installed(lock: Lock, progress: Progress) -> Path:
+    """The folder with the programs of that lock, which are installed into the cache the first time."""
+    contents = kit(lock, require_platform(lock.metadata.platforms))
+    prefix = cache.folder() / "tools" / contents.version
+    if not (prefix / host_install.MARKER).exists():
+        cache.fetch_aloud(contents.downloads, progress)
+        staging = prefix.with_name(f".{prefix.name}.{os.getpid()}")
+        try:
+            stage(staging, contents.host_files(()), {d.name: cache.path_of(d) for d in contents.downloads})
+            arguments = ["-I", str(staging / "install.py"), str(prefix)]
+            Program(Path(sys.executable), progress).run(arguments, "Installing Apptainer", "Check the free space.")
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    return prefix / "bin"
+
+
+def require_platform(platforms: Sequence[str]) -> str:
+    """This machine's, which has to be one of them."""
+    own = request.PLATFORMS.get(platform.machine()) if sys.platform == "linux" else None
+    if not own or own not in platforms:
+        message = f"This needs {' or '.join(platforms)}, and the machine is {sys.platform} on {platform.machine()}."
+        raise Failure(Problem("platform", message, "Run it on such a machine: a login host, or CI."))
+    return own
+
+
+def stage(folder: Path, texts: Mapping[str, str], files: Mapping[str, Path]) -> None:
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        # Never through a link that a base has left there.
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_text(text, "utf-8")
+    for name, source in files.items():
+        if source.stat().st_dev == folder.stat().st_dev and os.access(source, os.W_OK):
+            os.link(source, folder / name)
+        else:
+            shutil.copyfile(source, folder / name)
+
+
+def apptainer(progress: Progress, lock: Lock | None = None, sites: str | None = None) -> Program:
+    """This machine's own, the site's, that of the lock, or any from conda-forge."""
+    if found := shutil.which("apptainer") or (sites and shutil.which(sites)):
+        return Program(Path(found).absolute(), progress)
+    if not lock:
+        if earlier := sorted((cache.folder() / "tools").glob(f"*/{host_install.MARKER}")):
+            return Program(earlier[0].parents[2] / "bin/apptainer", progress)
+        progress.say("Getting Apptainer from conda-forge")
+        arch = platform.machine() if platform.machine() in request.PLATFORMS else "x86_64"
+        lock = solve(request.tools_request(request.Origin(Place("apptainer")), ("conda-forge",), [arch]), "", None)
+    return Program(installed(lock, progress) / "apptainer", progress)
