@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import tarfile
+import zipfile
 
 
 def package(name, version, build="0", depends=(), files=None):
@@ -34,6 +35,23 @@ def _archive(record, files):
             member.size, member.mode = len(text.encode()), 0o755
             archive.addfile(member, io.BytesIO(text.encode()))
     return buffer.getvalue()
+
+
+def write_wheel(folder, name, version, requires=(), tag="py3-none-any", source=""):
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
+    metadata += [f"Provides-Extra: {r.split('==')[-1].strip()[1:-1]}" for r in requires if "extra ==" in r]
+    files = {
+        f"{name.replace('-', '_')}.py": source,
+        f"{stem}.dist-info/METADATA": "\n".join(metadata) + "\n",
+        f"{stem}.dist-info/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    files[f"{stem}.dist-info/RECORD"] = "".join(f"{path},,\n" for path in (*files, f"{stem}.dist-info/RECORD"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path := folder / f"{stem}-{tag}.whl", "w") as wheel:
+        for member, text in files.items():
+            wheel.writestr(zipfile.ZipInfo(member), text)
+    return path
 
 
 def like_conda_forge():

@@ -140,9 +140,9 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
     reached: set[str] = set()
     while pending:
         spec = pending.pop()
-        name, parsed = package_name(spec), MatchSpec(spec)
-        elsewhere = parsed.channel and name in entries and not entries[name].url.startswith(parsed.channel.base_url)
-        if name not in records or elsewhere or not parsed.matches(records[name]):
+        name = package_name(spec)
+        elsewhere = name in entries and not target.allows_source(name, entries[name].url)
+        if name not in records or elsewhere or not MatchSpec(spec).matches(records[name]):
             if "[when" in spec.replace(" ", "") or ",when=" in spec.replace(" ", ""):
                 continue  # A conditional dependency, whose condition the solver found false.
             return f"the hosts do not provide {spec}" if name.startswith("__") else f"it does not satisfy {spec!r}"

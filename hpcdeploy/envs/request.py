@@ -58,6 +58,11 @@ class Target:
     def platform(self) -> str:
         return PLATFORMS[self.arch]
 
+    def allows_source(self, name: str, url: str) -> bool:
+        """False if a `channel::package` asks for it from elsewhere."""
+        named = (MatchSpec(spec) for spec in self.specs if "::" in spec or "channel" in spec)
+        return all(url.startswith(m.channel.base_url) for m in named if m.channel and m.name.normalized == name)
+
     def virtual_packages(self, cuda_family: int | None) -> list[GenericVirtualPackage]:
         rows = [("__unix", "0", "0"), ("__linux", "5.10", "0"), ("__glibc", self.glibc, "0")]
         # A driver that runs one toolkit of a major version runs them all.
@@ -199,7 +204,7 @@ def _faults(spec: str, origin: Origin) -> Iterator[Problem]:
     if "/" in spec.rpartition("::")[2] or spec.startswith((".", "~")):
         remedy = "List its channel under `software.channels`, and give its name here."
         yield origin.problem("invalid", f"{spec!r} is a path or a URL.", remedy)
-    elif re.search(r"[\s<>]", parsed.build or ""):
+    elif re.search(r"[\s<>]", parsed.build or "") or re.match("=*[A-Za-z]{2}", parsed.version or ""):
         yield origin.problem("invalid", f"{spec!r} is not one conda package.", "Write them as a list: [numpy, scipy].")
 
 

@@ -96,7 +96,7 @@ class _Solver:
 
     async def _kept(self, category: str) -> Records:
         entries = self._keep.packages(self._target.platform, category) if self._keep else []
-        if not (urls := {entry.name: entry.url for entry in entries}):
+        if not (urls := {e.name: e.url for e in entries if self._target.allows_source(e.name, e.url)}):
             return []
         known = await self._gateway.query(list(self._request.channels), self._platforms, list(urls), recursive=False)
         return [record for found in known for record in found if urls.get(record.name.normalized) == record.url]

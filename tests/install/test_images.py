@@ -221,7 +221,7 @@ def test_plain_apptainer_builds_the_rendered_definition_into_the_same_packages(s
         "unshare", "-r", "apptainer", "build", plain, tmp_path / "out/containers/small.def", env=with_apptainer()
     )
     assert "computes 3 {{ on }} cpu\n" in built.stdout
-    contents = "cd /opt; for file in $(ls -d image/* env/conda-meta/* env/lib/*/site-packages/*/RECORD); do sha256sum $file; done"
+    contents = "cd /opt; sha256sum image/* env/conda-meta/* env/lib/*/site-packages/*/RECORD"
     assert apptainer("exec", plain, "sh", "-c", contents) == apptainer("exec", site.image, "sh", "-c", contents)
     assert set(apptainer("inspect", site.image).splitlines()) <= set(apptainer("inspect", plain).splitlines())
     assert apptainer("run-help", plain).split() == apptainer("run-help", site.image).split()

@@ -119,7 +119,7 @@ def images_hold_known_environments(cluster: Cluster) -> Findings:
             yield Finding(("images", "pull", name), "name-clash", "An image of this name is built too.", "Rename one.")
 
 
-@rule("os")
+@rule("os", "images.build.*.base")
 def images_have_addresses(cluster: Cluster) -> Findings:
     if not (images := cluster.spec.images):
         return
@@ -131,7 +131,7 @@ def images_have_addresses(cluster: Cluster) -> Findings:
         path = ("images", "build", name)
         if image.base and "://" in image.base:
             yield from _uri((*path, "base"), image.base, image_uri.image)
-        elif not image.base and not cluster.spec.os:
+        elif not image.base and not cluster.spec.os and image.environment in cluster.spec.environments:
             yield Finding(path, "missing", "It has no base, and there is no `os` to take one from.", "Set either.")
         if images.registry and not re.fullmatch(image_uri.PART, name):
             yield Finding(path, "invalid", "A registry cannot hold this name.", "Use lower case, as torch-cpu.")

@@ -1,0 +1,92 @@
+"""Times `hpcdeploy image build` against plain `apptainer build` of the rendered definition, for CPU PyTorch.
+
+Each starts with no cache and downloads every package. Memory is the largest sum of the resident sizes of a build's
+processes, looked at ten times a second. With --cuda, only hpcdeploy builds, and the image is the CUDA one, which needs
+35 GB of disk. Exits 1 if a target is missed.
+"""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from hpcdeploy.lab.image import _mirror
+
+HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
+RATIO, MEMORY = 4.0, 2e9
+FILE = """\
+version: 1
+name: bench
+os: debian-12
+environments: {{torch: {{recipe: pytorch, cuda: "{cuda}"}}}}
+images: {{build: {{torch: {{environment: torch, base: base}}}}}}
+"""
+
+
+def resident(pid: int) -> int:
+    """The bytes of a process and all below it."""
+    with contextlib.suppress(OSError):
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+        return own + sum(resident(int(child)) for child in " ".join(lists).split())
+    return 0
+
+
+def measure(label: str, command: list[str | Path], folder: Path, image: str) -> tuple[float, int]:
+    variables = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "APPTAINER_TMPDIR": str(folder)}
+    variables["PATH"] += "".join(f":{tools}" for tools in folder.glob("cache/hpcdeploy/tools/[!.]*/bin"))
+    started, peak = time.perf_counter(), 0
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
+    while process.poll() is None:
+        peak = max(peak, resident(process.pid))
+        time.sleep(0.1)
+    seconds = time.perf_counter() - started
+    if process.returncode:
+        sys.exit((folder / "log").read_text()[-3000:])
+    size = (folder / image).stat().st_size
+    print(f"{label:28} {seconds:5.0f} s {peak / 1e6:6.0f} MB of memory {size / 1e6:6.0f} MB image", flush=True)
+    (folder / image).unlink()
+    return seconds, peak
+
+
+def make_base(folder: Path) -> None:
+    subprocess.run(["mmdebstrap", "--quiet", "--variant=essential", "bookworm", folder, *_mirror()], check=True)
+    # A user namespace has neither devices nor other ids.
+    shutil.rmtree(folder / "dev")
+    (folder / "dev").mkdir()
+    subprocess.run(["chown", "-hR", "0:0", folder], check=True)
+
+
+def main() -> int:
+    if os.getuid():
+        sys.exit("This benchmark needs root, to make its base with mmdebstrap.")
+    cuda = "--cuda" in sys.argv
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        folder = Path(name)
+        make_base(folder / "base")
+        (folder / "cluster.yaml").write_text(FILE.format(cuda="12.9" if cuda else "none"))
+        subprocess.run([HPCDEPLOY, "render", "cluster.yaml", "-o", "."], cwd=folder, check=True, capture_output=True)
+        print(f"One round on {os.cpu_count()} CPUs")
+        ours, peak = measure(
+            "image build", [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."], folder, "torch.sif"
+        )
+        print(f"{'peak memory':28} {peak / 1e9:5.2f} GB    target: under {MEMORY / 1e9}")
+        if cuda:
+            return peak >= MEMORY
+        # As an ordinary user's build runs.
+        plain, files = ["unshare", "-r", "apptainer", "build"], ["plain.sif", "containers/torch.def"]
+        gzip, _ = measure("apptainer build", [*plain, *files], folder, "plain.sif")
+        options = ["--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
+        zstd, _ = measure("apptainer build, zstd", [*plain, *options, *files], folder, "plain.sif")
+    print(f"{'apptainer / image build':28} {gzip / ours:5.2f}       target: at least {RATIO}")
+    print(f"{'the same, both with zstd':28} {zstd / ours:5.2f}")
+    return gzip / ours < RATIO or peak >= MEMORY
+
+
+if __name__ == "__main__":
+    sys.exit(main())
