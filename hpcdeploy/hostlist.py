@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 MAX_HOSTS = 100_000
 # In all the lists of one file together.
-MAX_NAMES = 5_000_000
-_TERM = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
+MAX_NAMES = 2_000_000
+_TERM = re.compile(r"(?:[^,\s\[\]]++|\[[^\[\]]*+\])++")
 _SPAN = re.compile(r"\s*([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?\s*")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _END_NUMBER = re.compile(r"(.*[^0-9])([0-9]{1,18})()")
@@ -24,7 +24,11 @@ def terms(text: str) -> list[str]:
 
 def _patterns(text: str) -> list[list[str]]:
     """Each term as fixed text and bracket contents, by turns."""
-    return [re.split(r"\[(.*?)\]", term) for term in terms(text)]
+    patterns = [re.split(r"\[(.*?)\]", term) for term in terms(text)]
+    for parts in patterns:
+        if len(parts) > 1 and sum(map(len, parts[::2])) + len(parts) // 2 > 255:
+            raise ValueError(f"{text[:80]!r} makes names that are too long. Check the range.")
+    return patterns
 
 
 def count(text: str) -> int:
@@ -52,8 +56,6 @@ def expand_words(text: str) -> list[str]:
         raise ValueError(f"{text[:80]!r} names more than {MAX_HOSTS:,} hosts. Check the range.")
     names = []
     for parts in _patterns(text):
-        if len(parts) > 1 and sum(map(len, parts[::2])) + len(parts) // 2 > 255:
-            raise ValueError(f"{parts[0][:80]!r} starts a name that is too long. Check the range.")
         choices = [
             [f"{number:0{width}}" for span, width in _spans(part) for number in span] if index % 2 else [part]
             for index, part in enumerate(parts)
@@ -109,6 +111,13 @@ def compact(names: Iterable[str]) -> list[str]:
         return natural(stem), f"{stem} {tail}", len(number), number
 
     return ranges(sorted(names, key=key), inside=True)
+
+
+def brief(names: Iterable[str]) -> str:
+    """For a message: in ranges, and cut short if they are many."""
+    names = list(names)
+    text = ",".join(compact(names))
+    return text if len(text) <= 120 else f"{text[:100].rpartition(',')[0] or text[:100]},... ({len(names):,} in all)"
 
 
 def natural(name: str) -> list[str | int]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
+from hpcdeploy.hostlist import brief
 from hpcdeploy.importers import found_hardware, found_scheduler, odd_hosts
 from hpcdeploy.importers.found_networks import add_networks
 from hpcdeploy.importers.found_storage import add_storage
 from hpcdeploy.importers.reach import address_of
-from hpcdeploy.importers.site import Node, Site, is_host, listed
+from hpcdeploy.importers.site import Node, Site, is_host
 from hpcdeploy.importers.slurm_syntax import Files
 from hpcdeploy.importers.survey import Evidence, Survey
 from hpcdeploy.problems import Failure
@@ -14,7 +15,7 @@ from hpcdeploy.problems import Failure
 
 def discover(hosts: str, doing: Callable[[str], None]) -> Site:
     survey = Survey(hosts)
-    doing(f"Looking at {listed(survey.hosts)}")
+    doing(f"Looking at {brief(survey.hosts)}")
     found, problems = survey.gather()
     if not found:
         raise Failure(*problems)
@@ -50,7 +51,7 @@ def site_of(
     site.keys["scheduler"] = site.keys.pop("scheduler", {})
     if without := [name for name, own in found.items() if not own.has_root]:
         site.keys["become"] = False
-        message = f"The login has no sudo without a password on {listed(without)}, so the file says `become: false`."
+        message = f"The login has no sudo without a password on {brief(without)}, so the file says `become: false`."
         site.warn(None, "no-root", message, "Checks that need root will skip. Give it sudo, and remove that line.")
     return site
 
@@ -93,4 +94,4 @@ def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
         odd_hosts.point_out(site, hosts, f"may have more GPUs than were seen: {trouble}", "Install or mend the driver.")
     for system, hosts in unknown.items():
         why = f"hpcdeploy does not know {system}"
-        site.drop(None, f"The system of {listed(hosts)}", why, "They can be checked, and get environments.")
+        site.drop(None, f"The system of {brief(hosts)}", why, "They can be checked, and get environments.")

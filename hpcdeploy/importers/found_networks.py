@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from hpcdeploy import catalog, hostlist
+from hpcdeploy.hostlist import brief
 from hpcdeploy.importers import odd_hosts
-from hpcdeploy.importers.site import Network, Site, is_host, listed, unused
+from hpcdeploy.importers.site import Network, Site, is_host, unused
 from hpcdeploy.importers.survey import Evidence
 from hpcdeploy.probe.stock import StockAdapter
 from hpcdeploy.spec.values import IPAddress, IPNetwork
@@ -29,9 +30,7 @@ class _Link(NamedTuple):
 def add_networks(site: Site, found: Mapping[str, Evidence]) -> None:
     """The network that ssh came in on is the first."""
     if blind := [name for name, evidence in found.items() if evidence.links is None]:
-        site.warn(
-            None, "unreadable", f"`ip` does not list the addresses of {listed(blind)}.", "Install iproute2 there."
-        )
+        site.warn(None, "unreadable", f"`ip` does not list the addresses of {brief(blind)}.", "Install iproute2 there.")
     subnets = _subnets({name: list(_links(evidence.links or [])) for name, evidence in found.items()})
 
     def logins(links: Mapping[str, _Link]) -> int:
@@ -55,7 +54,7 @@ def add_networks(site: Site, found: Mapping[str, Evidence]) -> None:
         _look_for_absentees(site, name, found, links)
     if not fabrics and (hosts := [name for name, evidence in found.items() if _infiniband(evidence)]):
         why = "a network needs a subnet, and the fabric has no IP addresses"
-        site.drop(None, f"The InfiniBand of {listed(hosts)}", why, "Give it addresses, and add it to `networks`.")
+        site.drop(None, f"The InfiniBand of {brief(hosts)}", why, "Give it addresses, and add it to `networks`.")
 
 
 def _links(interfaces: list[dict[str, Any]]) -> Iterator[_Link]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 
 from hpcdeploy import catalog
+from hpcdeploy.hostlist import brief
 from hpcdeploy.importers import odd_hosts
-from hpcdeploy.importers.site import Layout, Node, Selection, Site, listed
+from hpcdeploy.importers.site import Layout, Node, Selection, Site
 from hpcdeploy.importers.slurm import read_site
 from hpcdeploy.importers.slurm_syntax import Files
 from hpcdeploy.importers.survey import Evidence
@@ -23,7 +24,7 @@ def read_slurm(site: Site, found: Mapping[str, Evidence], files_of: Callable[[st
     if not any(daemon.startswith("slurm") for evidence in found.values() for daemon in evidence.stock.daemons):
         if holders:
             why = "no Slurm daemon runs on these hosts"
-            site.drop(None, f"The slurm.conf of {listed(holders)}", why, "Import it with --from-slurm.")
+            site.drop(None, f"The slurm.conf of {brief(holders)}", why, "Import it with --from-slurm.")
         return None
     remedy = "Import it with --from-slurm."
     if not holders:
@@ -56,7 +57,7 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
         for node in site.nodes.values():
             node.roles |= {"login"} if "controller" in node.roles else set()
     if absent := slurm.nodes.keys() - site.nodes.keys():
-        site.drop(None, f"Slurm's {listed(absent)}", "it was not among the hosts to look at", "Name it too.")
+        site.drop(None, f"Slurm's {brief(absent)}", "it was not among the hosts to look at", "Name it too.")
     for name, selection in slurm.sets.items():
         if name not in site.nodes and (hosts := selection.hosts.intersection(site.nodes)):
             site.sets[name] = Selection(hosts)

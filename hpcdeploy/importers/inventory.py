@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hpcdeploy.hostlist import brief
 from hpcdeploy.importers import ansible_parser, reach
 from hpcdeploy.importers.ansible_parser import Inventory
-from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, listed, unused
+from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, unused
 from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models import Role
@@ -83,7 +84,7 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
         left.setdefault("ansible_connection", []).extend(local)
     # Names only: any value may be a secret.
     for key in sorted(key for key in left if key.startswith("ansible_")):
-        what, place = f"{key[:80]} of {listed(left[key])}", inventory.hosts[left[key][0]].place
+        what, place = f"{key[:80]} of {brief(left[key])}", inventory.hosts[left[key][0]].place
         remedy = (
             "hpcdeploy logs in with a key and uses sudo without a password. Put what else ssh needs in ~/.ssh/config."
         )
@@ -117,7 +118,8 @@ def _node(name: str, variables: dict[str, Any]) -> Node:
     for key, (sources, form) in _SSH.items():
         for source in filter(variables.__contains__, sources):
             text = re.sub(r"\{\{\s*inventory_hostname\s*\}\}", name, str(variables[source]))
-            value, whole = _jump(text) if key == "jump" else (text, True)
+            # In a [GROUP:vars] section Ansible leaves a comment in the value.
+            value, whole = _jump(text) if key == "jump" else (re.split(r"\s+[#;]", text)[0], True)
             if variables[source] is None or not re.fullmatch(form, value, re.ASCII):
                 continue
             if (key == "port" and int(value) > 65535) or (value[0] == ":" and not reach.address_of(value)):

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from hpcdeploy.importers.site import Node, Site, listed, size_text, stem
+from hpcdeploy.hostlist import brief
+from hpcdeploy.importers.site import Node, Site, size_text, stem
 
 _MEND = "Mend it and move it into their group, unless it is meant to differ."
 
 
 def point_out(site: Site, hosts: list[str], message: str, remedy: str, remark: bool = True) -> None:
-    site.warn(None, "odd-host", f"{listed(hosts)} {message}.", remedy)
+    site.warn(None, "odd-host", f"{brief(hosts)} {message}.", remedy)
     for host in hosts if remark else ():
         site.nodes[host].remarks.append(f"Odd: it {message}.")
 

@@ -1,7 +1,7 @@
 """What an importer found, host by host, before it is folded into a cluster file."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -122,13 +122,6 @@ def unused(name: str, *taken: Container[str]) -> str:
         number += 1
         candidate = f"{name[:32]}-{number}"
     return candidate
-
-
-def listed(names: Iterable[str]) -> str:
-    """Hosts for a message."""
-    names = list(names)
-    text = ",".join(hostlist.compact(names))
-    return text if len(text) <= 120 else f"{text[:100].rpartition(',')[0] or text[:100]},... ({len(names):,} in all)"
 
 
 def system_name(os_id: str, version: str) -> str | None:

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-from hpcdeploy.importers.site import Node, listed
+from hpcdeploy.hostlist import brief
+from hpcdeploy.importers.site import Node
 from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of
 from hpcdeploy.importers.slurm_settings import is_secret, table
 from hpcdeploy.importers.slurm_syntax import Line, Reader
@@ -50,7 +51,7 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     site = reader.site
     if lines is None:
         if with_gpus := [name for name in nodes.places if site.nodes[name].gpus]:
-            message = f"There is no gres.conf, so the GPUs of {listed(with_gpus)} are taken to be /dev/nvidia0 and up."
+            message = f"There is no gres.conf, so the GPUs of {brief(with_gpus)} are taken to be /dev/nvidia0 and up."
             site.warn(nodes.places[with_gpus[0]], "no-file", message, "If the site has one, copy it beside slurm.conf.")
         return False
     shared: list[_Device] = []
@@ -71,7 +72,7 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
         names = reader.names(values["nodename"], line.place)
         reader.count(len(names) * len(devices), line.place)
         if strangers := [name for name in names if name not in nodes.places]:
-            site.warn(line.place, "inconsistent", f"slurm.conf has no node {listed(strangers)}.", "Remove it here.")
+            site.warn(line.place, "inconsistent", f"slurm.conf has no node {brief(strangers)}.", "Remove it here.")
         for name in names:
             own.setdefault(name, []).extend(devices)
             places.setdefault(name, line.place)
@@ -90,7 +91,7 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
             _learn_model(node, next(iter(found)))
     for (in_conf, in_gres), names in differing.items():
         what = f"{in_conf} GPUs in slurm.conf and {in_gres}" if in_conf != in_gres else "other types of GPU"
-        message = f"{listed(names)} has {what} in gres.conf. `gpus` follows slurm.conf."
+        message = f"{brief(names)} has {what} in gres.conf. `gpus` follows slurm.conf."
         site.warn(places.get(names[0], nodes.places[names[0]]), "inconsistent", message, "Make the two agree.")
     return says_more
 
@@ -114,7 +115,7 @@ def _topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
             names = reader.names(value.text, value.place)
             placed.update(names if key == "nodes" else ())
             if strangers := [name for name in names if name not in known]:
-                reader.site.warn(value.place, "inconsistent", f"{what} {listed(strangers)}.", "Remove it here.")
+                reader.site.warn(value.place, "inconsistent", f"{what} {brief(strangers)}.", "Remove it here.")
     if placed and (loose := [name for name in nodes.places if name not in placed]):
         place = lines[0].place._replace(line=None)
-        reader.site.warn(place, "inconsistent", f"{listed(loose)} is on no switch.", "Add it to its switch.")
+        reader.site.warn(place, "inconsistent", f"{brief(loose)} is on no switch.", "Add it to its switch.")

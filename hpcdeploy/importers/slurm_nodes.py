@@ -4,8 +4,9 @@ import dataclasses
 import re
 
 from hpcdeploy import catalog, hostlist
+from hpcdeploy.hostlist import brief
 from hpcdeploy.importers.reach import address_of
-from hpcdeploy.importers.site import Gpus, Layout, Node, is_host, listed
+from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
 from hpcdeploy.importers.slurm_settings import Table, Value, carried, take_number
 from hpcdeploy.importers.slurm_syntax import Reader
 from hpcdeploy.problems import BadInput
@@ -14,6 +15,7 @@ from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 
 _SYNONYMS = {"feature": "features", "procs": "cpus"}
+_NUMBERS = ("boards", "corespersocket", "cpus", "realmemory", "sockets", "socketsperboard", "threadspercore")
 # One spelling, so that hosts do not fall into different groups over it.
 _SPELLINGS = {
     key.lower(): key
@@ -47,6 +49,10 @@ class Nodes:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
             raise BadInput(place.problem("limit", message, "Check the ranges."))
         lists = {values[key].key: self._one_each(values.pop(key), names) for key in PER_NODE_KEYS if key in values}
+        for value in filter(None, map(values.get, _NUMBERS)):
+            if not re.fullmatch("[0-9]+", value.text):
+                message = f"{value.key}={value.text[:80]} is not a number, so it is passed through as it is."
+                self._site.warn(value.place, "inconsistent", message, "Give a plain number; memory is in MiB.")
         gres = values["gres"].text if "gres" in values else None
         model = Node("", {"compute"}, cpus=self._cpus(values, place), memory=_memory(values), gpus=self._gpus(values))
         model.settings = carried(self._site, values.values())
@@ -64,10 +70,10 @@ class Nodes:
             self.with_feature.setdefault(feature, set()).update(kept)
             self._reader.count(len(kept), place)
         if twice:
-            message = f"{listed(twice)} is defined again. The first definition is kept."
+            message = f"{brief(twice)} is defined again. The first definition is kept."
             self._site.warn(place, "inconsistent", message, "Remove one; Slurm does not start with both.")
         if unusable:
-            self._site.drop(place, listed(unusable), "that cannot name a host", "Rename the node.")
+            self._site.drop(place, brief(unusable), "that cannot name a host", "Rename the node.")
 
     def _keep(self, name: str, model: Node, own: dict[str, str], place: Place) -> None:
         address, hostname = own.get("NodeAddr"), own.get("NodeHostname")
@@ -92,7 +98,7 @@ class Nodes:
         if len(words) not in (1, len(names)) or not all(re.fullmatch(r"[\w.:%-]+", w, re.ASCII) for w in words):
             why = f"it does not give one {value.key} for each of the {len(names)} nodes"
             self._site.drop(
-                value.place, f"The {value.key} of {listed(names)}", why, "Give one for each, or one for all."
+                value.place, f"The {value.key} of {brief(names)}", why, "Give one for each, or one for all."
             )
             return []
         return words * len(names) if len(words) == 1 else words

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from hpcdeploy.importers.site import Selection, listed
+from hpcdeploy.hostlist import brief
+from hpcdeploy.importers.site import Selection
 from hpcdeploy.importers.slurm_nodes import Nodes
 from hpcdeploy.importers.slurm_settings import Table, Value, carried
 from hpcdeploy.importers.slurm_syntax import Reader
@@ -79,7 +80,7 @@ class Partitions:
             else:
                 unknown.append(name)
         if unknown and value:
-            message = f"No NodeName line defines {listed(unknown)}, which is left out."
+            message = f"No NodeName line defines {brief(unknown)}, which is left out."
             self._site.warn(value.place, "inconsistent", message, "Define it, or take it out of the list.")
         return Selection(frozenset(hosts), tuple(sets))
 
@@ -106,7 +107,7 @@ class Partitions:
     def _look_for_gaps(self, partitions: dict[str, dict[str, Any]]) -> None:
         queued = frozenset().union(*(partition["nodes"].hosts for partition in partitions.values()))
         if idle := [name for name in self._nodes.places if name not in queued]:
-            message = f"{listed(idle)} is in no partition, so no job runs there."
+            message = f"{brief(idle)} is in no partition, so no job runs there."
             remedy = (
                 "Add it to one." if partitions else "Add one; without any, hpcdeploy assumes `batch`, with all nodes."
             )

@@ -113,11 +113,12 @@ class Cluster:
                 if term not in self._sets:
                     self._sets[term] = self.names(self.spec.sets[term], (*within, term))
                 names.update(self._sets[term])
-            elif unknown := [name for name in hostlist.expand(term) if name not in self.hosts]:
-                remedy = suggest(unknown[0], [*self.groups, *self.spec.sets, "all"])
-                raise ValueError(f"No node group, set or host is named {hostlist.fold(unknown)}. {remedy}")
             else:
-                names.update(hostlist.expand(term))
+                listed = hostlist.expand(term)
+                if unknown := [name for name in listed if name not in self.hosts]:
+                    remedy = suggest(unknown[0], [*self.groups, *self.spec.sets, "all"])
+                    raise ValueError(f"No node group, set or host is named {hostlist.brief(unknown)}. {remedy}")
+                names.update(listed)
         return frozenset(names)
 
     def with_role(self, *roles: Role) -> list[Host]:

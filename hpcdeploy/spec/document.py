@@ -1,5 +1,6 @@
 """Reads YAML as plain text values with line numbers. The models decide what each value means."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,6 +11,8 @@ from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 MAX_VALUES = 1_000_000
+# A long text counts as several, or aliases could multiply it.
+_CHARACTERS_IN_A_VALUE = 64
 
 KeyPath = tuple[str | int, ...]
 
@@ -77,7 +80,7 @@ class Document:
         return self._refuse(line, "limit", f"Values nest more than {MAX_DEPTH} deep.", "Check the brackets.")
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> BadInput:
-        lines = text.split("\n")
+        lines = re.split(r"\r\n?|\n", text)
         index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         column = error.problem_mark.column if error.problem_mark else 0
         if "nesting depth" in str(error.problem):
@@ -90,6 +93,8 @@ class Document:
         elif pasted := [n for n in range(max(index - 1, 0), index + 1) if "\xa0" in lines[n].partition("#")[0]]:
             index, message = pasted[0], "The line holds a no-break space, as text from a web page does."
             remedy = "Replace it with a plain space."
+        elif glued := [n for n in range(max(index - 1, 0), index + 1) if re.match(r" *[a-z_]+:[^\s/]", lines[n])]:
+            index, message, remedy = glued[0], "No space follows the key's colon.", "Write `key: value`."
         elif lines[index].startswith("```"):
             message, remedy = "The line is a Markdown fence.", "Delete it."
         elif lines[index][column : column + 1] in ("[", "{") and "flow" in (error.context or ""):
@@ -107,7 +112,7 @@ class Document:
             raise self._refuse(line, "syntax", "YAML tags are not supported.", "Quote text that starts with !.")
         elif isinstance(event, yaml.ScalarEvent):
             empty = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
-            node = _Node(None if empty else event.value, line)
+            node = _Node(None if empty else event.value, line, 1 + len(event.value) // _CHARACTERS_IN_A_VALUE)
         elif depth < MAX_DEPTH:
             node = self._collection(event, events, depth)
         else:
@@ -143,10 +148,12 @@ class Document:
                 )
             own[key.value] = value._replace(line=key.line)
         if merge := own.pop("<<", None):
-            for source in merge.value if isinstance(merge.value, list) else [merge]:
+            merged: dict[str, _Node] = {}
+            for source in reversed(merge.value) if isinstance(merge.value, list) else [merge]:
                 if not isinstance(source.value, dict):
                     raise self._refuse(merge.line, "syntax", "`<<` merges mappings only.", "Write `<<: *anchor`.")
-                own = source.value | own
+                merged |= source.value
+            return merged | own
         return own
 
 

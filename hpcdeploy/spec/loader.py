@@ -1,6 +1,7 @@
 """Turns a file into a checked Cluster, or into all of its problems at once."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,6 +22,13 @@ _EXPECTED = {
     "dict_type": ("Keys and values are expected here.", "Write `name: value` on indented lines below it."),
     "model_type": ("Keys and values are expected here.", "Write `key: value` on indented lines below it."),
 }
+_RANGES = [
+    key.split(".")
+    for key in (
+        *("nodes.*.hosts", "networks.*.adapters", "sets.*"),
+        *("storage.*.nodes", "environments.*.nodes", "scheduler.partitions.*.nodes"),
+    )
+]
 
 
 def load(path: Path, lab: bool = False, text: str | None = None) -> tuple[Cluster, list[Problem]]:
@@ -45,16 +53,31 @@ def _check_whole_file(document: Document) -> None:
     if re.fullmatch("[2-9]|[1-9][0-9]+", str(data.get("version"))):
         message = f"The file has format {data['version']}, and this hpcdeploy reads format 1."
         raise BadInput(document.problem(("version",), "newer-format", message, "Upgrade hpcdeploy."))
-    total = 0
-    for name, group in data["nodes"].items() if isinstance(data.get("nodes"), dict) else ():
-        hosts = group.get("hosts") if isinstance(group, dict) else None
+    hosts = names = 0
+    for path, value in _ranges(data, ()):
         try:
-            total += hostlist.count(",".join(map(str, hosts)) if isinstance(hosts, list) else str(hosts))
+            count = hostlist.count(",".join(map(str, value)) if isinstance(value, list) else str(value))
         except ValueError:
             continue  # The model reports it, among the other problems.
-        if total > hostlist.MAX_HOSTS:
+        hosts += count * (path[0] == "nodes")
+        # A single list that is too long is refused later, by its name.
+        names += count * (count <= hostlist.MAX_HOSTS)
+        if hosts > hostlist.MAX_HOSTS:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
-            raise BadInput(document.problem(("nodes", name, "hosts"), "limit", message, "Check the ranges."))
+            raise BadInput(document.problem(path, "limit", message, "Check the ranges."))
+        if names > hostlist.MAX_NAMES:
+            message = f"The file's ranges hold more than {hostlist.MAX_NAMES:,} names in all."
+            raise BadInput(document.problem(path, "limit", message, "Select hosts by their groups."))
+
+
+def _ranges(data: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value that may hold ranges."""
+    here = [pattern for pattern in _RANGES if all(a in ("*", b) for a, b in zip(pattern, path, strict=False))]
+    if any(len(pattern) == len(path) for pattern in here):
+        yield path, data
+    elif here and isinstance(data, dict):
+        for key, value in data.items():
+            yield from _ranges(value, (*path, key))
 
 
 def _validate(document: Document) -> tuple[ClusterFile, list[Problem], list[KeyPath]]:
@@ -123,7 +146,13 @@ def _explain(error: ErrorDetails, path: KeyPath) -> tuple[str, str, str]:
         return "missing", f"The key {path[-1]!r} is required.", "Add it."
     if kind == "literal_error":
         choices = re.findall("'(.*?)'", error["ctx"]["expected"])
-        return "invalid", f"{error['input']!r} is not allowed here.", suggest(str(error["input"]), choices)
+        words = re.findall(r"[^,\s]+", str(error["input"]))
+        remedy = suggest(str(error["input"]), choices)
+        if len(words) > 1 and set(words) <= set(choices) and isinstance(path[-1], int):
+            remedy = f"Write a list as [{', '.join(words)}]."
+        return "invalid", f"{error['input']!r:.80} is not allowed here.", remedy
+    if kind == "model_type" and path[:3:2] == ("nodes", "gpus"):
+        return "invalid", "GPUs need a model and a count.", "Write them as {model: h100-sxm, count: 8}."
     if kind == "value_error":
         return "invalid", *rules.sentences(error["ctx"]["error"])
     return "invalid", *_EXPECTED.get(kind, (f"{error['msg']}.", "Correct the value."))

@@ -168,7 +168,10 @@ def _absolute_path(value: Any) -> str:
 
 
 def _system(value: Any) -> str:
-    if (name := re.sub(r"\s+", "-", _word(value).lower())) not in catalog.systems():
+    name = re.sub(r"[\s_]+", "-", _word(value).lower())
+    # A point release, as rocky-9.4 or ubuntu-22.04.5.
+    name = next((known for known in catalog.systems() if re.fullmatch(rf"{re.escape(known)}(\.[0-9]+)?", name)), name)
+    if name not in catalog.systems():
         raise ValueError(f"{value!r} is not a known system. Choose from {', '.join(catalog.systems())}.")
     return name
 

@@ -32,7 +32,7 @@ ansible_user=admin
 ansible_ssh_common_args='-o ProxyCommand="ssh -W %h:%p -q me@gate"'
 
 [cpu:vars]
-ansible_user=other
+ansible_user=other  # on the old ones
 """
 YAML = """\
 all:

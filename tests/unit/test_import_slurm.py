@@ -206,6 +206,7 @@ def test_cgroups_confine_what_they_did_before(imported):
         ("NodeName=b1", {}, "slurm.conf:5", "b1 is in no partition"),
         ("NodeName=b1 CPUs=7 Sockets=2 CoresPerSocket=4", {}, "slurm.conf:5", "CPUs=7 does not fit"),
         ("NodeName=b1 Gres=gpu:1", {}, "slurm.conf:5", "GresTypes does not list gpu"),
+        ("NodeName=b1 RealMemory=64G", {}, "slurm.conf:5", "RealMemory=64G is not a number"),
         ("FastSchedule=1", {}, "slurm.conf:5", "do not start with FastSchedule"),
         (
             "NodeName=b1 Gres=gpu:4",

@@ -4,7 +4,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hpcdeploy.problems import BadInput
-from hpcdeploy.spec import loader
+from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.spec import cuda, loader
 
 RICH = """\
 version: 1
@@ -56,6 +57,8 @@ def test_values_keep_the_text_as_typed(load):
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "  \n").encode(),
         lambda text: f"---\n{text}...\n".encode(),
+        lambda text: text.replace("debian-12", "Debian 12.5").replace('"12:00:00"', "0-12").encode(),
+        lambda text: text.replace('"12:00:00"', "720:00").replace("512GiB", "512 GiB").encode(),
         lambda text: text.replace("[video]", "video").replace("512GiB", "512 G").encode(),
         lambda text: text.replace("[{model: h100-sxm, count: 8}]", "{count: 8, model: h100-sxm}").encode(),
     ],
@@ -64,6 +67,30 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
     (tmp_path / "clean.yaml").write_text(RICH)
     (tmp_path / "saved.yaml").write_bytes(saved(RICH))
     assert loader.load(tmp_path / "saved.yaml")[0].spec == loader.load(tmp_path / "clean.yaml")[0].spec
+
+
+@pytest.mark.parametrize("model", ["h100-sxm", "H100-SXM", "H100 SXM", "NVIDIA H100 80GB HBM3"])
+def test_a_gpu_is_known_under_any_spelling(write, model):
+    cluster, warnings = loader.load(write(f"manage: []\nnodes: {{g: {{hosts: g1, gpus: {{model: {model}}}}}}}"))
+    assert ([gpu.name for _, gpu in cuda.known_gpus(cluster.groups.values())], warnings) == (["h100-sxm"], [])
+
+
+def test_times_versions_zeros_and_no_reach_slurm_as_typed(load):
+    conf = slurm_conf.files(
+        load("""
+        nodes: {n: {hosts: 010, roles: [controller, compute], settings: {Features: 12.10, Weight: 010}}}
+        scheduler:
+          partitions: {a: {max_time: 12:00:00, settings: {OverSubscribe: NO, DefaultTime: 30:00}}}
+          settings: {PreemptMode: OFF}
+        """)
+    )["slurm.conf"]
+    assert "NodeName=010 Features=12.10 Weight=010\n" in conf
+    assert "MaxTime=12:00:00 DefaultTime=30:00 OverSubscribe=NO\n" in conf
+    assert "PreemptMode=OFF\n" in conf
+
+
+def test_of_several_merges_the_first_wins(load):
+    assert load("variables: {<<: [{A: 1}, {A: 2, B: 2}]}").spec.variables == {"A": "1", "B": "2"}
 
 
 def test_anchors_and_merges_work(load):
@@ -120,6 +147,15 @@ def test_a_shared_mistake_in_an_anchor_is_found(errors):
     [
         ("nodes:\n\ta: {}", 4, "tab"),
         ("os:\xa0debian-12\narch: x86_64", 3, "no-break space"),
+        ("os: debian-12\r\tarch: x86_64", 4, "tab"),
+        ("nodes:\n  a:\n    memory:4G\n    hosts: a1", 5, "No space follows"),
+        ("nodes: {a: {hosts: a1, roles: 'controller, login'}}", 3, "as [controller, login]"),
+        ("nodes: {a: {hosts: a1, gpus: 8}}", 3, "{model: h100-sxm, count: 8}"),
+        ("nodes: {a: {hosts: 'n[1-999999999]'}}", 3, "more than 100,000 hosts"),
+        ("sets: {s: 'n[1-999999999]'}", 3, "more than 100,000 hosts"),
+        ("sets: {s: '" + "[1-9]" * 100_000 + "'}", 3, "too long"),
+        ("sets:\n" + "".join(f"  s{i}: n[1-100000]\n" for i in range(99)), 24, "2,000,000 names in all"),
+        (f"variables:\n  A: &a {'x' * 10**6}\n" + "".join(f"  B{i}: *a\n" for i in range(99)), 67, "aliases"),
         ("```", 3, "Markdown fence"),
         ("sets: {s: [node[1-3]]}", 3, "put quotes"),
         ("variables: {A: *nothing}", 3, "No anchor"),
@@ -212,3 +248,14 @@ def test_any_edit_gives_a_cluster_or_located_problems(tmp_path, data):
     except BadInput as refused:
         problems = refused.problems
     assert all(problem.line and problem.remedy and len(problem.message) > 1 for problem in problems)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.integers(0, len(RICH)), st.integers(0, 8), st.binary(max_size=2) | st.sampled_from([b"\t", b"*", b"["]))
+def test_any_damage_gives_a_cluster_or_located_problems(tmp_path, start, length, noise):
+    (tmp_path / "cluster.yaml").write_bytes(RICH.encode()[:start] + noise + RICH.encode()[start + length :])
+    try:
+        _, problems = loader.load(tmp_path / "cluster.yaml")
+    except BadInput as refused:
+        problems = refused.problems
+    assert all(problem.line and problem.remedy for problem in problems)

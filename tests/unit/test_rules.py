@@ -111,6 +111,17 @@ def test_a_gpu_that_the_catalogue_lacks_is_a_warning(write):
     assert (found.severity, found.code) == ("warning", "unknown-gpu")
 
 
+def test_an_empty_setting_takes_a_generated_key_out(load):
+    assert "MpiDefault" in slurm_conf.settings(load(HEAD + "scheduler: {kind: slurm}"))
+    assert "mpidefault" not in str(slurm_conf.settings(load(HEAD + "scheduler: {settings: {mpidefault: ''}}"))).lower()
+
+
+def test_turning_configless_off_is_a_warning_once_slurm_is_managed(write):
+    text = HEAD + "os: debian-12\nscheduler: {settings: {SlurmctldParameters: idle_on_node_suspend}}"
+    assert [found.remedy for found in loader.load(write(text))[1]] == ["Add `enable_configless` to it."]
+    assert loader.load(write(f"{text}\nmanage: []"))[1] == []
+
+
 def test_a_health_check_reaches_slurm(load):
     settings = slurm_conf.settings(load(HEAD + "scheduler: {health_check: 5m}"))
     assert {key: value for key, value in settings.items() if key.startswith("Health")} == {
