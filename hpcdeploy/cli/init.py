@@ -9,10 +9,12 @@ from pathlib import Path
 from hpcdeploy.cli import describe
 from hpcdeploy.cli.report import Report
 from hpcdeploy.importers import writer
-from hpcdeploy.importers.site import Site
+from hpcdeploy.importers.site import NOT_CARRIED, Site
 from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.models import json_schema
+
+_MOST_ALIKE = 10
 
 
 def init(report: Report, output: Path, slurm: Path | None, inventory: Path | None, hosts: str | None) -> None:
@@ -27,7 +29,7 @@ def init(report: Report, output: Path, slurm: Path | None, inventory: Path | Non
         folder = f"{output.stem}-slurm"
         files = {output.parent / folder / name: text for name, text in site.files.items()}
         files[output] = writer.cluster_file(site, folder)
-        report.add(site.problems)
+        report.add(_abridged(site.problems))
     else:
         from hpcdeploy.importers.this_machine import describe_this_machine
 
@@ -40,7 +42,7 @@ def init(report: Report, output: Path, slurm: Path | None, inventory: Path | Non
     except BadInput:
         undo()
         raise
-    report.add(warnings)
+    report.add(_abridged(warnings))
     report.print_problems()
     report.fields["file"] = str(output)
     report.print(f"Wrote {', '.join(map(str, sorted(files, key=lambda path: path != output)))}.")
@@ -64,6 +66,19 @@ def _site(slurm: Path | None, inventory: Path | None, hosts: str | None) -> Site
         with Progress() as progress:
             return discover(hosts, progress.doing)
     return None
+
+
+def _abridged(problems: list[Problem]) -> list[Problem]:
+    """A slip that stands on each of a thousand lines is told a few times. All that is left behind is told."""
+    alike: dict[tuple[str, str], list[Problem]] = {}
+    for problem in dict.fromkeys(problems):
+        apart = problem.code == NOT_CARRIED or problem.file is None
+        alike.setdefault((problem.message if apart else problem.code, problem.remedy), []).append(problem)
+    for same in alike.values():
+        if more := len(same[_MOST_ALIKE:]):
+            last = same[_MOST_ALIKE - 1]
+            same[_MOST_ALIKE - 1 :] = [last._replace(message=f"{last.message} There are {more:,} more like it.")]
+    return [problem for same in alike.values() for problem in same]
 
 
 def _write(files: dict[Path, str]) -> Callable[[], None]:

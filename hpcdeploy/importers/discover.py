@@ -67,7 +67,7 @@ def _names(targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | N
         own = evidence[target].stock.hostname if target in evidence else ""
         name = aliases.get(_short(target)) or aliases.get(_short(own))
         name = name or (own if address_of(target) and is_host(own) else target)
-        names[target] = name if name.lower() not in taken - {target.lower()} else target
+        names[target] = name if name.lower() not in taken or name.lower() == target.lower() else target
         taken.add(names[target].lower())
     return names
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from hpcdeploy import catalog, hostlist
 from hpcdeploy.hostlist import brief
 from hpcdeploy.importers import odd_hosts
-from hpcdeploy.importers.site import Network, Site, is_host, unused
+from hpcdeploy.importers.site import Network, Site, unused
 from hpcdeploy.importers.survey import Evidence
 from hpcdeploy.probe.stock import StockAdapter
 from hpcdeploy.spec.values import IPAddress, IPNetwork
@@ -135,13 +135,14 @@ def _hardware(
     links: Mapping[str, _Link],
     adapters: Mapping[str, list[StockAdapter]],
 ) -> dict[str, str | None]:
-    """Adapters and speed as most compute hosts have them."""
+    """Adapters and speed, where every kind of host has the same: the checks hold all hosts to what is declared."""
     megabits = {
         host: round(
             min((a.gigabits * 1000 for a in own), default=found[host].stock.speeds.get(links[host].interface, 0))
         )
         for host, own in adapters.items()
     }
+    usual_names, usual_speeds = set[tuple[str, ...]](), set[int]()
     for group in odd_hosts.peers(site.nodes[host] for host in links):
         for hosts, own, usual in odd_hosts.outliers({node.name: len(adapters[node.name]) for node in group}):
             message = f"has {own} active adapters on {name}, and its peers have {usual}"
@@ -149,10 +150,12 @@ def _hardware(
         for hosts, own, usual in odd_hosts.outliers({n.name: megabits[n.name] for n in group if megabits[n.name]}):
             message = f"has a link of {own / 1000:g} Gb/s on {name}, and its peers have {usual / 1000:g}"
             odd_hosts.point_out(site, hosts, message, "Look at the cable and the switch port.", remark=False)
-    hosts = [host for host in links if "compute" in site.nodes[host].roles] or list(links)
-    _, names = _commonest((len(adapters[h]), tuple(a.name for a in adapters[h] if is_host(a.name))) for h in hosts)
-    speed = _commonest(megabits[host] for host in hosts)
-    return {"adapters": ",".join(hostlist.compact(names)) or None, "speed": f"{speed / 1000:g}Gb/s" if speed else None}
+        usual_names.add(_commonest((len(adapters[n.name]), tuple(a.name for a in adapters[n.name])) for n in group)[1])
+        usual_speeds.add(_commonest(megabits[node.name] for node in group))
+    names = usual_names.pop() if len(usual_names) == 1 else ()
+    speed = usual_speeds.pop() if len(usual_speeds) == 1 else 0
+    listed = ",".join(hostlist.compact(filter(hostlist.is_name, names)))
+    return {"adapters": listed or None, "speed": f"{speed / 1000:g}Gb/s" if speed else None}
 
 
 def _look_for_absentees(site: Site, name: str, found: Mapping[str, Evidence], links: Mapping[str, _Link]) -> None:

@@ -22,7 +22,7 @@ _REPOSITORY = re.compile(r"(git|hg|svn|bzr)[+:]")
 _PATH = re.compile(r"[./~]|file:|[\w.-]+/|[\w.+-]+\.(whl|zip|tar\.gz)$")
 # The user of git+ssh://git@host is no secret; over HTTP a lone user is often a token.
 _CREDENTIALS = re.compile(r"https?://[^/\s]*@|://[^/\s@]*:[^/\s]*@|://[^/\s]*/t/[^/\s]+/", re.IGNORECASE)
-_PUBLISH = "Build a wheel and serve it from an index, or install it yourself on top of the environment."
+_PUBLISH = "Build a wheel with `pip wheel`, name its folder with `--find-links`, and ask for it by name."
 
 
 class PipRequirement(NamedTuple):
@@ -102,7 +102,7 @@ class Pip:
         if flag := next((flag for flag in _BUILD if options[flag]), None):
             self.problems.append(place.problem("unlockable", f"A lock cannot hold a build with {flag}.", _PUBLISH))
         elif wanted := text.strip() or next(iter(options["--editable"]), ""):
-            self._requirement(wanted, tuple(options["--hash"]), place, constraint, editable=not text.strip())
+            self._requirement(wanted, tuple(options["--hash"]), place, constraint)
         for flag in ("--requirement", "--constraint"):
             for name in options[flag]:
                 self._follow(name, place, flag == "--constraint", within)
@@ -118,7 +118,7 @@ class Pip:
         self._seen.add(key)
         return new
 
-    def _requirement(self, text: str, hashes: tuple[str, ...], place: Place, constraint: bool, editable: bool) -> None:
+    def _requirement(self, text: str, hashes: tuple[str, ...], place: Place, constraint: bool) -> None:
         name, url = None, text if _URL.match(text) or _PATH.match(text) or text.startswith("git+") else None
         if url and (egg := re.search(r"[#&]egg=([\w.-]+(\[[\w,.-]*\])?)", url)):
             text = f"{egg[1]} @ {url.replace(egg[0], '').replace('&', '#', '#' in egg[0])}"
@@ -133,9 +133,9 @@ class Pip:
         if url and (reason := _unlockable(url)):
             self.problems.append(place.problem("unlockable", *reason))
             return
-        if editable:
-            message = "An environment is shared and read-only, so this is installed as a copy, not as editable."
-            self.problems.append(place.problem("editable", message, "Remove `-e`.", "warning"))
+        if url and not url.partition("#")[0].endswith(".whl"):
+            message = f"{url} is source code, and `lock` takes only wheels."
+            self.problems.append(place.problem("unlockable", message, _PUBLISH, "warning"))
         if self._is_new(constraint, text):
             kept = self.constraints if constraint else self.requirements
             kept.append(PipRequirement(text, name, url, hashes, place))
@@ -178,5 +178,5 @@ def _unlockable(url: str) -> tuple[str, str] | None:
     if not url.startswith("git"):
         return f"{url} is not a git repository, so it cannot be pinned.", _PUBLISH
     if not re.search(r"@[0-9a-f]{40}($|[#\s;])", url):
-        return f"{url} names no commit, so it can change.", "End the URL with @ and the commit's full hash."
+        return f"{url} names no commit, so it can change.", f"Choose a commit. {_PUBLISH}"
     return None

@@ -122,6 +122,12 @@ def test_the_odd_host_is_pointed_out(discovered, fault, words):
     assert (networks["cluster"].mtu, len(networks["infiniband"].adapters)) == (9000, 2)
 
 
+def test_a_head_with_less_than_the_nodes_is_not_held_to_their_links(discovered):
+    site, cluster = discovered({**four(), "head": host(0, gpus="", rails=(100,))})
+    fabric = cluster.spec.networks["infiniband"]
+    assert (fabric.adapters, fabric.speed, site.problems) == (None, None, [])
+
+
 def test_a_gpu_short_is_seen_among_many_hosts_without_any(discovered, tmp_path):
     evidence = {f"n{i}": host(i, gpus=H100 * {1: 8, 2: 7}.get(i, 0)) for i in range(1, 9)}
     site, _ = discovered(evidence)

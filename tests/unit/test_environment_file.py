@@ -77,7 +77,7 @@ def test_every_pip_section_counts_and_files_are_followed(read, tmp_path):
         ("-e .", "unlockable", "Build a wheel"),
         ("./src[extra]", "unlockable", "on this machine"),
         ("tool @ file:///src/tool", "unlockable", "on this machine"),
-        ("git+https://example.org/a/b.git", "unlockable", "full hash"),
+        ("git+https://example.org/a/b.git", "unlockable", "Choose a commit"),
         ("b @ git+https://example.org/a/b.git@v1.0", "unlockable", "names no commit"),
         ("-e git+ssh://git@example.org/a/b.git@main#egg=b", "unlockable", "names no commit"),
         ("-r https://example.org/requirements.txt", "unlockable", "Keep a copy"),
@@ -100,11 +100,11 @@ def test_what_cannot_be_locked_is_named_with_its_line(read, line, code, words):
     assert [requirement.text for requirement in file.pip.requirements] == ["fine"]
 
 
-def test_a_commit_pins_a_repository(read):
+def test_a_pinned_repository_is_read_and_said_to_need_a_wheel(read):
     url = f"git+https://example.org/a/b.git@{COMMIT}"
     file = read(with_pip(url, f"-e {url}#egg=b&subdirectory=src"))
     assert [r[:2] for r in file.pip.requirements] == [(url, None), (f"b @ {url}#subdirectory=src", "b")]
-    assert [(p.severity, p.code, p.line) for p in file.problems] == [("warning", "editable", 6)]
+    assert [(p.severity, p.code, p.line) for p in file.problems] == [("warning", "unlockable", line) for line in (5, 6)]
 
 
 def test_files_that_include_each_other_are_refused_where_the_circle_closes(read):

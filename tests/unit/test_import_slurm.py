@@ -288,6 +288,13 @@ def test_what_cannot_be_read_is_refused_at_its_line(refused, text, files, line, 
     assert (found.line, words in str(found)) == (line, True)
 
 
+def test_a_slip_on_every_line_is_told_a_few_times(tmp_path):
+    lines = (f"NodeName=n{number} CPUs=7 Sockets=2 CoresPerSocket=4\n" for number in range(500))
+    (tmp_path / "slurm.conf").write_text(HEAD + "".join(lines))
+    told = hpcdeploy("init", "--from-slurm", ".", cwd=tmp_path, prefix=NO_ROUTE).stderr
+    assert (told.count("does not fit"), told.count("490 more like it")) == (10, 1)
+
+
 def test_another_kind_of_file_is_refused(refused):
     assert "not a slurm.conf" in refused("Name=gpu File=/dev/nvidia0").message
 
