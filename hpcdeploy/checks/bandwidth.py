@@ -2,10 +2,10 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from hpcdeploy.checks.culprits import Pair, Trial, search
+from hpcdeploy.checks.culprits import Pair, Pool, Pools, Trial, search
 from hpcdeploy.checks.idle import idle
 from hpcdeploy.checks.launch import free_port
 from hpcdeploy.checks.network import Segment, segments
@@ -19,18 +19,6 @@ from hpcdeploy.remote.ask import Unknown
 SPEEDS = Fact("net.speeds", Run("cd /sys/class/net; grep -sH . */speed || true"))
 # What a few TCP streams can be held to, in GB/s, however fast the link. `net.rdma` proves the rest.
 TCP_CEILING = 1.25
-
-
-@dataclass
-class Pool:
-    hosts: list[str]
-    trials: list[Trial]
-
-
-@dataclass
-class Pools:
-    pools: list[Pool]
-    taken: dict[str, str]
 
 
 def _link_speeds(survey: Survey, segment: Segment) -> dict[str, int]:

@@ -24,6 +24,21 @@ class Trial:
     detail: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass
+class Pool:
+    """Hosts that should be equally fast, and the trials of a search among them."""
+
+    hosts: list[str]
+    trials: list[Trial]
+
+
+@dataclass
+class Pools:
+    pools: list[Pool]
+    # The hosts that were not tested, with the reason.
+    taken: dict[str, str]
+
+
 T = TypeVar("T", bound=Trial)
 # The lowest value that passes, which may depend on all that has been measured so far.
 Floor = Callable[[Sequence[Trial]], float]

@@ -1,27 +1,17 @@
-"""RDMA ports are up, at their rate and MTU and with a usable GID; at level full, each rail carries its rate."""
+"""RDMA ports are up, at their rate and MTU and with a usable GID."""
 
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from hpcdeploy.checks.bandwidth import Pool, Pools
-from hpcdeploy.checks.culprits import Pair, Trial, search
-from hpcdeploy.checks.idle import idle
-from hpcdeploy.checks.launch import free_port
-from hpcdeploy.checks.readers.rdma import Port, read_ports, read_write_bandwidth
-from hpcdeploy.checks.survey import Fact, Survey, reason, text_of
+from hpcdeploy.checks.rdma_writes import writes
+from hpcdeploy.checks.readers.rdma import Port, read_ports
+from hpcdeploy.checks.survey import Fact, Survey, text_of
 from hpcdeploy.checks.verdicts import (
-    Wording,
     grouped,
     hardware,
-    judge_pairs,
-    matrix,
-    rate_fault,
-    rate_floor,
     usual_value,
 )
-from hpcdeploy.health.result import Result, Status, folded, skipped, unanswered
+from hpcdeploy.health.result import Result, Status, folded, unanswered
 from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
@@ -36,10 +26,7 @@ PORTS = Fact(
         f'elif [ -n "$(ls /sys/class/infiniband 2>/dev/null)" ]; then exit {_NO_TOOL}; fi'
     ),
 )
-# The share of its port's rate that a rail must carry.
-_SHARE = 0.7
 _ROCE_HEADERS = 96
-_RAIL_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -101,7 +88,9 @@ def rdma(survey: Survey) -> Iterator[Result]:
             sound = {
                 host: own[host] for host, result in results.items() if result and result.status in ("pass", "warn")
             }
-            yield from _bandwidth(survey, fabric, sound)
+            yield from writes(
+                survey, fabric.name, sound, [h for h in sound if "ib_write_bw" not in text_of(answers[h])]
+            )
 
 
 @dataclass(frozen=True)
@@ -114,9 +103,8 @@ class Usual:
 
 
 def judge_ports(fabric: Fabric, answer: Output | Unknown, ports: Sequence[Port], usual: Usual) -> Result | None:
+    """What the file declares is a failure when missing. What only siblings have is a warning."""
     network = fabric.network
-    # What the file declares is a failure when missing. What only siblings have is a warning.
-    by_siblings: Status = "warn"
 
     def finding(
         status: Status, message: str, remedy: str, measured: float | None = None, expected: float | None = None
@@ -142,7 +130,7 @@ def judge_ports(fabric: Fabric, answer: Output | Unknown, ports: Sequence[Port],
         )
     if len(ports) < usual.ports:
         return finding(
-            by_siblings,
+            "warn",
             f"{len(ports)} ports are active, and its siblings have {usual.ports}",
             cable,
             len(ports),
@@ -154,7 +142,7 @@ def judge_ports(fabric: Fabric, answer: Output | Unknown, ports: Sequence[Port],
         return finding("fail", f"{names(wrong)} is in {wrong[0].layer} mode", "Set the port's type, or correct `kind`.")
     rate = round(network.speed * 8 / 1e9, 1) if network and network.speed else usual.gbits
     if slow := [port for port in ports if port.gbits and port.gbits < rate]:
-        status: Status = "fail" if network and network.speed else by_siblings
+        status: Status = "fail" if network and network.speed else "warn"
         return finding(
             status, f"{names(slow)} runs at {slow[0].gbits:g} Gb/s, not {rate:g}", cable, slow[0].gbits or 0, rate
         )
@@ -183,80 +171,3 @@ def _judge_mtu(fabric: Fabric, ports: Sequence[Port], usual: int | None) -> Resu
         message = f"{fabric.name}: active_mtu is {expected} everywhere, and parts of NCCL assume 4096."
         return Result("net.rdma", "warn", (), message, expected, 4096, "bytes", remedy)
     return None
-
-
-def _bandwidth(survey: Survey, fabric: Fabric, own: Mapping[str, list[Port]]) -> Iterator[Result]:
-    def lowest(team: Sequence[str]) -> float:
-        slowest = min((port.gbits or 0 for host in team for port in own.get(host, ())), default=0)
-        return survey.minimum("net.rdma") or slowest / 8 * _SHARE
-
-    def gather() -> Pools:
-        hosts = [host for host in fabric.hosts if host.name in own]
-        taken = idle(survey, hosts).taken
-        taken |= {
-            h.name: "perftest is not installed"
-            for h in hosts
-            if "ib_write_bw" not in text_of(survey.fact(PORTS)[h.name])
-        }
-        free = (host for host in hosts if host.name not in taken)
-        teams = [
-            [host.name for host in alike] for alike in grouped(free, lambda h: tuple(p.gbits for p in own[h.name]))
-        ]
-        taken |= {team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1}
-        measure = partial(_measure, survey, fabric, own)
-        return Pools(
-            [Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True)) for t in teams if len(t) > 1], taken
-        )
-
-    found, what = survey.evidence.keep(f"net.rdma {fabric.name}", Pools, gather), f"RDMA writes on {fabric.name}"
-    for pool in found.pools:
-        floor = rate_floor(lowest(pool.hosts))(pool.trials)
-
-        def fault(trial: Trial, floor: float = floor) -> str:
-            return rate_fault(f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor)(trial)
-
-        remedy = "Check that rail's cable and switch port, and on RoCE its GID and the switches' flow control."
-        survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
-        words = Wording("net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy)
-        yield from judge_pairs(pool.hosts, pool.trials, floor, words)
-    yield from skipped("net.rdma", found.taken)
-
-
-def _measure(survey: Survey, fabric: Fabric, own: Mapping[str, list[Port]], pairs: list[Pair]) -> Iterator[Trial]:
-    first_port, questions = free_port(), {}
-    for server, client in pairs:
-        host = survey.cluster.hosts[server]
-        # The two ends meet over TCP, which this perftest does on IPv4 alone.
-        address = next(
-            (str(a) for a in (host.addresses.get(fabric.name), host.ssh_address) if a and a.version == 4), server
-        )
-        for name, peer in ((server, None), (client, address)):
-            lines = [_write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])]
-            questions[name] = Run("\n".join(lines), len(lines) * 3 * _RAIL_SECONDS)
-    answers = survey.ask(questions)
-    for pair in pairs:
-        answer = answers[pair[1]]
-        said = text_of(answer).split("=====\n")[1:] or [""] * len(own[pair[1]])
-        rates = {
-            port.adapter: max((rate for _, rate in read_write_bandwidth(text)), default=0)
-            for port, text in zip(own[pair[1]], said, strict=False)
-        }
-        failed = next((text for text, rate in zip(said, rates.values(), strict=False) if not rate), None)
-        note = "" if failed is None else reason(Output(1, failed, "") if failed else answer).strip()
-        yield Trial(pair, min(rates.values()), note, rates)
-
-
-def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
-    command = ["ib_write_bw", f"--ib-dev={port.adapter}", f"--ib-port={port.number}", f"--port={tcp_port}"]
-    command += ["--size=1048576", "--duration=4", "--report_gbits", "--CPU-freq"]
-    # An IPv4 GID where there is one, as NCCL chooses.
-    command += [f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]]
-    if not peer:
-        return f"timeout {2 * _RAIL_SECONDS} {shlex.join(command)} >/dev/null 2>&1 || true"
-    return (
-        f"echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
-        f"  said=$(timeout {_RAIL_SECONDS} {shlex.join([*command, peer])} 2>&1) && break\n"
-        """  [ $? != 124 ] || said="error: no result in time"\n"""
-        """  case $said in *"Couldn't connect"*) sleep 0.5 ;; *) break ;; esac\n"""
-        'done; echo "$said"'
-    )

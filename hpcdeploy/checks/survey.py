@@ -1,6 +1,7 @@
 """The hosts under test, and the means to question them."""
 
 import shlex
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ from hpcdeploy.spec.cluster import Cluster, Host
 
 A = TypeVar("A")
 TIME_LIMIT = 180
+_EPILOG_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Survey:
         self.charts: list[Matrix | Curves] = []
         # Hosts that an earlier check found unable to run jobs, with the reason. No load is put on them.
         self.unfit: dict[str, str] = {}
+        self._stuck: set[str] = set()
         self._selected = {host.name for host in selected}
         # Jobs are submitted from a login host or the controller, whether or not that is under test.
         self._gateways = [*cluster.with_role("login"), *cluster.with_role("controller")] if cluster.partitions else []
@@ -161,7 +164,15 @@ class Survey:
     def ask_slurm(self) -> Output | Unknown:
         if not self.submit_host:
             return Unknown("no host is reachable")
-        return self.ask({self.submit_host.name: slurm.NODES})[self.submit_host.name]
+        deadline = time.monotonic() + _EPILOG_SECONDS
+        while True:
+            answer = self.ask({self.submit_host.name: slurm.NODES})[self.submit_host.name]
+            # A node that is still clearing up after the last test job is about to be idle.
+            ending = {name for name, node in slurm.read_nodes(text_of(answer)).items() if node.state == "completing"}
+            if self._selected.isdisjoint(ending - self._stuck) or time.monotonic() > deadline:
+                self._stuck |= ending
+                return answer
+            time.sleep(0.5)
 
     def slurm_nodes(self) -> dict[str, slurm.Node] | str:
         """The nodes as Slurm sees them now, or why it cannot say."""

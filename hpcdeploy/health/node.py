@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Duties:
     skip: tuple[str, ...]
     # How far back the kernel's log is read. An old Xid must not drain a node again after it was mended.
     xid_seconds: int
+    # Slurm also runs it as slurmd starts, when mounts and the NVSwitch fabric may still be coming up.
+    grace_after_boot: int = 300
 
 
 def drain_reason(result: Result) -> str:
@@ -75,15 +78,17 @@ def _judge(duties: Duties, answers: dict[Run, Output | Exception]) -> Iterator[R
 
 
 def main(duties: Duties) -> int:
-    """Run by hand, without Slurm's variables, it only prints."""
+    """Run by hand, without Slurm's variables, it only prints, and exits 1 on a failure."""
     results = findings(duties)
     for result in results:
         print(result.status.upper(), result.id, result.message)
     failed = next((result for result in results if result.status == "fail"), None)
-    if failed and (node := os.environ.get("SLURMD_NODENAME")):
+    if not (node := os.environ.get("SLURMD_NODENAME")):
+        return int(failed is not None)
+    if failed and time.clock_gettime(time.CLOCK_BOOTTIME) >= duties.grace_after_boot:
         shown = Run(f"sinfo --all --noheader --nodes {node} --format %T", seconds=5).answer()
         # Somebody else's reason stays.
         if "drain" not in shown.out:
             update = ["scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={drain_reason(failed)}"]
             subprocess.run(update, timeout=10, check=True)
-    return int(failed is not None)
+    return 0

@@ -81,23 +81,18 @@ def test_the_health_check_runs_alone_and_drains_once(load, tmp_path):
         "scheduler: {health_check: 5m}\nchecks: {gpu.driver: {skip: there is no CUDA here}}"
     )
     script, log = tmp_path / "health-check", tmp_path / "log"
-    script.write_bytes(health_check(cluster, cluster.hosts["g1"]))
+    source = health_check(cluster, cluster.hosts["g1"]).decode()
 
-    def check(xml, state, code):
+    def check(xml, state, grace=0):
+        script.write_text(source.replace("grace_after_boot=300", f"grace_after_boot={grace}"))
         programs = {"sinfo": f"echo {state}", "scontrol": f'printf "%s\\n" "$@" >> {log}', "dmesg": ""}
-        run(
-            "python3",
-            "-I",
-            "-S",
-            script,
-            env=with_programs(tmp_path, xml, **programs) | {"SLURMD_NODENAME": "g1"},
-            code=code,
-        )
+        run("python3", "-I", "-S", script, env=with_programs(tmp_path, xml, **programs) | {"SLURMD_NODENAME": "g1"})
 
-    check(smi_xml(), "idle", 0)
-    check(smi_xml(lanes=4), "draining", 1)
+    check(smi_xml(), "idle")
+    check(smi_xml(lanes=4), "draining")
+    check(smi_xml(lanes=4), "idle", grace=10**10)
     assert not log.exists()
-    check(smi_xml(lanes=4), "mixed", 1)
+    check(smi_xml(lanes=4), "mixed")
     assert (
         log.read_text()
         == "update\nNodeName=g1\nState=DRAIN\nReason=hpcdeploy: gpu.pcie: GPU 7: the link is x4, of x16.\n"

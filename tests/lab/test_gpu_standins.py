@@ -1,0 +1,53 @@
+"""The NCCL checks from launch to verdict, under real Slurm. Scripts stand in for GPUs, adapters and nccl-tests."""
+
+import pytest
+
+from tests.lab.harness import Lab
+from tests.standins import devinfo, nvlinks, smi_program, smi_xml
+from tests.support import checks, finding, needs_root
+
+pytestmark = [needs_root, pytest.mark.slow]
+
+NODES = ["gpu1", "gpu2", "gpu3", "gpu4"]
+FILE = """\
+version: 1
+name: standins
+os: debian-12
+connection: lab
+networks: {cluster: {subnet: 10.77.0.0/24}}
+nodes:
+  head: {hosts: head1, roles: [controller, login], addresses: {cluster: 10.77.0.1}}
+  h100: {hosts: "gpu[1-4]", addresses: {cluster: 10.77.0.10 + n}, gpus: {model: h100-sxm, count: 8}}
+users: {ada: {uid: 2001}}
+scheduler: {kind: slurm}
+"""
+# Any job with gpu3 in it is slow, and gpu3 uses sockets. It runs only if Slurm gave it all the GPUs.
+ALL_REDUCE = """
+[ "$CUDA_VISIBLE_DEVICES" = 0,1,2,3,4,5,6,7 ]
+rate=480; via=IB/0/GDRDMA
+if [ "$SLURM_NNODES" != 1 ] && scontrol show hostnames | grep -qx gpu3; then rate=3.1; fi
+if [ "$SLURMD_NODENAME" = gpu3 ]; then via=Socket/0; fi
+echo "$SLURMD_NODENAME:1:1 [0] NCCL INFO Bootstrap: Using eth0:10.77.0.1<0>"
+echo "$SLURMD_NODENAME:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] [send] via NET/$via"
+[ "$SLURM_PROCID" != 0 ] || echo "  4294967296  1073741824  float  sum  -1  1  1  $rate  0  1  1  $rate  0"
+"""
+
+
+def test_the_host_that_falls_back_to_sockets_is_named(tmp_path):
+    programs = {
+        "nvidia-smi": smi_program(smi_xml(), nvlinks(*[18] * 8)),
+        "ibv_devinfo": f"echo '{devinfo()}'",
+        "all_reduce_perf": ALL_REDUCE,
+    }
+    with Lab(tmp_path, FILE) as lab:
+        lab.json("apply", "--no-validate")
+        for node in NODES:
+            for name, script in programs.items():
+                lab.sh(node, f"cd /usr/local/bin; cat > {name}; chmod 755 {name}", input=f"#!/bin/sh -e\n{script}\n")
+        document = lab.json("validate", "--only", "nccl,scheduler.resources,net.rdma", "--level", "full", code=1)
+    assert checks(document, "fail") == {"nccl.allreduce.cluster": ["gpu3"]}
+    assert checks(document, "warn") == {"nccl.transport": ["gpu3"]}
+    passed = checks(document, "pass")
+    assert passed["nccl.allreduce.node"] == passed["nccl.interface"] == passed["scheduler.resources"] == NODES
+    assert finding(document, "nccl.transport", "pass")["message"] == "NCCL uses IB with GPUDirect."
+    assert finding(document, "net.rdma", "skip")["message"] == "Not tested: perftest is not installed."
