@@ -12,7 +12,7 @@ _GPU = """\
 <link_widths><max_link_width>16x</max_link_width><current_link_width>{lanes}x</current_link_width></link_widths>
 </pci_gpu_link_info></pci>
 <clocks_event_reasons><clocks_event_reason_{reason}>Active</clocks_event_reason_{reason}></clocks_event_reasons>
-<utilization><gpu_util>{busy} %</gpu_util></utilization>
+<performance_state>{power}</performance_state><utilization><gpu_util>{busy} %</gpu_util></utilization>
 <ecc_mode><current_ecc>{ecc}</current_ecc></ecc_mode><ecc_errors><volatile>{errors}</volatile></ecc_errors>
 <remapped_rows><remapped_row_pending>{pending}</remapped_row_pending>
 <remapped_row_failure>{failure}</remapped_row_failure></remapped_rows>
@@ -26,6 +26,7 @@ _HEALTHY = {
     "generation": 1,
     "lanes": 16,
     "reason": "gpu_idle",
+    "power": "P0",
     "busy": 0,
     "ecc": "Enabled",
     "errors": "<dram_correctable>0</dram_correctable><dram_uncorrectable>0</dram_uncorrectable>",

@@ -43,7 +43,7 @@ def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Ho
             return gpu
         reasons = {reason for bit, reason in _REASON_BITS.items() if int(match[2], 16) & bit}
         return replace(
-            gpu, busy_percent=100, generation=int(match[1]), slowed_by=frozenset(reasons.union(gpu.slowed_by or ()))
+            gpu, loaded=True, generation=int(match[1]), slowed_by=frozenset(reasons.union(gpu.slowed_by or ()))
         )
 
     return {host: [loaded(host, gpu) for gpu in gpus] for host, gpus in idle.items()}

@@ -30,7 +30,9 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
 
     # Anything else that runs slows it, so a low figure has to repeat.
     for attempt in ("second", "third"):
-        low = [survey.cluster.hosts[result.hosts[0]] for result in findings() if result.status in ("warn", "fail")]
+        low = [
+            survey.cluster.hosts[h] for result in findings() if result.status in ("warn", "fail") for h in result.hosts
+        ]
         if survey.evidence.can_give(name := f"{check} {attempt}"):
             for job in run_alone(survey, name, low, dict.fromkeys(host.name for host in low), command).jobs:
                 rates[job.hosts[0]] = max([rates[job.hosts[0]], *(record["rate"] for record in job.records())])

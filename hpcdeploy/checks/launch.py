@@ -122,14 +122,13 @@ class Launcher:
         together = max((len(team) for team in teams if not self._idle.free[team[0]]), default=1)
         answers = survey.ask(questions, together)
         jobs = [read_job(team, [answers[name] for name in team if name in answers]) for team in teams]
-        refused = [job for job in jobs if not job.ranks and slurm.NOT_STARTED in job.problem]
+        refused = [job for job in jobs if not job.ranks and slurm.never_started(job.problem)]
         self._set_aside(refused)
         return [job for job in jobs if job not in refused]
 
     def _srun(self, partition: str, team: Team) -> str:
         gpus = min(self._idle.gpus[name] for name in team)
-        start = slurm.srun(partition, team, math.ceil(self._survey.seconds / 60) + 1)
-        return f"{start} --exclusive --mem=0 --cpu-bind=none{f' --gres=gpu:{gpus}' if gpus else ''}"
+        return f"{slurm.srun_alone(partition, team, math.ceil(self._survey.seconds / 60) + 1, gpus)} --cpu-bind=none"
 
     def _set_aside(self, refused: list[Job]) -> None:
         taken = idle(self._survey, (self._survey.cluster.hosts[n] for job in refused for n in job.hosts)).taken

@@ -62,12 +62,14 @@ def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
         own = [[port for port in ports if port.adapter == name] for name in network.adapters]
         return [max(found, key=lambda port: port.state == "active") for found in own if found]
     if network and network.kind == "roce":
-        holding = [port for port in ports if any(gid == str(host.addresses[fabric.name]) for _, gid in port.gids)]
-        return holding or [port for port in active if port.layer == "ethernet"]
-    if infiniband := [port for port in active if port.layer == "infiniband"]:
-        return infiniband
+        if holding := [port for port in ports if any(gid == str(host.addresses[fabric.name]) for _, gid in port.gids)]:
+            return holding
+        active = [port for port in active if port.layer == "ethernet"]
+    elif network or any(port.layer == "infiniband" for port in active):
+        active = [port for port in active if port.layer == "infiniband"]
+    # Slower ones are for storage or management. A rail that has slowed down then shows as a missing port.
     top = max((port.gbits or 0 for port in active), default=0)
-    return [] if network else [port for port in active if (port.gbits or 0) == top]
+    return [port for port in active if (port.gbits or 0) == top]
 
 
 def rdma(survey: Survey) -> Iterator[Result]:
@@ -131,7 +133,7 @@ def judge_ports(fabric: Fabric, answer: Output | Unknown, ports: Sequence[Port],
     if len(ports) < usual.ports:
         return finding(
             "warn",
-            f"{len(ports)} ports are active, and its siblings have {usual.ports}",
+            f"{len(ports)} ports are active at full rate, and its siblings have {usual.ports}",
             cable,
             len(ports),
             usual.ports,

@@ -88,11 +88,14 @@ def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
     command += ["--size=65536", "--qp=2", "--duration=4", "--report_gbits", "--CPU-freq"]
     # An IPv4 GID where there is one, as NCCL chooses.
     command += [f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]]
+    # From the far socket an adapter does not reach its rate.
+    near = f"cpus=$(cat /sys/class/infiniband/{shlex.quote(port.adapter)}/device/local_cpulist 2>/dev/null) || cpus=\n"
+    start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
     if not peer:
-        return f"timeout {2 * _RAIL_SECONDS} {shlex.join(command)} >/dev/null 2>&1 || true"
+        return f"{near}timeout {2 * _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"
     return (
-        f"echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
-        f"  said=$(timeout {_RAIL_SECONDS} {shlex.join([*command, peer])} 2>&1) && break\n"
+        f"{near}echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
+        f"  said=$(timeout {_RAIL_SECONDS} {start} {peer} 2>&1) && break\n"
         """  [ $? != 124 ] || said="error: no result in time"\n"""
         """  case $said in *"Couldn't connect"*) sleep 0.5 ;; *) break ;; esac\n"""
         'done; echo "$said"'

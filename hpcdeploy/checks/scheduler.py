@@ -181,7 +181,7 @@ def judge_jobs(partition: str, jobs: Jobs) -> dict[str, Result]:
     for host, why in failed.items():
         message = f"A job of {user} failed in {partition}: {why}."
         # A job that never got its node says nothing about the node.
-        results[host] = Result("scheduler.job", "fail", (), message, remedy=remedy, pinned=slurm.NOT_STARTED not in why)
+        results[host] = Result("scheduler.job", "fail", (), message, remedy=remedy, pinned=not slurm.never_started(why))
     return results
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hpcdeploy.checks.charts import Matrix
 from hpcdeploy.checks.culprits import Floor, Trial, best_by_host, passes, sides, typical
@@ -125,33 +125,26 @@ def judge_readings(
         families.setdefault(reading.family, []).append(reading.value)
         by_host.setdefault(reading.host, []).append(reading)
     usual = {family: statistics.median_high(values) for family, values in families.items()}
-    sound: dict[tuple[Hashable, bool], list[Reading]] = {}
-    for host, own in by_host.items():
+    # The worst reading of each host, with the hosts of which the same can be said.
+    alike: dict[tuple[Status, Hashable, str, float | None], list[Reading]] = {}
+    for own in by_host.values():
         status: Status = "fail"
         if not (low := [r for r in own if r.value < (r.floor or 0)]):
-            status, low = "warn", [r for r in own if r.value < share * usual[r.family]]
-        worst = min(low or own, key=lambda reading: reading.value)
-        if not low:
-            sound.setdefault((worst.family, bool(worst.floor) or len(families[worst.family]) > 1), []).append(worst)
-            continue
-        devices = ", ".join(filter(None, (reading.device for reading in low)))
-        limit = short((worst.floor or 0) if status == "fail" else share * usual[worst.family])
-        why = (
-            f"under the floor of {limit:g}"
-            if status == "fail"
-            else f"where siblings give {short(usual[worst.family]):g}"
-        )
-        message = f"{what}{f' on {devices}' if devices else ''}: {short(worst.value):g} {unit}, {why}."
-        yield Result(check, status, (host,), message, short(worst.value), limit, unit, remedy)
-    for (_, compared), members in sound.items():
+            low = [r for r in own if r.value < share * usual[r.family]]
+            status = "warn" if low else "pass" if own[0].floor or len(families[own[0].family]) > 1 else "skip"
+        worst, devices = min(low or own, key=lambda r: r.value), ", ".join(filter(None, (r.device for r in low)))
+        alike.setdefault((status, worst.family, devices, worst.floor), []).append(worst)
+    for (status, family, devices, floor), members in alike.items():
         figures = {reading.host: short(reading.value) for reading in members}
-        lowest, floor = min(figures.values()), members[0].floor
-        message = f"{what}: {lowest:g} {unit}{' or more' * (len(readings) > 1)}."
-        result = Result(check, "pass", tuple(figures), message, lowest, floor and short(floor), unit, by_host=figures)
-        if not compared:
-            message += " There is no sibling or known peak to compare it with."
-            result = replace(result, status="skip", message=message, remedy=f"Give {check} a `min` under `checks`.")
-        yield result
+        lowest, limit = min(figures.values()), share * usual[family] if status == "warn" else floor
+        verdict, advice = {
+            "pass": (" or more" * (len(readings) > 1), None),
+            "skip": (". There is no sibling or known peak to compare it with", f"Give {check} a `min` under `checks`."),
+            "warn": (f", where siblings give {short(usual[family]):g}", remedy),
+            "fail": (f", under the floor of {short(floor or 0):g}", remedy),
+        }[status]
+        message = f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{verdict}."
+        yield Result(check, status, tuple(figures), message, lowest, limit and short(limit), unit, advice, figures)
 
 
 def usual_value(values: Iterable[int]) -> int:

@@ -16,8 +16,8 @@ _SLOWDOWNS = {
     # Set along with the two that are more exact, and so named last.
     "hw_slowdown": "a hardware slowdown",
 }
-# Below this load a GPU may lower its link's speed to save power.
-_LOADED_PERCENT = 50
+# A bare hw_slowdown is also set for a moment while the clocks change.
+_CERTAIN = frozenset({"hw_power_brake_slowdown", "hw_thermal_slowdown"})
 _RESET = "Drain the host and reset the GPU (`nvidia-smi -r`), or reboot."
 
 
@@ -83,7 +83,7 @@ def throttle(declared: Declared, gpus: Sequence[Gpu]) -> Result:
     by_cause = {cause: [i for i in causes if causes[i] == cause] for cause in causes.values() if cause}
     if by_cause:
         message = " ".join(f"{named(indices)}: slowed by {cause}." for cause, indices in by_cause.items())
-        by_hardware = any(reason.startswith("hw_") for gpu in gpus for reason in gpu.slowed_by or ())
+        by_hardware = any(_CERTAIN.intersection(gpu.slowed_by or ()) for gpu in gpus)
         remedy = "Check the fans, the air flow and the power supplies."
         return Result("gpu.throttle", "fail" if by_hardware else "warn", (), message, remedy=remedy)
     if which := _which(gpus, lambda gpu: gpu.slowed_by is None):
@@ -103,7 +103,7 @@ def pcie(declared: Declared, gpus: Sequence[Gpu]) -> Result:
         lanes, top = min((gpu.lanes, gpu.top_lanes) for gpu in narrow)
         message = f"{named(gpu.index for gpu in narrow)}: the link is x{lanes}, of x{top}."
         return Result("gpu.pcie", "fail" if declared.lanes else "warn", (), message, lanes, top, "lanes", remedy)
-    loaded = [gpu for gpu in gpus if (gpu.busy_percent or 0) >= _LOADED_PERCENT]
+    loaded = [gpu for gpu in gpus if gpu.loaded]
     if slow := [gpu for gpu in loaded if gpu.generation and gpu.generation < (gpu.top_generation or 0)]:
         generation, top = min((gpu.generation, gpu.top_generation) for gpu in slow)
         message = f"{named(gpu.index for gpu in slow)}: under load the link runs at gen {generation}, of {top}."

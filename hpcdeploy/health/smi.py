@@ -17,6 +17,7 @@ STATE = Run(
 )
 LINKS = Run("nvidia-smi nvlink -s", seconds=40)
 
+_AT_FULL_POWER = ("P0", "P1", "P2")
 _EXIT_CODES = {
     4: "no permission",
     8: "a power cable is not attached",
@@ -35,8 +36,8 @@ class Gpu:
     name: str
     mib: int | None
     celsius: int | None
-    busy_percent: int | None
-    processes: int
+    # Otherwise it may lower its link's speed to save power.
+    loaded: bool
     generation: int | None
     top_generation: int | None
     lanes: int | None
@@ -94,8 +95,7 @@ def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
         name=_text(gpu, "product_name") or "unknown",
         mib=_number(gpu, "fb_memory_usage/total"),
         celsius=_number(gpu, "temperature/gpu_temp"),
-        busy_percent=_number(gpu, "utilization/gpu_util"),
-        processes=sum("C" in _text(process, "type") for process in gpu.findall("processes/process_info")),
+        loaded=(_number(gpu, "utilization/gpu_util") or 0) >= 50 and _text(gpu, "performance_state") in _AT_FULL_POWER,
         generation=_number(gpu, ".//current_link_gen"),
         top_generation=_number(gpu, ".//max_link_gen"),
         lanes=_number(gpu, ".//current_link_width"),

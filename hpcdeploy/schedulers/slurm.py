@@ -11,8 +11,7 @@ from hpcdeploy.probe.command import Run
 NODES = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
 BUSY = Run("squeue --all --noheader --states RUNNING,SUSPENDED,CONFIGURING --format %N", seconds=30)
 
-# What srun says when the job never got its nodes.
-NOT_STARTED = "Unable to allocate resources"
+_STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,22 @@ def drain(host: str, reason: str) -> Run:
     return Run(shlex.join(["scontrol", "update", f"NodeName={host}", "State=DRAIN", f"Reason={reason}"]), seconds=30)
 
 
-def srun(partition: str, hosts: Sequence[str], minutes: int = 3) -> str:
-    """The start of a command that runs one task on each host now, or gives up."""
+def _allocation(partition: str, hosts: Sequence[str], minutes: int) -> list[str]:
     options = ["--job-name=hpcdeploy-check", f"--partition={partition}", f"--nodelist={','.join(hosts)}"]
-    options += [f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--immediate=30", "--chdir=/tmp", "--kill-on-bad-exit"]
-    options += [f"--time={minutes}"]
-    return shlex.join(["srun", *options])
+    return [*options, f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--immediate=30", f"--time={minutes}"]
+
+
+def srun(partition: str, hosts: Sequence[str]) -> str:
+    """The start of a command that runs one task on each host now, or gives up."""
+    return shlex.join(["srun", *_allocation(partition, hosts, 3), *_STEP])
+
+
+def srun_alone(partition: str, hosts: Sequence[str], minutes: int, gpus: int) -> str:
+    """The same with each host to itself. `srun --exclusive` alone would leave the task only one of the CPUs."""
+    whole = ["--exclusive", "--mem=0", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    return shlex.join(["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP])
+
+
+def never_started(error: str) -> bool:
+    """Whether srun or salloc said that the job did not get its nodes."""
+    return "Unable to allocate resources" in error or "Job submit/allocate failed" in error

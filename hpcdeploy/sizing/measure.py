@@ -66,9 +66,7 @@ def measure(
         f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} {shlex.quote(argument)}'
     )
     if partition:
-        script = (
-            f"{slurm.srun(partition, [host.name], _MINUTES)} --exclusive --mem=0{' --gres=gpu:1' * bool(gpus)} {script}"
-        )
+        script = f"{slurm.srun_alone(partition, [host.name], _MINUTES, 1 if gpus else 0)} {script}"
     answer = survey.ask({host.name: survey.as_user(host, script, 60 * _MINUTES, environment)})[host.name]
     if isinstance(answer, Unknown) or answer.code:
         remedy = (

@@ -95,6 +95,15 @@ def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(s
 
 
 @pytest.mark.slow
+def test_a_job_that_slurm_refuses_is_skipped_and_blames_no_node(small):
+    with small.broken(
+        "head1", "scontrol update PartitionName=batch State=DRAIN", "scontrol update PartitionName=batch State=UP"
+    ):
+        document = small.json("validate", "--only", "host.memory.bandwidth", "--limit", "node2")
+    assert checks(document, "skip") == {"host.memory.bandwidth": ["node2"]}
+
+
+@pytest.mark.slow
 def test_the_installed_health_check_drains_its_own_node(small):
     with small.edited(("scheduler:\n", "scheduler:\n  health_check: 5s\n")):
         small.json("apply", "--no-validate")

@@ -43,6 +43,7 @@ ON_ROCE = {"layer": "Ethernet", "gid": "10.0.0.1"}
         (IB, devinfo() + devinfo("mlx5_1", speed=50), "fail: f: mlx5_1 runs at 200 Gb/s, not 400"),
         (IB, devinfo() + devinfo("mlx5_1", mtu=2048), "fail: f: mlx5_1 has active_mtu 2048, not 4096"),
         (IB, devinfo() + devinfo("mlx5_1", **ON_ROCE), "fail: f: mlx5_1 is in ethernet mode"),
+        ("kind: infiniband, speed: 400Gb/s", devinfo() + devinfo("mlx5_1", speed=25), "pass: f: 1 active"),
         ("kind: infiniband", "No IB devices found", "fail: f: no RDMA port is active"),
         (ROCE, devinfo(**ON_ROCE) + devinfo("mlx5_1", mtu=1024, layer="Ethernet"), "pass"),
         (ROCE, devinfo(mtu=1024, **ON_ROCE), "fail: f: mlx5_0 has active_mtu 1024, not 4096"),
