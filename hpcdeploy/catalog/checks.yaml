@@ -1,4 +1,5 @@
 # Check ids that a cluster file may name under `checks`, each with the unit of its `min`, if it takes one.
+env.image: null
 env.smoke: null
 gpu.acs: null
 gpu.compute: TFLOPS

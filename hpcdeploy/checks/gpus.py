@@ -15,6 +15,7 @@ from hpcdeploy.health.result import Result, folded, skipped
 from hpcdeploy.health.smi import Gpu
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models import NodeGroup
+from hpcdeploy.spec.values import UNKNOWN_GPU
 
 DRIVER = Fact("gpu.driver", drivers.FACTS, has_gpus)
 NVLINKS = Fact("gpu.nvlink", smi.LINKS, has_gpus)
@@ -45,6 +46,9 @@ def model(survey: Survey) -> Iterator[Result]:
 def judge_model(group: NodeGroup, found: Sequence[Gpu]) -> Result:
     models, declared = {_canonical(gpu.name) for gpu in found}, {_canonical(entry.model) for entry in group.gpus}
     measured, expected = ", ".join(sorted(models)), ", ".join(sorted(declared))
+    if UNKNOWN_GPU in declared:
+        message = f"The GPUs are {measured}, and the file does not say what they should be."
+        return Result("gpu.model", "skip", (), message, measured, remedy="Put that in `model`.")
     if models == declared:
         return Result("gpu.model", "pass", (), f"The GPUs are {measured}.", measured, expected)
     message = f"The GPUs are {measured}, not {expected}."

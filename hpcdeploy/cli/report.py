@@ -16,6 +16,7 @@ class Report:
         self.fields: dict[str, Any] = {}
         self.problems: list[Problem] = []
         self.exit_code = 0
+        self._seen: set[Problem] = set()
         self._printed = 0
 
     def print(self, text: str) -> None:
@@ -25,7 +26,8 @@ class Report:
     def add(self, problems: Iterable[Problem]) -> None:
         """An error makes the exit code at least 1."""
         for problem in problems:
-            if problem not in self.problems:
+            if problem not in self._seen:
+                self._seen.add(problem)
                 self.problems.append(problem)
             if problem.severity == "error":
                 self.fail(1)

@@ -57,6 +57,11 @@ def test_a_model_is_not_matched_by_its_start(load, name, status):
     assert judge_model(group, state(1, name=name).gpus).status == status
 
 
+def test_a_model_that_an_import_could_not_tell_is_named_and_not_judged(load):
+    result = judge_model(load("nodes: {g: {hosts: g1, gpus: {model: unknown}}}").spec.nodes["g"], state(1).gpus)
+    assert (result.status, result.measured) == ("skip", "h100-sxm")
+
+
 @pytest.mark.parametrize(
     ("judge", "changed", "expected"),
     [
