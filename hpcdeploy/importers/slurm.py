@@ -28,6 +28,10 @@ def from_slurm(path: Path) -> Site:
     site.comments = [f"Imported from {conf.name}. `hpcdeploy validate` checks the hosts against it."]
     site.comments.append("Slurm does not know the hosts' system: add `os` before anything is managed.")
     reach.guess_networks(site)
+    if not any(node.addresses for node in site.nodes.values() if "controller" not in node.roles):
+        # Names resolve at such a site, and they are what the admin's ssh knows the hosts by.
+        for node in site.nodes.values():
+            node.target = None if node.addresses else node.target
     return site
 
 

@@ -16,7 +16,8 @@ from tests.support import NO_ROUTE, SAMPLES, checks, hpcdeploy_json, needs_root,
 pytestmark = needs_root
 
 HOSTS = "head1,node[1-3]"
-STATE = "find /etc /opt /root /usr/local /apps /home -xdev -printf '%p %s %T@\\n' | sort | sha256sum"
+# Not the times of folders, in which checks make and remove their own files.
+STATE = "find /etc /opt /root /usr/local /apps /home -xdev -type d -print -o -printf '%p %s %T@\\n'"
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def described(file):
 
 
 def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, tmp_path):
-    before = small.sh("head1", STATE)
+    before = set(small.sh("head1", STATE).splitlines())
     assert admin("init", "--discover", HOSTS)["problems"] == []
     assert described(tmp_path / "cluster.yaml") == described(small.file)
     # `apply` ends with all the checks of `validate`.
@@ -57,7 +58,7 @@ def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, t
     assert applied["changes"] == []
     assert checks(applied, "pass").keys() >= {"host.memory", "net.mtu.path", "storage.mounted", "scheduler.job"}
     assert checks(applied, "fail") == {}
-    assert small.sh("head1", STATE) == before
+    assert set(small.sh("head1", STATE).splitlines()) ^ before == set()
 
 
 @pytest.mark.slow
@@ -96,9 +97,6 @@ def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin
 def test_the_slurm_conf_of_a_running_site_leads_to_a_report_in_two_commands(small, admin, tmp_path):
     (tmp_path / "slurm.conf").write_text(small.sh("head1", "cat /etc/slurm/slurm.conf"))
     admin("init", "--from-slurm", "slurm.conf")
-    # The lab's known hosts have the controller under its name, and slurm.conf has its address.
-    with (tmp_path / "cluster.yaml").open("a") as file:
-        file.write('ssh: {host: "{name}"}\n')
     assert checks(admin("validate", "cluster.yaml"), "pass")["scheduler.job"] == ["node1", "node2", "node3"]
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from hpcdeploy.importers.slurm import from_slurm
 from hpcdeploy.problems import BadInput
+from hpcdeploy.remote.route import route
 from tests.importing import SLURM_SAMPLES, meaning, rendered, said, slurm_sample, written
 from tests.support import NO_ROUTE, SAMPLES, hpcdeploy, hpcdeploy_json, problem
 
@@ -117,6 +118,7 @@ def test_hosts_fold_into_groups_and_hardware_is_native(imported):
     ]
     assert cluster.spec.checks["gpu.model"].skip
     assert (cluster.spec.manage, cluster.spec.os, str(cluster.controller.ssh_address)) == ((), None, "10.1.0.1")
+    assert route(cluster, cluster.controller).address == "head"
     assert cluster.partitions["all"].max_time == 12 * 3600
 
 
@@ -154,7 +156,7 @@ def test_each_node_keeps_its_own_address_and_port(imported):
     conf = rendered(cluster)["slurm.conf"]
     assert "NodeName=a1,b[9-10] NodeAddr=10.2.0.[9,8,7] Port=7003,7002,7001" in conf
     assert "NodeName=x[1-2] NodeHostname=x1-eth,x2-eth" in conf
-    assert str(cluster.hosts["b10"].ssh_address) == "10.2.0.7"
+    assert route(cluster, cluster.hosts["b10"]).address == "10.2.0.7"
     assert cluster.hosts["x1"].group.ssh.host == "{name}-eth"
 
 
