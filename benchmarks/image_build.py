@@ -39,7 +39,7 @@ def resident(pid: int) -> int:
 def measure(label: str, command: list[str | Path], folder: Path, image: str) -> tuple[float, int]:
     variables = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "APPTAINER_TMPDIR": str(folder)}
     variables["PATH"] += "".join(f":{tools}" for tools in folder.glob("cache/hpcdeploy/tools/[!.]*/bin"))
-    started, peak = time.perf_counter(), 0
+    started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
     while process.poll() is None:
@@ -49,7 +49,8 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
     if process.returncode:
         sys.exit((folder / "log").read_text()[-3000:])
     size = (folder / image).stat().st_size
-    print(f"{label:28} {seconds:5.0f} s {peak / 1e6:6.0f} MB of memory {size / 1e6:6.0f} MB image", flush=True)
+    cpu = sum(os.times()[2:4]) - cpu
+    print(f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, {size / 1e6:.0f} MB image")
     (folder / image).unlink()
     return seconds, peak
 

@@ -113,6 +113,9 @@ def resolve(
 
 
 def _refusals(pip: Pip, from_conda: Mapping[str, str]) -> Iterator[Problem]:
+    for option in pip.options:
+        if option.flag == "--no-binary" and option.value != ":none:":
+            yield option.place.problem("unlockable", "This asks for a build, and hosts build nothing.", _ONLY_WHEELS)
     for line in pip.requirements:
         if line.url and not line.url.partition("#")[0].endswith(".whl"):
             yield line.place.problem("unlockable", f"{line.url} is not a wheel, and hosts build nothing.", _ONLY_WHEELS)

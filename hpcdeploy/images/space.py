@@ -23,13 +23,19 @@ def work_folder(image: Image, output: Path) -> Path:
     # /var/tmp, because /tmp is often small or in memory.
     chosen = os.environ.get("APPTAINER_TMPDIR")
     choices = [Path(chosen)] if chosen else [Path(os.environ.get("TMPDIR") or "/var/tmp"), output]
-    for folder in choices:
+    if not (usable := list(filter(_can_run_programs, choices))):
+        message = f"A build cannot write and run programs in {' or '.join(map(str, choices))}."
+        raise Failure(Problem("space", message, "Point APPTAINER_TMPDIR at a local disk that is not mounted noexec."))
+    for folder in usable:
         # The installer works on a copy of each package, and the staged ones are copies too on another disk.
         copies = packed * (1 if _device(folder) == _device(cache.folder()) else 2)
-        lacks = _shortfall([*fixed, (folder, unpacked + copies)])
-        if not lacks and (folder is choices[-1] or os.access(folder, os.W_OK)):
+        if not (lacks := _shortfall([*fixed, (folder, unpacked + copies)])):
             return folder.absolute()
     raise Failure(Problem("space", f"Building {image.name} needs {lacks}.", _REMEDY))
+
+
+def _can_run_programs(folder: Path) -> bool:
+    return os.access(_existing(folder), os.W_OK) and not os.statvfs(_existing(folder)).f_flag & os.ST_NOEXEC
 
 
 def require(folder: Path, size: int, purpose: str) -> None:

@@ -1,9 +1,13 @@
 """Real installs on this machine: Python and the installer from conda-forge, and our own packages beside them."""
 
+import os
+import shutil
+
 import pytest
 
-from tests.channel import package, write_channel
-from tests.support import changes, checks, hpcdeploy, hpcdeploy_json, problem, run
+from tests.channel import package, write_channel, write_wheel
+from tests.containers import program_from_conda_forge
+from tests.support import BIN, changes, checks, hpcdeploy, hpcdeploy_json, problem, run
 
 FILE = """\
 version: 1
@@ -48,8 +52,70 @@ def test_a_version_that_fails_its_smoke_test_never_replaces_the_one_in_use(tmp_p
     assert run(first / "bin/python", "-c", "import greeting").stdout == "one\n"
 
 
+def applied(folder, environment):
+    write_channel(folder / "channel", [])
+    (folder / "cluster.yaml").write_text(FILE.format(environment=environment))
+    return hpcdeploy_json("apply", folder / "cluster.yaml")
+
+
+# Each learns y = 3x + 1, and prints the line that it found.
+TRAINING = {
+    "pytorch": """
+import torch, torchmetrics
+x, model = torch.linspace(-1, 1, 64)[:, None], torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+for _ in range(200):
+    optimizer.zero_grad()
+    torchmetrics.functional.mean_squared_error(model(x), 3 * x + 1).backward()
+    optimizer.step()
+print(round(model.weight.item(), 2), round(model.bias.item(), 2))
+""",
+    "tensorflow": """
+import keras, numpy
+x, model = numpy.linspace(-1, 1, 64)[:, None], keras.Sequential([keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.3), "mse")
+model.fit(x, 3 * x + 1, batch_size=8, epochs=25, verbose=0)
+print(*(round(weights.item(), 2) for weights in model.get_weights()))
+""",
+}
+
+
 @pytest.mark.slow
-def test_the_tensorflow_recipe_installs_and_computes(tmp_path):
+@pytest.mark.parametrize(("recipe", "more"), [("pytorch", "pip: torchmetrics"), ("tensorflow", "")])
+def test_a_framework_installs_and_trains_a_model(tmp_path, recipe, more):
+    assert checks(applied(tmp_path, f"recipe: {recipe}, {more}"), "pass")["env.smoke"] == ["localhost"]
+    trained = run("sh", "-ec", ". software/activate/e; python -", input=TRAINING[recipe], cwd=tmp_path)
+    assert trained.stdout == "3.0 1.0\n"
+    shutil.rmtree(tmp_path / "software")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["jax", "pytensor", "mpi", "mpi, packages: mpich", "cuda-dev, cuda: 12"])
+def test_a_recipe_installs_and_computes(tmp_path, recipe):
+    assert checks(applied(tmp_path, f"recipe: {recipe}"), "pass")["env.smoke"] == ["localhost"]
+    shutil.rmtree(tmp_path / "software")
+
+
+@pytest.mark.slow
+def test_conda_lock_and_micromamba_install_the_lock_with_its_wheels(tmp_path):
     write_channel(tmp_path / "channel", [])
-    (tmp_path / "cluster.yaml").write_text(FILE.format(environment="recipe: tensorflow"))
-    assert checks(hpcdeploy_json("apply", tmp_path / "cluster.yaml"), "pass")["env.smoke"] == ["localhost"]
+    (tmp_path / "cluster.yaml").write_text(FILE.format(environment="packages: python=3.12, pip: colorlog"))
+    hpcdeploy("lock", tmp_path / "cluster.yaml")
+    lock, micromamba = tmp_path / "locks/here/e.conda-lock.yml", program_from_conda_forge("micromamba", tmp_path)
+    variables = os.environ | {"HOME": str(tmp_path), "MAMBA_ROOT_PREFIX": str(tmp_path / "root")}
+    run(micromamba, "create", "--yes", "--prefix", tmp_path / "one", "--file", lock, env=variables)
+    run(BIN / "conda-lock", "install", "--conda", micromamba, "--prefix", tmp_path / "two", lock, env=variables)
+    for prefix in ("one", "two"):
+        run(tmp_path / prefix / "bin/python", "-c", "import colorlog")
+        assert not (tmp_path / prefix / "bin/micromamba").exists()
+
+
+@pytest.mark.slow
+def test_a_wheel_never_replaces_what_conda_holds_under_another_name(tmp_path):
+    metadata = {"lib/python3.12/site-packages/greeting-1.dist-info/METADATA": "Name: Greeting\nVersion: 1\n"}
+    write_channel(tmp_path / "channel", [package("hello-base", "1", depends=["python 3.12.*"], files=metadata)])
+    write_wheel(tmp_path / "wheels", "greeting", "2")
+    environment = "packages: hello-base, pip: [--no-index, --find-links wheels, greeting]"
+    (tmp_path / "cluster.yaml").write_text(FILE.format(environment=environment))
+    document = hpcdeploy_json("apply", tmp_path / "cluster.yaml", "--no-validate", code=1)
+    assert "pip would replace conda's greeting" in problem(document, "failed")["message"]

@@ -285,3 +285,16 @@ def test_apply_places_built_and_pulled_images_and_users_pull_by_name(site, pushe
     file.write_text(text.replace(pushed["uri"], f"oras://{site.address}/lab/small:bare"))
     assert problem(hpcdeploy_json("apply", file, "--no-validate", env=own_cache, code=1), "signature")
     assert len(list(clone.glob("software/images/theirs/*.sif"))) == 1
+
+
+@pytest.mark.slow
+def test_the_rendered_tree_makes_and_places_the_images_with_apptainer_alone(site, pushed, tmp_path):
+    clone = shutil.copytree(site.folder, tmp_path / "clone", symlinks=True, ignore=shutil.ignore_patterns("images"))
+    file = clone / "cluster.yaml"
+    file.write_text(f'manage: images\n{site.file.read_text()}  pull: {{theirs: "{pushed["uri"]}"}}\n')
+    hpcdeploy("render", file, "-o", tmp_path / "out")
+    playbook = ("unshare", "-r", BIN / "ansible-playbook", "site.yml")
+    run(*playbook, cwd=tmp_path / "out/ansible", env=with_apptainer() | {"LC_ALL": "C.UTF-8"})
+    hpcdeploy("plan", file, "--exit-code")
+    for placed in (next(clone.glob(f"software/images/{name}/*.sif")) for name in ("small", "theirs")):
+        assert apptainer("test", placed).endswith(" cpu\n")

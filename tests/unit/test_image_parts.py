@@ -107,10 +107,13 @@ def test_render_leaves_a_containers_folder_that_it_did_not_write(write, channel,
 
 
 def test_free_space_is_checked_first_and_work_goes_where_there_is_room(image, tmp_path, monkeypatch):
-    """Pitfall report 9, with the disks' sizes made up."""
+    """Pitfall report 9, with the disks' sizes and flags made up."""
     made, small = image(), Path("/dev/shm")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**6 if path == small else 10**12))
+    monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_NOEXEC * (path == tmp_path.parent)))
     monkeypatch.delenv("APPTAINER_TMPDIR", raising=False)
+    monkeypatch.setenv("TMPDIR", str(tmp_path.parent))
+    assert space.work_folder(made, tmp_path / "out") == tmp_path / "out"
     monkeypatch.setenv("TMPDIR", str(small))
     assert space.work_folder(made, tmp_path / "out") == tmp_path / "out"
     monkeypatch.setenv("APPTAINER_TMPDIR", str(small))
