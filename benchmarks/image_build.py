@@ -1,6 +1,6 @@
 """Times `hpcdeploy image build` against plain `apptainer build` of the rendered definition, for CPU PyTorch.
 
-Each starts with no cache and downloads every package. Memory is the largest sum of the resident sizes of a build's
+Each has Apptainer, and downloads every package. Memory is the largest sum of the resident sizes of a build's
 processes, looked at ten times a second. With --cuda, only hpcdeploy builds, and the image is the CUDA one, which needs
 35 GB of disk. Exits 1 if a target is missed.
 """
@@ -25,6 +25,13 @@ os: debian-12
 environments: {{torch: {{recipe: pytorch, cuda: "{cuda}"}}}}
 images: {{build: {{torch: {{environment: torch, base: base}}}}}}
 """
+GET_APPTAINER = """
+from pathlib import Path
+from hpcdeploy.cli.progress import Progress
+from hpcdeploy.envs import lockfile
+from hpcdeploy.images import programs
+programs.installed(lockfile.read(Path("locks/bench/tools/apptainer.conda-lock.yml")), Progress())
+"""
 
 
 def resident(pid: int) -> int:
@@ -36,12 +43,17 @@ def resident(pid: int) -> int:
     return 0
 
 
+def variables(folder: Path) -> dict[str, str]:
+    path = ":".join([*map(str, folder.glob("cache/hpcdeploy/tools/[!.]*/bin")), os.environ["PATH"]])
+    return os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "APPTAINER_TMPDIR": str(folder), "PATH": path}
+
+
 def measure(label: str, command: list[str | Path], folder: Path, image: str) -> tuple[float, int]:
-    variables = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "APPTAINER_TMPDIR": str(folder)}
-    variables["PATH"] += "".join(f":{tools}" for tools in folder.glob("cache/hpcdeploy/tools/[!.]*/bin"))
+    shutil.rmtree(folder / "cache/hpcdeploy/packages", ignore_errors=True)
+    os.sync()
     started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, env=variables(folder), stdout=log, stderr=log)
     while process.poll() is None:
         peak = max(peak, resident(process.pid))
         time.sleep(0.1)
@@ -72,6 +84,7 @@ def main() -> int:
         make_base(folder / "base")
         (folder / "cluster.yaml").write_text(FILE.format(cuda="12.9" if cuda else "none"))
         subprocess.run([HPCDEPLOY, "render", "cluster.yaml", "-o", "."], cwd=folder, check=True, capture_output=True)
+        subprocess.run([sys.executable, "-c", GET_APPTAINER], cwd=folder, env=variables(folder), check=True)
         print(f"One round on {os.cpu_count()} CPUs")
         ours, peak = measure(
             "image build", [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."], folder, "torch.sif"

@@ -1,4 +1,4 @@
-# Runs inside the base. Turns /opt/staging into /opt/env, and leaves nothing that tells of this machine or this day.
+# Runs inside the base. Makes /opt/env from /opt/staging, with nothing in it that tells of this machine or this day.
 set -e
 bash /opt/staging/install.sh /opt/staging /opt/env --no-pyc
 python=/opt/env/bin/python
@@ -6,4 +6,3 @@ if [ -e $python ] && $python -sBc 'import sys; sys.exit(sys.version_info < (3, 7
   env -i PYTHONHASHSEED=0 LC_ALL=C.UTF-8 $python -sB /opt/staging/bytecode.py
 fi
 : >/opt/env/conda-meta/history
-rm -rf /opt/staging

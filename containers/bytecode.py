@@ -1,4 +1,4 @@
-"""Gives every module bytecode that is valid whatever the files' times. An image cannot cache any later."""
+"""Gives modules bytecode that is valid whatever the files' times. An image cannot cache any later."""
 
 import importlib.util
 import os
@@ -35,6 +35,7 @@ def compile_batch(modules):
 
 
 found = sorted(pathlib.Path(sysconfig.get_path("stdlib")).rglob("*.py"))
-left = [module for module in found if module.is_file() and not adopt(module)]
+# Packages' own test suites are much of the work, and no job imports them.
+left = [module for module in found if module.is_file() and not adopt(module) and "tests" not in module.parts]
 with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
     list(pool.map(compile_batch, [left[start : start + BATCH] for start in range(0, len(left), BATCH)]))

@@ -1,13 +1,17 @@
 """The real parts that tests of images need: a base, a registry on loopback, keys, and programs from conda-forge."""
 
 import asyncio
+import base64
 import contextlib
+import gzip
+import hashlib
 import json
 import os
 import shutil
 import socket
 import subprocess
 import time
+from urllib.request import Request, urlopen
 
 import rattler
 from rattler.package_streaming import download_and_extract
@@ -69,6 +73,29 @@ def registry(folder):
     finally:
         server.terminate()
         server.wait()
+
+
+def push_docker_image(folder, address, path, tag):
+    """The folder as an ordinary image of one layer, as a distribution's official image is."""
+    login = base64.b64encode(":".join(LOGIN.values()).encode()).decode()
+
+    def send(method, url, body=b"", kind="application/octet-stream"):
+        headers = {"Authorization": f"Basic {login}", "Content-Type": kind}
+        with urlopen(Request(url, body, headers, method=method)) as response:
+            return response.headers
+
+    def blob(kind, body):
+        digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+        send("PUT", f"{send('POST', f'http://{address}/v2/{path}/blobs/uploads/')['Location']}&digest={digest}", body)
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(body)}
+
+    layer = subprocess.check_output(["tar", "-cC", folder, "."])
+    layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
+    config = {"architecture": "amd64", "os": "linux", "rootfs": layers, "config": {"Env": ["FROM_BASE=yes"]}}
+    manifest = {"schemaVersion": 2, "config": blob("config.v1+json", json.dumps(config).encode())}
+    manifest["layers"] = [blob("layer.v1.tar+gzip", gzip.compress(layer, 1))]
+    url, kind = f"http://{address}/v2/{path}/manifests/{tag}", "application/vnd.oci.image.manifest.v1+json"
+    return send("PUT", url, json.dumps(manifest | {"mediaType": kind}).encode(), kind)["Docker-Content-Digest"]
 
 
 def program_from_conda_forge(name, folder):

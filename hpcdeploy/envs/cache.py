@@ -23,7 +23,7 @@ _AT_ONCE = 6
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hpcdeploy"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hpcdeploy"
 
 
 def settings() -> rattler.Config:

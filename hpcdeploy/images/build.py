@@ -13,19 +13,19 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpcdeploy import catalog
-from hpcdeploy.envs import cache, host_install, lockfile, locks
+from hpcdeploy.envs import cache, host_install, lockfile
 from hpcdeploy.envs.lockfile import Lock
-from hpcdeploy.images import programs, sif, space, transfer
+from hpcdeploy.images import glibc, programs, sif, space, transfer
 from hpcdeploy.images.image import SBOM, SCRIPTS, Image
 from hpcdeploy.images.programs import Program
 from hpcdeploy.images.site import registry
 from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec import image_uri
-from hpcdeploy.spec.cluster import Cluster, groups_of
+from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 
 _META = ".singularity.d"
@@ -98,14 +98,18 @@ class _Build:
         return replace(self._runner, path=self._tools / program)
 
     def run(self, output: Path, https: bool) -> list[Problem]:
-        image, say = self._image, self._progress.say
-        say(f"Unpacking the base of {image.name}, {image.base.argument}")
+        self._progress.say(f"Unpacking the base of {self._image.name}, {self._image.base.argument}")
         self._unpack(https)
         warnings = self._check_glibc()
-        cache.fetch_aloud(image.kit.downloads, self._progress)
-        say(f"Installing {len(image.kit.packages)} packages")
-        self._install()
-        parts = self._describe()
+        # A second thread, for two slow steps that nothing has to wait for.
+        with ThreadPoolExecutor(1) as aside:
+            self._install(aside)
+            aside.submit(shutil.rmtree, (self._root / "opt/staging").rename(self._root.with_name("used")), True)
+            self._test_and_pack(output)
+        return warnings
+
+    def _test_and_pack(self, output: Path) -> None:
+        image, say, parts = self._image, self._progress.say, self._describe()
         remedy = "Mend the environment's packages, or its recipe's smoke.py."
         say(f"Tested: {self._inside(['sh', '/opt/image/test.sh'], 'The smoke test', remedy).splitlines()[-1]}")
         say("Compressing")
@@ -114,13 +118,12 @@ class _Build:
         packer = self._locked("mksquashfs")
         packer.run([self._root, output, *offset, *processors, *_PACKING], "Compressing", "Check the free space.")
         sif.write_front(output, parts, image.target.arch)
-        return warnings
 
     def _inside(self, command: list[str], doing: str, remedy: str, writable: bool = False) -> str:
         # Relative, because a bind cannot name a path with a colon or a comma.
         mounts = ["--workdir", ".", *(["-B", "root/opt:/opt"] if writable else [])]
-        with contextlib.chdir(self._root.parent):
-            return self._runner.run([*_ISOLATED, *mounts, self._root, *command], doing, remedy)
+        runner = replace(self._runner, folder=self._root.parent)
+        return runner.run([*_ISOLATED, *mounts, self._root, *command], doing, remedy)
 
     def _problem(self, code: str, message: str, remedy: str) -> Problem:
         return self._cluster.document.problem(("images", "build", self._image.name, "base"), code, message, remedy)
@@ -128,16 +131,17 @@ class _Build:
     def _unpack(self, https: bool) -> None:
         base, place = self._image.base, registry(self._cluster)
         remedy = f"Check images.build.{self._image.name}.base, and that this machine can reach it."
-        source = Path(base.source)
+        source, apptainer = Path(base.source), self._locked("apptainer")
         if base.bootstrap != "localimage":
             uri = image_uri.parse(base.argument)
             https &= not place or place.https_for(uri)
-        if base.bootstrap == "oras":
-            source = self._root.with_name("base.sif")
-            transfer.pull(self._runner, uri, source, https, place.key_for(uri) if place else None)
+            apptainer = replace(apptainer, logs_in=not place or place.shares_host(uri))
+            if base.bootstrap == "oras":
+                source = self._root.with_name("base.sif")
+                transfer.pull(apptainer, uri, source, https, place.key_for(uri) if place else None)
         if base.bootstrap == "docker" or source.is_dir():
             options = ["--sandbox", "--fix-perms", *([] if https else ["--no-https"])]
-            self._locked("apptainer").run(["build", *options, self._root, base.argument], "Unpacking the base", remedy)
+            apptainer.run(["build", *options, self._root, base.argument], "Unpacking the base", remedy)
         elif offset := sif.find_file_system(source):
             # Apptainer would start a container for this, with privileges that root does not always have.
             options = ["-offset", str(offset), "-no-xattrs", "-quiet", "-no-progress", "-excludes", "-dest"]
@@ -149,28 +153,21 @@ class _Build:
             raise BadInput(self._problem("base", f"The base has its own /{taken[0]}.", "Choose another base."))
 
     def _check_glibc(self) -> list[Problem]:
-        image, remedy = self._image, "Choose a base with bash and glibc, for the hosts' architecture."
+        remedy = "Choose a base with bash and glibc, for the hosts' architecture."
         said = self._inside(["bash", "-c", "getconf GNU_LIBC_VERSION"], "Starting the base", remedy)
         if not (found := re.search(r"glibc ([0-9]+\.[0-9]+)", said)):
             raise Failure(self._problem("base", f"The base's glibc cannot be told: {said}.", remedy))
-        glibc = found[1]
-        if reason := locks.staleness(image.lock, replace(image.request, targets=(replace(image.target, glibc=glibc),))):
-            reason = reason.replace("the hosts", "its libraries")
-            message = f"The base has glibc {glibc}, which is too old for the lock: {reason}."
-            raise BadInput(self._problem("base", message, "Choose a newer base, or set `os` to the base's."))
-        groups = groups_of(self._cluster.environment_hosts(image.request.name))
-        systems = [group.declared_system for group in groups if group.spec.gpus and group.declared_system]
-        newer = [system for system in systems if catalog.version(system.glibc) > catalog.version(glibc)]
-        if not newer or not image.target.cuda_families:
-            return []
-        message = f"The base has glibc {glibc}, and what --nv brings in from the hosts may need {newer[0].glibc}."
-        return [self._problem("old-base", message, "Choose a base of the hosts' system.")._replace(severity="warning")]
+        return glibc.check(self._cluster, self._image, found[1])
 
-    def _install(self) -> None:
+    def _install(self, aside: ThreadPoolExecutor) -> None:
         image, staging = self._image, self._root / "opt/staging"
         programs.stage(self._root / "opt", image.files, {})
+        cache.fetch([image.kit.installer], lambda *_: None)
+        installer = aside.submit(host_install.unpack_installer, cache.path_of(image.kit.installer), staging)
+        cache.fetch_aloud([entry.download for entry in image.kit.packages], self._progress)
+        self._progress.say(f"Installing {len(image.kit.packages)} packages")
         programs.stage(staging, {}, {entry.file_name: cache.path_of(entry.download) for entry in image.kit.packages})
-        host_install.unpack_installer(cache.path_of(image.kit.installer), staging)
+        installer.result()
         remedy = "Check the free space, and the environment's packages."
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
 

@@ -3,7 +3,7 @@
 import hashlib
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.lockfile import Lock
@@ -73,5 +73,8 @@ def prepare(cluster: Cluster, needed: Sequence[ImageFile], progress: Progress) -
         elif found.uri and not file.exists():
             progress.say(f"Pulling {found.uri}")
             https, key = (place.https_for(found.uri), place.key_for(found.uri)) if place else (True, None)
-            transfer.pull(programs.apptainer(progress, locked[TOOLS]), found.uri, file, https, key)
+            apptainer = programs.apptainer(progress, locked[TOOLS])
+            transfer.pull(
+                replace(apptainer, logs_in=not place or place.shares_host(found.uri)), found.uri, file, https, key
+            )
     return warnings

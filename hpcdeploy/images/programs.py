@@ -32,11 +32,15 @@ class Program:
     path: Path
     progress: Progress
     variables: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+    # Apptainer offers the login in its variables to any registry.
+    logs_in: bool = True
 
     def run(self, arguments: Sequence[str | Path], doing: str, remedy: str) -> str:
         """Shows each line as it comes, from either stream, and gives back the last ones."""
         # What the caller's shell binds, sets or overlays for its own containers has no place in a build.
-        kept = re.compile(r"(?!APPTAINER|SINGULARITY)|APPTAINER_(DOCKER_|AUTH|CACHEDIR|CONFIGDIR|TMPDIR)")
+        settings = "AUTH|CACHEDIR|CONFIGDIR|TMPDIR" + "|DOCKER_" * self.logs_in
+        kept = re.compile(f"(?!APPTAINER|SINGULARITY)|APPTAINER_({settings})")
         environment = {"APPTAINER_CACHEDIR": str(cache.folder() / "apptainer"), **cache.proxy_variables()}
         environment |= {name: value for name, value in os.environ.items() if kept.match(name)}
         environment |= {"PATH": f"{self.path.parent}:{os.environ.get('PATH', os.defpath)}", **self.variables}
@@ -44,6 +48,7 @@ class Program:
         self.progress.doing(doing)
         with subprocess.Popen(
             [self.path, *arguments],
+            cwd=self.folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -50,7 +50,10 @@ class Registry(BaseModel):
         return self.public_key if self.address.holds(uri) else None
 
     def https_for(self, uri: Uri) -> bool:
-        return self.https or uri.host != self.address.host
+        return self.https or not self.shares_host(uri)
+
+    def shares_host(self, uri: Uri) -> bool:
+        return uri.host.lower() == self.address.host.lower()
 
 
 class SiteFile(BaseModel):

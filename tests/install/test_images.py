@@ -298,3 +298,22 @@ def test_the_rendered_tree_makes_and_places_the_images_with_apptainer_alone(site
     hpcdeploy("plan", file, "--exit-code")
     for placed in (next(clone.glob(f"software/images/{name}/*.sif")) for name in ("small", "theirs")):
         assert apptainer("test", placed).endswith(" cpu\n")
+
+
+@pytest.mark.slow
+def test_a_docker_base_gives_root_and_an_ordinary_user_the_same_bytes(site, tmp_path):
+    clone = shutil.copytree(site.folder, tmp_path / "clone", symlinks=True, ignore=shutil.ignore_patterns("images"))
+    (clone / "base/etc/shadow").touch(0o000)
+    (clone / "base/usr/bin/env").chmod(0o4755)
+    digest, file = containers.push_docker_image(clone / "base", site.address, "debian", "12"), clone / "cluster.yaml"
+    file.write_text(site.file.read_text().replace("base: base", f'base: "docker://{site.address}/debian:12@{digest}"'))
+    hpcdeploy("image", "build", file, "-o", clone / "root")
+    hpcdeploy("image", "build", file, "-o", clone / "user", prefix=UNPRIVILEGED)
+    assert sha256(clone / "root/small.sif") == sha256(clone / "user/small.sif")
+    script = "printenv FROM_BASE GREETING; stat -c %a /usr/bin/env"
+    assert apptainer("exec", clone / "user/small.sif", "sh", "-c", script) == "yes\nfrom /opt/env\n755\n"
+
+    # The same server under another name is a stranger, who gets no login.
+    file.write_text(file.read_text().replace("docker://127.0.0.1", "docker://localhost"))
+    document = hpcdeploy_json("image", "build", file, "-o", clone / "root", "--no-https", code=1)
+    assert "UNAUTHORIZED" in problem(document, "image")["message"].upper()

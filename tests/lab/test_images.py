@@ -4,7 +4,7 @@ import pytest
 
 from tests import containers
 from tests.lab.harness import SMALL, Lab
-from tests.support import changes, needs_root
+from tests.support import changes, checks, needs_root
 
 pytestmark = [needs_root, pytest.mark.slow]
 
@@ -48,3 +48,11 @@ def test_mpi_across_hosts_through_the_image_has_the_right_world_size(lab):
 
 def test_shared_storage_is_bound_into_the_image(lab):
     assert lab.as_ada('module load image/mpi && apptainer exec "$HPCDEPLOY_IMAGE" ls /apps') == "hpcdeploy"
+
+
+def test_validate_runs_the_image_as_a_user_and_names_the_host_where_it_cannot_start(lab):
+    with lab.broken("node2", "chmod 600 /dev/fuse", "chmod 666 /dev/fuse"):
+        document = lab.json("validate", "--only", "env.image", code=1)
+    assert checks(document, "pass")["env.image"] == ["head1", "node1", "node3"]
+    (failed,) = [check for check in document["checks"] if check["status"] == "fail"]
+    assert (failed["hosts"], failed["remedy"]) == (["node2"], "Load the fuse module, and let users open /dev/fuse.")

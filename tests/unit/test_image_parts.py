@@ -14,7 +14,7 @@ import pytest
 from hpcdeploy import catalog
 from hpcdeploy.components import desired_state
 from hpcdeploy.envs import locks
-from hpcdeploy.images import base, listing, space
+from hpcdeploy.images import base, glibc, listing, space
 from hpcdeploy.images.image import _embedded, describe
 from hpcdeploy.images.programs import Program, apptainer
 from hpcdeploy.problems import Failure
@@ -119,6 +119,17 @@ def test_free_space_is_checked_first_and_work_goes_where_there_is_room(image, tm
     monkeypatch.setenv("APPTAINER_TMPDIR", str(small))
     with pytest.raises(Failure, match=r"needs about 0.3 GB on the disk of /dev/shm, which has 0.0 GB free"):
         space.work_folder(made, tmp_path / "out")
+
+
+def test_a_base_older_than_the_gpu_hosts_gets_a_warning_and_one_too_old_for_the_lock_is_refused(load, channel):
+    """Pitfall reports 3 and 6."""
+    cluster = load(text("ubuntu-24.04").replace("g1", "g1, gpus: {model: t4}").replace("numpy", "needs-new-glibc"))
+    made = describe(cluster, "i", locks.for_use(cluster, ["e"], print)["e"])
+    assert glibc.check(cluster, made, "2.39") == []
+    (warning,) = glibc.check(cluster, made, "2.36")
+    assert (warning.severity, "may need 2.39" in warning.message) == ("warning", True)
+    with pytest.raises(Failure, match=r"images.build.i.base: Its glibc 2.31 is too old .* __glibc >=2.35"):
+        glibc.check(cluster, made, "2.31")
 
 
 def test_a_program_that_floods_both_streams_shows_progress_and_fails_aloud(progress, monkeypatch):
