@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hpcdeploy.lab.image import _mirror
+from hpcdeploy.lab.image import debian_mirror
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
 RATIO, MEMORY = 4.0, 2e9
@@ -68,7 +68,7 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
 
 
 def make_base(folder: Path) -> None:
-    subprocess.run(["mmdebstrap", "--quiet", "--variant=essential", "bookworm", folder, *_mirror()], check=True)
+    subprocess.run(["mmdebstrap", "--quiet", "--variant=essential", "bookworm", folder, *debian_mirror()], check=True)
     # A user namespace has neither devices nor other ids.
     shutil.rmtree(folder / "dev")
     (folder / "dev").mkdir()

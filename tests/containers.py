@@ -17,7 +17,7 @@ import rattler
 from rattler.package_streaming import download_and_extract
 
 from hpcdeploy.envs import cache
-from hpcdeploy.lab.image import _mirror
+from hpcdeploy.lab.image import debian_mirror
 from tests.support import BIN, run
 
 # As an ordinary user without a single capability, who can still read this checkout.
@@ -30,7 +30,7 @@ _HTPASSWD = "ci:$2b$04$kilmZdaQSDGOd.xMoX73b.7Ae3bu5RUepN5sR54bfkEB59Xw62AFG\n"
 def make_base(folder):
     """Debian 12 with little more than bash, unpacked and not configured."""
     packages = "--include=base-files,bash,coreutils,dash,libc-bin,sed"
-    run("mmdebstrap", "--quiet", "--variant=extract", packages, "bookworm", folder, *_mirror())
+    run("mmdebstrap", "--quiet", "--variant=extract", packages, "bookworm", folder, *debian_mirror())
     for name in ("dev", "var/cache", "var/lib/apt", "usr/share"):
         shutil.rmtree(folder / name)
     (folder / "dev").mkdir()

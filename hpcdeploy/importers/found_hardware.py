@@ -49,7 +49,7 @@ def gpus_of(evidence: Evidence) -> tuple[Gpus, ...]:
     models = [gpu.name if (gpu := catalog.gpu(name)) else name for name, _ in listed_gpus(evidence.gpus.out)]
     # A name that could be several of the catalogue's GPUs would not pass `lint`.
     models = [UNKNOWN_GPU if len(catalog.gpu_names(m)) > 1 and not catalog.gpu(m) else m for m in models[:256]]
-    return tuple(Gpus(model, len(list(run)), seen=model != UNKNOWN_GPU) for model, run in itertools.groupby(models))
+    return tuple(Gpus(model, len(list(run))) for model, run in itertools.groupby(models))
 
 
 def gpu_trouble(evidence: Evidence) -> str | None:

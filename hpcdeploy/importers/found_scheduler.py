@@ -118,7 +118,7 @@ def _merge_gpus(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
         [gpus.model for gpus in node.gpus] if len(node.gpus) == len(slurm.gpus) else [UNKNOWN_GPU] * len(slurm.gpus)
     )
     node.gpus = tuple(
-        gpus if model == UNKNOWN_GPU else gpus._replace(model=model, seen=True)
+        gpus if model == UNKNOWN_GPU else gpus._replace(model=model)
         for gpus, model in zip(slurm.gpus, models, strict=True)
     )
 

@@ -29,8 +29,6 @@ class Gpus(NamedTuple):
     model: str
     number: int
     type: str | None = None
-    # Whether the model is what nvidia-smi said.
-    seen: bool = False
 
 
 @dataclass

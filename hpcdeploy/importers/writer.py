@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from hpcdeploy import catalog
 from hpcdeploy.importers.groups import Groups, group_keys
 from hpcdeploy.importers.site import NOT_CARRIED, Selection, Site
 from hpcdeploy.spec.document import KeyPath
@@ -48,9 +47,6 @@ def cluster_file(site: Site, files_folder: str) -> str:
         data["scheduler"] = {**keys["scheduler"], "files": [f"{files_folder}/{name}" for name in site.files]}
     if "" in data.get("scheduler", {}).get("settings", {}).values():
         comments["scheduler", "settings"] = ['"" leaves a key to Slurm, where hpcdeploy would give it a value.']
-    if any(not catalog.gpu(g.model) and not g.seen for group in groups.by_name.values() for g in group.nodes[0].gpus):
-        comments["checks",] = ["Remove this once each `model` is the name that `nvidia-smi -L` prints."]
-        data["checks"] = {"gpu.model": {"skip": "The source does not say which models the GPUs are."}}
     lines = [SCHEMA_LINE, *_comment(site.comments, "")]
     for key, value in _plain(data, groups).items():
         lines += [""] * (isinstance(value, dict) and key != "ssh")

@@ -46,7 +46,7 @@ def _build(suite: str, hook: str, tree: Path) -> None:
     command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
     command += ["mmdebstrap", "--mode=root", "--variant=apt", f"--include={_BARE}", f"--customize-hook={hook}"]
     command += ["--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*"]
-    machine.run([*command, suite, str(partial), *_mirror()], f"build a Debian {suite} tree")
+    machine.run([*command, suite, str(partial), *debian_mirror()], f"build a Debian {suite} tree")
     for inherited in ("etc/apt/sources.list.d/*", "etc/ssh/ssh_host_*"):
         for path in partial.glob(inherited):
             path.unlink()
@@ -56,7 +56,7 @@ def _build(suite: str, hook: str, tree: Path) -> None:
     partial.rename(tree)
 
 
-def _mirror() -> list[str]:
+def debian_mirror() -> list[str]:
     """This machine's own Debian mirror. Where it has none, mmdebstrap chooses."""
     listed = machine.run(["apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"], "read apt's sources")
     return [line.split()[1] for line in listed.splitlines() if line.startswith("Debian http")][:1]

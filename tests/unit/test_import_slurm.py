@@ -116,7 +116,6 @@ def test_hosts_fold_into_groups_and_hardware_is_native(imported):
         ("unknown", 8, "h100"),
         ("l4", 1, "l4"),
     ]
-    assert cluster.spec.checks["gpu.model"].skip
     assert (cluster.spec.manage, cluster.spec.os, str(cluster.controller.ssh_address)) == ((), None, "10.1.0.1")
     assert route(cluster, cluster.controller).address == "head"
     assert cluster.partitions["all"].max_time == 12 * 3600

@@ -93,6 +93,12 @@ def test_an_error_says_what_where_and_what_to_do(errors):
     )
 
 
+def test_a_dot_in_a_list_of_characters_does_not_end_the_message(errors):
+    (found,) = errors("software: {prefix: '/opt/a b'}")
+    assert found.message == "'/opt/a b' cannot be used as a path on hosts."
+    assert found.remedy == "Use letters, digits and . _ + @ - / only."
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -1,5 +1,6 @@
 """What the rules have in common."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -42,8 +43,9 @@ MANAGE = ("manage", "become", "nodes.*.manage")
 
 def sentences(error: Exception) -> tuple[str, str]:
     """A parser's error as message and remedy: the remedy is its last sentence."""
-    message, _, remedy = str(error).rpartition(". ")
-    return f"{message}.", remedy
+    # A dot that stands alone is a character in a list, and ends no sentence.
+    *message, remedy = re.split(r"(?<=\S\.) ", str(error))
+    return " ".join(message), remedy
 
 
 def selects(cluster: Cluster, terms: Iterable[str] | None) -> bool:
