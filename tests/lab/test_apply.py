@@ -180,7 +180,7 @@ def test_a_change_that_would_harm_a_running_job_is_held_and_others_spare_it(smal
         assert "node3" in problem(document, "jobs-running")["message"]
         assert changes(document, cost="drain", status="blocked") == {"file:/etc/slurm/slurm.conf": ["head1"]}
         small.sh("node3", "systemctl stop slurmd")
-        assert checks(small.json("apply"), "skip") == {"env.smoke": ["node3"]}
+        assert checks(small.json("apply"), "skip") == {"scheduler.shm": ["node3"], "env.smoke": ["node3"]}
         assert small.sh("head1", f"squeue -h -j {job} -o %T") == "RUNNING"
     finally:
         small.sh("head1", f"scancel {job}")
