@@ -22,7 +22,7 @@ def _read(path: Path) -> Any:
 
 
 @cache
-def _table(name: str) -> Any:
+def table(name: str) -> Any:
     return _read(Path(__file__).with_name(f"{name}.yaml"))
 
 
@@ -43,7 +43,7 @@ class System(NamedTuple):
 
 @cache
 def systems() -> dict[str, System]:
-    return {name: System(name, **row) for name, row in _table("systems").items()}
+    return {name: System(name, **row) for name, row in table("systems").items()}
 
 
 class Gpu(NamedTuple):
@@ -74,8 +74,8 @@ def gpu_key(text: str) -> str:
 def gpus() -> dict[str, Gpu]:
     """Every GPU, under its own name and under the key of each name that nvidia-smi gives it."""
     found: dict[str, Gpu] = {}
-    for name, row in _table("gpus").items():
-        cuda = _table("cuda")["capabilities"][row["cc"]]
+    for name, row in table("gpus").items():
+        cuda = table("cuda")["capabilities"][row["cc"]]
         entry = Gpu(
             name,
             version(cuda["first"]),
@@ -103,7 +103,7 @@ def gpu_names(start: str = "") -> list[str]:
 
 def cuda_families() -> dict[int, int]:
     """CUDA major versions, newest first, each with the lowest driver branch that runs it."""
-    return dict(_table("cuda")["families"])
+    return dict(table("cuda")["families"])
 
 
 class Link(NamedTuple):
@@ -112,8 +112,8 @@ class Link(NamedTuple):
 
 
 def link(kind: str) -> Link:
-    return Link(**_table("links")[kind])
+    return Link(**table("links")[kind])
 
 
 def check_units() -> dict[str, str | None]:
-    return dict(_table("checks"))
+    return dict(table("checks"))

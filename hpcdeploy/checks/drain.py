@@ -41,7 +41,7 @@ def drain(survey: Survey, results: Sequence[Result]) -> tuple[list[str], list[Pr
     if not names or not survey.submit_host:
         return [], problems
     submit = survey.submit_host.name
-    answers = survey.ask_many({submit: [slurm.drain(name, reasons[name]) for name in names]})[submit]
+    answers = survey.ask_many({submit: [run for n in names for run in slurm.update([n], "DRAIN", reasons[n])]})[submit]
     refused = {name: reason(a) for name, a in zip(names, answers, strict=True) if isinstance(a, Unknown) or a.code}
     problems += [
         Problem("drain", f"Cannot drain {n}: {why}.", "Use root, or a Slurm operator.") for n, why in refused.items()

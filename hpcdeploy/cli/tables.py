@@ -10,6 +10,7 @@ from rich.text import Text
 from hpcdeploy.deploy.changes import Change
 from hpcdeploy.health.result import Result
 from hpcdeploy.hostlist import fold
+from hpcdeploy.schedulers.slurm import job_list
 
 _MARKS = {"create": ("+", "green"), "update": ("~", "yellow"), "remove": ("-", "red")}
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
@@ -20,7 +21,9 @@ def print_changes(changes: Mapping[Change, list[str]], stderr: bool = False) -> 
     console = Console(highlight=False, soft_wrap=True, stderr=stderr)
     for change, hosts in changes.items():
         mark, style = _MARKS[change.action]
-        cost = "" if change.cost == "live" else f" ({change.cost})"
+        notes = [f"{change.cost} {fold(change.drains)}".strip()] * (change.cost != "live")
+        notes += [f"would disturb {job_list(change.jobs)}"] * bool(change.jobs)
+        cost = f" ({'; '.join(notes)})" * bool(notes)
         console.print(Text.assemble((f"{mark} {change.resource}", style), f" on {fold(hosts)}", (cost, "bold")))
         lines = change.diff.splitlines()
         if len(lines) > _DIFF_LINES:

@@ -21,6 +21,7 @@ from hpcdeploy.cli.describe import load
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import choices, selected_hosts
+from hpcdeploy.health.result import Result
 from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -86,10 +87,18 @@ def validate(report: Report, file: Path, lab: bool, limit: str | None, flags: Fl
 
 def run_and_report(report: Report, cluster: Cluster, hosts: list[Host], flags: Flags | None = None) -> None:
     flags = flags or Flags()
+    _judge(report, cluster, hosts, _new_evidence(cluster, hosts, flags), flags)
+
+
+def quick_results(cluster: Cluster, hosts: list[Host], progress: Progress) -> list[Result]:
+    return checks.run_checks(cluster, hosts, _new_evidence(cluster, hosts, Flags()), progress.doing)[1]
+
+
+def _new_evidence(cluster: Cluster, hosts: list[Host], flags: Flags) -> Evidence:
     level = choices("--level", [flags.level or "quick"], get_args(Level))[-1]
     names = [host.name for host in hosts]
     fields = {"cluster": cluster.name, "level": level, "only": _only(flags), "user": flags.user, "hosts": names}
-    _judge(report, cluster, hosts, Evidence(Record.model_validate({"format": 1, **fields})), flags)
+    return Evidence(Record.model_validate({"format": 1, **fields}))
 
 
 def _only(flags: Flags) -> list[str]:

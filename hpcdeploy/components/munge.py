@@ -3,11 +3,21 @@
 from collections.abc import Iterator
 
 from hpcdeploy.components.component import Site, component, packages, template
-from hpcdeploy.spec.cluster import Host
+from hpcdeploy.probe.command import Run
+from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, Resource, Secret, Service
 
 _KEY = "/etc/munge/munge.key"
+
+
+def _source(cluster: Cluster) -> str:
+    return f"{state_folder(cluster)}/secrets/munge.key"
+
+
+def new_key(cluster: Cluster) -> Run:
+    """For the controller. From then on, every plan finds the hosts that lack the key."""
+    return Run(template("munge-key.sh", key="/dev/null", source=_source(cluster)))
 
 
 @component("scheduler", "controller")
@@ -15,7 +25,7 @@ def munge(site: Site, host: Host) -> Iterator[Resource]:
     controller = site.cluster.controller
     if site.cluster.scheduler != "slurm" or not controller or not host.has("controller", "login", "compute"):
         return
-    source = f"{state_folder(site.cluster)}/secrets/munge.key"
+    source = _source(site.cluster)
     if host is controller:
         # Before the package, which makes a key of its own: a key that is there now is the site's, and is kept.
         yield Command(

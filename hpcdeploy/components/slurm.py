@@ -1,18 +1,23 @@
 """Slurm. Compute hosts fetch their configuration from the controller, so a new node changes few files."""
 
 import hashlib
+import json
 import os
+import shlex
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
 from hpcdeploy.components.component import Site, component, packages, shared_by_hosts, template
 from hpcdeploy.components.health import health_check
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers import slurm_changes, slurm_conf
 from hpcdeploy.schedulers.slurm_conf import FOLDER
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
 
 _CONFIG_REMEDY = "Mend what the journal names; native keys come from `settings` in the cluster file. Then apply again."
+
+# Every Slurm command reads slurm.conf first, and stops at a mistake. This one needs no daemon.
+_TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
 
 
 @component("scheduler", "controller")
@@ -54,8 +59,9 @@ def _shipped(site: Site) -> tuple[File, ...]:
 
 @shared_by_hosts
 def _configuration(site: Site) -> tuple[File, ...]:
+    """slurm.conf comes first."""
     generated = [
-        File(name=f"{FOLDER}/{name}", content=text.encode(), precious=True)
+        File(name=f"{FOLDER}/{name}", content=text.encode(), precious=True, test=_TESTS.get(name))
         for name, text in slurm_conf.files(site.cluster).items()
     ]
     return tuple({file.name: file for file in (*generated, *_shipped(site))}.values())
@@ -77,6 +83,7 @@ def _controller(site: Site) -> Iterator[Resource]:
         inputs=(drop_in.name, *(file.name for file in _configuration(site))),
         # sinfo, because slurmctld answers a ping before it has read its nodes and its saved state.
         ready="timeout 3 sinfo --noheader",
+        reload="scontrol reconfigure",
         remedy=_CONFIG_REMEDY,
     )
 
@@ -91,16 +98,35 @@ def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
     if any(other.spec.variables for other in cluster.groups.values()):
         content = template("task-variables.sh", own=group.spec.variables, inherited=_inherited(site)).encode()
         resources.append(File(name=f"{FOLDER}/task-variables", content=content, mode=0o755, private=True))
+    fetched = shlex.quote(f"{slurm_conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf")
+    current = f'[ "$(sha256sum < {fetched})" = "{_configuration(site)[0].sha256}  -" ]'
     service = Service(
         name="slurmd",
         stamp=site.stamp("slurmd"),
         inputs=(drop_in.name,),
-        revision=hashlib.sha256("".join(file.sha256 for file in _configuration(site)).encode()).hexdigest()[:16],
+        revision=_revision(site, group),
+        current=current,
+        # A reconfigure sends the file to every slurmd. One that missed it fetches it when it starts.
+        reload=f"for try in $(seq 20); do {current} && break; sleep 0.5; done\n{current} || systemctl restart slurmd",
         ready="timeout 3 scontrol show slurmd && "
         f'timeout 3 scontrol show node "{HOST}" | grep -q "SlurmdStartTime=[0-9]"',
         remedy=_CONFIG_REMEDY,
     )
     return (*resources, service)
+
+
+@shared_by_hosts
+def _conf(site: Site) -> slurm_changes.Conf:
+    return slurm_changes.read((_configuration(site)[0].content or b"").decode(errors="replace"))
+
+
+def _revision(site: Site, group: Group) -> str:
+    """A digest of what slurmd has to be restarted for."""
+    at_start = slurm_changes.read_only_at_start(
+        _conf(site), slurm_conf.version(site.cluster, group), group.spec.hosts[0]
+    )
+    others = [file.sha256 for file in _configuration(site)[1:]]
+    return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
 def _inherited(site: Site) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """What a plan is made of, and how it is folded for people."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hpcdeploy.deploy.compare import Action
@@ -21,6 +21,12 @@ class Change:
     cost: Cost
     diff: str
     status: Status | None = None
+    # The nodes that are drained for it, and the jobs that it would harm. They do not make it another change.
+    drains: frozenset[str] = field(default=frozenset(), compare=False)
+    jobs: frozenset[str] = field(default=frozenset(), compare=False)
+
+
+RESUME = Change("slurm", "command:check and resume", "update", "live", "an earlier run left it drained")
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,19 @@ class Pending:
     part: Part
     # By the id of the resource that makes the change. Bookkeeping has none.
     changes: dict[str, Change]
-    # Whether it must wait, for jobs that it would harm.
+    # Whether it would harm jobs in a way that draining cannot prevent.
     held: bool = False
+    # Whether its host is drained for it.
+    rolls: bool = False
+    # On the controller: the nodes that are drained because Slurm's files change for them.
+    redefines: frozenset[str] = frozenset()
 
 
 @dataclass
 class Plan:
     pending: list[Pending] = field(default_factory=list)
+    # The selected hosts whose state is known.
+    read: set[str] = field(default_factory=set)
     unreachable: list[str] = field(default_factory=list)
     # Hosts that will be left alone, and so hold back what depends on them.
     excluded: set[str] = field(default_factory=set)
@@ -44,6 +56,9 @@ class Plan:
     # What makes `apply` stop before it changes anything.
     refusals: list[Problem] = field(default_factory=list)
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
+    # Nodes that an earlier run drained. While Slurm is silent, there may be more.
+    to_resume: list[str] = field(default_factory=list)
+    slurm_was_silent: bool = False
 
 
 def once(pending: list[Pending]) -> list[Pending]:
@@ -51,17 +66,25 @@ def once(pending: list[Pending]) -> list[Pending]:
     kept = []
     for item, part in zip(pending, write_once(item.part for item in pending), strict=True):
         if changes := {r.id: item.changes[r.id] for r in part.resources if r.id in item.changes}:
-            kept.append(Pending(part, changes, item.held))
+            kept.append(replace(item, part=part, changes=changes))
     return kept
 
 
 def planned(plan: Plan) -> list[tuple[str, Change]]:
     pending = once(sorted(plan.pending, key=lambda item: STAGES.index(item.part.stage)))
-    return [(item.part.host, change) for item in pending for change in item.changes.values()]
+    resumes = [(host, RESUME) for host in plan.to_resume]
+    return [*((item.part.host, change) for item in pending for change in item.changes.values()), *resumes]
 
 
 def by_change(changes: Iterable[tuple[str, Change]]) -> dict[Change, list[str]]:
-    hosts: dict[Change, list[str]] = {}
+    alike: dict[Change, dict[str, Change]] = {}
     for host, change in changes:
-        hosts.setdefault(change, []).append(host)
-    return {change: sorted(names, key=natural) for change, names in hosts.items()}
+        alike.setdefault(change, {})[host] = change
+    return {
+        replace(
+            change,
+            drains=frozenset(name for own in each.values() for name in own.drains),
+            jobs=frozenset(job for own in each.values() for job in own.jobs),
+        ): sorted(each, key=natural)
+        for change, each in alike.items()
+    }

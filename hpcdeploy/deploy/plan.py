@@ -1,25 +1,27 @@
 """Compares the desired state with what the hosts have, in one round trip each. It writes nothing on any host."""
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpcdeploy.deploy import compare
+from hpcdeploy.deploy import compare, drains, upgrades, workload
 from hpcdeploy.deploy.changes import Change, Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
-from hpcdeploy.hostlist import fold
+from hpcdeploy.deploy.workload import Harm, Workload
+from hpcdeploy.hostlist import fold, natural
 from hpcdeploy.probe.question import Question
 from hpcdeploy.probe.system import Describe, ReadFiles
 from hpcdeploy.problems import Problem
 from hpcdeploy.remote.ask import Answers, Unknown, ask, unreachable_problems
-from hpcdeploy.schedulers import slurm, slurm_conf
+from hpcdeploy.schedulers import slurm_changes, slurm_conf
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
-from hpcdeploy.state.resources import File, Resource, Secret, Service, User
+from hpcdeploy.state.resources import OUTDATED, File, Resource, Secret, Service, User
+
+_CONF, _GRES = f"{slurm_conf.FOLDER}/slurm.conf", f"{slurm_conf.FOLDER}/gres.conf"
 
 
 def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host], adopt: Collection[str]) -> Plan:
@@ -38,12 +40,18 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
         host: [Describe(), records, *(compare.question(r) for part in own for r in part.resources)]
         for host, own in by_host.items()
     }
+    for host, own_questions in questions.items():
+        own_questions += workload.questions(cluster, host)
     if controller:
         secrets = {r for part in parts for r in part.resources if isinstance(r, Secret)}
-        questions[controller] += [slurm.BUSY, *(q for secret in secrets for q in compare.source_questions(secret))]
+        questions[controller] += [
+            *upgrades.questions(cluster),
+            *(q for s in secrets for q in compare.source_questions(s)),
+        ]
     looked = ask(cluster, questions)
 
-    planner = _Planner(cluster, parts, adopt, looked.answers.get(controller or ""), records)
+    running = Workload(cluster, looked.answers)
+    planner = _Planner(cluster, parts, adopt, looked.answers.get(controller or ""), records, running)
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
@@ -53,6 +61,10 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     plan.unreachable = list(looked.unreachable)
     plan.excluded |= set(looked.unreachable)
     plan.problems += unreachable_problems(cluster, looked.unreachable)
+    plan.refusals += upgrades.refusals(cluster, looked.answers.get(controller or ""))
+    plan.read = {host.name for host in selected if host.group.manage} - plan.excluded
+    plan.to_resume = sorted(drains.ours(running.nodes) & plan.read, key=natural)
+    plan.slurm_was_silent = running.nodes is None and any("service:slurmctld" in i.changes for i in plan.pending)
     if outsider:
         if any(item.part.host == outsider for item in plan.pending):
             plan.excluded.add(outsider)
@@ -68,14 +80,12 @@ class _Planner:
         adopt: Collection[str],
         controller: Answers | None,
         records: ReadFiles,
+        running: Workload,
     ) -> None:
         self._cluster, self._adopt, self._controller, self._records = cluster, adopt, controller, records
         self._folder = state_folder(cluster)
         self._shared = {resource.id for part in parts for resource in part.resources if resource.storage}
-        self._busy: frozenset[str] = frozenset()
-        # Where squeue fails no controller runs, and then changes are what will bring it back.
-        with contextlib.suppress(Unknown):
-            self._busy = slurm.read_busy(controller[slurm.BUSY].out) if controller else frozenset()
+        self._running = running
         self._plan = Plan()
         self._refusals: dict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._problems: dict[tuple[str, str, str], list[str]] = defaultdict(list)
@@ -123,25 +133,28 @@ class _Planner:
         differing = [(r, r.id, difference) for r, difference in self._differences(part, owned, answers)]
         if not found and not differing:
             return None
-        changes, held = {}, False
+        changes, held, rolls, redefines = {}, False, False, frozenset[str]()
         for resource, name, difference in (*found, *differing):
-            if harmed := self._harmed(host, resource, answers):
+            if resource.disturbs_jobs:
+                harm = self._running.of_stopping([host.name])
+                rolls |= bool(harm.drains)
+            else:
+                harm = self._of_slurm_file(host, resource, answers)
+                redefines |= harm.drains
+            if harm.held:
                 held = True
-                remedy = (
-                    f"Run `scontrol update NodeName={fold(harmed)} State=DRAIN Reason=hpcdeploy`, wait for the jobs, "
-                    "apply again, and resume the nodes."
-                )
-                self._problems["jobs-running", f"changing {name} would harm jobs on {fold(harmed)}", remedy] += [
-                    host.name
-                ]
-            cost = "drain" if harmed else resource.cost
-            changes[resource.id] = Change(part.component, name, difference.action, cost, difference.diff)
+                self._problems["jobs-running", f"changing {name} {harm.held[0]}", harm.held[1]].append(host.name)
+            cost = "drain" if harm != Harm() and resource.cost != "reboot" else resource.cost
+            change = Change(part.component, name, difference.action, cost, difference.diff)
+            changes[resource.id] = replace(change, drains=harm.drains, jobs=harm.jobs)
 
         # The new record is written before the old ones go, and those go only after what they list.
         outdated = [record.path for record in own_records if set(gone) & set(record.resources)]
         claim, forget = ownership.claim(part, self._folder), ownership.forget(outdated, self._folder, gone)
         resources = [*([claim] if claim else []), *(r for r, _, _ in found), *([forget] if gone else [])]
-        return Pending(replace(part, resources=(*resources, *(r for r, _, _ in differing))), changes, held)
+        return Pending(
+            replace(part, resources=(*resources, *(r for r, _, _ in differing))), changes, held, rolls, redefines
+        )
 
     def _differences(self, part: Part, owned: set[str], answers: Answers) -> Iterator[tuple[Resource, Difference]]:
         changed: list[str] = []
@@ -155,7 +168,16 @@ class _Planner:
                 self._plan.not_applicable.setdefault(f"{resource.id}: {result.reason}", []).append(part.host)
                 continue
             if not result and isinstance(resource, Service) and (inputs := set(changed) & set(resource.inputs)):
-                result = Difference("update", f"restart for {', '.join(sorted(inputs))}")
+                if inputs == {_CONF} and self._can_reconfigure(part, answers):
+                    resource = replace(resource, reloading=True, cost="live")
+                how = "reconfigure" if resource.reloading else "restart"
+                result = Difference("update", f"{how} for {', '.join(sorted(inputs))}")
+            elif result and isinstance(resource, Service) and result.diff == OUTDATED:
+                resource = (
+                    replace(resource, reloading=True, cost="live")
+                    if set(changed).isdisjoint(resource.inputs)
+                    else resource
+                )
             if not result:
                 continue
             if result.replaces and resource.precious and resource.id not in owned and part.section not in self._adopt:
@@ -167,14 +189,25 @@ class _Planner:
             changed.append(resource.name)
             yield resource, result
 
-    def _harmed(self, host: Host, resource: Resource, answers: Answers) -> frozenset[str]:
-        """The hosts whose running jobs a change would harm."""
-        if not self._busy:
-            return self._busy
-        is_conf = isinstance(resource, File) and resource.name == f"{slurm_conf.FOLDER}/slurm.conf"
-        if is_conf and isinstance(resource, File) and host.has("controller"):
-            # Slurm kills the jobs of a node that is removed, or whose GPUs change.
-            old = slurm_conf.node_definitions(answers[compare.question(resource)].text or "")
-            new = slurm_conf.node_definitions((resource.content or b"").decode())
-            return frozenset(name for name in self._busy if name in old and old[name] != new.get(name))
-        return self._busy & {host.name} if resource.disturbs_jobs else frozenset()
+    def _can_reconfigure(self, part: Part, answers: Answers) -> bool:
+        """Whether a slurmctld that runs on the host's present slurm.conf can take the new one without a restart."""
+        (file,) = (resource for resource in part.resources if isinstance(resource, File) and resource.name == _CONF)
+        old, new = map(slurm_changes.read, _texts(file, answers))
+        version = slurm_conf.version(self._cluster, self._cluster.hosts[part.host].group)
+        return slurm_changes.takes_reconfigure(old, new, version)
+
+    def _of_slurm_file(self, host: Host, resource: Resource, answers: Answers) -> Harm:
+        if not host.has("controller") or not isinstance(resource, File) or resource.name not in (_CONF, _GRES):
+            return Harm()
+        old, new = _texts(resource, answers)
+        if old == new or not answers[compare.question(resource)].exists:
+            return Harm()
+        if resource.name == _GRES:
+            return self._running.of_gres_conf(old, new)
+        return self._running.of_slurm_conf(slurm_changes.read(old), slurm_changes.read(new))
+
+
+def _texts(file: File, answers: Answers) -> tuple[str, str]:
+    """What the host has, and what it is to have."""
+    found, new = answers[compare.question(file)], (file.content or b"").decode(errors="replace")
+    return new if found.sha256 == file.sha256 else found.text or "", new

@@ -4,6 +4,7 @@ import hashlib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.lockfile import Lock
@@ -60,13 +61,17 @@ def delivery(cluster: Cluster, name: str, locked: Mapping[str, Lock]) -> Deliver
     return Delivery(ImageFile(name, version, "\n".join([*lines, 'mv "$1.partial" "$1"'])), uri, None)
 
 
+def cached(image: ImageFile) -> Path:
+    return cache.folder() / "images" / image.cache_name
+
+
 def prepare(cluster: Cluster, needed: Sequence[ImageFile], progress: Progress) -> list[Problem]:
     """Build or pull into the cache. Gives the warnings."""
     if not needed:
         return []
     locked, place, warnings = locks.for_use(cluster, locks.deployed(cluster), progress.say), registry(cluster), []
     for wanted in needed:
-        found, file = delivery(cluster, wanted.name, locked), cache.folder() / "images" / wanted.cache_name
+        found, file = delivery(cluster, wanted.name, locked), cached(wanted)
         file.parent.mkdir(parents=True, exist_ok=True)
         if found.built:
             warnings += build(cluster, found.built, locked[TOOLS], file, progress).warnings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import glob
 import grp
@@ -87,7 +88,31 @@ class ReadFiles(Question[dict[str, str]]):
     pattern: str
 
     def answer(self) -> dict[str, str]:
-        return {path: Path(path).read_text("utf-8") for path in glob.glob(self.pattern)}
+        return {path: Path(path).read_text("utf-8", "replace") for path in glob.glob(self.pattern)}
+
+
+@dataclass(frozen=True)
+class ReadBytes(Question[str]):
+    """Gives base64."""
+
+    path: str
+
+    def answer(self) -> str:
+        return base64.b64encode(Path(self.path).read_bytes()).decode()
+
+
+@dataclass(frozen=True)
+class Running(Question[list[str]]):
+    """Those of these programs that run."""
+
+    names: tuple[str, ...]
+
+    def answer(self) -> list[str]:
+        found = set()
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as name:
+                found.add(name.read().strip())
+        return sorted(found.intersection(self.names))
 
 
 @dataclass(frozen=True)

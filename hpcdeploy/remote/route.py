@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +36,12 @@ def lab_folder(cluster: Cluster) -> Path:
     return LABS / f"{cluster.name[:20]}-{hashlib.sha256(bytes(cluster.folder)).hexdigest()[:8]}"
 
 
-def route(cluster: Cluster, host: Host) -> Route | None:
+def gateway_of(cluster: Cluster, host: Host) -> str | None:
+    gateway = host.group.ssh.gateway
+    return gateway if cluster.connection == "ssh" and gateway != host.name else None
+
+
+def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | None:
     """None stands for this machine."""
     if cluster.connection == "local":
         return None
@@ -44,12 +50,16 @@ def route(cluster: Cluster, host: Host) -> Route | None:
         return Route(host.name, "root", arguments=("-F", str(lab_folder(cluster) / "ssh_config")))
     ssh = host.group.ssh
     address = ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name)
+    if from_gateway:
+        return Route(address, ssh.user, ssh.port)
+    key = str(cluster.local_path(ssh.identity_file)) if ssh.identity_file else None
+    if (gateway := gateway_of(cluster, host)) and (first := route(cluster, cluster.hosts[gateway])):
+        # Not ProxyJump, which could not be given the gateway's key.
+        program, *rest = (word.replace("%", "%%") for word in first.ssh_command())
+        return Route(
+            address, ssh.user, ssh.port, key, ("-o", f"ProxyCommand={program} -W '[%h]:%p' {shlex.join(rest)}")
+        )
     # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to itself.
     is_the_jump = re.fullmatch(rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or "")
-    return Route(
-        address,
-        ssh.user,
-        ssh.port,
-        str(cluster.local_path(ssh.identity_file)) if ssh.identity_file else None,
-        ("-o", f"ProxyJump={ssh.jump}") if ssh.jump and not is_the_jump else (),
-    )
+    jump = ("-o", f"ProxyJump={ssh.jump}") if ssh.jump and not is_the_jump else ()
+    return Route(address, ssh.user, ssh.port, key, jump)

@@ -23,9 +23,17 @@ if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{owner}{mode:o}
 mv "$new" {path}
 echo changed
 """
-_APT_BINDINGS = """\
-if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx installed; then exit 0; fi
+_PREPARE_APT = """\
 export DEBIAN_FRONTEND=noninteractive
+# apt refuses to work after an install that was cut short. That one may also still be running.
+if [ -n "$(ls /var/lib/dpkg/updates; dpkg --audit)" ]; then
+  for try in $(seq 300); do
+    LC_ALL=C dpkg --force-confold --configure --pending 2>&1 | grep 'locked by another process' || break
+    sleep 1
+  done
+  apt-get install -qy --fix-broken --no-remove --no-install-recommends -o DPkg::Lock::Timeout=300
+fi
+if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx installed; then exit 0; fi
 apt-get update -q
 apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-apt
 """
@@ -56,7 +64,7 @@ class Role:
         match resource := batch[0]:
             case r.Package():
                 install = _install(resource.installer, [package.name for package in batch])
-                return [self._apt_bindings(), install] if resource.installer == "apt" else [install]
+                return [self._prepare_apt(), install] if resource.installer == "apt" else [install]
             case r.Folder():
                 arguments = {"path": resource.name, "state": "directory", **_attributes(resource)}
                 return [{"name": f"Create {resource.name}", "ansible.builtin.file": arguments}]
@@ -99,10 +107,10 @@ class Role:
         options = {"register": variable, "changed_when": False, "failed_when": False, "check_mode": False}
         return self._script(f"Check {label}", f"{label}.guard", script) | options, {"when": f"{variable}.rc != 0"}
 
-    def _apt_bindings(self) -> dict[str, Any]:
-        # The apt module would fetch them itself and start again, which fails under Mitogen.
+    def _prepare_apt(self) -> dict[str, Any]:
+        # The apt module would fetch its Python bindings itself and start again, which fails under Mitogen.
         variable = f"{self.name}_bindings"
-        task = self._script("Install the Python bindings of apt", "python3-apt", _APT_BINDINGS)
+        task = self._script("Prepare apt", "prepare-apt", _PREPARE_APT)
         return task | {"register": variable, "changed_when": f"{variable}.stdout != ''"}
 
     def _file(self, file: r.File) -> dict[str, Any]:
@@ -110,6 +118,7 @@ class Role:
             return {"name": f"Remove {file.name}", "ansible.builtin.file": {"path": file.name, "state": "absent"}}
         # The suffix keeps linters from reading a shipped file as their own.
         arguments = {"src": self._add(f"{file.name}.txt", file.content), "dest": file.name, **_attributes(file)}
+        arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})
 
@@ -181,6 +190,9 @@ class Role:
         ]
 
     def _service(self, service: r.Service) -> list[dict[str, Any]]:
+        if service.reloading:
+            script = f"{service.reload}\n{service.await_ready}"
+            return [self._script(f"Reload {service.name}", f"{service.name}.reload", script) | {"changed_when": True}]
         guard, needed = self._guard(service.name, service.guard)
         arguments = {"name": service.name, "enabled": True, "state": "restarted", "daemon_reload": True}
         ready = self._script(f"Wait for {service.name}", f"{service.name}.ready", service.await_ready)

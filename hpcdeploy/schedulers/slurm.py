@@ -2,14 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from hpcdeploy import hostlist
 from hpcdeploy.probe.command import Run
 
 NODES = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
-BUSY = Run("squeue --all --noheader --states RUNNING,SUSPENDED,CONFIGURING --format %N", seconds=30)
+# Those that are queued, running, suspended or ending.
+JOBS = Run("squeue --all --noheader --format '%i|%P|%N'", seconds=30)
 
 _STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
 
@@ -26,6 +28,10 @@ class Node:
     @property
     def idle(self) -> bool:
         return self.state == "idle"
+
+    @property
+    def invalid(self) -> bool:
+        return self.state.startswith("inval")
 
     @property
     def parked(self) -> bool:
@@ -53,12 +59,34 @@ def read_nodes(output: str) -> dict[str, Node]:
     return nodes
 
 
-def read_busy(output: str) -> frozenset[str]:
-    return frozenset(name for line in set(output.split()) for name in hostlist.expand(line))
+@dataclass(frozen=True)
+class Job:
+    id: str
+    partitions: tuple[str, ...]
+    nodes: frozenset[str]
 
 
-def drain(host: str, reason: str) -> Run:
-    return Run(shlex.join(["scontrol", "update", f"NodeName={host}", "State=DRAIN", f"Reason={reason}"]), seconds=30)
+def read_jobs(output: str) -> list[Job]:
+    rows = (fields for line in output.splitlines() if len(fields := line.split("|")) == 3)
+    return [Job(id, tuple(partitions.split(",")), frozenset(hostlist.expand(nodes))) for id, partitions, nodes in rows]
+
+
+def job_list(ids: Collection[str]) -> str:
+    """For a message."""
+    first = ", ".join(sorted(ids, key=hostlist.natural)[:10])
+    return f"job{'s' * (len(ids) > 1)} {first}{f' and {len(ids) - 10:,} more' * (len(ids) > 10)}"
+
+
+def update(hosts: Sequence[str], state: Literal["DRAIN", "RESUME"], reason: str = "") -> Iterator[Run]:
+    # In pieces, because the kernel limits the length of an argument.
+    for start in range(0, len(hosts), 1000):
+        words = ["scontrol", "update", f"NodeName={','.join(hosts[start : start + 1000])}", f"State={state}"]
+        yield Run(shlex.join([*words, *[f"Reason={reason}"] * bool(reason)]), seconds=30)
+
+
+def state_protocol(folder: str) -> Run:
+    """Prints the protocol number of the release that saved its state there. It follows the text PROTOCOL_VERSION."""
+    return Run(shlex.join(["od", "-An", "-tu1", "-j21", "-N1", "--", f"{folder}/node_state"]))
 
 
 def _allocation(partition: str, hosts: Sequence[str], minutes: int) -> list[str]:

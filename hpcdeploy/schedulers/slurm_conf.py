@@ -60,13 +60,19 @@ def setting(cluster: Cluster, key: str) -> str:
     return next((value for name, value in settings(cluster).items() if name.lower() == key.lower()), "")
 
 
+def version(cluster: Cluster, group: Group) -> str:
+    """Of the Slurm that a managed group gets."""
+    assert cluster.spec.scheduler and group.system
+    return cluster.spec.scheduler.version or group.system.slurm
+
+
 def uses_cgroups(cluster: Cluster) -> bool:
     assert cluster.spec.scheduler
     if cluster.spec.scheduler.cgroups is not None:
         return cluster.spec.scheduler.cgroups
-    versions = [cluster.spec.scheduler.version or g.system.slurm for g in _compute_groups(cluster) if g.system]
+    versions = [version(cluster, group) for group in _compute_groups(cluster) if group.system]
     # Every supported system boots with cgroup v2, for which Slurm has had a plugin since 22.05.
-    return cluster.connection != "lab" and all(catalog.version(version) >= (22, 5) for version in versions)
+    return cluster.connection != "lab" and all(catalog.version(text) >= (22, 5) for text in versions)
 
 
 def files(cluster: Cluster) -> dict[str, str]:
@@ -83,15 +89,6 @@ def files(cluster: Cluster) -> dict[str, str]:
         by_memory = "memory" in setting(cluster, "SelectTypeParameters").lower()
         made["cgroup.conf"] = ["ConstrainCores=yes", "ConstrainDevices=yes", *["ConstrainRAMSpace=yes"] * by_memory]
     return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
-
-
-def node_definitions(conf: str) -> dict[str, str]:
-    """What a slurm.conf says about each node."""
-    return {
-        name: " ".join(match[2].split())
-        for match in re.finditer(r"^\s*NodeName=(\S+)(.*)$", conf, re.MULTILINE | re.IGNORECASE)
-        for name in hostlist.expand(match[1])
-    }
 
 
 def _compute_groups(cluster: Cluster) -> list[Group]:

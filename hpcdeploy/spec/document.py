@@ -35,6 +35,7 @@ class Document:
         self._anchors: dict[str, _Node] = {}
         if text is None:
             text = read_text(path, "Check the path, or write a first file with `hpcdeploy init`.")
+        self.text = text
         self._root = self._parse(text)
         self.data: Any = _plain(self._root)
 

@@ -44,6 +44,13 @@ def load(path: Path, lab: bool = False, text: str | None = None) -> tuple[Cluste
     return cluster, problems
 
 
+def load_unchecked(path: Path, text: str) -> Cluster:
+    """For a text that loaded once. The files that it names may have gone since."""
+    document = Document(path, text)
+    _check_whole_file(document)
+    return Cluster(ClusterFile.model_validate(document.data), document)
+
+
 def _check_whole_file(document: Document) -> None:
     """Refuse what makes reading on pointless or slow."""
     data = document.data

@@ -44,6 +44,9 @@ class Ssh(Model):
     port: v.Count | None = Field(None, description="The port of sshd.")
     identity_file: v.Text | None = Field(None, description="The private key to log in with.")
     jump: _Jump | None = Field(None, description="A jump host, as for `ssh -J`.")
+    gateway: v.Text | None = Field(
+        None, description="A host of the cluster with ClusterShell, which reaches the others for this machine."
+    )
     host: _Pattern | None = Field(None, description="The name to connect to; `{name}` stands for the host's.")
     network: v.Name | None = Field(None, description="The network to connect over. Needed when there are several.")
 

@@ -16,6 +16,8 @@ Cost = Literal["live", "restart", "drain", "reboot"]
 HOST = "$HPCDEPLOY_HOST"
 # A guard that prints this first and exits 0 says that its resource cannot apply on this host.
 NOT_APPLICABLE = "not applicable: "
+# What a service's guard prints if only `current` fails.
+OUTDATED = "has not fetched its new configuration"
 # The day on which a locked user's account expired.
 LOCKED_DAY = "1"
 
@@ -67,6 +69,8 @@ class File(_Path):
     content: bytes | None
     # Keeps the content out of diffs.
     private: bool = False
+    # A command that must accept the new file, whose path is `%s`, before that replaces the old one.
+    test: str | None = None
 
     @cached_property
     def sha256(self) -> str:
@@ -167,6 +171,11 @@ class Service(_Resource):
     revision: str = ""
     # Succeeds once the daemon answers.
     ready: str = "true"
+    # Succeeds if the daemon has what it fetches from elsewhere while it runs.
+    current: str | None = None
+    # Makes the running daemon take its inputs. Only a plan can know that this is enough, and then sets `reloading`.
+    reload: str | None = None
+    reloading: bool = False
     # Why it cannot run in a container, if so.
     not_in_container: str | None = None
     remedy: str = "Mend what the journal names, and apply again."
@@ -186,7 +195,7 @@ class Service(_Resource):
             f"systemctl is-active -q {self.name} || {{ echo 'not running'; exit 1; }}\n"
             f"systemctl is-enabled -q {self.name} || {{ echo 'not enabled'; exit 1; }}\n"
             f"[ \"$(cat {self.stamp})\" = {self._digest} ] || {{ echo 'not started on these inputs'; exit 1; }}\n"
-        )
+        ) + (f"{self.current} || {{ echo '{OUTDATED}'; exit 1; }}\n" if self.current else "")
 
     @property
     def await_ready(self) -> str:

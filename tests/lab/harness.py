@@ -1,10 +1,33 @@
 """A lab that a test owns."""
 
 import contextlib
+import json
 import shlex
+import shutil
+import subprocess
 import time
 
-from tests.support import hpcdeploy, hpcdeploy_json
+from hpcdeploy.remote.route import lab_folder
+from hpcdeploy.spec import loader
+from tests.support import BIN, hpcdeploy, hpcdeploy_json
+
+
+class Started:
+    def __init__(self, process):
+        self.process, self.said = process, ""
+
+    def until(self, cue):
+        for line in self.process.stderr:
+            self.said += line
+            if cue in line:
+                return line
+        raise AssertionError(f"It never said {cue!r}:\n{self.said}{self.process.stdout.read()}")
+
+    def end(self, code=0):
+        out, err = self.process.communicate(timeout=600)
+        self.said += err
+        assert (self.process.returncode, "Traceback" in err) == (code, False), self.said + out
+        return json.loads(out)
 
 
 class Lab:
@@ -61,6 +84,50 @@ class Lab:
             yield
         finally:
             self.file.write_text(original)
+
+    def apply(self, *arguments, **options):
+        return self.json("apply", "--no-validate", *arguments, **options)
+
+    @contextlib.contextmanager
+    def started(self, command, *arguments, **options):
+        """A command that runs beside the test."""
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([BIN / "hpcdeploy", command, self.file, *arguments, "--json"], **pipes, **options) as run:
+            try:
+                yield Started(run)
+            finally:
+                run.kill()
+
+    @contextlib.contextmanager
+    def job(self, *options):
+        """A running job of ada's, which ends well when it is told to."""
+        self.as_ada("rm -f finish")
+        script = "until [ -e finish ]; do sleep 0.3; done"
+        job = self.as_ada(shlex.join(["sbatch", "--parsable", "--no-requeue", *options, "--wrap", script]))
+        try:
+            self.wait_until("head1", f"squeue -h -t R -j {job} | grep -q .")
+            yield job
+        finally:
+            self.sh("head1", f"scancel {job}", code=None)
+            self.wait_until("head1", '[ -z "$(squeue -h)" ]')
+
+    def finish(self, job):
+        assert self.sh("head1", f"squeue -h -j {job} -o %T") == "RUNNING"
+        self.as_ada("touch finish")
+        self.wait_until("head1", f"scontrol show job {job} | grep -qvz 'JobState=\\(RUNNING\\|COMPLETING\\)'")
+        assert "JobState=COMPLETED" in self.sh("head1", f"scontrol show job {job}")
+
+    def node_states(self):
+        lines = self.sh("head1", "sinfo -hN -p batch -o '%N %T %E'").splitlines()
+        return dict(line.removesuffix(" none").split(" ", 1) for line in lines)
+
+    def reinstall(self, host):
+        """Gives the host an empty disk, and a new host key."""
+        folder = lab_folder(loader.load(self.file)[0]) / "hosts" / host
+        self.sh(host, "systemctl poweroff --force", code=None)
+        self.wait_until("switch", f"! pgrep -f -- '[-]-directory={folder}/' >/dev/null && umount {folder}/root")
+        shutil.rmtree(folder)
+        self.up()
 
     def assert_in_step(self):
         assert self.json("plan", "--exit-code")["changes"] == []

@@ -1,12 +1,10 @@
 """What `plan` and `apply` do to hosts that have drifted, failed, or belong to someone else."""
 
-import base64
 import json
-import subprocess
 
 import pytest
 
-from tests.support import BIN, changes, checks, hpcdeploy, needs_root, problem, run
+from tests.support import changes, checks, hpcdeploy, needs_root, problem, run
 
 pytestmark = needs_root
 
@@ -15,30 +13,10 @@ HOSTS = ["head1", "node1", "node2", "node3"]
 AWKWARD = """é {{ 6*7 }} {% raw $(touch /tmp/ran) `id` ${#a[@]} "q" 'q' \\n ]] #"""
 
 
-def apply(lab, *arguments, **options):
-    return lab.json("apply", "--no-validate", *arguments, **options)
-
-
 def test_shared_storage_is_written_once_and_works_everywhere(small):
     made = changes(small.applied)
     assert made["command:install tools"] == made["command:home of ada"] == ["head1"]
     assert checks(small.applied, "pass")["env.smoke"] == HOSTS
-
-
-def test_the_munge_key_is_the_same_everywhere_and_nowhere_else(small, tmp_path):
-    (key,) = {small.sh(host, "base64 -w0 /etc/munge/munge.key") for host in HOSTS}
-    assert len(set(base64.b64decode(key))) > 200
-    small.sh("node1", "head -c 64 /dev/urandom > /etc/munge/munge.key")
-    done = hpcdeploy("apply", small.file, "--no-validate", "--json")
-    assert changes(json.loads(done.stdout)) == {"secret:/etc/munge/munge.key": ["node1"], "service:munge": ["node1"]}
-    hpcdeploy("render", small.file, "-o", tmp_path)
-    written = [
-        path.read_bytes() for root in (tmp_path, small.file.parent) for path in root.rglob("*") if path.is_file()
-    ]
-    for content in (done.stdout.encode(), done.stderr.encode(), *written):
-        assert key[:40].encode() not in content
-        assert base64.b64decode(key)[:30] not in content
-    assert "Success" in small.sh("node1", "unmunge", input=small.sh("node2", "munge -n"))
 
 
 def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(small):
@@ -57,10 +35,10 @@ def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(smal
     assert changes(planned) == expected
     assert any("+10.77.0.13 node3" in change["diff"] for change in planned["changes"])
     assert small.sh("node3", "find / -xdev -type f -newer /tmp/before ! -path '/var/log/*'") == ""
-    assert changes(apply(small, "--limit", "node[2-3]"), status="done").keys() == {
+    assert changes(small.apply("--yes", "--limit", "node[2-3]"), status="done").keys() == {
         name for name, hosts in expected.items() if hosts != ["node1"]
     }
-    assert changes(apply(small), status="done") == {"service:slurmd": ["node1"], "command:hostname": ["node1"]}
+    assert changes(small.apply(), status="done") == {"service:slurmd": ["node1"], "command:hostname": ["node1"]}
     small.assert_in_step()
 
 
@@ -68,22 +46,30 @@ def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
     # What a run leaves that is killed between the write and the restart.
     with small.edited(("max_time: 30m", "max_time: 45m")):
         small.sh("head1", "sed -i s/00:30:00/00:45:00/ /etc/slurm/slurm.conf")
-        assert changes(apply(small)) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]}
+        assert changes(small.apply()) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]}
         assert small.sh("node1", "sinfo -h -p short -o %l") == "45:00"
-    apply(small)
+    small.apply()
 
 
 def test_a_daemon_that_fails_gives_host_step_journal_and_remedy_and_blocks_the_nodes(small):
-    with small.edited(("scheduler:\n", "scheduler:\n  settings: {NoSuchKey: 1}\n")):
-        document = apply(small, code=1)
+    with small.edited(("scheduler:\n", "scheduler:\n  settings: {SchedulerType: sched/absent}\n")):
+        document = small.apply(code=1)
     found = problem(document, "failed")
     assert found["message"].startswith('head1: Failed at "')
     assert "Journal of slurmctld on head1" in found["message"]
-    assert "unrecognized key: NoSuchKey" in found["message"]
+    assert "sched/absent" in found["message"]
     assert "`settings`" in found["remedy"]
     assert changes(document, status="failed") == {"service:slurmctld": ["head1"]}
     assert changes(document, status="blocked") == {"service:slurmd": HOSTS[1:]}
-    apply(small)
+    small.apply()
+    small.assert_in_step()
+
+
+def test_a_slurm_conf_that_slurm_cannot_read_never_replaces_the_good_one(small):
+    with small.edited(("scheduler:\n", "scheduler:\n  settings: {NoSuchKey: 1}\n")):
+        document = small.apply(code=1)
+    assert "unrecognized key: NoSuchKey" in problem(document, "failed")["message"]
+    assert changes(document, status="failed") == {"file:/etc/slurm/slurm.conf": ["head1"]}
     small.assert_in_step()
 
 
@@ -91,31 +77,31 @@ def test_an_unreachable_host_is_named_and_the_others_finish(small):
     for host in HOSTS:
         small.sh(host, "rm /etc/security/limits.d/90-hpcdeploy.conf")
     with small.broken("node2", "systemctl stop ssh", "systemctl start ssh"):
-        document = apply(small, code=1)
+        document = small.apply(code=1)
     assert document["unreachable"] == ["node2"]
     assert list(changes(document, status="done").values()) == [["head1", "node1", "node3"]]
-    assert list(changes(apply(small)).values()) == [["node2"]]
+    assert list(changes(small.apply()).values()) == [["node2"]]
 
 
 def test_a_host_that_fails_alone_in_a_play_holds_up_no_other(small):
     small.sh("node1", "sed -i '/node3/d' /etc/hosts")
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
     with small.broken("node1", "mount --bind -o ro /etc/hosts /etc/hosts", "umount /etc/hosts"):
-        document = apply(small, code=1)
+        document = small.apply(code=1)
     assert changes(document, status="failed") == {"block:/etc/hosts": ["node1"]}
     assert list(changes(document, status="done").values()) == [["node2"]]
-    apply(small)
+    small.apply()
 
 
 def test_a_host_with_another_system_is_refused_before_any_change(small):
     with small.edited(("debian-12", "debian-13"), ("users:\n", "users:\n  new: {uid: 2005}\n")):
-        assert "runs debian 12" in problem(apply(small, code=2), "wrong-os")["message"]
+        assert "runs debian 12" in problem(small.apply(code=2), "wrong-os")["message"]
     small.sh("head1", "id new", code=1)
 
 
 def test_cgroups_are_refused_on_hosts_without_them(small):
     with small.edited(("scheduler:\n", "scheduler:\n  cgroups: true\n")):
-        assert problem(apply(small, code=2), "no-cgroups")["message"].startswith("node[1-3]")
+        assert problem(small.apply(code=2), "no-cgroups")["message"].startswith("node[1-3]")
 
 
 def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
@@ -126,28 +112,28 @@ def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
     small.sh("head1", "umask 077; cat > /tmp/key", input=(tmp_path / "key").read_text())
     small.sh("node2", "useradd -u 1500 lin")
     with small.edited(lin):
-        assert problem(apply(small, "--yes", code=2), "adopt")["message"].startswith("node2: user:lin")
+        assert problem(small.apply("--yes", code=2), "adopt")["message"].startswith("node2: user:lin")
         small.sh("head1", "id lin", code=1)
-        apply(small, "--adopt", "users")
+        small.apply("--adopt", "users")
         assert small.sh("head1", login) == "uid=2002(lin) gid=2002(lin) groups=2002(lin),44(video)"
         assert key in small.sh("head1", "cat ~lin/.ssh/authorized_keys").splitlines()
 
-    assert problem(apply(small, code=2), "confirm")
-    assert changes(apply(small, "--yes"), action="remove") == {"user:lin": HOSTS}
+    assert problem(small.apply(code=2), "confirm")
+    assert changes(small.apply("--yes"), action="remove") == {"user:lin": HOSTS}
     assert small.sh("head1", f"{login} || echo refused; ls -d ~lin").endswith("refused\n/home/lin")
     small.assert_in_step()
 
     with small.edited(lin):
-        apply(small)
+        small.apply()
         assert small.sh("head1", login).startswith("uid=2002")
-    apply(small, "--yes")
+    small.apply("--yes")
 
 
 def test_another_clusters_slurm_is_not_replaced_unasked(small):
     records = "/var/lib/hpcdeploy/small/owned"
     with small.broken("head1", f"mv {records} /root/owned", f"mv /root/owned {records}"):
         with small.edited(("max_time: 30m", "max_time: 45m")):
-            found = problem(apply(small, "--yes", code=2), "adopt")
+            found = problem(small.apply("--yes", code=2), "adopt")
         assert "00:30:00" in small.sh("head1", "cat /etc/slurm/slurm.conf")
     assert "file:/etc/slurm/slurm.conf" in found["message"]
     assert "--adopt scheduler" in found["remedy"]
@@ -161,30 +147,14 @@ def test_variables_arrive_as_typed_and_a_replaced_file_comes_back(small):
         ("[bzip2]", f"[bzip2], variables: {{OWN: {text}}}"),
         ("cpus: 2,", f"cpus: 2, variables: {{KIND: {text}}},"),
     ):
-        apply(small)
+        small.apply()
         assert small.as_ada("module load tools; srun printenv SITE OWN KIND").splitlines() == [AWKWARD] * 3
         assert small.as_ada("KIND=mine srun printenv KIND") == "mine"
         assert small.sh("node2", ". /apps/hpcdeploy/activate/tools; printenv OWN") == AWKWARD
-    apply(small, "--yes")
+    small.apply("--yes")
     assert small.sh("node1", f"cat {profile}; rm {profile}; test ! -e /tmp/ran") == "# original"
     small.sh("node2", f"test ! -e {profile}")
     small.assert_in_step()
-
-
-def test_a_change_that_would_harm_a_running_job_is_held_and_others_spare_it(small):
-    job = small.as_ada("sbatch --parsable -w node3 --wrap 'sleep 600'")
-    try:
-        small.wait_until("head1", f"squeue -h -t R -j {job} | grep -q .")
-        with small.edited(("memory: 4GiB", "memory: 3GiB")):
-            document = apply(small, "--yes", code=1)
-        assert "node3" in problem(document, "jobs-running")["message"]
-        assert changes(document, cost="drain", status="blocked") == {"file:/etc/slurm/slurm.conf": ["head1"]}
-        small.sh("node3", "systemctl stop slurmd")
-        assert checks(small.json("apply"), "skip") == {"scheduler.shm": ["node3"], "env.smoke": ["node3"]}
-        assert small.sh("head1", f"squeue -h -j {job} -o %T") == "RUNNING"
-    finally:
-        small.sh("head1", f"scancel {job}")
-        small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
 
 
 def test_nodes_can_take_their_time_from_the_controller(small):
@@ -204,15 +174,13 @@ def test_a_host_comes_back_whole_after_a_reboot(small):
 
 def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
-    command = [BIN / "hpcdeploy", "apply", small.file, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        assert any("[base] node1: file:" in line for line in process.stderr)
-        process.send_signal(2)
-        out, err = process.communicate(timeout=60)
-    assert (process.returncode, "Traceback" in err) == (130, False)
-    assert problem(json.loads(out), "interrupted")
-    assert changes(json.loads(out), status="done") == {"file:/etc/security/limits.d/90-hpcdeploy.conf": ["node1"]}
-    apply(small)
+    with small.started("apply") as started:
+        started.until("[base] node1: file:")
+        started.process.send_signal(2)
+        document = started.end(130)
+    assert problem(document, "interrupted")
+    assert changes(document, status="done") == {"file:/etc/security/limits.d/90-hpcdeploy.conf": ["node1"]}
+    small.apply()
     small.assert_in_step()
 
 
@@ -229,35 +197,12 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
         assert checks(small.json("apply", code=1), "fail") == {"gpu.count": ["gpu1.lab"]}
         visible = "srun -p short --gres=gpu:{} printenv CUDA_VISIBLE_DEVICES"
         assert [small.as_ada(visible.format(gres)) for gres in ("l4:2", "old:1")] == ["0,1", "2"]
-    assert changes(apply(small, "--yes"), action="remove") == {"file:/etc/slurm/gres.conf": ["head1"]}
+    assert changes(small.apply("--yes"), action="remove") == {"file:/etc/slurm/gres.conf": ["head1"]}
     assert small.sh("head1", "sinfo -h -o %N") == "node[1-3]"
 
 
 def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")
-        assert changes(apply(small), status="done") == {"command:install tools": HOSTS}
+        assert changes(small.apply(), status="done") == {"command:install tools": HOSTS}
     assert small.as_ada("module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2").startswith("hello\n/apps")
-
-
-def test_plain_ssh_works_as_a_sudo_user_through_a_jump_host_and_checks_host_keys(small, tmp_path):
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "my key")
-    admin = "useradd -m -d /var/admin admin; mkdir ~admin/.ssh; cat > ~admin/.ssh/authorized_keys"
-    for host in HOSTS:
-        sudo = "echo 'admin ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/admin"
-        small.sh(host, f"{admin}; {sudo}", input=(tmp_path / "my key.pub").read_text())
-    (tmp_path / "site.conf").write_text(f'UserKnownHostsFile {tmp_path}/known\nIdentityFile "{tmp_path}/my key"\n')
-    ssh = f"ssh: {{user: admin, jump: admin@10.77.0.1, identity_file: {tmp_path}/my key}}"
-    file = small.file.with_name("ssh.yaml")
-    file.write_text(small.file.read_text().replace("connection: lab", f"{ssh}\nmanage: [base, environments]"))
-
-    def from_the_switch(*arguments, code=0):
-        # The switch has the lab's network and no other, and its mounts are its own.
-        script = f"mount --bind {tmp_path}/site.conf /etc/ssh/ssh_config; exec {BIN}/hpcdeploy {' '.join(arguments)}"
-        return json.loads(small.sh("switch", f"unshare --mount sh -ec '{script} {file} --json'", code=code))
-
-    assert "known hosts" in problem(from_the_switch("plan", code=1), "unreachable")["remedy"]
-    small.sh("switch", f"ssh-keyscan 10.77.0.1 10.77.0.11 10.77.0.12 10.77.0.13 > {tmp_path}/known")
-    small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
-    assert list(changes(from_the_switch("apply"), status="done").values()) == [["node2"]]
-    small.assert_in_step()

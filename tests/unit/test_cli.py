@@ -12,7 +12,8 @@ PROBLEM_KEYS = {"severity", "code", "file", "line", "path", "message", "remedy"}
 
 
 @pytest.mark.parametrize(
-    "command", [["lint"], ["lock"], ["render", "-o", "out"], ["plan"], ["apply"], ["validate"], ["lab", "up"]]
+    "command",
+    [["lint"], ["lock"], ["render", "-o", "out"], ["plan"], ["apply"], ["rollback"], ["validate"], ["lab", "up"]],
 )
 def test_bad_input_exits_2_with_every_problem_and_writes_nothing(write, tmp_path, command):
     file = write(f"{CLUSTER}user: {{}}\nvariables: {{1x: y}}")
@@ -34,6 +35,9 @@ def test_text_goes_to_standard_error(write):
         ["plan", "--limit", ""],
         ["plan", "--limit", "a3"],
         ["apply", "--adopt", "slurm"],
+        ["apply", "--wait", "10"],
+        ["apply", "--batch", "0"],
+        ["rotate-key"],
         ["validate", "--only", "x"],
         ["lint", "--what"],
     ],

@@ -9,6 +9,11 @@ from hpcdeploy.cli.commands.options import Adopt, File, Json, Lab, Limit
 
 app = Typer()
 
+_Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before draining or removing anything.")]
+_NoValidate = Annotated[bool, Option("--no-validate", help="Run no checks, afterwards or before resuming a node.")]
+_Batch = Annotated[int | None, Option(metavar="N", min=1, help="Nodes to drain at a time. Default: a quarter.")]
+_Wait = Annotated[str | None, Option(metavar="TIME", help="How long to wait for a batch's jobs. Default: no limit.")]
+
 
 @app.command(epilog="Example: hpcdeploy plan cluster.yaml --exit-code")
 def plan(
@@ -30,17 +35,59 @@ def plan(
 def apply(
     context: Context,
     file: File,
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before removing anything.")] = False,
+    yes: _Yes = False,
     limit: Limit = None,
     adopt: Adopt = None,
-    no_validate: Annotated[bool, Option("--no-validate", help="Do not run the checks afterwards.")] = False,
+    no_validate: _NoValidate = False,
+    batch: _Batch = None,
+    wait: _Wait = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
     """Make the hosts match the file, then check that they work."""
-    from hpcdeploy.cli import deploy
+    from hpcdeploy.cli import changing, deploy
 
-    deploy.apply(context.obj, file, lab, limit, adopt or [], yes, not no_validate)
+    deploy.apply(context.obj, file, lab, limit, adopt or [], changing.Flags(yes, not no_validate, batch, wait))
+
+
+@app.command(epilog="Example: hpcdeploy history cluster.yaml --show 12 > earlier.yaml")
+def history(
+    context: Context,
+    file: File,
+    show: Annotated[int | None, Option(metavar="ID", help="Print the cluster file of that entry.")] = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """List the runs that changed the cluster."""
+    from hpcdeploy.cli import history
+
+    history.history(context.obj, file, lab, show)
+
+
+@app.command(epilog="Example: hpcdeploy rollback cluster.yaml --to 12")
+def rollback(
+    context: Context,
+    file: File,
+    to: Annotated[int | None, Option(metavar="ID", help="Default: the last complete state before the latest.")] = None,
+    yes: _Yes = False,
+    no_validate: _NoValidate = False,
+    batch: _Batch = None,
+    wait: _Wait = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Apply an earlier state from the history, and list what that cannot undo."""
+    from hpcdeploy.cli import changing, history
+
+    history.rollback(context.obj, file, lab, to, changing.Flags(yes, not no_validate, batch, wait))
+
+
+@app.command("rotate-key", epilog="Example: hpcdeploy rotate-key cluster.yaml")
+def rotate_key(context: Context, file: File, lab: Lab = False, as_json: Json = False) -> None:
+    """Give every host a new munge key."""
+    from hpcdeploy.cli import keys
+
+    keys.rotate_key(context.obj, file, lab)
 
 
 @app.command(epilog="Example: hpcdeploy validate cluster.yaml --level full --html report.html")

@@ -61,6 +61,22 @@ def a_local_cluster_is_one_host(cluster: Cluster) -> Findings:
         yield Finding(("connection",), "conflict", message, "Keep one host, or use `connection: ssh`.")
 
 
+@rule("nodes.*.hosts", "ssh", "nodes.*.ssh")
+def gateways_are_hosts(cluster: Cluster) -> Findings:
+    for name, group in cluster.groups.items():
+        if gateway := group.ssh.gateway:
+            path = (
+                ("nodes", name, "ssh", "gateway") if group.spec.ssh and group.spec.ssh.gateway else ("ssh", "gateway")
+            )
+            if gateway not in cluster.hosts:
+                remedy = "Add it under `nodes`, or name it as `jump`."
+                yield Finding(path, "unknown-reference", f"No host is named {gateway!r}.", remedy)
+            elif cluster.hosts[gateway].group.ssh.gateway not in (None, gateway):
+                yield Finding(
+                    path, "conflict", f"{gateway} lies behind a gateway itself.", "Use one level of gateways."
+                )
+
+
 @rule("os", "nodes.*.os", *MANAGE)
 def packages_need_a_system(cluster: Cluster) -> Findings:
     for name, group in cluster.groups.items():

@@ -1,0 +1,166 @@
+"""What the commands that change hosts have in common: lock, plan, ask, record, roll out and report."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Self
+
+import typer
+
+from hpcdeploy.cli import tables
+from hpcdeploy.cli.progress import Progress
+from hpcdeploy.cli.report import Report
+from hpcdeploy.cli.tables import count
+from hpcdeploy.deploy import history
+from hpcdeploy.deploy.changes import Change, Plan, by_change, planned
+from hpcdeploy.deploy.lock import locked
+from hpcdeploy.deploy.plan import make_plan
+from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.hostlist import fold, natural
+from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.spec import values
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.rules import sentences
+from hpcdeploy.state.parts import Part
+
+Changes = dict[Change, list[str]]
+
+
+@dataclass(frozen=True)
+class Flags:
+    yes: bool = False
+    validate: bool = True
+    batch: int | None = None
+    wait: str | None = None
+
+
+def fields() -> dict[str, Any]:
+    return {"changes": [], "unreachable": [], "checks": [], "entry": None}
+
+
+def look(report: Report, cluster: Cluster, parts: Sequence[Part], hosts: list[Host], adopt: Collection[str]) -> Plan:
+    with Progress() as progress:
+        progress.doing(f"Reading {count(len(hosts), 'host')}")
+        made = make_plan(cluster, parts, hosts, adopt)
+    report.fields["unreachable"] = list(made.unreachable)
+    report.add(made.problems)
+    return made
+
+
+def record(report: Report, changes: Iterable[tuple[str, Change]], status: str | None = None) -> Changes:
+    folded = by_change(changes)
+    rows = [
+        {"hosts": hosts, **asdict(change), "status": change.status or status}
+        | {"drains": sorted(change.drains, key=natural), "jobs": sorted(change.jobs, key=natural)}
+        for change, hosts in folded.items()
+    ]
+    report.fields["changes"] = [{key: value for key, value in row.items() if value is not None} for row in rows]
+    return folded
+
+
+def extent(changes: Changes) -> str:
+    return f"{count(len(changes), 'change')} on {fold({host for hosts in changes.values() for host in hosts})}"
+
+
+class Run(contextlib.ExitStack):
+    """Holds the cluster's lock."""
+
+    def __init__(self, report: Report, cluster: Cluster, command: history.Command, flags: Flags) -> None:
+        super().__init__()
+        self._report, self._cluster, self._command, self.flags = report, cluster, command, flags
+        try:
+            self._wait = values.duration(flags.wait) if flags.wait else math.inf
+        except ValueError as error:
+            raise BadInput(Problem("usage", *sentences(error), path="--wait")) from None
+
+    def __enter__(self) -> Self:
+        problems: list[Problem] = []
+        self.lock = self.enter_context(locked(self._cluster, self._command, history.pattern(self._cluster), problems))
+        self._report.add(problems)
+        return self
+
+    def make(
+        self,
+        cluster: Cluster,
+        parts: Sequence[Part],
+        hosts: list[Host],
+        state: Snapshot | None,
+        adopt: Collection[str] = (),
+        restores: int | None = None,
+    ) -> None:
+        report, made = self._report, look(self._report, cluster, parts, hosts, adopt)
+        changes = record(report, planned(made), "blocked")
+        if made.refusals:
+            raise BadInput(*made.refusals)
+        if self.lock:
+            if not self.flags.yes:
+                _confirm(changes)
+            limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
+            recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
+            changes = self._carry_out(cluster, made, recorder, state) if changes else changes
+            if not changes:
+                recorder.begin(state, ())
+            report.fields["entry"] = recorder.entry and recorder.entry.id
+            recorder.end(all(change.status == "done" for change in changes))
+        done = {change: hosts for change, hosts in changes.items() if change.status == "done"}
+        left = {change: hosts for change, hosts in changes.items() if change.status != "done"}
+        said = f"Made {extent(done)}." if done else "Nothing changed."
+        report.print(said + (f" Not made: {extent(left)}." if left else ""))
+        if left:
+            report.fail(1)
+
+    def _carry_out(self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None) -> Changes:
+        from hpcdeploy.deploy import supplies
+        from hpcdeploy.deploy.rollout import Pace, roll_out
+
+        assert self.lock
+        report, changes = self._report, by_change(planned(made))
+        with Progress() as progress:
+            progress.say(f"Applying {extent(changes)}")
+            report.add(supplies.fetch(cluster, made, progress, stored=self._command == "rollback"))
+            recorder.begin(state, (change.resource for change in changes))
+            report.fields["entry"] = recorder.entry and recorder.entry.id
+            pace, check = Pace(self.flags.batch, self._wait), partial(self._failures, cluster, progress)
+            outcome = roll_out(cluster, made, self.lock, pace, check, progress)
+        changes = record(report, outcome.changes)
+        report.fields["unreachable"] += outcome.unreachable
+        report.add(outcome.problems)
+        if outcome.cut_short:
+            if isinstance(outcome.cut_short, Failure):
+                with contextlib.suppress(Failure):
+                    recorder.end(done=False)
+            raise outcome.cut_short
+        return changes
+
+    def _failures(self, cluster: Cluster, progress: Progress, names: Sequence[str]) -> list[tuple[Sequence[str], str]]:
+        if not self.flags.validate:
+            return []
+        from hpcdeploy.cli.validate import quick_results
+
+        progress.say(f"Checking {fold(names)}")
+        failed = [r for r in quick_results(cluster, cluster.select(names), progress) if r.status == "fail"]
+        self._report.fields["checks"] = [asdict(result) for result in failed]
+        return [(result.hosts, f"{result.id}: {result.message} {result.remedy or ''}".strip()) for result in failed]
+
+    def validate(self, cluster: Cluster, hosts: list[Host]) -> None:
+        if self.flags.validate:
+            from hpcdeploy.cli.validate import run_and_report
+
+            run_and_report(self._report, cluster, hosts)
+
+
+def _confirm(changes: Changes) -> None:
+    costly = {c: hosts for c, hosts in changes.items() if c.action == "remove" or c.drains or c.cost == "reboot"}
+    if not costly:
+        return
+    tables.print_changes(costly, stderr=True)
+    removed, drained = [c.resource for c in costly if c.action == "remove"], {h for c in costly for h in c.drains}
+    deeds = [f"removes {', '.join(removed)}"] * bool(removed) + [f"drains {fold(drained)}"] * bool(drained)
+    what = f"The plan {' and '.join(deeds or ['reboots'])}"
+    if not sys.stdin.isatty():
+        raise BadInput(Problem("confirm", f"{what}, and there is no terminal to ask at.", "Pass --yes."))
+    if not typer.confirm(f"{what}. Jobs are waited for, users are locked and their files stay. Go on?", err=True):
+        raise Failure(Problem("declined", "Nothing was changed.", "Use --limit to leave hosts out."))

@@ -1,0 +1,89 @@
+"""Takes nodes out of service and puts them back. A node's reason in Slurm says whether that was done here."""
+
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from hpcdeploy.hostlist import fold
+from hpcdeploy.probe.command import Run
+from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.schedulers import slurm
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.progress import Progress
+
+REASON = "hpcdeploy apply is changing it"
+_LONGEST_PAUSE = 30
+# How long a controller may be silent while jobs are waited for, and a resumed node before it answers.
+_SILENCE_SECONDS = 300
+_RETURN_SECONDS = 30
+
+
+def ours(nodes: Mapping[str, slurm.Node] | None) -> set[str]:
+    return {name for name, node in (nodes or {}).items() if node.reason == REASON}
+
+
+class Drains:
+    def __init__(self, cluster: Cluster, progress: Progress) -> None:
+        self._cluster, self._progress = cluster, progress
+
+    def _say(self, doing: str, *commands: Run) -> list[str]:
+        assert self._cluster.controller
+        controller = self._cluster.controller.name
+        asked = ask(self._cluster, {controller: commands})
+        try:
+            if asked.unreachable:
+                raise Unknown(asked.unreachable[controller])
+            outputs = [asked.answers[controller][command] for command in commands]
+            if failed := [output for output in outputs if output.code]:
+                raise Unknown(failed[0].gist())
+        except Unknown as error:
+            message = f"Cannot {doing}: {str(error).rstrip('.')}."
+            raise Failure(Problem("drain", message, f"Mend Slurm on {controller}, and apply again.")) from None
+        return [output.out for output in outputs]
+
+    def nodes(self) -> dict[str, slurm.Node]:
+        return slurm.read_nodes(self._say("list Slurm's nodes", slurm.NODES)[0])
+
+    def drain(self, names: Collection[str]) -> set[str]:
+        """Gives those that are now drained from here. One that is out of service already keeps its reason."""
+        nodes = {name: node for name, node in self.nodes().items() if name in names}
+        if fresh := [name for name, node in nodes.items() if not node.reason]:
+            self._progress.say(f"Draining {fold(fresh)}")
+            self._say(f"drain {fold(fresh)}", *slurm.update(fresh, "DRAIN", REASON))
+        return {*fresh, *ours(nodes)}
+
+    def wait(self, names: Collection[str], seconds: float, meanwhile: Callable[[], Any]) -> None:
+        """Until no job is left on them."""
+        started = heard = time.monotonic()
+        pause, told = 0.5, None
+        while True:
+            try:
+                found = slurm.read_jobs(self._say("list Slurm's jobs", slurm.JOBS)[0])
+                jobs, heard = [job for job in found if not job.nodes.isdisjoint(names)], time.monotonic()
+                if not jobs:
+                    return
+                busy = fold({name for job in jobs for name in job.nodes if name in names})
+                if (waiting := f"{slurm.job_list([job.id for job in jobs])} on {busy}") != told:
+                    self._progress.say(f"Waiting for {(told := waiting)}")
+                self._progress.doing(f"Waiting for {told}")
+            except Failure:
+                if not told or time.monotonic() - heard > _SILENCE_SECONDS:
+                    raise
+            if (left := started + seconds - time.monotonic()) <= 0:
+                remedy = "Apply again later, or with a longer --wait. The nodes stay drained, so that they run empty."
+                raise Failure(Problem("jobs-running", f"The wait for {told} is over.", remedy))
+            time.sleep(min(pause, left))
+            pause = min(pause * 1.3, _LONGEST_PAUSE)
+            meanwhile()
+
+    def resume(self, names: Collection[str]) -> set[str]:
+        """Gives those that were resumed. An admin may have drained one for a reason of their own meanwhile."""
+        if not (mine := ours(self.nodes()).intersection(names)):
+            return mine
+        self._say(f"resume {fold(mine)}", *slurm.update(sorted(mine), "RESUME"))
+        self._progress.say(f"Resumed {fold(mine)}")
+        deadline = time.monotonic() + _RETURN_SECONDS
+        while time.monotonic() < deadline and any(not n.healthy for name, n in self.nodes().items() if name in mine):
+            time.sleep(0.5)
+        return mine

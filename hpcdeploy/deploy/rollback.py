@@ -1,0 +1,89 @@
+"""Which earlier state to go back to, and what going back cannot undo."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hpcdeploy.deploy import history
+from hpcdeploy.deploy.history import Entry
+from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.hostlist import fold
+from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import loader
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.parts import Part
+from hpcdeploy.state.resources import Command, Package
+
+
+@dataclass(frozen=True)
+class Earlier:
+    entry: Entry
+    stored: Snapshot
+    cluster: Cluster
+    parts: list[Part]
+    not_undone: list[str]
+
+
+def target(entries: Sequence[Entry], wanted: int | None) -> Entry:
+    """By default, the last complete state that is not the latest one."""
+    states = {entry.id: entry for entry in entries if entry.state}
+    latest = next(reversed(states.values()), None)
+    if wanted is None and latest and latest.command == "rollback" and latest.status != "done":
+        wanted = latest.restores
+    if wanted is not None and wanted not in states:
+        message = f"The history has no entry {wanted} that holds a state."
+        raise BadInput(Problem("usage", message, "`hpcdeploy history` lists them.", path="--to"))
+    if wanted is not None:
+        return states[wanted]
+    for entry in reversed(states.values()):
+        if latest and entry.complete and entry.state != latest.state:
+            return entry
+    remedy = "`hpcdeploy history` lists the entries, and --to takes one that is not complete."
+    raise BadInput(Problem("no-history", "The history has no complete state before the latest.", remedy))
+
+
+def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> Earlier:
+    entry = target(entries, wanted)
+    stored = history.state_of(cluster, entry)
+    then = _as_reached_today(stored.file, cluster)
+    since = [other for other in entries if other.id > entry.id]
+    distinct = {other.state: other for other in since if other.state not in (None, entry.state)}
+    later = [part for other in distinct.values() for part in history.state_of(cluster, other).parts]
+
+    parts = {(part.host, part.component): part for part in stored.parts}
+    for part in later:
+        # A section that the file did not have yet is emptied, where `apply` would leave it alone. Not so the scheduler.
+        if part.host in then.hosts and then.hosts[part.host].manages(part.section) and part.section != "scheduler":
+            parts.setdefault((part.host, part.component), replace(part, resources=()))
+    allowed = [p for p in parts.values() if p.host not in cluster.hosts or cluster.hosts[p.host].manages(p.section)]
+    notes = _not_undone(then, allowed, later)
+    if any(other.command == "rotate-key" for other in since):
+        notes.append("the munge key stays the newest")
+    return Earlier(entry, stored, then, allowed, notes)
+
+
+def _as_reached_today(text: str, now: Cluster) -> Cluster:
+    """Logins, keys and jump hosts are those of whoever runs this."""
+    then = loader.load_unchecked(now.document.path, text)
+    spec, network = then.spec, {"network": then.spec.ssh.network}
+    groups = {
+        name: group.model_copy(update={"ssh": now.spec.nodes[name].ssh}) if name in now.spec.nodes else group
+        for name, group in spec.nodes.items()
+    }
+    today = {"ssh": now.spec.ssh.model_copy(update=network), "connection": now.spec.connection, "nodes": groups}
+    return Cluster(spec.model_copy(update=today), then.document, now.connection == "lab")
+
+
+def _not_undone(then: Cluster, parts: Sequence[Part], later: Sequence[Part]) -> list[str]:
+    wanted = {(part.host, part.component): {resource.id for resource in part.resources} for part in parts}
+    notes: dict[str, set[str]] = {}
+    for part in later:
+        if part.host not in then.hosts:
+            left = ["everything stays, because the earlier file does not have the host"]
+        elif (ids := wanted.get((part.host, part.component))) is None:
+            left = [f"the section `{part.section}` stays as it is"] * bool(part.resources)
+        else:
+            lasting = (r for r in part.resources if isinstance(r, Package | Command) and r.id not in ids)
+            left = [f"{resource.id} stays" for resource in lasting]
+        for note in left:
+            notes.setdefault(note, set()).add(part.host)
+    return [f"{fold(hosts)}: {note}" for note, hosts in notes.items()]

@@ -1,0 +1,86 @@
+"""A desired state as it is stored. It is whole, so going back to it needs no file, lock or channel of that time."""
+
+import base64
+import dataclasses
+import gzip
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+from pydantic import BaseModel, TypeAdapter
+
+from hpcdeploy.spec.models import Section
+from hpcdeploy.state.parts import Part, Stage
+from hpcdeploy.state.resources import Resource
+
+FORMAT = 1
+_KINDS = {kind.kind: kind for kind in get_args(Resource)}
+
+
+class _Alike(BaseModel, defer_build=True):
+    component: str
+    section: Section
+    stage: Stage
+    hosts: list[str]
+    # Places in the list of resources.
+    resources: list[int]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return own | ({"kind": value.kind} if isinstance(value, Resource) else {})
+
+
+def _from_plain(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    # The cluster file as it was typed.
+    file: str
+    parts: Sequence[Part]
+
+    @cached_property
+    def _state(self) -> dict[str, Any]:
+        hosts: dict[Any, list[str]] = {}
+        for part in self.parts:
+            hosts.setdefault((part.component, part.section, part.stage, part.resources), []).append(part.host)
+        places: dict[Resource, int] = {}
+        parts = [
+            {"component": component, "section": section, "stage": stage, "hosts": names}
+            | {"resources": [places.setdefault(resource, len(places)) for resource in resources]}
+            for (component, section, stage, resources), names in hosts.items()
+        ]
+        return {"parts": parts, "resources": list(places)}
+
+    @cached_property
+    def digest(self) -> str:
+        """Comments and the file's layout do not count."""
+        return hashlib.sha256(json.dumps(self._state, default=_plain).encode()).hexdigest()[:16]
+
+    def packed(self) -> bytes:
+        text = json.dumps({"format": FORMAT, "file": self.file, **self._state}, default=_plain)
+        return gzip.compress(text.encode(), mtime=0)
+
+
+def unpack(packed: bytes) -> Snapshot:
+    """Raises ValueError if it is damaged, or of a newer format."""
+    try:
+        stored = json.loads(gzip.decompress(packed), object_hook=_from_plain)
+        if stored["format"] > FORMAT:
+            raise ValueError("it was written by a newer hpcdeploy")
+        adapters = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
+        resources = [adapters[fields.pop("kind")].validate_python(fields) for fields in stored["resources"]]
+        parts = []
+        for alike in map(_Alike.model_validate, stored["parts"]):
+            own = tuple(resources[place] for place in alike.resources)
+            parts += [Part(host, alike.component, alike.section, alike.stage, own) for host in alike.hosts]
+        return Snapshot(stored["file"], parts)
+    except (OSError, EOFError, LookupError, TypeError) as error:
+        raise ValueError("it is damaged") from error

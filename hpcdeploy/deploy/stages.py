@@ -1,0 +1,150 @@
+"""Runs the parts of a plan stage by stage. A host that fails holds back only what depends on it."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from hpcdeploy.deploy import runner
+from hpcdeploy.deploy.changes import Change, Pending, Plan, Status, once
+from hpcdeploy.deploy.failures import Failed, explain
+from hpcdeploy.hostlist import fold
+from hpcdeploy.problems import Problem
+from hpcdeploy.render.tree import tree
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.parts import STAGES, Stage
+from hpcdeploy.state.progress import Progress
+from hpcdeploy.state.resources import Resource
+
+
+class Stages:
+    def __init__(self, cluster: Cluster, plan: Plan, progress: Progress, before_each: Callable[[], None]) -> None:
+        self._cluster, self._plan, self._before_each, self._started = cluster, plan, before_each, time.monotonic()
+        self._runs = {stage: _StageRun(cluster, stage, progress) for stage in STAGES}
+        self._held = {(item.part.stage, item.part.host) for item in plan.pending if item.held}
+        self._pending: dict[Stage, list[Pending]] = {}
+
+    def run(self, wanted: Callable[[Pending], bool]) -> None:
+        for stage, run in self._runs.items():
+            self._before_each()
+            run.run([item for item in self._of(stage) if wanted(item) and not self.blocks(item)])
+
+    def _of(self, stage: Stage) -> list[Pending]:
+        if stage not in self._pending:
+            own = [item for item in self._plan.pending if item.part.stage == stage]
+            # Hosts that can work come first, so that one of them writes what is shared.
+            self._pending[stage] = once(sorted(own, key=self.blocks))
+        return self._pending[stage]
+
+    def _stopped(self, host: str, stage: Stage, failures: bool = True) -> bool:
+        needed: set[Stage] = {"base", stage}
+        failed = failures and any(host in self._runs[name].failures for name in needed)
+        return failed or host in self._plan.excluded or any((name, host) in self._held for name in needed)
+
+    def _lacks_controller(self, item: Pending) -> bool:
+        controller = self._cluster.controller
+        return item.part.stage == "nodes" and bool(controller and self._stopped(controller.name, "controller"))
+
+    def blocks(self, item: Pending) -> bool:
+        return self._stopped(item.part.host, item.part.stage) or self._lacks_controller(item)
+
+    def holds(self, item: Pending) -> bool:
+        """Whether it is blocked by something else than a failure on its own host."""
+        return self._stopped(item.part.host, item.part.stage, failures=False) or self._lacks_controller(item)
+
+    def failed(self, hosts: Collection[str]) -> set[str]:
+        return {host for run in self._runs.values() for host in run.failures if host in hosts}
+
+    def forgive(self, hosts: Collection[str]) -> None:
+        for run in self._runs.values():
+            run.failures = {host: failed for host, failed in run.failures.items() if host not in hosts}
+
+    def unfinished(self, hosts: Collection[str]) -> set[str]:
+        return {host for host, change in self.changes() if host in hosts and change.status != "done"}
+
+    def changes(self) -> list[tuple[str, Change]]:
+        return [
+            (item.part.host, replace(change, status=run.status(item.part.host, key)))
+            for stage, run in self._runs.items()
+            for item in self._of(stage)
+            for key, change in item.changes.items()
+        ]
+
+    def _failures(self) -> list[Failed]:
+        return [failed for run in self._runs.values() for failed in run.failures.values()]
+
+    def lost(self) -> list[str]:
+        return [failed.host for failed in self._failures() if failed.unreachable]
+
+    def problems(self) -> list[Problem]:
+        problems = explain(self._cluster, self._failures(), time.monotonic() - self._started)
+        waiting = {item.part.host for item in self._plan.pending if self._lacks_controller(item)}
+        if waiting and (controller := self._cluster.controller):
+            message = f"The scheduler on {fold(waiting)} waits for the controller, {controller.name}."
+            problems.append(Problem("blocked", message, f"Apply again, with {controller.name} reachable and included."))
+        return problems
+
+
+class _StageRun:
+    def __init__(self, cluster: Cluster, stage: Stage, progress: Progress) -> None:
+        self._cluster, self._stage, self._progress = cluster, stage, progress
+        self.failures: dict[str, Failed] = {}
+        self._done: set[tuple[str, str]] = set()
+        self._visible: set[tuple[str, str]] = set()
+        self._task = ""
+        self._working: set[str] = set()
+        self._items: Counter[str] = Counter()
+        self._finished: dict[str, list[str]] = defaultdict(list)
+
+    def status(self, host: str, resource_id: str) -> Status:
+        if (host, resource_id) in self._done:
+            return "done"
+        failed = self.failures.get(host)
+        return "failed" if failed and resource_id in (resource.id for resource in failed.resources) else "blocked"
+
+    def run(self, pending: list[Pending]) -> None:
+        self._visible = {(item.part.host, key) for item in pending for key in item.changes}
+        pending = [item for item in pending if self._unfinished(item)]
+        while pending:
+            before = len(self._done), len(self.failures)
+            runner.run(tree(self._cluster, [item.part for item in pending]), self._on_event)
+            self._flush()
+            # Ansible gives up when all hosts of one play fail. The others go again.
+            pending = [item for item in pending if item.part.host not in self.failures and self._unfinished(item)]
+            if before == (len(self._done), len(self.failures)):
+                for item in pending:
+                    self._fail(Failed(item.part.host, "Run Ansible", self._unfinished(item)[:1], "It stopped early."))
+                return
+
+    def _unfinished(self, item: Pending) -> tuple[Resource, ...]:
+        return tuple(r for r in item.part.resources if (item.part.host, r.id) not in self._done)
+
+    def _on_event(self, event: runner.Event) -> None:
+        if event.kind == "started":
+            self._task = event.task
+            self._working.add(event.host)
+        elif event.kind == "item":
+            self._items[event.host] += 1
+        else:
+            self._working.discard(event.host)
+            del self._items[event.host]
+            if event.kind != "ok":
+                self._fail(Failed(event.host, event.task, event.step.resources, event.said, event.kind != "failed"))
+            elif event.step.completes:
+                self._done.update((event.host, resource.id) for resource in event.step.resources)
+                if names := [r.id for r in event.step.resources if (event.host, r.id) in self._visible]:
+                    self._finished[", ".join(names)].append(event.host)
+        if self._working:
+            sent = f" ({min(self._items.values())} sent)" if self._items else ""
+            self._progress.doing(f"[{self._stage}] {fold(self._working)}: {self._task}{sent}")
+        else:
+            self._flush()
+
+    def _fail(self, failed: Failed) -> None:
+        self.failures[failed.host] = failed
+        self._progress.say(f"[{self._stage}] {failed.host}: FAILED {failed.task}")
+
+    def _flush(self) -> None:
+        for what, hosts in self._finished.items():
+            self._progress.say(f"[{self._stage}] {fold(hosts)}: {what}")
+        self._finished.clear()

@@ -1,0 +1,89 @@
+"""What it takes to get from one slurm.conf to another: a reconfigure, a restart, drained nodes or an empty queue."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from hpcdeploy import catalog, hostlist
+from hpcdeploy.catalog import slurm as facts
+
+_PAIR = re.compile(r'(\w+)\s*\+?=\s*("[^"]*"|\S*)')
+_COMMENT = re.compile(r"(?<!\\)#.*")
+
+
+@dataclass
+class Conf:
+    """Keys are in lower case."""
+
+    settings: dict[str, str] = field(default_factory=dict)
+    nodes: dict[str, dict[str, str]] = field(default_factory=dict)
+    partitions: set[str] = field(default_factory=set)
+
+
+def _lines(text: str) -> Iterator[dict[str, str]]:
+    for line in _COMMENT.sub("", text).replace("\\\n", " ").splitlines():
+        if pairs := {key.lower(): value for key, value in _PAIR.findall(line)}:
+            yield pairs
+
+
+def _names(text: str) -> list[str]:
+    # The file that is being replaced may be broken.
+    with contextlib.suppress(ValueError):
+        return hostlist.expand(text)
+    return []
+
+
+def read(text: str) -> Conf:
+    conf, defaults, harmless = Conf(), dict[str, str](), facts.keys("harmless_on_nodes")
+    for pairs in _lines(text):
+        if (names := pairs.pop("nodename", None)) is not None:
+            definition = defaults | {key: value for key, value in pairs.items() if key not in harmless}
+            if names.upper() == "DEFAULT":
+                defaults = definition
+            else:
+                conf.nodes |= dict.fromkeys(_names(names), definition)
+        elif "partitionname" in pairs:
+            conf.partitions.add(pairs["partitionname"])
+        else:
+            conf.settings |= pairs
+    return conf
+
+
+def changed(old: Conf, new: Conf, *classes: facts.KeyClass) -> list[str]:
+    return sorted(key for key in facts.keys(*classes) if old.settings.get(key) != new.settings.get(key))
+
+
+def redefined(old: Conf, new: Conf, known: Collection[str]) -> frozenset[str]:
+    """The nodes whose jobs would not survive. `known` are those that the running Slurm has."""
+    everyone = bool(changed(old, new, "drain", "empty_queue"))
+    names = {*old.nodes, *known}
+    return frozenset(n for n in names if everyone or n not in new.nodes or old.nodes.get(n) != new.nodes[n])
+
+
+def other_devices(old: str, new: str, known: Collection[str]) -> frozenset[str]:
+    """The nodes for which two versions of gres.conf differ."""
+
+    def by_node(text: str) -> dict[str, list[dict[str, str]]]:
+        found: dict[str, list[dict[str, str]]] = {name: [] for name in known}
+        for pairs in _lines(text):
+            for name in _names(pairs.pop("nodename")) if "nodename" in pairs else known:
+                found.get(name, []).append(pairs)
+        return found
+
+    before, after = by_node(old), by_node(new)
+    return frozenset(name for name in known if before[name] != after[name])
+
+
+def read_only_at_start(conf: Conf, version: str, node: str | None = None) -> object:
+    """What a daemon of that version does not take from a reconfigure: slurmctld, or the slurmd of `node`."""
+    release = catalog.version(version)
+    keys = facts.keys("empty_queue", "drain", "restart")
+    keys |= facts.keys("restart_before_23_11") if release < (23, 11) else set()
+    settings = sorted((key, value) for key, value in conf.settings.items() if key in keys)
+    return settings, conf.nodes if release < (24, 11) else conf.nodes.get(node or "")
+
+
+def takes_reconfigure(old: Conf, new: Conf, version: str) -> bool:
+    same_start = read_only_at_start(old, version) == read_only_at_start(new, version)
+    return same_start and not redefined(old, new, ())
