@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,8 +36,11 @@ class Done:
 
 
 class _Listener(EventHandler):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self.done = Done()
+    def __init__(self, done: Done, start_next: Callable[[], None]) -> None:
+        self.done, self._start_next = done, start_next
+
+    def ev_written(self, worker: Any, node: str, sname: str, size: int) -> None:
+        self._start_next()
 
     def ev_read(self, worker: Any, node: str, sname: str, msg: bytes) -> None:
         if sname == "stdout":
@@ -57,18 +60,29 @@ def relay(ssh: list[str], work: Sequence[Work], at_once: int) -> list[Done]:
     graph = TopologyGraph()
     graph.add_route(NodeSet("here"), NodeSet("gateway"))
     graph.add_route(NodeSet("gateway"), NodeSet(f"work[0-{len(work) - 1}]"))
-    task, listeners = task_self(), [_Listener() for _ in work]
+    task, results = task_self(), list[Done]()
+
+    def start_next() -> None:
+        # A gateway gives all input to its newest command, so each starts once the one before has had its own.
+        if len(results) == len(work):
+            return
+        one, name, done = work[len(results)], f"work{len(results)}", Done()
+        results.append(done)
+        # It outlives its input, which the gateway would otherwise write to a closed pipe.
+        command = f"{shlex.join(one.command)}; code=$?; cat >/dev/null; exit $code".replace("%", "%%")
+        options = {"timeout": one.seconds, "stderr": True, "tree": True, "remote": False}
+        worker = task.shell(command, nodes=name, handler=_Listener(done, start_next), **options)
+        worker.write(one.input)
+        worker.set_write_eof()
+
     try:
         task.topology = graph.to_tree("here")
         task.set_info("ssh_path", shlex.join(["sh", "-c", shlex.join(["exec", *ssh, _GATEWAY])]))
         task.set_info("fanout", at_once)
-        for number, (one, listener) in enumerate(zip(work, listeners, strict=True)):
-            options = {"handler": listener, "timeout": one.seconds, "stderr": True, "tree": True, "remote": False}
-            worker = task.shell(shlex.join(one.command).replace("%", "%%"), nodes=f"work{number}", **options)
-            worker.write(one.input)
-            worker.set_write_eof()
+        start_next()
         with contextlib.suppress(RouteResolvingError):
             task.resume()
     finally:
         task_terminate()
-    return [listener.done for listener in listeners]
+    # What never started shares the fate of the last that did.
+    return results + [Done(err=results[-1].err)] * (len(work) - len(results))
