@@ -22,6 +22,7 @@ MODULE = "lib/python3.12/site-packages/greeting.py"
 ACTIVATION = 'export GREETING="it\'s $CONDA_PREFIX"; [[ -n $BASH ]] && export GREETING_PATH="/extra:$GREETING_PATH"\n'
 
 
+@pytest.mark.slow
 def test_a_version_that_fails_its_smoke_test_never_replaces_the_one_in_use(tmp_path):
     def greeting(version, source):
         files = {MODULE: source, "etc/conda/activate.d/greeting.sh": ACTIVATION}

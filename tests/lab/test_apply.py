@@ -42,6 +42,7 @@ def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(smal
     small.assert_in_step()
 
 
+@pytest.mark.slow
 def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
     # What a run leaves that is killed between the write and the restart.
     with small.edited(("max_time: 30m", "max_time: 45m")):
@@ -83,6 +84,7 @@ def test_an_unreachable_host_is_named_and_the_others_finish(small):
     assert list(changes(small.apply()).values()) == [["node2"]]
 
 
+@pytest.mark.slow
 def test_a_host_that_fails_alone_in_a_play_holds_up_no_other(small):
     small.sh("node1", "sed -i '/node3/d' /etc/hosts")
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
@@ -104,6 +106,7 @@ def test_cgroups_are_refused_on_hosts_without_them(small):
         assert problem(small.apply(code=2), "no-cgroups")["message"].startswith("node[1-3]")
 
 
+@pytest.mark.slow
 def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", AWKWARD, "-f", tmp_path / "key")
     key = (tmp_path / "key.pub").read_text().strip()
@@ -139,6 +142,7 @@ def test_another_clusters_slurm_is_not_replaced_unasked(small):
     assert "--adopt scheduler" in found["remedy"]
 
 
+@pytest.mark.slow
 def test_variables_arrive_as_typed_and_a_replaced_file_comes_back(small):
     text, profile = json.dumps(AWKWARD), "/etc/profile.d/hpcdeploy-variables.sh"
     small.sh("node1", f"echo '# original' > {profile}")
@@ -172,6 +176,7 @@ def test_a_host_comes_back_whole_after_a_reboot(small):
     small.assert_in_step()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
     with small.started("apply") as started:
@@ -201,6 +206,7 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     assert small.sh("head1", "sinfo -h -o %N") == "node[1-3]"
 
 
+@pytest.mark.slow
 def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")

@@ -52,6 +52,7 @@ def test_a_mistake_in_the_file_drains_nothing(small):
     assert "every node" in problem(document, "not-drained")["message"]
 
 
+@pytest.mark.slow
 def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
     # A FUSE mount whose server never answers. It ends with the process that holds its device.
     hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /apps; exec sleep 999"

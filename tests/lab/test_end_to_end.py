@@ -148,3 +148,19 @@ def test_the_gloo_and_gpu_programs_compute_correctly_on_a_cpu(lab):
 def test_a_deleted_module_is_written_again_without_a_new_install(lab):
     lab.sh("node3", "rm /opt/hpcdeploy/modulefiles/torch.lua")
     assert changes(lab.json("apply", "--no-validate")) == {"file:/opt/hpcdeploy/modulefiles/torch.lua": ["node3"]}
+
+
+@pytest.mark.slow
+def test_a_node_joins_by_a_restart_or_a_reconfigure_as_slurms_version_allows_and_a_job_goes_on(lab):
+    with lab.job("-w", "node1") as job:
+        with lab.edited(("node[1-3]", "node[1-2]")):
+            lab.apply("--yes")
+            assert list(lab.node_states()) == NODES[:2]
+        with lab.edited(("12:00:00", "06:00:00")):
+            (controller,) = (c for c in lab.apply()["changes"] if c["resource"] == "service:slurmctld")
+            assert controller["cost"] == {"22.05": "restart", "24.11": "live"}[lab.slurm]
+            assert lab.as_ada("srun -w node3 sinfo -h -o %l") == "6:00:00"
+        assert {change["cost"] for change in lab.apply()["changes"]} == {"live"}
+        assert lab.as_ada("srun -w node3 sinfo -h -o %l") == "12:00:00"
+        lab.finish(job)
+    lab.assert_in_step()

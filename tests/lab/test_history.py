@@ -13,6 +13,7 @@ pytestmark = needs_root
 HOSTS = ["head1", "node1", "node2", "node3"]
 
 
+@pytest.mark.slow
 def test_rollback_undoes_a_failed_change_without_the_files_of_that_time(small):
     """Report 14 on deploying, in the pitfalls reference."""
     shipped = small.file.with_name("note.txt")

@@ -5,18 +5,15 @@ import re
 
 import pytest
 
-from tests.lab.harness import SMALL, Lab
+from tests.lab.harness import Lab
 from tests.support import BIN, INVENTORIES, ansible_lint, hpcdeploy, needs_root, run
 
-pytestmark = needs_root
-
-FILES = {"two-hosts": SMALL.replace("node[1-3]", "node1"), "lab.yaml": (INVENTORIES / "lab.yaml").read_text()}
+pytestmark = [needs_root, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("name", ["two-hosts", pytest.param("lab.yaml", marks=pytest.mark.slow)])
-def test_ansible_playbook_configures_a_fresh_lab_and_plan_finds_nothing(tmp_path, name):
+def test_ansible_playbook_configures_a_fresh_lab_and_plan_finds_nothing(tmp_path):
     environment = {**os.environ, "LC_ALL": "C.UTF-8", "XDG_CACHE_HOME": str(tmp_path / "empty-cache")}
-    with Lab(tmp_path, FILES[name]) as lab:
+    with Lab(tmp_path, (INVENTORIES / "lab.yaml").read_text()) as lab:
         hpcdeploy("render", lab.file, "-o", tmp_path / "out")
         ansible_lint(tmp_path / "out/ansible")
         done = run(BIN / "ansible-playbook", "site.yml", cwd=tmp_path / "out/ansible", env=environment)

@@ -41,6 +41,7 @@ def test_a_costly_change_rolls_around_a_job_and_one_admin_at_a_time(small):
         assert (mtus(small), small.node_states()) == ([9000] * 3, IDLE | {"node2": "drained fan"})
 
 
+@pytest.mark.slow
 def test_a_canary_that_fails_its_checks_stays_drained_and_stops_the_rest(small):
     """Report 11: the link has its MTU, and the path does not."""
     lose_mtus(small)
