@@ -46,7 +46,7 @@ POINTS = [
     ("install", "secret:"),
     ("install", "user:slurm"),
 ]
-IN_CI = {("restart", "file:/etc/slurm/slurm.conf"), ("memory", "service:slurmctld")}
+IN_CI = {("partition", "service:slurmctld"), ("restart", "file:/etc/slurm/slurm.conf")}
 
 
 @pytest.fixture(scope="module")
