@@ -55,6 +55,7 @@ def test_a_jump_host_works_and_host_keys_are_checked(small, admin, tmp_path):
 def test_a_clustershell_gateway_reaches_the_hosts_that_this_machine_cannot(small, admin, tmp_path):
     gateway, packages = "gateway: head1", "/usr/lib/python3/dist-packages"
     small.sh("switch", f"{SCAN} > {tmp_path}/known")
+    small.sh("head1", f"rm -rf {packages}/ClusterShell /var/admin/.ssh/known_hosts")
     found = problem(admin(gateway, "plan", code=1), "unreachable")
     assert found["message"].startswith("Cannot reach node[1-3]: its gateway head1 fails")
     assert found["remedy"].startswith("Install ClusterShell")
