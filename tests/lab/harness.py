@@ -92,7 +92,9 @@ class Lab:
     def started(self, command, *arguments, **options):
         """A command that runs beside the test."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen([BIN / "hpcdeploy", command, self.file, *arguments, "--json"], **pipes, **options) as run:
+        # A test run in the background would pass on that it ignores Ctrl-C.
+        words = ["env", "--default-signal=INT", BIN / "hpcdeploy", command, self.file, *arguments, "--json"]
+        with subprocess.Popen(words, **pipes, **options) as run:
             try:
                 yield Started(run)
             finally:

@@ -199,7 +199,7 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     ):
         small.up()
         # The devices are stand-ins, which no driver lists.
-        assert checks(small.json("apply", code=1), "fail") == {"gpu.count": ["gpu1.lab"]}
+        assert checks(small.json("apply", code=1), "fail") == {"gpu.count": ["gpu1.lab"], "gpu.driver": ["gpu1.lab"]}
         visible = "srun -p short --gres=gpu:{} printenv CUDA_VISIBLE_DEVICES"
         assert [small.as_ada(visible.format(gres)) for gres in ("l4:2", "old:1")] == ["0,1", "2"]
     assert changes(small.apply("--yes"), action="remove") == {"file:/etc/slurm/gres.conf": ["head1"]}
