@@ -45,7 +45,9 @@ def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float
 def _journal(cluster: Cluster, failed: Failed, seconds: float) -> str:
     if failed.unreachable or not isinstance(service := failed.resources[0], Service):
         return ""
-    question = Run(f"journalctl --quiet --output cat --unit {service.name} --since=-{seconds + 1:.0f}s --lines 200")
+    # By its name too: the journal cannot tell the unit of a process that has already ended.
+    matches = f"_SYSTEMD_UNIT={service.name}.service + UNIT={service.name}.service + SYSLOG_IDENTIFIER={service.name}"
+    question = Run(f"journalctl --quiet --output cat --since=-{seconds + 1:.0f}s --lines 200 {matches}")
     with contextlib.suppress(Unknown, KeyError):
         lines = ask(cluster, {failed.host: [question]}).answers[failed.host][question].out.splitlines()
         # A daemon that systemd keeps restarting repeats itself.

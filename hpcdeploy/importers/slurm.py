@@ -15,7 +15,15 @@ from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.text import Place, read_text
 
 # hpcdeploy gives these a value of its own, which would change how the site behaves.
-_LEFT_TO_SLURM = ("MpiDefault", "ProctrackType", "PropagateResourceLimitsExcept", "ReturnToService", "TaskPlugin")
+_LEFT_TO_SLURM = (
+    "MpiDefault",
+    "ProctrackType",
+    "PropagateResourceLimitsExcept",
+    "ReturnToService",
+    "SlurmctldSyslogDebug",
+    "SlurmdSyslogDebug",
+    "TaskPlugin",
+)
 # These it cannot do without.
 _ADDED = ("SelectType", "SelectTypeParameters", "SlurmctldParameters", "SlurmUser", "StateSaveLocation")
 # slurmctld 22.05 and later do not start with them.

@@ -40,6 +40,11 @@ def settings(cluster: Cluster) -> dict[str, str]:
         # Otherwise jobs get the login shell's small limit, and RDMA cannot register memory.
         "PropagateResourceLimitsExcept": "MEMLOCK",
     }
+    own = {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
+    for daemon in ("slurmctld", "slurmd"):
+        # Under systemd, 22.05 drops most of what it would write to standard error, even why it stops.
+        level = "error" if own.get(f"{daemon}logfile") else own.get(f"{daemon}debug") or "info"
+        generated[f"{daemon.capitalize()}SyslogDebug"] = level
     if any(group.spec.gpus for group in groups):
         generated["GresTypes"] = "gpu"
     if any(group.spec.variables for group in groups):

@@ -52,6 +52,15 @@ def test_slurm_is_told_the_hardware_with_headroom_and_the_sites_settings_win(loa
 
 
 @pytest.mark.parametrize(
+    ("own", "levels"),
+    [("", ("info", "info")), ("slurmddebug: debug2, SlurmctldLogFile: /var/log/ctld, ", ("error", "debug2"))],
+)
+def test_the_journal_gets_at_least_the_errors_of_both_daemons(load, own, levels):
+    settings = slurm_conf.settings(load(SITE.replace("{returntoservice", f"{{{own}returntoservice")))
+    assert (settings["SlurmctldSyslogDebug"], settings["SlurmdSyslogDebug"]) == levels
+
+
+@pytest.mark.parametrize(
     ("system", "confined"),
     [("debian-12", True), ("rocky-9", True), ("ubuntu-22.04", False), ("debian-12\n    connection: lab", False)],
 )
