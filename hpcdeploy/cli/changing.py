@@ -13,6 +13,7 @@ import typer
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report
+from hpcdeploy.cli.selection import duration
 from hpcdeploy.cli.tables import count
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.changes import Change, Plan, by_change, planned
@@ -21,9 +22,7 @@ from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.hostlist import fold, natural
 from hpcdeploy.problems import BadInput, Failure, Problem
-from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.spec.rules import sentences
 from hpcdeploy.state.parts import Part
 
 Changes = dict[Change, list[str]]
@@ -71,10 +70,7 @@ class Run(contextlib.ExitStack):
     def __init__(self, report: Report, cluster: Cluster, command: history.Command, flags: Flags) -> None:
         super().__init__()
         self._report, self._cluster, self._command, self.flags = report, cluster, command, flags
-        try:
-            self._wait = values.duration(flags.wait) if flags.wait else math.inf
-        except ValueError as error:
-            raise BadInput(Problem("usage", *sentences(error), path="--wait")) from None
+        self._wait = duration("--wait", flags.wait, math.inf)
 
     def __enter__(self) -> Self:
         problems: list[Problem] = []
@@ -100,8 +96,9 @@ class Run(contextlib.ExitStack):
                 _confirm(changes)
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
             recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
-            changes = self._carry_out(cluster, made, recorder, state) if changes else changes
-            if not changes:
+            if changes:
+                changes = self._carry_out(cluster, made, changes, recorder, state)
+            else:
                 recorder.begin(state, ())
             report.fields["entry"] = recorder.entry and recorder.entry.id
             recorder.end(all(change.status == "done" for change in changes))
@@ -112,12 +109,14 @@ class Run(contextlib.ExitStack):
         if left:
             report.fail(1)
 
-    def _carry_out(self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None) -> Changes:
+    def _carry_out(
+        self, cluster: Cluster, made: Plan, changes: Changes, recorder: history.Recorder, state: Snapshot | None
+    ) -> Changes:
         from hpcdeploy.deploy import supplies
         from hpcdeploy.deploy.rollout import Pace, roll_out
 
         assert self.lock
-        report, changes = self._report, by_change(planned(made))
+        report = self._report
         with Progress() as progress:
             progress.say(f"Applying {extent(changes)}")
             report.add(supplies.fetch(cluster, made, progress, stored=self._command == "rollback"))

@@ -14,7 +14,7 @@ from hpcdeploy.components import desired_state, munge
 from hpcdeploy.deploy import support
 from hpcdeploy.hostlist import fold
 from hpcdeploy.problems import BadInput, Failure, Problem
-from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.remote.ask import Unknown, run_on
 from hpcdeploy.spec.cluster import Cluster
 
 
@@ -42,12 +42,8 @@ def rotate_key(report: Report, file: Path, lab: bool) -> None:
 
 def _make_key(cluster: Cluster) -> None:
     assert cluster.controller
-    controller, question = cluster.controller.name, munge.new_key(cluster)
-    asked = ask(cluster, {controller: [question]})
+    controller = cluster.controller.name
     try:
-        if asked.unreachable:
-            raise Unknown(asked.unreachable[controller])
-        if (said := asked.answers[controller][question]).code:
-            raise Unknown(said.gist())
+        run_on(cluster, controller, munge.new_key(cluster))
     except Unknown as error:
         raise Failure(Problem("key", f"{controller} made no new key: {error}.", "Mend that, and try again.")) from None

@@ -1,7 +1,8 @@
-"""Flags that choose hosts, sections or groups of checks."""
+"""Flags that choose hosts, sections, groups of checks or a time limit."""
 
 from hpcdeploy import hostlist
 from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.rules import sentences
 from hpcdeploy.spec.suggest import suggest
@@ -12,6 +13,14 @@ def choices(flag: str, given: list[str], allowed: tuple[str, ...]) -> list[str]:
     if unknown := [word for word in words if word not in allowed]:
         raise BadInput(*(Problem("usage", f"{flag} has no {word!r}.", suggest(word, allowed)) for word in unknown))
     return words
+
+
+def duration(flag: str, given: str | None, default: float) -> float:
+    """In seconds."""
+    try:
+        return values.duration(given) if given else default
+    except ValueError as error:
+        raise BadInput(Problem("usage", *sentences(error), path=flag)) from None
 
 
 def selected_hosts(cluster: Cluster, limit: str | None) -> list[Host]:

@@ -20,12 +20,10 @@ from hpcdeploy.cli import tables
 from hpcdeploy.cli.describe import load
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report
-from hpcdeploy.cli.selection import choices, selected_hosts
+from hpcdeploy.cli.selection import choices, duration, selected_hosts
 from hpcdeploy.health.result import Result
 from hpcdeploy.problems import BadInput, Problem
-from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.spec.rules import sentences
 from hpcdeploy.state import measured
 
 _MAX_TIME_LIMIT = 3600
@@ -106,10 +104,7 @@ def _only(flags: Flags) -> list[str]:
 
 
 def _seconds(text: str | None) -> float:
-    try:
-        seconds = values.duration(text) if text else TIME_LIMIT
-    except ValueError as error:
-        raise BadInput(Problem("usage", *sentences(error), path="--time-limit")) from None
+    seconds = duration("--time-limit", text, TIME_LIMIT)
     if not 0 < seconds <= _MAX_TIME_LIMIT:
         raise BadInput(Problem("usage", f"{text} is out of range.", "Give from 1s to 1h.", path="--time-limit"))
     return seconds

@@ -7,7 +7,7 @@ from typing import Any
 from hpcdeploy.hostlist import fold
 from hpcdeploy.probe.command import Run
 from hpcdeploy.problems import Failure, Problem
-from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.remote.ask import Unknown, run_on
 from hpcdeploy.schedulers import slurm
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
@@ -30,17 +30,11 @@ class Drains:
     def _say(self, doing: str, *commands: Run) -> list[str]:
         assert self._cluster.controller
         controller = self._cluster.controller.name
-        asked = ask(self._cluster, {controller: commands})
         try:
-            if asked.unreachable:
-                raise Unknown(asked.unreachable[controller])
-            outputs = [asked.answers[controller][command] for command in commands]
-            if failed := [output for output in outputs if output.code]:
-                raise Unknown(failed[0].gist())
+            return run_on(self._cluster, controller, *commands)
         except Unknown as error:
             message = f"Cannot {doing}: {str(error).rstrip('.')}."
             raise Failure(Problem("drain", message, f"Mend Slurm on {controller}, and apply again.")) from None
-        return [output.out for output in outputs]
 
     def nodes(self) -> dict[str, slurm.Node]:
         return slurm.read_nodes(self._say("list Slurm's nodes", slurm.NODES)[0])

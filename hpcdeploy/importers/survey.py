@@ -101,9 +101,7 @@ class HostFiles:
         asked = ask(self._cluster, {self._host: questions})
         for question in questions:
             try:
-                if self._host in asked.unreachable:
-                    raise Unknown(asked.unreachable[self._host])
-                self._texts[question.path] = asked.answers[self._host][question].text
+                self._texts[question.path] = asked.of(self._host)[question].text
             except Unknown as error:
                 self._texts[question.path] = error
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from hpcdeploy.hostlist import fold
+from hpcdeploy.probe.command import Run
 from hpcdeploy.probe.question import AT_ONCE, MARKER, Question
 from hpcdeploy.problems import Problem
 from hpcdeploy.remote.bundle import bundle
@@ -66,6 +67,12 @@ class Round:
     answers: dict[str, Answers]
     unreachable: dict[str, str]
 
+    def of(self, host: str) -> Answers:
+        """Raises Unknown, with the reason, if the host was not reached."""
+        if host in self.unreachable:
+            raise Unknown(self.unreachable[host])
+        return self.answers[host]
+
 
 def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], together: int = 1) -> Round:
     """Hosts are asked in the order given. Any `together` that follow each other can be asked at the same time."""
@@ -86,6 +93,15 @@ def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], toge
         {host: outcome for host in errands if isinstance(outcome := found[host], Answers)},
         {host: outcome for host in errands if isinstance(outcome := found[host], str)},
     )
+
+
+def run_on(cluster: Cluster, host: str, *commands: Run) -> list[str]:
+    """Gives what each printed. Raises Unknown, with the reason, unless all succeed."""
+    answers = ask(cluster, {host: commands}).of(host)
+    outputs = [answers[command] for command in commands]
+    if failed := [output for output in outputs if output.code]:
+        raise Unknown(failed[0].gist())
+    return [output.out for output in outputs]
 
 
 @dataclass(frozen=True)
