@@ -92,6 +92,11 @@ def _volume(site: Site, host: Host, name: str, store: Storage, first: bool) -> I
         undo=template("iscsi.sh", **values, step="undo"),
         remedy=f"Check that {portal} offers LUN {store.lun} of the target to this host's initiator name.",
     )
+    late = f"hpcdeploy-volume-{name}"
+    script, unit = f"/usr/local/sbin/{late}", f"/etc/systemd/system/{late}.service"
+    yield File(name=script, content=template("iscsi.sh", **values, step="boot").encode(), mode=0o755)
+    yield File(name=unit, content=template("volume.service", script=script).encode())
+    yield Service(name=late, stamp=site.stamp(late), inputs=(script, unit), unless=_NO_SAN, cost="live")
     options = ",".join(["_netdev", *_DISK_AT_BOOT, *store.options])
     yield _mount(site, Mount(store.path, device, store.filesystem, options, disk=True), name)
 

@@ -231,3 +231,29 @@ def test_what_a_v100_cannot_take_is_refused(errors, nvidia, cuda, reason):
 def test_a_disk_that_is_late_at_boot_is_waited_for_and_the_scheduler_waits_with_it(everything, host, path):
     mount = resources(everything(), host)[f"command:mount {path}"]
     assert "x-systemd.device-timeout=10min,nofail,x-systemd.before=slurm" in mount.script
+
+
+@pytest.mark.parametrize(
+    ("statuses", "code", "asked"),
+    [
+        ("", 0, []),
+        ("8 8 0", 0, ["--login"] * 3),
+        ("8 15 0", 0, ["--login", "--login", "--rescan"]),
+        ("8 " * 99, 1, ["--login"] * 60),
+    ],
+)
+def test_a_login_that_failed_at_boot_is_made_anew_until_the_volume_is_there(
+    everything, tmp_path, statuses, code, asked
+):
+    made = resources(everything(), "head")
+    assert made["service:hpcdeploy-volume-volume"].cost == "live"
+    script = made["file:/usr/local/sbin/hpcdeploy-volume-volume"].content.decode()
+    script = re.sub(r"/dev/disk/by-path/\S+", "volume", script)
+    # The volume appears once the stand-in has given all its statuses.
+    stand_in = f"""
+        leave() {{ left=$*; [ -n "$left" ] || touch volume; }}
+        iscsiadm() {{ echo "$7"; set -- $left; status=$1; shift; leave "$@"; return $status; }}
+        sleep() {{ :; }}
+        leave {statuses}
+    """
+    assert run("sh", "-c", stand_in + script, cwd=tmp_path, code=code).stdout.split() == asked
