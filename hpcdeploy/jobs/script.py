@@ -18,6 +18,17 @@ _RANKS = {
     "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "mpich": ("PMI_RANK", "MPI_LOCALRANKID"),
 }
+_SLURM_TASK = """\
+# srun puts any signal before any exit code, so the ranks that are then stopped exit with 1.
+# A rank that fails at once gives the others time to get as far as their traps.
+task() {
+  local rank_code=1
+  trap 'exit "$rank_code"' TERM
+  (rank)
+  rank_code=$?
+  if ((rank_code && WORLD_SIZE > 1 && SECONDS < 4)); then sleep 3; fi
+  exit "$rank_code"
+}"""
 
 
 def quoted(word: str) -> str:
@@ -122,9 +133,8 @@ class Script:
         """The last line starts the ranks. `passed` are further variables that they need."""
         site, shape, lines = self._site, self._shape, ["# One failed rank ends the job, which takes its exit code."]
         if site.scheduler == "slurm":
-            lines.append("# The ranks that are then stopped exit with 1, or srun would report their signal.")
-            each = """bash -c "trap 'exit 1' TERM; $(declare -f rank); (rank)\""""
-            return [*lines, " ".join(["srun", *self._srun_options(), each])]
+            each = 'bash -c "$(declare -f rank task); task"'
+            return [*lines, *_SLURM_TASK.splitlines(), " ".join(["srun", *self._srun_options(), each])]
         words = [site.program, "launch", "--by", _WAYS[site.scheduler], "--hosts", '"${hosts[*]}"']
         words += [f"--gpus {shape.gpus}"] * bool(shape.gpus) + [f"--cpus {shape.cpus}"] * bool(shape.cpus)
         if self._by_mpiexec:

@@ -67,6 +67,12 @@ def test_submit_gives_the_jobs_exit_code_with_no_accounting_to_ask(lab):
     lab.as_ada(f"{submit} 'exit 7'", code=7)
 
 
+def test_a_rank_that_starts_late_does_not_hide_the_exit_code_of_one_that_fails_at_once(lab):
+    lab.as_ada("printf '#!/bin/sh\\nsleep $SLURM_PROCID\\n' > late; chmod +x late")
+    submit = "SLURM_TASK_PROLOG=$PWD/late hpcdeploy submit --env torch --nodes 2 --wait -- sh -c"
+    lab.as_ada(f"{submit} '[ $RANK = 0 ] || exec sleep 60; exit 7'", code=7)
+
+
 def test_a_second_apply_changes_nothing(lab):
     started = "systemctl show -p MainPID munge slurmd slurmctld"
     before = lab.sh("head1", started), lab.sh("node1", started)
