@@ -68,9 +68,10 @@ def test_submit_gives_the_jobs_exit_code_with_no_accounting_to_ask(lab):
 
 
 def test_a_rank_that_starts_late_does_not_hide_the_exit_code_of_one_that_fails_at_once(lab):
-    lab.as_ada("printf '#!/bin/sh\\nsleep $SLURM_PROCID\\n' > late; chmod +x late")
-    submit = "SLURM_TASK_PROLOG=$PWD/late hpcdeploy submit --env torch --nodes 2 --wait -- sh -c"
-    lab.as_ada(f"{submit} '[ $RANK = 0 ] || exec sleep 60; exit 7'", code=7)
+    # Not a task prolog: a rank that is stopped in one exits with 1 anyway.
+    lab.as_ada("echo '[ 0$SLURM_PROCID != 01 ] || { unset BASH_ENV; sleep 1; echo waited; }' > late")
+    submit = "BASH_ENV=$PWD/late hpcdeploy submit --env torch --nodes 2 --wait -- sh -c"
+    assert "waited" in lab.as_ada(f"{submit} '[ $RANK = 0 ] || exec sleep 60; exit 7'", code=7)
 
 
 def test_a_second_apply_changes_nothing(lab):
