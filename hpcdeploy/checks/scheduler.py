@@ -158,16 +158,31 @@ def _run_jobs(survey: Survey, partition: str) -> Jobs:
         said, jobs.failed = batch_jobs.run_everywhere(survey, submit, partition, idle, _REPORT)
         jobs.ran = read_inside("".join(said.values()))
         return jobs
-    # One bad node fails the whole job. A job for each then tells which.
-    for batches in ([idle], [[host] for host in idle]) if len(idle) > 1 else ([idle] if idle else [],):
+
+    def run(batches: list[list[str]]) -> None:
         runs = [survey.as_user(submit, f"{slurm.srun(partition, batch)} {_REPORT}", 60) for batch in batches]
         for batch, answer in zip(batches, survey.ask_many({submit.name: runs})[submit.name], strict=True):
             jobs.ran |= read_inside(text_of(answer))
-            if len(batch) == 1 and batch[0] not in jobs.ran:
+            if len(batch) == 1:
                 jobs.failed[batch[0]] = reason(answer)
-        if jobs.ran.keys() >= set(idle):
-            break
+        jobs.failed = {host: why for host, why in jobs.failed.items() if host not in jobs.ran}
+
+    if idle:
+        run([idle])
+    if len(idle) > 1 and not jobs.ran.keys() >= set(idle):
+        # One bad node fails the whole job. A job for each then tells which.
+        run([[host] for host in idle])
+        # The job that waits for a dead node holds up those behind it in the queue, unless backfill comes in time.
+        if held_up := _still_free(survey, [host for host, why in jobs.failed.items() if slurm.never_started(why)]):
+            run([[host] for host in held_up])
     return jobs
+
+
+def _still_free(survey: Survey, hosts: list[str]) -> list[str]:
+    if not hosts or isinstance(found := survey.nodes(), str):
+        return []
+    # A node stays `planned` for a job that has given up until backfill next runs.
+    return [host for host in hosts if host in found and found[host].state in ("idle", "planned")]
 
 
 def read_inside(output: str) -> dict[str, Inside]:

@@ -1,5 +1,7 @@
 """Each check is shown a real fault, and must pin it on the right hosts."""
 
+import shlex
+
 import pytest
 
 from tests.support import checks, finding, needs_root, problem
@@ -130,6 +132,25 @@ def test_a_node_that_cannot_start_jobs(small):
     with small.broken("node2", "chmod o-x /usr/bin/dash", "chmod o+x /usr/bin/dash"):
         document = small.json("validate", "--only", "scheduler.job", code=1)
     assert checks(document, "fail") == {"scheduler.job": ["node2"]}
+
+
+@pytest.mark.slow
+def test_jobs_that_wait_behind_that_of_a_dead_node_do_not_fail_their_hosts(small):
+    # The dead node's job is queued first, and with no backfill nothing passes it.
+    late = """case "$*" in *--nodelist=node[23]" "*) sleep 3;; esac; exec /usr/bin/srun "$@\""""
+    srun = "/usr/local/bin/srun"
+    wrap = f"printf '#!/bin/sh\\n%s\\n' {shlex.quote(late)} > {srun}; chmod 755 {srun}"
+    with small.edited(("scheduler:\n", "scheduler:\n  settings: {SchedulerType: sched/builtin}\n")):
+        small.apply("--yes")
+        with (
+            small.broken("head1", wrap, f"rm {srun}"),
+            small.broken("node1", "systemctl stop slurmd", "systemctl start slurmd"),
+        ):
+            document = small.json("validate", "--only", "scheduler.job", code=1)
+    small.apply("--yes")
+    small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
+    assert checks(document, "fail") == {"scheduler.job": ["node1"]}
+    assert checks(document, "pass")["scheduler.job"] == ["node2", "node3"]
 
 
 @pytest.mark.slow
