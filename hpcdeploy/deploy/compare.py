@@ -7,6 +7,7 @@ from typing import Any, Literal, assert_never
 
 from hpcdeploy.onhost.steps import HARMLESS, NOT_APPLICABLE, REFUSED, THERE_FIRST
 from hpcdeploy.probe.command import Evaluate, Output, Run
+from hpcdeploy.probe.packages import HasDeb
 from hpcdeploy.probe.question import Question
 from hpcdeploy.probe.system import AccountState, FileState, ReadAccount, ReadFile
 from hpcdeploy.remote.ask import Answers, Unknown
@@ -39,7 +40,7 @@ class Conflict(Exception):
 def question(resource: r.Resource) -> Question[Any]:
     match resource:
         case r.Package(installer="apt"):
-            return Run(f"dpkg-query -Wf '${{db:Status-Status}}\\n' {resource.name} | grep -qx installed", _SECONDS)
+            return HasDeb(resource.name)
         case r.Package():
             return Run(f"rpm -q --whatprovides {resource.name}", _SECONDS)
         case r.File():
@@ -72,6 +73,8 @@ def compare(resource: r.Resource, answers: Answers, controller: Answers | None) 
     if isinstance(found, Output) and found.code not in (0, 1):
         raise Unknown(f"{resource.id}: {found.gist()}")
     match resource:
+        case r.Package(installer="apt"):
+            return None if found else Difference("create", "")
         case r.Package():
             return Difference("create", "") if found.code else None
         case r.Folder():

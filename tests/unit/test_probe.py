@@ -1,5 +1,6 @@
 import ast
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from hpcdeploy import probe
 from hpcdeploy.envs import host_install
 from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.probe.packages import HasDeb
 from hpcdeploy.probe.system import Describe, ReadFile
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.remote.route import route
@@ -44,6 +46,32 @@ def test_a_file_that_cannot_be_read_is_unknown_and_not_absent(here, tmp_path):
         answers[loop]
 
 
+@pytest.fixture
+def dpkg_database(tmp_path, monkeypatch):
+    if not shutil.which("dpkg-query"):
+        pytest.skip("needs dpkg")
+    monkeypatch.setenv("DPKG_ADMINDIR", str(tmp_path))
+    return tmp_path / "status"
+
+
+def test_only_a_package_that_is_wholly_installed_counts(here, dpkg_database):
+    states = {"munge": "installed", "slurmd": "half-installed", "lmod": "unpacked", "chrony": "config-files"}
+    rest = "Version: 1\nArchitecture: amd64\nMulti-Arch: same\nMaintainer: none\nDescription: none\n\n"
+    dpkg_database.write_text("".join(f"Package: {n}\nStatus: hold ok {state}\n{rest}" for n, state in states.items()))
+    questions = [HasDeb(name) for name in (*states, "mung", "sssd")]
+    answers = here(*questions)
+    assert [question.name for question in questions if answers[question]] == ["munge"]
+
+
+def test_packages_are_unknown_and_not_absent_where_their_database_is_damaged(here, dpkg_database):
+    dpkg_database.write_text("Package: munge\nStatus: install ok inst")
+    questions = HasDeb("munge"), HasDeb("lmod")
+    answers = here(*questions)
+    for question in questions:
+        with pytest.raises(Unknown, match="parsing file"):
+            answers[question]
+
+
 def test_content_stays_on_the_host_unless_it_is_asked_for(here, tmp_path):
     (tmp_path / "key").write_text("secret")
     question = ReadFile(str(tmp_path / "key"))
@@ -57,7 +85,7 @@ def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
     imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert imported <= {*sys.stdlib_module_names, "hpcdeploy.probe.question"}
+    assert imported <= {*sys.stdlib_module_names, "hpcdeploy.probe.question", "hpcdeploy.probe.command"}
 
 
 def test_ssh_options_reach_ssh_and_the_lab_ignores_them(load, tmp_path):
