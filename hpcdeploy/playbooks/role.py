@@ -133,7 +133,9 @@ class Role:
             # In a container /etc/hosts is a mount point, which cannot be replaced by renaming.
             "unsafe_writes": True,
         }
-        return {"name": f"Write the marked lines of {block.name}", "ansible.builtin.blockinfile": arguments}
+        task = {"name": f"Write the marked lines of {block.name}", "ansible.builtin.blockinfile": arguments}
+        # With pipelining nothing has made ~/.ansible/tmp on a new host, and the module would warn of that.
+        return task | {"vars": {"ansible_remote_tmp": "/tmp"}}
 
     def _secret(self, secret: r.Secret) -> list[dict[str, Any]]:
         # Through standard input, because `copy: content=` would put it in a file on the admin's machine.
