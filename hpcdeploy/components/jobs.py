@@ -1,7 +1,7 @@
 """What users need to run jobs: the site file, the commands that read it, and the recipes' examples."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from hpcdeploy import hostlist
@@ -56,10 +56,10 @@ def _for_users(site: Site, host: Host) -> Iterator[Resource]:
     if not submits and TOOLS not in site.locks:
         return
     own = _site_file(site, submits or bool(storage))
-    yield File(name=f"{cluster.prefix}/{NAME}", content=own, owner=None, storage=storage)
+    yield replace(own, name=f"{cluster.prefix}/{NAME}", owner=None, storage=storage)
     if cluster.spec.become:
         yield Folder(name=SYSTEM_COPY.rpartition("/")[0])
-        yield File(name=SYSTEM_COPY, content=_site_file(site, submits))
+        yield _site_file(site, submits)
     if cluster.spec.become and submits:
         launcher = template("hpcdeploy.sh", prefix=cluster.prefix).encode()
         yield File(name=_ON_PATH, content=launcher, mode=0o755, precious=True)
@@ -88,7 +88,7 @@ def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
 
 
 @shared_by_hosts
-def _site_file(site: Site, with_jobs: bool) -> bytes:
+def _site_file(site: Site, with_jobs: bool) -> File:
     cluster = site.cluster
     described = SiteFile(
         format=1,
@@ -98,13 +98,18 @@ def _site_file(site: Site, with_jobs: bool) -> bytes:
         images=images.listed(site),
         jobs=asdict(describe(site)) if with_jobs else None,
     )
-    return described.text().encode()
+    follows = with_jobs and _manages_scheduler(cluster)
+    return File(name=SYSTEM_COPY, content=described.text().encode(), follows_scheduler=follows)
+
+
+def _manages_scheduler(cluster: Cluster) -> bool:
+    return bool(cluster.scheduler != "none" and cluster.controller and cluster.controller.manages("scheduler"))
 
 
 def describe(site: Site) -> job_site.Site:
     cluster, direct = site.cluster, site.cluster.scheduler == "none"
     compute = cluster.with_role("compute")
-    managed = bool(not direct and cluster.controller and cluster.controller.manages("scheduler"))
+    managed = _manages_scheduler(cluster)
     queues = {name: cluster.partition_hosts(name) for name in cluster.partitions} or {"all": compute}
     partitions = [
         Partition(

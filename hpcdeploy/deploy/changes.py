@@ -43,6 +43,10 @@ class Pending:
     # On the controller: the nodes that are drained because Slurm's files change for them.
     redefines: frozenset[str] = frozenset()
 
+    @property
+    def follows_scheduler(self) -> bool:
+        return any(resource.follows_scheduler for resource in self.part.resources)
+
 
 @dataclass
 class Plan:

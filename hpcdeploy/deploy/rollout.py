@@ -87,11 +87,15 @@ class _Rollout:
         def waits(item: Pending) -> bool:
             host, stage = item.part.host, item.part.stage
             follows = stage != "controller" and any((host, needed) in later for needed in NEEDS[stage])
-            return item.rolls or follows or stage == "cleanup" or bool(central and stage in ("controller", "nodes"))
+            return item.rolls or follows or stage == "cleanup"
 
-        stages.run(lambda item: not waits(item))
+        def needs_central(item: Pending) -> bool:
+            return bool(central) and (item.part.stage in ("controller", "nodes") or item.follows_scheduler)
+
+        stages.run(lambda item: not waits(item) and not needs_central(item))
         if central and not stages.blocks(central):
             self._redefine(central.redefines)
+            stages.run(lambda item: item.follows_scheduler and not waits(item))
         rolling = {item.part.host for item in plan.pending if item.rolls and not stages.holds(item)}
         self._return_to_service(plan.read - rolling)
         for batch in batches(rolling, self._drains.nodes(), self._pace.batch) if rolling else ():

@@ -47,7 +47,8 @@ class Stages:
 
     def _lacks_controller(self, item: Pending) -> bool:
         controller = self._cluster.controller
-        return item.part.stage == "nodes" and bool(controller and self._stopped(controller.name, "controller"))
+        needs = item.part.stage == "nodes" or item.follows_scheduler
+        return needs and bool(controller and self._stopped(controller.name, "controller"))
 
     def _lacking_server(self, item: Pending) -> str | None:
         """The stopped server of a file system that the item's host has yet to mount, and that the item needs."""
@@ -93,10 +94,13 @@ class Stages:
 
     def problems(self) -> list[Problem]:
         problems = explain(self._cluster, self._failures(), time.monotonic() - self._started)
-        waiting = {item.part.host for item in self._plan.pending if self._lacks_controller(item)}
+        waiting = [item.part for item in self._plan.pending if self._lacks_controller(item)]
         if waiting and (controller := self._cluster.controller):
-            message = f"The scheduler on {fold(waiting)} waits for the controller, {controller.name}."
-            problems.append(Problem("blocked", message, f"Apply again, with {controller.name} reachable and included."))
+            nodes = [part for part in waiting if part.stage == "nodes"]
+            what, hosts = "scheduler" if nodes else "site file", {part.host for part in nodes or waiting}
+            message = f"The {what} on {fold(hosts)} waits for the controller, {controller.name}."
+            remedy = f"Apply again, with {controller.name} reachable and included, once nothing is held there."
+            problems.append(Problem("blocked", message, remedy))
         clients: dict[str | None, set[str]] = defaultdict(set)
         for item in self._plan.pending:
             clients[self._lacking_server(item)].add(item.part.host)

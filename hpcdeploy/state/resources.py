@@ -38,6 +38,8 @@ class _Resource:
     precious: bool = False
     # Whether changing it harms jobs that run on the host.
     disturbs_jobs: bool = False
+    # Whether it tells users what the scheduler has, and so must not change before the scheduler does.
+    follows_scheduler: bool = False
     remedy: str = "Mend the cause on the host, and apply again."
 
     @property

@@ -9,6 +9,7 @@ pytestmark = needs_root
 NODES = ["node1", "node2", "node3"]
 IDLE = dict.fromkeys(NODES, "idle")
 CONF = "file:/etc/slurm/slurm.conf"
+SITE_FILES = {"file:/apps/hpcdeploy/site.json": ["head1"], "file:/etc/hpcdeploy/site.json": ["head1"]}
 OURS = "hpcdeploy apply is changing it"
 SLURMS = "systemctl show --value -p InvocationID slurmctld slurmd"
 
@@ -93,28 +94,32 @@ def test_a_job_runs_throughout_adding_a_node_changing_a_partition_and_rolling_ba
 def test_a_node_is_redefined_only_once_it_is_empty_and_comes_back_valid(small):
     """Reports 3 and 9."""
     spool = ("scheduler:\n", "scheduler:\n  settings: {SlurmdSpoolDir: /var/spool/other}\n")
+    longer = ("max_time: 30m", "max_time: 45m")
     with small.job("-w", "node3") as job:
         with small.edited(spool):
             shown = hpcdeploy("plan", small.file).stdout
         assert f"slurm.conf on head1 (drain node[1-3]; would disturb job {job})" in shown
         assert "+SlurmdSpoolDir=/var/spool/other" in shown
 
-        with small.edited(("cpus: 2,", "cpus: 2, settings: {CpuSpecList: 0},"), ("memory: 4GiB", "memory: 3GiB")):
+        with small.edited(
+            ("cpus: 2,", "cpus: 2, settings: {CpuSpecList: 0},"), ("memory: 4GiB", "memory: 3GiB"), longer
+        ):
             document = small.apply("--yes", "--wait", "2s", code=1)
             assert f"job {job} on node3" in problem(document, "jobs-running")["message"]
             assert changes(document, cost="drain", status="blocked") == {CONF: ["head1"]}
+            assert SITE_FILES.items() <= changes(document, status="blocked").items()
             small.finish(job)
-            small.json("apply", "--yes")
+            assert SITE_FILES.items() <= changes(small.json("apply", "--yes"), status="done").items()
             assert (small.sh("head1", "sinfo -h -p batch -o %m"), small.node_states()) == ("2918", IDLE)
     small.apply("--yes")
     assert small.node_states() == IDLE
 
 
-@pytest.mark.slow
-def test_a_partition_with_jobs_is_not_removed(small):
+def test_a_partition_with_jobs_is_not_removed_from_slurm_or_from_the_site_file(small):
     with small.job("-p", "short") as job, small.edited(("    short: {nodes: [node1], max_time: 30m}\n", "")):
         document = small.apply("--yes", code=1)
         assert f"partition short Slurm cancels job {job}" in problem(document, "jobs-running")["message"]
+        assert SITE_FILES.items() <= changes(document, status="blocked").items()
         small.finish(job)
     small.assert_in_step()
 
