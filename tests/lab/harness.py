@@ -11,6 +11,9 @@ from hpcdeploy.spec import loader
 from hpcdeploy.spec.lab import lab_folder
 from tests.support import BIN, hpcdeploy, hpcdeploy_json
 
+# As changes in the small lab.
+SITE_FILES = {"file:/apps/hpcdeploy/site.json": ["head1"], "file:/etc/hpcdeploy/site.json": ["head1"]}
+
 
 class Started:
     def __init__(self, process):

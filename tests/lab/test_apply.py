@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.lab.harness import SITE_FILES
 from tests.support import changes, checks, hpcdeploy, needs_root, problem, run
 
 pytestmark = needs_root
@@ -47,7 +48,7 @@ def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
     # What a run leaves that is killed between the write and the restart.
     with small.edited(("max_time: 30m", "max_time: 45m")):
         small.sh("head1", "sed -i s/00:30:00/00:45:00/ /etc/slurm/slurm.conf")
-        assert changes(small.apply()) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]}
+        assert changes(small.apply()) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]} | SITE_FILES
         assert small.sh("node1", "sinfo -h -p short -o %l") == "45:00"
     small.apply()
 
@@ -143,9 +144,8 @@ def test_another_clusters_slurm_is_not_replaced_unasked(small):
 
 
 @pytest.mark.slow
-def test_variables_arrive_as_typed_and_a_replaced_file_comes_back(small):
-    text, profile = json.dumps(AWKWARD), "/etc/profile.d/hpcdeploy-variables.sh"
-    small.sh("node1", f"echo '# original' > {profile}")
+def test_variables_arrive_as_typed_and_go_again(small):
+    text = json.dumps(AWKWARD)
     with small.edited(
         ("users:", f"variables: {{SITE: {text}, KIND: login}}\nusers:"),
         ("[bzip2]", f"[bzip2], variables: {{OWN: {text}}}"),
@@ -156,8 +156,22 @@ def test_variables_arrive_as_typed_and_a_replaced_file_comes_back(small):
         assert small.as_ada("KIND=mine srun printenv KIND") == "mine"
         assert small.sh("node2", ". /apps/hpcdeploy/activate/tools; printenv OWN") == AWKWARD
     small.apply("--yes")
-    assert small.sh("node1", f"cat {profile}; rm {profile}; test ! -e /tmp/ran") == "# original"
-    small.sh("node2", f"test ! -e {profile}")
+    assert small.as_ada("srun sh -c 'echo ${SITE-gone} ${KIND-gone}'") == "gone gone"
+    small.sh("node1", "test ! -e /tmp/ran")
+    small.assert_in_step()
+
+
+@pytest.mark.slow
+def test_a_replaced_file_comes_back_and_a_new_one_goes(small):
+    (small.file.parent / "notice").write_text("ours\n")
+    small.sh("node1", "echo original > /etc/notice")
+    with small.edited(("users:", "extras: {a: {nodes: [node1, node2], files: {/etc/notice: notice}}}\nusers:")):
+        small.apply("--adopt", "base")
+        assert [small.sh(host, "cat /etc/notice") for host in ("node1", "node2")] == ["ours"] * 2
+    with small.edited(("users:", "extras: {}\nusers:")):
+        small.apply("--yes")
+    assert small.sh("node1", "cat /etc/notice; rm /etc/notice") == "original"
+    small.sh("node2", "test ! -e /etc/notice")
     small.assert_in_step()
 
 
@@ -210,5 +224,6 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
 def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")
-        assert changes(small.apply(), status="done") == {"command:install tools": HOSTS}
+        assert changes(small.apply(), status="done") == {"command:install tools": HOSTS} | SITE_FILES
     assert small.as_ada("module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2").startswith("hello\n/apps")
+    assert changes(small.apply()) == SITE_FILES

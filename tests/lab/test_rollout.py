@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.lab.harness import SITE_FILES
 from tests.support import changes, checks, hpcdeploy, needs_root, problem
 
 pytestmark = needs_root
@@ -9,7 +10,6 @@ pytestmark = needs_root
 NODES = ["node1", "node2", "node3"]
 IDLE = dict.fromkeys(NODES, "idle")
 CONF = "file:/etc/slurm/slurm.conf"
-SITE_FILES = {"file:/apps/hpcdeploy/site.json": ["head1"], "file:/etc/hpcdeploy/site.json": ["head1"]}
 OURS = "hpcdeploy apply is changing it"
 SLURMS = "systemctl show --value -p InvocationID slurmctld slurmd"
 
