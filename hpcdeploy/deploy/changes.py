@@ -47,6 +47,10 @@ class Pending:
     def follows_scheduler(self) -> bool:
         return any(resource.follows_scheduler for resource in self.part.resources)
 
+    @property
+    def needs_controller(self) -> bool:
+        return self.part.stage == "nodes" or self.follows_scheduler
+
 
 @dataclass
 class Plan:

@@ -90,7 +90,7 @@ class _Rollout:
             return item.rolls or follows or stage == "cleanup"
 
         def needs_central(item: Pending) -> bool:
-            return bool(central) and (item.part.stage in ("controller", "nodes") or item.follows_scheduler)
+            return bool(central) and (item.part.stage == "controller" or item.needs_controller)
 
         stages.run(lambda item: not waits(item) and not needs_central(item))
         if central and not stages.blocks(central):

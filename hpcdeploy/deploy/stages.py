@@ -47,8 +47,7 @@ class Stages:
 
     def _lacks_controller(self, item: Pending) -> bool:
         controller = self._cluster.controller
-        needs = item.part.stage == "nodes" or item.follows_scheduler
-        return needs and bool(controller and self._stopped(controller.name, "controller"))
+        return item.needs_controller and bool(controller and self._stopped(controller.name, "controller"))
 
     def _lacking_server(self, item: Pending) -> str | None:
         """The stopped server of a file system that the item's host has yet to mount, and that the item needs."""
