@@ -19,4 +19,4 @@ scheduler:
     short: {nodes: [node1], max_time: 30m}
 environments:
   tools: {packages: [python=3.12, optuna]}
-images: {registry: oras://127.0.0.1:44745/lab, https: false, build: {tools: {environment: tools, base: base}}}
+images: {registry: oras://127.0.0.1:39855/lab, https: false, build: {tools: {environment: tools, base: base}}}
