@@ -20,11 +20,12 @@ def run_everywhere(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """What `report` printed on each host, and why it did not run on the others. It finds the host's name in $NODE."""
     cluster, file = survey.cluster, f"/tmp/hpcdeploy-check-{secrets.token_hex(8)}"
+    on_path = f"{pbs.ON_PATH}; " if cluster.scheduler == "pbs" else ""
 
     def start(host: str) -> str:
         job = shlex.quote(f"export NODE={host}; set -C; {report} > {file}")
         options = _OPTIONS[cluster.scheduler].format(partition=partition, host=host)
-        return f"{pbs.ON_PATH}; printf '%s\\n' {job} | qsub -N hpcdeploy-check -S /bin/sh -o /dev/null {options}"
+        return f"{on_path}printf '%s\\n' {job} | qsub -N hpcdeploy-check -S /bin/sh -o /dev/null {options}"
 
     answers = survey.ask_many({submit.name: [survey.as_user(submit, start(host), 30) for host in hosts]})[submit.name]
     ids = {host: text_of(answer).strip() for host, answer in zip(hosts, answers, strict=True)}
@@ -34,10 +35,10 @@ def run_everywhere(
     said = {host: text_of(answer) for host, answer in survey.ask(fetches).items()}
     failed |= {host: f"it did not run within {_SECONDS} s" for host, text in said.items() if not text}
     if stuck := [ids[host] for host, text in said.items() if not text]:
-        survey.ask({submit.name: survey.as_user(submit, f"{pbs.ON_PATH}; {shlex.join(['qdel', *stuck])}", 60)})
+        survey.ask({submit.name: survey.as_user(submit, f"{on_path}{shlex.join(['qdel', *stuck])}", 60)})
     if own := [ids[host] for host, text in said.items() if text]:
         # The next checks use only idle hosts, and a scheduler takes a moment to see that a job has ended.
         listed = f"qstat 2>/dev/null | grep -qE '^ *({'|'.join(job.partition('.')[0] for job in own)})[ .]'"
-        linger = f"{pbs.ON_PATH}; for try in $(seq 60); do {listed} || break; sleep 0.25; done"
+        linger = f"{on_path}for try in $(seq 60); do {listed} || break; sleep 0.25; done"
         survey.ask({submit.name: survey.as_user(submit, linger, 60)})
     return said, failed

@@ -13,11 +13,12 @@ import re
 import resource
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 
 from hpcdeploy.jobs.ranks import GRACE, Order, await_all, await_first_failure, exit_code, run
+from hpcdeploy.schedulers.parcels import open_parcels
 from hpcdeploy.schedulers.pbs import program
 
 # The key that `apply` gives users of a cluster that has no scheduler, from their homes.
@@ -33,8 +34,13 @@ def _ssh() -> list[str]:
     return ["ssh", "-x", *(f"-o{option}" for option in options), *["-i", key] * os.path.exists(key)]
 
 
-def _passed() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _OF_THIS_HOST.fullmatch(name)}
+def _passed(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _OF_THIS_HOST.fullmatch(name)}
+
+
+def restore_variables() -> None:
+    """Gives this process the user's variables that came in parcels."""
+    os.environ.update(_passed(open_parcels()))
 
 
 def _is_here(host: str) -> bool:

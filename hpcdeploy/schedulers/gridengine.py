@@ -28,6 +28,7 @@ from hpcdeploy.schedulers.interface import (
     shell_functions,
     summary,
 )
+from hpcdeploy.schedulers.parcels import SAFE_BYTES, packed
 
 ENVIRONMENT = "hpcdeploy"
 # A string resource of each host. A disabled queue has no reason of its own.
@@ -73,6 +74,12 @@ def _node(instances: dict[str, ElementTree.Element]) -> Node:
     cpus = max(int(instance.findtext("slots_total", "0")) for instance in instances.values())
     # It lists the GPUs that are free, which are all only on an idle host.
     return Node(frozenset(instances), state, reason, mib, cpus, int(float(has.get("gpu", 0))))
+
+
+def _variables() -> dict[str, str]:
+    """Only those that Grid Engine would cut are packed, so that none replaces one that it sets for the job."""
+    own = environment(shell_functions())
+    return own | packed({name: value for name, value in own.items() if len(os.fsencode(name + value)) > SAFE_BYTES})
 
 
 class GridEngine(Scheduler):
@@ -135,7 +142,7 @@ class GridEngine(Scheduler):
         return ["""hosts=($(cut -d ' ' -f 1 "$PE_HOSTFILE"))"""]
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
-        said = self._sync(script) if waited_for else call(["qsub", "-terse"], script, shell_functions())
+        said = self._sync(script) if waited_for else call(["qsub", "-terse"], script, _variables())
         job = said.strip().partition(".")[0]
         return job, f"{shape.name}-{job}.log"
 
@@ -143,7 +150,7 @@ class GridEngine(Scheduler):
         """Only qsub is told how a job ends: the accounting file is the master's, and is written late."""
         # It is killed with this process, and is spared Ctrl-C, at which it would delete the job.
         words = ["setpriv", "--pdeathsig=KILL", "qsub", "-terse", "-sync", "y"]
-        pipe, variables = subprocess.PIPE, environment(shell_functions())
+        pipe, variables = subprocess.PIPE, _variables()
         qsub = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, start_new_session=True)
         assert qsub.stdin and qsub.stdout and qsub.stderr
         with qsub.stdin:

@@ -201,10 +201,10 @@ def shell_functions() -> list[str]:
     return [name for name in os.environ if name.startswith("BASH_FUNC_")]
 
 
-def call(words: Sequence[str], text: str = "", dropped: Collection[str] = ()) -> str:
-    """What a command prints when it is given `text`, and not the variables that are `dropped`."""
+def call(words: Sequence[str], text: str = "", variables: dict[str, str] | None = None) -> str:
+    """What a command prints when it is given `text`, and `variables` in place of this process's."""
     try:
-        done = subprocess.run(words, input=os.fsencode(text), capture_output=True, env=environment(dropped))
+        done = subprocess.run(words, input=os.fsencode(text), capture_output=True, env=variables)
     except FileNotFoundError:
         raise Refused(f"{words[0]} is not on the PATH") from None
     if done.returncode:

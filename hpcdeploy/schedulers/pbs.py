@@ -12,19 +12,31 @@ from typing import Any
 
 from hpcdeploy.durations import hours
 from hpcdeploy.probe.command import Run
-from hpcdeploy.schedulers.interface import Job, Node, Refused, Scheduler, Shape, Status, call, shell_functions
+from hpcdeploy.schedulers.interface import (
+    Job,
+    Node,
+    Refused,
+    Scheduler,
+    Shape,
+    Status,
+    call,
+    environment,
+    shell_functions,
+)
+from hpcdeploy.schedulers.parcels import packed
 
 PREFIX = "/opt/pbs"
 # A resource of each host that lists its queues. PBS's own `queue` allows a host only one.
 QUEUES = "queues"
-# Only a login's profile has PBS on the PATH.
-ON_PATH = f"PATH=$PATH:{PREFIX}/bin"
+# Only a login's profile has PBS on the PATH. It goes first, since Grid Engine and Slurm have a qstat and a qsub too.
+ON_PATH = f"PATH={PREFIX}/bin:$PATH"
+_SET_BY_PBS = ("ENVIRONMENT", "KRB5CCNAME", "NCPUS")
 _LONGEST_COMMENT = 80
 _MIB = {"kb": 2**-10, "mb": 1, "gb": 2**10, "tb": 2**20}
 
 
 def program(name: str) -> str:
-    return shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:{PREFIX}/bin") or name
+    return shutil.which(name, path=f"{PREFIX}/bin:{os.environ.get('PATH', os.defpath)}") or name
 
 
 def _listed(output: str, key: str) -> dict[str, dict[str, Any]]:
@@ -108,7 +120,13 @@ class Pbs(Scheduler):
         return ['cd "$PBS_O_WORKDIR"', 'hosts=($(uniq "$PBS_NODEFILE"))']
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
-        job = call([program("qsub"), "-"], script, shell_functions()).strip()
+        # qsub heeds only one -v.
+        if any(re.search(r"(^|\s)-v", directive) for directive in shape.extra):
+            raise Refused("a directive cannot have -v. Set the variable in your shell, and the job gets it")
+        # -V passes nothing in 23.06.06, and -v does not keep the quotes in a value.
+        parcels = packed(environment(_SET_BY_PBS))
+        variables = environment(shell_functions()) | parcels
+        job = call([program("qsub"), "-v", ",".join(parcels), "-"], script, variables).strip()
         return job, f"{shape.name}.o{job.partition('.')[0]}"
 
     def poll(self, job: str) -> Status:

@@ -11,7 +11,7 @@ from typing import Literal
 from hpcdeploy.durations import clock
 from hpcdeploy.hostlist import expand, ranges
 from hpcdeploy.probe.command import Run
-from hpcdeploy.schedulers.interface import Job, Node, Refused, Scheduler, Shape, Status, call, summary
+from hpcdeploy.schedulers.interface import Job, Node, Refused, Scheduler, Shape, Status, call, environment, summary
 
 # sbatch lets these variables overrule a script.
 _OVERRULING = {
@@ -141,14 +141,14 @@ class Slurm(Scheduler):
         if "SLURM_JOB_ID" in os.environ:
             # The new job's srun would take the size of this job for its own.
             dropped |= {name for name in os.environ if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")}
-        job = call(["sbatch", "--parsable"], script, dropped).strip().partition(";")[0]
+        job = call(["sbatch", "--parsable"], script, environment(dropped)).strip().partition(";")[0]
         return job, f"{shape.name}-{job}.log"
 
     def poll(self, job: str) -> Status:
-        filters = [name for name in os.environ if name.startswith("SQUEUE_")]
+        unfiltered = environment([name for name in os.environ if name.startswith("SQUEUE_")])
         fields = "--Format=State:30,exit_code:12,Reason:60"
         try:
-            listed = call(["squeue", "--noheader", "--states=all", f"--jobs={job}", fields], dropped=filters)
+            listed = call(["squeue", "--noheader", "--states=all", f"--jobs={job}", fields], variables=unfiltered)
         except Refused as error:
             if "Invalid job id" not in str(error):
                 raise

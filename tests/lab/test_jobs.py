@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shlex
 import subprocess
@@ -171,6 +172,13 @@ class Common:
             assert len(ranks[0]["cpus"]) == len(ranks[1]["cpus"]) == 1
             assert ranks[0]["cpus"] != ranks[1]["cpus"]
 
+    def test_any_variable_reaches_every_host_as_it_is(self, ada):
+        values = [*AWKWARD, "a,b\\,c=d", "ends\\", "back\\new", random.Random(0).randbytes(12_000).hex()]
+        mine = {f"MINE{number}": value for number, value in enumerate(values)}
+        before = shlex.join(["env", *(f"{name}={value}" for name, value in mine.items())])
+        ada.submit("--env torch --nodes 2 --wait", "python", "-c", SHOW, before=before)
+        assert [{name: rank.get(name) for name in mine} for rank in ada.ranks()] == [mine] * 2
+
     def test_one_failed_rank_ends_the_others_and_gives_the_job_its_exit_code(self, ada, lab):
         script = "touch $RANK; [ $RANK = 3 ] || exec sleep 4321; until ls 0 1 2; do sleep 0.1; done; exit 3"
         ada.submit("--env torch --nodes 2 --gpus 2 --wait", "sh", "-c", script, code=3)
@@ -195,7 +203,8 @@ class Common:
 
     def test_a_kept_script_runs_without_submit(self, ada):
         ada.sh("hpcdeploy submit --env torch --nodes 2 --dry-run -- sh -c 'echo $RANK >> ran' > job.sh")
-        ada.sh(f"PATH=$PATH:/opt/pbs/bin; {re.search('with: (.*) FILE', ada.sh('cat job.sh'))[1]} job.sh")
+        submitter = re.search("with: (.*) FILE", ada.sh("cat job.sh"))[1]
+        ada.sh(f"{'/opt/pbs/bin/' * (self.kind == 'pbs')}{submitter} job.sh")
         ada.until('[ "$(sort ran | xargs)" = "0 1" ]')
 
     def test_a_request_that_cannot_be_met_is_refused_with_what_would_fit(self, ada):
@@ -348,18 +357,29 @@ class TestGridEngine(WithAdminCommand):
 
 @pytest.mark.skipif("OPENPBS_PACKAGES" not in os.environ, reason="OPENPBS_PACKAGES names no folder of .deb files")
 class TestPbs(WithAdminCommand):
-    """The folder has openpbs-server and openpbs-execution for Debian 12, what they depend on, and a Packages file."""
+    """The folder has openpbs-server, -execution and -client for Debian 12, all that they need, and a Packages file."""
 
     kind, daemon, native, show_queue = "pbs", "pbs", "{max_array_size: 4242}", "/opt/pbs/bin/qstat -Qf {}"
     spoil_queue = (
-        "PATH=$PATH:/opt/pbs/bin; qmgr -c 'set queue short resources_max.walltime = 01:00:00'\n"
+        "PATH=/opt/pbs/bin:$PATH; qmgr -c 'set queue short resources_max.walltime = 01:00:00'\n"
         "qmgr -c 'create queue own queue_type = execution'"
     )
+    add_source = "echo 'deb [trusted=yes] file:/apps/openpbs ./' > /etc/apt/sources.list.d/openpbs.list"
 
     def test_mpi_has_one_world_across_hosts(self, ada):
         """Not here, and `submit` says so."""
         document = json.loads(ada.sh("hpcdeploy submit --env torch --mpi --json -- true", code=2))
         assert "under PBS" in problem(document, "usage")["message"]
+
+    def test_a_login_host_gets_the_client_and_submits(self, lab):
+        login = "  login: {hosts: login1, roles: [login], addresses: {cluster: 10.77.0.2}}\n  compute:\n"
+        with lab.edited(("  compute:\n", login)):
+            lab.up()
+            lab.sh("login1", self.add_source)
+            assert changes(lab.apply("--yes"))["package:openpbs-client"] == ["login1"]
+            lab.assert_in_step()
+            line = "A=mine hpcdeploy submit --env torch --partition short --wait -- sh -c 'echo $A on $(hostname)'"
+            assert "mine on node1" in lab.sh("login1", f"su - ada -c {shlex.quote(line)}")
 
     @classmethod
     def prepare(cls, lab):
@@ -371,4 +391,4 @@ class TestPbs(WithAdminCommand):
             words = [BIN / "hpcdeploy", "lab", "exec", lab.file, "head1", "--", "sh", "-ec", unpack]
             subprocess.run(words, stdin=packed.stdout, stdout=sys.stderr, check=True)
         for host in ("head1", *NODES):
-            lab.sh(host, "echo 'deb [trusted=yes] file:/apps/openpbs ./' > /etc/apt/sources.list.d/openpbs.list")
+            lab.sh(host, cls.add_source)

@@ -10,7 +10,7 @@ from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.users.arguments import read
 from hpcdeploy.cli.users.submitting import job, submit
 from hpcdeploy.cli.users.sweeping import sweep
-from hpcdeploy.jobs.launch import launch, mpiexec, take_order
+from hpcdeploy.jobs.launch import launch, mpiexec, restore_variables, take_order
 from hpcdeploy.jobs.request import usage
 from hpcdeploy.jobs.site import NAME, load
 from hpcdeploy.jobs.study import Study
@@ -39,6 +39,7 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
 
 
 def _inside_job(given: Namespace) -> int:
+    restore_variables()
     if given.which == "ranks":
         return take_order(given.order)
     if given.which == "launch":
