@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from hpcdeploy.checks.idle import idle
-from hpcdeploy.checks.survey import Survey, reason
+from hpcdeploy.checks.survey import Survey, has_gpus, reason
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
 from hpcdeploy.health.result import Result, skipped
@@ -39,8 +39,13 @@ def taken_hosts(survey: Survey) -> dict[str, str]:
     return survey.evidence.keep("env.taken", dict[str, str], lambda: idle(survey, survey.hosts).taken)
 
 
+def reinstalling(host: Host, folder: str) -> str:
+    driver = "If gpu.driver fails too, start there. " * has_gpus(host)
+    return f"{driver}Run `apply`. If that changes nothing, delete {folder} under the prefix first."
+
+
 def judge_smoke(name: str, host: Host, output: Output) -> Result:
     if not output.code and output.out.strip():
         return Result("env.smoke", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
-    remedy = f"Run `apply`. If that changes nothing, delete envs/{name} under the prefix first."
+    remedy = reinstalling(host, f"envs/{name}")
     return Result("env.smoke", "fail", (), f"{name} does not work: {reason(output)}.", remedy=remedy)

@@ -4,12 +4,14 @@ import json
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+from hpcdeploy.checks.culprits import Team
 from hpcdeploy.checks.launch import ENVIRONMENT_PYTHON, Job, Launcher, random_port
 from hpcdeploy.checks.survey import Survey
 from hpcdeploy.checks.verdicts import grouped
+from hpcdeploy.envs import smoke
 from hpcdeploy.envs.examples import examples
 from hpcdeploy.envs.request import request
 from hpcdeploy.health.result import Result, skipped
@@ -38,6 +40,13 @@ def workloads(survey: Survey) -> Iterator[Result]:
 def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) -> Runs:
     launcher, jobs = Launcher(survey, hosts), {}
     for_cuda = bool(request(survey.cluster, name).targets[0].cuda_families)
+    on_gpu = f"{ENVIRONMENT_PYTHON} -c {shlex.quote(smoke.programs(survey.cluster, name)[-1])} cuda"
+
+    @cache
+    def blind(team: Team) -> list[Job]:
+        """A framework whose job sees no GPU trains on the CPU without a word. The recipe's smoke test fails instead."""
+        return [job for job in launcher.run([team], on_gpu, name) if job.failure()]
+
     for path in programs:
         free = (host for host in hosts if host.name not in launcher.taken)
         pools = grouped(free, lambda host: (launcher.partition(host), host.group.spec.gpu_count))
@@ -46,10 +55,13 @@ def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) 
         source = path.read_text("utf-8")
         together = "WORLD_SIZE" in source or "TF_CONFIG" in source
         team = pool[: 2 if together else 1]
-        ranks = ((for_cuda and team[0].group.spec.gpu_count) or 2) if together else 1
+        gpus = team[0].group.spec.gpu_count if for_cuda else 0
+        ranks = (gpus or 2) if together else 1
         command = f"env TF_CONFIG={_tf_config(team, ranks)} {ENVIRONMENT_PYTHON} -c {shlex.quote(source)}"
         variables = {"LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
-        for job in launcher.run([tuple(host.name for host in team)], command, name, ranks, variables):
+        names = tuple(host.name for host in team)
+        failed = blind(names) if gpus else []
+        for job in failed or launcher.run([names], command, name, ranks, variables):
             jobs[path.name] = job
     return Runs(jobs, launcher.taken)
 

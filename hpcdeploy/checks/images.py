@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from hpcdeploy.checks.environments import taken_hosts
+from hpcdeploy.checks.environments import reinstalling, taken_hosts
 from hpcdeploy.checks.survey import Survey, has_gpus, reason
 from hpcdeploy.envs.request import request
 from hpcdeploy.health.result import Result, skipped
@@ -47,6 +47,6 @@ def _script(cluster: Cluster, name: str, host: Host) -> str:
 def judge_image(name: str, host: Host, output: Output) -> Result:
     if not output.code and output.out.strip():
         return Result("env.image", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
-    otherwise = f"Run `apply`. If that changes nothing, delete images/{name} under the prefix first."
+    otherwise = reinstalling(host, f"images/{name}")
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in output.err), otherwise)
     return Result("env.image", "fail", (), f"The image {name} does not work: {reason(output)}.", remedy=remedy)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.channel import package, write_channel, write_wheel
 from tests.containers import program_from_conda_forge
-from tests.support import BIN, changes, checks, hpcdeploy, hpcdeploy_json, problem, run
+from tests.support import BIN, changes, checks, finding, hpcdeploy, hpcdeploy_json, problem, run
 
 FILE = """\
 version: 1
@@ -120,3 +120,30 @@ def test_a_wheel_never_replaces_what_conda_holds_under_another_name(tmp_path):
     (tmp_path / "cluster.yaml").write_text(FILE.format(environment=environment))
     document = hpcdeploy_json("apply", tmp_path / "cluster.yaml", "--no-validate", code=1)
     assert "pip would replace conda's greeting" in problem(document, "failed")["message"]
+
+
+def test_an_example_that_would_fall_back_to_the_cpu_fails_on_a_gpu_host(tmp_path):
+    # A file stands in for the GPU. Like a framework, the example does not mind when it is gone.
+    gpu, recipe = tmp_path / "gpu", tmp_path / "own"
+    (recipe / "examples").mkdir(parents=True)
+    (recipe / "recipe.yaml").write_text("version: 1\ndescription: Ours\npackages: python=3.12\n")
+    use = f"print('used', file=open(os.open({str(gpu)!r}, os.O_WRONLY | os.O_APPEND), 'w'), flush=True)"
+    (recipe / "smoke.py").write_text(f"import os, sys\nif sys.argv[1] == 'cuda':\n    {use}\nprint('works')\n")
+    (recipe / "examples/train.py").write_text("print('trained')\n")
+    write_channel(tmp_path / "channel", [])
+    file, text = tmp_path / "cluster.yaml", FILE.format(environment="recipe: ./own, cuda: 12")
+    file.write_text(text.replace("localhost", "localhost, gpus: {model: t4, count: 1}") + "nvidia: {driver: 580}\n")
+    hpcdeploy("apply", file, "--no-validate")
+
+    document = hpcdeploy_json("validate", file, "--only", "env", "--level", "full", code=1)
+    assert checks(document, "fail").keys() == {"env.smoke", "env.examples"}
+    assert str(gpu) in finding(document, "env.examples")["message"]
+    assert "gpu.driver" in finding(document, "env.smoke")["remedy"]
+    gpu.touch()
+    gpu.chmod(0o666)
+    (recipe / "examples/tune.py").write_text("print('tuned')\n")
+    assert "env.examples" in checks(hpcdeploy_json("validate", file, "--only", "env.examples"), "pass")
+    assert gpu.read_text() == "used\n"
+    gpu.unlink()
+    file.write_text(text)
+    assert "env.examples" in checks(hpcdeploy_json("validate", file, "--only", "env.examples"), "pass")
