@@ -40,10 +40,16 @@ environments: {tools: {packages: [bzip2]}}
 
 def seconds(*commands: list[str | Path], folder: Path) -> float:
     """They run at the same time."""
-    options = {"cwd": folder, "stdin": subprocess.DEVNULL, "env": os.environ | {"LC_ALL": "C.UTF-8"}}
+    options = {
+        "cwd": folder,
+        "stdin": subprocess.DEVNULL,
+        "env": os.environ | {"LC_ALL": "C.UTF-8"},
+    }
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
-        processes = [subprocess.Popen(command, stdout=log, stderr=log, **options) for command in commands]
+        processes = [
+            subprocess.Popen(command, stdout=log, stderr=log, **options) for command in commands
+        ]
         if any([process.wait() for process in processes]):  # noqa: C419
             log.seek(0)
             sys.exit(log.read()[-3000:])
@@ -60,10 +66,21 @@ def measure(folder: Path) -> list[tuple[str, float, float]]:
         return own("apply", file, "--no-validate")
 
     def ansible() -> float:
-        return seconds([BIN / "ansible-playbook", "--forks", "16", "site.yml"], folder=folder / "ansible")
+        return seconds(
+            [BIN / "ansible-playbook", "--forks", "16", "site.yml"], folder=folder / "ansible"
+        )
 
     def drifted(mend) -> float:
-        own("lab", "exec", file, "node7", "--", "sh", "-c", "echo '# edit' >> /etc/security/limits.d/90-hpcdeploy.conf")
+        own(
+            "lab",
+            "exec",
+            file,
+            "node7",
+            "--",
+            "sh",
+            "-c",
+            "echo '# edit' >> /etc/security/limits.d/90-hpcdeploy.conf",
+        )
         taken = mend()
         own("plan", file, "--exit-code")
         return taken
@@ -71,8 +88,13 @@ def measure(folder: Path) -> list[tuple[str, float, float]]:
     file.write_text(FILE)
     own("render", file, "-o", folder)
     cluster = loader.load(file)[0]
-    cache.fetch(kit(locks.for_use(cluster, ["tools"], print)["tools"], "linux-64").downloads, lambda *_: None)
-    python = [[*route(cluster, host).ssh_command(), "python3 -c pass"] for host in cluster.hosts.values()]
+    cache.fetch(
+        kit(locks.for_use(cluster, ["tools"], print)["tools"], "linux-64").downloads,
+        lambda *_: None,
+    )
+    python = [
+        [*route(cluster, host).ssh_command(), "python3 -c pass"] for host in cluster.hosts.values()
+    ]
     installs = []
     try:
         for install in (apply, ansible):
@@ -86,7 +108,11 @@ def measure(folder: Path) -> list[tuple[str, float, float]]:
         return [
             ("First install", *installs),
             ("Nothing to change", unchanged, ansible()),
-            ("One drifted file", statistics.median(drifted(apply) for _ in range(3)), drifted(ansible)),
+            (
+                "One drifted file",
+                statistics.median(drifted(apply) for _ in range(3)),
+                drifted(ansible),
+            ),
             ("One SSH round that starts Python", unchanged, ssh),
         ]
     finally:

@@ -45,7 +45,11 @@ def resident(pid: int) -> int:
 
 def variables(folder: Path) -> dict[str, str]:
     path = ":".join([*map(str, folder.glob("cache/hpcdeploy/tools/[!.]*/bin")), os.environ["PATH"]])
-    return os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "APPTAINER_TMPDIR": str(folder), "PATH": path}
+    return os.environ | {
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        "APPTAINER_TMPDIR": str(folder),
+        "PATH": path,
+    }
 
 
 def measure(label: str, command: list[str | Path], folder: Path, image: str) -> tuple[float, int]:
@@ -53,7 +57,9 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
     os.sync()
     started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, env=variables(folder), stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, cwd=folder, env=variables(folder), stdout=log, stderr=log
+        )
     while process.poll() is None:
         peak = max(peak, resident(process.pid))
         time.sleep(0.1)
@@ -62,13 +68,18 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
         sys.exit((folder / "log").read_text()[-3000:])
     size = (folder / image).stat().st_size
     cpu = sum(os.times()[2:4]) - cpu
-    print(f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, {size / 1e6:.0f} MB image")
+    print(
+        f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, {size / 1e6:.0f} MB image"
+    )
     (folder / image).unlink()
     return seconds, peak
 
 
 def make_base(folder: Path) -> None:
-    subprocess.run(["mmdebstrap", "--quiet", "--variant=essential", "bookworm", folder, *debian_mirror()], check=True)
+    subprocess.run(
+        ["mmdebstrap", "--quiet", "--variant=essential", "bookworm", folder, *debian_mirror()],
+        check=True,
+    )
     # A user namespace has neither devices nor other ids.
     shutil.rmtree(folder / "dev")
     (folder / "dev").mkdir()
@@ -83,17 +94,30 @@ def main() -> int:
         folder = Path(name)
         make_base(folder / "base")
         (folder / "cluster.yaml").write_text(FILE.format(cuda="12.9" if cuda else "none"))
-        subprocess.run([HPCDEPLOY, "render", "cluster.yaml", "-o", "."], cwd=folder, check=True, capture_output=True)
-        subprocess.run([sys.executable, "-c", GET_APPTAINER], cwd=folder, env=variables(folder), check=True)
+        subprocess.run(
+            [HPCDEPLOY, "render", "cluster.yaml", "-o", "."],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+        )
+        subprocess.run(
+            [sys.executable, "-c", GET_APPTAINER], cwd=folder, env=variables(folder), check=True
+        )
         print(f"One round on {os.cpu_count()} CPUs")
         ours, peak = measure(
-            "image build", [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."], folder, "torch.sif"
+            "image build",
+            [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."],
+            folder,
+            "torch.sif",
         )
         print(f"{'peak memory':28} {peak / 1e9:5.2f} GB    target: under {MEMORY / 1e9}")
         if cuda:
             return peak >= MEMORY
         # As an ordinary user's build runs.
-        plain, files = ["unshare", "-r", "apptainer", "build"], ["plain.sif", "containers/torch.def"]
+        plain, files = (
+            ["unshare", "-r", "apptainer", "build"],
+            ["plain.sif", "containers/torch.def"],
+        )
         gzip, _ = measure("apptainer build", [*plain, *files], folder, "plain.sif")
         options = ["--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
         zstd, _ = measure("apptainer build, zstd", [*plain, *options, *files], folder, "plain.sif")

@@ -28,7 +28,9 @@ SHAPES = {
 
 def seconds(folder: Path, output: Path) -> float:
     started = time.perf_counter()
-    subprocess.run([HPCDEPLOY, "init", "--from-slurm", folder, "-o", output], check=True, capture_output=True)
+    subprocess.run(
+        [HPCDEPLOY, "init", "--from-slurm", folder, "-o", output], check=True, capture_output=True
+    )
     elapsed = time.perf_counter() - started
     output.unlink()
     return elapsed
@@ -45,12 +47,21 @@ def main() -> int:
                 third = ",".join(node.split()[0].removeprefix("NodeName=") for node in nodes[::3])
                 partitions = ["PartitionName=all Nodes=ALL", f"PartitionName=third Nodes={third}"]
                 folder.mkdir()
-                (folder / "slurm.conf").write_text("\n".join(["SlurmctldHost=head", *nodes, *partitions]))
-            rounds = [[seconds(folder, Path(scratch, "c.yaml")) for folder in folders] for _ in range(ROUNDS)]
+                (folder / "slurm.conf").write_text(
+                    "\n".join(["SlurmctldHost=head", *nodes, *partitions])
+                )
+            rounds = [
+                [seconds(folder, Path(scratch, "c.yaml")) for folder in folders]
+                for _ in range(ROUNDS)
+            ]
         one, small, large = map(statistics.median, zip(*rounds, strict=True))
         ratio = statistics.median(times[2] / times[1] for times in rounds)
-        print(f"{shape}: {small:.2f} s for 1,000 lines, {large:.2f} s for 10,000 (medians of {ROUNDS} rounds)")
-        print(f"  ratio {ratio:.1f}, target: at most {TARGET}; {(large - one) / (small - one):.1f} without start-up")
+        print(
+            f"{shape}: {small:.2f} s for 1,000 lines, {large:.2f} s for 10,000 (medians of {ROUNDS} rounds)"
+        )
+        print(
+            f"  ratio {ratio:.1f}, target: at most {TARGET}; {(large - one) / (small - one):.1f} without start-up"
+        )
         missed |= ratio > TARGET
     return missed
 

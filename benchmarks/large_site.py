@@ -33,7 +33,9 @@ def seconds(folder: Path, nodes: int) -> float:
     (folder / "cluster.yaml").write_text(FILE.replace("HALF", str(nodes // 2)))
     started = time.perf_counter()
     for command in (["lint"], ["render", "-o", "out"]):
-        subprocess.run([HPCDEPLOY, *command, "cluster.yaml"], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            [HPCDEPLOY, *command, "cluster.yaml"], cwd=folder, check=True, capture_output=True
+        )
     return time.perf_counter() - started
 
 

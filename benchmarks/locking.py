@@ -31,11 +31,21 @@ def prepare(folder: Path) -> None:
     (folder / "cluster.yaml").write_text(FILE)
     cluster, _ = loader.load(folder / "cluster.yaml")
     (target,) = request(cluster, "torch").targets
-    wanted = {"channels": ["conda-forge"], "platforms": [target.platform], "dependencies": list(target.specs)}
+    wanted = {
+        "channels": ["conda-forge"],
+        "platforms": [target.platform],
+        "dependencies": list(target.specs),
+    }
     (folder / "environment.yml").write_text(json.dumps(wanted))
-    virtual = {p.name.normalized: str(p.version) for p in target.virtual_packages(12)} | {"__archspec": "1 x86_64"}
-    (folder / "virtual.yml").write_text(json.dumps({"subdirs": {target.platform: {"packages": virtual}}}))
-    installer = kit(locks.for_use(cluster, ["torch"], print, write=False)["torch"], target.platform).installer
+    virtual = {p.name.normalized: str(p.version) for p in target.virtual_packages(12)} | {
+        "__archspec": "1 x86_64"
+    }
+    (folder / "virtual.yml").write_text(
+        json.dumps({"subdirs": {target.platform: {"packages": virtual}}})
+    )
+    installer = kit(
+        locks.for_use(cluster, ["torch"], print, write=False)["torch"], target.platform
+    ).installer
     cache.fetch([installer], lambda *_: None)
     host_install.unpack_installer(cache.path_of(installer), folder)
 
@@ -44,7 +54,10 @@ def seconds(command: list[str | Path], folder: Path, warm: bool = False) -> floa
     for made in ("locks", *([] if warm else ["cache"])):
         shutil.rmtree(folder / made, ignore_errors=True)
     (folder / "conda-lock.yml").unlink(missing_ok=True)
-    variables = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "MAMBA_ROOT_PREFIX": str(folder / "cache")}
+    variables = os.environ | {
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        "MAMBA_ROOT_PREFIX": str(folder / "cache"),
+    }
     started = time.perf_counter()
     subprocess.run(command, cwd=folder, env=variables, check=True, capture_output=True)
     return time.perf_counter() - started
@@ -57,7 +70,14 @@ def main() -> int:
         folder = Path(name)
         prepare(folder)
         ours = [BIN / "hpcdeploy", "lock", "cluster.yaml"]
-        theirs = [BIN / "conda-lock", "lock", "--conda", folder / "micromamba", "--virtual-package-spec", "virtual.yml"]
+        theirs = [
+            BIN / "conda-lock",
+            "lock",
+            "--conda",
+            folder / "micromamba",
+            "--virtual-package-spec",
+            "virtual.yml",
+        ]
         rounds = [
             {
                 "conda-lock": seconds(theirs, folder),

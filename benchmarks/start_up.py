@@ -32,7 +32,9 @@ def seconds(command: list[str]) -> float:
 def main() -> int:
     # As pip does for an installed copy, and has done for the libraries.
     compileall.compile_dir(ROOT / "hpcdeploy", quiet=1)
-    rounds = [{name: seconds(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS + 1)][1:]
+    rounds = [
+        {name: seconds(command) for name, command in COMMANDS.items()} for _ in range(ROUNDS + 1)
+    ][1:]
     print(f"Medians of {ROUNDS} rounds on {os.cpu_count()} CPUs")
     for name in COMMANDS:
         print(f"{name:24} {statistics.median(times[name] for times in rounds) * 1000:5.0f} ms")

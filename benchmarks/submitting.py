@@ -30,7 +30,9 @@ COMMANDS = ("hpcdeploy submit --env tools --wait -- true", "sbatch --wait job.sh
 
 
 def hpcdeploy(*arguments: object) -> str:
-    return subprocess.run([HPCDEPLOY, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [HPCDEPLOY, *map(str, arguments)], check=True, capture_output=True, text=True
+    ).stdout
 
 
 def main() -> int:
@@ -43,7 +45,11 @@ def main() -> int:
         def seconds(command: str) -> float:
             # Timed on the host, once the job before has left the node.
             idle = "until [ $(sinfo -h -o %T) = idle ]; do sleep 0.2; done; sleep 1"
-            return float(as_user(f"set -e; {idle}; TIMEFORMAT=%R; {{ time {command} >/dev/null 2>&1; }} 2>&1"))
+            return float(
+                as_user(
+                    f"set -e; {idle}; TIMEFORMAT=%R; {{ time {command} >/dev/null 2>&1; }} 2>&1"
+                )
+            )
 
         try:
             hpcdeploy("lab", "up", file)
@@ -54,7 +60,9 @@ def main() -> int:
             hpcdeploy("lab", "down", file)
     ours, theirs = map(statistics.median, zip(*turns, strict=True))
     print(f"Medians of {TURNS} turns on {os.cpu_count()} CPUs")
-    print(f"submit --wait {ours:.2f} s, sbatch --wait {theirs:.2f} s: {ours / theirs:.2f}    target: at most {TARGET}")
+    print(
+        f"submit --wait {ours:.2f} s, sbatch --wait {theirs:.2f} s: {ours / theirs:.2f}    target: at most {TARGET}"
+    )
     return ours / theirs > TARGET
 
 

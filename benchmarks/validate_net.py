@@ -40,18 +40,25 @@ def against_ssh(file: Path) -> float:
         subprocess.run([HPCDEPLOY, *map(str, arguments)], check=True, capture_output=True)
 
     def ssh_round() -> None:
-        processes = [subprocess.Popen([*command, "true"], stdin=subprocess.DEVNULL) for command in commands]
+        processes = [
+            subprocess.Popen([*command, "true"], stdin=subprocess.DEVNULL) for command in commands
+        ]
         assert not any([process.wait() for process in processes])  # noqa: C419
 
     file.write_text(FILE)
     cluster = loader.load(file)[0]
-    commands = [way.ssh_command() for host in cluster.hosts.values() if (way := route(cluster, host))]
+    commands = [
+        way.ssh_command() for host in cluster.hosts.values() if (way := route(cluster, host))
+    ]
     try:
         hpcdeploy("lab", "up", file)
         jumbo = "; ".join(f"ip -n {host} link set eth0 mtu 9000" for host in cluster.hosts)
         hpcdeploy("lab", "exec", file, "switch", "--", "sh", "-ec", jumbo)
         turns = [
-            (seconds(ssh_round), seconds(lambda: hpcdeploy("validate", file, "--only", "net", "--strict")))
+            (
+                seconds(ssh_round),
+                seconds(lambda: hpcdeploy("validate", file, "--only", "net", "--strict")),
+            )
             for _ in range(TURNS)
         ]
     finally:
@@ -76,7 +83,9 @@ def rounds_to_find(seed: int) -> float:
 
 def main() -> int:
     rounds = max(map(rounds_to_find, range(SIMULATIONS)))
-    print(f"5 bad hosts among 4,096, worst of {SIMULATIONS} simulations: {rounds} rounds    target: at most 16")
+    print(
+        f"5 bad hosts among 4,096, worst of {SIMULATIONS} simulations: {rounds} rounds    target: at most 16"
+    )
     if os.getuid():
         print("validate against SSH is skipped: the lab needs root")
         return rounds > 16

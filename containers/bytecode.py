@@ -28,7 +28,15 @@ def adopt(module):
 
 
 def compile_batch(modules):
-    command = [sys.executable, "-sB", "-Wignore", "-m", "compileall", "-qqf", "--invalidation-mode=unchecked-hash"]
+    command = [
+        sys.executable,
+        "-sB",
+        "-Wignore",
+        "-m",
+        "compileall",
+        "-qqf",
+        "--invalidation-mode=unchecked-hash",
+    ]
     # Status 1 is for syntax errors, which packages' test data and templates have.
     if subprocess.run([*command, *modules]).returncode not in (0, 1):
         sys.exit("the bytecode compiler was killed")
@@ -36,6 +44,14 @@ def compile_batch(modules):
 
 found = sorted(pathlib.Path(sysconfig.get_path("stdlib")).rglob("*.py"))
 # Packages' own test suites are much of the work, and no job imports them.
-left = [module for module in found if module.is_file() and not adopt(module) and "tests" not in module.parts]
+left = [
+    module
+    for module in found
+    if module.is_file() and not adopt(module) and "tests" not in module.parts
+]
 with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
-    list(pool.map(compile_batch, [left[start : start + BATCH] for start in range(0, len(left), BATCH)]))
+    list(
+        pool.map(
+            compile_batch, [left[start : start + BATCH] for start in range(0, len(left), BATCH)]
+        )
+    )

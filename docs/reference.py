@@ -9,12 +9,16 @@ SCHEMA = json_schema()
 
 def models_in(node: Any) -> list[str]:
     if isinstance(node, dict):
-        return [node["$ref"].rpartition("/")[2]] if "$ref" in node else models_in(list(node.values()))
+        return (
+            [node["$ref"].rpartition("/")[2]] if "$ref" in node else models_in(list(node.values()))
+        )
     return [name for item in node for name in models_in(item)] if isinstance(node, list) else []
 
 
 def choices_in(node: dict[str, Any]) -> list[str]:
-    return node.get("enum") or next((found for part in node.get("anyOf", []) if (found := choices_in(part))), [])
+    return node.get("enum") or next(
+        (found for part in node.get("anyOf", []) if (found := choices_in(part))), []
+    )
 
 
 def shown(default: Any) -> str:
@@ -36,7 +40,9 @@ def section(path: str, model: dict[str, Any], seen: dict[str, str]) -> str:
             named = "additionalProperties" in field or "patternProperties" in field
             below.append((name, f"{path}.{key}{'.NAME' * named}".lstrip(".")))
     fresh = [(name, place) for name, place in below if seen.setdefault(name, place) == place]
-    return "\n\n".join(["\n".join(lines), *(section(place, SCHEMA["$defs"][name], seen) for name, place in fresh)])
+    return "\n\n".join(
+        ["\n".join(lines), *(section(place, SCHEMA["$defs"][name], seen) for name, place in fresh)]
+    )
 
 
 print(

@@ -26,7 +26,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from hpcdeploy.api import Change, Check, Cluster, Lock, Result, apply, load, lock, plan, render, validate
+    from hpcdeploy.api import (
+        Change,
+        Check,
+        Cluster,
+        Lock,
+        Result,
+        apply,
+        load,
+        lock,
+        plan,
+        render,
+        validate,
+    )
 else:
     # On first use, since every command starts by importing this file.
     def __getattr__(name: str) -> object:

@@ -88,7 +88,10 @@ def load(file: str | PathLike[str], *, lab: bool = False) -> Cluster:
         name=found.name,
         file=path,
         hosts=tuple(found.hosts),
-        partitions={name: tuple(host.name for host in found.partition_hosts(name)) for name in found.partitions},
+        partitions={
+            name: tuple(host.name for host in found.partition_hosts(name))
+            for name in found.partitions
+        },
         warnings=tuple(warnings),
         _source=Source(path, lab, found.document.text),
     )
@@ -104,7 +107,9 @@ def render(cluster: Cluster, output: str | PathLike[str]) -> Result:
     return _run(rendering.render, cluster, Path(output))
 
 
-def plan(cluster: Cluster, *, limit: str | Sequence[str] | None = None, adopt: str | Sequence[str] = ()) -> Result:
+def plan(
+    cluster: Cluster, *, limit: str | Sequence[str] | None = None, adopt: str | Sequence[str] = ()
+) -> Result:
     """Gives what differs on the hosts. Changes nothing."""
     return _run(deploy.plan, cluster, _selector(limit), _words(adopt), False)
 
@@ -121,7 +126,9 @@ def apply(
 ) -> Result:
     """Makes the hosts match, then checks them. It never asks: to drain, reboot or remove, it needs `yes`."""
     if batch is not None and batch < 1:
-        raise BadInput(Problem("usage", f"{batch} is out of range.", "Give 1 or more.", path="--batch"))
+        raise BadInput(
+            Problem("usage", f"{batch} is out of range.", "Give 1 or more.", path="--batch")
+        )
     flags = changing.Flags(yes, validate, batch, wait, may_ask=False)
     return _run(deploy.apply, cluster, _selector(limit), _words(adopt), flags)
 
@@ -160,4 +167,6 @@ def _run(command: Callable[..., None], cluster: Cluster, *arguments: Any) -> Res
     except Failure as failure:
         report.add(failure.problems)
         report.fail(failure.exit_code)
-    return TypeAdapter(Result).validate_python({**report.fields, "ok": report.ok, "problems": report.problems})
+    return TypeAdapter(Result).validate_python(
+        {**report.fields, "ok": report.ok, "problems": report.problems}
+    )

@@ -20,7 +20,9 @@ _LAST_NUMBER = re.compile(r"(.*[^0-9])([0-9]{1,18})([^0-9]*)")
 def terms(text: str) -> list[str]:
     """Split at the commas and spaces that lie outside brackets."""
     if _TERM.sub("", text).strip(", \t\n"):
-        raise ValueError(f"The brackets in {text[:80]!r} do not match. Write a range as node[01-16].")
+        raise ValueError(
+            f"The brackets in {text[:80]!r} do not match. Write a range as node[01-16]."
+        )
     return _TERM.findall(text)
 
 
@@ -35,7 +37,8 @@ def _patterns(text: str) -> list[list[str]]:
 
 def count(text: str) -> int:
     return sum(
-        math.prod(sum(len(span) for span, _ in _spans(part)) for part in parts[1::2]) for parts in _patterns(text)
+        math.prod(sum(len(span) for span, _ in _spans(part)) for part in parts[1::2])
+        for parts in _patterns(text)
     )
 
 
@@ -44,7 +47,9 @@ def expand(text: str) -> list[str]:
     names = expand_words(text)
     for name in names:
         if not is_name(name):
-            raise ValueError(f"{name[:80]!r} is not a host name. Use up to 64 letters, digits, dots and hyphens.")
+            raise ValueError(
+                f"{name[:80]!r} is not a host name. Use up to 64 letters, digits, dots and hyphens."
+            )
     return names
 
 
@@ -59,7 +64,9 @@ def expand_words(text: str) -> list[str]:
     names = []
     for parts in _patterns(text):
         choices = [
-            [f"{number:0{width}}" for span, width in _spans(part) for number in span] if index % 2 else [part]
+            [f"{number:0{width}}" for span, width in _spans(part) for number in span]
+            if index % 2
+            else [part]
             for index, part in enumerate(parts)
         ]
         names += ["".join(choice) for choice in itertools.product(*choices)]
@@ -71,7 +78,9 @@ def _spans(text: str) -> list[tuple[range, int]]:
     for piece in text.split(","):
         match = _SPAN.fullmatch(piece)
         if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"[{text[:80]}] is not a range of numbers. Write it from low to high, as [01-16,20].")
+            raise ValueError(
+                f"[{text[:80]}] is not a range of numbers. Write it from low to high, as [01-16,20]."
+            )
         spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return spans
 
@@ -90,7 +99,9 @@ def ranges(names: Iterable[str], inside: bool = False) -> list[str]:
     pattern = _LAST_NUMBER if inside else _END_NUMBER
     found = []
     matches = ((name, pattern.fullmatch(name)) for name in names)
-    for _, run in itertools.groupby(matches, lambda pair: pair[1].group(1, 3) if pair[1] else object()):
+    for _, run in itertools.groupby(
+        matches, lambda pair: pair[1].group(1, 3) if pair[1] else object()
+    ):
         (name, first), *rest = run
         if not first or not rest:
             found.append(name)
@@ -101,7 +112,9 @@ def ranges(names: Iterable[str], inside: bool = False) -> list[str]:
                 spans[-1][1] = number
             else:
                 spans.append([number, number])
-        found.append(f"{first[1]}[{','.join(a if a == b else f'{a}-{b}' for a, b in spans)}]{first[3]}")
+        found.append(
+            f"{first[1]}[{','.join(a if a == b else f'{a}-{b}' for a, b in spans)}]{first[3]}"
+        )
     return found
 
 
@@ -109,7 +122,9 @@ def compact(names: Iterable[str]) -> list[str]:
     """`ranges`, in the order that gives the fewest."""
 
     def key(name: str) -> tuple[list[str | int], str, int, str]:
-        stem, number, tail = match.groups() if (match := _LAST_NUMBER.fullmatch(name)) else (name, "", "")
+        stem, number, tail = (
+            match.groups() if (match := _LAST_NUMBER.fullmatch(name)) else (name, "", "")
+        )
         return natural(stem), f"{stem} {tail}", len(number), number
 
     return ranges(sorted(names, key=key), inside=True)
@@ -119,9 +134,15 @@ def brief(names: Iterable[str]) -> str:
     """For a message: in ranges, and cut short if they are many."""
     names = list(names)
     text = ",".join(compact(names))
-    return text if len(text) <= 120 else f"{text[:100].rpartition(',')[0] or text[:100]},... ({len(names):,} in all)"
+    return (
+        text
+        if len(text) <= 120
+        else f"{text[:100].rpartition(',')[0] or text[:100]},... ({len(names):,} in all)"
+    )
 
 
 def natural(name: str) -> list[str | int]:
     """A sort key that puts node2 before node10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+    return [
+        int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))
+    ]

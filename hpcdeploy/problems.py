@@ -17,7 +17,11 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file and self.line else self.file
-        lead = [part for part in (place, "warning" if self.severity == "warning" else None, self.path) if part]
+        lead = [
+            part
+            for part in (place, "warning" if self.severity == "warning" else None, self.path)
+            if part
+        ]
         separator = "\n" if "\n" in self.message else " "
         return ": ".join([*lead, f"{self.message}{separator}{self.remedy}"])
 

@@ -30,11 +30,17 @@ _HTPASSWD = "ci:$2b$04$kilmZdaQSDGOd.xMoX73b.7Ae3bu5RUepN5sR54bfkEB59Xw62AFG\n"
 def make_base(folder):
     """Debian 12 with little more than bash, unpacked and not configured."""
     packages = "--include=base-files,bash,coreutils,dash,libc-bin,sed"
-    run("mmdebstrap", "--quiet", "--variant=extract", packages, "bookworm", folder, *debian_mirror())
+    run(
+        "mmdebstrap", "--quiet", "--variant=extract", packages, "bookworm", folder, *debian_mirror()
+    )
     for name in ("dev", "var/cache", "var/lib/apt", "usr/share"):
         shutil.rmtree(folder / name)
     (folder / "dev").mkdir()
-    for name, text in {"passwd": "root:x:0:0::/root:/bin/bash\n", "group": "root:x:0:\n", "resolv.conf": ""}.items():
+    for name, text in {
+        "passwd": "root:x:0:0::/root:/bin/bash\n",
+        "group": "root:x:0:\n",
+        "resolv.conf": "",
+    }.items():
         (folder / "etc" / name).write_text(text)
     # A user namespace has no other ids.
     run("chown", "-hR", "0:0", folder)
@@ -62,11 +68,16 @@ def registry(folder):
     }
     (folder / "config.yml").write_text(json.dumps(settings))
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen([BIN / "docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
+        server = subprocess.Popen(
+            [BIN / "docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log
+        )
     try:
         while True:
             assert server.poll() is None, (folder / "log").read_text()
-            with contextlib.suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            with (
+                contextlib.suppress(ConnectionRefusedError),
+                socket.create_connection(("127.0.0.1", port)),
+            ):
                 break
             time.sleep(0.05)
         yield f"127.0.0.1:{port}"
@@ -86,16 +97,34 @@ def push_docker_image(folder, address, path, tag):
 
     def blob(kind, body):
         digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
-        send("PUT", f"{send('POST', f'http://{address}/v2/{path}/blobs/uploads/')['Location']}&digest={digest}", body)
-        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": digest, "size": len(body)}
+        send(
+            "PUT",
+            f"{send('POST', f'http://{address}/v2/{path}/blobs/uploads/')['Location']}&digest={digest}",
+            body,
+        )
+        return {
+            "mediaType": f"application/vnd.oci.image.{kind}",
+            "digest": digest,
+            "size": len(body),
+        }
 
     layer = subprocess.check_output(["tar", "-cC", folder, "."])
     layers = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
-    config = {"architecture": "amd64", "os": "linux", "rootfs": layers, "config": {"Env": ["FROM_BASE=yes"]}}
+    config = {
+        "architecture": "amd64",
+        "os": "linux",
+        "rootfs": layers,
+        "config": {"Env": ["FROM_BASE=yes"]},
+    }
     manifest = {"schemaVersion": 2, "config": blob("config.v1+json", json.dumps(config).encode())}
     manifest["layers"] = [blob("layer.v1.tar+gzip", gzip.compress(layer, 1))]
-    url, kind = f"http://{address}/v2/{path}/manifests/{tag}", "application/vnd.oci.image.manifest.v1+json"
-    return send("PUT", url, json.dumps(manifest | {"mediaType": kind}).encode(), kind)["Docker-Content-Digest"]
+    url, kind = (
+        f"http://{address}/v2/{path}/manifests/{tag}",
+        "application/vnd.oci.image.manifest.v1+json",
+    )
+    return send("PUT", url, json.dumps(manifest | {"mediaType": kind}).encode(), kind)[
+        "Docker-Content-Digest"
+    ]
 
 
 def program_from_conda_forge(name, folder):
@@ -103,9 +132,13 @@ def program_from_conda_forge(name, folder):
 
     async def unpack():
         gateway = rattler.Gateway.from_config(cache.settings(), cache.folder() / "repodata")
-        (records, *_) = await gateway.query(["conda-forge"], [rattler.Subdir.current()], [name], recursive=False)
+        (records, *_) = await gateway.query(
+            ["conda-forge"], [rattler.Subdir.current()], [name], recursive=False
+        )
         newest = max(records, key=lambda record: (record.version, record.build_number))
-        await download_and_extract(rattler.Client.from_config(cache.settings()), newest.url, folder / name)
+        await download_and_extract(
+            rattler.Client.from_config(cache.settings()), newest.url, folder / name
+        )
 
     asyncio.run(unpack())
     return folder / name / "bin" / name

@@ -25,7 +25,10 @@ def written(site, folder):
 
 def rendered(cluster):
     """The files that Slurm would get."""
-    shipped = {name: cluster.local_path(path).read_text() for name, path in cluster.spec.scheduler.files.items()}
+    shipped = {
+        name: cluster.local_path(path).read_text()
+        for name, path in cluster.spec.scheduler.files.items()
+    }
     return slurm_conf.files(cluster) | shipped
 
 
@@ -50,7 +53,9 @@ def meaning(text, folder=None):
     found = {"nodename": {}, "partitionname": {}, "nodeset": {}}
     defaults, settings = {kind: {} for kind in found}, {}
     for line in filter(str.strip, text.splitlines()):
-        (kind, name), *pairs = [(key.lower(), v) for key, _, v in (w.partition("=") for w in shlex.split(line))]
+        (kind, name), *pairs = [
+            (key.lower(), v) for key, _, v in (w.partition("=") for w in shlex.split(line))
+        ]
         if kind not in found:
             settings |= dict([(kind, name), *pairs])
         elif name.lower() == "default":
@@ -64,11 +69,19 @@ def meaning(text, folder=None):
             keys["sockets"] = str(int(sockets) * int(keys.get("boards", 1)))
         keys.setdefault("boards", "1")
         keys.setdefault("threadspercore", "1")
-        product = int(keys.get("sockets", 1)) * int(keys.get("corespersocket", 1)) * int(keys["threadspercore"])
+        product = (
+            int(keys.get("sockets", 1))
+            * int(keys.get("corespersocket", 1))
+            * int(keys["threadspercore"])
+        )
         keys.setdefault("cpus", str(product))
     for keys in partitions.values():
         feature = sets.get(keys["nodes"], {}).get("feature")
-        chosen = [name for name, node in nodes.items() if not feature or feature in node.get("features", "").split(",")]
+        chosen = [
+            name
+            for name, node in nodes.items()
+            if not feature or feature in node.get("features", "").split(",")
+        ]
         keys["nodes"] = set(chosen if feature or keys["nodes"] == "ALL" else NodeSet(keys["nodes"]))
         keys["default"] = keys.get("default", "no").lower()
         keys["maxtime"] = _minutes(keys.get("maxtime", "infinite"))

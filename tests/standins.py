@@ -44,7 +44,9 @@ def printed(text, code=0):
 def smi_xml(count=8, every=None, **last):
     """Idle, healthy GPUs. Keywords change the last of them, and `every` changes all."""
     common = _HEALTHY | (every or {})
-    gpus = "".join(_GPU.format(index=i, **common | (last if i == count - 1 else {})) for i in range(count))
+    gpus = "".join(
+        _GPU.format(index=i, **common | (last if i == count - 1 else {})) for i in range(count)
+    )
     head = f"<driver_version>{DRIVER}</driver_version><attached_gpus>{count}</attached_gpus>"
     return f'<?xml version="1.0" ?>\n<nvidia_smi_log>{head}\n{gpus}</nvidia_smi_log>\n'
 
@@ -53,18 +55,27 @@ def nvlinks(*up, speed=26.562):
     """For each GPU, how many of its 18 links are up."""
     return "".join(
         f"GPU {index}: NVIDIA H100 80GB HBM3 (UUID: GPU-{index})\n"
-        + "".join(f"\t Link {link}: {f'{speed} GB/s' if link < number else '<inactive>'}\n" for link in range(18))
+        + "".join(
+            f"\t Link {link}: {f'{speed} GB/s' if link < number else '<inactive>'}\n"
+            for link in range(18)
+        )
         for index, number in enumerate(up)
     )
 
 
 def driver_facts(**changed):
     facts = dict.fromkeys(("loaded", "module", "library", "manager"), DRIVER)
-    return "".join(f"{k} {v}\n" for k, v in (facts | {"switches": 4, "service": "active", "cuda": 0} | changed).items())
+    return "".join(
+        f"{k} {v}\n"
+        for k, v in (facts | {"switches": 4, "service": "active", "cuda": 0} | changed).items()
+    )
 
 
 def devinfo(adapter="mlx5_0", state="ACTIVE", mtu=4096, layer="InfiniBand", speed=100, gid=None):
-    gids = "\t\t\tGID[  0]:\t\tfe80::1, RoCE v2\n" + f"\t\t\tGID[  3]:\t\t::ffff:{gid}, RoCE v2\n" * bool(gid)
+    gids = (
+        "\t\t\tGID[  0]:\t\tfe80::1, RoCE v2\n"
+        + f"\t\t\tGID[  3]:\t\t::ffff:{gid}, RoCE v2\n" * bool(gid)
+    )
     return (
         f"hca_id:\t{adapter}\n\t\tport:\t1\n\t\t\tstate:\t\t\tPORT_{state} (4)\n\t\t\tmax_mtu:\t\t4096 (5)\n"
         f"\t\t\tactive_mtu:\t\t{mtu} (5)\n\t\t\tlink_layer:\t\t{layer}\n\t\t\tactive_width:\t\t4X (2)\n"

@@ -16,7 +16,9 @@ SAMPLES = ROOT.parent / "shared" / "samples"
 
 NO_ROUTE = ["unshare", "--net", *([] if os.getuid() == 0 else ["--map-current-user"])]
 
-needs_root = pytest.mark.skipif(os.getuid() != 0 and not os.environ.get("CI"), reason="the lab needs root")
+needs_root = pytest.mark.skipif(
+    os.getuid() != 0 and not os.environ.get("CI"), reason="the lab needs root"
+)
 
 
 def run(*command, code=0, **options):
@@ -47,7 +49,9 @@ def hpcdeploy_json(*arguments, **options):
 
 def snapshot(folder):
     """The working tree as a repository of its own, so that the build sees only what git would."""
-    listed = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).stdout.splitlines()
+    listed = run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).stdout.splitlines()
     for name in filter(lambda name: (ROOT / name).exists(), listed):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
@@ -68,7 +72,11 @@ def checks(document, status):
 
 def finding(document, check, status="fail"):
     """The one result of that check with that status."""
-    (found,) = [result for result in document["checks"] if (result["id"], result["status"]) == (check, status)]
+    (found,) = [
+        result
+        for result in document["checks"]
+        if (result["id"], result["status"]) == (check, status)
+    ]
     return found
 
 
@@ -77,7 +85,9 @@ def changes(document, **match):
     found = {}
     for change in document["changes"]:
         if match.items() <= change.items():
-            found[change["resource"]] = sorted([*found.get(change["resource"], ()), *change["hosts"]])
+            found[change["resource"]] = sorted(
+                [*found.get(change["resource"], ()), *change["hosts"]]
+            )
     return found
 
 
@@ -89,6 +99,14 @@ def problem(document, code):
 
 def ansible_lint(folder):
     environment = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
-    command = [BIN / "ansible-lint", "--offline", "--strict", "--profile", "production", "--project-dir", "."]
+    command = [
+        BIN / "ansible-lint",
+        "--offline",
+        "--strict",
+        "--profile",
+        "production",
+        "--project-dir",
+        ".",
+    ]
     done = run(*NO_ROUTE, *command, "--nocolor", cwd=folder, env=environment)
     assert "0 failure(s), 0 warning(s)" in done.stderr + done.stdout

@@ -65,7 +65,10 @@ def keys():
             walk(child, (*path, key))
         for child in (*node.get("anyOf", ()), node.get("items")):
             walk(child or {}, path) if child else None
-        for child in (node.get("additionalProperties"), *node.get("patternProperties", {}).values()):
+        for child in (
+            node.get("additionalProperties"),
+            *node.get("patternProperties", {}).values(),
+        ):
             walk(child, (*path, "*")) if isinstance(child, dict) else None
 
     walk(schema, ())
@@ -79,11 +82,17 @@ def api():
         thing = getattr(hpcdeploy, name)
         if inspect.isfunction(thing):
             found[name] = {
-                p.name if p.kind == p.KEYWORD_ONLY else f"{place} {p.name}": _default(p.default, p.default is p.empty)
+                p.name if p.kind == p.KEYWORD_ONLY else f"{place} {p.name}": _default(
+                    p.default, p.default is p.empty
+                )
                 for place, p in enumerate(inspect.signature(thing).parameters.values(), 1)
             }
         elif dataclasses.is_dataclass(thing):
-            found[name] = {field.name: "" for field in dataclasses.fields(thing) if not field.name.startswith("_")}
+            found[name] = {
+                field.name: ""
+                for field in dataclasses.fields(thing)
+                if not field.name.startswith("_")
+            }
         else:
             found[name] = dict.fromkeys(getattr(thing, "_fields", None) or vars(thing()), "")
     return found

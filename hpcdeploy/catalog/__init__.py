@@ -78,7 +78,9 @@ def pcie_bandwidth(generation: int) -> float:
 
 def gpu_key(text: str) -> str:
     """One spelling for `H100-SXM`, `h100 sxm` and the like, without the maker's prefix."""
-    return re.sub(r"^((nvidia|tesla|geforce)-)+", "", re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-"))
+    return re.sub(
+        r"^((nvidia|tesla|geforce)-)+", "", re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+    )
 
 
 @cache
@@ -113,7 +115,13 @@ def gpu(model: str) -> Gpu | None:
 
 def gpu_names(start: str = "") -> list[str]:
     """The catalogue's own names, or those of them that `start` is short for."""
-    return sorted({gpu.name for gpu in gpus().values() if not start or gpu.name.startswith(f"{gpu_key(start)}-")})
+    return sorted(
+        {
+            gpu.name
+            for gpu in gpus().values()
+            if not start or gpu.name.startswith(f"{gpu_key(start)}-")
+        }
+    )
 
 
 def cuda_families() -> dict[int, int]:

@@ -10,4 +10,6 @@ def folder() -> Path:
 
 
 def recipe_names() -> list[str]:
-    return sorted(name for name in os.listdir(folder()) if (folder() / name / "recipe.yaml").exists())
+    return sorted(
+        name for name in os.listdir(folder()) if (folder() / name / "recipe.yaml").exists()
+    )

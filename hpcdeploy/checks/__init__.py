@@ -108,18 +108,33 @@ def run_checks(
     chosen = {
         name: check
         for name, check in CHECKS.items()
-        if name in only or ((not only or name.partition(".")[0] in only) and check.level in ("quick", level))
+        if name in only
+        or ((not only or name.partition(".")[0] in only) and check.level in ("quick", level))
     }
-    survey = Survey(cluster, selected, evidence, (fact for check in chosen.values() for fact in check.facts), seconds)
+    survey = Survey(
+        cluster,
+        selected,
+        evidence,
+        (fact for check in chosen.values() for fact in check.facts),
+        seconds,
+    )
     results = list(hosts.reachable(survey))
     for name, check in chosen.items():
         doing(f"Checking {name}")
         results += _run(survey, name, check)
     # What was asked for by name and has nothing to say must not pass in silence.
-    silent = [name for name in only if not any(name in (result.id, result.id.partition(".")[0]) for result in results)]
-    results += [Result(name, "skip", (), "Nothing in the cluster file calls for it at this level.") for name in silent]
+    silent = [
+        name
+        for name in only
+        if not any(name in (result.id, result.id.partition(".")[0]) for result in results)
+    ]
+    results += [
+        Result(name, "skip", (), "Nothing in the cluster file calls for it at this level.")
+        for name in silent
+    ]
     return survey, [
-        replace(r, hosts=tuple(sorted(r.hosts, key=natural)), message=_printable(r.message)) for r in results
+        replace(r, hosts=tuple(sorted(r.hosts, key=natural)), message=_printable(r.message))
+        for r in results
     ]
 
 
@@ -143,4 +158,6 @@ def _run(survey: Survey, name: str, check: Check) -> Iterator[Result]:
             f"It does not fit the cluster file, or was edited ({error!r}).",
             "Give both as they were then.",
         )
-        raise BadInput(Problem("bad-evidence", message, remedy, file=str(path), path=name)) from None
+        raise BadInput(
+            Problem("bad-evidence", message, remedy, file=str(path), path=name)
+        ) from None

@@ -27,15 +27,27 @@ def run_everywhere(
         options = _OPTIONS[cluster.scheduler].format(partition=partition, host=host)
         return f"{on_path}printf '%s\\n' {job} | qsub -N hpcdeploy-check -S /bin/sh -o /dev/null {options}"
 
-    answers = survey.ask_many({submit.name: [survey.as_user(submit, start(host), 30) for host in hosts]})[submit.name]
+    answers = survey.ask_many(
+        {submit.name: [survey.as_user(submit, start(host), 30) for host in hosts]}
+    )[submit.name]
     ids = {host: text_of(answer).strip() for host, answer in zip(hosts, answers, strict=True)}
-    failed = {host: reason(answer) for host, answer in zip(hosts, answers, strict=True) if not ids[host]}
+    failed = {
+        host: reason(answer) for host, answer in zip(hosts, answers, strict=True) if not ids[host]
+    }
     fetch = f"for try in $(seq {_SECONDS * 4}); do [ -s {file} ] && break; sleep 0.25; done; cat {file}; rm {file}"
-    fetches = {host: survey.as_user(cluster.hosts[host], fetch, _SECONDS + 30) for host in hosts if ids[host]}
+    fetches = {
+        host: survey.as_user(cluster.hosts[host], fetch, _SECONDS + 30)
+        for host in hosts
+        if ids[host]
+    }
     said = {host: text_of(answer) for host, answer in survey.ask(fetches).items()}
-    failed |= {host: f"it did not run within {_SECONDS} s" for host, text in said.items() if not text}
+    failed |= {
+        host: f"it did not run within {_SECONDS} s" for host, text in said.items() if not text
+    }
     if stuck := [ids[host] for host, text in said.items() if not text]:
-        survey.ask({submit.name: survey.as_user(submit, f"{on_path}{shlex.join(['qdel', *stuck])}", 60)})
+        survey.ask(
+            {submit.name: survey.as_user(submit, f"{on_path}{shlex.join(['qdel', *stuck])}", 60)}
+        )
     if own := [ids[host] for host, text in said.items() if text]:
         # The next checks use only idle hosts, and a scheduler takes a moment to see that a job has ended.
         listed = f"qstat 2>/dev/null | grep -qE '^ *({'|'.join(job.partition('.')[0] for job in own)})[ .]'"

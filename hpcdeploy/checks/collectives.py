@@ -9,7 +9,14 @@ from hpcdeploy.checks.bandwidth import TCP_CEILING
 from hpcdeploy.checks.charts import Curves
 from hpcdeploy.checks.culprits import Team, Trial
 from hpcdeploy.checks.gpu_state import states, unloadable
-from hpcdeploy.checks.launch import MAX_DIRECT_TEAM, NO_TORCH, Job, Launcher, program, torch_environments
+from hpcdeploy.checks.launch import (
+    MAX_DIRECT_TEAM,
+    NO_TORCH,
+    Job,
+    Launcher,
+    program,
+    torch_environments,
+)
 from hpcdeploy.checks.readers import nccl
 from hpcdeploy.checks.survey import Survey, text_of
 from hpcdeploy.checks.teams import Inquiries, Inquiry, investigate, judge_inquiries
@@ -28,7 +35,10 @@ from hpcdeploy.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster, Host
 
 _MIB = 2**20
-_SIZES = {"nccl": [_MIB * 4**power for power in range(7)], "gloo": [_MIB // 16 * 4**power for power in range(5)]}
+_SIZES = {
+    "nccl": [_MIB * 4**power for power in range(7)],
+    "gloo": [_MIB // 16 * 4**power for power in range(5)],
+}
 _LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
 _KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}"
 _REMEDY = "Look at the host's net, gpu and nccl.transport findings, and for processes that are stuck there."
@@ -50,7 +60,12 @@ def cluster_floor(cluster: Cluster, host: Host) -> float:
         if network.speed and network.kind != "ethernet" and model:
             fabric = network.speed * min(len(network.adapters or [0]), spec.gpu_count) / 2e9
             rates.append(
-                min(fabric, (node_floor(host) or 0) if spec.gpu_count > 1 else model.pcie * model.lanes / 16 / 4e9)
+                min(
+                    fabric,
+                    (node_floor(host) or 0)
+                    if spec.gpu_count > 1
+                    else model.pcie * model.lanes / 16 / 4e9,
+                )
             )
         elif network.speed and model:
             rates.append(min(network.speed / 1e9, TCP_CEILING) / 2)
@@ -63,8 +78,14 @@ def read_allreduce(job: Job, ranks: int) -> Trial:
         return Trial(job.hosts, 0, failure)
     factor = 2 * (ranks - 1) / ranks
     if records := job.records():
-        curve = {str(record["bytes"]): record["bytes"] / record["seconds"] * factor / 1e9 for record in records}
-        wrong, whole = any(record["wrong"] for record in records), {record["world"] for record in records} == {ranks}
+        curve = {
+            str(record["bytes"]): record["bytes"] / record["seconds"] * factor / 1e9
+            for record in records
+        }
+        wrong, whole = (
+            any(record["wrong"] for record in records),
+            {record["world"] for record in records} == {ranks},
+        )
     else:
         rows = [
             row
@@ -94,14 +115,25 @@ class _Runs:
         self._environments = torch_environments(survey.cluster, cuda=backend == "nccl")
         without = [host for host in hosts if host.name not in self._environments]
         found = survey.ask(
-            {h.name: survey.as_user(h, "command -v all_reduce_perf", 20) for h in without if backend == "nccl"}
+            {
+                h.name: survey.as_user(h, "command -v all_reduce_perf", 20)
+                for h in without
+                if backend == "nccl"
+            }
         )
-        unable = {host.name: NO_TORCH for host in without if not (host.name in found and text_of(found[host.name]))}
+        unable = {
+            host.name: NO_TORCH
+            for host in without
+            if not (host.name in found and text_of(found[host.name]))
+        }
         self.launcher = Launcher(survey, (host for host in hosts if host.name not in unable))
         self.launcher.taken |= unable
         self.logs: dict[str, list[str]] = {}
         free = (host for host in hosts if host.name not in self.launcher.taken)
-        self.pools = grouped(free, lambda h: (hardware(h), self._environments.get(h.name), self.launcher.partition(h)))
+        self.pools = grouped(
+            free,
+            lambda h: (hardware(h), self._environments.get(h.name), self.launcher.partition(h)),
+        )
 
     def can_span(self, host: Host) -> bool:
         """nccl-tests need MPI to span hosts, which only the scheduler starts."""
@@ -111,16 +143,31 @@ class _Runs:
         if not teams:
             return []
         first, sizes = self._survey.cluster.hosts[teams[0][0]], _SIZES[self._backend]
-        ranks = first.group.spec.gpu_count if self._backend == "nccl" else 2 if len(teams[0]) == 1 else 1
+        ranks = (
+            first.group.spec.gpu_count
+            if self._backend == "nccl"
+            else 2
+            if len(teams[0]) == 1
+            else 1
+        )
         run = partial(self.launcher.run, teams, variables=_LOGGING, keep=_KEEP)
         if environment := self._environments.get(first.name):
-            jobs = run(program("allreduce", self._backend, self._survey.seconds, *sizes), environment, ranks)
+            jobs = run(
+                program("allreduce", self._backend, self._survey.seconds, *sizes),
+                environment,
+                ranks,
+            )
         else:
-            jobs = run(f"all_reduce_perf -b {sizes[0]} -e {sizes[-1]} -f 4 -g {ranks}", srun_options="--mpi=pmix")
+            jobs = run(
+                f"all_reduce_perf -b {sizes[0]} -e {sizes[-1]} -f 4 -g {ranks}",
+                srun_options="--mpi=pmix",
+            )
         for rank in (rank for job in jobs for rank in job.ranks):
             lines = [line[line.index("NCCL INFO") :] for line in rank.out if "NCCL INFO" in line]
             self.logs[rank.host] = list(
-                {x.rpartition(" via ")[2]: x for x in (*self.logs.get(rank.host, ()), *lines)}.values()
+                {
+                    x.rpartition(" via ")[2]: x for x in (*self.logs.get(rank.host, ()), *lines)
+                }.values()
             )
         return [read_allreduce(job, ranks * len(job.hosts)) for job in jobs]
 
@@ -140,8 +187,12 @@ def node(survey: Survey) -> Iterator[Result]:
 
     def gather() -> Inquiries:
         runs = _Runs(survey, hosts, "nccl")
-        trials = [trial for pool in runs.pools for trial in runs.measure([(host.name,) for host in pool])]
-        return Inquiries([Inquiry(list(trial.hosts), trial) for trial in trials], runs.launcher.taken)
+        trials = [
+            trial for pool in runs.pools for trial in runs.measure([(host.name,) for host in pool])
+        ]
+        return Inquiries(
+            [Inquiry(list(trial.hosts), trial) for trial in trials], runs.launcher.taken
+        )
 
     found = survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
     trials = {by_name[one.hosts[0]]: one.whole for one in found.inquiries if one.whole}
@@ -151,17 +202,34 @@ def node(survey: Survey) -> Iterator[Result]:
         if t.value
     ]
     remedy = "Look at `gpu.nvlink`, `gpu.acs`, `gpu.iommu` and `scheduler.shm`."
-    yield from judge_readings(check, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy)
+    yield from judge_readings(
+        check, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy
+    )
     for trial in (trial for trial in trials.values() if not trial.value):
-        yield Result(check, "fail", trial.hosts, f"An all-reduce among the host's GPUs: {trial.note}.", remedy=remedy)
-    yield from skipped(check, found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1})
+        yield Result(
+            check,
+            "fail",
+            trial.hosts,
+            f"An all-reduce among the host's GPUs: {trial.note}.",
+            remedy=remedy,
+        )
+    yield from skipped(
+        check,
+        found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1},
+    )
     if readings:
         lines = {host.name: _curve(trial) for host, trial in trials.items() if trial.value}
-        survey.charts.append(Curves("All-reduce within a host", lines, min(reading.floor or 0 for reading in readings)))
+        survey.charts.append(
+            Curves(
+                "All-reduce within a host", lines, min(reading.floor or 0 for reading in readings)
+            )
+        )
 
 
 def _lowest(survey: Survey, check: str, team: Sequence[str]) -> float:
-    return survey.minimum(check) or min(cluster_floor(survey.cluster, survey.cluster.hosts[name]) for name in team)
+    return survey.minimum(check) or min(
+        cluster_floor(survey.cluster, survey.cluster.hosts[name]) for name in team
+    )
 
 
 def _across(survey: Survey, check: str, hosts: list[Host], backend: str) -> Inquiries:
@@ -175,9 +243,14 @@ def _across(survey: Survey, check: str, hosts: list[Host], backend: str) -> Inqu
                 continue
             parts = 1 if runs.launcher.partition(pool[0]) else -(-len(names) // MAX_DIRECT_TEAM)
             for team in (
-                tuple(names[part * len(names) // parts : (part + 1) * len(names) // parts]) for part in range(parts)
+                tuple(names[part * len(names) // parts : (part + 1) * len(names) // parts])
+                for part in range(parts)
             ):
-                inquiries.append(investigate(team, runs.measure, runs.launcher.taken, _lowest(survey, check, team)))
+                inquiries.append(
+                    investigate(
+                        team, runs.measure, runs.launcher.taken, _lowest(survey, check, team)
+                    )
+                )
         return Inquiries(inquiries, runs.launcher.taken, runs.logs)
 
     return survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
@@ -198,9 +271,13 @@ def _judge_across(survey: Survey, check: str, what: str, found: Inquiries) -> It
         floor = rate_floor(lowest)(one.pairs)
         if one.pairs:
             survey.charts.append(matrix(f"{what}, in pairs", "GB/s", one.hosts, one.pairs, floor))
-        shown: Mapping[str, Trial] = {fold(t.hosts): t for t in [*one.pairs, *filter(None, [one.whole])] if t.value}
+        shown: Mapping[str, Trial] = {
+            fold(t.hosts): t for t in [*one.pairs, *filter(None, [one.whole])] if t.value
+        }
         if shown:
-            survey.charts.append(Curves(what, {label: _curve(trial) for label, trial in shown.items()}, floor))
+            survey.charts.append(
+                Curves(what, {label: _curve(trial) for label, trial in shown.items()}, floor)
+            )
     return judge_inquiries(found, partial(_lowest, survey, check), words)
 
 
@@ -213,11 +290,16 @@ def across_gpus(survey: Survey) -> Inquiries:
 
 
 def cluster(survey: Survey) -> Iterator[Result]:
-    return _judge_across(survey, "nccl.allreduce.cluster", "An NCCL all-reduce", across_gpus(survey))
+    return _judge_across(
+        survey, "nccl.allreduce.cluster", "An NCCL all-reduce", across_gpus(survey)
+    )
 
 
 def without_gpus(survey: Survey) -> Iterator[Result]:
     hosts = [host for host in survey.hosts if host.has("compute") and not host.group.spec.gpus]
     return _judge_across(
-        survey, "mpi.collective", "A Gloo all-reduce", _across(survey, "mpi.collective", hosts, "gloo")
+        survey,
+        "mpi.collective",
+        "A Gloo all-reduce",
+        _across(survey, "mpi.collective", hosts, "gloo"),
     )

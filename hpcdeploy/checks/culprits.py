@@ -51,7 +51,11 @@ def passes(trial: Trial, floor: float) -> bool:
 def best_by_host(trials: Iterable[T]) -> dict[str, T]:
     best: dict[str, T] = {}
     for trial in trials:
-        best |= {host: trial for host in trial.hosts if host not in best or trial.value >= best[host].value}
+        best |= {
+            host: trial
+            for host in trial.hosts
+            if host not in best or trial.value >= best[host].value
+        }
     return best
 
 
@@ -104,7 +108,9 @@ def search(
     for number in range(round_limit(size) if size > 1 else 0):
         found = sides([host for host in hosts if host not in lost], trials, floor(trials))
         if number < len(opening):
-            trials += measure([pair for pair in opening[number] if not any(host in lost for host in pair)])
+            trials += measure(
+                [pair for pair in opening[number] if not any(host in lost for host in pair)]
+            )
             continue
         pairs = _retests(found, trials, floor(trials))
         alone = {side[0] for side in found if len(side) == 1}
@@ -127,7 +133,10 @@ def _retests(found: list[list[str]], trials: Sequence[Trial], floor: float) -> l
             doubt[frozenset(map(side_of.get, trial.hosts))] += 1 if trial.value else 2
             failures.update(trial.hosts)
     # The host to take next comes last: the one that has been in the fewest failures.
-    free = {index: sorted(side, key=failures.__getitem__, reverse=True) for index, side in enumerate(found)}
+    free = {
+        index: sorted(side, key=failures.__getitem__, reverse=True)
+        for index, side in enumerate(found)
+    }
     pairs = []
     # Large sides choose first. Joining those gives the most known-good partners for the next round.
     for small in range(1, len(found)):
@@ -150,7 +159,9 @@ def bisect(team: Team, measure: Callable[[list[Team]], Iterable[T]], floor: floa
     """For a team that fails though its pairs pass. Each round tests both halves of every set that failed."""
     trials: list[T] = []
     failing = [team]
-    while halves := [part for t in failing if len(t) > 3 for part in (t[: len(t) // 2], t[len(t) // 2 :])]:
+    while halves := [
+        part for t in failing if len(t) > 3 for part in (t[: len(t) // 2], t[len(t) // 2 :])
+    ]:
         latest = list(measure(halves))
         trials += latest
         failing = [trial.hosts for trial in latest if not passes(trial, floor)]
@@ -159,4 +170,8 @@ def bisect(team: Team, measure: Callable[[list[Team]], Iterable[T]], floor: floa
 
 def smallest_failing(trials: Sequence[T], floor: float) -> list[T]:
     failed = [trial for trial in trials if not passes(trial, floor)]
-    return [trial for trial in failed if not any(set(other.hosts) < set(trial.hosts) for other in failed)]
+    return [
+        trial
+        for trial in failed
+        if not any(set(other.hosts) < set(trial.hosts) for other in failed)
+    ]

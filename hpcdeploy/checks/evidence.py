@@ -41,13 +41,17 @@ def read(path: Path) -> Record:
     try:
         return Record.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
     except OSError as error:
-        raise BadInput(Problem("bad-evidence", f"{error.strerror}.", remedy, file=str(path))) from None
+        raise BadInput(
+            Problem("bad-evidence", f"{error.strerror}.", remedy, file=str(path))
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",) and isinstance(first["input"], int):
             raise newer_format("The evidence", first["input"], str(path)) from None
         where = ".".join(map(str, first["loc"])) or None
-        raise BadInput(Problem("bad-evidence", f"{first['msg']}.", remedy, file=str(path), path=where)) from None
+        raise BadInput(
+            Problem("bad-evidence", f"{first['msg']}.", remedy, file=str(path), path=where)
+        ) from None
 
 
 class Evidence:
@@ -70,14 +74,21 @@ class Evidence:
         kept: T = self._read[name]
         return kept
 
-    def answers(self, name: str, kind: type[T], gather: Callable[[], dict[str, T | Unknown]]) -> dict[str, T | Unknown]:
+    def answers(
+        self, name: str, kind: type[T], gather: Callable[[], dict[str, T | Unknown]]
+    ) -> dict[str, T | Unknown]:
         """The same for one answer from each host."""
 
         def replies() -> dict[str, dict[str, Any]]:
-            return {h: {"error": str(a)} if isinstance(a, Unknown) else {"value": a} for h, a in gather().items()}
+            return {
+                h: {"error": str(a)} if isinstance(a, Unknown) else {"value": a}
+                for h, a in gather().items()
+            }
 
         return {
-            host: Unknown(reply["error"]) if "error" in reply else self._parse(name, kind, reply.get("value"))
+            host: Unknown(reply["error"])
+            if "error" in reply
+            else self._parse(name, kind, reply.get("value"))
             for host, reply in self.keep(name, dict[str, dict[str, Any]], replies).items()
         }
 
@@ -85,6 +96,11 @@ class Evidence:
         try:
             value: T = adapter(kind).validate_python(stored)
         except ValidationError as error:
-            message, remedy = f"{error.errors()[0]['msg']}.", "Give the file as `hpcdeploy validate` saved it."
-            raise BadInput(Problem("bad-evidence", message, remedy, file=str(self.saved_in), path=name)) from None
+            message, remedy = (
+                f"{error.errors()[0]['msg']}.",
+                "Give the file as `hpcdeploy validate` saved it.",
+            )
+            raise BadInput(
+                Problem("bad-evidence", message, remedy, file=str(self.saved_in), path=name)
+            ) from None
         return value

@@ -30,9 +30,13 @@ class Runs:
 def workloads(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):
-        hosts = [host for host in survey.among(cluster.environment_hosts(name)) if host.has("compute")]
+        hosts = [
+            host for host in survey.among(cluster.environment_hosts(name)) if host.has("compute")
+        ]
         if hosts and (programs := examples(cluster, name)):
-            runs = survey.evidence.keep(f"{_CHECK} {name}", Runs, partial(_gather, survey, name, hosts, programs))
+            runs = survey.evidence.keep(
+                f"{_CHECK} {name}", Runs, partial(_gather, survey, name, hosts, programs)
+            )
             yield from (judge(name, example, job) for example, job in runs.jobs.items())
             yield from skipped(_CHECK, runs.taken if len(runs.jobs) < len(programs) else {})
 
@@ -50,14 +54,20 @@ def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) 
     for path in programs:
         free = (host for host in hosts if host.name not in launcher.taken)
         pools = grouped(free, lambda host: (launcher.partition(host), host.group.spec.gpu_count))
-        if not (pool := max(pools, key=lambda own: (bool(own[0].group.spec.gpus), len(own)), default=None)):
+        if not (
+            pool := max(
+                pools, key=lambda own: (bool(own[0].group.spec.gpus), len(own)), default=None
+            )
+        ):
             break
         source = path.read_text("utf-8")
         together = "WORLD_SIZE" in source or "TF_CONFIG" in source
         team = pool[: 2 if together else 1]
         gpus = team[0].group.spec.gpu_count if for_cuda else 0
         ranks = (gpus or 2) if together else 1
-        command = f"env TF_CONFIG={_tf_config(team, ranks)} {ENVIRONMENT_PYTHON} -c {shlex.quote(source)}"
+        command = (
+            f"env TF_CONFIG={_tf_config(team, ranks)} {ENVIRONMENT_PYTHON} -c {shlex.quote(source)}"
+        )
         variables = {"LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
         names = tuple(host.name for host in team)
         failed = blind(names) if gpus else []
@@ -77,10 +87,17 @@ def _tf_config(team: list[Host], ranks: int) -> str:
 
 def judge(environment: str, example: str, job: Job) -> Result:
     if failure := job.failure():
-        remedy = (
-            f"Run it with `hpcdeploy submit --env {environment}`, from examples/ under the prefix, and read its log."
-        )
+        remedy = f"Run it with `hpcdeploy submit --env {environment}`, from examples/ under the prefix, and read its log."
         # It runs on two hosts at most, so the cause may well be the environment.
-        return Result(_CHECK, "fail", job.hosts, f"{environment}: {example}: {failure}.", remedy=remedy, pinned=False)
+        return Result(
+            _CHECK,
+            "fail",
+            job.hosts,
+            f"{environment}: {example}: {failure}.",
+            remedy=remedy,
+            pinned=False,
+        )
     ranks = f"{len(job.ranks)} rank{'s' * (len(job.ranks) > 1)}"
-    return Result(_CHECK, "pass", job.hosts, f"{environment}: {example} reaches its goal on {ranks}.")
+    return Result(
+        _CHECK, "pass", job.hosts, f"{environment}: {example} reaches its goal on {ranks}."
+    )

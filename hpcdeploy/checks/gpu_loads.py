@@ -28,14 +28,22 @@ _REASON_BITS = {
 def _load(survey: Survey) -> Solos:
     unfit = unloadable(survey)
     hosts = [host for host in states(survey) if host.name not in unfit]
-    solos = run_alone(survey, "gpu.load", hosts, torch_environments(survey.cluster, cuda=True), program("gpu", "cuda"))
+    solos = run_alone(
+        survey,
+        "gpu.load",
+        hosts,
+        torch_environments(survey.cluster, cuda=True),
+        program("gpu", "cuda"),
+    )
     return Solos([job for job in solos.jobs if job.hosts[0] not in unfit], solos.taken | unfit)
 
 
 def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Host, Sequence[Gpu]]:
     """The GPUs with the link speed and the clock reasons that they showed while loaded."""
     seen = {
-        (job.hosts[0], record["index"]): record["under_load"] for job in _load(survey).jobs for record in job.records()
+        (job.hosts[0], record["index"]): record["under_load"]
+        for job in _load(survey).jobs
+        for record in job.records()
     }
 
     def loaded(host: Host, gpu: Gpu) -> Gpu:
@@ -43,7 +51,10 @@ def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Ho
             return gpu
         reasons = {reason for bit, reason in _REASON_BITS.items() if int(match[2], 16) & bit}
         return replace(
-            gpu, loaded=True, generation=int(match[1]), slowed_by=frozenset(reasons.union(gpu.slowed_by or ()))
+            gpu,
+            loaded=True,
+            generation=int(match[1]),
+            slowed_by=frozenset(reasons.union(gpu.slowed_by or ())),
         )
 
     return {host: [loaded(host, gpu) for gpu in gpus] for host, gpus in idle.items()}
@@ -70,7 +81,11 @@ def _judge(
             yield replace(unanswered(check, f"at GPU {missing[0]}, {cause}"), hosts=job.hosts)
         elif wrong := [index for index, record in records.items() if proof and not record[proof]]:
             yield Result(
-                check, "fail", job.hosts, f"{what} on {named(wrong)}: the result is wrong.", remedy="Replace the GPU."
+                check,
+                "fail",
+                job.hosts,
+                f"{what} on {named(wrong)}: the result is wrong.",
+                remedy="Replace the GPU.",
             )
         else:
             for gpu in state.gpus:
@@ -78,17 +93,34 @@ def _judge(
                 lowest = survey.minimum(check) or (floor(known, gpu) if known else None)
                 # A GPU's way to the RAM is the host's, and the rest is its own.
                 family = (gpu.name, hardware(host)) if figure == "transfer" else gpu.name
-                readings.append(Reading(host.name, f"GPU {gpu.index}", records[gpu.index][figure], lowest, family))
-    yield from judge_readings(check, what, catalog.check_units()[check] or "", readings, share, remedy)
+                readings.append(
+                    Reading(
+                        host.name, f"GPU {gpu.index}", records[gpu.index][figure], lowest, family
+                    )
+                )
+    yield from judge_readings(
+        check, what, catalog.check_units()[check] or "", readings, share, remedy
+    )
     yield from skipped(check, solos.taken)
 
 
 def compute(survey: Survey) -> Iterator[Result]:
     def floor(model: catalog.Gpu, _: Gpu) -> float | None:
-        return model.flops and model.flops / 1e12 * (_COMPUTE_ON_BOARD if model.nvlink else _COMPUTE_IN_SLOT)
+        return model.flops and model.flops / 1e12 * (
+            _COMPUTE_ON_BOARD if model.nvlink else _COMPUTE_IN_SLOT
+        )
 
     remedy = "Look at `gpu.throttle`, the power limit and any locked clocks."
-    return _judge(survey, "gpu.compute", "compute", "A 16-bit matrix product", floor, 0.85, remedy, "multiplies")
+    return _judge(
+        survey,
+        "gpu.compute",
+        "compute",
+        "A 16-bit matrix product",
+        floor,
+        0.85,
+        remedy,
+        "multiplies",
+    )
 
 
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
@@ -96,7 +128,16 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
         return model.bandwidth / 1e9 * _MEMORY
 
     remedy = "Look at the memory clock, and at `gpu.ecc`."
-    return _judge(survey, "gpu.memory.bandwidth", "memory", "A copy in GPU memory", floor, 0.85, remedy, "copies")
+    return _judge(
+        survey,
+        "gpu.memory.bandwidth",
+        "memory",
+        "A copy in GPU memory",
+        floor,
+        0.85,
+        remedy,
+        "copies",
+    )
 
 
 def transfer(survey: Survey) -> Iterator[Result]:
@@ -106,4 +147,6 @@ def transfer(survey: Survey) -> Iterator[Result]:
         return min(model.pcie, slot) / 1e9 * model.lanes / 16 * _TRANSFER
 
     # GPUs on the far socket are somewhat slower by design.
-    return _judge(survey, "gpu.transfer", "transfer", "A copy from RAM", floor, 0.6, "Look at `gpu.pcie`.")
+    return _judge(
+        survey, "gpu.transfer", "transfer", "A copy from RAM", floor, 0.6, "Look at `gpu.pcie`."
+    )

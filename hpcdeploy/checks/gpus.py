@@ -29,22 +29,38 @@ def _declared(survey: Survey, host: Host) -> Declared:
 def _visible(survey: Survey, check: str) -> tuple[dict[Host, Sequence[Gpu]], Iterator[Result]]:
     """The GPUs of each host that shows any, and a `skip` for the others."""
     found = states(survey)
-    visible = {host: state.gpus for host, state in found.items() if not isinstance(state, str) and state.gpus}
-    return dict(visible), skipped(check, {host.name: "no GPU is visible" for host in found if host not in visible})
+    visible = {
+        host: state.gpus
+        for host, state in found.items()
+        if not isinstance(state, str) and state.gpus
+    }
+    return dict(visible), skipped(
+        check, {host.name: "no GPU is visible" for host in found if host not in visible}
+    )
 
 
 def count(survey: Survey) -> Iterator[Result]:
-    return folded({host.name: gpus.count(_declared(survey, host), state) for host, state in states(survey).items()})
+    return folded(
+        {
+            host.name: gpus.count(_declared(survey, host), state)
+            for host, state in states(survey).items()
+        }
+    )
 
 
 def model(survey: Survey) -> Iterator[Result]:
     visible, others = _visible(survey, "gpu.model")
-    yield from folded({host.name: judge_model(host.group.spec, own) for host, own in visible.items()})
+    yield from folded(
+        {host.name: judge_model(host.group.spec, own) for host, own in visible.items()}
+    )
     yield from others
 
 
 def judge_model(group: NodeGroup, found: Sequence[Gpu]) -> Result:
-    models, declared = {_canonical(gpu.name) for gpu in found}, {_canonical(entry.model) for entry in group.gpus}
+    models, declared = (
+        {_canonical(gpu.name) for gpu in found},
+        {_canonical(entry.model) for entry in group.gpus},
+    )
     measured, expected = ", ".join(sorted(models)), ", ".join(sorted(declared))
     if UNKNOWN_GPU in declared:
         message = f"The GPUs are {measured}, and the file does not say what they should be."
@@ -62,17 +78,24 @@ def _canonical(name: str) -> str:
 def driver(survey: Survey) -> Iterator[Result]:
     found = states(survey)
     return survey.judge(
-        "gpu.driver", survey.fact(DRIVER), lambda h, facts: drivers.driver(_declared(survey, h), found[h], facts)
+        "gpu.driver",
+        survey.fact(DRIVER),
+        lambda h, facts: drivers.driver(_declared(survey, h), found[h], facts),
     )
 
 
 def _by_state(
-    survey: Survey, check: str, judge: Callable[[Declared, Sequence[Gpu]], Result | None], under_load: bool = False
+    survey: Survey,
+    check: str,
+    judge: Callable[[Declared, Sequence[Gpu]], Result | None],
+    under_load: bool = False,
 ) -> Iterator[Result]:
     visible, others = _visible(survey, check)
     if under_load and survey.evidence.record.level == "full":
         visible = gpu_loads.as_under_load(survey, visible)
-    yield from folded({host.name: judge(_declared(survey, host), own) for host, own in visible.items()})
+    yield from folded(
+        {host.name: judge(_declared(survey, host), own) for host, own in visible.items()}
+    )
     yield from others
 
 
@@ -90,7 +113,11 @@ def pcie(survey: Survey) -> Iterator[Result]:
 
 def nvlink(survey: Survey) -> Iterator[Result]:
     visible, others = _visible(survey, "gpu.nvlink")
-    answers = {name: answer for name, answer in survey.fact(NVLINKS).items() if survey.cluster.hosts[name] in visible}
+    answers = {
+        name: answer
+        for name, answer in survey.fact(NVLINKS).items()
+        if survey.cluster.hosts[name] in visible
+    }
     yield from survey.judge(
         "gpu.nvlink", answers, lambda h, links: gpus.nvlink(_declared(survey, h), visible[h], links)
     )

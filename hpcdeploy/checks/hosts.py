@@ -16,41 +16,68 @@ _SKEW_WARNS, _SKEW_FAILS = 2, 60
 
 def reachable(survey: Survey) -> Iterator[Result]:
     remedy = "Check that the host is up and that ssh reaches it."
-    results = {host.name: Result("host.reachable", "pass", (), "Reachable.") for host in survey.hosts}
+    results = {
+        host.name: Result("host.reachable", "pass", (), "Reachable.") for host in survey.hosts
+    }
     for name, why in survey.unreachable.items():
-        results[name] = Result("host.reachable", "fail", (), f"Not reachable: {why.rstrip('.')}.", remedy=remedy)
+        results[name] = Result(
+            "host.reachable", "fail", (), f"Not reachable: {why.rstrip('.')}.", remedy=remedy
+        )
     return folded(results)
 
 
 def system(survey: Survey) -> Iterator[Result]:
-    return folded({host.name: judge_system(host, survey.machines[host.name]) for host in survey.hosts})
+    return folded(
+        {host.name: judge_system(host, survey.machines[host.name]) for host in survey.hosts}
+    )
 
 
 def judge_system(host: Host, machine: Machine) -> Result:
     declared, found = host.group.system, f"{machine.os_id} {machine.os_version} on {machine.arch}"
     expected = f"{declared.name if declared else 'any system'} on {host.group.arch}"
-    if machine.arch == host.group.arch and (not declared or declared.is_release(machine.os_id, machine.os_version)):
+    if machine.arch == host.group.arch and (
+        not declared or declared.is_release(machine.os_id, machine.os_version)
+    ):
         return Result("host.os", "pass", (), f"Runs {found}.", found, expected)
     return Result(
-        "host.os", "fail", (), f"Runs {found}, not {expected}.", found, expected, remedy="Correct `os` or `arch`."
+        "host.os",
+        "fail",
+        (),
+        f"Runs {found}, not {expected}.",
+        found,
+        expected,
+        remedy="Correct `os` or `arch`.",
     )
 
 
 def cpus(survey: Survey) -> Iterator[Result]:
     declared = {host.name: count for host in survey.hosts if (count := host.group.spec.cpu_count)}
-    return folded({name: judge_cpus(count, survey.machines[name].cpus) for name, count in declared.items()})
+    return folded(
+        {name: judge_cpus(count, survey.machines[name].cpus) for name, count in declared.items()}
+    )
 
 
 def judge_cpus(declared: int, found: int) -> Result:
     message = f"{found} CPUs, {declared} declared."
     if found >= declared:
         return Result("host.cpus", "pass", (), message, found, declared, "CPUs")
-    return Result("host.cpus", "fail", (), message, found, declared, "CPUs", "Check that SMT is on, or correct `cpus`.")
+    return Result(
+        "host.cpus",
+        "fail",
+        (),
+        message,
+        found,
+        declared,
+        "CPUs",
+        "Check that SMT is on, or correct `cpus`.",
+    )
 
 
 def memory(survey: Survey) -> Iterator[Result]:
     declared = {host.name: size for host in survey.hosts if (size := host.group.spec.memory)}
-    return folded({name: judge_memory(size, survey.machines[name].memory) for name, size in declared.items()})
+    return folded(
+        {name: judge_memory(size, survey.machines[name].memory) for name, size in declared.items()}
+    )
 
 
 def judge_memory(declared: int, found: int) -> Result:
@@ -59,7 +86,14 @@ def judge_memory(declared: int, found: int) -> Result:
     if found >= declared * USABLE_MEMORY:
         return Result("host.memory", "pass", (), message, measured, expected, "GiB")
     return Result(
-        "host.memory", "fail", (), message, measured, expected, "GiB", "Look for a failed DIMM, or correct `memory`."
+        "host.memory",
+        "fail",
+        (),
+        message,
+        measured,
+        expected,
+        "GiB",
+        "Look for a failed DIMM, or correct `memory`.",
     )
 
 
@@ -79,7 +113,11 @@ def judge_users(uids: Mapping[str, int], listing: str) -> Result:
     ]
     if faults:
         return Result(
-            "host.users", "fail", (), f"{'; '.join(faults[:5])}.", remedy="Run `apply`, with `users` managed."
+            "host.users",
+            "fail",
+            (),
+            f"{'; '.join(faults[:5])}.",
+            remedy="Run `apply`, with `users` managed.",
         )
     return Result("host.users", "pass", (), "Every user has the declared uid.")
 
@@ -87,10 +125,15 @@ def judge_users(uids: Mapping[str, int], listing: str) -> Result:
 def clock(survey: Survey) -> Iterator[Result]:
     def gather() -> dict[str, tuple[float, float]]:
         asked = survey.round({host.name: [Clock()] for host in survey.hosts})
-        return {h: (own[Clock()] - own.received, own[Clock()] - own.sent) for h, own in asked.answers.items()}
+        return {
+            h: (own[Clock()] - own.received, own[Clock()] - own.sent)
+            for h, own in asked.answers.items()
+        }
 
     if len(survey.cluster.hosts) > 1:
-        yield from judge_clocks(survey.evidence.keep("host.clock", dict[str, tuple[float, float]], gather))
+        yield from judge_clocks(
+            survey.evidence.keep("host.clock", dict[str, tuple[float, float]], gather)
+        )
 
 
 def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]:
@@ -103,10 +146,21 @@ def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]
     results = {}
     for host, (low, high) in offsets.items():
         skew = round(max(low - latest, earliest - high, 0))
-        message = f"The clock is {skew} s or more {'ahead of' if low > latest else 'behind'} the others."
+        message = (
+            f"The clock is {skew} s or more {'ahead of' if low > latest else 'behind'} the others."
+        )
         remedy = "Look at `chronyc tracking`. munge refuses credentials from 300 s of skew."
         results[host] = (
-            Result("host.clock", "fail" if skew >= _SKEW_FAILS else "warn", (), message, skew, 0, "s", remedy)
+            Result(
+                "host.clock",
+                "fail" if skew >= _SKEW_FAILS else "warn",
+                (),
+                message,
+                skew,
+                0,
+                "s",
+                remedy,
+            )
             if skew >= _SKEW_WARNS
             else Result("host.clock", "pass", (), "The clocks agree.")
         )

@@ -32,17 +32,29 @@ def idle(survey: Survey, hosts: Iterable[Host]) -> Idle:
     else:
         known = {name: nodes[name] for name in queued if name in nodes}
         declared = survey.cluster.partitions.keys()
-        sizes = Counter(partition for node in known.values() if node.idle for partition in node.partitions & declared)
+        sizes = Counter(
+            partition
+            for node in known.values()
+            if node.idle
+            for partition in node.partitions & declared
+        )
         for name, node in known.items():
             if node.idle and kind == "slurm" and (own := node.partitions & declared):
                 # The largest, so that as many hosts as possible can be in one job.
-                found.free[name], found.gpus[name] = max(sorted(own), key=sizes.__getitem__), node.gpus
+                found.free[name], found.gpus[name] = (
+                    max(sorted(own), key=sizes.__getitem__),
+                    node.gpus,
+                )
             elif not node.idle and not node.parked:
                 found.taken[name] = f"{survey.scheduler.title} has the node as {node.state}"
     direct = [host for host in hosts if host.group.spec.gpus and not found.free[host.name]]
-    for name, answer in survey.ask({host.name: _GPU_WORK for host in direct if host.name not in found.taken}).items():
+    for name, answer in survey.ask(
+        {host.name: _GPU_WORK for host in direct if host.name not in found.taken}
+    ).items():
         if any(line.strip().isdigit() for line in text_of(answer).splitlines()):
             found.taken[name] = "its GPUs are in use"
     found.taken |= {name: why for name, why in survey.unfit.items() if found.free.get(name)}
-    found.free = {name: partition for name, partition in found.free.items() if name not in found.taken}
+    found.free = {
+        name: partition for name, partition in found.free.items() if name not in found.taken
+    }
     return found

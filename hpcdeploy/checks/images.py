@@ -31,7 +31,9 @@ def images(survey: Survey) -> Iterator[Result]:
         }
         answers = survey.recorded(f"env.image {name}", questions)
         yield from survey.judge("env.image", answers, partial(judge_image, name))
-        yield from skipped("env.image", {host.name: taken[host.name] for host in hosts if host.name in taken})
+        yield from skipped(
+            "env.image", {host.name: taken[host.name] for host in hosts if host.name in taken}
+        )
 
 
 def _script(cluster: Cluster, name: str, host: Host) -> str:
@@ -49,4 +51,6 @@ def judge_image(name: str, host: Host, output: Output) -> Result:
         return Result("env.image", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
     otherwise = reinstalling(host, f"images/{name}")
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in output.err), otherwise)
-    return Result("env.image", "fail", (), f"The image {name} does not work: {reason(output)}.", remedy=remedy)
+    return Result(
+        "env.image", "fail", (), f"The image {name} does not work: {reason(output)}.", remedy=remedy
+    )

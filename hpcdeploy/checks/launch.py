@@ -47,7 +47,8 @@ def torch_environments(cluster: Cluster, cuda: bool) -> dict[str, str]:
     return {
         host.name: name
         for name in sorted(cluster.spec.environments, reverse=True)
-        if "pytorch" in package_names(cluster, name) and (not cuda or request(cluster, name).targets[0].cuda_families)
+        if "pytorch" in package_names(cluster, name)
+        and (not cuda or request(cluster, name).targets[0].cuda_families)
         for host in cluster.environment_hosts(name)
     }
 
@@ -76,8 +77,12 @@ class Job:
         """What went wrong, by the sign that is likeliest to be the cause. Empty if nothing did."""
         if frozen := {rank.host for rank in self.ranks if rank.end == "frozen"}:
             return f"it hangs, and the rank on {fold(frozen)} is frozen"
-        if crashed := next((rank for rank in self.ranks if rank.end not in ("0", "", "late", "ended")), None):
-            said = [line for line in crashed.err if re.search("(?i)error|fail|not found", line)] or crashed.err
+        if crashed := next(
+            (rank for rank in self.ranks if rank.end not in ("0", "", "late", "ended")), None
+        ):
+            said = [
+                line for line in crashed.err if re.search("(?i)error|fail|not found", line)
+            ] or crashed.err
             cause = said[-1].strip()[:300].rstrip(".") if said else f"exit status {crashed.end}"
             return f"the rank on {crashed.host} fails: {cause}"
         late = any(rank.end == "late" for rank in self.ranks)
@@ -109,7 +114,11 @@ class Launcher:
         questions: dict[str, Run] = {}
         for team in teams:
             master = "127.0.0.1" if len(team) == 1 else str(hosts[team[0]].ssh_address or team[0])
-            meeting = {"MASTER_ADDR": master, "MASTER_PORT": str(random_port()), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            meeting = {
+                "MASTER_ADDR": master,
+                "MASTER_PORT": str(random_port()),
+                "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            }
             job = {"hosts": team, "per_host": per_host, "seconds": survey.seconds, "keep": keep}
             job |= {"command": f"exec {command}", "variables": {**meeting, **(variables or {})}}
             partition = self._idle.free[team[0]]
@@ -118,10 +127,14 @@ class Launcher:
                 script = program("ranks", json.dumps({**job, "here": name}), python=SYSTEM_PYTHON)
                 if partition:
                     script = f"{self._srun(partition, team)} {srun_options} {script}"
-                questions[name] = survey.as_user(hosts[name], script, survey.seconds + 60, environment)
+                questions[name] = survey.as_user(
+                    hosts[name], script, survey.seconds + 60, environment
+                )
         together = max((len(team) for team in teams if not self._idle.free[team[0]]), default=1)
         answers = survey.ask(questions, together)
-        jobs = [read_job(team, [answers[name] for name in team if name in answers]) for team in teams]
+        jobs = [
+            read_job(team, [answers[name] for name in team if name in answers]) for team in teams
+        ]
         refused = [job for job in jobs if not job.ranks and slurm.never_started(job.problem)]
         self._set_aside(refused)
         return [job for job in jobs if job not in refused]
@@ -131,7 +144,9 @@ class Launcher:
         return f"{slurm.srun_alone(partition, team, math.ceil(self._survey.seconds / 60) + 1, gpus)} --cpu-bind=none"
 
     def _set_aside(self, refused: list[Job]) -> None:
-        taken = idle(self._survey, (self._survey.cluster.hosts[n] for job in refused for n in job.hosts)).taken
+        taken = idle(
+            self._survey, (self._survey.cluster.hosts[n] for job in refused for n in job.hosts)
+        ).taken
         for job in refused:
             busy = {name: taken[name] for name in job.hosts if name in taken}
             self.taken |= busy or dict.fromkeys(job.hosts, job.problem)
@@ -140,7 +155,9 @@ class Launcher:
 def read_job(team: Team, answers: Sequence[Output | Unknown]) -> Job:
     ranks: dict[tuple[str, str], Rank] = {}
     printed = "".join(answer.out for answer in answers if not isinstance(answer, Unknown))
-    for host, local, kind, text in re.findall(r"(?m)^hpcdeploy (\S+) (\d+) (out|err|end) (.*)$", printed):
+    for host, local, kind, text in re.findall(
+        r"(?m)^hpcdeploy (\S+) (\d+) (out|err|end) (.*)$", printed
+    ):
         rank = ranks.setdefault((host, local), Rank(host))
         if kind == "end":
             rank.end = text
@@ -148,7 +165,9 @@ def read_job(team: Team, answers: Sequence[Output | Unknown]) -> Job:
             (rank.out if kind == "out" else rank.err).append(text)
     silent = set(team) - {rank.host for rank in ranks.values() if rank.end}
     failed = [answer for answer in answers if isinstance(answer, Unknown) or answer.code]
-    problem = "" if not silent else reason(failed[0]) if failed else f"nothing ran on {fold(silent)}"
+    problem = (
+        "" if not silent else reason(failed[0]) if failed else f"nothing ran on {fold(silent)}"
+    )
     return Job(team, list(ranks.values()), problem)
 
 
@@ -161,7 +180,11 @@ class Solos:
 
 
 def run_alone(
-    survey: Survey, name: str, hosts: Sequence[Host], environments: Mapping[str, str | None], command: str
+    survey: Survey,
+    name: str,
+    hosts: Sequence[Host],
+    environments: Mapping[str, str | None],
+    command: str,
 ) -> Solos:
     """Runs `command` on each host, in the environment named for it, and keeps the outcome as evidence."""
 
@@ -172,8 +195,15 @@ def run_alone(
             (host for host in hosts if host.name in environments),
             lambda host: host if survey.cluster.connection == "lab" else environments[host.name],
         )
-        runs = (launcher.run([(h.name,) for h in batch], command, environments[batch[0].name]) for batch in batches)
+        runs = (
+            launcher.run([(h.name,) for h in batch], command, environments[batch[0].name])
+            for batch in batches
+        )
         jobs = [job for run in runs for job in run]
-        return Solos(jobs, launcher.taken | {host.name: NO_TORCH for host in hosts if host.name not in environments})
+        return Solos(
+            jobs,
+            launcher.taken
+            | {host.name: NO_TORCH for host in hosts if host.name not in environments},
+        )
 
     return survey.evidence.keep(name, Solos, gather) if hosts else Solos([], {})

@@ -28,9 +28,13 @@ _OUTSIDE_JOB = "unset $(env | grep -oE '^(SLURM|PMIX|PMI)_\\w*'); "
 def allreduce(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):
-        hosts = [host for host in survey.among(cluster.environment_hosts(name)) if host.has("compute")]
+        hosts = [
+            host for host in survey.among(cluster.environment_hosts(name)) if host.has("compute")
+        ]
         if hosts and "mpi4py" in package_names(cluster, name):
-            found = survey.evidence.keep(f"mpi.allreduce {name}", Inquiries, partial(_gather, survey, name, hosts))
+            found = survey.evidence.keep(
+                f"mpi.allreduce {name}", Inquiries, partial(_gather, survey, name, hosts)
+            )
             yield from judge_inquiries(found, lambda _: 0, partial(_words, name))
             if cluster.scheduler != "slurm" and len(hosts) > 1:
                 message = f"{name}: this check starts MPI across hosts only through Slurm."
@@ -53,11 +57,16 @@ def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
 
     def across(teams: Sequence[Team]) -> list[Trial]:
         return [
-            read_sums(job, len(job.hosts)) for job in launcher.run(teams, program("mpi_sum"), name, srun_options=_PMI)
+            read_sums(job, len(job.hosts))
+            for job in launcher.run(teams, program("mpi_sum"), name, srun_options=_PMI)
         ]
 
     pools = grouped((host for host in hosts if host.name not in launcher.taken), launcher.partition)
-    teams = [tuple(host.name for host in pool) for pool in pools if len(pool) > 1 and launcher.partition(pool[0])]
+    teams = [
+        tuple(host.name for host in pool)
+        for pool in pools
+        if len(pool) > 1 and launcher.partition(pool[0])
+    ]
     inquiries = [investigate(team, across, launcher.taken, None) for team in teams]
     start = f"{_OUTSIDE_JOB}exec mpiexec $(if {_IS_OPEN_MPI}; then echo --oversubscribe; fi) -n 2 {program('mpi_sum')}"
     in_teams = {host for team in teams for host in team}
@@ -75,9 +84,13 @@ def read_sums(job: Job, ranks: int) -> Trial:
     records, expected = job.records(), ranks * (ranks + 1) // 2
     if failure := job.failure():
         return Trial(job.hosts, 0, failure)
-    if sorted((record["rank"], record["world"]) for record in records) != [(rank, ranks) for rank in range(ranks)]:
+    if sorted((record["rank"], record["world"]) for record in records) != [
+        (rank, ranks) for rank in range(ranks)
+    ]:
         sizes = ", ".join(map(str, sorted({record["world"] for record in records}))) or "none"
-        return Trial(job.hosts, 0, f"{len(records)} of {ranks} ranks answered, with world size {sizes}")
+        return Trial(
+            job.hosts, 0, f"{len(records)} of {ranks} ranks answered, with world size {sizes}"
+        )
     if wrong := [total for record in records for total in record["sums"] if total != expected]:
         return Trial(job.hosts, 0, f"the sum is {wrong[0]:g}, not {expected}")
     return Trial(job.hosts, 1)

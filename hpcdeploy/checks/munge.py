@@ -32,27 +32,39 @@ def munge(survey: Survey) -> Iterator[Result]:
         or "auth/slurm" in slurm_conf.setting(cluster, "AuthType")
     ):
         return
-    hosts = [host.name for host in survey.among(cluster.with_role("controller", "login", "compute"))]
+    hosts = [
+        host.name for host in survey.among(cluster.with_role("controller", "login", "compute"))
+    ]
     controller = cluster.controller.name
     # Made by nobody, so that it is worth nothing to whoever sees it in a list of processes.
     user = "nobody" if cluster.spec.become else None
 
     def gather() -> Exchange:
         errors: dict[str, str] = {}
-        for source in [name for name in dict.fromkeys([controller, *hosts]) if name in survey.machines][:3]:
+        for source in [
+            name for name in dict.fromkeys([controller, *hosts]) if name in survey.machines
+        ][:3]:
             made = survey.ask({source: Run("munge --no-input", user=user)})[source]
             if credential := text_of(made).strip():
                 decode = Run(f"echo {shlex.quote(credential)} | unmunge --no-output", user=user)
                 answers = survey.ask({name: decode for name in hosts if name not in errors})
                 return Exchange(
                     source,
-                    {h: reason(a) if isinstance(a, Unknown) or a.code else "" for h, a in answers.items()} | errors,
+                    {
+                        h: reason(a) if isinstance(a, Unknown) or a.code else ""
+                        for h, a in answers.items()
+                    }
+                    | errors,
                 )
             errors[source] = reason(made)
         return Exchange("", errors)
 
-    results = judge_exchange(survey.evidence.keep("scheduler.munge", Exchange, gather)) if hosts else {}
-    survey.unfit |= {host: "munge fails there" for host, result in results.items() if result.status == "fail"}
+    results = (
+        judge_exchange(survey.evidence.keep("scheduler.munge", Exchange, gather)) if hosts else {}
+    )
+    survey.unfit |= {
+        host: "munge fails there" for host, result in results.items() if result.status == "fail"
+    }
     yield from folded(results)
 
 
@@ -61,7 +73,9 @@ def judge_exchange(exchange: Exchange) -> dict[str, Result]:
     others = [error for host, error in errors.items() if host != source]
     if len(others) > 1 and all(any(cue in error for cue in _REMEDIES) for error in others):
         # When no one accepts it, it is the credential that is wrong.
-        untested = Result("scheduler.munge", "skip", (), f"Not tested: the credential from {source} is bad.")
+        untested = Result(
+            "scheduler.munge", "skip", (), f"Not tested: the credential from {source} is bad."
+        )
         refused = f"no other host accepts its credentials ({others[0].rpartition(': ')[2]})"
         return dict.fromkeys(errors, untested) | _verdicts(source, {source: refused})
     return _verdicts(source, errors)
@@ -74,7 +88,10 @@ def _verdicts(source: str, errors: dict[str, str]) -> dict[str, Result]:
             "fail",
             (),
             f"munge fails: {error.rpartition('Error: ')[2]}.",
-            remedy=next((r for cue, r in _REMEDIES.items() if cue in error), "Look at `systemctl status munge` there."),
+            remedy=next(
+                (r for cue, r in _REMEDIES.items() if cue in error),
+                "Look at `systemctl status munge` there.",
+            ),
         )
         if error
         else Result("scheduler.munge", "pass", (), f"A credential from {source} is accepted.")

@@ -36,13 +36,22 @@ class Segment:
 def segments(survey: Survey) -> Iterator[Segment]:
     for name, network in sorted(survey.cluster.spec.networks.items()):
         if hosts := [host for host in survey.hosts if name in host.addresses]:
-            outputs = {host: output for host, output in survey.fact(LINKS).items() if not isinstance(output, Unknown)}
+            outputs = {
+                host: output
+                for host, output in survey.fact(LINKS).items()
+                if not isinstance(output, Unknown)
+            }
             found = {
-                h.name: links.link_with(outputs[h.name], str(h.addresses[name])) for h in hosts if h.name in outputs
+                h.name: links.link_with(outputs[h.name], str(h.addresses[name]))
+                for h in hosts
+                if h.name in outputs
             }
             own = {host: link for host, link in found.items() if link}
             yield Segment(
-                name, hosts, own, network.mtu or (usual_value(link.mtu for link in own.values()) if own else None)
+                name,
+                hosts,
+                own,
+                network.mtu or (usual_value(link.mtu for link in own.values()) if own else None),
             )
 
 
@@ -73,17 +82,28 @@ def _echoes(survey: Survey, segment: Segment) -> Echoes:
             return Echoes(size, [], f"no second host on {segment.name} can be asked")
         try:
             names = [host.name for host in segment.hosts]
-            return Echoes(size, search(names, partial(_echo, survey, segment.name, size), lambda _: size))
+            return Echoes(
+                size, search(names, partial(_echo, survey, segment.name, size), lambda _: size)
+            )
         except PermissionError:
             return Echoes(size, [], "only root may send test frames here")
 
     echoes = survey.evidence.keep(f"net.echo {segment.name}", Echoes, gather)
-    return echoes if echoes.size >= size else Echoes(size, [], f"the evidence has frames of {echoes.size} bytes only")
+    return (
+        echoes
+        if echoes.size >= size
+        else Echoes(size, [], f"the evidence has frames of {echoes.size} bytes only")
+    )
 
 
 def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterator[Trial]:
     hosts = survey.cluster.hosts
-    answers = survey.ask({source: LargestEcho(str(hosts[target].addresses[network]), size) for source, target in pairs})
+    answers = survey.ask(
+        {
+            source: LargestEcho(str(hosts[target].addresses[network]), size)
+            for source, target in pairs
+        }
+    )
     for pair in pairs:
         if not isinstance(echo := answers[pair[0]], Unknown):
             yield Trial(pair, echo.size, detail={"ms": echo.seconds * 1000} if echo.size else {})
@@ -100,13 +120,21 @@ def path_mtu(survey: Survey) -> Iterator[Result]:
         if echoes.refusal:
             yield from skipped("net.mtu.path", dict.fromkeys(names, echoes.refusal))
             continue
-        survey.charts.append(matrix(f"Largest frame on {segment.name}", "bytes", names, echoes.trials, size))
+        survey.charts.append(
+            matrix(f"Largest frame on {segment.name}", "bytes", names, echoes.trials, size)
+        )
         yield from judge_path(
-            segment.name, size, names, echoes.trials, {h: link.mtu for h, link in segment.links.items()}
+            segment.name,
+            size,
+            names,
+            echoes.trials,
+            {h: link.mtu for h, link in segment.links.items()},
         )
 
 
-def judge_path(network: str, mtu: int, hosts: list[str], trials: list[Trial], own: dict[str, int]) -> Iterator[Result]:
+def judge_path(
+    network: str, mtu: int, hosts: list[str], trials: list[Trial], own: dict[str, int]
+) -> Iterator[Result]:
     def fault(trial: Trial) -> str:
         if not trial.value:
             return f"Even small frames are lost on {network}"
@@ -116,31 +144,55 @@ def judge_path(network: str, mtu: int, hosts: list[str], trials: list[Trial], ow
     too_low = {host: own[host] for host in hosts if own.get(host, mtu) < mtu}
     results: dict[str, Result | None] = {}
     for host, own_mtu in too_low.items():
-        largest = max((trial for trial in trials if host in trial.hosts), key=lambda trial: trial.value)
+        largest = max(
+            (trial for trial in trials if host in trial.hosts), key=lambda trial: trial.value
+        )
         remedy = f"The host's own MTU is {own_mtu}. Run `apply`, with `network` managed."
         results[host] = Result(
-            "net.mtu.path", "fail", (), f"{fault(largest)}.", int(largest.value), mtu, "bytes", remedy
+            "net.mtu.path",
+            "fail",
+            (),
+            f"{fault(largest)}.",
+            int(largest.value),
+            mtu,
+            "bytes",
+            remedy,
         )
     others = [host for host in hosts if host not in too_low]
     trials = [trial for trial in trials if too_low.keys().isdisjoint(trial.hosts)]
     remedy = "The hosts are set correctly; check their switch ports."
-    words = Wording("net.mtu.path", "bytes", lambda _: f"{mtu}-byte frames cross {network}", fault, remedy)
+    words = Wording(
+        "net.mtu.path", "bytes", lambda _: f"{mtu}-byte frames cross {network}", fault, remedy
+    )
     for result in judge_pairs(others, trials, mtu, words):
         silent = result.measured == 0 and result.remedy == remedy
-        yield replace(result, remedy="Check the cable, the VLAN and any ICMP filter.") if silent else result
+        yield (
+            replace(result, remedy="Check the cable, the VLAN and any ICMP filter.")
+            if silent
+            else result
+        )
     yield from folded(results)
     tested = {host for trial in trials for host in trial.hosts}
-    yield from skipped("net.mtu.path", {host: "no partner has the right MTU" for host in others if host not in tested})
+    yield from skipped(
+        "net.mtu.path",
+        {host: "no partner has the right MTU" for host in others if host not in tested},
+    )
 
 
 def latency(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         echoes, best = _echoes(survey, segment), dict[str, float]()
         for trial in echoes.trials:
-            best |= {h: min(trial.detail["ms"], best.get(h, 1e9)) for h in trial.hosts if "ms" in trial.detail}
+            best |= {
+                h: min(trial.detail["ms"], best.get(h, 1e9))
+                for h in trial.hosts
+                if "ms" in trial.detail
+            }
         yield from judge_latency(segment.name, best)
         why = echoes.refusal or f"no echo came back on {segment.name}"
-        yield from skipped("net.latency", {host.name: why for host in segment.hosts if host.name not in best})
+        yield from skipped(
+            "net.latency", {host.name: why for host in segment.hosts if host.name not in best}
+        )
 
 
 def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
@@ -150,7 +202,16 @@ def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
     limit = short(max(_SLOW_MS, _SLOW_TIMES * usual))
     figures = {host: short(ms) for host, ms in best.items() if ms <= limit}
     message = f"A round trip on {network} takes {max(figures.values()):g} ms at most."
-    yield Result("net.latency", "pass", tuple(figures), message, max(figures.values()), limit, "ms", by_host=figures)
+    yield Result(
+        "net.latency",
+        "pass",
+        tuple(figures),
+        message,
+        max(figures.values()),
+        limit,
+        "ms",
+        by_host=figures,
+    )
     for host in (host for host in best if host not in figures):
         message = f"A round trip on {network} takes {short(best[host]):g} ms, where others take {short(usual):g}."
         yield Result(

@@ -36,8 +36,14 @@ IOMMU = Fact(
 _REDIRECTING = {"SrcValid", "ReqRedir", "CmpltRedir"}
 
 
-def _on_metal(survey: Survey, fact: Fact[Output], judge: Callable[[Host, Output], Result | None]) -> Iterator[Result]:
-    return survey.judge(fact.name, survey.fact(fact), lambda h, out: None if out.out == "virtual\n" else judge(h, out))
+def _on_metal(
+    survey: Survey, fact: Fact[Output], judge: Callable[[Host, Output], Result | None]
+) -> Iterator[Result]:
+    return survey.judge(
+        fact.name,
+        survey.fact(fact),
+        lambda h, out: None if out.out == "virtual\n" else judge(h, out),
+    )
 
 
 def acs(survey: Survey) -> Iterator[Result]:
@@ -46,22 +52,34 @@ def acs(survey: Survey) -> Iterator[Result]:
 
 def judge_acs(output: Output) -> Result:
     if output.code:
-        return Result("gpu.acs", "skip", (), f"lspci fails: {output.gist()}.", remedy="Install pciutils.")
+        return Result(
+            "gpu.acs", "skip", (), f"lspci fails: {output.gist()}.", remedy="Install pciutils."
+        )
     if "access denied" in output.out:
         return Result("gpu.acs", "skip", (), "Only root can read the bridges' settings.")
     devices = read_devices(output.out)
     if not (gpus := [device for device in devices if device.is_gpu]):
         return Result("gpu.acs", "skip", (), "lspci shows no GPU.")
-    if bridges := [d.address for d in devices if d.acs & _REDIRECTING and any(d.leads_to(gpu) for gpu in gpus)]:
-        message = f"ACS is on at {len(bridges)} of the bridges above the GPUs ({', '.join(bridges[:4])})."
+    if bridges := [
+        d.address for d in devices if d.acs & _REDIRECTING and any(d.leads_to(gpu) for gpu in gpus)
+    ]:
+        message = (
+            f"ACS is on at {len(bridges)} of the bridges above the GPUs ({', '.join(bridges[:4])})."
+        )
         remedy = "Turn ACS off in the firmware: it sends GPUDirect traffic through the CPU."
         return Result("gpu.acs", "warn", (), message, len(bridges), 0, "bridges", remedy)
-    return Result("gpu.acs", "pass", (), "ACS is off on every bridge above the GPUs.", 0, 0, "bridges")
+    return Result(
+        "gpu.acs", "pass", (), "ACS is off on every bridge above the GPUs.", 0, 0, "bridges"
+    )
 
 
 def iommu(survey: Survey) -> Iterator[Result]:
     # NVIDIA's Arm systems are built to run with it on.
-    return _on_metal(survey, IOMMU, lambda host, output: judge_iommu(output) if host.group.arch == "x86_64" else None)
+    return _on_metal(
+        survey,
+        IOMMU,
+        lambda host, output: judge_iommu(output) if host.group.arch == "x86_64" else None,
+    )
 
 
 def judge_iommu(output: Output) -> Result:
@@ -69,5 +87,11 @@ def judge_iommu(output: Output) -> Result:
         return Result("gpu.iommu", "skip", (), "No GPU is bound to the NVIDIA driver.")
     if any(mode.startswith("DMA") for mode in output.out.split()):
         message = "The IOMMU translates the GPUs' addresses, which can slow or hang transfers between them."
-        return Result("gpu.iommu", "warn", (), message, remedy="Boot with `iommu=pt`, or turn it off in the firmware.")
+        return Result(
+            "gpu.iommu",
+            "warn",
+            (),
+            message,
+            remedy="Boot with `iommu=pt`, or turn it off in the firmware.",
+        )
     return Result("gpu.iommu", "pass", (), "The IOMMU is off, or passes the GPUs through.")

@@ -27,7 +27,9 @@ _SHARE = 0.7
 _RAIL_SECONDS = 20
 
 
-def writes(survey: Survey, fabric: str, own: Mapping[str, list[Port]], without_tool: Iterable[str]) -> Iterator[Result]:
+def writes(
+    survey: Survey, fabric: str, own: Mapping[str, list[Port]], without_tool: Iterable[str]
+) -> Iterator[Result]:
     """`own` has the rails of each host whose ports are sound."""
 
     def lowest(team: Sequence[str]) -> float:
@@ -40,36 +42,62 @@ def writes(survey: Survey, fabric: str, own: Mapping[str, list[Port]], without_t
         taken |= dict.fromkeys(without_tool, "perftest is not installed")
         free = (host for host in hosts if host.name not in taken)
         teams = [
-            [host.name for host in alike] for alike in grouped(free, lambda h: tuple(p.gbits for p in own[h.name]))
+            [host.name for host in alike]
+            for alike in grouped(free, lambda h: tuple(p.gbits for p in own[h.name]))
         ]
-        taken |= {team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1}
+        taken |= {
+            team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1
+        }
         measure = partial(_measure, survey, fabric, own)
         return Pools(
-            [Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True)) for t in teams if len(t) > 1], taken
+            [
+                Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True))
+                for t in teams
+                if len(t) > 1
+            ],
+            taken,
         )
 
-    found, what = survey.evidence.keep(f"net.rdma {fabric}", Pools, gather), f"RDMA writes on {fabric}"
+    found, what = (
+        survey.evidence.keep(f"net.rdma {fabric}", Pools, gather),
+        f"RDMA writes on {fabric}",
+    )
     for pool in found.pools:
         floor = rate_floor(lowest(pool.hosts))(pool.trials)
 
         def fault(trial: Trial, floor: float = floor) -> str:
-            return rate_fault(f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor)(trial)
+            return rate_fault(
+                f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor
+            )(trial)
 
         remedy = "Check that rail's cable and switch port, and on RoCE its GID and the switches' flow control."
         survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
-        words = Wording("net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy)
+        words = Wording(
+            "net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
+        )
         yield from judge_pairs(pool.hosts, pool.trials, floor, words)
     yield from skipped("net.rdma", found.taken)
 
 
-def _measure(survey: Survey, fabric: str, own: Mapping[str, list[Port]], pairs: list[Pair]) -> Iterator[Trial]:
+def _measure(
+    survey: Survey, fabric: str, own: Mapping[str, list[Port]], pairs: list[Pair]
+) -> Iterator[Trial]:
     first_port, questions = random_port(), {}
     for server, client in pairs:
         host = survey.cluster.hosts[server]
         # The two ends meet over TCP, which this perftest does on IPv4 alone.
-        address = next((str(a) for a in (host.addresses.get(fabric), host.ssh_address) if a and a.version == 4), server)
+        address = next(
+            (
+                str(a)
+                for a in (host.addresses.get(fabric), host.ssh_address)
+                if a and a.version == 4
+            ),
+            server,
+        )
         for name, peer in ((server, None), (client, address)):
-            lines = [_write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])]
+            lines = [
+                _write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])
+            ]
             questions[name] = Run("\n".join(lines), len(lines) * 3 * _RAIL_SECONDS)
     answers = survey.ask(questions)
     for pair in pairs:
@@ -90,10 +118,17 @@ def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> 
 
 
 def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
-    command = ["ib_write_bw", f"--ib-dev={port.adapter}", f"--ib-port={port.number}", f"--port={tcp_port}"]
+    command = [
+        "ib_write_bw",
+        f"--ib-dev={port.adapter}",
+        f"--ib-port={port.number}",
+        f"--port={tcp_port}",
+    ]
     command += ["--size=65536", "--qp=2", "--duration=4", "--report_gbits", "--CPU-freq"]
     # An IPv4 GID where there is one, as NCCL chooses.
-    command += [f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]]
+    command += [
+        f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]
+    ]
     # From the far socket an adapter does not reach its rate.
     near = f"cpus=$(cat /sys/class/infiniband/{shlex.quote(port.adapter)}/device/local_cpulist 2>/dev/null) || cpus=\n"
     start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
@@ -109,5 +144,9 @@ def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
 
 
 def _complaint(text: str) -> str:
-    lines = (line.strip() for line in text.splitlines() if re.search("(?i)error|fail|unable|couldn't|not found", line))
+    lines = (
+        line.strip()
+        for line in text.splitlines()
+        if re.search("(?i)error|fail|unable|couldn't|not found", line)
+    )
     return next(lines, "no write completed").rstrip(".")

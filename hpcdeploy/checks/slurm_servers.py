@@ -18,7 +18,11 @@ def _ask(survey: Survey, check: str, script: str) -> Output | Unknown:
 
 def accounting(survey: Survey) -> Iterator[Result]:
     cluster, check = survey.cluster, "scheduler.accounting"
-    if cluster.scheduler != "slurm" or not cluster.controller or not slurm_accounts.enabled(cluster):
+    if (
+        cluster.scheduler != "slurm"
+        or not cluster.controller
+        or not slurm_accounts.enabled(cluster)
+    ):
         return
     listing = f"sacctmgr -nP show association cluster={cluster.name.lower()} format=Account,User"
     answer, hosts = _ask(survey, check, listing), (cluster.controller.name,)
@@ -26,12 +30,26 @@ def accounting(survey: Survey) -> Iterator[Result]:
     rows = set(text_of(answer).split())
     if not rows:
         message = f"slurmdbd does not answer, or does not know this cluster: {reason(answer)}."
-        yield Result(check, "fail", hosts, message, remedy="Look at `journalctl -u slurmdbd -u mariadb`.", pinned=False)
-    elif missing := [f"{u} in {a}" for a, users in wanted.items() for u in users if f"{a}|{u}" not in rows]:
+        yield Result(
+            check,
+            "fail",
+            hosts,
+            message,
+            remedy="Look at `journalctl -u slurmdbd -u mariadb`.",
+            pinned=False,
+        )
+    elif missing := [
+        f"{u} in {a}" for a, users in wanted.items() for u in users if f"{a}|{u}" not in rows
+    ]:
         message = f"Slurm does not have {', '.join(missing[:10])}."
         yield Result(check, "fail", hosts, message, remedy="Run `apply`.", pinned=False)
     else:
-        yield Result(check, "pass", hosts, "slurmdbd answers, and has every declared member of every account.")
+        yield Result(
+            check,
+            "pass",
+            hosts,
+            "slurmdbd answers, and has every declared member of every account.",
+        )
 
 
 def controllers(survey: Survey) -> Iterator[Result]:
@@ -39,9 +57,14 @@ def controllers(survey: Survey) -> Iterator[Result]:
     if survey.cluster.scheduler != "slurm" or len(hosts) < 2:
         return
     pinged = text_of(_ask(survey, check, "scontrol ping || true"))
-    up = {name.partition(".")[0] for name in re.findall(r"(?m)^Slurmctld\(\w+\) at (\S+) is UP", pinged)}
+    up = {
+        name.partition(".")[0]
+        for name in re.findall(r"(?m)^Slurmctld\(\w+\) at (\S+) is UP", pinged)
+    }
     if down := tuple(host.name for host in hosts if host.name.partition(".")[0] not in up):
         remedy = "Look at `journalctl -u slurmctld` there."
-        yield Result(check, "fail", down, "Its slurmctld does not answer.", remedy=remedy, pinned=False)
+        yield Result(
+            check, "fail", down, "Its slurmctld does not answer.", remedy=remedy, pinned=False
+        )
     if others := tuple(host.name for host in hosts if host.name not in down):
         yield Result(check, "pass", others, "Its slurmctld answers.")

@@ -37,25 +37,45 @@ class Attempt:
 
 def _stores(survey: Survey) -> Iterator[tuple[str, Storage, dict[str, Result]]]:
     for name, store in sorted(survey.cluster.spec.storage.items()):
-        hosts = [host for host in survey.among(survey.cluster.select(store.nodes)) if host.name != store.server]
-        answers = survey.recorded(f"storage.mounted {name}", {host.name: mounts.mount_of(store.path) for host in hosts})
-        yield name, store, {host: mounts.mounted(store.path, answer) for host, answer in answers.items()}
+        hosts = [
+            host
+            for host in survey.among(survey.cluster.select(store.nodes))
+            if host.name != store.server
+        ]
+        answers = survey.recorded(
+            f"storage.mounted {name}", {host.name: mounts.mount_of(store.path) for host in hosts}
+        )
+        yield (
+            name,
+            store,
+            {host: mounts.mounted(store.path, answer) for host, answer in answers.items()},
+        )
 
 
 def mounted(survey: Survey) -> Iterator[Result]:
     for _, store, results in _stores(survey):
         hangs = f"{store.path} hangs"
-        survey.unfit |= {host: hangs for host, result in results.items() if result.message.startswith(hangs)}
+        survey.unfit |= {
+            host: hangs for host, result in results.items() if result.message.startswith(hangs)
+        }
         yield from folded(results)
 
 
 def _attempts(survey: Survey) -> Iterator[tuple[Storage, dict[str, Attempt], dict[str, str]]]:
     for name, store, results in _stores(survey):
-        hosts = [survey.cluster.hosts[host] for host, result in results.items() if result.status != "fail"]
+        hosts = [
+            survey.cluster.hosts[host]
+            for host, result in results.items()
+            if result.status != "fail"
+        ]
         attempts = survey.evidence.keep(
             f"storage.written {name}", dict[str, Attempt], partial(_write, survey, store, hosts)
         )
-        yield store, attempts, {host: f"{store.path} is not mounted" for host in results if host not in attempts}
+        yield (
+            store,
+            attempts,
+            {host: f"{store.path} is not mounted" for host in results if host not in attempts},
+        )
 
 
 def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attempt]:
@@ -63,14 +83,21 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
     path = shlex.quote(store.path)
 
     def on_each(script: str, users: Mapping[str, str | None]) -> dict[str, Output | Unknown]:
-        return survey.ask({h: Run(script.format(path=path, folder=folder, host=h), 15, u) for h, u in users.items()})
+        return survey.ask(
+            {
+                h: Run(script.format(path=path, folder=folder, host=h), 15, u)
+                for h, u in users.items()
+            }
+        )
 
     writers: dict[str, str | None] = {host.name: survey.user_on(host) for host in hosts}
     find_place = _WRITE.partition("\n")[0]
     try:
         attempts = {
             host: Attempt(
-                writers[host] or "", "" if isinstance(a, Unknown) else a.out.strip(), "" if text_of(a) else reason(a)
+                writers[host] or "",
+                "" if isinstance(a, Unknown) else a.out.strip(),
+                "" if text_of(a) else reason(a),
             )
             for host, a in on_each(_WRITE, writers).items()
         }
@@ -78,10 +105,14 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
             # No place for users, as on storage for software. Root can still show that it is shared.
             writers = dict.fromkeys(writers, "root")
             on_each(_WRITE, writers)
-        for host, answer in on_each(f'{find_place}\nLC_ALL=C ls "$place/{{folder}}" | head -n 1', writers).items():
+        for host, answer in on_each(
+            f'{find_place}\nLC_ALL=C ls "$place/{{folder}}" | head -n 1', writers
+        ).items():
             attempts[host].first_seen = text_of(answer).strip()
     finally:
-        on_each(f'{find_place}\nrm -f "$place/{{folder}}/{{host}}"; rmdir "$place/{{folder}}"', writers)
+        on_each(
+            f'{find_place}\nrm -f "$place/{{folder}}/{{host}}"; rmdir "$place/{{folder}}"', writers
+        )
     return attempts
 
 
@@ -89,30 +120,45 @@ def writable(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         anyone = not all(attempt.error for attempt in attempts.values())
         for_software = f"{survey.cluster.prefix}/".startswith(f"{store.path}/")
-        yield from folded({h: judge_writable(store.path, a, anyone, for_software) for h, a in attempts.items()})
+        yield from folded(
+            {h: judge_writable(store.path, a, anyone, for_software) for h, a in attempts.items()}
+        )
         yield from skipped("storage.writable", absent)
 
 
-def judge_writable(path: str, attempt: Attempt, works_elsewhere: bool, for_software: bool) -> Result | None:
+def judge_writable(
+    path: str, attempt: Attempt, works_elsewhere: bool, for_software: bool
+) -> Result | None:
     if not attempt.error:
-        return Result("storage.writable", "pass", (), f"{attempt.user} can write in {attempt.place}.")
+        return Result(
+            "storage.writable", "pass", (), f"{attempt.user} can write in {attempt.place}."
+        )
     cause = attempt.error.rpartition(": ")[2]
     if attempt.place == path and not works_elsewhere:
         if for_software:
             return None
         if cause == "Permission denied":
-            message, remedy = f"{attempt.user} has no folder in {path}.", "Name a user who has one, with --as."
+            message, remedy = (
+                f"{attempt.user} has no folder in {path}.",
+                "Name a user who has one, with --as.",
+            )
             return Result("storage.writable", "skip", (), message, remedy=remedy)
     message = f"{attempt.user} cannot write in {attempt.place or path}: {cause}."
     return Result(
-        "storage.writable", "fail", (), message, remedy="Check the mount's options, the free space and the owner."
+        "storage.writable",
+        "fail",
+        (),
+        message,
+        remedy="Check the mount's options, the free space and the owner.",
     )
 
 
 def shared(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         if len(survey.cluster.names(store.nodes) - {store.server}) > 1:
-            yield from judge_shared(store.path, {host: attempt.first_seen for host, attempt in attempts.items()})
+            yield from judge_shared(
+                store.path, {host: attempt.first_seen for host, attempt in attempts.items()}
+            )
             yield from skipped("storage.shared", absent)
 
 
@@ -129,10 +175,19 @@ def judge_shared(path: str, first_seen: Mapping[str, str]) -> Iterator[Result]:
     remedy = "Mount the shared file system there. What was written to this path so far lies on another disk."
     if len(most) == 1:
         message = f"No two hosts see the same files in {path}."
-        yield Result("storage.shared", "fail", tuple(first_seen), message, remedy=remedy, pinned=False)
+        yield Result(
+            "storage.shared", "fail", tuple(first_seen), message, remedy=remedy, pinned=False
+        )
         return
     yield Result("storage.shared", "pass", tuple(most), f"They see each other's files in {path}.")
-    if others := [*blind, *(host for hosts in views.values() if hosts is not most for host in hosts)]:
+    if others := [
+        *blind,
+        *(host for hosts in views.values() if hosts is not most for host in hosts),
+    ]:
         yield Result(
-            "storage.shared", "fail", tuple(others), f"{path} is not the one that {fold(most)} share.", remedy=remedy
+            "storage.shared",
+            "fail",
+            tuple(others),
+            f"{path} is not the one that {fold(most)} share.",
+            remedy=remedy,
         )

@@ -57,23 +57,39 @@ class Survey:
         self._stuck: set[str] = set()
         self._selected = {host.name for host in selected}
         # Jobs are submitted from a login host or the controller, whether or not that is under test.
-        self._gateways = [*cluster.with_role("login"), *cluster.with_role("controller")] if cluster.partitions else []
-        first: dict[str, list[Question[Any]]] = {host.name: [Describe()] for host in (*selected, *self._gateways)}
+        self._gateways = (
+            [*cluster.with_role("login"), *cluster.with_role("controller")]
+            if cluster.partitions
+            else []
+        )
+        first: dict[str, list[Question[Any]]] = {
+            host.name: [Describe()] for host in (*selected, *self._gateways)
+        }
         self._first_facts = set(facts)
         self._facts: dict[str, dict[str, Any]] = {}
         for host in selected:
-            first[host.name] += [fact.question for fact in self._first_facts if fact.wanted_of(host)]
+            first[host.name] += [
+                fact.question for fact in self._first_facts if fact.wanted_of(host)
+            ]
         self._first = Round({}, {}) if self.evidence.saved_in else ask(cluster, first)
         described = self.evidence.answers(
             "host", Machine, lambda: {h: answer_in(self._first, h, Describe()) for h in first}
         )
-        self.machines = {name: answer for name, answer in described.items() if not isinstance(answer, Unknown)}
-        self.unreachable = {h: str(a) for h, a in described.items() if isinstance(a, Unknown) and h in self._selected}
+        self.machines = {
+            name: answer for name, answer in described.items() if not isinstance(answer, Unknown)
+        }
+        self.unreachable = {
+            h: str(a)
+            for h, a in described.items()
+            if isinstance(a, Unknown) and h in self._selected
+        }
         self.hosts = [host for host in selected if host.name in self.machines]
 
     def among(self, hosts: Iterable[Host]) -> list[Host]:
         """Those that are under test and reachable."""
-        return [host for host in hosts if host.name in self._selected and host.name in self.machines]
+        return [
+            host for host in hosts if host.name in self._selected and host.name in self.machines
+        ]
 
     def minimum(self, check: str) -> float | None:
         """The file's `min` for a check, in the check's unit."""
@@ -81,7 +97,11 @@ class Survey:
         if not override or not override.min:
             return None
         unit = catalog.check_units()[check] or ""
-        return values.bandwidth(override.min) / 1e9 if unit == "GB/s" else float(override.min.removesuffix(unit))
+        return (
+            values.bandwidth(override.min) / 1e9
+            if unit == "GB/s"
+            else float(override.min.removesuffix(unit))
+        )
 
     def fact(self, fact: Fact[A]) -> dict[str, A | Unknown]:
         if fact.name in self._facts:
@@ -112,12 +132,18 @@ class Survey:
         return {host: answers[host] for host in questions}
 
     def judge(
-        self, check: str, answers: Mapping[str, A | Unknown], judge: Callable[[Host, A], Result | None]
+        self,
+        check: str,
+        answers: Mapping[str, A | Unknown],
+        judge: Callable[[Host, A], Result | None],
     ) -> Iterator[Result]:
         """No answer is a failure."""
         hosts = self.cluster.hosts
         return folded(
-            {h: unanswered(check, a) if isinstance(a, Unknown) else judge(hosts[h], a) for h, a in answers.items()}
+            {
+                h: unanswered(check, a) if isinstance(a, Unknown) else judge(hosts[h], a)
+                for h, a in answers.items()
+            }
         )
 
     def round(self, questions: Mapping[str, Sequence[Question[Any]]], together: int = 1) -> Round:
@@ -125,13 +151,20 @@ class Survey:
         assert not self.evidence.saved_in, "saved evidence is judged without the hosts"
         return ask(self.cluster, questions, together)
 
-    def ask(self, questions: Mapping[str, Question[A]], together: int = 1) -> dict[str, A | Unknown]:
+    def ask(
+        self, questions: Mapping[str, Question[A]], together: int = 1
+    ) -> dict[str, A | Unknown]:
         asked = self.round({host: [question] for host, question in questions.items()}, together)
         return {host: answer_in(asked, host, question) for host, question in questions.items()}
 
-    def ask_many(self, questions: Mapping[str, Sequence[Question[A]]]) -> dict[str, list[A | Unknown]]:
+    def ask_many(
+        self, questions: Mapping[str, Sequence[Question[A]]]
+    ) -> dict[str, list[A | Unknown]]:
         asked = self.round(questions)
-        return {host: [answer_in(asked, host, question) for question in own] for host, own in questions.items()}
+        return {
+            host: [answer_in(asked, host, question) for question in own]
+            for host, own in questions.items()
+        }
 
     def user_on(self, host: Host) -> str:
         """An ordinary user: the one asked for, the first declared, or the login."""
@@ -143,9 +176,14 @@ class Survey:
         login = "nobody" if machine.login == "root" else machine.login
         return min(users, key=lambda name: users[name].uid) if users else login
 
-    def as_user(self, host: Host, script: str, seconds: float, environment: str | None = None) -> Run:
+    def as_user(
+        self, host: Host, script: str, seconds: float, environment: str | None = None
+    ) -> Run:
         """Runs `script` as a user would: with the cluster's variables, and the environment loaded."""
-        lines = [f"export {name}={shlex.quote(value)}" for name, value in self.cluster.spec.variables.items()]
+        lines = [
+            f"export {name}={shlex.quote(value)}"
+            for name, value in self.cluster.spec.variables.items()
+        ]
         if self.cluster.spec.become:
             lines.append(". /etc/profile >/dev/null 2>&1")
         if environment:
@@ -154,7 +192,9 @@ class Survey:
             has_module = host.manages("base") and host.manages("environments")
             lines.append(f"{f'module load {environment}' if has_module else source} || exit")
         return Run(
-            shlex.join(["exec", "bash", "-c", "\n".join([*lines, "set -e", script])]), seconds, self.user_on(host)
+            shlex.join(["exec", "bash", "-c", "\n".join([*lines, "set -e", script])]),
+            seconds,
+            self.user_on(host),
         )
 
     @cached_property
@@ -196,7 +236,11 @@ class Survey:
 
 def answer_in(asked: Round, host: str, question: Question[A]) -> A | Unknown:
     try:
-        return asked.answers[host][question] if host in asked.answers else Unknown(asked.unreachable[host])
+        return (
+            asked.answers[host][question]
+            if host in asked.answers
+            else Unknown(asked.unreachable[host])
+        )
     except Unknown as error:
         return error
 

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from hpcdeploy.checks.culprits import Team, Trial, bisect, passes, search, sides, smallest_failing, typical
+from hpcdeploy.checks.culprits import (
+    Team,
+    Trial,
+    bisect,
+    passes,
+    search,
+    sides,
+    smallest_failing,
+    typical,
+)
 from hpcdeploy.checks.verdicts import Wording, judge_pairs, rate_floor, short
 from hpcdeploy.health.result import Result, folded, skipped
 from hpcdeploy.hostlist import fold
@@ -33,7 +42,10 @@ class Inquiries:
 
 
 def investigate(
-    team: Team, measure: Callable[[Sequence[Team]], list[Trial]], lost: Container[str], lowest: float | None
+    team: Team,
+    measure: Callable[[Sequence[Team]], list[Trial]],
+    lost: Container[str],
+    lowest: float | None,
 ) -> Inquiry:
     """`lowest` is None where only right or wrong counts. A speed needs pairs even when the whole works, to compare."""
     inquiry = Inquiry(list(team), next(iter(measure([team])), None))
@@ -41,7 +53,11 @@ def investigate(
         floor = rate_floor(lowest)
         inquiry.pairs = search(team, measure, floor, relative=lowest is not None, lost=lost)
         needed = inquiry.whole_floor(lowest or 0)
-        if inquiry.whole and not passes(inquiry.whole, needed) and _pairs_are_sound(inquiry, floor(inquiry.pairs)):
+        if (
+            inquiry.whole
+            and not passes(inquiry.whole, needed)
+            and _pairs_are_sound(inquiry, floor(inquiry.pairs))
+        ):
             # Once more first, so that a moment's disturbance is not reported as a fault.
             inquiry.whole = max([inquiry.whole, *measure([team])], key=lambda trial: trial.value)
             inquiry.halves = [] if passes(inquiry.whole, needed) else bisect(team, measure, needed)
@@ -57,7 +73,12 @@ def judge_inquiries(
     found: Inquiries, lowest: Callable[[list[str]], float], words: Callable[[float], Wording]
 ) -> Iterator[Result]:
     """`lowest` takes a team's hosts, and `words` the floor."""
-    results = [result for one in found.inquiries if one.hosts for result in _judge(one, lowest(one.hosts), words)]
+    results = [
+        result
+        for one in found.inquiries
+        if one.hosts
+        for result in _judge(one, lowest(one.hosts), words)
+    ]
     yield from (result for result in results if len(result.hosts) > 1)
     yield from folded({r.hosts[0]: replace(r, hosts=()) for r in results if len(r.hosts) == 1})
     yield from skipped(words(0).check, found.taken)
@@ -73,9 +94,17 @@ def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -
     expected = short(floor) if say.unit and floor else None
     if passes(whole, floor):
         measured = short(whole.value) if say.unit else None
-        where = f"all {len(whole.hosts)} hosts together" if len(whole.hosts) > 1 else "within the host"
+        where = (
+            f"all {len(whole.hosts)} hosts together" if len(whole.hosts) > 1 else "within the host"
+        )
         yield Result(
-            say.check, "pass", whole.hosts, f"{say.figure(measured or 0)}, {where}.", measured, expected, say.unit
+            say.check,
+            "pass",
+            whole.hosts,
+            f"{say.figure(measured or 0)}, {where}.",
+            measured,
+            expected,
+            say.unit,
         )
         return
     for trial in smallest_failing([whole, *inquiry.halves], floor):
@@ -85,5 +114,13 @@ def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -
             remedy = f"Check the links between {fold(trial.hosts[:middle])} and {fold(trial.hosts[middle:])}."
         measured = short(trial.value) if say.unit else None
         yield Result(
-            say.check, "fail", trial.hosts, message, measured, expected, say.unit, remedy, pinned=len(trial.hosts) == 1
+            say.check,
+            "fail",
+            trial.hosts,
+            message,
+            measured,
+            expected,
+            say.unit,
+            remedy,
+            pinned=len(trial.hosts) == 1,
         )

@@ -20,18 +20,31 @@ from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.traffic import cluster_variables
 
-NCCL_CONF = Fact("nccl.conf", Run("grep -s '^NCCL_SOCKET_IFNAME=' /etc/nccl.conf || true"), has_gpus)
+NCCL_CONF = Fact(
+    "nccl.conf", Run("grep -s '^NCCL_SOCKET_IFNAME=' /etc/nccl.conf || true"), has_gpus
+)
 _LOCAL_NAMES = re.compile(r"lo$|docker|virbr|veth|podman|br-[0-9a-f]{12}")
 
 
 def _links(survey: Survey) -> tuple[dict[str, list[Link]], set[str]]:
     """Each host's usable interfaces, and the addresses that several hosts have, which lead to none of the others."""
-    outputs = {host: output for host, output in survey.fact(LINKS).items() if not isinstance(output, Unknown)}
+    outputs = {
+        host: output
+        for host, output in survey.fact(LINKS).items()
+        if not isinstance(output, Unknown)
+    }
     # A bridge with nothing attached has no carrier, and is still tried.
-    links = {host: [link for link in read_links(output) if link.addresses] for host, output in outputs.items()}
-    counts = Counter(address for own in links.values() for link in own for address in link.addresses)
+    links = {
+        host: [link for link in read_links(output) if link.addresses]
+        for host, output in outputs.items()
+    }
+    counts = Counter(
+        address for own in links.values() for link in own for address in link.addresses
+    )
     return links, {
-        address for address, count in counts.items() if count > 1 and not ipaddress.ip_address(address).is_link_local
+        address
+        for address, count in counts.items()
+        if count > 1 and not ipaddress.ip_address(address).is_link_local
     }
 
 
@@ -43,7 +56,10 @@ def _variables(cluster: Cluster, hosts: Mapping[str, str | None]) -> dict[str, d
     """What a job sees on each host, in the environment named for it."""
     own = {name: own_variables(cluster, name) if name else {} for name in set(hosts.values())}
     shared = cluster_variables(cluster)
-    return {host: shared | cluster.hosts[host].group.spec.variables | own[name] for host, name in hosts.items()}
+    return {
+        host: shared | cluster.hosts[host].group.spec.variables | own[name]
+        for host, name in hosts.items()
+    }
 
 
 def nccl_interface(survey: Survey) -> Iterator[Result]:
@@ -65,16 +81,25 @@ def nccl_choice(setting: str | None, links: Sequence[Link]) -> list[Link]:
     for rule in [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]:
         exclude, exact = rule.startswith("^"), rule.lstrip("^").startswith("=")
         names = [name.partition(":")[0] for name in rule.lstrip("^=").split(",")]
-        if found := [x for x in links if exclude != any(x.name == n if exact else x.name.startswith(n) for n in names)]:
+        if found := [
+            x
+            for x in links
+            if exclude != any(x.name == n if exact else x.name.startswith(n) for n in names)
+        ]:
             return found
     return []
 
 
 def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: set[str]) -> Result:
-    chosen, how = nccl_choice(setting, links), f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}"
+    chosen, how = (
+        nccl_choice(setting, links),
+        f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}",
+    )
     remedy = "Name the cluster's interface in NCCL_SOCKET_IFNAME, under `variables`."
     if not chosen:
-        return Result("nccl.interface", "fail", (), f"{how}, NCCL finds no interface.", remedy=remedy)
+        return Result(
+            "nccl.interface", "fail", (), f"{how}, NCCL finds no interface.", remedy=remedy
+        )
     # Ranks meet over the first. The others carry data only where there is no RDMA.
     if _is_local(chosen[0], repeated):
         return Result(
@@ -89,11 +114,20 @@ def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: s
 
 def mpi_interface(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
-    users = [name for name in sorted(cluster.spec.environments) if "openmpi" in package_names(cluster, name)]
+    users = [
+        name
+        for name in sorted(cluster.spec.environments)
+        if "openmpi" in package_names(cluster, name)
+    ]
     spread = {
         name: hosts
         for name in users
-        if len(hosts := [h.name for h in survey.among(cluster.environment_hosts(name)) if h.has("compute")]) > 1
+        if len(
+            hosts := [
+                h.name for h in survey.among(cluster.environment_hosts(name)) if h.has("compute")
+            ]
+        )
+        > 1
     }
     if not spread:
         return
@@ -101,27 +135,50 @@ def mpi_interface(survey: Survey) -> Iterator[Result]:
     for name, hosts in spread.items():
         variables = _variables(cluster, dict.fromkeys(hosts, name))
         # A host keeps the first finding among its environments.
-        for host in (h for h in hosts if links.get(h) and (h not in results or results[h].status == "pass")):
+        for host in (
+            h for h in hosts if links.get(h) and (h not in results or results[h].status == "pass")
+        ):
             results[host] = judge_mpi_interface(variables[host], links[host], repeated)
     yield from folded(results)
 
 
-def judge_mpi_interface(variables: Mapping[str, str], links: Sequence[Link], repeated: set[str]) -> Result:
+def judge_mpi_interface(
+    variables: Mapping[str, str], links: Sequence[Link], repeated: set[str]
+) -> Result:
     def listed(link: Link, setting: str) -> bool:
-        subnets = [ipaddress.ip_network(word, strict=False) for word in re.findall(r"[\d.]+/\d+", setting)]
+        subnets = [
+            ipaddress.ip_network(word, strict=False) for word in re.findall(r"[\d.]+/\d+", setting)
+        ]
         return link.name in setting.split(",") or any(
             ipaddress.ip_address(a) in s for a in link.addresses for s in subnets
         )
 
-    include, exclude = (variables.get(f"OMPI_MCA_btl_tcp_if_{kind}") for kind in ("include", "exclude"))
-    used = [link for link in links if (listed(link, include) if include else not listed(link, exclude or "lo"))]
-    remedy = "Name the cluster's interface or subnet in OMPI_MCA_btl_tcp_if_include, under `variables`."
+    include, exclude = (
+        variables.get(f"OMPI_MCA_btl_tcp_if_{kind}") for kind in ("include", "exclude")
+    )
+    used = [
+        link
+        for link in links
+        if (listed(link, include) if include else not listed(link, exclude or "lo"))
+    ]
+    remedy = (
+        "Name the cluster's interface or subnet in OMPI_MCA_btl_tcp_if_include, under `variables`."
+    )
     if traps := [link.name for link in used if link.name == "lo" or link.addresses[0] in repeated]:
-        message = f"Over TCP, Open MPI would dial {', '.join(traps)}, whose address other hosts have too."
+        message = (
+            f"Over TCP, Open MPI would dial {', '.join(traps)}, whose address other hosts have too."
+        )
         return Result("mpi.interface", "warn", (), message, remedy=remedy)
     if not used:
-        return Result("mpi.interface", "fail", (), "The variables leave Open MPI no interface.", remedy=remedy)
-    return Result("mpi.interface", "pass", (), f"Over TCP, Open MPI uses {', '.join(link.name for link in used)}.")
+        return Result(
+            "mpi.interface", "fail", (), "The variables leave Open MPI no interface.", remedy=remedy
+        )
+    return Result(
+        "mpi.interface",
+        "pass",
+        (),
+        f"Over TCP, Open MPI uses {', '.join(link.name for link in used)}.",
+    )
 
 
 def transport(survey: Survey) -> Iterator[Result]:
@@ -129,9 +186,15 @@ def transport(survey: Survey) -> Iterator[Result]:
     results = {}
     for name in (name for one in found.inquiries for name in one.hosts):
         host = cluster.hosts[name]
-        fabrics = [network for key in host.addresses if (network := cluster.spec.networks[key]).kind != "ethernet"]
+        fabrics = [
+            network
+            for key in host.addresses
+            if (network := cluster.spec.networks[key]).kind != "ethernet"
+        ]
         adapters = {adapter for network in fabrics for adapter in network.adapters or ()}
-        on_board = any((model := catalog.gpu(gpus.model)) and model.nvlink for gpus in host.group.spec.gpus)
+        on_board = any(
+            (model := catalog.gpu(gpus.model)) and model.nvlink for gpus in host.group.spec.gpus
+        )
         routes = read_routes("\n".join(found.logs.get(name, ())))
         results[name] = judge_transport(
             routes, bool(fabrics), bool(rdma.active_ports(survey, host)), adapters, on_board
@@ -140,14 +203,22 @@ def transport(survey: Survey) -> Iterator[Result]:
     yield from skipped("nccl.transport", found.taken)
 
 
-def judge_transport(routes: Routes, declared: bool, has_ports: bool, adapters: set[str], on_board: bool) -> Result:
+def judge_transport(
+    routes: Routes, declared: bool, has_ports: bool, adapters: set[str], on_board: bool
+) -> Result:
     """GPUDirect is expected of GPUs `on_board`, with NVLink, whose hosts put an adapter beside each."""
     networks = sorted({network for network, _ in routes.channels})
     status: Status = "fail" if declared else "warn"
     in_use = routes.bootstrap | (routes.sockets if "Socket" in networks else frozenset())
     if local := sorted(filter(_LOCAL_NAMES.match, in_use)):
         message = f"NCCL uses {', '.join(local)}, which reaches no other host."
-        return Result("nccl.transport", "fail", (), message, remedy="Set NCCL_SOCKET_IFNAME under `variables`.")
+        return Result(
+            "nccl.transport",
+            "fail",
+            (),
+            message,
+            remedy="Set NCCL_SOCKET_IFNAME under `variables`.",
+        )
     if not networks:
         return Result("nccl.transport", "skip", (), "NCCL's log shows no channel between hosts.")
     if "Socket" in networks and (declared or has_ports):
@@ -162,13 +233,30 @@ def judge_transport(routes: Routes, declared: bool, has_ports: bool, adapters: s
             remedy=remedy,
         )
     if adapters and "IB" in networks and (strays := sorted(routes.adapters - adapters)):
-        message = f"NCCL also takes {', '.join(strays)}, which the file does not list under `adapters`."
-        return Result("nccl.transport", "warn", (), message, remedy="Name the fabric's adapters in NCCL_IB_HCA.")
-    direct = all(is_direct for _, is_direct in routes.channels)
-    if on_board and "Socket" not in networks and not any(is_direct for _, is_direct in routes.channels):
-        message = f"NCCL uses {', '.join(networks)} without GPUDirect, so all traffic passes through RAM."
-        remedy = (
-            "Load nvidia_peermem or use the open kernel modules, and look at NCCL_NET_GDR_LEVEL and NCCL's version."
+        message = (
+            f"NCCL also takes {', '.join(strays)}, which the file does not list under `adapters`."
         )
+        return Result(
+            "nccl.transport",
+            "warn",
+            (),
+            message,
+            remedy="Name the fabric's adapters in NCCL_IB_HCA.",
+        )
+    direct = all(is_direct for _, is_direct in routes.channels)
+    if (
+        on_board
+        and "Socket" not in networks
+        and not any(is_direct for _, is_direct in routes.channels)
+    ):
+        message = (
+            f"NCCL uses {', '.join(networks)} without GPUDirect, so all traffic passes through RAM."
+        )
+        remedy = "Load nvidia_peermem or use the open kernel modules, and look at NCCL_NET_GDR_LEVEL and NCCL's version."
         return Result("nccl.transport", status, (), message, remedy=remedy)
-    return Result("nccl.transport", "pass", (), f"NCCL uses {', '.join(networks)}{' with GPUDirect' * direct}.")
+    return Result(
+        "nccl.transport",
+        "pass",
+        (),
+        f"NCCL uses {', '.join(networks)}{' with GPUDirect' * direct}.",
+    )

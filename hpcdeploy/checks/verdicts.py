@@ -10,7 +10,9 @@ from hpcdeploy.health.result import Result, Status, folded
 from hpcdeploy.hostlist import fold
 from hpcdeploy.spec.cluster import Host
 
-_UNDECIDED = "Too many hosts fail for these to have met a healthy one. Mend the others, and check again."
+_UNDECIDED = (
+    "Too many hosts fail for these to have met a healthy one. Mend the others, and check again."
+)
 
 
 def short(value: float) -> float:
@@ -42,33 +44,54 @@ class Wording:
     remedy: str
 
 
-def judge_pairs(hosts: Sequence[str], trials: Sequence[Trial], floor: float, words: Wording) -> Iterator[Result]:
+def judge_pairs(
+    hosts: Sequence[str], trials: Sequence[Trial], floor: float, words: Wording
+) -> Iterator[Result]:
     best = best_by_host(trials)
     found = sides([host for host in hosts if host in best], trials, floor)
     if not found:
         return
     expected = short(floor) if words.unit and floor else None
 
-    def failure(culprits: Sequence[str], trial: Trial, after: str, remedy: str, pinned: bool) -> Result:
-        measured, message = short(trial.value) if words.unit else None, f"{words.fault(trial)}{after}."
+    def failure(
+        culprits: Sequence[str], trial: Trial, after: str, remedy: str, pinned: bool
+    ) -> Result:
+        measured, message = (
+            short(trial.value) if words.unit else None,
+            f"{words.fault(trial)}{after}.",
+        )
         return Result(
-            words.check, "fail", tuple(culprits), message, measured, expected, words.unit, remedy, pinned=pinned
+            words.check,
+            "fail",
+            tuple(culprits),
+            message,
+            measured,
+            expected,
+            words.unit,
+            remedy,
+            pinned=pinned,
         )
 
     core = found[0]
     if len(core) == 1:
         tested = [side[0] for side in found]
         trial = max(trials, key=lambda trial: trial.value)
-        yield failure(tested, trial, ". No pair of these hosts does better", words.remedy, pinned=False)
+        yield failure(
+            tested, trial, ". No pair of these hosts does better", words.remedy, pinned=False
+        )
         return
     figures = {host: short(best[host].value) for host in core} if words.unit else {}
     lowest = min(figures.values(), default=None)
     message = f"{words.figure(lowest or 0)}."
-    yield Result(words.check, "pass", tuple(core), message, lowest, expected, words.unit, by_host=figures)
+    yield Result(
+        words.check, "pass", tuple(core), message, lowest, expected, words.unit, by_host=figures
+    )
 
     alone: dict[str, Result | None] = {}
     healthy = set(core)
-    met_core = {host for trial in trials if not healthy.isdisjoint(trial.hosts) for host in trial.hosts}
+    met_core = {
+        host for trial in trials if not healthy.isdisjoint(trial.hosts) for host in trial.hosts
+    }
     for side in found[1:]:
         if met_core.isdisjoint(side):
             alone |= dict.fromkeys(side, Result(words.check, "skip", (), _UNDECIDED))
@@ -80,7 +103,9 @@ def judge_pairs(hosts: Sequence[str], trials: Sequence[Trial], floor: float, wor
         crossing = [trial for trial in trials if len(members.intersection(trial.hosts)) == 1]
         # Failures with a host that is bad by itself say nothing about the split.
         trial = max(crossing, key=lambda trial: (not healthy.isdisjoint(trial.hosts), trial.value))
-        after = f". That is only between {fold(side)} and {fold(core)}, and each side is healthy within"
+        after = (
+            f". That is only between {fold(side)} and {fold(core)}, and each side is healthy within"
+        )
         yield failure(side, trial, after, "Check the link between their switches.", pinned=False)
     yield from folded(alone)
 
@@ -99,7 +124,9 @@ def rate_floor(lowest: float | None) -> Floor:
     return lambda trials: max(lowest or 0, typical(trials) / 2)
 
 
-def matrix(title: str, unit: str, hosts: Sequence[str], trials: Iterable[Trial], floor: float) -> Matrix:
+def matrix(
+    title: str, unit: str, hosts: Sequence[str], trials: Iterable[Trial], floor: float
+) -> Matrix:
     cells = {(t.hosts[0], t.hosts[1]): (short(t.value), passes(t, floor)) for t in trials}
     return Matrix(title, unit, list(hosts), cells)
 
@@ -131,20 +158,42 @@ def judge_readings(
         status: Status = "fail"
         if not (low := [r for r in own if r.value < (r.floor or 0)]):
             low = [r for r in own if r.value < share * usual[r.family]]
-            status = "warn" if low else "pass" if own[0].floor or len(families[own[0].family]) > 1 else "skip"
-        worst, devices = min(low or own, key=lambda r: r.value), ", ".join(filter(None, (r.device for r in low)))
+            status = (
+                "warn"
+                if low
+                else "pass"
+                if own[0].floor or len(families[own[0].family]) > 1
+                else "skip"
+            )
+        worst, devices = (
+            min(low or own, key=lambda r: r.value),
+            ", ".join(filter(None, (r.device for r in low))),
+        )
         alike.setdefault((status, worst.family, devices, worst.floor), []).append(worst)
     for (status, family, devices, floor), members in alike.items():
         figures = {reading.host: short(reading.value) for reading in members}
         lowest, limit = min(figures.values()), share * usual[family] if status == "warn" else floor
         verdict, advice = {
             "pass": (" or more" * (len(readings) > 1), None),
-            "skip": (". There is no sibling or known peak to compare it with", f"Give {check} a `min` under `checks`."),
+            "skip": (
+                ". There is no sibling or known peak to compare it with",
+                f"Give {check} a `min` under `checks`.",
+            ),
             "warn": (f", where siblings give {short(usual[family]):g}", remedy),
             "fail": (f", under the floor of {short(floor or 0):g}", remedy),
         }[status]
         message = f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{verdict}."
-        yield Result(check, status, tuple(figures), message, lowest, limit and short(limit), unit, advice, figures)
+        yield Result(
+            check,
+            status,
+            tuple(figures),
+            message,
+            lowest,
+            limit and short(limit),
+            unit,
+            advice,
+            figures,
+        )
 
 
 def usual_value(values: Iterable[int]) -> int:

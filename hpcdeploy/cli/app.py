@@ -15,9 +15,12 @@ for commands in (files, software, hosts, images, jobs, sizing, labs):
     app.add_typer(commands.app)
 
 
-@app.callback(invoke_without_command=True, epilog="Example: hpcdeploy init && hpcdeploy apply cluster.yaml")
+@app.callback(
+    invoke_without_command=True, epilog="Example: hpcdeploy init && hpcdeploy apply cluster.yaml"
+)
 def hpcdeploy(
-    context: Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False
+    context: Context,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
     """One file describes a GPU cluster. One command makes the hosts match it and proves that they work."""
     if not context.invoked_subcommand:

@@ -41,7 +41,13 @@ def fields() -> dict[str, Any]:
     return {"changes": [], "unreachable": [], "checks": [], "entry": None}
 
 
-def look(report: Report, cluster: Cluster, parts: Sequence[Part], hosts: list[Host], adopt: Collection[str]) -> Plan:
+def look(
+    report: Report,
+    cluster: Cluster,
+    parts: Sequence[Part],
+    hosts: list[Host],
+    adopt: Collection[str],
+) -> Plan:
     with Progress() as progress:
         progress.doing(f"Reading {count(len(hosts), 'host')}")
         made = make_plan(cluster, parts, hosts, adopt)
@@ -50,14 +56,18 @@ def look(report: Report, cluster: Cluster, parts: Sequence[Part], hosts: list[Ho
     return made
 
 
-def record(report: Report, changes: Iterable[tuple[str, Change]], status: str | None = None) -> Changes:
+def record(
+    report: Report, changes: Iterable[tuple[str, Change]], status: str | None = None
+) -> Changes:
     folded = by_change(changes)
     rows = [
         {"hosts": hosts, **asdict(change), "status": change.status or status}
         | {"drains": sorted(change.drains, key=natural), "jobs": sorted(change.jobs, key=natural)}
         for change, hosts in folded.items()
     ]
-    report.fields["changes"] = [{key: value for key, value in row.items() if value is not None} for row in rows]
+    report.fields["changes"] = [
+        {key: value for key, value in row.items() if value is not None} for row in rows
+    ]
     return folded
 
 
@@ -68,14 +78,18 @@ def extent(changes: Changes) -> str:
 class Run(contextlib.ExitStack):
     """Holds the cluster's lock."""
 
-    def __init__(self, report: Report, cluster: Cluster, command: history.Command, flags: Flags) -> None:
+    def __init__(
+        self, report: Report, cluster: Cluster, command: history.Command, flags: Flags
+    ) -> None:
         super().__init__()
         self._report, self._cluster, self._command, self.flags = report, cluster, command, flags
         self._wait = duration("--wait", flags.wait, math.inf)
 
     def __enter__(self) -> Self:
         problems: list[Problem] = []
-        self.lock = self.enter_context(locked(self._cluster, self._command, history.pattern(self._cluster), problems))
+        self.lock = self.enter_context(
+            locked(self._cluster, self._command, history.pattern(self._cluster), problems)
+        )
         self._report.add(problems)
         return self
 
@@ -111,7 +125,12 @@ class Run(contextlib.ExitStack):
             report.fail(1)
 
     def _carry_out(
-        self, cluster: Cluster, made: Plan, changes: Changes, recorder: history.Recorder, state: Snapshot | None
+        self,
+        cluster: Cluster,
+        made: Plan,
+        changes: Changes,
+        recorder: history.Recorder,
+        state: Snapshot | None,
     ) -> Changes:
         from hpcdeploy.deploy import supplies
         from hpcdeploy.deploy.rollout import Pace, roll_out
@@ -127,7 +146,10 @@ class Run(contextlib.ExitStack):
             report.add(supplies.fetch(cluster, made, progress, stored=self._command == "rollback"))
             recorder.begin(state, (change.resource for change in changes))
             report.fields["entry"] = recorder.entry and recorder.entry.id
-            pace, check = Pace(self.flags.batch, self._wait), partial(self._failures, cluster, progress)
+            pace, check = (
+                Pace(self.flags.batch, self._wait),
+                partial(self._failures, cluster, progress),
+            )
             outcome = roll_out(cluster, made, self.lock, pace, check, progress)
         changes = record(report, outcome.changes)
         report.fields["unreachable"] += outcome.unreachable
@@ -139,15 +161,22 @@ class Run(contextlib.ExitStack):
             raise outcome.cut_short
         return changes
 
-    def _failures(self, cluster: Cluster, progress: Progress, names: Sequence[str]) -> list[tuple[Sequence[str], str]]:
+    def _failures(
+        self, cluster: Cluster, progress: Progress, names: Sequence[str]
+    ) -> list[tuple[Sequence[str], str]]:
         if not self.flags.validate:
             return []
         from hpcdeploy.cli.validate import quick_results
 
         progress.say(f"Checking {fold(names)}")
-        failed = [r for r in quick_results(cluster, cluster.select(names), progress) if r.status == "fail"]
+        failed = [
+            r for r in quick_results(cluster, cluster.select(names), progress) if r.status == "fail"
+        ]
         self._report.fields["checks"] = [asdict(result) for result in failed]
-        return [(result.hosts, f"{result.id}: {result.message} {result.remedy or ''}".strip()) for result in failed]
+        return [
+            (result.hosts, f"{result.id}: {result.message} {result.remedy or ''}".strip())
+            for result in failed
+        ]
 
     def validate(self, cluster: Cluster, hosts: list[Host]) -> None:
         if self.flags.validate:
@@ -157,18 +186,35 @@ class Run(contextlib.ExitStack):
 
 
 def _confirm(changes: Changes, may_ask: bool) -> None:
-    costly = {c: hosts for c, hosts in changes.items() if c.action == "remove" or c.drains or c.cost == "reboot"}
+    costly = {
+        c: hosts
+        for c, hosts in changes.items()
+        if c.action == "remove" or c.drains or c.cost == "reboot"
+    }
     if not costly:
         return
     tables.print_changes(costly, stderr=True)
-    removed, drained = [c.resource for c in costly if c.action == "remove"], {h for c in costly for h in c.drains}
-    deeds = [f"removes {', '.join(removed)}"] * bool(removed) + [f"drains {fold(drained)}"] * bool(drained)
-    if rebooted := {host for change, hosts in costly.items() if change.cost == "reboot" for host in hosts}:
+    removed, drained = (
+        [c.resource for c in costly if c.action == "remove"],
+        {h for c in costly for h in c.drains},
+    )
+    deeds = [f"removes {', '.join(removed)}"] * bool(removed) + [f"drains {fold(drained)}"] * bool(
+        drained
+    )
+    if rebooted := {
+        host for change, hosts in costly.items() if change.cost == "reboot" for host in hosts
+    }:
         deeds.append(f"reboots {fold(rebooted)}")
     what = f"The plan {' and '.join(deeds)}"
     if not may_ask:
         raise BadInput(Problem("confirm", f"{what}.", "Pass yes=True."))
     if not sys.stdin.isatty():
-        raise BadInput(Problem("confirm", f"{what}, and there is no terminal to ask at.", "Pass --yes."))
-    if not typer.confirm(f"{what}. Jobs are waited for, users are locked and their files stay. Go on?", err=True):
-        raise Failure(Problem("declined", "Nothing was changed.", "Use --limit to leave hosts out."))
+        raise BadInput(
+            Problem("confirm", f"{what}, and there is no terminal to ask at.", "Pass --yes.")
+        )
+    if not typer.confirm(
+        f"{what}. Jobs are waited for, users are locked and their files stay. Go on?", err=True
+    ):
+        raise Failure(
+            Problem("declined", "Nothing was changed.", "Use --limit to leave hosts out.")
+        )

@@ -18,7 +18,9 @@ from hpcdeploy.spec.models.base import SECTIONS
 from hpcdeploy.state.parts import Part
 
 
-def plan(report: Report, source: Source, limit: str | None, adopt: list[str], exit_code: bool) -> None:
+def plan(
+    report: Report, source: Source, limit: str | None, adopt: list[str], exit_code: bool
+) -> None:
     report.fields |= {"changes": [], "unreachable": []}
     cluster = source.load(report)
     selected, sections = selected_hosts(cluster, limit), choices("--adopt", adopt, SECTIONS)
@@ -33,12 +35,16 @@ def plan(report: Report, source: Source, limit: str | None, adopt: list[str], ex
     if refusals := [problem for problem in made.refusals if problem.code != "adopt"]:
         raise BadInput(*refusals)
     unknown = " on the hosts that could be read" if made.problems else ""
-    report.print(f"{extent(changes)} to make{unknown}." if changes else f"Nothing differs{unknown}.")
+    report.print(
+        f"{extent(changes)} to make{unknown}." if changes else f"Nothing differs{unknown}."
+    )
     if changes and exit_code:
         report.fail(3)
 
 
-def apply(report: Report, source: Source, limit: str | None, adopt: list[str], flags: Flags) -> None:
+def apply(
+    report: Report, source: Source, limit: str | None, adopt: list[str], flags: Flags
+) -> None:
     report.fields |= changing.fields()
     cluster = source.load(report)
     selected, sections = selected_hosts(cluster, limit), choices("--adopt", adopt, SECTIONS)

@@ -18,7 +18,12 @@ def summarise(report: Report, cluster: Cluster) -> str:
     partitions = {name: len(cluster.partition_hosts(name)) for name in cluster.partitions}
     hosts, compute = len(cluster.hosts), len(cluster.with_role("compute"))
     gpus = sum(host.group.spec.gpu_count for host in cluster.hosts.values())
-    report.fields["summary"] = {"hosts": hosts, "compute_nodes": compute, "gpus": gpus, "partitions": partitions}
+    report.fields["summary"] = {
+        "hosts": hosts,
+        "compute_nodes": compute,
+        "gpus": gpus,
+        "partitions": partitions,
+    }
     listed = ", ".join(f"{name} ({size})" for name, size in partitions.items()) or "none"
     return f"Hosts: {hosts}, compute nodes: {compute}, GPUs: {gpus}, partitions: {listed}."
 

@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 
 def write(
-    report: Report, name: str, model: Model, answers: list[Answer], latency: float | None, measured: "Measured | None"
+    report: Report,
+    name: str,
+    model: Model,
+    answers: list[Answer],
+    latency: float | None,
+    measured: "Measured | None",
 ) -> None:
     run = answers[0].run
     kv_bytes = inference.kv_bytes_per_token(model, run.kv_bits if isinstance(run, Serving) else 16)
@@ -34,11 +39,15 @@ def write(
         and {
             "host": measured.host,
             "batches": [row._asdict() for row in measured.rows],
-            "perplexity": [{"weight_bits": bits, "value": value} for bits, value in measured.perplexity.items()],
+            "perplexity": [
+                {"weight_bits": bits, "value": value} for bits, value in measured.perplexity.items()
+            ],
         },
     }
     used = f", {active:,} for each token" if model.experts else ""
-    lines = [f"{name}: {model.parameters:,} parameters{used}; {kv_bytes:,} bytes of KV cache a token."]
+    lines = [
+        f"{name}: {model.parameters:,} parameters{used}; {kv_bytes:,} bytes of KV cache a token."
+    ]
     if model.estimated:
         shape = f"{model.layers} layers of width {model.hidden} with {model.kv_heads} KV heads"
         lines.append(f"ESTIMATE: a size has no shape, so cache and activations assume {shape}.")
@@ -48,7 +57,11 @@ def write(
         lines.append(f"Training with Adam in {run.precision} precision.")
     lines[-1] += f" Batch {run.batch}, context {run.context}."
     blocks = [lines, _memory(answers), [line for answer in answers for line in _verdict(answer)]]
-    blocks.append([*_curves(answers), *_bests(answers, latency)] if isinstance(run, Serving) else _steps(answers))
+    blocks.append(
+        [*_curves(answers), *_bests(answers, latency)]
+        if isinstance(run, Serving)
+        else _steps(answers)
+    )
     blocks += [_measured(measured)] if measured else []
     report.print("\n\n".join("\n".join(block) for block in blocks))
 
@@ -78,7 +91,8 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(
-            cell.rjust(w) if index else cell.ljust(w) for index, (cell, w) in enumerate(zip(row, widths, strict=True))
+            cell.rjust(w) if index else cell.ljust(w)
+            for index, (cell, w) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         for row in rows
     ]
@@ -90,13 +104,18 @@ def _title(answer: Answer) -> str:
 
 def _memory(answers: list[Answer]) -> list[str]:
     rows = {
-        key.replace("kv_", "KV "): [a.memory[i] for a in answers] for i, key in enumerate(answers[0].memory._fields)
+        key.replace("kv_", "KV "): [a.memory[i] for a in answers]
+        for i, key in enumerate(answers[0].memory._fields)
     }
     rows["gathered layer"] = [a.total - sum(a.memory) for a in answers]
     rows["total"] = [a.total for a in answers]
     rows[f"usable ({USABLE:.0%})"] = [round(a.hardware.usable_memory) for a in answers]
     rows["in each host's RAM"] = [a.offloaded_per_host for a in answers]
-    body = [[name, *(f"{size / 1e9:,.2f}" for size in sizes)] for name, sizes in rows.items() if any(sizes)]
+    body = [
+        [name, *(f"{size / 1e9:,.2f}" for size in sizes)]
+        for name, sizes in rows.items()
+        if any(sizes)
+    ]
     return _table([["GB on each GPU", *map(_title, answers)], *body])
 
 
@@ -114,11 +133,25 @@ def _steps(answers: list[Answer]) -> list[str]:
     rows = [["Seconds a step, lower bounds", *map(_title, answers)]]
     for key in dict.fromkeys(key for answer in answers for key in answer.step_seconds or ()):
         times = [(answer.step_seconds or {}).get(key, 0) for answer in answers]
-        rows.append([key.replace("_", " "), *("unknown" if time is None else f"{time:.3f}" for time in times)])
+        rows.append(
+            [
+                key.replace("_", " "),
+                *("unknown" if time is None else f"{time:.3f}" for time in times),
+            ]
+        )
     if any(costs := [answer.cost_per_million_tokens for answer in answers]):
-        rows.append(["cost of 1M tokens, at least", *(f"{cost:.3g}" if cost else "unknown" for cost in costs)])
+        rows.append(
+            [
+                "cost of 1M tokens, at least",
+                *(f"{cost:.3g}" if cost else "unknown" for cost in costs),
+            ]
+        )
     no_fabric = any(a.hardware.link(a.hardware.gpus) is None for a in answers)
-    return _table(rows) + ["Across hosts it needs --fabric, or a network's `speed` in the cluster file."] * no_fabric
+    return (
+        _table(rows)
+        + ["Across hosts it needs --fabric, or a network's `speed` in the cluster file."]
+        * no_fabric
+    )
 
 
 def _curves(answers: list[Answer]) -> list[str]:
@@ -126,7 +159,12 @@ def _curves(answers: list[Answer]) -> list[str]:
         if not point.fits:
             return ["-", "-", "no room", *["-"] * priced]
         cost = [f"{point.cost_per_million_tokens:.3g}"] if priced else []
-        return [f"{point.tokens_per_second:,.0f}", f"{point.seconds_per_token * 1000:.2f}", point.limit, *cost]
+        return [
+            f"{point.tokens_per_second:,.0f}",
+            f"{point.seconds_per_token * 1000:.2f}",
+            point.limit,
+            *cost,
+        ]
 
     priced = answers[0].hardware.price is not None
     heads = ["tokens/s <=", "ms/token >=", "limit", *["cost/1M >="] * priced]
@@ -157,10 +195,21 @@ def _bests(answers: list[Answer], latency: float | None) -> Iterator[str]:
 def _measured(measured: "Measured") -> list[str]:
     rows = [["batch", "tokens/s", "ms/token", "predicted >=", "bandwidth used"]]
     for row in measured.rows:
-        times = (f"{seconds * 1000:.2f}" for seconds in (row.seconds_per_token, row.predicted_seconds_per_token))
-        rows.append([str(row.batch), f"{row.tokens_per_second:,.0f}", *times, f"{row.bandwidth_utilisation:.0%}"])
+        times = (
+            f"{seconds * 1000:.2f}"
+            for seconds in (row.seconds_per_token, row.predicted_seconds_per_token)
+        )
+        rows.append(
+            [
+                str(row.batch),
+                f"{row.tokens_per_second:,.0f}",
+                *times,
+                f"{row.bandwidth_utilisation:.0%}",
+            ]
+        )
     first = next(iter(measured.perplexity.values()))
     changes = ", ".join(
-        f"{value:.2f} at {bits} bits ({value / first - 1:+.1%})" for bits, value in measured.perplexity.items()
+        f"{value:.2f} at {bits} bits ({value / first - 1:+.1%})"
+        for bits, value in measured.perplexity.items()
     )
     return [f"Measured on {measured.host}:", *_table(rows), f"Perplexity: {changes}."]

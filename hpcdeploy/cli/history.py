@@ -39,11 +39,11 @@ def _entries(report: Report, cluster: Cluster) -> list[Entry]:
 
 
 def _line(entry: Entry) -> str:
-    command = (
-        f"{entry.command}{f' to {entry.restores}' * bool(entry.restores)}{f' of {entry.limit}' * bool(entry.limit)}"
-    )
+    command = f"{entry.command}{f' to {entry.restores}' * bool(entry.restores)}{f' of {entry.limit}' * bool(entry.limit)}"
     more = len(entry.changes) - _CHANGES_SHOWN
-    changes = ", ".join(entry.changes[:_CHANGES_SHOWN]) + f" and {more} more" * (more > 0) or "no change"
+    changes = (
+        ", ".join(entry.changes[:_CHANGES_SHOWN]) + f" and {more} more" * (more > 0) or "no change"
+    )
     return f"{entry.id:4}  {entry.time}  {entry.status:10}  {entry.by}  {command}: {changes}"
 
 

@@ -17,7 +17,9 @@ from hpcdeploy.spec.models import json_schema
 _MOST_ALIKE = 10
 
 
-def init(report: Report, output: Path, slurm: Path | None, inventory: Path | None, hosts: str | None) -> None:
+def init(
+    report: Report, output: Path, slurm: Path | None, inventory: Path | None, hosts: str | None
+) -> None:
     report.fields |= {"file": None, "summary": None}
     if sum(source is not None for source in (slurm, inventory, hosts)) > 1:
         message = "--from-slurm, --from-inventory and --discover each write a whole file."
@@ -73,11 +75,15 @@ def _abridged(problems: list[Problem]) -> list[Problem]:
     alike: dict[tuple[str, str], list[Problem]] = {}
     for problem in dict.fromkeys(problems):
         apart = problem.code == NOT_CARRIED or problem.file is None
-        alike.setdefault((problem.message if apart else problem.code, problem.remedy), []).append(problem)
+        alike.setdefault((problem.message if apart else problem.code, problem.remedy), []).append(
+            problem
+        )
     for same in alike.values():
         if more := len(same[_MOST_ALIKE:]):
             last = same[_MOST_ALIKE - 1]
-            same[_MOST_ALIKE - 1 :] = [last._replace(message=f"{last.message} There are {more:,} more like it.")]
+            same[_MOST_ALIKE - 1 :] = [
+                last._replace(message=f"{last.message} There are {more:,} more like it.")
+            ]
     return [problem for same in alike.values() for problem in same]
 
 

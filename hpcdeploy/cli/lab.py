@@ -19,13 +19,19 @@ def up(report: Report, file: Path, vm: bool) -> None:
         if group.declared_system and group.system and group.declared_system != group.system:
             message = f"The lab has no {group.declared_system.name}, so these hosts run {group.system.name}."
             report.warn(
-                [cluster.document.problem(("nodes", name), "lab-os", message, "Expect other package versions.")]
+                [
+                    cluster.document.problem(
+                        ("nodes", name), "lab-os", message, "Expect other package versions."
+                    )
+                ]
             )
     with Progress() as progress:
         control.up(cluster, vm, progress.say)
     report.fields["hosts"] = list(cluster.hosts)
     flag = "" if cluster.spec.connection == "lab" else " --lab"
-    report.print(f"The lab is up: {fold(cluster.hosts)}. Next: hpcdeploy apply {shlex.quote(str(file))}{flag}")
+    report.print(
+        f"The lab is up: {fold(cluster.hosts)}. Next: hpcdeploy apply {shlex.quote(str(file))}{flag}"
+    )
 
 
 def down(report: Report, file: Path) -> None:

@@ -26,7 +26,9 @@ def render(report: Report, source: Source, output: Path) -> None:
     for folder in (output / "ansible", *([output / "containers"] if to_build else [])):
         if folder.exists() and not (folder / _MARK).exists():
             message = "It exists, and hpcdeploy did not write it."
-            raise BadInput(Problem("output", message, "Name another folder with -o.", file=str(folder)))
+            raise BadInput(
+                Problem("output", message, "Name another folder with -o.", file=str(folder))
+            )
     remedy = "The tree leaves it out, and `apply` refuses the file."
     report.warn(problem._replace(remedy=remedy) for problem in support.unsupported(cluster))
     with Progress() as progress:
@@ -36,8 +38,14 @@ def render(report: Report, source: Source, output: Path) -> None:
     for name, spec in to_build.items():
         image = describe(cluster, name, locked[spec.environment])
         containers[f"{name}.def"] = image.definition().encode()
-        containers |= {f"{name}/{path}": text.encode() for path, text in image.docker_context(cluster.spec.os).items()}
-    _replace(output / "ansible", whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())).files)
+        containers |= {
+            f"{name}/{path}": text.encode()
+            for path, text in image.docker_context(cluster.spec.os).items()
+        }
+    _replace(
+        output / "ansible",
+        whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())).files,
+    )
     _replace(output / "containers", containers)
     if cluster.spec.monitoring:
         (output / posixpath.basename(monitoring.TARGETS)).write_bytes(monitoring.targets(cluster))
@@ -46,7 +54,9 @@ def render(report: Report, source: Source, output: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(locks.lock_path(cluster, name), copy)
     report.fields["folder"] = str(output)
-    report.print(f"Wrote {output}. To run it: cd {shlex.quote(str(output / 'ansible'))} && ansible-playbook site.yml")
+    report.print(
+        f"Wrote {output}. To run it: cd {shlex.quote(str(output / 'ansible'))} && ansible-playbook site.yml"
+    )
 
 
 def _replace(folder: Path, files: dict[str, bytes]) -> None:
@@ -54,4 +64,6 @@ def _replace(folder: Path, files: dict[str, bytes]) -> None:
     if (folder / _MARK).exists():
         shutil.rmtree(folder)
     if files:
-        Tree({_MARK: b"`hpcdeploy render` replaces this folder whole.\n", **files}, {}).write(folder)
+        Tree({_MARK: b"`hpcdeploy render` replaces this folder whole.\n", **files}, {}).write(
+            folder
+        )

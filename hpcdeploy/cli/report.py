@@ -29,7 +29,9 @@ class Report:
         """It looks for --json itself, so that even a mistake in the arguments gives a JSON document."""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
-        return cls("--json" in (arguments[: arguments.index("--")] if "--" in arguments else arguments))
+        return cls(
+            "--json" in (arguments[: arguments.index("--")] if "--" in arguments else arguments)
+        )
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -44,7 +46,9 @@ class Report:
             self.fail(130)
         except OSError as error:
             message = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
-            self.add([Problem("os", message, "Check the path, its permissions and the free space.")])
+            self.add(
+                [Problem("os", message, "Check the path, its permissions and the free space.")]
+            )
         sys.stdout.flush()
 
     @property

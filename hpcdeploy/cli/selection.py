@@ -10,7 +10,12 @@ from hpcdeploy.spec.suggest import sentences, suggest
 def choices(flag: str, given: list[str], allowed: tuple[str, ...]) -> list[str]:
     words = [word.strip() for value in given for word in value.split(",")]
     if unknown := [word for word in words if word not in allowed]:
-        raise BadInput(*(Problem("usage", f"{flag} has no {word!r}.", suggest(word, allowed)) for word in unknown))
+        raise BadInput(
+            *(
+                Problem("usage", f"{flag} has no {word!r}.", suggest(word, allowed))
+                for word in unknown
+            )
+        )
     return words
 
 
@@ -24,11 +29,17 @@ def duration(flag: str, given: str | None, default: float) -> float:
 
 def selected_hosts(cluster: Cluster, limit: str | None) -> list[Host]:
     if not cluster.hosts:
-        raise BadInput(cluster.document.problem(("nodes",), "missing", "The file has no hosts.", "Add `nodes`."))
+        raise BadInput(
+            cluster.document.problem(
+                ("nodes",), "missing", "The file has no hosts.", "Add `nodes`."
+            )
+        )
     try:
         hosts = cluster.select(["all"] if limit is None else hostlist.terms(limit))
     except ValueError as error:
         raise BadInput(Problem("usage", *sentences(error), path="--limit")) from None
     if not hosts:
-        raise BadInput(Problem("usage", "It selects no host.", "Name groups, sets or hosts.", path="--limit"))
+        raise BadInput(
+            Problem("usage", "It selects no host.", "Name groups, sets or hosts.", path="--limit")
+        )
     return hosts

@@ -24,10 +24,16 @@ def print_changes(changes: Mapping[Change, list[str]], stderr: bool = False) -> 
         notes = [f"{change.cost} {fold(change.drains)}".strip()] * (change.cost != "live")
         notes += [f"would disturb {job_list(change.jobs)}"] * bool(change.jobs)
         cost = f" ({'; '.join(notes)})" * bool(notes)
-        console.print(Text.assemble((f"{mark} {change.resource}", style), f" on {fold(hosts)}", (cost, "bold")))
+        console.print(
+            Text.assemble(
+                (f"{mark} {change.resource}", style), f" on {fold(hosts)}", (cost, "bold")
+            )
+        )
         lines = change.diff.splitlines()
         if len(lines) > _DIFF_LINES:
-            lines[_DIFF_LINES:] = [f"... and {len(lines) - _DIFF_LINES} more lines, which --json shows"]
+            lines[_DIFF_LINES:] = [
+                f"... and {len(lines) - _DIFF_LINES} more lines, which --json shows"
+            ]
         for line in lines:
             console.print(Text(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim")))
 
@@ -43,7 +49,12 @@ def print_checks(results: Sequence[Result]) -> None:
     table.columns[2].overflow = table.columns[3].overflow = "fold"
     for result in results:
         finding = Text(" ".join(filter(None, (result.message, result.remedy))))
-        table.add_row(Text(result.status.upper(), _STYLES[result.status]), result.id, Text(fold(result.hosts)), finding)
+        table.add_row(
+            Text(result.status.upper(), _STYLES[result.status]),
+            result.id,
+            Text(fold(result.hosts)),
+            finding,
+        )
     if console.is_terminal:
         console.print(table)
     else:

@@ -52,15 +52,25 @@ def validate(report: Report, source: Source, limit: str | None, flags: Flags) ->
     report.fields["checks"] = []
     cluster = source.load(report)
     if flags.user and not cluster.spec.become:
-        raise BadInput(Problem("usage", "--as needs root, and the file has `become: false`.", "Leave it out."))
+        raise BadInput(
+            Problem("usage", "--as needs root, and the file has `become: false`.", "Leave it out.")
+        )
     if flags.drain and cluster.scheduler == "none":
-        raise BadInput(Problem("usage", "--drain needs a scheduler, and the file declares none.", "Leave it out."))
+        raise BadInput(
+            Problem(
+                "usage", "--drain needs a scheduler, and the file declares none.", "Leave it out."
+            )
+        )
     # Before the run, which may take long.
     inputs = {path.resolve() for path in (source.file, flags.from_evidence) if path}
     for flag, path in flags.outputs.items():
         if path and (path.resolve() in inputs or not _can_write(path)):
             message = f"{path} cannot be written, or is read or written under another flag."
-            raise BadInput(Problem("output", message, "Name a file of its own, in a folder that exists.", path=flag))
+            raise BadInput(
+                Problem(
+                    "output", message, "Name a file of its own, in a folder that exists.", path=flag
+                )
+            )
         inputs |= {path.resolve()} if path else set()
     if not flags.from_evidence:
         run_and_report(report, cluster, selected_hosts(cluster, limit), flags)
@@ -73,29 +83,51 @@ def validate(report: Report, source: Source, limit: str | None, flags: Flags) ->
         "--drain": flags.drain,
     }
     if given := [flag for flag, value in live.items() if value]:
-        raise BadInput(Problem("usage", f"{given[0]} is for a run on the hosts.", "Leave it out with --from-evidence."))
+        raise BadInput(
+            Problem(
+                "usage",
+                f"{given[0]} is for a run on the hosts.",
+                "Leave it out with --from-evidence.",
+            )
+        )
     record = evidence.read(flags.from_evidence)
     if record.cluster != cluster.name:
-        message = f"It is of the cluster {record.cluster!r}, and the file describes {cluster.name!r}."
-        raise BadInput(Problem("bad-evidence", message, "Give that cluster's file.", file=str(flags.from_evidence)))
+        message = (
+            f"It is of the cluster {record.cluster!r}, and the file describes {cluster.name!r}."
+        )
+        raise BadInput(
+            Problem(
+                "bad-evidence", message, "Give that cluster's file.", file=str(flags.from_evidence)
+            )
+        )
     record.only = _only(flags) or record.only
     hosts = [cluster.hosts[name] for name in record.hosts if name in cluster.hosts]
     _judge(report, cluster, hosts, Evidence(record, flags.from_evidence), flags)
 
 
-def run_and_report(report: Report, cluster: Cluster, hosts: list[Host], flags: Flags | None = None) -> None:
+def run_and_report(
+    report: Report, cluster: Cluster, hosts: list[Host], flags: Flags | None = None
+) -> None:
     flags = flags or Flags()
     _judge(report, cluster, hosts, _new_evidence(cluster, hosts, flags), flags)
 
 
 def quick_results(cluster: Cluster, hosts: list[Host], progress: Progress) -> list[Result]:
-    return checks.run_checks(cluster, hosts, _new_evidence(cluster, hosts, Flags()), progress.doing)[1]
+    return checks.run_checks(
+        cluster, hosts, _new_evidence(cluster, hosts, Flags()), progress.doing
+    )[1]
 
 
 def _new_evidence(cluster: Cluster, hosts: list[Host], flags: Flags) -> Evidence:
     level = choices("--level", [flags.level or "quick"], get_args(Level))[-1]
     names = [host.name for host in hosts]
-    fields = {"cluster": cluster.name, "level": level, "only": _only(flags), "user": flags.user, "hosts": names}
+    fields = {
+        "cluster": cluster.name,
+        "level": level,
+        "only": _only(flags),
+        "user": flags.user,
+        "hosts": names,
+    }
     return Evidence(Record.model_validate({"format": 1, **fields}))
 
 
@@ -106,14 +138,20 @@ def _only(flags: Flags) -> list[str]:
 def _seconds(text: str | None) -> float:
     seconds = duration("--time-limit", text, TIME_LIMIT)
     if not 0 < seconds <= _MAX_TIME_LIMIT:
-        raise BadInput(Problem("usage", f"{text} is out of range.", "Give from 1s to 1h.", path="--time-limit"))
+        raise BadInput(
+            Problem("usage", f"{text} is out of range.", "Give from 1s to 1h.", path="--time-limit")
+        )
     return seconds
 
 
-def _judge(report: Report, cluster: Cluster, hosts: list[Host], kept: Evidence, flags: Flags) -> None:
+def _judge(
+    report: Report, cluster: Cluster, hosts: list[Host], kept: Evidence, flags: Flags
+) -> None:
     seconds = _seconds(flags.time_limit)
     with Progress() as progress:
-        progress.say(f"{'Judging' if kept.saved_in else 'Checking'} {hostlist.fold(host.name for host in hosts)}")
+        progress.say(
+            f"{'Judging' if kept.saved_in else 'Checking'} {hostlist.fold(host.name for host in hosts)}"
+        )
         survey, results = checks.run_checks(cluster, hosts, kept, progress.doing, seconds)
     findings = Findings(kept.record, results, survey.charts, flags.strict)
     report.fields["checks"] = [asdict(result) for result in results]
@@ -141,7 +179,9 @@ def _is_stream(path: Path) -> bool:
 
 
 def _can_write(path: Path) -> bool:
-    return _is_stream(path) or (not path.is_dir() and path.parent.is_dir() and os.access(path.parent, os.W_OK))
+    return _is_stream(path) or (
+        not path.is_dir() and path.parent.is_dir() and os.access(path.parent, os.W_OK)
+    )
 
 
 def _write(path: Path, text: str) -> None:

@@ -78,13 +78,20 @@ def _each_once(resources: Iterable[Resource]) -> tuple[Resource, ...]:
 
 
 def desired_state(
-    cluster: Cluster, locks: Mapping[str, Lock], hosts: Iterable[Host], components: Iterable[Component] = COMPONENTS
+    cluster: Cluster,
+    locks: Mapping[str, Lock],
+    hosts: Iterable[Host],
+    components: Iterable[Component] = COMPONENTS,
 ) -> list[Part]:
     """A part for every component that a host may have changed. An empty one says that the host needs none of it."""
     site, hosts = Site(cluster, locks), list(hosts)
     return [
         Part(
-            host.name, component.name, component.section, component.stage(host), _each_once(component.wants(site, host))
+            host.name,
+            component.name,
+            component.section,
+            component.stage(host),
+            _each_once(component.wants(site, host)),
         )
         for component in components
         if component.is_declared(cluster)

@@ -33,7 +33,9 @@ class Site:
         return f"{state_folder(self.cluster)}/started/{service}"
 
 
-def shared_by_hosts(make: Callable[Concatenate[Site, _P], _T]) -> Callable[Concatenate[Site, _P], _T]:
+def shared_by_hosts(
+    make: Callable[Concatenate[Site, _P], _T],
+) -> Callable[Concatenate[Site, _P], _T]:
     """Compute once what many hosts get, so that the work grows with the number of hosts and not with its square."""
 
     @wraps(make)
@@ -60,25 +62,37 @@ class Component:
     keys: tuple[str, ...] = ()
 
     def stage(self, host: Host) -> Stage:
-        return "nodes" if self.first_stage == "controller" and not host.has("controller") else self.first_stage
+        return (
+            "nodes"
+            if self.first_stage == "controller" and not host.has("controller")
+            else self.first_stage
+        )
 
     def is_declared(self, cluster: Cluster) -> bool:
         """A section that the file omits is left alone."""
-        given = cluster.spec.model_fields_set | {k for g in cluster.spec.nodes.values() for k in g.model_fields_set}
+        given = cluster.spec.model_fields_set | {
+            k for g in cluster.spec.nodes.values() for k in g.model_fields_set
+        }
         return not given.isdisjoint(self.keys or [_KEYS.get(self.section, self.section)])
 
 
-def component(section: Section, stage: Stage = "base", keys: tuple[str, ...] = ()) -> Callable[[Wants], Component]:
+def component(
+    section: Section, stage: Stage = "base", keys: tuple[str, ...] = ()
+) -> Callable[[Wants], Component]:
     """With the stage `controller`, the other hosts follow in `nodes`."""
     return lambda wants: Component(wants.__name__, section, stage, wants, keys)
 
 
 def packages(host: Host, *purposes: str) -> list[Package]:
-    return named_packages(host, (name for purpose in purposes for name in system_of(host).packages[purpose]))
+    return named_packages(
+        host, (name for purpose in purposes for name in system_of(host).packages[purpose])
+    )
 
 
 def named_packages(host: Host, names: Iterable[str]) -> list[Package]:
-    return [Package(name=name, installer=system_of(host).installer) for name in dict.fromkeys(names)]
+    return [
+        Package(name=name, installer=system_of(host).installer) for name in dict.fromkeys(names)
+    ]
 
 
 def system_of(host: Host) -> System:
@@ -89,13 +103,19 @@ def system_of(host: Host) -> System:
 def folder_if_missing(path: str, storage: str | None = None) -> Command:
     """Not a Folder, which the rendered tree would give its mode."""
     guard = f"[ -d {path} ] || ! echo 'does not exist'"
-    return Command(name=f"make {path}", guard=guard, script=f"umask 022; mkdir -p {path}", storage=storage)
+    return Command(
+        name=f"make {path}", guard=guard, script=f"umask 022; mkdir -p {path}", storage=storage
+    )
 
 
 def ini(sections: Mapping[str, Mapping[str, object]], equals: str = "=") -> bytes:
     lines = [f"# {NOTICE}"]
     for name, keys in sections.items():
-        lines += [f"[{name}]", *(f"{key}{equals}{value}" for key, value in keys.items() if value is not None), ""]
+        lines += [
+            f"[{name}]",
+            *(f"{key}{equals}{value}" for key, value in keys.items() if value is not None),
+            "",
+        ]
     return "\n".join(lines).encode()
 
 

@@ -2,11 +2,23 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import Site, component, ini, packages, shared_by_hosts, system_of, template
+from hpcdeploy.components.component import (
+    Site,
+    component,
+    ini,
+    packages,
+    shared_by_hosts,
+    system_of,
+    template,
+)
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Command, File, Folder, Resource, Secret, Service
 
-_CONF, _CA, _PASSWORD = "/etc/sssd/sssd.conf", "/etc/sssd/hpcdeploy-ca.pem", "/etc/sssd/hpcdeploy-password"
+_CONF, _CA, _PASSWORD = (
+    "/etc/sssd/sssd.conf",
+    "/etc/sssd/hpcdeploy-ca.pem",
+    "/etc/sssd/hpcdeploy-password",
+)
 _SNIPPET = "/etc/sssd/conf.d/hpcdeploy-password.conf"
 _DOMAIN = "directory"
 
@@ -26,7 +38,9 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
         "ldap_uri": ", ".join(wanted.servers),
         "ldap_search_base": wanted.base,
         "ldap_schema": wanted.layout,
-        "ldap_id_use_start_tls": str(any(server.startswith("ldap://") for server in wanted.servers)).lower(),
+        "ldap_id_use_start_tls": str(
+            any(server.startswith("ldap://") for server in wanted.servers)
+        ).lower(),
         "ldap_tls_reqcert": "demand",
         "ldap_tls_cacert": _CA if wanted.ca_file else None,
         "ldap_default_bind_dn": wanted.bind_dn,
@@ -40,15 +54,23 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
     # Debian starts the responders through sockets, which fail if they are named here too.
     main = {"domains": _DOMAIN, "services": "nss, pam" if installer == "dnf" else None}
     content = ini({"sssd": main, f"domain/{_DOMAIN}": domain}, " = ")
-    files: list[Resource] = [File(name=_CONF, content=content, mode=0o600, precious=True, private=True)]
+    files: list[Resource] = [
+        File(name=_CONF, content=content, mode=0o600, precious=True, private=True)
+    ]
     if wanted.ca_file:
         files.append(File(name=_CA, content=cluster.local_path(wanted.ca_file).read_bytes()))
     folders = []
     if wanted.password_file and cluster.controller:
-        remedy = f"Put the password of `bind_dn` in {wanted.password_file} on {cluster.controller.name}."
+        remedy = (
+            f"Put the password of `bind_dn` in {wanted.password_file} on {cluster.controller.name}."
+        )
         controller, source = cluster.controller.name, wanted.password_file
-        files.append(Secret(name=_PASSWORD, mode=0o600, controller=controller, source=source, remedy=remedy))
-        script = template("sssd-password.sh", domain=_DOMAIN, password=_PASSWORD, snippet=_SNIPPET).encode()
+        files.append(
+            Secret(name=_PASSWORD, mode=0o600, controller=controller, source=source, remedy=remedy)
+        )
+        script = template(
+            "sssd-password.sh", domain=_DOMAIN, password=_PASSWORD, snippet=_SNIPPET
+        ).encode()
         folders.append(Folder(name="/etc/systemd/system/sssd.service.d"))
         files.append(File(name="/etc/sssd/hpcdeploy-password.sh", content=script))
         drop_in = ini({"Service": {"ExecStartPre": f"+/bin/sh -e {files[-1].name}"}})

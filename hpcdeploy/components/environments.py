@@ -40,14 +40,19 @@ def _hosts(site: Site, name: str) -> frozenset[str]:
 @shared_by_hosts
 def module_folders(site: Site, storage: str | None) -> tuple[Resource, ...]:
     cluster = site.cluster
-    folders = [Folder(name=f"{cluster.prefix}/{f}", owner=None, storage=storage) for f in ("modulefiles", "activate")]
+    folders = [
+        Folder(name=f"{cluster.prefix}/{f}", owner=None, storage=storage)
+        for f in ("modulefiles", "activate")
+    ]
     # Named to be read after Lmod's own file, which sets MODULEPATH.
     content = template("module-path.sh", prefix=cluster.prefix).encode()
     search_path = File(name=f"/etc/profile.d/zz-hpcdeploy-{cluster.name}.sh", content=content)
     return (*folders, *([search_path] if cluster.spec.become else []))
 
 
-def installation(name: str, parent: str, contents: Kit, tests: Sequence[str], storage: str | None) -> Command:
+def installation(
+    name: str, parent: str, contents: Kit, tests: Sequence[str], storage: str | None
+) -> Command:
     """Installs into a folder below `parent` that is named after the packages."""
     folder, staging = f"{parent}/{contents.version}", f"{parent}/.{contents.version}"
     files = tuple((file, text.encode()) for file, text in contents.host_files(tests).items())
@@ -86,7 +91,17 @@ def _environment(site: Site, name: str, platform: str, storage: str | None) -> t
     def entry_point(path: str, template_name: str) -> File:
         content = template(template_name, **values).encode()
         private = bool(request.own_variables(cluster, name) or cluster.spec.variables)
-        return File(name=f"{cluster.prefix}/{path}", content=content, owner=None, storage=storage, private=private)
+        return File(
+            name=f"{cluster.prefix}/{path}",
+            content=content,
+            owner=None,
+            storage=storage,
+            private=private,
+        )
 
     install = installation(name, parent, contents, smoke.programs(cluster, name), storage)
-    return install, entry_point(f"modulefiles/{name}.lua", "module.lua"), entry_point(f"activate/{name}", "activate.sh")
+    return (
+        install,
+        entry_point(f"modulefiles/{name}.lua", "module.lua"),
+        entry_point(f"activate/{name}", "activate.sh"),
+    )

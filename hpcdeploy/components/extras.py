@@ -23,7 +23,9 @@ from hpcdeploy.state.resources import Command, File, Resource
 def extras(site: Site, host: Host) -> Iterator[Resource]:
     cluster = site.cluster
     own = [name for name in sorted(cluster.spec.extras) if host.name in _hosts(site, name)]
-    yield from named_packages(host, (package for name in own for package in cluster.spec.extras[name].packages))
+    yield from named_packages(
+        host, (package for name in own for package in cluster.spec.extras[name].packages)
+    )
     paths = [(name, path) for name in own for path in sorted(cluster.spec.extras[name].files)]
     for folder in sorted({posixpath.dirname(path) for _, path in paths}):
         yield folder_if_missing(folder, cluster.storage_of(host, folder))
@@ -42,7 +44,9 @@ def _file(site: Site, name: str, path: str, storage: str | None) -> Resource:
     given = site.cluster.spec.extras[name].files[path]
     content, mode = site_file(site, given.source)
     mode = mode if given.mode is None else given.mode
-    return File(name=path, content=content, mode=mode, owner=given.owner, storage=storage, private=True)
+    return File(
+        name=path, content=content, mode=mode, owner=given.owner, storage=storage, private=True
+    )
 
 
 @shared_by_hosts
@@ -52,7 +56,10 @@ def _playbooks(site: Site, name: str) -> tuple[Command, ...]:
         digest = hashlib.sha256()
         for top in map(cluster.local_path, (playbook, *extra.inputs)):
             for file in filter(Path.is_file, (top, *sorted(top.rglob("*")))):
-                digest.update(b"%s\0%s" % (bytes(file.relative_to(top)), hashlib.sha256(file.read_bytes()).digest()))
+                digest.update(
+                    b"%s\0%s"
+                    % (bytes(file.relative_to(top)), hashlib.sha256(file.read_bytes()).digest())
+                )
         stamp = site.stamp(f"playbook-{name}-{hashlib.sha256(playbook.encode()).hexdigest()[:8]}")
         due = shlex.quote(f"{playbook} has not run as it is now")
         commands.append(

@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import NOTICE, Site, component, packages, shared_by_hosts, system_of
+from hpcdeploy.components.component import (
+    NOTICE,
+    Site,
+    component,
+    packages,
+    shared_by_hosts,
+    system_of,
+)
 from hpcdeploy.components.program import program
 from hpcdeploy.onhost import rdma as on_host
 from hpcdeploy.spec.cluster import Host
@@ -10,13 +17,20 @@ from hpcdeploy.spec.models.networks import Network
 from hpcdeploy.spec.traffic import job_network
 from hpcdeploy.state.resources import Block, Command, File, Folder, Resource, Service, excused
 
-_MODULES = {"roce": ["ib_uverbs", "rdma_ucm"], "infiniband": ["ib_uverbs", "rdma_ucm", "ib_umad", "ib_ipoib"]}
+_MODULES = {
+    "roce": ["ib_uverbs", "rdma_ucm"],
+    "infiniband": ["ib_uverbs", "rdma_ucm", "ib_umad", "ib_ipoib"],
+}
 _MODULES["omnipath"] = [*_MODULES["infiniband"], "hfi1"]
 _NO_KERNEL = excused("a container has no RDMA devices")
 
 
 def _fabrics(site: Site, host: Host) -> list[Network]:
-    return [network for name in host.addresses if (network := site.cluster.spec.networks[name]).kind != "ethernet"]
+    return [
+        network
+        for name in host.addresses
+        if (network := site.cluster.spec.networks[name]).kind != "ethernet"
+    ]
 
 
 @component("network")
@@ -28,7 +42,9 @@ def rdma(site: Site, host: Host) -> Iterator[Resource]:
     yield from packages(host, "rdma", *kinds, *(f"{network.kind}-manager" for network in managed))
     yield from _kernel_modules([module for kind in kinds for module in _MODULES[kind]])
     for kind in sorted({network.kind for network in managed}):
-        yield from _manager(site, host, kind, max(network.mtu or 0 for network in managed if network.kind == kind))
+        yield from _manager(
+            site, host, kind, max(network.mtu or 0 for network in managed if network.kind == kind)
+        )
 
 
 def _kernel_modules(names: list[str]) -> tuple[Resource, ...]:
@@ -36,7 +52,10 @@ def _kernel_modules(names: list[str]) -> tuple[Resource, ...]:
     listed = " ".join(names)
     return (
         Folder(name="/etc/modules-load.d"),
-        File(name="/etc/modules-load.d/hpcdeploy-rdma.conf", content="\n".join([f"# {NOTICE}", *names, ""]).encode()),
+        File(
+            name="/etc/modules-load.d/hpcdeploy-rdma.conf",
+            content="\n".join([f"# {NOTICE}", *names, ""]).encode(),
+        ),
         Command(
             name="rdma modules",
             guard=f'{_NO_KERNEL}for m in {listed}; do [ -d /sys/module/$m ] || {{ echo "load $m"; exit 1; }}; done',
@@ -49,7 +68,11 @@ def _kernel_modules(names: list[str]) -> tuple[Resource, ...]:
 @shared_by_hosts
 def _managers(site: Site) -> list[tuple[Network, frozenset[str]]]:
     networks = (network for _, network in sorted(site.cluster.spec.networks.items()))
-    return [(network, site.cluster.names(network.subnet_manager)) for network in networks if network.subnet_manager]
+    return [
+        (network, site.cluster.names(network.subnet_manager))
+        for network in networks
+        if network.subnet_manager
+    ]
 
 
 def _manager(site: Site, host: Host, kind: str, mtu: int) -> Iterator[Resource]:
@@ -59,16 +82,28 @@ def _manager(site: Site, host: Host, kind: str, mtu: int) -> Iterator[Resource]:
         folder = "/etc/opensm" if system_of(host).installer == "apt" else "/etc/rdma"
         content = f"# {NOTICE}\nDefault=0x7fff, ipoib, mtu=5 : ALL=full;\n".encode()
         yield Folder(name=folder)
-        yield File(name=f"{folder}/partitions.conf", content=content, precious=system_of(host).installer == "apt")
+        yield File(
+            name=f"{folder}/partitions.conf",
+            content=content,
+            precious=system_of(host).installer == "apt",
+        )
         inputs.append(f"{folder}/partitions.conf")
-    name = "opensm" if kind == "infiniband" else "opa-fm" if system_of(host).installer == "apt" else "opafm"
+    name = (
+        "opensm"
+        if kind == "infiniband"
+        else "opa-fm"
+        if system_of(host).installer == "apt"
+        else "opafm"
+    )
     yield Service(name=name, stamp=site.stamp(name), inputs=tuple(inputs), unless=_NO_KERNEL)
 
 
 @component("network")
 def interfaces(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("compute") and (name := _job_network(site)):
-        rails = tuple(on_host.Rail(str(n.subnet), tuple(n.adapters or ())) for n in _fabrics(site, host))
+        rails = tuple(
+            on_host.Rail(str(n.subnet), tuple(n.adapters or ())) for n in _fabrics(site, host)
+        )
         yield _interfaces(site, name, rails)
 
 

@@ -25,10 +25,19 @@ def old_openings(site: Site, host: Host) -> Iterator[Resource]:
 
 def _sources(hosts: list[Host]) -> list[str]:
     """Exactly these hosts, in few blocks of addresses. A host without an address stands by its name."""
-    addresses = [address for host in hosts for address in host.addresses.values() if not address.is_loopback]
-    four = ipaddress.collapse_addresses(ipaddress.IPv4Network(a) for a in addresses if a.version == 4)
-    six = ipaddress.collapse_addresses(ipaddress.IPv6Network(a) for a in addresses if a.version == 6)
-    blocks = [*(str(block).removesuffix("/32") for block in four), *(str(b).removesuffix("/128") for b in six)]
+    addresses = [
+        address for host in hosts for address in host.addresses.values() if not address.is_loopback
+    ]
+    four = ipaddress.collapse_addresses(
+        ipaddress.IPv4Network(a) for a in addresses if a.version == 4
+    )
+    six = ipaddress.collapse_addresses(
+        ipaddress.IPv6Network(a) for a in addresses if a.version == 6
+    )
+    blocks = [
+        *(str(block).removesuffix("/32") for block in four),
+        *(str(b).removesuffix("/128") for b in six),
+    ]
     return [*blocks, *(host.name for host in hosts if not host.ssh_address)]
 
 
@@ -36,8 +45,12 @@ def _sources(hosts: list[Host]) -> list[str]:
 def _firewall(site: Site, ports: tuple[int, ...], verb: str) -> Command:
     cluster = site.cluster
     scrapers = cluster.spec.monitoring.scrapers if cluster.spec.monitoring else ()
-    declared = [(source, 0) for source in _sources(list(cluster.hosts.values())) if len(cluster.hosts) > 1]
+    declared = [
+        (source, 0) for source in _sources(list(cluster.hosts.values())) if len(cluster.hosts) > 1
+    ]
     declared += [(str(scraper), port) for scraper in scrapers for port in ports]
     remedy = "Check that no zone of firewalld has one of these addresses as its source already."
     name = "firewall" if verb == "add" else "no other openings in the firewall"
-    return program(openings, verb, declared, f"{state_folder(cluster)}/firewall.json", name=name, remedy=remedy)
+    return program(
+        openings, verb, declared, f"{state_folder(cluster)}/firewall.json", name=name, remedy=remedy
+    )

@@ -18,7 +18,11 @@ _REMEDY = "Mend what qconf names; native keys come from `settings`. A queue or a
 @component("scheduler", "controller")
 def gridengine(site: Site, host: Host) -> Iterator[Resource]:
     cluster, master = site.cluster, site.cluster.controller
-    if cluster.scheduler != "gridengine" or not master or not host.has("controller", "login", "compute"):
+    if (
+        cluster.scheduler != "gridengine"
+        or not master
+        or not host.has("controller", "login", "compute")
+    ):
         return
     # The packages keep their first answer for ever.
     yield Command(
@@ -39,7 +43,9 @@ def gridengine(site: Site, host: Host) -> Iterator[Resource]:
         yield from (*settler.files(), settler.command("queues and hosts", _REMEDY))
     else:
         # The master writes its own, with the name that the resolver gives it.
-        yield File(name=_MASTER, content=f"{master.name}\n".encode(), owner="sgeadmin", precious=True)
+        yield File(
+            name=_MASTER, content=f"{master.name}\n".encode(), owner="sgeadmin", precious=True
+        )
     if host.has("compute"):
         # Its architecture is known once it has reported.
         reported = f'qhost -h "{HOST}" | grep -q " lx-"'

@@ -25,7 +25,9 @@ def declared_gpus(cluster: Cluster, group: Group) -> Declared:
 def health_check(cluster: Cluster, host: Host) -> bytes:
     scheduler, networks = cluster.spec.scheduler, cluster.spec.networks
     assert scheduler and scheduler.health_check
-    mounted = (store for store in cluster.spec.storage.values() if cluster.storage_of(host, store.path))
+    mounted = (
+        store for store in cluster.spec.storage.values() if cluster.storage_of(host, store.path)
+    )
     duties = node.Duties(
         declared_gpus(cluster, host.group) if host.group.spec.gpus else None,
         tuple(sorted(store.path for store in mounted if store.server != host.name)),

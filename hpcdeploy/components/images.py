@@ -58,19 +58,31 @@ def _tools_folder(site: Site, arch: str) -> str:
 @shared_by_hosts
 def _apptainer(site: Site, arch: str, storage: str | None) -> tuple[Resource, ...]:
     prefix, contents = site.cluster.prefix, kit(site.locks[TOOLS], PLATFORMS[arch])
-    folders = {group.arch: _tools_folder(site, group.arch) for group in site.cluster.groups.values()}
+    folders = {
+        group.arch: _tools_folder(site, group.arch) for group in site.cluster.groups.values()
+    }
     launcher = template("apptainer.sh", folders=folders, prefix=prefix).encode()
     variables = environments.module_variables(site, None, ())
     return (
-        environments.installation(f"apptainer for {arch}", f"{prefix}/tools", contents, (), storage),
-        File(name=f"{prefix}/bin/apptainer", content=launcher, mode=0o755, owner=None, storage=storage),
+        environments.installation(
+            f"apptainer for {arch}", f"{prefix}/tools", contents, (), storage
+        ),
+        File(
+            name=f"{prefix}/bin/apptainer",
+            content=launcher,
+            mode=0o755,
+            owner=None,
+            storage=storage,
+        ),
         *_module(site, "apptainer", "Apptainer", variables, frozenset(site.cluster.hosts), storage),
     )
 
 
 def _restricts_namespaces(host: Host) -> bool:
     system = host.group.system
-    return bool(system and system.release[0] == "ubuntu" and catalog.version(system.release[1]) >= (23, 10))
+    return bool(
+        system and system.release[0] == "ubuntu" and catalog.version(system.release[1]) >= (23, 10)
+    )
 
 
 @shared_by_hosts
@@ -78,13 +90,21 @@ def _apparmor(site: Site, arch: str) -> tuple[Resource, ...]:
     """Lets this one program make user namespaces, and leaves the host's restriction on."""
     profile = f"hpcdeploy-{site.cluster.name}-{_tools_folder(site, arch).rpartition('/')[2]}"
     path = f"/etc/apparmor.d/hpcdeploy-{site.cluster.name}"
-    content = template("apparmor-profile", profile=profile, folder=_tools_folder(site, arch)).encode()
+    content = template(
+        "apparmor-profile", profile=profile, folder=_tools_folder(site, arch)
+    ).encode()
     loaded = "/sys/kernel/security/apparmor/profiles"
-    guard = f"[ ! -e {loaded} ] || grep -qF '{profile} ' {loaded} || {{ echo 'not loaded'; exit 1; }}"
+    guard = (
+        f"[ ! -e {loaded} ] || grep -qF '{profile} ' {loaded} || {{ echo 'not loaded'; exit 1; }}"
+    )
     return (
         Folder(name="/etc/apparmor.d"),
         File(name=path, content=content),
-        Command(name="load the AppArmor profile of Apptainer", guard=guard, script=f"apparmor_parser -r {path}"),
+        Command(
+            name="load the AppArmor profile of Apptainer",
+            guard=guard,
+            script=f"apparmor_parser -r {path}",
+        ),
     )
 
 
@@ -106,20 +126,52 @@ def _image(site: Site, name: str, storage: str | None) -> tuple[Resource, ...]:
 
 
 def _module(
-    site: Site, name: str, about: str, variables: dict[str, str], hosts: frozenset[str], storage: str | None
+    site: Site,
+    name: str,
+    about: str,
+    variables: dict[str, str],
+    hosts: frozenset[str],
+    storage: str | None,
 ) -> Iterator[File]:
     cluster = site.cluster
     users = {host.name for host in cluster.with_role("controller", "login", "compute")} & hosts
     # A bind that one host lacks would stop every container there.
-    binds = sorted(s.path for s in cluster.spec.storage.values() if users <= {h.name for h in cluster.select(s.nodes)})
-    values: dict[str, object] = {"description": about, "bin": f"{cluster.prefix}/bin", "binds": binds}
+    binds = sorted(
+        s.path
+        for s in cluster.spec.storage.values()
+        if users <= {h.name for h in cluster.select(s.nodes)}
+    )
+    values: dict[str, object] = {
+        "description": about,
+        "bin": f"{cluster.prefix}/bin",
+        "binds": binds,
+    }
     values["variables"] = variables | {site_file.VARIABLE: f"{cluster.prefix}/{site_file.NAME}"}
-    for path, source in ((f"modulefiles/{name}.lua", "image-module.lua"), (f"activate/{name}", "image-activate.sh")):
-        content, private = template(source, **values).encode(), bool(variables.keys() - {"HPCDEPLOY_IMAGE"})
-        yield File(name=f"{cluster.prefix}/{path}", content=content, owner=None, storage=storage, private=private)
+    for path, source in (
+        (f"modulefiles/{name}.lua", "image-module.lua"),
+        (f"activate/{name}", "image-activate.sh"),
+    ):
+        content, private = (
+            template(source, **values).encode(),
+            bool(variables.keys() - {"HPCDEPLOY_IMAGE"}),
+        )
+        yield File(
+            name=f"{cluster.prefix}/{path}",
+            content=content,
+            owner=None,
+            storage=storage,
+            private=private,
+        )
 
 
 def listed(site: Site) -> list[SiteImage]:
     """For the site file."""
-    uris = {name: _delivery(site, name).uri for name in delivery.names(site.cluster) if TOOLS in site.locks}
-    return [SiteImage(name=name, uri=uri.text if uri else None, file=_path(site, name)) for name, uri in uris.items()]
+    uris = {
+        name: _delivery(site, name).uri
+        for name in delivery.names(site.cluster)
+        if TOOLS in site.locks
+    }
+    return [
+        SiteImage(name=name, uri=uri.text if uri else None, file=_path(site, name))
+        for name, uri in uris.items()
+    ]

@@ -40,7 +40,9 @@ def image_jobs(site: Site, host: Host) -> Iterator[Resource]:
 
 
 def _with_environments(site: Site, host: Host) -> bool:
-    return host.manages("environments") and any(name in site.locks for name in site.cluster.spec.environments)
+    return host.manages("environments") and any(
+        name in site.locks for name in site.cluster.spec.environments
+    )
 
 
 def _for_users(site: Site, host: Host) -> Iterator[Resource]:
@@ -78,12 +80,17 @@ def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     # Private only to keep them out of a plan's diffs.
     file = partial(File, owner=None, storage=storage, private=True)
     found = {
-        path.name: path for name in sorted(site.cluster.spec.environments) for path in examples(site.cluster, name)
+        path.name: path
+        for name in sorted(site.cluster.spec.environments)
+        for path in examples(site.cluster, name)
     }
     return (
         file(name=f"{prefix}/bin/hpcdeploy", content=program.encode(), mode=0o755),
         *[Folder(name=f"{prefix}/examples", owner=None, storage=storage)] * bool(found),
-        *(file(name=f"{prefix}/examples/{name}", content=path.read_bytes()) for name, path in found.items()),
+        *(
+            file(name=f"{prefix}/examples/{name}", content=path.read_bytes())
+            for name, path in found.items()
+        ),
     )
 
 
@@ -103,14 +110,20 @@ def _site_file(site: Site, with_jobs: bool) -> File:
 
 
 def _manages_scheduler(cluster: Cluster) -> bool:
-    return bool(cluster.scheduler != "none" and cluster.controller and cluster.controller.manages("scheduler"))
+    return bool(
+        cluster.scheduler != "none"
+        and cluster.controller
+        and cluster.controller.manages("scheduler")
+    )
 
 
 def describe(site: Site) -> job_site.Site:
     cluster, direct = site.cluster, site.cluster.scheduler == "none"
     compute = cluster.with_role("compute")
     managed = _manages_scheduler(cluster)
-    queues = {name: cluster.partition_hosts(name) for name in cluster.partitions} or {"all": compute}
+    queues = {name: cluster.partition_hosts(name) for name in cluster.partitions} or {
+        "all": compute
+    }
     partitions = [
         Partition(
             name,
@@ -121,7 +134,11 @@ def describe(site: Site) -> job_site.Site:
         )
         for name, hosts in queues.items()
     ]
-    unnamed = {h.name: str(h.ssh_address) for h in compute if direct and h.ssh_address and not h.manages("base")}
+    unnamed = {
+        h.name: str(h.ssh_address)
+        for h in compute
+        if direct and h.ssh_address and not h.manages("base")
+    }
     return job_site.Site(
         cluster.name,
         cluster.prefix,
@@ -129,7 +146,9 @@ def describe(site: Site) -> job_site.Site:
         managed,
         partitions,
         list(_software(site)),
-        sorted(store.path for store in cluster.spec.storage.values()) if len(cluster.hosts) > 1 else [],
+        sorted(store.path for store in cluster.spec.storage.values())
+        if len(cluster.hosts) > 1
+        else [],
         any(group.spec.variables for group in cluster.groups.values()),
         {host.name: "localhost" for host in compute} if cluster.connection == "local" else unnamed,
     )
@@ -143,7 +162,11 @@ def _longest(cluster: Cluster, name: str) -> int | None:
     """None too where a native key may overrule it."""
     partition = cluster.partitions.get(name)
     native = {"maxtime", "qos", "h_rt", "resources_max.walltime"}
-    if not partition or partition.max_time == UNLIMITED or native & set(map(str.lower, partition.settings)):
+    if (
+        not partition
+        or partition.max_time == UNLIMITED
+        or native & set(map(str.lower, partition.settings))
+    ):
         return None
     return partition.max_time
 
@@ -167,7 +190,9 @@ def _hardware(cluster: Cluster, group: Group, managed: bool) -> tuple[int | None
     threads = spec.cpus.threads if isinstance(spec.cpus, Cpus) else 1
     gpus = sum(entry.count * (len(entry.mig) or 1) for entry in spec.gpus)
     # Someone else's scheduler may have GPUs that the file leaves out, and a native key may give them.
-    unknown = "gres" in map(str.lower, spec.settings) or not (gpus or managed or cluster.scheduler == "none")
+    unknown = "gres" in map(str.lower, spec.settings) or not (
+        gpus or managed or cluster.scheduler == "none"
+    )
     return cpus, threads, None if unknown else gpus
 
 
@@ -176,12 +201,23 @@ def _software(site: Site) -> Iterator[Software]:
 
     def packages(environment: str) -> list[str]:
         # With PyPI's tensorflow-cpu.
-        return sorted({entry.name.removesuffix("-cpu") for entry in site.locks[environment].package} & _MATTER)
+        return sorted(
+            {entry.name.removesuffix("-cpu") for entry in site.locks[environment].package} & _MATTER
+        )
 
     for name in sorted(cluster.spec.environments):
-        if hosts := [host for host in cluster.environment_hosts(name) if name in environments.names_on(site, host)]:
+        if hosts := [
+            host
+            for host in cluster.environment_hosts(name)
+            if name in environments.names_on(site, host)
+        ]:
             yield Software(name, False, _folded(hosts), packages(name))
     for image in images.listed(site):
         assert cluster.spec.images
-        built, hosts = cluster.spec.images.build.get(image.name), delivery.hosts(cluster, image.name)
-        yield Software(image.name, True, _folded(hosts), packages(built.environment) if built else None)
+        built, hosts = (
+            cluster.spec.images.build.get(image.name),
+            delivery.hosts(cluster, image.name),
+        )
+        yield Software(
+            image.name, True, _folded(hosts), packages(built.environment) if built else None
+        )

@@ -15,4 +15,6 @@ def limits(site: Site, host: Host) -> Iterator[Resource]:
 
 @shared_by_hosts
 def _limits(site: Site) -> File:
-    return File(name="/etc/security/limits.d/90-hpcdeploy.conf", content=template("limits.conf").encode())
+    return File(
+        name="/etc/security/limits.d/90-hpcdeploy.conf", content=template("limits.conf").encode()
+    )

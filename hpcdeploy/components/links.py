@@ -17,29 +17,43 @@ from hpcdeploy.state.resources import Resource
 @component("network")
 def links(site: Site, host: Host) -> Iterator[Resource]:
     networks = site.cluster.spec.networks
-    if names := tuple(name for name in host.addresses if networks[name].mtu or networks[name].interface):
+    if names := tuple(
+        name for name in host.addresses if networks[name].mtu or networks[name].interface
+    ):
         # Only a group's addresses set it apart from another.
-        yield from _links(site, names, host.group if any(networks[name].interface for name in names) else None)
+        yield from _links(
+            site, names, host.group if any(networks[name].interface for name in names) else None
+        )
 
 
 def _wanted(site: Site, name: str, group: Group | None) -> Wanted:
     network = site.cluster.spec.networks[name]
     datagram = catalog.link(network.kind).datagram
-    mode = ("connected" if network.mtu > datagram else "datagram") if datagram and network.mtu else None
+    mode = (
+        ("connected" if network.mtu > datagram else "datagram")
+        if datagram and network.mtu
+        else None
+    )
     wanted = Wanted(name, str(network.subnet), network.mtu, mode=mode)
     if not group or not network.interface:
         return wanted
     rule = group.spec.addresses[name]
     if isinstance(rule, dict):
-        return wanted._replace(interface=network.interface, address={host: str(rule[host]) for host in sorted(rule)})
+        return wanted._replace(
+            interface=network.interface, address={host: str(rule[host]) for host in sorted(rule)}
+        )
     return wanted._replace(
-        interface=network.interface, address=f"{rule.base}+" if isinstance(rule, Numbered) else str(rule)
+        interface=network.interface,
+        address=f"{rule.base}+" if isinstance(rule, Numbered) else str(rule),
     )
 
 
 @shared_by_hosts
 def _links(site: Site, names: tuple[str, ...], group: Group | None) -> tuple[Resource, ...]:
-    wanted, folder = [_wanted(site, name, group) for name in names], f"{state_folder(site.cluster)}/links"
+    wanted, folder = (
+        [_wanted(site, name, group) for name in names],
+        f"{state_folder(site.cluster)}/links",
+    )
     # Any of them may share a bond or a port with the one that carries SSH.
     remote = site.cluster.connection != "local"
     undone = f" A change that cuts SSH is undone within {REVERT_SECONDS} s." * remote

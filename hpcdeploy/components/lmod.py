@@ -9,5 +9,7 @@ from hpcdeploy.state.resources import Resource
 
 @component("base")
 def lmod(site: Site, host: Host) -> Iterator[Resource]:
-    if (site.cluster.spec.environments or site.cluster.spec.images) and host.has("controller", "login", "compute"):
+    if (site.cluster.spec.environments or site.cluster.spec.images) and host.has(
+        "controller", "login", "compute"
+    ):
         yield from packages(host, "lmod")

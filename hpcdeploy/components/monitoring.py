@@ -25,9 +25,19 @@ def targets(cluster: Cluster) -> bytes:
     for host in cluster.hosts.values():
         address = host.ssh_address or host.name
         for job, port in exporters_of(cluster, host).items():
-            labels = {"job": job, "cluster": cluster.name, "group": host.group.name, "instance": host.name}
+            labels = {
+                "job": job,
+                "cluster": cluster.name,
+                "group": host.group.name,
+                "instance": host.name,
+            }
             entries.append(
-                {"targets": [f"[{address}]:{port}" if ":" in str(address) else f"{address}:{port}"], "labels": labels}
+                {
+                    "targets": [
+                        f"[{address}]:{port}" if ":" in str(address) else f"{address}:{port}"
+                    ],
+                    "labels": labels,
+                }
             )
     return ("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n").encode()
 
@@ -36,7 +46,9 @@ def targets(cluster: Cluster) -> bytes:
 def monitoring(site: Site, host: Host) -> Iterator[Resource]:
     def service(name: str, port: int, unless: str = "") -> Service:
         listens = f"ss -Hltn sport = :{port} | grep -q ."
-        return Service(name=name, stamp=site.stamp(name), inputs=(), ready=listens, unless=unless, cost="live")
+        return Service(
+            name=name, stamp=site.stamp(name), inputs=(), ready=listens, unless=unless, cost="live"
+        )
 
     exporters = exporters_of(site.cluster, host)
     if port := exporters.get("node"):
@@ -46,4 +58,7 @@ def monitoring(site: Site, host: Host) -> Iterator[Resource]:
         yield from named_packages(host, ["datacenter-gpu-manager-exporter"])
         yield service("nvidia-dcgm-exporter", port, NO_GPU)
     if host is site.cluster.controller:
-        yield from (Folder(name=TARGETS.rpartition("/")[0]), File(name=TARGETS, content=targets(site.cluster)))
+        yield from (
+            Folder(name=TARGETS.rpartition("/")[0]),
+            File(name=TARGETS, content=targets(site.cluster)),
+        )

@@ -23,7 +23,11 @@ def new_key(cluster: Cluster) -> Run:
 @component("scheduler", "controller")
 def munge(site: Site, host: Host) -> Iterator[Resource]:
     controller = site.cluster.controller
-    if site.cluster.scheduler != "slurm" or not controller or not host.has("controller", "login", "compute"):
+    if (
+        site.cluster.scheduler != "slurm"
+        or not controller
+        or not host.has("controller", "login", "compute")
+    ):
         return
     source = _source(site.cluster)
     if host is controller:
@@ -34,5 +38,14 @@ def munge(site: Site, host: Host) -> Iterator[Resource]:
             script=template("munge-key.sh", key=_KEY, source=source),
         )
     yield from packages(host, "munge")
-    yield Secret(name=_KEY, controller=controller.name, source=source, owner="munge", mode=0o400, precious=True)
-    yield Service(name="munge", stamp=site.stamp("munge"), inputs=(_KEY,), ready="munge -n | unmunge")
+    yield Secret(
+        name=_KEY,
+        controller=controller.name,
+        source=source,
+        owner="munge",
+        mode=0o400,
+        precious=True,
+    )
+    yield Service(
+        name="munge", stamp=site.stamp("munge"), inputs=(_KEY,), ready="munge -n | unmunge"
+    )

@@ -3,13 +3,23 @@
 import posixpath
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import Site, component, folder_if_missing, ini, packages, shared_by_hosts, template
+from hpcdeploy.components.component import (
+    Site,
+    component,
+    folder_if_missing,
+    ini,
+    packages,
+    shared_by_hosts,
+    template,
+)
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.storage import Storage
 from hpcdeploy.state.resources import Command, File, Folder, Resource, excused
 
 _NO_SERVER = excused("a container has no NFS server")
-_REMEDY = "Check that each client's name resolves on the server, and that the folder can be exported."
+_REMEDY = (
+    "Check that each client's name resolves on the server, and that the folder can be exported."
+)
 
 
 def nfs_address(cluster: Cluster, store: Storage, host: Host) -> str:
@@ -24,7 +34,11 @@ def _clients(site: Site, server: str) -> dict[str, dict[str, None]]:
     cluster, clients = site.cluster, dict[str, dict[str, None]]()
     for _, store in sorted(cluster.spec.storage.items()):
         if store.kind == "nfs" and store.server == server:
-            others = (nfs_address(cluster, store, host) for host in cluster.select(store.nodes) if host.name != server)
+            others = (
+                nfs_address(cluster, store, host)
+                for host in cluster.select(store.nodes)
+                if host.name != server
+            )
             clients.setdefault(store.export or store.path, {}).update(dict.fromkeys(others))
     return clients
 
@@ -46,7 +60,9 @@ def nfs(site: Site, host: Host) -> Iterator[Resource]:
         return
     threads = min(max(len({name for own in clients.values() for name in own}), 16), 256)
     exports, stamp = _exports(site, host), site.stamp("exports")
-    settings = File(name="/etc/nfs.conf.d/hpcdeploy.conf", content=ini({"nfsd": {"threads": threads}}))
+    settings = File(
+        name="/etc/nfs.conf.d/hpcdeploy.conf", content=ini({"nfsd": {"threads": threads}})
+    )
     yield from packages(host, "nfs-server")
     yield from map(folder_if_missing, clients)
     yield from (Folder(name=posixpath.dirname(file.name)) for file in (exports, settings))

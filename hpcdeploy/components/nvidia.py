@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from hpcdeploy.catalog import System, cuda_families
-from hpcdeploy.components.component import NOTICE, Site, component, shared_by_hosts, system_of, template
+from hpcdeploy.components.component import (
+    NOTICE,
+    Site,
+    component,
+    shared_by_hosts,
+    system_of,
+    template,
+)
 from hpcdeploy.components.program import program
 from hpcdeploy.components.repositories import source, sources_folder
 from hpcdeploy.onhost.driver import Driver, driver_steps
@@ -19,12 +26,20 @@ from hpcdeploy.state.resources import Command, File, Folder, Package, Resource, 
 
 def _lacks(pci_class: str) -> str:
     """Holds unless the host has an NVIDIA device of that class."""
-    classes = "grep -ls 0x10de /sys/bus/pci/devices/*/vendor | sed 's/vendor$/class/' | xargs -r cat"
+    classes = (
+        "grep -ls 0x10de /sys/bus/pci/devices/*/vendor | sed 's/vendor$/class/' | xargs -r cat"
+    )
     return f"! {classes} | grep -q ^{pci_class}"
 
 
-NO_GPU = excused("the host has no NVIDIA GPU on its PCI bus", f"systemd-detect-virt -qc || {_lacks('0x03')}")
-_UNIT, _SCRIPT, _MIG = "hpcdeploy-gpus", "/usr/local/sbin/hpcdeploy-gpus", "/usr/local/sbin/hpcdeploy-mig"
+NO_GPU = excused(
+    "the host has no NVIDIA GPU on its PCI bus", f"systemd-detect-virt -qc || {_lacks('0x03')}"
+)
+_UNIT, _SCRIPT, _MIG = (
+    "hpcdeploy-gpus",
+    "/usr/local/sbin/hpcdeploy-gpus",
+    "/usr/local/sbin/hpcdeploy-mig",
+)
 _LOAD_REMEDY = "Look in `dmesg`. With Secure Boot, the key that DKMS signs with has to be enrolled (`mokutil`)."
 
 
@@ -35,9 +50,15 @@ def nvidia(site: Site, host: Host) -> Iterator[Resource]:
         return
     assert cluster.spec.nvidia
     rehearsal = cluster.connection != cluster.spec.connection
-    if driver.obstacle(cluster, group, system_of(host)) or (rehearsal and cluster.spec.nvidia.repository):
+    if driver.obstacle(cluster, group, system_of(host)) or (
+        rehearsal and cluster.spec.nvidia.repository
+    ):
         # Outside a lab, deploy.support has refused it.
-        yield Command(name="NVIDIA driver", guard=excused("its packages cannot be had here", "true"), script="true")
+        yield Command(
+            name="NVIDIA driver",
+            guard=excused("its packages cannot be had here", "true"),
+            script="true",
+        )
         return
     on_fabric = any(cluster.spec.networks[name].kind != "ethernet" for name in host.addresses)
     yield from _resources(site, group, on_fabric, host.has("compute"))
@@ -57,7 +78,9 @@ def _resources(site: Site, group: Group, on_fabric: bool, compute: bool) -> tupl
     )
 
 
-def _packages(site: Site, group: Group, system: System, choice: driver.Choice) -> Iterator[Resource]:
+def _packages(
+    site: Site, group: Group, system: System, choice: driver.Choice
+) -> Iterator[Resource]:
     wanted, apt = site.cluster.spec.nvidia, system.installer == "apt"
     assert wanted
     if wanted.repository:
@@ -76,7 +99,11 @@ def _packages(site: Site, group: Group, system: System, choice: driver.Choice) -
             )
         yield source(site, system.installer, "nvidia", Repository.model_construct(url=url), key)
     if apt:
-        pin = template("nvidia-pin", version=wanted.driver, not_from=wanted.repository and system.release[0].title())
+        pin = template(
+            "nvidia-pin",
+            version=wanted.driver,
+            not_from=wanted.repository and system.release[0].title(),
+        )
         yield File(name="/etc/apt/preferences.d/hpcdeploy-nvidia", content=pin.encode())
     else:
         yield Package(name="python3-dnf-plugin-versionlock", installer="dnf")
@@ -95,7 +122,9 @@ def _packages(site: Site, group: Group, system: System, choice: driver.Choice) -
             choice.others,
             choice.headers,
             choice.manager,
-            None if apt else f"nvidia-driver:{choice.branch}-{'open' if choice.open_modules else 'dkms'}",
+            None
+            if apt
+            else f"nvidia-driver:{choice.branch}-{'open' if choice.open_modules else 'dkms'}",
             f"{sources_folder(site, 'apt')}/hpcdeploy-non-free.list" if from_debian else None,
         ),
         name="NVIDIA driver",
@@ -111,7 +140,11 @@ def _packages(site: Site, group: Group, system: System, choice: driver.Choice) -
 def _reboot(site: Site, choice: driver.Choice) -> Command:
     assert site.cluster.spec.nvidia
     guard = excused("a container has its machine's kernel")
-    guard += template("nvidia-loaded.sh", version=site.cluster.spec.nvidia.driver, open_modules=choice.open_modules)
+    guard += template(
+        "nvidia-loaded.sh",
+        version=site.cluster.spec.nvidia.driver,
+        open_modules=choice.open_modules,
+    )
     # Ansible cannot outlast a reboot of the machine that it runs on.
     reboots = site.cluster.connection != "local"
     return Command(
@@ -127,22 +160,35 @@ def _reboot(site: Site, choice: driver.Choice) -> Command:
     )
 
 
-def _fabric_manager(site: Site, group: Group, system: System, choice: driver.Choice) -> Iterator[Resource]:
+def _fabric_manager(
+    site: Site, group: Group, system: System, choice: driver.Choice
+) -> Iterator[Resource]:
     if not choice.manager:
         return
     # Blackwell's switches are not on the PCI bus. They are managed over InfiniBand.
     over_infiniband = any(gpu.capability >= (10, 0) for _, gpu in known_gpus([group]))
     if over_infiniband:
-        yield from (Package(name=name, installer=system.installer) for name in ("nvlsm", "infiniband-diags"))
+        yield from (
+            Package(name=name, installer=system.installer) for name in ("nvlsm", "infiniband-diags")
+        )
     folder = "/etc/systemd/system/nvidia-fabricmanager.service.d"
-    lines = [f"# {NOTICE}", "[Service]", f"ExecStartPre=/sbin/modprobe -a nvidia{' ib_umad' * over_infiniband}", ""]
-    yield from (Folder(name=folder), File(name=f"{folder}/hpcdeploy.conf", content="\n".join(lines).encode()))
+    lines = [
+        f"# {NOTICE}",
+        "[Service]",
+        f"ExecStartPre=/sbin/modprobe -a nvidia{' ib_umad' * over_infiniband}",
+        "",
+    ]
+    yield from (
+        Folder(name=folder),
+        File(name=f"{folder}/hpcdeploy.conf", content="\n".join(lines).encode()),
+    )
     yield Service(
         name="nvidia-fabricmanager",
         stamp=site.stamp("nvidia-fabricmanager"),
         inputs=(),
         # A virtual machine may leave the switches to its host.
-        unless=NO_GPU + excused("the host has no NVSwitch", _lacks("0x0680")) * (not over_infiniband),
+        unless=NO_GPU
+        + excused("the host has no NVSwitch", _lacks("0x0680")) * (not over_infiniband),
         disturbs_jobs=True,
         remedy=_LOAD_REMEDY,
     )
@@ -158,7 +204,12 @@ def _mig(site: Site, group: Group, choice: driver.Choice, compute: bool) -> Iter
             found = "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so /usr/local/lib/slurm/gpu_nvml.so"
             lacks = f"{REFUSED}its Slurm was built without NVML, and so cannot see MIG instances"
             check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! echo '{lacks}'"
-            yield Command(name="NVML in Slurm", guard=check, script=check, remedy="Install a Slurm that has it.")
+            yield Command(
+                name="NVML in Slurm",
+                guard=check,
+                script=check,
+                remedy="Install a Slurm that has it.",
+            )
     layouts = [entry.mig for entry in group.spec.gpus for _ in range(entry.count)]
     undo = "nvidia-smi mig -dci || true; nvidia-smi mig -dgi || true; nvidia-smi -mig 0"
     split = program(
@@ -171,7 +222,10 @@ def _mig(site: Site, group: Group, choice: driver.Choice, compute: bool) -> Iter
         remedy="End what uses the GPUs, or reboot. `nvidia-smi mig -lgip` lists their profiles.",
     )
     yield File(
-        name=_MIG, content=f"#!/usr/bin/python3 -I\n# {NOTICE}\n{split.script}".encode(), mode=0o755, private=True
+        name=_MIG,
+        content=f"#!/usr/bin/python3 -I\n# {NOTICE}\n{split.script}".encode(),
+        mode=0o755,
+        private=True,
     )
     if site.cluster.connection != "lab":
         yield split
@@ -180,7 +234,10 @@ def _mig(site: Site, group: Group, choice: driver.Choice, compute: bool) -> Iter
 def _devices(site: Site, group: Group, on_fabric: bool) -> Iterator[Resource]:
     assert site.cluster.spec.nvidia
     peermem, unit = site.cluster.spec.nvidia.peermem, f"/etc/systemd/system/{_UNIT}.service"
-    values = {"peermem": "try" if peermem is None and on_fabric else peermem, "mig": group.spec.has_mig and _MIG}
+    values = {
+        "peermem": "try" if peermem is None and on_fabric else peermem,
+        "mig": group.spec.has_mig and _MIG,
+    }
     yield File(name=_SCRIPT, content=template("gpus.sh", **values).encode(), mode=0o755)
     yield File(name=unit, content=template("gpus.service", script=_SCRIPT).encode())
     yield Service(
@@ -197,6 +254,8 @@ def _devices(site: Site, group: Group, on_fabric: bool) -> Iterator[Resource]:
 def _dcgm(site: Site, system: System, choice: driver.Choice) -> Iterator[Resource]:
     spec = site.cluster.spec
     if (spec.nvidia and spec.nvidia.dcgm) or (spec.monitoring and spec.monitoring.dcgm_exporter):
-        family = next((family for family, lowest in cuda_families().items() if choice.branch >= lowest), 11)
+        family = next(
+            (family for family, lowest in cuda_families().items() if choice.branch >= lowest), 11
+        )
         yield Package(name=f"datacenter-gpu-manager-4-cuda{family}", installer=system.installer)
         yield Service(name="nvidia-dcgm", stamp=site.stamp("nvidia-dcgm"), inputs=(), unless=NO_GPU)

@@ -23,22 +23,38 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
         return
     assert cluster.spec.scheduler
     # Each of the three holds the next, and conflicts with it.
-    part, installer = "server" if serves else "execution" if computes else "client", system_of(host).installer
-    name = (cluster.spec.scheduler.packages or _PACKAGES[installer]).replace("{part}", part)
-    remedy = (
-        "No distribution has OpenPBS. Give the host OpenHPC's repository or your own, and see `scheduler.packages`."
+    part, installer = (
+        "server" if serves else "execution" if computes else "client",
+        system_of(host).installer,
     )
+    name = (cluster.spec.scheduler.packages or _PACKAGES[installer]).replace("{part}", part)
+    remedy = "No distribution has OpenPBS. Give the host OpenHPC's repository or your own, and see `scheduler.packages`."
     yield Package(name=name, installer=installer, remedy=remedy)
     texts = {"/etc/pbs.conf": pbs_conf.pbs_conf(cluster, host)}
     texts |= {f"{HOME}/mom_priv/config": pbs_conf.mom_config(cluster, host)} if computes else {}
     for path, lines in texts.items():
         # Stopping a MoM ends its jobs.
-        yield File(name=path, content=template("lines", lines=lines).encode(), precious=True, disturbs_jobs=computes)
+        yield File(
+            name=path,
+            content=template("lines", lines=lines).encode(),
+            precious=True,
+            disturbs_jobs=computes,
+        )
     if not serves and not computes:
         return
-    ready = "qstat -B" if serves else f'pbsnodes "{HOST}" | grep "^ *state =" | grep -qv "down\\|unknown"'
+    ready = (
+        "qstat -B"
+        if serves
+        else f'pbsnodes "{HOST}" | grep "^ *state =" | grep -qv "down\\|unknown"'
+    )
     remedy = f"Look at the logs under {HOME}. Every host's name must resolve, and SELinux must not enforce."
-    yield Service(name="pbs", stamp=site.stamp("pbs"), inputs=tuple(texts), ready=f"{ON_PATH}; {ready}", remedy=remedy)
+    yield Service(
+        name="pbs",
+        stamp=site.stamp("pbs"),
+        inputs=tuple(texts),
+        ready=f"{ON_PATH}; {ready}",
+        remedy=remedy,
+    )
     if serves:
         settler = Settler(site, pbs_conf.objects(cluster), Qmgr)
         yield from (*settler.files(), settler.command("queues and nodes", _REMEDY))

@@ -22,7 +22,11 @@ if __name__ == "__main__":
 def modules(name: str) -> dict[str, str]:
     """The sources of a module of `onhost`, after those that it imports."""
     source = Path(onhost.__file__).with_name(f"{name}.py").read_text("utf-8")
-    needed = {other: text for imported in _IMPORT.findall(source) for other, text in modules(imported).items()}
+    needed = {
+        other: text
+        for imported in _IMPORT.findall(source)
+        for other, text in modules(imported).items()
+    }
     return needed | {name: _IMPORT.sub("", source).replace(_FUTURE, "")}
 
 
@@ -32,7 +36,10 @@ def _source(module: str) -> str:
 
 
 def program(
-    steps: Callable[..., Iterable[Step]], *arguments: object, revert: str | None = None, **fields: Any
+    steps: Callable[..., Iterable[Step]],
+    *arguments: object,
+    revert: str | None = None,
+    **fields: Any,
 ) -> Command:
     """The arguments travel as their repr. With `revert`, the change undoes itself if it cuts the connection."""
     call = f"{steps.__name__}({', '.join(map(ascii, arguments))})"
@@ -41,4 +48,6 @@ def program(
         return f"{_source(steps.__module__)}\n\nresult = outcome({mode!r}, lambda: {call}, {revert!r}){_END}"
 
     confirm = text("confirm") if revert else None
-    return Command(guard=text("guard"), script=text("script"), confirm=confirm, python=True, **fields)
+    return Command(
+        guard=text("guard"), script=text("script"), confirm=confirm, python=True, **fields
+    )

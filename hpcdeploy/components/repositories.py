@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import NOTICE, Site, component, ini, shared_by_hosts, system_of, template
+from hpcdeploy.components.component import (
+    NOTICE,
+    Site,
+    component,
+    ini,
+    shared_by_hosts,
+    system_of,
+    template,
+)
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.system import Packages, Repository
 from hpcdeploy.state.resources import Block, Command, File, Folder, Resource
@@ -54,20 +62,44 @@ def _settings(site: Site, installer: str, names: tuple[str, ...]) -> tuple[Resou
             suffix = "asc" if b"-----BEGIN PGP" in content else "gpg"
             key = f"{'/usr/share/keyrings' if installer == 'apt' else '/etc/pki/rpm-gpg'}/hpcdeploy-{name}.{suffix}"
             made.append(File(name=key, content=content, private=True))
-        made.append(source(site, installer, name, repository, key and ("file://" * (installer == "dnf") + key)))
+        made.append(
+            source(
+                site, installer, name, repository, key and ("file://" * (installer == "dnf") + key)
+            )
+        )
     if installer == "dnf":
-        lines = [f"proxy={given.proxy}"] * bool(given.proxy) + [f"reposdir={folder}"] * given.exclusive
+        lines = [f"proxy={given.proxy}"] * bool(given.proxy) + [
+            f"reposdir={folder}"
+        ] * given.exclusive
         return (*made, *([Block(name="/etc/dnf/dnf.conf", text="\n".join(lines))] if lines else []))
-    keys = dict.fromkeys(("Acquire::http::Proxy", "Acquire::https::Proxy"), given.proxy) if given.proxy else {}
-    keys |= {"Dir::Etc::SourceList": "/dev/null", "Dir::Etc::SourceParts": folder} if given.exclusive else {}
-    content = "".join([f"// {NOTICE}\n", *(f'{key} "{value}";\n' for key, value in keys.items())]).encode()
-    return (*made, *([File(name="/etc/apt/apt.conf.d/90hpcdeploy", content=content)] if keys else []))
+    keys = (
+        dict.fromkeys(("Acquire::http::Proxy", "Acquire::https::Proxy"), given.proxy)
+        if given.proxy
+        else {}
+    )
+    keys |= (
+        {"Dir::Etc::SourceList": "/dev/null", "Dir::Etc::SourceParts": folder}
+        if given.exclusive
+        else {}
+    )
+    content = "".join(
+        [f"// {NOTICE}\n", *(f'{key} "{value}";\n' for key, value in keys.items())]
+    ).encode()
+    return (
+        *made,
+        *([File(name="/etc/apt/apt.conf.d/90hpcdeploy", content=content)] if keys else []),
+    )
 
 
 def source(site: Site, installer: str, name: str, repository: Repository, key: str | None) -> File:
     stem = f"{sources_folder(site, installer)}/hpcdeploy-{name}"
     if installer == "dnf":
-        keys = {"name": name, "baseurl": repository.url, "gpgcheck": int(repository.signed), "gpgkey": key}
+        keys = {
+            "name": name,
+            "baseurl": repository.url,
+            "gpgcheck": int(repository.signed),
+            "gpgkey": key,
+        }
         return File(name=f"{stem}.repo", content=ini({f"hpcdeploy-{name}": keys}))
     fields = {
         "Types": "deb",

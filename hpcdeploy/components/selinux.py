@@ -14,10 +14,21 @@ def selinux(site: Site, host: Host) -> Iterator[Resource]:
     # The other systems have AppArmor, which confines nothing that hpcdeploy sets up but Apptainer.
     if not system or system.installer != "dnf":
         return
-    stores = {parent: cluster.spec.storage.get(cluster.storage_of(host, parent) or "") for parent in _parents(site)}
-    remote = {path for path, store in stores.items() if store and store.kind != "iscsi" and store.server != host.name}
+    stores = {
+        parent: cluster.spec.storage.get(cluster.storage_of(host, parent) or "")
+        for parent in _parents(site)
+    }
+    remote = {
+        path
+        for path, store in stores.items()
+        if store and store.kind != "iscsi" and store.server != host.name
+    }
     if stores:
-        yield _labels(site, bool(remote), tuple(path for path in stores if path not in (*remote, "/home", "/")))
+        yield _labels(
+            site,
+            bool(remote),
+            tuple(path for path in stores if path not in (*remote, "/home", "/")),
+        )
 
 
 @shared_by_hosts
@@ -29,5 +40,7 @@ def _parents(site: Site) -> list[str]:
 
 @shared_by_hosts
 def _labels(site: Site, remote: bool, local: tuple[str, ...]) -> Command:
-    guard, script = (template("selinux.sh", remote=remote, local=local, write=write) for write in (False, True))
+    guard, script = (
+        template("selinux.sh", remote=remote, local=local, write=write) for write in (False, True)
+    )
     return Command(name="SELinux for homes", guard=guard, script=script)

@@ -11,7 +11,9 @@ from hpcdeploy.state.resources import Command, File, Folder, Resource
 
 
 class Settler:
-    def __init__(self, site: Site, objects: engine.Objects, store: type[engine.Store], *arguments: str) -> None:
+    def __init__(
+        self, site: Site, objects: engine.Objects, store: type[engine.Store], *arguments: str
+    ) -> None:
         self._folder = f"{state_folder(site.cluster)}/{site.cluster.scheduler}"
         start = f"sys.exit(main({store.__name__}(*{arguments!r}), sys.argv[1:]))"
         program = f"{template('system-python.sh')}{bundle((store.__module__,))}\n{start}\n"
@@ -33,5 +35,8 @@ class Settler:
         guard = f"printf '%s\\n' {sums} | sha256sum --check --status || {{ echo 'as in wanted.json'; exit 1; }}\n"
         program = f"{self._folder}/settle"
         return Command(
-            name=name, guard=f"{guard}{program} check {option}", script=f"{program} apply {option}", remedy=remedy
+            name=name,
+            guard=f"{guard}{program} check {option}",
+            script=f"{program} apply {option}",
+            remedy=remedy,
         )

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 from hpcdeploy import catalog
 from hpcdeploy.components import slurm_accounting
-from hpcdeploy.components.component import Site, component, packages, shared_by_hosts, site_file, template
+from hpcdeploy.components.component import (
+    Site,
+    component,
+    packages,
+    shared_by_hosts,
+    site_file,
+    template,
+)
 from hpcdeploy.components.health import health_check
 from hpcdeploy.components.job_hooks import job_hooks
 from hpcdeploy.schedulers import slurm_accounts, slurm_changes, slurm_conf
@@ -45,7 +52,9 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("compute"):
         assert site.cluster.spec.scheduler
         if site.cluster.spec.scheduler.health_check:
-            yield File(name=f"{FOLDER}/health-check", content=health_check(site.cluster, host), mode=0o755)
+            yield File(
+                name=f"{FOLDER}/health-check", content=health_check(site.cluster, host), mode=0o755
+            )
         yield from _compute(site, host.group)
 
 
@@ -59,7 +68,9 @@ def _shipped(site: Site) -> tuple[File, ...]:
             # It may hold a password, and goes to the database's host alone.
             continue
         content, mode = site_file(site, given)
-        files.append(File(name=f"{FOLDER}/{name}", content=content, mode=mode, precious=True, private=True))
+        files.append(
+            File(name=f"{FOLDER}/{name}", content=content, mode=mode, precious=True, private=True)
+        )
     return tuple(files)
 
 
@@ -81,7 +92,9 @@ def _drop_in(daemon: str, options: str | None = None) -> tuple[Folder, File]:
 
 def _controller(site: Site) -> Iterator[Resource]:
     folder, drop_in = _drop_in("slurmctld")
-    yield Folder(name=slurm_conf.setting(site.cluster, "StateSaveLocation"), owner="slurm", mode=0o700)
+    yield Folder(
+        name=slurm_conf.setting(site.cluster, "StateSaveLocation"), owner="slurm", mode=0o700
+    )
     yield from (folder, drop_in)
     yield Service(
         name="slurmctld",
@@ -98,9 +111,15 @@ def _controller(site: Site) -> Iterator[Resource]:
 def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
     cluster = site.cluster
     port = slurm_conf.setting(cluster, "SlurmctldPort").partition("-")[0] or "6817"
-    servers = ",".join(f"{controller.name}:{port}" for controller in cluster.with_role("controller"))
+    servers = ",".join(
+        f"{controller.name}:{port}" for controller in cluster.with_role("controller")
+    )
     folder, drop_in = _drop_in("slurmd", f"--conf-server {servers}")
-    resources: list[Resource] = [Folder(name=slurm_conf.setting(site.cluster, "SlurmdSpoolDir")), folder, drop_in]
+    resources: list[Resource] = [
+        Folder(name=slurm_conf.setting(site.cluster, "SlurmdSpoolDir")),
+        folder,
+        drop_in,
+    ]
     resources += job_hooks(site, group)
     fetched = shlex.quote(f"{slurm_conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf")
     current = f'[ "$(sha256sum < {fetched})" = "{_configuration(site)[0].sha256}  -" ]'

@@ -42,9 +42,16 @@ def _settler(site: Site) -> Settler:
 def _database(site: Site, host: Host) -> Iterator[Resource]:
     # Slurm advises 4 GiB or more, and a log of a quarter of that.
     pool = min(max((host.group.spec.memory or 0) // 8 // 2**20, 256), 4096)
-    tuning = File(name=_TUNING[system_of(host).installer], content=template("mariadb.cnf", pool=pool).encode())
+    tuning = File(
+        name=_TUNING[system_of(host).installer], content=template("mariadb.cnf", pool=pool).encode()
+    )
     yield tuning
-    yield Service(name="mariadb", stamp=site.stamp("mariadb"), inputs=(tuning.name,), ready="mariadb -e 'SELECT 1'")
+    yield Service(
+        name="mariadb",
+        stamp=site.stamp("mariadb"),
+        inputs=(tuning.name,),
+        ready="mariadb -e 'SELECT 1'",
+    )
     yield Command(
         name="accounting database",
         guard=f"runuser -u slurm -- mariadb {DATABASE} -e 'SELECT 1' >/dev/null 2>&1 || ! echo 'closed to slurm'",
@@ -54,7 +61,10 @@ def _database(site: Site, host: Host) -> Iterator[Resource]:
 
 
 def _daemon(site: Site) -> Iterator[Resource]:
-    keys, folder = slurm_accounts.daemon_settings(site.cluster), f"{state_folder(site.cluster)}/slurmdbd"
+    keys, folder = (
+        slurm_accounts.daemon_settings(site.cluster),
+        f"{state_folder(site.cluster)}/slurmdbd",
+    )
     assert site.cluster.spec.scheduler
     lines = template("lines", lines=[f"{key}={value}" for key, value in keys.items()]).encode()
     if own := site.cluster.spec.scheduler.files.get("slurmdbd.conf"):
@@ -62,10 +72,22 @@ def _daemon(site: Site) -> Iterator[Resource]:
     values = {"database": DATABASE, "folder": folder, "answers": _ANSWERS}
     files = (
         File(
-            name=f"{FOLDER}/slurmdbd.conf", content=lines, owner="slurm", mode=0o600, precious=True, private=bool(own)
+            name=f"{FOLDER}/slurmdbd.conf",
+            content=lines,
+            owner="slurm",
+            mode=0o600,
+            precious=True,
+            private=bool(own),
         ),
-        File(name=f"{folder}/back-up", content=template("slurmdbd-back-up.sh", **values).encode(), mode=0o755),
-        File(name=f"{_DROP_INS}/hpcdeploy.conf", content=template("slurmdbd.service", **values).encode()),
+        File(
+            name=f"{folder}/back-up",
+            content=template("slurmdbd-back-up.sh", **values).encode(),
+            mode=0o755,
+        ),
+        File(
+            name=f"{_DROP_INS}/hpcdeploy.conf",
+            content=template("slurmdbd.service", **values).encode(),
+        ),
     )
     yield from (Folder(name=folder, mode=0o700), Folder(name=_DROP_INS), *files)
     # Before the service, whose restart and time limit would cut a conversion short.
@@ -76,4 +98,9 @@ def _daemon(site: Site) -> Iterator[Resource]:
         cost="restart",
         remedy=f"Look at `journalctl -u slurmdbd`. The database as it was is in {folder}.",
     )
-    yield Service(name="slurmdbd", stamp=site.stamp("slurmdbd"), inputs=(files[0].name, files[2].name), ready=_ANSWERS)
+    yield Service(
+        name="slurmdbd",
+        stamp=site.stamp("slurmdbd"),
+        inputs=(files[0].name, files[2].name),
+        ready=_ANSWERS,
+    )

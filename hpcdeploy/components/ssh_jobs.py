@@ -21,9 +21,18 @@ def ssh_jobs(site: Site, host: Host) -> Iterator[Resource]:
 
 @shared_by_hosts
 def _key(site: Site, name: str, home: str, storage: str) -> Command:
-    user, subnets = site.cluster.spec.users[name], sorted(str(n.subnet) for n in site.cluster.spec.networks.values())
+    user, subnets = (
+        site.cluster.spec.users[name],
+        sorted(str(n.subnet) for n in site.cluster.spec.networks.values()),
+    )
     options = ",".join(["restrict", *[f'from="{",".join(subnets)}"'] * bool(subnets)])
-    values = {"home": home, "key": f"{home}/{KEY}", "options": options, "uid": user.uid, "gid": user.gid or user.uid}
+    values = {
+        "home": home,
+        "key": f"{home}/{KEY}",
+        "options": options,
+        "uid": user.uid,
+        "gid": user.gid or user.uid,
+    }
     return Command(
         name=f"key for the jobs of {name}",
         guard=template("job-key.sh", **values, write=False),

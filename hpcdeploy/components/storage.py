@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import Site, component, named_packages, packages, shared_by_hosts, template
+from hpcdeploy.components.component import (
+    Site,
+    component,
+    named_packages,
+    packages,
+    shared_by_hosts,
+    template,
+)
 from hpcdeploy.components.nfs import nfs_address
 from hpcdeploy.components.program import program
 from hpcdeploy.onhost.mounts import FSTAB, MARK, Mount, mounting
@@ -15,7 +22,10 @@ from hpcdeploy.state.resources import Command, File, Resource, Service, excused
 # A host boots without it, and its scheduler waits for it.
 _AT_BOOT = [
     "nofail",
-    *(f"x-systemd.before={unit}.service" for unit in ("slurmctld", "slurmd", "gridengine-exec", "pbs")),
+    *(
+        f"x-systemd.before={unit}.service"
+        for unit in ("slurmctld", "slurmd", "gridengine-exec", "pbs")
+    ),
 ]
 # After systemd's own 90 s, a disk that is only late would stay unmounted.
 _DISK_AT_BOOT = ["x-systemd.device-timeout=10min", *_AT_BOOT]
@@ -30,11 +40,21 @@ def _stores(site: Site) -> list[tuple[str, Storage, frozenset[str]]]:
 
 
 def _client_packages(host: Host, store: Storage) -> list[Resource]:
-    return [*(packages(host, store.kind) if store.packages is None else named_packages(host, store.packages))]
+    return [
+        *(
+            packages(host, store.kind)
+            if store.packages is None
+            else named_packages(host, store.packages)
+        )
+    ]
 
 
 def _stand_in(path: str) -> Command:
-    return Command(name=f"mount {path}", guard=excused("the lab has a folder in its place", "true"), script="true")
+    return Command(
+        name=f"mount {path}",
+        guard=excused("the lab has a folder in its place", "true"),
+        script="true",
+    )
 
 
 @shared_by_hosts
@@ -55,13 +75,21 @@ def _mount(site: Site, mount: Mount, name: str | None) -> Command:
 
 @component("storage", "servers", keys=("storage", "scratch"))
 def disks(site: Site, host: Host) -> Iterator[Resource]:
-    volumes = [(name, store) for name, store, hosts in _stores(site) if store.kind == "iscsi" and host.name in hosts]
+    volumes = [
+        (name, store)
+        for name, store, hosts in _stores(site)
+        if store.kind == "iscsi" and host.name in hosts
+    ]
     for index, (name, store) in enumerate(volumes):
         yield from _volume(site, host, name, store, first=not index)
     if scratch := host.group.spec.scratch:
         if device := host.group.spec.scratch_device:
             yield from packages(host, "xfs")
-            yield _mount(site, Mount(scratch, device, "xfs", ",".join(["noatime", *_DISK_AT_BOOT]), disk=True), None)
+            yield _mount(
+                site,
+                Mount(scratch, device, "xfs", ",".join(["noatime", *_DISK_AT_BOOT]), disk=True),
+                None,
+            )
         yield _scratch(site, scratch, bool(device) and not in_containers(site.cluster))
 
 
@@ -83,8 +111,14 @@ def _volume(site: Site, host: Host, name: str, store: Storage, first: bool) -> I
     values = {"portal": portal, "target": store.target, "device": device}
     yield from (*_client_packages(host, store), *packages(host, store.filesystem))
     if first and store.initiator:
-        own = File(name="/etc/iscsi/initiatorname.iscsi", content=f"InitiatorName={store.initiator}\n".encode())
-        yield from (own, Service(name="iscsid", stamp=site.stamp("iscsid"), inputs=(own.name,), unless=_NO_SAN))
+        own = File(
+            name="/etc/iscsi/initiatorname.iscsi",
+            content=f"InitiatorName={store.initiator}\n".encode(),
+        )
+        yield from (
+            own,
+            Service(name="iscsid", stamp=site.stamp("iscsid"), inputs=(own.name,), unless=_NO_SAN),
+        )
     yield Command(
         name=f"login to {store.target} at {portal}",
         guard=_NO_SAN + template("iscsi.sh", **values, step="guard"),
@@ -94,16 +128,24 @@ def _volume(site: Site, host: Host, name: str, store: Storage, first: bool) -> I
     )
     late = f"hpcdeploy-volume-{name}"
     script, unit = f"/usr/local/sbin/{late}", f"/etc/systemd/system/{late}.service"
-    yield File(name=script, content=template("iscsi.sh", **values, step="boot").encode(), mode=0o755)
+    yield File(
+        name=script, content=template("iscsi.sh", **values, step="boot").encode(), mode=0o755
+    )
     yield File(name=unit, content=template("volume.service", script=script).encode())
-    yield Service(name=late, stamp=site.stamp(late), inputs=(script, unit), unless=_NO_SAN, cost="live")
+    yield Service(
+        name=late, stamp=site.stamp(late), inputs=(script, unit), unless=_NO_SAN, cost="live"
+    )
     options = ",".join(["_netdev", *_DISK_AT_BOOT, *store.options])
     yield _mount(site, Mount(store.path, device, store.filesystem, options, disk=True), name)
 
 
 @component("storage", "mounts")
 def mounts(site: Site, host: Host) -> Iterator[Resource]:
-    own = [(n, s) for n, s, hosts in _stores(site) if s.kind not in ("external", "iscsi") and host.name in hosts]
+    own = [
+        (n, s)
+        for n, s, hosts in _stores(site)
+        if s.kind not in ("external", "iscsi") and host.name in hosts
+    ]
     for name, store in own:
         # Debian has no client for the other kinds.
         if site.cluster.connection == "lab" and store.kind != "nfs":
@@ -112,7 +154,11 @@ def mounts(site: Site, host: Host) -> Iterator[Resource]:
             yield from _client_packages(host, store)
             yield _mount(site, _remote(site.cluster, store), name)
         elif store.export not in (None, store.path):
-            yield _mount(site, Mount(store.path, store.export or "", "none", ",".join(["bind", *_AT_BOOT])), name)
+            yield _mount(
+                site,
+                Mount(store.path, store.export or "", "none", ",".join(["bind", *_AT_BOOT])),
+                name,
+            )
 
 
 def _remote(cluster: Cluster, store: Storage) -> Mount:
@@ -120,9 +166,16 @@ def _remote(cluster: Cluster, store: Storage) -> Mount:
     if store.kind == "lustre":
         source, options = f"{server}:/{(store.export or '').lstrip('/')}", ["flock", *options]
     elif store.kind == "beegfs":
-        source, options = "beegfs_nodev", ["cfgFile=/etc/beegfs/beegfs-client.conf", f"sysMgmtdHost={server}", *options]
+        source, options = (
+            "beegfs_nodev",
+            ["cfgFile=/etc/beegfs/beegfs-client.conf", f"sysMgmtdHost={server}", *options],
+        )
     else:
-        server = nfs_address(cluster, store, cluster.hosts[server]) if server in cluster.hosts else server
+        server = (
+            nfs_address(cluster, store, cluster.hosts[server])
+            if server in cluster.hosts
+            else server
+        )
         source = f"{f'[{server}]' if ':' in server else server}:{store.export or store.path}"
         # `bg` keeps trying at boot, as after a power cut, when the server may be the last to start.
         options = ["hard", "bg", *options]

@@ -15,7 +15,9 @@ _NEIGHBOURS = 512
 
 @component("network")
 def tuning(site: Site, host: Host) -> Iterator[Resource]:
-    yield from _tuning(site, tuple(host.addresses), tuple(_own(site, host.group)) if host.manages("base") else ())
+    yield from _tuning(
+        site, tuple(host.addresses), tuple(_own(site, host.group)) if host.manages("base") else ()
+    )
 
 
 @component("base")
@@ -33,31 +35,50 @@ def _sysctls(site: Site, group: Group) -> tuple[Resource, ...]:
 
 
 @shared_by_hosts
-def _tuning(site: Site, names: tuple[str, ...], overridden: tuple[str, ...]) -> tuple[Resource, ...]:
+def _tuning(
+    site: Site, names: tuple[str, ...], overridden: tuple[str, ...]
+) -> tuple[Resource, ...]:
     values = {}
     if speed := max((site.cluster.spec.networks[name].speed or 0 for name in names), default=0):
         size = min(max(1 << (int(speed * _SECONDS) - 1).bit_length(), _LEAST), _MOST)
         values = dict.fromkeys(("net.core.rmem_max", "net.core.wmem_max"), str(size))
-        values |= {"net.ipv4.tcp_rmem": f"4096 131072 {size}", "net.ipv4.tcp_wmem": f"4096 16384 {size}"}
-    if (count := sum(name in host.addresses for host in site.cluster.hosts.values() for name in names)) > _NEIGHBOURS:
+        values |= {
+            "net.ipv4.tcp_rmem": f"4096 131072 {size}",
+            "net.ipv4.tcp_wmem": f"4096 16384 {size}",
+        }
+    if (
+        count := sum(
+            name in host.addresses for host in site.cluster.hosts.values() for name in names
+        )
+    ) > _NEIGHBOURS:
         room = 1 << count.bit_length()
-        for family in sorted({f"ipv{site.cluster.spec.networks[name].subnet.version}" for name in names}):
-            values |= {f"net.{family}.neigh.default.gc_thresh{n}": str(room << n - 1) for n in (1, 2, 3)}
+        for family in sorted(
+            {f"ipv{site.cluster.spec.networks[name].subnet.version}" for name in names}
+        ):
+            values |= {
+                f"net.{family}.neigh.default.gc_thresh{n}": str(room << n - 1) for n in (1, 2, 3)
+            }
     return _settings(
-        "90-hpcdeploy-network", "network sysctls", {k: v for k, v in values.items() if k not in overridden}
+        "90-hpcdeploy-network",
+        "network sysctls",
+        {k: v for k, v in values.items() if k not in overridden},
     )
 
 
 def _settings(stem: str, name: str, values: Mapping[str, str]) -> tuple[Resource, ...]:
     if not values:
         return ()
-    path, values = f"/etc/sysctl.d/{stem}.conf", {key: " ".join(value.split()) for key, value in values.items()}
+    path, values = (
+        f"/etc/sysctl.d/{stem}.conf",
+        {key: " ".join(value.split()) for key, value in values.items()},
+    )
     return (
         Folder(name="/etc/sysctl.d"),
         File(name=path, content=template("sysctl.conf", values=values).encode()),
         Command(
             name=name,
-            guard=excused("a container has its machine's kernel") + template("sysctl.sh", values=values),
+            guard=excused("a container has its machine's kernel")
+            + template("sysctl.sh", values=values),
             script=f"sysctl -q -p {path}",
             remedy="Check that the kernel has the setting and takes the value.",
         ),

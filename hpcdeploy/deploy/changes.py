@@ -26,7 +26,9 @@ class Change:
     jobs: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-RESUME = Change("slurm", "command:check and resume", "update", "live", "an earlier run left it drained")
+RESUME = Change(
+    "slurm", "command:check and resume", "update", "live", "an earlier run left it drained"
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,10 @@ def once(pending: list[Pending]) -> list[Pending]:
 def planned(plan: Plan) -> list[tuple[str, Change]]:
     pending = once(sorted(plan.pending, key=lambda item: STAGES.index(item.part.stage)))
     resumes = [(host, RESUME) for host in plan.to_resume]
-    return [*((item.part.host, change) for item in pending for change in item.changes.values()), *resumes]
+    return [
+        *((item.part.host, change) for item in pending for change in item.changes.values()),
+        *resumes,
+    ]
 
 
 def by_change(changes: Iterable[tuple[str, Change]]) -> dict[Change, list[str]]:

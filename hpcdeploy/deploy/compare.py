@@ -64,7 +64,9 @@ def source_questions(secret: r.Secret) -> list[ReadFile]:
     return [ReadFile(secret.source), ReadFile(secret.name)]
 
 
-def compare(resource: r.Resource, answers: Answers, controller: Answers | None) -> Difference | NotApplicable | None:
+def compare(
+    resource: r.Resource, answers: Answers, controller: Answers | None
+) -> Difference | NotApplicable | None:
     """Raises Unknown where the state could not be read."""
     try:
         found = answers[question(resource)]
@@ -88,13 +90,23 @@ def compare(resource: r.Resource, answers: Answers, controller: Answers | None) 
             sources = [controller[q] for q in source_questions(resource)] if controller else []
             if found.exists and not controller:
                 return Difference("update", "cannot be compared without the controller")
-            same = found.sha256 == next((source.sha256 for source in sources if source.exists), None)
-            return _path(resource, found, None if same else "the controller's key, which is not shown")
+            same = found.sha256 == next(
+                (source.sha256 for source in sources if source.exists), None
+            )
+            return _path(
+                resource, found, None if same else "the controller's key, which is not shown"
+            )
         case r.Block():
-            marked = re.search(rf"^{resource.BEGIN}\n(.*?)^{resource.END}$", found.text or "", re.MULTILINE | re.DOTALL)
+            marked = re.search(
+                rf"^{resource.BEGIN}\n(.*?)^{resource.END}$",
+                found.text or "",
+                re.MULTILINE | re.DOTALL,
+            )
             if marked and marked[1] == f"{resource.text}\n":
                 return None
-            return Difference("update" if marked else "create", _diff(marked[1] if marked else "", resource.text))
+            return Difference(
+                "update" if marked else "create", _diff(marked[1] if marked else "", resource.text)
+            )
         case r.User():
             return _user(resource, found)
         case r.Command() | r.Service():
@@ -111,14 +123,23 @@ def _by_guard(said: str) -> Difference:
     if said.startswith(REFUSED):
         raise Conflict(said.removeprefix(REFUSED))
     rest = said.removeprefix(THERE_FIRST)
-    return Difference("update", rest.removeprefix(HARMLESS), replaces=rest != said, harmless=rest.startswith(HARMLESS))
+    return Difference(
+        "update",
+        rest.removeprefix(HARMLESS),
+        replaces=rest != said,
+        harmless=rest.startswith(HARMLESS),
+    )
 
 
 def _file(file: r.File, found: FileState) -> Difference | None:
     if found.is_folder:
         raise Conflict(f"{file.name} is a folder")
     if file.content is None:
-        return Difference("remove", _diff(found.text or "", ""), replaces=True) if found.exists else None
+        return (
+            Difference("remove", _diff(found.text or "", ""), replaces=True)
+            if found.exists
+            else None
+        )
     if found.sha256 == file.sha256:
         return _path(file, found, None)
     if file.private:
@@ -126,7 +147,9 @@ def _file(file: r.File, found: FileState) -> Difference | None:
     return _path(file, found, _diff(found.text or "", file.content.decode()) or "line ends differ")
 
 
-def _path(resource: r.File | r.Folder | r.Secret, found: FileState, content: str | None) -> Difference | None:
+def _path(
+    resource: r.File | r.Folder | r.Secret, found: FileState, content: str | None
+) -> Difference | None:
     if not found.exists:
         return Difference("create", content or "")
     lines = [content] if content else []
@@ -143,9 +166,19 @@ def _user(user: r.User, found: AccountState) -> Difference | None:
     if found.gid_holder not in (None, user.name):
         raise Conflict(f"gid {user.gid} of {user.name} belongs to the group {found.gid_holder}")
     if not (account := found.account):
-        return Difference("create", f"uid {user.uid}", replaces=found.own_group_gid not in (None, user.gid))
-    pairs = {"uid": (account.uid, user.uid), "gid": (account.gid, user.gid), "home": (account.home, user.home)}
-    lines = [f"{key} {old} -> {new}" for key, (old, new) in pairs.items() if new is not None and old != new]
+        return Difference(
+            "create", f"uid {user.uid}", replaces=found.own_group_gid not in (None, user.gid)
+        )
+    pairs = {
+        "uid": (account.uid, user.uid),
+        "gid": (account.gid, user.gid),
+        "home": (account.home, user.home),
+    }
+    lines = [
+        f"{key} {old} -> {new}"
+        for key, (old, new) in pairs.items()
+        if new is not None and old != new
+    ]
     replaces = bool(lines)
     lines += [f"shell {account.shell} -> {user.shell}"] * (user.shell not in (None, account.shell))
     lines += [f"join {group}" for group in user.groups if group not in account.groups]

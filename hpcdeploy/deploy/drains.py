@@ -61,8 +61,13 @@ class Drains:
         pause, told, scheduler = 0.5, None, self._scheduler
         while True:
             try:
-                found = self._run(f"list {scheduler.title}'s jobs", [scheduler.jobs], scheduler.read_jobs)
-                jobs, heard = [job for job in found if not job.nodes.isdisjoint(names)], time.monotonic()
+                found = self._run(
+                    f"list {scheduler.title}'s jobs", [scheduler.jobs], scheduler.read_jobs
+                )
+                jobs, heard = (
+                    [job for job in found if not job.nodes.isdisjoint(names)],
+                    time.monotonic(),
+                )
                 if not jobs:
                     return
                 busy = fold({name for job in jobs for name in job.nodes if name in names})
@@ -86,6 +91,8 @@ class Drains:
         self._run(f"resume {fold(mine)}", self._scheduler.resume(sorted(mine)), str)
         self._progress.say(f"Resumed {fold(mine)}")
         deadline = time.monotonic() + _RETURN_SECONDS
-        while time.monotonic() < deadline and any(not n.healthy for name, n in self.nodes().items() if name in mine):
+        while time.monotonic() < deadline and any(
+            not n.healthy for name, n in self.nodes().items() if name in mine
+        ):
             time.sleep(0.5)
         return mine

@@ -34,11 +34,18 @@ def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float
         what = "The connection was lost at" if first.unreachable else "Failed at"
         lines = [f'{hosts}: {what} "{first.task}":', textwrap.indent(first.said, "    ")]
         if journal := _journal(cluster, first, seconds_since_start):
-            lines += [f"  Journal of {first.resources[0].name} on {first.host}:", textwrap.indent(journal, "    ")]
+            lines += [
+                f"  Journal of {first.resources[0].name} on {first.host}:",
+                textwrap.indent(journal, "    "),
+            ]
         remedy = first.resources[0].remedy
         if first.unreachable:
             remedy = f"Apply again once ssh reaches the host. {remedy if first.resources[0].disturbs_jobs else ''}"
-        problems.append(Problem("unreachable" if first.unreachable else "failed", "\n".join(lines), remedy.strip()))
+        problems.append(
+            Problem(
+                "unreachable" if first.unreachable else "failed", "\n".join(lines), remedy.strip()
+            )
+        )
     return problems
 
 
@@ -47,9 +54,13 @@ def _journal(cluster: Cluster, failed: Failed, seconds: float) -> str:
         return ""
     # By its name too: the journal cannot tell the unit of a process that has already ended.
     matches = f"_SYSTEMD_UNIT={service.name}.service + UNIT={service.name}.service + SYSLOG_IDENTIFIER={service.name}"
-    question = Run(f"journalctl --quiet --output cat --since=-{seconds + 1:.0f}s --lines 200 {matches}")
+    question = Run(
+        f"journalctl --quiet --output cat --since=-{seconds + 1:.0f}s --lines 200 {matches}"
+    )
     with contextlib.suppress(Unknown, KeyError):
-        lines = ask(cluster, {failed.host: [question]}).answers[failed.host][question].out.splitlines()
+        lines = (
+            ask(cluster, {failed.host: [question]}).answers[failed.host][question].out.splitlines()
+        )
         # A daemon that systemd keeps restarting repeats itself.
         return "\n".join(list(dict.fromkeys(lines))[-_JOURNAL_LINES:])
     return ""

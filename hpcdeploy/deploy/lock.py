@@ -29,7 +29,10 @@ _READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))
 def keepers(cluster: Cluster) -> list[str]:
     """The host with the lock and the history, then those that hold the lock while it is down. All may be written to."""
     managed = [host for host in cluster.hosts.values() if host.group.manage]
-    return [host.name for host in sorted(managed, key=lambda host: not host.has("controller"))[:_CANDIDATES]]
+    return [
+        host.name
+        for host in sorted(managed, key=lambda host: not host.has("controller"))[:_CANDIDATES]
+    ]
 
 
 def admin() -> str:
@@ -52,7 +55,11 @@ class Lock:
         self._take(*self._arguments)
 
     def _take(self, cluster: Cluster, host: str, command: str, pattern: str) -> None:
-        path = f"/run/hpcdeploy-{cluster.name}.lock" if cluster.spec.become else f"{state_folder(cluster)}/lock"
+        path = (
+            f"/run/hpcdeploy-{cluster.name}.lock"
+            if cluster.spec.become
+            else f"{state_folder(cluster)}/lock"
+        )
         holder = f"{admin()} (`{command}`, process {os.getpid()}, since {time.strftime('%F %T UTC', time.gmtime())})"
         self._sending, self._ended = threading.Lock(), threading.Event()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -69,7 +76,11 @@ class Lock:
         except FileNotFoundError as error:
             raise _Unreachable(f"this machine has no {error.filename}") from None
         try:
-            self._send(json.dumps(f"{bundle((on_host.__name__,))}\nhold({path!r}, {holder!r}, {pattern!r})"))
+            self._send(
+                json.dumps(
+                    f"{bundle((on_host.__name__,))}\nhold({path!r}, {holder!r}, {pattern!r})"
+                )
+            )
             if not (reply := self._reply()):
                 self._errors.seek(0)
                 raise _Unreachable(cause(self._errors.read(), self._process.wait()))
@@ -131,7 +142,9 @@ class Lock:
 
 
 @contextlib.contextmanager
-def locked(cluster: Cluster, command: str, pattern: str, problems: list[Problem]) -> Iterator[Lock | None]:
+def locked(
+    cluster: Cluster, command: str, pattern: str, problems: list[Problem]
+) -> Iterator[Lock | None]:
     """Gives None where nothing may be changed: if nothing is managed, or, with an error in `problems`, none answers."""
     lock, silent = None, {}
     for host in keepers(cluster):
@@ -143,13 +156,17 @@ def locked(cluster: Cluster, command: str, pattern: str, problems: list[Problem]
     if not lock:
         if silent:
             (first, *_) = unreachable_problems(cluster, silent)
-            problems.append(Problem("no-lock", f"The lock cannot be taken. {first.message}", first.remedy))
+            problems.append(
+                Problem("no-lock", f"The lock cannot be taken. {first.message}", first.remedy)
+            )
         yield None
         return
     try:
         if silent:
             message = f"{next(iter(silent))} does not answer, so {lock.host} holds the lock, and no history is kept."
-            problems.append(Problem("no-history", message, "Apply again once it is back.", "warning"))
+            problems.append(
+                Problem("no-history", message, "Apply again once it is back.", "warning")
+            )
         if lock.taken_from:
             message = f"The run of {lock.taken_from} ended without giving the lock back."
             problems.append(Problem("lock-recovered", message, "This one takes over.", "warning"))

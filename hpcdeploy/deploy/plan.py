@@ -24,12 +24,18 @@ from hpcdeploy.state.resources import OUTDATED, Command, File, Resource, Secret,
 _CONF, _GRES = f"{slurm_conf.FOLDER}/slurm.conf", f"{slurm_conf.FOLDER}/gres.conf"
 
 
-def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host], adopt: Collection[str]) -> Plan:
+def make_plan(
+    cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host], adopt: Collection[str]
+) -> Plan:
     """`parts` is the desired state of every host, and `selected` are those to plan for."""
     by_host: dict[str, list[Part]] = {host.name: [] for host in selected}
     # The controller is always read: it has the secrets, and knows where jobs run.
     secrets = {r for part in parts for r in part.resources if isinstance(r, Secret)}
-    controller = cluster.controller.name if cluster.controller and (cluster.spec.scheduler or secrets) else None
+    controller = (
+        cluster.controller.name
+        if cluster.controller and (cluster.spec.scheduler or secrets)
+        else None
+    )
     outsider = controller if controller not in by_host else None
     by_host |= {outsider: []} if outsider else {}
     for part in parts:
@@ -51,7 +57,9 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     looked = ask(cluster, questions)
 
     running = Workload(cluster, looked.answers)
-    planner = _Planner(cluster, parts, adopt, looked.answers.get(controller or ""), records, running)
+    planner = _Planner(
+        cluster, parts, adopt, looked.answers.get(controller or ""), records, running
+    )
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
@@ -64,7 +72,9 @@ def make_plan(cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host],
     plan.refusals += upgrades.refusals(cluster, looked.answers.get(controller or ""))
     plan.read = {host.name for host in selected if host.group.manage} - plan.excluded
     plan.to_resume = sorted(drains.ours(running.nodes) & plan.read, key=natural)
-    plan.slurm_was_silent = running.nodes is None and any("service:slurmctld" in i.changes for i in plan.pending)
+    plan.slurm_was_silent = running.nodes is None and any(
+        "service:slurmctld" in i.changes for i in plan.pending
+    )
     if outsider:
         if any(item.part.host == outsider for item in plan.pending):
             plan.excluded.add(outsider)
@@ -82,9 +92,16 @@ class _Planner:
         records: ReadFiles,
         running: Workload,
     ) -> None:
-        self._cluster, self._adopt, self._controller, self._records = cluster, adopt, controller, records
+        self._cluster, self._adopt, self._controller, self._records = (
+            cluster,
+            adopt,
+            controller,
+            records,
+        )
         self._folder = state_folder(cluster)
-        self._shared = {resource.id for part in parts for resource in part.resources if resource.storage}
+        self._shared = {
+            resource.id for part in parts for resource in part.resources if resource.storage
+        }
         self._running = running
         self._plan = Plan()
         # Each host and storage that is yet to be mounted. What lies at its path now says nothing of it.
@@ -93,8 +110,14 @@ class _Planner:
         self._problems: dict[tuple[str, str, str], list[str]] = defaultdict(list)
 
     def finish(self) -> Plan:
-        for found, problems in ((self._refusals, self._plan.refusals), (self._problems, self._plan.problems)):
-            problems += [Problem(code, f"{fold(hosts)}: {what}.", fix) for (code, what, fix), hosts in found.items()]
+        for found, problems in (
+            (self._refusals, self._plan.refusals),
+            (self._problems, self._plan.problems),
+        ):
+            problems += [
+                Problem(code, f"{fold(hosts)}: {what}.", fix)
+                for (code, what, fix), hosts in found.items()
+            ]
         return self._plan
 
     def add(self, host: Host, parts: list[Part], answers: Answers) -> None:
@@ -103,10 +126,16 @@ class _Planner:
                 self._refusals[refusal].append(host.name)
                 return
             declared = {resource.id for part in parts for resource in part.resources}
-            self._plan.pending += [item for part in parts if (item := self._pending(host, part, declared, answers))]
+            self._plan.pending += [
+                item for part in parts if (item := self._pending(host, part, declared, answers))
+            ]
         except Unknown as error:
-            remedy = "Nothing is changed there until it can be. Look for a hung mount or a permission."
-            self._problems["unknown-state", f"the state cannot be read: {error}", remedy].append(host.name)
+            remedy = (
+                "Nothing is changed there until it can be. Look for a hung mount or a permission."
+            )
+            self._problems["unknown-state", f"the state cannot be read: {error}", remedy].append(
+                host.name
+            )
             self._plan.excluded.add(host.name)
 
     def _unfit(self, host: Host, answers: Answers) -> tuple[str, str, str] | None:
@@ -114,26 +143,53 @@ class _Planner:
         if not host.group.manage:
             return None
         if system and not system.is_release(machine.os_id, machine.os_version):
-            return "wrong-os", f"runs {machine.os_id} {machine.os_version}, not {system.name}", "Correct `os`."
+            return (
+                "wrong-os",
+                f"runs {machine.os_id} {machine.os_version}, not {system.name}",
+                "Correct `os`.",
+            )
         if machine.arch != host.group.arch:
             return "wrong-arch", f"is {machine.arch}, not {host.group.arch}", "Correct `arch`."
-        runs_slurmd = self._cluster.scheduler == "slurm" and host.has("compute") and host.manages("scheduler")
+        runs_slurmd = (
+            self._cluster.scheduler == "slurm" and host.has("compute") and host.manages("scheduler")
+        )
         if runs_slurmd and slurm_conf.uses_cgroups(self._cluster) and not machine.cgroups_writable:
-            return "no-cgroups", "has no cgroups that Slurm could use", "Set `scheduler.cgroups: false`."
+            return (
+                "no-cgroups",
+                "has no cgroups that Slurm could use",
+                "Set `scheduler.cgroups: false`.",
+            )
         return None
 
-    def _pending(self, host: Host, part: Part, declared: set[str], answers: Answers) -> Pending | None:
+    def _pending(
+        self, host: Host, part: Part, declared: set[str], answers: Answers
+    ) -> Pending | None:
         records = read_records(answers[self._records])
         owned = {resource_id for record in records for resource_id in record.resources}
         own_records = [record for record in records if record.component == part.component]
-        listed = dict.fromkeys(resource_id for record in own_records for resource_id in reversed(record.resources))
+        listed = dict.fromkeys(
+            resource_id for record in own_records for resource_id in reversed(record.resources)
+        )
         # Never the account that is used to reach the host.
-        gone = [id for id in listed if id not in {*declared, *self._shared, f"user:{answers[Describe()].login}"}]
+        gone = [
+            id
+            for id in listed
+            if id not in {*declared, *self._shared, f"user:{answers[Describe()].login}"}
+        ]
         gone.sort(key=lambda resource_id: not resource_id.startswith("service:"))
 
-        undo = {resource_id: script for record in own_records for resource_id, script in record.undo.items()}
-        found = [(ownership.removal(id, self._folder, undo.get(id)), id, Difference("remove", "")) for id in gone]
-        differing = [(r, r.id, difference) for r, difference in self._differences(part, owned, answers)]
+        undo = {
+            resource_id: script
+            for record in own_records
+            for resource_id, script in record.undo.items()
+        }
+        found = [
+            (ownership.removal(id, self._folder, undo.get(id)), id, Difference("remove", ""))
+            for id in gone
+        ]
+        differing = [
+            (r, r.id, difference) for r, difference in self._differences(part, owned, answers)
+        ]
         if not found and not differing:
             return None
         changes, held, rolls, redefines = {}, False, False, frozenset[str]()
@@ -146,34 +202,59 @@ class _Planner:
                 redefines |= harm.drains
             if harm.held:
                 held = True
-                self._problems["jobs-running", f"changing {name} {harm.held[0]}", harm.held[1]].append(host.name)
+                self._problems[
+                    "jobs-running", f"changing {name} {harm.held[0]}", harm.held[1]
+                ].append(host.name)
             cost = "drain" if harm != Harm() and resource.cost != "reboot" else resource.cost
             change = Change(part.component, name, difference.action, cost, difference.diff)
             changes[resource.id] = replace(change, drains=harm.drains, jobs=harm.jobs)
 
         # The new record is written before the old ones go, and those go only after what they list.
         outdated = [record.path for record in own_records if set(gone) & set(record.resources)]
-        claim, forget = ownership.claim(part, self._folder), ownership.forget(outdated, self._folder, gone)
-        resources = [*([claim] if claim else []), *(r for r, _, _ in found), *([forget] if gone else [])]
+        claim, forget = (
+            ownership.claim(part, self._folder),
+            ownership.forget(outdated, self._folder, gone),
+        )
+        resources = [
+            *([claim] if claim else []),
+            *(r for r, _, _ in found),
+            *([forget] if gone else []),
+        ]
         return Pending(
-            replace(part, resources=(*resources, *(r for r, _, _ in differing))), changes, held, rolls, redefines
+            replace(part, resources=(*resources, *(r for r, _, _ in differing))),
+            changes,
+            held,
+            rolls,
+            redefines,
         )
 
-    def _differences(self, part: Part, owned: set[str], answers: Answers) -> Iterator[tuple[Resource, Difference]]:
+    def _differences(
+        self, part: Part, owned: set[str], answers: Answers
+    ) -> Iterator[tuple[Resource, Difference]]:
         changed: list[str] = []
         for resource in part.resources:
             try:
                 result = compare.compare(resource, answers, self._controller)
             except Conflict as error:
-                remedy = resource.remedy if isinstance(resource, Command) else "Change one of the two."
+                remedy = (
+                    resource.remedy if isinstance(resource, Command) else "Change one of the two."
+                )
                 self._refusals["conflict", str(error), remedy].append(part.host)
                 continue
             if not result and (part.host, resource.storage) in self._unmounted:
-                result = Difference("update", f"unless storage.{resource.storage} has it, once that is mounted")
+                result = Difference(
+                    "update", f"unless storage.{resource.storage} has it, once that is mounted"
+                )
             if isinstance(result, NotApplicable):
-                self._plan.not_applicable.setdefault(f"{resource.id}: {result.reason}", []).append(part.host)
+                self._plan.not_applicable.setdefault(f"{resource.id}: {result.reason}", []).append(
+                    part.host
+                )
                 continue
-            if not result and isinstance(resource, Service) and (inputs := set(changed) & set(resource.inputs)):
+            if (
+                not result
+                and isinstance(resource, Service)
+                and (inputs := set(changed) & set(resource.inputs))
+            ):
                 if inputs == {_CONF} and self._can_reconfigure(part, answers):
                     resource = replace(resource, reloading=True, cost="live")
                 how = "reconfigure" if resource.reloading else "restart"
@@ -186,13 +267,20 @@ class _Planner:
                 )
             if not result:
                 continue
-            if result.replaces and resource.precious and resource.id not in owned and part.section not in self._adopt:
+            if (
+                result.replaces
+                and resource.precious
+                and resource.id not in owned
+                and part.section not in self._adopt
+            ):
                 what = f"{resource.id} was there first, and differs from the cluster file"
                 if isinstance(resource, Command):
                     what = f"{resource.id} would replace what was there first ({'; '.join(result.diff.splitlines())})"
                 remedy = f"Pass `--adopt {part.section}` to replace it, or leave `{part.section}` out of `manage`."
                 self._refusals["adopt", what, remedy].append(part.host)
-            if isinstance(resource, User) and compare.is_locked(answers[compare.question(resource)]):
+            if isinstance(resource, User) and compare.is_locked(
+                answers[compare.question(resource)]
+            ):
                 resource = replace(resource, unlock=True)
             if isinstance(resource, Command) and resource.mounts:
                 self._unmounted.add((part.host, resource.mounts))
@@ -201,13 +289,21 @@ class _Planner:
 
     def _can_reconfigure(self, part: Part, answers: Answers) -> bool:
         """Whether a slurmctld that runs on the host's present slurm.conf can take the new one without a restart."""
-        (file,) = (resource for resource in part.resources if isinstance(resource, File) and resource.name == _CONF)
+        (file,) = (
+            resource
+            for resource in part.resources
+            if isinstance(resource, File) and resource.name == _CONF
+        )
         old, new = map(slurm_changes.read, _texts(file, answers))
         version = slurm_conf.version(self._cluster, self._cluster.hosts[part.host].group)
         return slurm_changes.takes_reconfigure(old, new, version)
 
     def _of_slurm_file(self, host: Host, resource: Resource, answers: Answers) -> Harm:
-        if not host.has("controller") or not isinstance(resource, File) or resource.name not in (_CONF, _GRES):
+        if (
+            not host.has("controller")
+            or not isinstance(resource, File)
+            or resource.name not in (_CONF, _GRES)
+        ):
             return Harm()
         old, new = _texts(resource, answers)
         if old == new or not answers[compare.question(resource)].exists:

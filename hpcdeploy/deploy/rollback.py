@@ -38,7 +38,9 @@ def target(entries: Sequence[Entry], wanted: int | None) -> Entry:
         if latest and entry.complete and entry.state != latest.state:
             return entry
     remedy = "`hpcdeploy history` lists the entries, and --to takes one that is not complete."
-    raise BadInput(Problem("no-history", "The history has no complete state before the latest.", remedy))
+    raise BadInput(
+        Problem("no-history", "The history has no complete state before the latest.", remedy)
+    )
 
 
 def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> Earlier:
@@ -52,9 +54,17 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
     parts = {(part.host, part.component): _without_playbooks(part) for part in stored.parts}
     for part in later:
         # A section that the file did not have yet is emptied, where `apply` would leave it alone. Not so the scheduler.
-        if part.host in then.hosts and then.hosts[part.host].manages(part.section) and part.section != "scheduler":
+        if (
+            part.host in then.hosts
+            and then.hosts[part.host].manages(part.section)
+            and part.section != "scheduler"
+        ):
             parts.setdefault((part.host, part.component), replace(part, resources=()))
-    allowed = [p for p in parts.values() if p.host not in cluster.hosts or cluster.hosts[p.host].manages(p.section)]
+    allowed = [
+        p
+        for p in parts.values()
+        if p.host not in cluster.hosts or cluster.hosts[p.host].manages(p.section)
+    ]
     notes = _not_undone(then, allowed, later)
     if any(other.command == "rotate-key" for other in since):
         notes.append("the munge key stays the newest")
@@ -66,10 +76,16 @@ def _as_reached_today(text: str, now: Cluster) -> Cluster:
     then = loader.load_unchecked(now.document.path, text)
     spec, network = then.spec, {"network": then.spec.ssh.network}
     groups = {
-        name: group.model_copy(update={"ssh": now.spec.nodes[name].ssh}) if name in now.spec.nodes else group
+        name: group.model_copy(update={"ssh": now.spec.nodes[name].ssh})
+        if name in now.spec.nodes
+        else group
         for name, group in spec.nodes.items()
     }
-    today = {"ssh": now.spec.ssh.model_copy(update=network), "connection": now.spec.connection, "nodes": groups}
+    today = {
+        "ssh": now.spec.ssh.model_copy(update=network),
+        "connection": now.spec.connection,
+        "nodes": groups,
+    }
     return Cluster(spec.model_copy(update=today), then.document, now.connection == "lab")
 
 
@@ -79,11 +95,16 @@ def _lasts(resource: Resource) -> bool:
 
 def _without_playbooks(part: Part) -> Part:
     """The history does not hold them, and today's are not those of that time."""
-    return replace(part, resources=tuple(r for r in part.resources if not (isinstance(r, Command) and r.playbook)))
+    return replace(
+        part,
+        resources=tuple(r for r in part.resources if not (isinstance(r, Command) and r.playbook)),
+    )
 
 
 def _not_undone(then: Cluster, parts: Sequence[Part], later: Sequence[Part]) -> list[str]:
-    wanted = {(part.host, part.component): {resource.id for resource in part.resources} for part in parts}
+    wanted = {
+        (part.host, part.component): {resource.id for resource in part.resources} for part in parts
+    }
     notes: dict[str, set[str]] = {}
     for part in later:
         if part.host not in then.hosts:

@@ -38,27 +38,36 @@ class Outcome:
     cut_short: KeyboardInterrupt | Failure | None
 
 
-def roll_out(cluster: Cluster, plan: Plan, lock: Lock, pace: Pace, validate: Validate, progress: Progress) -> Outcome:
+def roll_out(
+    cluster: Cluster, plan: Plan, lock: Lock, pace: Pace, validate: Validate, progress: Progress
+) -> Outcome:
     rollout, cut_short = _Rollout(cluster, plan, lock, pace, validate, progress), None
     try:
         rollout.run()
     except (KeyboardInterrupt, Failure) as error:
         cut_short = error
     stages, problems = rollout.stages, rollout.stages.problems()
-    resumes = [(h, replace(RESUME, status="done" if h in rollout.resumed else "blocked")) for h in plan.to_resume]
+    resumes = [
+        (h, replace(RESUME, status="done" if h in rollout.resumed else "blocked"))
+        for h in plan.to_resume
+    ]
     if left := rollout.drained - rollout.resumed:
         remedy = "The next run that finishes with them resumes them, unless they have another reason by then."
         problems.append(Problem("left-drained", f"Still drained: {fold(left)}.", remedy, "warning"))
     return Outcome([*stages.changes(), *resumes], stages.lost(), problems, cut_short)
 
 
-def batches(hosts: Collection[str], nodes: dict[str, Node], size: int | None) -> Iterator[list[str]]:
+def batches(
+    hosts: Collection[str], nodes: dict[str, Node], size: int | None
+) -> Iterator[list[str]]:
     """One canary, then the rest. The emptiest go first, and those that someone else took out of service last."""
     mine = ours(nodes)
 
     def turn(host: str) -> tuple[int, list[str | int]]:
         node = nodes.get(host)
-        return (0 if host in mine else 3 if not node or node.reason else 1 if node.idle else 2), natural(host)
+        return (
+            0 if host in mine else 3 if not node or node.reason else 1 if node.idle else 2
+        ), natural(host)
 
     canary, *rest = sorted(hosts, key=turn)
     size = size or math.ceil(len(hosts) / 4)
@@ -68,12 +77,23 @@ def batches(hosts: Collection[str], nodes: dict[str, Node], size: int | None) ->
 
 class _Rollout:
     def __init__(
-        self, cluster: Cluster, plan: Plan, lock: Lock, pace: Pace, validate: Validate, progress: Progress
+        self,
+        cluster: Cluster,
+        plan: Plan,
+        lock: Lock,
+        pace: Pace,
+        validate: Validate,
+        progress: Progress,
     ) -> None:
         self._cluster, self._plan, self._lock, self._pace = cluster, plan, lock, pace
         self._validate, self._progress, self._drains = validate, progress, Drains(cluster, progress)
         self.stages = Stages(cluster, plan, progress, lock.require)
-        own = (change for item in plan.pending if item.part.host == lock.host for change in item.changes.values())
+        own = (
+            change
+            for item in plan.pending
+            if item.part.host == lock.host
+            for change in item.changes.values()
+        )
         lock.outlasts_reboot = any(change.cost == "reboot" for change in own)
         self.drained, self.resumed = set(plan.to_resume), set[str]()
 
@@ -82,11 +102,15 @@ class _Rollout:
         central = next((item for item in plan.pending if item.redefines), None)
 
         # What comes after a mount or a driver cannot go before it. Only the controller serves all nodes.
-        later = {(i.part.host, i.part.stage) for i in plan.pending if i.rolls and i.part.stage != "base"}
+        later = {
+            (i.part.host, i.part.stage) for i in plan.pending if i.rolls and i.part.stage != "base"
+        }
 
         def waits(item: Pending) -> bool:
             host, stage = item.part.host, item.part.stage
-            follows = stage != "controller" and any((host, needed) in later for needed in NEEDS[stage])
+            follows = stage != "controller" and any(
+                (host, needed) in later for needed in NEEDS[stage]
+            )
             return item.rolls or follows or stage == "cleanup"
 
         def needs_central(item: Pending) -> bool:
@@ -101,7 +125,9 @@ class _Rollout:
         for batch in batches(rolling, self._drains.nodes(), self._pace.batch) if rolling else ():
             self._roll(frozenset(batch))
         # Not while a change that was held, or a mount that is left, may still need what goes.
-        unmounted = all(c.status == "done" for _, c in stages.changes(["mounts"]) if c.action == "remove")
+        unmounted = all(
+            c.status == "done" for _, c in stages.changes(["mounts"]) if c.action == "remove"
+        )
         if unmounted and not any(item.held for item in plan.pending):
             stages.run(lambda item: item.part.stage == "cleanup")
 
@@ -127,7 +153,9 @@ class _Rollout:
         """The controller has one file for all nodes, so these go together."""
         self._empty(nodes)
         # An old slurmd would report its old hardware to the new controller, which then marks the node invalid.
-        restarting = {item.part.host for item in self._plan.pending if "service:slurmd" in item.changes}
+        restarting = {
+            item.part.host for item in self._plan.pending if "service:slurmd" in item.changes
+        }
         stopping = (nodes & restarting) - self.stages.failed(nodes)
         ask(self._cluster, {host: [Run("systemctl stop slurmd", 60)] for host in stopping})
         # A node's MIG instances change with its definition.
@@ -147,16 +175,32 @@ class _Rollout:
             return
         self.drained |= ours(nodes).intersection(hosts)
         # A controller that starts on another state folder has forgotten them.
-        self.drained -= {name for name, node in nodes.items() if node.healthy and not node.reason} - self.resumed
+        self.drained -= {
+            name for name, node in nodes.items() if node.healthy and not node.reason
+        } - self.resumed
         mine = self.drained.intersection(hosts, nodes) - self.resumed
-        found = {name: f"Slurm has it as invalid: {nodes[name].reason}." for name in mine if nodes[name].invalid}
+        found = {
+            name: f"Slurm has it as invalid: {nodes[name].reason}."
+            for name in mine
+            if nodes[name].invalid
+        }
         if ready := sorted(ours(nodes) & mine - self.stages.unfinished(mine), key=natural):
             # With the controller, so that a single node has a peer for the checks of the network.
             peer = {self._cluster.controller.name} if self._cluster.controller else set()
-            failures = self._validate([*ready, *(peer & self._plan.read - self.stages.unfinished(peer))])
-            found |= {name: what for names, what in reversed(failures) for name in names if name in ready}
+            failures = self._validate(
+                [*ready, *(peer & self._plan.read - self.stages.unfinished(peer))]
+            )
+            found |= {
+                name: what for names, what in reversed(failures) for name in names if name in ready
+            }
             self.resumed |= self._drains.resume([name for name in ready if name not in found])
         if found:
             first = min(found, key=natural)
-            raise Failure(Problem("rollout", f"The rollout stopped at {fold(found)}. {first}: {found[first]}", _AGAIN))
+            raise Failure(
+                Problem(
+                    "rollout",
+                    f"The rollout stopped at {fold(found)}. {first}: {found[first]}",
+                    _AGAIN,
+                )
+            )
         self._stop_at_failures(mine)

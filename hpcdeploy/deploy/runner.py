@@ -72,13 +72,21 @@ def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
         # Ansible's commands are not on PATH in a virtual environment that was not activated.
         runner.config.command[:1] = [sys.executable, "-m", "ansible", "playbook"]
         # Such as a leftover ANSIBLE_SKIP_TAGS, which would make a run do less than it reports.
-        for name in [n for n in os.environ if n.startswith("ANSIBLE_") and runner.config.env.get(n) == os.environ[n]]:
+        for name in [
+            n
+            for n in os.environ
+            if n.startswith("ANSIBLE_") and runner.config.env.get(n) == os.environ[n]
+        ]:
             if name not in _settings(project):
                 del runner.config.env[name]
         runner.run()
     if not heard:
         said = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output[-15:]))
-        raise Failure(Problem("ansible", f"Ansible ran no task:\n{said}", "Reinstall hpcdeploy, and report it."))
+        raise Failure(
+            Problem(
+                "ansible", f"Ansible ran no task:\n{said}", "Reinstall hpcdeploy, and report it."
+            )
+        )
 
 
 def _settings(project: Path) -> dict[str, str]:
@@ -97,9 +105,13 @@ def _settings(project: Path) -> dict[str, str]:
 
 
 def _said(result: dict[str, Any]) -> str:
-    if failed := [item for item in result.get("results", []) if isinstance(item, dict) and item.get("failed")]:
+    if failed := [
+        item for item in result.get("results", []) if isinstance(item, dict) and item.get("failed")
+    ]:
         result = failed[0]
     if "censored" in result:
         return "The output is hidden, because the step handles a secret."
-    output = "\n".join(filter(None, (str(result.get(key) or "").strip() for key in ("stdout", "stderr"))))
+    output = "\n".join(
+        filter(None, (str(result.get(key) or "").strip() for key in ("stdout", "stderr")))
+    )
     return "\n".join((output or str(result.get("msg", "")).strip()).splitlines()[-15:])

@@ -50,7 +50,9 @@ class Snapshot:
     def _state(self) -> dict[str, Any]:
         hosts: dict[Any, list[str]] = {}
         for part in self.parts:
-            hosts.setdefault((part.component, part.section, part.stage, part.resources), []).append(part.host)
+            hosts.setdefault((part.component, part.section, part.stage, part.resources), []).append(
+                part.host
+            )
         places: dict[Resource, int] = {}
         parts = [
             {"component": component, "section": section, "stage": stage, "hosts": names}
@@ -76,11 +78,15 @@ def unpack(packed: bytes) -> Snapshot:
         if stored["format"] > FORMAT:
             raise ValueError("it was written by a newer hpcdeploy")
         adapters = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
-        resources = [adapters[fields.pop("kind")].validate_python(fields) for fields in stored["resources"]]
+        resources = [
+            adapters[fields.pop("kind")].validate_python(fields) for fields in stored["resources"]
+        ]
         parts = []
         for alike in map(_Alike.model_validate, stored["parts"]):
             own = tuple(resources[place] for place in alike.resources)
-            parts += [Part(host, alike.component, alike.section, alike.stage, own) for host in alike.hosts]
+            parts += [
+                Part(host, alike.component, alike.section, alike.stage, own) for host in alike.hosts
+            ]
         return Snapshot(stored["file"], parts)
     except (OSError, EOFError, LookupError, TypeError) as error:
         raise ValueError("it is damaged") from error

@@ -18,14 +18,25 @@ from hpcdeploy.state.resources import Command, Resource
 
 
 class Stages:
-    def __init__(self, cluster: Cluster, plan: Plan, progress: Progress, before_each: Callable[[], None]) -> None:
-        self._cluster, self._plan, self._before_each, self._started = cluster, plan, before_each, time.monotonic()
+    def __init__(
+        self, cluster: Cluster, plan: Plan, progress: Progress, before_each: Callable[[], None]
+    ) -> None:
+        self._cluster, self._plan, self._before_each, self._started = (
+            cluster,
+            plan,
+            before_each,
+            time.monotonic(),
+        )
         self._runs = {stage: _StageRun(cluster, stage, progress) for stage in STAGES}
         self._held = {(item.part.stage, item.part.host) for item in plan.pending if item.held}
         self._pending: dict[Stage, list[Pending]] = {}
         self._servers: dict[str, list[str]] = defaultdict(list)
         for part in (item.part for item in plan.pending if item.part.stage == "mounts"):
-            stores = (cluster.spec.storage.get(r.mounts or "") for r in part.resources if isinstance(r, Command))
+            stores = (
+                cluster.spec.storage.get(r.mounts or "")
+                for r in part.resources
+                if isinstance(r, Command)
+            )
             self._servers[part.host] += [store.server for store in stores if store and store.server]
 
     def run(self, wanted: Callable[[Pending], bool]) -> None:
@@ -43,17 +54,30 @@ class Stages:
     def _stopped(self, host: str, stage: Stage, failures: bool = True) -> bool:
         needed = {stage, *NEEDS[stage]}
         failed = failures and any(host in self._runs[name].failures for name in needed)
-        return failed or host in self._plan.excluded or any((name, host) in self._held for name in needed)
+        return (
+            failed
+            or host in self._plan.excluded
+            or any((name, host) in self._held for name in needed)
+        )
 
     def _lacks_controller(self, item: Pending) -> bool:
         controller = self._cluster.controller
-        return item.needs_controller and bool(controller and self._stopped(controller.name, "controller"))
+        return item.needs_controller and bool(
+            controller and self._stopped(controller.name, "controller")
+        )
 
     def _lacking_server(self, item: Pending) -> str | None:
         """The stopped server of a file system that the item's host has yet to mount, and that the item needs."""
         if "mounts" not in (item.part.stage, *NEEDS[item.part.stage]):
             return None
-        return next((name for name in self._servers.get(item.part.host, ()) if self._stopped(name, "servers")), None)
+        return next(
+            (
+                name
+                for name in self._servers.get(item.part.host, ())
+                if self._stopped(name, "servers")
+            ),
+            None,
+        )
 
     def _waits_for_others(self, item: Pending) -> bool:
         return self._lacks_controller(item) or bool(self._lacking_server(item))
@@ -63,14 +87,18 @@ class Stages:
 
     def holds(self, item: Pending) -> bool:
         """Whether it is blocked by something else than a failure on its own host."""
-        return self._stopped(item.part.host, item.part.stage, failures=False) or self._waits_for_others(item)
+        return self._stopped(
+            item.part.host, item.part.stage, failures=False
+        ) or self._waits_for_others(item)
 
     def failed(self, hosts: Collection[str]) -> set[str]:
         return {host for run in self._runs.values() for host in run.failures if host in hosts}
 
     def forgive(self, hosts: Collection[str]) -> None:
         for run in self._runs.values():
-            run.failures = {host: failed for host, failed in run.failures.items() if host not in hosts}
+            run.failures = {
+                host: failed for host, failed in run.failures.items() if host not in hosts
+            }
 
     def unfinished(self, hosts: Collection[str]) -> set[str]:
         """Those that lack a change. What is left to clean up does not count."""
@@ -96,7 +124,10 @@ class Stages:
         waiting = [item.part for item in self._plan.pending if self._lacks_controller(item)]
         if waiting and (controller := self._cluster.controller):
             nodes = [part for part in waiting if part.stage == "nodes"]
-            what, hosts = "scheduler" if nodes else "site file", {part.host for part in nodes or waiting}
+            what, hosts = (
+                "scheduler" if nodes else "site file",
+                {part.host for part in nodes or waiting},
+            )
             message = f"The {what} on {fold(hosts)} waits for the controller, {controller.name}."
             remedy = f"Apply again, with {controller.name} reachable and included, once nothing is held there."
             problems.append(Problem("blocked", message, remedy))
@@ -123,20 +154,37 @@ class _StageRun:
         if (host, resource_id) in self._done:
             return "done"
         failed = self.failures.get(host)
-        return "failed" if failed and resource_id in (resource.id for resource in failed.resources) else "blocked"
+        return (
+            "failed"
+            if failed and resource_id in (resource.id for resource in failed.resources)
+            else "blocked"
+        )
 
     def run(self, pending: list[Pending]) -> None:
         self._visible = {(item.part.host, key) for item in pending for key in item.changes}
         pending = [item for item in pending if self._unfinished(item)]
         while pending:
             before = len(self._done), len(self.failures)
-            runner.run(tree(self._cluster, [item.part for item in pending], mitogen=True), self._on_event)
+            runner.run(
+                tree(self._cluster, [item.part for item in pending], mitogen=True), self._on_event
+            )
             self._flush()
             # Ansible gives up when all hosts of one play fail. The others go again.
-            pending = [item for item in pending if item.part.host not in self.failures and self._unfinished(item)]
+            pending = [
+                item
+                for item in pending
+                if item.part.host not in self.failures and self._unfinished(item)
+            ]
             if before == (len(self._done), len(self.failures)):
                 for item in pending:
-                    self._fail(Failed(item.part.host, "Run Ansible", self._unfinished(item)[:1], "It stopped early."))
+                    self._fail(
+                        Failed(
+                            item.part.host,
+                            "Run Ansible",
+                            self._unfinished(item)[:1],
+                            "It stopped early.",
+                        )
+                    )
                 return
 
     def _unfinished(self, item: Pending) -> tuple[Resource, ...]:
@@ -151,10 +199,20 @@ class _StageRun:
             self._working.pop(event.host, None)
             del self._items[event.host]
             if event.kind != "ok":
-                self._fail(Failed(event.host, event.task, event.step.resources, event.said, event.kind != "failed"))
+                self._fail(
+                    Failed(
+                        event.host,
+                        event.task,
+                        event.step.resources,
+                        event.said,
+                        event.kind != "failed",
+                    )
+                )
             elif event.step.completes:
                 self._done.update((event.host, resource.id) for resource in event.step.resources)
-                if names := [r.id for r in event.step.resources if (event.host, r.id) in self._visible]:
+                if names := [
+                    r.id for r in event.step.resources if (event.host, r.id) in self._visible
+                ]:
                     self._finished[", ".join(names)].append(event.host)
         if self._working:
             sent = f" ({min(self._items.values())} sent)" if self._items else ""

@@ -18,5 +18,11 @@ def fetch(cluster: Cluster, plan: Plan, progress: Progress, stored: bool) -> lis
         return delivery.prepare(cluster, image_files(parts), progress)
     if gone := [image.name for image in image_files(parts) if not delivery.cached(image).exists()]:
         message = f"That version of the image {', '.join(gone)} is neither on the hosts nor in this machine's cache."
-        raise Failure(Problem("image", message, "Check out the cluster file and the locks of that time, and apply."))
+        raise Failure(
+            Problem(
+                "image",
+                message,
+                "Check out the cluster file and the locks of that time, and apply.",
+            )
+        )
     return []

@@ -10,12 +10,16 @@ from hpcdeploy.spec.rules.gpus import SOURCE_REMEDY
 
 
 def unsupported(cluster: Cluster) -> list[Problem]:
-    return sorted([*_combinations(cluster), *_missing_drivers(cluster)], key=lambda problem: problem.line or 0)
+    return sorted(
+        [*_combinations(cluster), *_missing_drivers(cluster)], key=lambda problem: problem.line or 0
+    )
 
 
 def unknown_systems(cluster: Cluster) -> list[Problem]:
     return [
-        cluster.document.problem(("nodes", name), "no-os", "Its packages cannot be chosen.", "Set `os`.")
+        cluster.document.problem(
+            ("nodes", name), "no-os", "Its packages cannot be chosen.", "Set `os`."
+        )
         for name, group in cluster.groups.items()
         if group.needs_packages and not group.system
     ]
@@ -23,10 +27,18 @@ def unknown_systems(cluster: Cluster) -> list[Problem]:
 
 def _missing_drivers(cluster: Cluster) -> list[Problem]:
     """A lab goes without."""
-    groups = [g for g in cluster.groups.values() if driver.gets_driver(cluster, g) and cluster.connection != "lab"]
-    obstacles = dict.fromkeys(driver.obstacle(cluster, group, group.system) for group in groups if group.system)
+    groups = [
+        g
+        for g in cluster.groups.values()
+        if driver.gets_driver(cluster, g) and cluster.connection != "lab"
+    ]
+    obstacles = dict.fromkeys(
+        driver.obstacle(cluster, group, group.system) for group in groups if group.system
+    )
     return [
-        cluster.document.problem(("nvidia", "driver"), "no-driver", said, SOURCE_REMEDY) for said in obstacles if said
+        cluster.document.problem(("nvidia", "driver"), "no-driver", said, SOURCE_REMEDY)
+        for said in obstacles
+        if said
     ]
 
 
@@ -41,10 +53,20 @@ def _combinations(cluster: Cluster) -> Iterator[Problem]:
             message = "This version cannot join hosts to a controller that it does not manage."
             yield problem(("nodes", name), message, "Manage `scheduler` on both, or on neither.")
         if group.spec.variables and not {"base", *["scheduler"] * slurm} <= group.manage:
-            message = "A group's variables reach jobs only where `base` and `scheduler` are managed."
-            yield problem(("nodes", name, "variables"), message, "Move them to the cluster's `variables`.")
+            message = (
+                "A group's variables reach jobs only where `base` and `scheduler` are managed."
+            )
+            yield problem(
+                ("nodes", name, "variables"), message, "Move them to the cluster's `variables`."
+            )
     for name in cluster.spec.environments:
-        sharing = [host for host in cluster.environment_hosts(name) if cluster.storage_of(host, cluster.prefix)]
+        sharing = [
+            host
+            for host in cluster.environment_hosts(name)
+            if cluster.storage_of(host, cluster.prefix)
+        ]
         if len({group.arch for group in groups_of(sharing)}) > 1:
-            message = "Hosts of different architectures cannot share one environment in a shared prefix."
+            message = (
+                "Hosts of different architectures cannot share one environment in a shared prefix."
+            )
             yield problem(("environments", name), message, "Declare one for each, with `nodes`.")

@@ -13,7 +13,11 @@ from hpcdeploy.spec.cluster import Cluster
 
 def questions(cluster: Cluster) -> list[Run]:
     """For the controller."""
-    if cluster.scheduler != "slurm" or not cluster.controller or not cluster.controller.manages("scheduler"):
+    if (
+        cluster.scheduler != "slurm"
+        or not cluster.controller
+        or not cluster.controller.manages("scheduler")
+    ):
         return []
     return [slurm.state_protocol(slurm_conf.setting(cluster, "StateSaveLocation"))]
 
@@ -23,19 +27,33 @@ def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
         return
     if not (wanted := facts.release(slurm_conf.version(cluster, cluster.controller.group))):
         return
-    key = ("scheduler", "version") if cluster.spec.scheduler and cluster.spec.scheduler.version else ("os",)
+    key = (
+        ("scheduler", "version")
+        if cluster.spec.scheduler and cluster.spec.scheduler.version
+        else ("os",)
+    )
     with contextlib.suppress(Unknown):
         protocol = controller[asked[0]].out.strip() if controller else ""
-        saved = next((release for release in facts.releases() if str(release.protocol) == protocol), None)
+        saved = next(
+            (release for release in facts.releases() if str(release.protocol) == protocol), None
+        )
         if saved and not wanted.accepts(saved):
             message = f"The controller's saved state is of Slurm {saved.name}, which {wanted.name} cannot read."
             steps = [r.name for r in facts.releases() if r.accepts(saved) and saved < r < wanted]
-            remedy = f"Upgrade to {steps[-1]} first" if steps else "Slurm cannot go back. Keep the version"
+            remedy = (
+                f"Upgrade to {steps[-1]} first"
+                if steps
+                else "Slurm cannot go back. Keep the version"
+            )
             remedy += ", or empty the queue, stop slurmctld and move its StateSaveLocation aside."
             yield cluster.document.problem(key, "slurm-upgrade", message, remedy)
     for name, group in cluster.groups.items():
         joins = "scheduler" in group.manage and {"compute", "login"} & set(group.spec.roles)
-        if joins and (own := facts.release(slurm_conf.version(cluster, group))) and not wanted.accepts(own):
+        if (
+            joins
+            and (own := facts.release(slurm_conf.version(cluster, group)))
+            and not wanted.accepts(own)
+        ):
             message = f"These hosts get Slurm {own.name}, which cannot join a controller with {wanted.name}."
             remedy = "Give all hosts one Slurm from your own repository, and name it in `scheduler.version`."
             yield cluster.document.problem(("nodes", name, "os"), "slurm-upgrade", message, remedy)

@@ -16,7 +16,11 @@ from hpcdeploy.schedulers.slurm_changes import Conf
 from hpcdeploy.spec.cluster import Cluster
 
 _DAEMONS = Running(
-    tuple(sorted({n for s in SCHEDULERS.values() for n in (s.server_daemon, s.node_daemon, s.job_daemon)}))
+    tuple(
+        sorted(
+            {n for s in SCHEDULERS.values() for n in (s.server_daemon, s.node_daemon, s.job_daemon)}
+        )
+    )
 )
 
 
@@ -52,12 +56,22 @@ class Workload:
                 self._daemons[host] = set(own[_DAEMONS])
         self._scheduler = scheduler = SCHEDULERS.get(cluster.scheduler)
         controller, servers = cluster.controller, cluster.with_role("controller")
-        self._may_start_jobs = any(scheduler and self._may_run(host.name, scheduler.server_daemon) for host in servers)
+        self._may_start_jobs = any(
+            scheduler and self._may_run(host.name, scheduler.server_daemon) for host in servers
+        )
         with contextlib.suppress(Unknown, Refused):
-            if scheduler and controller and cluster.spec.become and (said := answers.get(controller.name)):
+            if (
+                scheduler
+                and controller
+                and cluster.spec.become
+                and (said := answers.get(controller.name))
+            ):
                 nodes, jobs = said[scheduler.nodes], said[scheduler.jobs]
                 if not nodes.code and not jobs.code:
-                    self.nodes, self._jobs = scheduler.read_nodes(nodes.out), scheduler.read_jobs(jobs.out)
+                    self.nodes, self._jobs = (
+                        scheduler.read_nodes(nodes.out),
+                        scheduler.read_jobs(jobs.out),
+                    )
         for job in self._jobs:
             for name in job.nodes:
                 self._on.setdefault(name, set()).add(job.id)
@@ -80,7 +94,9 @@ class Workload:
         if self.nodes is not None:
             # No job can come to a node whose daemon does not run.
             drains = frozenset(
-                h for h in hosts if h in self.nodes and (h in self._on or self._may_run(h, own.node_daemon))
+                h
+                for h in hosts
+                if h in self.nodes and (h in self._on or self._may_run(h, own.node_daemon))
             )
             return Harm(drains, frozenset(job for host in drains for job in self._on.get(host, ())))
         signs = {own.job_daemon, *[own.node_daemon] * self._may_start_jobs}
@@ -102,7 +118,10 @@ class Workload:
         harm = self.of_stopping(slurm_changes.redefined(old, new, self.nodes or ()))
         if lost:
             ids = [job.id for job in lost]
-            return Harm(jobs=frozenset(ids), held=(f"must wait: {what} {job_list(ids)}", remedy)) | harm
+            return (
+                Harm(jobs=frozenset(ids), held=(f"must wait: {what} {job_list(ids)}", remedy))
+                | harm
+            )
         return harm
 
     def of_gres_conf(self, old: str, new: str) -> Harm:

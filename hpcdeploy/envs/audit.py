@@ -42,14 +42,21 @@ def constraints(target: Target) -> dict[str, Fault]:
     rules: dict[str, Fault] = {}
     if target.cuda_families:
         for name in FRAMEWORKS:
-            fault = Fault(f"GPUs need a CUDA build of {name}", "For the CPU build, set `cuda: none`.")
+            fault = Fault(
+                f"GPUs need a CUDA build of {name}", "For the CPU build, set `cuda: none`."
+            )
             rules[f'{name}[build="^.*({_CUDA_BUILD}).*$"]'] = fault
     else:
-        fault = Fault("an environment for the CPU has no CUDA", 'Give it `nodes` with GPUs, or set `cuda: "12.9"`.')
+        fault = Fault(
+            "an environment for the CPU has no CUDA",
+            'Give it `nodes` with GPUs, or set `cuda: "12.9"`.',
+        )
         rules |= {f"{name} <0a0": fault for name in _CUDA_ROOTS}
     for name in set(MPIS) - _sites_own(target):
         remedy = f'To use the MPI that is installed on the hosts, add "{name} * external_*" to `packages`.'
-        rules[f'{name}[build="^(?!external).*$"]'] = Fault(f"the empty `external` {name} was not asked for", remedy)
+        rules[f'{name}[build="^(?!external).*$"]'] = Fault(
+            f"the empty `external` {name} was not asked for", remedy
+        )
     return dict(sorted(rules.items()))
 
 
@@ -60,7 +67,9 @@ def companions(names: Collection[str], for_cuda: bool) -> list[str]:
 
 def _sites_own(target: Target) -> set[str]:
     """The MPIs that are asked for as `external`."""
-    return {package_name(spec) for spec in target.specs if "external" in (MatchSpec(spec).build or "")}
+    return {
+        package_name(spec) for spec in target.specs if "external" in (MatchSpec(spec).build or "")
+    }
 
 
 def faults(target: Target, packages: Sequence[Locked], wheels: Sequence[Locked]) -> Iterator[Fault]:
@@ -68,40 +77,70 @@ def faults(target: Target, packages: Sequence[Locked], wheels: Sequence[Locked])
     for entry in packages:
         label = f"{entry.name} {entry.version} {entry.build}"
         if for_cuda and entry.name in FRAMEWORKS and not re.search(_CUDA_BUILD, entry.build):
-            yield Fault(f"{label} is a CPU build, and the environment is for GPUs", "Set `cuda: none`, or another pin.")
+            yield Fault(
+                f"{label} is a CPU build, and the environment is for GPUs",
+                "Set `cuda: none`, or another pin.",
+            )
         if not for_cuda and (entry.name in _CUDA_ROOTS or _CUDA_LIBRARY.fullmatch(entry.name)):
-            yield Fault(f"{label} is part of CUDA, and the environment is for the CPU", "Remove it, or set `cuda`.")
-        if entry.name in MPIS and entry.build.startswith("external") != (entry.name in _sites_own(target)):
+            yield Fault(
+                f"{label} is part of CUDA, and the environment is for the CPU",
+                "Remove it, or set `cuda`.",
+            )
+        if entry.name in MPIS and entry.build.startswith("external") != (
+            entry.name in _sites_own(target)
+        ):
             kind = "empty" if entry.build.startswith("external") else "not the hosts' own"
-            yield Fault(f"{label} is {kind}, which was not asked for", "Name the build that you mean.")
+            yield Fault(
+                f"{label} is {kind}, which was not asked for", "Name the build that you mean."
+            )
     for name in companions(by_name, for_cuda):
         if name not in by_name:
             yield Fault(f"CUDA PyTorch has no {name} beside it", f"Add {name} to `packages`.")
     yield from _wheel_faults(target, by_name, wheels)
 
 
-def _wheel_faults(target: Target, conda: Collection[str], wheels: Sequence[Locked]) -> Iterator[Fault]:
+def _wheel_faults(
+    target: Target, conda: Collection[str], wheels: Sequence[Locked]
+) -> Iterator[Fault]:
     for entry in wheels:
         if entry.name in (FRAMEWORKS.get(name) for name in conda):
             yield Fault(f"pip's {entry.name} would replace conda's", "Remove it from `pip`.")
-        elif target.cuda_families and entry.name in FRAMEWORKS.values() and entry.version.endswith("+cpu"):
+        elif (
+            target.cuda_families
+            and entry.name in FRAMEWORKS.values()
+            and entry.version.endswith("+cpu")
+        ):
             what = f"pip's {entry.name} {entry.version} is a CPU build, and the environment is for GPUs"
             yield Fault(what, "Take it from another index, or set `cuda: none`.")
     if not (nvidia := [entry for entry in wheels if _CUDA_WHEEL.fullmatch(entry.name)]):
-        alone = [entry.name for entry in wheels if entry.name in ("jaxlib", "tensorflow", "tensorflow-cpu")]
+        alone = [
+            entry.name
+            for entry in wheels
+            if entry.name in ("jaxlib", "tensorflow", "tensorflow-cpu")
+        ]
         if target.cuda_families and alone and not any(map(_CUDA_LIBRARY.fullmatch, conda)):
             what = f"pip's {alone[0]} comes without CUDA, and the environment is for GPUs"
-            yield Fault(what, "Ask for its CUDA extra, as jax[cuda12] or tensorflow[and-cuda], or use a recipe.")
+            yield Fault(
+                what,
+                "Ask for its CUDA extra, as jax[cuda12] or tensorflow[and-cuda], or use a recipe.",
+            )
         return
     listed = ", ".join(entry.name for entry in nvidia[:3]) + ", ..." * (len(nvidia) > 3)
     if not target.cuda_families:
-        yield Fault(f"pip would bring CUDA libraries ({listed}), and the environment is for the CPU", _OWN_BUILD)
+        yield Fault(
+            f"pip would bring CUDA libraries ({listed}), and the environment is for the CPU",
+            _OWN_BUILD,
+        )
     elif any(name in FRAMEWORKS for name in conda):
         yield Fault(f"pip would bring CUDA libraries ({listed}) beside conda's", _OWN_BUILD)
-    elif wrong := sorted({f for entry in nvidia if (f := _wheel_family(entry))} - set(target.cuda_families)):
+    elif wrong := sorted(
+        {f for entry in nvidia if (f := _wheel_family(entry))} - set(target.cuda_families)
+    ):
         allowed = " or ".join(map(str, target.cuda_families))
         what = f"pip would bring CUDA {wrong[0]}, and the environment is for CUDA {allowed}"
-        yield Fault(what, "Pin the package under `pip` to a release for that CUDA, or use a recipe.")
+        yield Fault(
+            what, "Pin the package under `pip` to a release for that CUDA, or use a recipe."
+        )
 
 
 def _wheel_family(entry: Locked) -> int | None:

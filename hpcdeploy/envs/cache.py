@@ -18,7 +18,9 @@ from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download
 
-NETWORK_REMEDY = "Check this machine's network, or set a mirror or a proxy in ~/.config/hpcdeploy/config.toml."
+NETWORK_REMEDY = (
+    "Check this machine's network, or set a mirror or a proxy in ~/.config/hpcdeploy/config.toml."
+)
 _AT_ONCE = 6
 
 
@@ -39,7 +41,11 @@ def proxy_variables() -> dict[str, str]:
     """The proxies of config.toml, for programs that read only their environment."""
     config = settings()
     exceptions = ",".join(config.proxy_non_proxy_hosts)
-    found = {"HTTP_PROXY": config.proxy_http, "HTTPS_PROXY": config.proxy_https, "NO_PROXY": exceptions}
+    found = {
+        "HTTP_PROXY": config.proxy_http,
+        "HTTPS_PROXY": config.proxy_https,
+        "NO_PROXY": exceptions,
+    }
     # As for rattler, the environment's own come first.
     return {} if getproxies() else {name: value for name, value in found.items() if value}
 
@@ -60,7 +66,9 @@ def fetch(downloads: Iterable[Download], report: Callable[[int, int], None]) -> 
 
     async def fetch_all() -> None:
         client, slots = rattler.Client.from_config(settings()), asyncio.Semaphore(_AT_ONCE)
-        for done, fetched in enumerate(asyncio.as_completed([_fetch(client, slots, d, packages) for d in missing]), 1):
+        for done, fetched in enumerate(
+            asyncio.as_completed([_fetch(client, slots, d, packages) for d in missing]), 1
+        ):
             await fetched
             report(done, len(missing))
 
@@ -72,7 +80,9 @@ def fetch_aloud(downloads: Collection[Download], progress: Progress) -> None:
     fetch(downloads, lambda done, total: progress.doing(f"Downloaded {done} of {total} packages"))
 
 
-async def _fetch(client: rattler.Client, slots: asyncio.Semaphore, download: Download, packages: Path) -> None:
+async def _fetch(
+    client: rattler.Client, slots: asyncio.Semaphore, download: Download, packages: Path
+) -> None:
     partial = packages / f".{download.cache_name}.{os.getpid()}"
     async with slots:
         try:
@@ -90,7 +100,9 @@ async def _fetch(client: rattler.Client, slots: asyncio.Semaphore, download: Dow
             partial.unlink(missing_ok=True)
     if not intact:
         message = f"{download.name} does not have the sha256 in the lock."
-        raise Failure(Problem("checksum", message, "Check the mirror, and that nobody edited the lock."))
+        raise Failure(
+            Problem("checksum", message, "Check the mirror, and that nobody edited the lock.")
+        )
 
 
 def _is_intact(path: Path, download: Download) -> bool:

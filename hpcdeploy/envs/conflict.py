@@ -10,7 +10,9 @@ from hpcdeploy.problems import Problem
 Attempt = Callable[[Sequence[str], Sequence[str]], Awaitable[str | None]]
 
 
-async def explain(request: Request, target: Target, rules: Mapping[str, Fault], fails: Attempt) -> Problem:
+async def explain(
+    request: Request, target: Target, rules: Mapping[str, Fault], fails: Attempt
+) -> Problem:
     specs, constraints = list(target.specs), list(rules)
     said = await fails(specs, constraints) or ""
     # What still fails without an item did not need it. Each step is one solve, on records that are loaded already.

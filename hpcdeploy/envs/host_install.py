@@ -37,12 +37,18 @@ def _install(staging: Path, prefix: Path) -> None:
     shutil.rmtree(prefix, ignore_errors=True)
     try:
         unpack_installer(staging / manifest["installer"], staging)
-        _run("the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging)
+        _run(
+            "the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging
+        )
         if (prefix / "bin/python").exists():
             # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the GPUs.
             script = '. "$0/etc/hpcdeploy/variables.sh" && exec "$0/bin/python" "$1" cpu'
             for test in manifest["smoke"]:
-                _run("the smoke test", ["sh", "-c", script, str(prefix), str(staging / test)], staging)
+                _run(
+                    "the smoke test",
+                    ["sh", "-c", script, str(prefix), str(staging / test)],
+                    staging,
+                )
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
@@ -63,16 +69,23 @@ def _verify(path: Path, expected: str) -> None:
 def unpack_installer(package: Path, folder: Path) -> None:
     with tarfile.open(package) as archive:
         # In order, since going back in a compressed archive means reading it again.
-        program = next((archive.extractfile(member) for member in archive if member.name == "bin/micromamba"), None)
+        program = next(
+            (archive.extractfile(member) for member in archive if member.name == "bin/micromamba"),
+            None,
+        )
         (folder / "micromamba").write_bytes(program.read() if program else b"")
     (folder / "micromamba").chmod(0o755)
 
 
 def _run(what: str, command: list[str], home: Path) -> None:
     environment = {"PATH": "/usr/bin:/bin", "HOME": str(home)}
-    done = subprocess.run(command, env=environment, cwd="/", capture_output=True, encoding="utf-8", errors="replace")
+    done = subprocess.run(
+        command, env=environment, cwd="/", capture_output=True, encoding="utf-8", errors="replace"
+    )
     if done.returncode:
-        sys.exit(f"{what} failed with status {done.returncode}:\n{(done.stdout + done.stderr)[-3000:]}")
+        sys.exit(
+            f"{what} failed with status {done.returncode}:\n{(done.stdout + done.stderr)[-3000:]}"
+        )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ class Kit:
 
 
 def kit(lock: Lock, platform: str) -> Kit:
-    installer = next(entry for entry in lock.packages(platform, INSTALLER) if entry.name == "micromamba")
+    installer = next(
+        entry for entry in lock.packages(platform, INSTALLER) if entry.name == "micromamba"
+    )
     return Kit(installer.download, install_order(lock.packages(platform)), lock.wheels(platform))
 
 

@@ -36,7 +36,12 @@ class Locked(_Entry):
     manager: Literal["conda", "pip"] = "conda"
     platform: str
     dependencies: dict[str, str] = {}
-    url: Annotated[str, Field(pattern=r"^[a-z0-9]+://[^\s{}]+/[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)$")]
+    url: Annotated[
+        str,
+        Field(
+            pattern=r"^[a-z0-9]+://[^\s{}]+/[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)$"
+        ),
+    ]
     hash: Hashes
     category: str = "main"
     optional: bool = False
@@ -74,8 +79,14 @@ class Lock(_Entry):
     metadata: Metadata
     package: list[Locked]
 
-    def packages(self, platform: str, category: str = "main", manager: str = "conda") -> list[Locked]:
-        return [e for e in self.package if (e.platform, e.category, e.manager) == (platform, category, manager)]
+    def packages(
+        self, platform: str, category: str = "main", manager: str = "conda"
+    ) -> list[Locked]:
+        return [
+            e
+            for e in self.package
+            if (e.platform, e.category, e.manager) == (platform, category, manager)
+        ]
 
     def wheels(self, platform: str) -> list[Locked]:
         return self.packages(platform, manager="pip")
@@ -86,7 +97,9 @@ class Lock(_Entry):
         return int(noted) if noted.isdecimal() else 0
 
     def text(self) -> str:
-        return _HEADER + yaml.dump(self.model_dump(exclude_none=True), Dumper=yaml.CSafeDumper, sort_keys=False)
+        return _HEADER + yaml.dump(
+            self.model_dump(exclude_none=True), Dumper=yaml.CSafeDumper, sort_keys=False
+        )
 
 
 def size_key(platform: str) -> str:
@@ -95,7 +108,9 @@ def size_key(platform: str) -> str:
 
 def digest(packages: Iterable[Locked]) -> str:
     """Names a set of packages, wherever they came from."""
-    return hashlib.sha256("".join(sorted(entry.hash.sha256 for entry in packages)).encode()).hexdigest()[:12]
+    return hashlib.sha256(
+        "".join(sorted(entry.hash.sha256 for entry in packages)).encode()
+    ).hexdigest()[:12]
 
 
 def read(path: Path) -> Lock:
@@ -105,11 +120,19 @@ def read(path: Path) -> Lock:
     except OSError as error:
         raise BadInput(Problem("bad-lock", f"{error.strerror}.", remedy, file=str(path))) from None
     except yaml.YAMLError as error:
-        line = error.problem_mark.line + 1 if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark else None
-        raise BadInput(Problem("bad-lock", "The lock is not valid YAML.", remedy, file=str(path), line=line)) from None
+        line = (
+            error.problem_mark.line + 1
+            if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark
+            else None
+        )
+        raise BadInput(
+            Problem("bad-lock", "The lock is not valid YAML.", remedy, file=str(path), line=line)
+        ) from None
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("version",) and isinstance(first["input"], int):
             raise newer_format("The lock", first["input"], str(path)) from None
         where = ".".join(map(str, first["loc"])) or None
-        raise BadInput(Problem("bad-lock", f"{first['msg']}.", remedy, file=str(path), path=where)) from None
+        raise BadInput(
+            Problem("bad-lock", f"{first['msg']}.", remedy, file=str(path), path=where)
+        ) from None

@@ -61,7 +61,9 @@ def out_of_date(cluster: Cluster, outcome: Outcome) -> Problem:
     return request(cluster, outcome.name).origin.problem(f"{outcome.status}-lock", message, remedy)
 
 
-def refresh(cluster: Cluster, found: Outcome, say: Say, update: bool = False, write: bool = True) -> Outcome:
+def refresh(
+    cluster: Cluster, found: Outcome, say: Say, update: bool = False, write: bool = True
+) -> Outcome:
     if found.status == "current" and not update:
         return found
     say(f"Solving {found.name}")
@@ -78,7 +80,9 @@ def refresh(cluster: Cluster, found: Outcome, say: Say, update: bool = False, wr
     return Outcome(found.name, found.path, "written", found.lock, lock)
 
 
-def for_use(cluster: Cluster, wanted: Iterable[str], say: Say, write: bool = True) -> dict[str, Lock]:
+def for_use(
+    cluster: Cluster, wanted: Iterable[str], say: Say, write: bool = True
+) -> dict[str, Lock]:
     """The locks to deploy. A missing one is solved, and a stale one is refused."""
     found = [inspect(cluster, name) for name in sorted(wanted)]
     if stale := [out_of_date(cluster, outcome) for outcome in found if outcome.status == "stale"]:
@@ -105,7 +109,9 @@ def staleness(lock: Lock, wanted: Request) -> str | None:
     for target in wanted.targets:
         if reason := _target_staleness(lock, target) or _pip_staleness(lock, wanted, target):
             return reason
-        for fault in audit.faults(target, lock.packages(target.platform), lock.wheels(target.platform)):
+        for fault in audit.faults(
+            target, lock.packages(target.platform), lock.wheels(target.platform)
+        ):
             return fault.what
     return None
 
@@ -116,7 +122,9 @@ def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> str | None:
         return f"nothing asks for pip's {locked[0].name} any more" if locked else None
     from hpcdeploy.envs import wheels
 
-    if reason := next(wheels.unmet(wanted.pip, target, lock.packages(target.platform), locked), None):
+    if reason := next(
+        wheels.unmet(wanted.pip, target, lock.packages(target.platform), locked), None
+    ):
         return reason
     changed = lock.metadata.custom_metadata.get(PIP_KEY) != wheels.asked(wanted.pip)
     return "the pip packages or their indexes have changed" if changed else None
@@ -124,18 +132,27 @@ def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> str | None:
 
 def _target_staleness(lock: Lock, target: Target) -> str | None:
     entries = {entry.name: entry for entry in lock.packages(target.platform)}
-    records = {n: PackageRecord(n, e.version, BuildString(e.build), 0, e.platform) for n, e in entries.items()}
+    records = {
+        n: PackageRecord(n, e.version, BuildString(e.build), 0, e.platform)
+        for n, e in entries.items()
+    }
     if not any(entry.name == "micromamba" for entry in lock.packages(target.platform, INSTALLER)):
         return "it does not pin the installer"
     family, pending = None, list(target.specs)
     if target.cuda_families:
-        family = int(entries["cuda-version"].version.split(".")[0]) if "cuda-version" in entries else None
+        family = (
+            int(entries["cuda-version"].version.split(".")[0])
+            if "cuda-version" in entries
+            else None
+        )
         if family not in target.cuda_families:
             return f"it is for {f'CUDA {family}' if family else 'the CPU'}, which does not suit the hosts"
         pending += ["cuda-version", *audit.companions(entries, for_cuda=True)]
     for virtual in target.virtual_packages(family):
         name = virtual.name.normalized
-        records[name] = PackageRecord(name, str(virtual.version), virtual.build_string, 0, target.platform)
+        records[name] = PackageRecord(
+            name, str(virtual.version), virtual.build_string, 0, target.platform
+        )
 
     reached: set[str] = set()
     while pending:
@@ -145,10 +162,17 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
         if name not in records or elsewhere or not MatchSpec(spec).matches(records[name]):
             if "[when" in spec.replace(" ", "") or ",when=" in spec.replace(" ", ""):
                 continue  # A conditional dependency, whose condition the solver found false.
-            return f"the hosts do not provide {spec}" if name.startswith("__") else f"it does not satisfy {spec!r}"
+            return (
+                f"the hosts do not provide {spec}"
+                if name.startswith("__")
+                else f"it does not satisfy {spec!r}"
+            )
         if name in entries and name not in reached:
             reached.add(name)
-            pending += [f"{dependency} {rule}".strip() for dependency, rule in entries[name].dependencies.items()]
+            pending += [
+                f"{dependency} {rule}".strip()
+                for dependency, rule in entries[name].dependencies.items()
+            ]
     unused = sorted(set(entries) - reached)
     return f"nothing asks for {', '.join(unused[:5])} any more" if unused else None
 
@@ -158,8 +182,19 @@ def moves(outcome: Outcome) -> list[str]:
     if not outcome.before or not outcome.lock:
         return []
     old, new = (
-        {(e.name, e.platform, e.manager): f"{e.version} {'pip' if e.manager == 'pip' else e.build}" for e in k.package}
+        {
+            (
+                e.name,
+                e.platform,
+                e.manager,
+            ): f"{e.version} {'pip' if e.manager == 'pip' else e.build}"
+            for e in k.package
+        }
         for k in (outcome.before, outcome.lock)
     )
     changed = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
-    return list(dict.fromkeys(f"{key[0]}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}" for key in changed))
+    return list(
+        dict.fromkeys(
+            f"{key[0]}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}" for key in changed
+        )
+    )

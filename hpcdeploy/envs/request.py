@@ -61,13 +61,22 @@ class Target:
     def allows_source(self, name: str, url: str) -> bool:
         """False if a `channel::package` asks for it from elsewhere."""
         named = (MatchSpec(spec) for spec in self.specs if "::" in spec or "channel" in spec)
-        return all(url.startswith(m.channel.base_url) for m in named if m.channel and m.name.normalized == name)
+        return all(
+            url.startswith(m.channel.base_url)
+            for m in named
+            if m.channel and m.name.normalized == name
+        )
 
     def virtual_packages(self, cuda_family: int | None) -> list[GenericVirtualPackage]:
         rows = [("__unix", "0", "0"), ("__linux", "5.10", "0"), ("__glibc", self.glibc, "0")]
         # A driver that runs one toolkit of a major version runs them all.
-        rows += [("__archspec", "1", self.arch), *([("__cuda", f"{cuda_family}.99", "0")] if cuda_family else [])]
-        return [GenericVirtualPackage(PackageName(n), Version(v), BuildString(b)) for n, v, b in rows]
+        rows += [
+            ("__archspec", "1", self.arch),
+            *([("__cuda", f"{cuda_family}.99", "0")] if cuda_family else []),
+        ]
+        return [
+            GenericVirtualPackage(PackageName(n), Version(v), BuildString(b)) for n, v, b in rows
+        ]
 
 
 @dataclass(frozen=True)
@@ -90,32 +99,54 @@ def request(cluster: Cluster, name: str) -> Request:
     families, specs = _cuda(cluster, name, groups, file)
 
     own = {package.spec: Origin(package.place) for package in file.conda} if file else {}
-    own |= _checked((spec, _at(document, *here, "packages", index)) for index, spec in enumerate(env.packages))
+    own |= _checked(
+        (spec, _at(document, *here, "packages", index)) for index, spec in enumerate(env.packages)
+    )
     if base:
         origin = _at(document, *here, "recipe")
         if base.spec.needs_cuda and not families:
-            message = f"The recipe {env.recipe} has no CPU form, and this environment is for the CPU."
-            raise BadInput(origin.problem("cuda", message, 'Give it `nodes` with GPUs, or set `cuda: "12.9"`.'))
+            message = (
+                f"The recipe {env.recipe} has no CPU form, and this environment is for the CPU."
+            )
+            raise BadInput(
+                origin.problem("cuda", message, 'Give it `nodes` with GPUs, or set `cuda: "12.9"`.')
+            )
         specs |= dict.fromkeys(_recipe_specs(base, bool(families), own), origin)
     specs |= own
 
     pip = file.pip if file else Pip()
-    for source, path, lines in ((document, here, env.pip), *([(base.document, (), base.spec.pip)] if base else [])):
+    for source, path, lines in (
+        (document, here, env.pip),
+        *([(base.document, (), base.spec.pip)] if base else []),
+    ):
         _add_pip(pip, source, path, lines)
     if pip.requirements:
         # pip is what installs the wheels, for hpcdeploy, conda-lock and micromamba alike.
-        specs |= {spec: specs.get(spec, Origin(pip.requirements[0].place)) for spec in ("python", "pip")}
+        specs |= {
+            spec: specs.get(spec, Origin(pip.requirements[0].place)) for spec in ("python", "pip")
+        }
 
-    channels = [_channel(cluster, channel) for channel in (file.channels if file else cluster.spec.software.channels)]
-    targets = (Target(arch, glibc, families, tuple(specs)) for arch, glibc in _systems(cluster, name).items())
-    return Request(name, _at(document, *here), _with_named(channels, specs), tuple(targets), specs, pip)
+    channels = [
+        _channel(cluster, channel)
+        for channel in (file.channels if file else cluster.spec.software.channels)
+    ]
+    targets = (
+        Target(arch, glibc, families, tuple(specs))
+        for arch, glibc in _systems(cluster, name).items()
+    )
+    return Request(
+        name, _at(document, *here), _with_named(channels, specs), tuple(targets), specs, pip
+    )
 
 
 def _cuda(
     cluster: Cluster, name: str, groups: list[Group], file: EnvironmentFile | None
 ) -> tuple[tuple[int, ...], dict[str, Origin]]:
     """The major versions to try, and what narrows them."""
-    pin, origin = cluster.spec.environments[name].cuda, _at(cluster.document, "environments", name, "cuda")
+    pin, origin = (
+        cluster.spec.environments[name].cuda,
+        _at(cluster.document, "environments", name, "cuda"),
+    )
     if not pin and file and file.cuda:
         # Wheels bring their own libraries, so the minor version of theirs says nothing about conda's.
         pin = file.cuda.version.partition(".")[0] if file.cuda.from_pip else file.cuda.version
@@ -125,13 +156,19 @@ def _cuda(
     specs = {f"cuda-version {pin}.*": origin} if pin else {}
     if newest := max(cuda.known_gpus(groups), key=lambda found: found[1].first_cuda, default=None):
         group, gpu = newest
-        specs[f"cuda-version >={'.'.join(map(str, gpu.first_cuda))}"] = _at(cluster.document, "nodes", group, "gpus")
-    return (catalog.version(pin)[:1] if pin else tuple(cuda.usable_families(cluster, groups))), specs
+        specs[f"cuda-version >={'.'.join(map(str, gpu.first_cuda))}"] = _at(
+            cluster.document, "nodes", group, "gpus"
+        )
+    return (
+        catalog.version(pin)[:1] if pin else tuple(cuda.usable_families(cluster, groups))
+    ), specs
 
 
 def _recipe_specs(base: Recipe, for_cuda: bool, own: Iterable[str]) -> list[str]:
     listed = [(key, getattr(base.spec, key)) for key in ("cuda" if for_cuda else "cpu", "packages")]
-    specs = _checked((spec, _at(base.document, key, i)) for key, specs in listed for i, spec in enumerate(specs))
+    specs = _checked(
+        (spec, _at(base.document, key, i)) for key, specs in listed for i, spec in enumerate(specs)
+    )
     names_an_mpi = any(package_name(spec) in MPIS for spec in own)
     return [*specs, *([base.spec.mpi] if base.spec.mpi and not names_an_mpi else [])]
 
@@ -146,14 +183,19 @@ def _add_pip(pip: Pip, document: Document, path: KeyPath, lines: Iterable[str]) 
 def _systems(cluster: Cluster, name: str) -> dict[str, str]:
     """For each architecture, the oldest glibc that the environment will meet."""
     own = catalog.systems().get(cluster.spec.os or "")
-    systems = [(group.arch, group.declared_system) for group in groups_of(cluster.environment_hosts(name))]
+    systems = [
+        (group.arch, group.declared_system) for group in groups_of(cluster.environment_hosts(name))
+    ]
     images = cluster.spec.images.build.values() if cluster.spec.images else ()
     if not systems:
         systems = [(cluster.spec.arch, own)]
     elif own and any(image.environment == name and not image.base for image in images):
         systems += [(arch, own) for arch, _ in systems]
     glibcs = [(arch, system.glibc if system else _OLDEST_GLIBC) for arch, system in systems]
-    return {arch: min((g for a, g in glibcs if a == arch), key=catalog.version) for arch, _ in sorted(glibcs)}
+    return {
+        arch: min((g for a, g in glibcs if a == arch), key=catalog.version)
+        for arch, _ in sorted(glibcs)
+    }
 
 
 def _tools(cluster: Cluster) -> Request:
@@ -204,8 +246,14 @@ def _faults(spec: str, origin: Origin) -> Iterator[Problem]:
     if "/" in spec.rpartition("::")[2] or spec.startswith((".", "~")):
         remedy = "List its channel under `software.channels`, and give its name here."
         yield origin.problem("invalid", f"{spec!r} is a path or a URL.", remedy)
-    elif re.search(r"[\s<>]", parsed.build or "") or re.match("=*[A-Za-z]{2}", parsed.version or ""):
-        yield origin.problem("invalid", f"{spec!r} is not one conda package.", "Write them as a list: [numpy, scipy].")
+    elif re.search(r"[\s<>]", parsed.build or "") or re.match(
+        "=*[A-Za-z]{2}", parsed.version or ""
+    ):
+        yield origin.problem(
+            "invalid",
+            f"{spec!r} is not one conda package.",
+            "Write them as a list: [numpy, scipy].",
+        )
 
 
 def package_name(spec: str) -> str:
@@ -226,7 +274,9 @@ def description(cluster: Cluster, name: str) -> str:
 
 def default_variables(packages: Iterable[str]) -> dict[str, str]:
     """What these packages need set on a cluster, unless the site says otherwise."""
-    return {key: value for name in packages for key, value in _DEFAULTS_BY_PACKAGE.get(name, {}).items()}
+    return {
+        key: value for name in packages for key, value in _DEFAULTS_BY_PACKAGE.get(name, {}).items()
+    }
 
 
 def own_variables(cluster: Cluster, name: str) -> dict[str, str]:

@@ -21,7 +21,9 @@ print("Python", platform.python_version(), "imports", ", ".join(found) or "its s
 def programs(cluster: Cluster, name: str) -> list[str]:
     """Python sources. Each takes one argument, `cpu` or `cuda`, and exits 0 after a line about what it did."""
     modules = [
-        module for package in package_names(cluster, name) if (module := package.replace("-", "_")).isidentifier()
+        module
+        for package in package_names(cluster, name)
+        if (module := package.replace("-", "_")).isidentifier()
     ]
     base = recipe.of(cluster, name)
     return [_IMPORTS.format(modules=modules), *([base.smoke] if base else [])]

@@ -38,12 +38,17 @@ _CUDA_ERRORS = {
 
 
 def driver(declared: Declared, state: State | str, output: Output) -> Result:
-    facts = {name: value.strip() for name, _, value in (line.partition(" ") for line in output.out.splitlines())}
+    facts = {
+        name: value.strip()
+        for name, _, value in (line.partition(" ") for line in output.out.splitlines())
+    }
     gpus = () if isinstance(state, str) else state.gpus
     loaded = facts.get("loaded") or ("" if isinstance(state, str) else state.driver)
 
     def failure(message: str, remedy: str) -> Result:
-        return Result("gpu.driver", "fail", (), message, loaded or None, declared.driver, remedy=remedy)
+        return Result(
+            "gpu.driver", "fail", (), message, loaded or None, declared.driver, remedy=remedy
+        )
 
     if not loaded and facts.get("bus") == "0":
         installed = (
@@ -55,14 +60,20 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
         return failure(f"{installed} no NVIDIA GPU is on the PCI bus.", remedy)
     if not loaded:
         installed = f", though {facts['module']} is installed" if facts.get("module") else ""
-        return failure(f"No NVIDIA driver is loaded{installed}.", "Install it, or look in `dmesg` for why it fails.")
+        return failure(
+            f"No NVIDIA driver is loaded{installed}.",
+            "Install it, or look in `dmesg` for why it fails.",
+        )
     for part in ("library", "module"):
         if "." in (version := facts.get(part, "")) and version != loaded:
             message = f"Driver {loaded} is loaded, and the installed {part} is {version}."
-            return failure(message, "Reboot. Then hold the driver's packages, so that no upgrade moves them.")
+            return failure(
+                message, "Reboot. Then hold the driver's packages, so that no upgrade moves them."
+            )
     if declared.driver and not f"{loaded}.".startswith(f"{declared.driver}."):
         return failure(
-            f"The driver is {loaded}, not {declared.driver}.", "Install that one, or correct `nvidia.driver`."
+            f"The driver is {loaded}, not {declared.driver}.",
+            "Install that one, or correct `nvidia.driver`.",
         )
 
     remedy = f"Install Fabric Manager {loaded}, and look at `journalctl -u nvidia-fabricmanager`."
@@ -72,25 +83,38 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
         return failure(f"Fabric Manager is {manager}, and the driver {loaded}.", remedy)
     if has_switches and facts.get("service") != "active":
         return failure("The host has NVSwitches, and Fabric Manager is not running.", remedy)
-    if outside := [gpu for gpu in gpus if gpu.fabric not in ("", "Completed, Success", "Not Supported")]:
+    if outside := [
+        gpu for gpu in gpus if gpu.fabric not in ("", "Completed, Success", "Not Supported")
+    ]:
         return failure(
-            f"{named(gpu.index for gpu in outside)}: not on the NVSwitch fabric ({outside[0].fabric}).", remedy
+            f"{named(gpu.index for gpu in outside)}: not on the NVSwitch fabric ({outside[0].fabric}).",
+            remedy,
         )
 
     if stuck := [gpu.index for gpu in gpus if gpu.needs_reset]:
         return failure(
-            f"{named(stuck)}: the driver asks for a reset.", "Drain the host and run `nvidia-smi -r`, or reboot."
+            f"{named(stuck)}: the driver asks for a reset.",
+            "Drain the host and run `nvidia-smi -r`, or reboot.",
         )
     # With MIG on and no instance made there is nothing for CUDA to start on.
-    if (code := facts.get("cuda", "none")) != "0" and not (gpus and all(gpu.mig == 0 for gpu in gpus)):
+    if (code := facts.get("cuda", "none")) != "0" and not (
+        gpus and all(gpu.mig == 0 for gpu in gpus)
+    ):
         message = f"CUDA does not start: {_CUDA_ERRORS.get(code, f'error {code}')}."
-        return failure(message, remedy if code == "802" else "Look in `dmesg`, and check that nvidia_uvm is loaded.")
+        return failure(
+            message,
+            remedy if code == "802" else "Look in `dmesg`, and check that nvidia_uvm is loaded.",
+        )
 
     if odd := [gpu for gpu in gpus if gpu.unreadable]:
         message = f"{named(gpu.index for gpu in odd)}: nvidia-smi gives Unknown Error for {odd[0].unreadable[0]}."
-        return Result("gpu.driver", "warn", (), message, loaded, declared.driver, remedy="Look in `dmesg`.")
+        return Result(
+            "gpu.driver", "warn", (), message, loaded, declared.driver, remedy="Look in `dmesg`."
+        )
     if package := facts.get("unheld"):
         message = f"Unattended upgrades may replace {package} under running jobs."
         remedy = "Hold the driver's packages with `apt-mark hold`."
         return Result("gpu.driver", "warn", (), message, loaded, declared.driver, remedy=remedy)
-    return Result("gpu.driver", "pass", (), f"Driver {loaded} starts CUDA.", loaded, declared.driver)
+    return Result(
+        "gpu.driver", "pass", (), f"Driver {loaded} starts CUDA.", loaded, declared.driver
+    )

@@ -44,7 +44,14 @@ def count(declared: Declared, state: State | str) -> Result:
         return Result("gpu.count", "pass", (), message, found, declared.count, "GPUs")
     remedy = "Look in the kernel's log for a GPU that fell off the bus, or correct `gpus`."
     return Result(
-        "gpu.count", "fail" if found < declared.count else "warn", (), message, found, declared.count, "GPUs", remedy
+        "gpu.count",
+        "fail" if found < declared.count else "warn",
+        (),
+        message,
+        found,
+        declared.count,
+        "GPUs",
+        remedy,
     )
 
 
@@ -55,18 +62,28 @@ def _which(gpus: Sequence[Gpu], holds: Callable[[Gpu], object]) -> str:
 
 def ecc(declared: Declared, gpus: Sequence[Gpu]) -> Result | None:
     if which := _which(gpus, lambda gpu: gpu.beyond_repair):
-        return Result("gpu.ecc", "fail", (), f"{which}: bad memory that cannot be remapped.", remedy="Replace the GPU.")
+        return Result(
+            "gpu.ecc",
+            "fail",
+            (),
+            f"{which}: bad memory that cannot be remapped.",
+            remedy="Replace the GPU.",
+        )
     if which := _which(gpus, lambda gpu: gpu.uncorrected):
         errors = sum(gpu.uncorrected for gpu in gpus)
         message = f"{which}: {errors} uncorrectable memory errors since the driver was loaded."
         return Result("gpu.ecc", "fail", (), message, errors, 0, "errors", _RESET)
     if which := _which(gpus, lambda gpu: gpu.awaits_repair):
-        message = (
-            f"{which}: bad memory is still in use, and waits to be remapped ({sum(g.remapped for g in gpus)} rows)."
-        )
+        message = f"{which}: bad memory is still in use, and waits to be remapped ({sum(g.remapped for g in gpus)} rows)."
         return Result("gpu.ecc", "fail", (), message, remedy=_RESET)
     if which := _which(gpus, lambda gpu: gpu.ecc is False):
-        return Result("gpu.ecc", "skip", (), f"{which}: ECC is off.", remedy="Run `nvidia-smi -e 1`, and reboot.")
+        return Result(
+            "gpu.ecc",
+            "skip",
+            (),
+            f"{which}: ECC is off.",
+            remedy="Run `nvidia-smi -e 1`, and reboot.",
+        )
     if not any(gpu.ecc for gpu in gpus):
         return None
     past = [
@@ -74,15 +91,27 @@ def ecc(declared: Declared, gpus: Sequence[Gpu]) -> Result | None:
         (sum(g.remapped for g in gpus), "rows are remapped"),
     ]
     message = "".join(f" {number} {what}." for number, what in past if number)
-    return Result("gpu.ecc", "pass", (), f"No uncorrectable error and no pending repair.{message}", 0, 0, "errors")
+    return Result(
+        "gpu.ecc",
+        "pass",
+        (),
+        f"No uncorrectable error and no pending repair.{message}",
+        0,
+        0,
+        "errors",
+    )
 
 
 def throttle(declared: Declared, gpus: Sequence[Gpu]) -> Result:
     """Reaching the power limit is how a loaded GPU normally runs, and is no finding."""
     causes = {gpu.index: _cause(gpu) for gpu in gpus}
-    by_cause = {cause: [i for i in causes if causes[i] == cause] for cause in causes.values() if cause}
+    by_cause = {
+        cause: [i for i in causes if causes[i] == cause] for cause in causes.values() if cause
+    }
     if by_cause:
-        message = " ".join(f"{named(indices)}: slowed by {cause}." for cause, indices in by_cause.items())
+        message = " ".join(
+            f"{named(indices)}: slowed by {cause}." for cause, indices in by_cause.items()
+        )
         by_hardware = any(_CERTAIN.intersection(gpu.slowed_by or ()) for gpu in gpus)
         remedy = "Check the fans, the air flow and the power supplies."
         return Result("gpu.throttle", "fail" if by_hardware else "warn", (), message, remedy=remedy)
@@ -92,23 +121,40 @@ def throttle(declared: Declared, gpus: Sequence[Gpu]) -> Result:
 
 
 def _cause(gpu: Gpu) -> str | None:
-    return next((words for reason, words in _SLOWDOWNS.items() if reason in (gpu.slowed_by or ())), None)
+    return next(
+        (words for reason, words in _SLOWDOWNS.items() if reason in (gpu.slowed_by or ())), None
+    )
 
 
 def pcie(declared: Declared, gpus: Sequence[Gpu]) -> Result:
     remedy = "Reseat the GPU, and check the slot's settings in the firmware."
     if which := _which(gpus, lambda gpu: not (gpu.lanes and gpu.top_lanes)):
         return Result("gpu.pcie", "skip", (), f"{which}: nvidia-smi gives no link state.")
-    if narrow := [gpu for gpu in gpus if (gpu.lanes or 0) < min(gpu.top_lanes or 0, declared.lanes or 16)]:
+    if narrow := [
+        gpu for gpu in gpus if (gpu.lanes or 0) < min(gpu.top_lanes or 0, declared.lanes or 16)
+    ]:
         lanes, top = min((gpu.lanes, gpu.top_lanes) for gpu in narrow)
         message = f"{named(gpu.index for gpu in narrow)}: the link is x{lanes}, of x{top}."
-        return Result("gpu.pcie", "fail" if declared.lanes else "warn", (), message, lanes, top, "lanes", remedy)
+        return Result(
+            "gpu.pcie",
+            "fail" if declared.lanes else "warn",
+            (),
+            message,
+            lanes,
+            top,
+            "lanes",
+            remedy,
+        )
     loaded = [gpu for gpu in gpus if gpu.loaded]
-    if slow := [gpu for gpu in loaded if gpu.generation and gpu.generation < (gpu.top_generation or 0)]:
+    if slow := [
+        gpu for gpu in loaded if gpu.generation and gpu.generation < (gpu.top_generation or 0)
+    ]:
         generation, top = min((gpu.generation, gpu.top_generation) for gpu in slow)
         message = f"{named(gpu.index for gpu in slow)}: under load the link runs at gen {generation}, of {top}."
         return Result("gpu.pcie", "fail", (), message, generation, top, remedy=remedy)
-    what = "width and speed" if len(loaded) == len(gpus) else "width. Speed is judged only under load"
+    what = (
+        "width and speed" if len(loaded) == len(gpus) else "width. Speed is judged only under load"
+    )
     return Result("gpu.pcie", "pass", (), f"Every link has its full {what}.")
 
 
@@ -117,7 +163,11 @@ def nvlink(declared: Declared, gpus: Sequence[Gpu], output: Output) -> Result | 
     links = {gpu.index: listed.get(gpu.index, []) for gpu in gpus if gpu.mig is None}
     up = {index: sum(map(bool, speeds)) for index, speeds in links.items()}
     if not links:
-        return Result("gpu.nvlink", "skip", (), "MIG is on, and hides the NVLinks.") if declared.nvlinks else None
+        return (
+            Result("gpu.nvlink", "skip", (), "MIG is on, and hides the NVLinks.")
+            if declared.nvlinks
+            else None
+        )
     if not (expected := declared.nvlinks or max(up.values())):
         return None
     remedy = "Reset the GPUs. If the links stay down, have the board or the bridge looked at."
@@ -125,12 +175,33 @@ def nvlink(declared: Declared, gpus: Sequence[Gpu], output: Output) -> Result | 
     if short := {index: n for index, n in up.items() if n < expected and (n or declared.nvlinks)}:
         message = f"{_counts(short)} of {expected} NVLinks up."
         status: Status = "fail" if declared.nvlinks else "warn"
-        return Result("gpu.nvlink", status, (), message, min(short.values()), expected, "links", remedy)
+        return Result(
+            "gpu.nvlink", status, (), message, min(short.values()), expected, "links", remedy
+        )
     top = max(speed for speeds in links.values() for speed in speeds)
-    if slow := [index for index, speeds in links.items() if any(0 < speed < top for speed in speeds)]:
-        return Result("gpu.nvlink", "fail", (), f"{named(slow)}: an NVLink runs below {top:g} GB/s.", remedy=remedy)
-    return Result("gpu.nvlink", "pass", (), f"{expected} NVLinks are up, at {top:g} GB/s.", expected, expected, "links")
+    if slow := [
+        index for index, speeds in links.items() if any(0 < speed < top for speed in speeds)
+    ]:
+        return Result(
+            "gpu.nvlink",
+            "fail",
+            (),
+            f"{named(slow)}: an NVLink runs below {top:g} GB/s.",
+            remedy=remedy,
+        )
+    return Result(
+        "gpu.nvlink",
+        "pass",
+        (),
+        f"{expected} NVLinks are up, at {top:g} GB/s.",
+        expected,
+        expected,
+        "links",
+    )
 
 
 def _counts(up: Mapping[int, int]) -> str:
-    return "; ".join(f"{named(i for i in up if up[i] == number)}: {number}" for number in sorted(set(up.values())))
+    return "; ".join(
+        f"{named(i for i in up if up[i] == number)}: {number}"
+        for number in sorted(set(up.values()))
+    )

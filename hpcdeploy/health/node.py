@@ -58,7 +58,9 @@ def _answer(question: Run) -> Output | Exception:
 
 
 def _judge(duties: Duties, answers: dict[Run, Output | Exception]) -> Iterator[Result | None]:
-    def judged(check: str, question: Run, judge: Callable[[Output], Result | None]) -> Result | None:
+    def judged(
+        check: str, question: Run, judge: Callable[[Output], Result | None]
+    ) -> Result | None:
         answer = answers[question]
         return unanswered(check, answer) if isinstance(answer, Exception) else judge(answer)
 
@@ -68,7 +70,9 @@ def _judge(duties: Duties, answers: dict[Run, Output | Exception]) -> Iterator[R
         yield judged("net.mtu.link", LINKS, partial(link_mtu, *network))
     if declared := duties.gpus:
         answer = answers[STATE]
-        state = f"nvidia-smi gives {answer}" if isinstance(answer, Exception) else read_state(answer)
+        state = (
+            f"nvidia-smi gives {answer}" if isinstance(answer, Exception) else read_state(answer)
+        )
         yield count(declared, state)
         yield judged("gpu.driver", FACTS, partial(driver, declared, state))
         yield judged("gpu.xid", recent(duties.xid_seconds), xid)
@@ -89,6 +93,12 @@ def main(duties: Duties) -> int:
         shown = Run(f"sinfo --all --noheader --nodes {node} --format %T", seconds=5).answer()
         # Somebody else's reason stays.
         if "drain" not in shown.out:
-            update = ["scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={drain_reason(failed)}"]
+            update = [
+                "scontrol",
+                "update",
+                f"NodeName={node}",
+                "State=DRAIN",
+                f"Reason={drain_reason(failed)}",
+            ]
             subprocess.run(update, timeout=10, check=True)
     return 0

@@ -40,9 +40,18 @@ def folded(by_host: Mapping[str, Result | None]) -> Iterator[Result]:
 
 
 def skipped(check: str, reasons: Mapping[str, str]) -> Iterator[Result]:
-    return folded({host: Result(check, "skip", (), f"Not tested: {reason}.") for host, reason in reasons.items()})
+    return folded(
+        {
+            host: Result(check, "skip", (), f"Not tested: {reason}.")
+            for host, reason in reasons.items()
+        }
+    )
 
 
 def unanswered(check: str, error: object) -> Result:
-    remedy = "Look for a hung mount or process." if "no answer" in str(error) else "Mend that, and check again."
+    remedy = (
+        "Look for a hung mount or process."
+        if "no answer" in str(error)
+        else "Mend that, and check again."
+    )
     return Result(check, "fail", (), f"The test did not run to its end: {error}.", remedy=remedy)

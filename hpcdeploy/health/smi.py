@@ -77,7 +77,9 @@ def read_state(output: Output) -> State | str:
     gpus, attached = root.findall("gpu"), _number(root, "attached_gpus")
     if attached is not None and attached != len(gpus):
         return f"the output of nvidia-smi is incomplete, with {len(gpus)} of {attached} GPUs"
-    return State(_text(root, "driver_version"), tuple(read_gpu(index, gpu) for index, gpu in enumerate(gpus)))
+    return State(
+        _text(root, "driver_version"), tuple(read_gpu(index, gpu) for index, gpu in enumerate(gpus))
+    )
 
 
 def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
@@ -88,22 +90,30 @@ def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
     reasons = [*gpu.findall("clocks_event_reasons/*"), *gpu.findall("clocks_throttle_reasons/*")]
     active = frozenset(e.tag.partition("_reason_")[2] for e in reasons if e.text == "Active")
     # Turing and later count by kind of memory, and Volta by the number of bits.
-    counters = {e.tag: _number(e, "total" if len(e) else ".") or 0 for e in gpu.findall("ecc_errors/volatile/*")}
+    counters = {
+        e.tag: _number(e, "total" if len(e) else ".") or 0
+        for e in gpu.findall("ecc_errors/volatile/*")
+    }
     return Gpu(
         index=index,
         bus=gpu.get("id", "").lower()[-12:],
         name=_text(gpu, "product_name") or "unknown",
         mib=_number(gpu, "fb_memory_usage/total"),
         celsius=_number(gpu, "temperature/gpu_temp"),
-        loaded=(_number(gpu, "utilization/gpu_util") or 0) >= 50 and _text(gpu, "performance_state") in _AT_FULL_POWER,
+        loaded=(_number(gpu, "utilization/gpu_util") or 0) >= 50
+        and _text(gpu, "performance_state") in _AT_FULL_POWER,
         generation=_number(gpu, ".//current_link_gen"),
         top_generation=_number(gpu, ".//max_link_gen"),
         lanes=_number(gpu, ".//current_link_width"),
         top_lanes=_number(gpu, ".//max_link_width"),
         slowed_by=active if any("Active" in (e.text or "") for e in reasons) else None,
         ecc={"Enabled": True, "Disabled": False}.get(_text(gpu, "ecc_mode/current_ecc")),
-        corrected=sum(n for tag, n in counters.items() if "_correctable" in tag or tag == "single_bit"),
-        uncorrected=sum(n for tag, n in counters.items() if "_uncorrectable" in tag or tag == "double_bit"),
+        corrected=sum(
+            n for tag, n in counters.items() if "_correctable" in tag or tag == "single_bit"
+        ),
+        uncorrected=sum(
+            n for tag, n in counters.items() if "_uncorrectable" in tag or tag == "double_bit"
+        ),
         remapped=_number(gpu, ".//remapped_row_unc") or 0,
         awaits_repair=says_yes(
             "remapped_row_pending",
@@ -112,11 +122,15 @@ def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
             "channel_repair_pending",
             "tpc_repair_pending",
         ),
-        beyond_repair=says_yes("remapped_row_failure", "sram_threshold_exceeded", "unrepairable_memory"),
+        beyond_repair=says_yes(
+            "remapped_row_failure", "sram_threshold_exceeded", "unrepairable_memory"
+        ),
         needs_reset=says_yes("reset_required", "drain_and_reset_recommended")
         or bool(re.search("Reset|Reboot|Drain", _text(gpu, "gpu_recovery_action")))
         or any(re.search("GPU requires reset|GPU is lost", text) for text in gpu.itertext()),
-        mig=len(gpu.findall("mig_devices/mig_device")) if _text(gpu, "mig_mode/current_mig") == "Enabled" else None,
+        mig=len(gpu.findall("mig_devices/mig_device"))
+        if _text(gpu, "mig_mode/current_mig") == "Enabled"
+        else None,
         fabric=", ".join(filter(None, (_text(gpu, "fabric/state"), _text(gpu, "fabric/status")))),
         unreadable=tuple(e.tag for e in gpu.iter() if "Unknown Error" in (e.text or "")),
     )
@@ -126,7 +140,10 @@ def read_links(output: Output) -> dict[int, list[float]]:
     """The speed of each NVLink of each GPU in GB/s, with 0 for an inactive one."""
     links: dict[int, list[float]] = {}
     for index, body in re.findall(r"(?ms)^GPU (\d+):(.*?)(?=^GPU \d+:|\Z)", output.out):
-        links[int(index)] = [float(speed or 0) for speed in re.findall(r"Link \d+: (?:([\d.]+) GB/s|<inactive>)", body)]
+        links[int(index)] = [
+            float(speed or 0)
+            for speed in re.findall(r"Link \d+: (?:([\d.]+) GB/s|<inactive>)", body)
+        ]
     return links
 
 

@@ -48,7 +48,13 @@ def read_xids(log: str) -> Counter[tuple[str, int]]:
 
 def xid(output: Output) -> Result:
     if output.code:
-        return Result("gpu.xid", "skip", (), f"The kernel's log cannot be read: {output.gist()}.", remedy="Use root.")
+        return Result(
+            "gpu.xid",
+            "skip",
+            (),
+            f"The kernel's log cannot be read: {output.gist()}.",
+            remedy="Use root.",
+        )
     counts = {key: times for key, times in read_xids(output.out).items() if key[1] not in _HARMLESS}
     if not counts:
         return Result("gpu.xid", "pass", (), "No recent Xid points at the hardware.")
@@ -60,6 +66,16 @@ def xid(output: Output) -> Result:
     )
     if order[0][1] in _SERIOUS:
         return Result(
-            "gpu.xid", "fail", (), f"{message}.", remedy="Reboot the host. If it comes back, replace the GPU."
+            "gpu.xid",
+            "fail",
+            (),
+            f"{message}.",
+            remedy="Reboot the host. If it comes back, replace the GPU.",
         )
-    return Result("gpu.xid", "warn", (), f"{message}.", remedy="Watch the GPU, and look at `gpu.ecc` and `gpu.nvlink`.")
+    return Result(
+        "gpu.xid",
+        "warn",
+        (),
+        f"{message}.",
+        remedy="Watch the GPU, and look at `gpu.ecc` and `gpu.nvlink`.",
+    )

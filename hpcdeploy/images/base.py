@@ -24,7 +24,9 @@ class Base:
 
     @property
     def argument(self) -> str:
-        return self.source if self.bootstrap == "localimage" else f"{self.bootstrap}://{self.source}"
+        return (
+            self.source if self.bootstrap == "localimage" else f"{self.bootstrap}://{self.source}"
+        )
 
 
 def official(system: str | None) -> str | None:
@@ -44,11 +46,17 @@ def base(cluster: Cluster, name: str) -> Base:
             raise OSError(0, "A definition cannot name a path with # or {{", str(path))
         if path.is_dir() and not os.path.lexists(path / "bin"):
             raise OSError(0, "The folder is not a root file system", str(path))
-        return Base("localimage", str(path), f"sha256:{_tree_digest(path) if path.is_dir() else cache.sha256(path)}")
+        return Base(
+            "localimage",
+            str(path),
+            f"sha256:{_tree_digest(path) if path.is_dir() else cache.sha256(path)}",
+        )
     except OSError as error:
         message = f"{error.strerror}: {error.filename}."
         remedy = "Give a docker:// or oras:// URI, or a SIF or folder that you can read."
-        raise BadInput(cluster.document.problem(("images", "build", name, "base"), "base", message, remedy)) from None
+        raise BadInput(
+            cluster.document.problem(("images", "build", name, "base"), "base", message, remedy)
+        ) from None
 
 
 def _tree_digest(root: Path) -> str:
@@ -64,6 +72,10 @@ def _tree_digest(root: Path) -> str:
             if path.is_symlink():
                 what = f"link {os.readlink(path)}"
             else:
-                what = f"file {cache.sha256(path)} {bool(path.stat().st_mode & 0o111)}" if path.is_file() else "other"
+                what = (
+                    f"file {cache.sha256(path)} {bool(path.stat().st_mode & 0o111)}"
+                    if path.is_file()
+                    else "other"
+                )
             digest.update(os.fsencode(f"{path.relative_to(root)}\0{what}\0"))
     return digest.hexdigest()

@@ -29,10 +29,37 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 
 _META = ".singularity.d"
-_ISOLATED = ("--quiet", "exec", "--containall", "--no-privs", "--no-mount", "hostfs,bind-paths,cwd", "--pwd", "/")
+_ISOLATED = (
+    "--quiet",
+    "exec",
+    "--containall",
+    "--no-privs",
+    "--no-mount",
+    "hostfs,bind-paths,cwd",
+    "--pwd",
+    "/",
+)
 _PACKING = (
-    *("-comp", "zstd", "-Xcompression-level", "3", "-mem", "256M", "-noappend", "-exit-on-error", "-quiet"),
-    *("-mkfs-time", str(sif.TIME), "-all-time", str(sif.TIME), "-all-root", "-no-xattrs", "-no-hardlinks"),
+    *(
+        "-comp",
+        "zstd",
+        "-Xcompression-level",
+        "3",
+        "-mem",
+        "256M",
+        "-noappend",
+        "-exit-on-error",
+        "-quiet",
+    ),
+    *(
+        "-mkfs-time",
+        str(sif.TIME),
+        "-all-time",
+        str(sif.TIME),
+        "-all-root",
+        "-no-xattrs",
+        "-no-hardlinks",
+    ),
     # Modes and devices would otherwise tell whether root unpacked the base. Sticky folders stay writable.
     *("-root-mode", "755", "-action", "chmod(a+rX,u+w,go-w,ug-s)@!perm(-a+t) && !type(l)"),
     *("-action", "exclude@type(c) || type(b) || type(p) || type(s)", "-percentage"),
@@ -47,11 +74,15 @@ class Built:
     warnings: list[Problem]
 
 
-def build(cluster: Cluster, image: Image, tools: Lock, file: Path, progress: Progress, https: bool = True) -> Built:
+def build(
+    cluster: Cluster, image: Image, tools: Lock, file: Path, progress: Progress, https: bool = True
+) -> Built:
     """Leaves `file` as it is if it was built from the same inputs, and as it was if the build fails."""
     inputs = f"1 {image.tag} {lockfile.digest(tools.package)}"
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_name(f".{file.name}.built").open("a+", encoding="ascii", errors="replace") as note:
+    with file.with_name(f".{file.name}.built").open(
+        "a+", encoding="ascii", errors="replace"
+    ) as note:
         with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
             fcntl.flock(note, fcntl.LOCK_EX)
         note.seek(0)
@@ -87,12 +118,21 @@ def _workplace(image: Image, file: Path) -> Iterator[Path]:
 
 
 class _Build:
-    def __init__(self, cluster: Cluster, image: Image, tools: Lock, work: Path, progress: Progress) -> None:
-        self._cluster, self._image, self._progress, self._root = cluster, image, progress, work / "root"
+    def __init__(
+        self, cluster: Cluster, image: Image, tools: Lock, work: Path, progress: Progress
+    ) -> None:
+        self._cluster, self._image, self._progress, self._root = (
+            cluster,
+            image,
+            progress,
+            work / "root",
+        )
         programs.require_platform([image.target.platform])
         # What shapes the bytes is locked. Containers are run by the machine's own, which its security rules may know.
         self._tools = programs.installed(tools, progress)
-        self._runner = replace(programs.apptainer(progress, tools), variables={"APPTAINER_TMPDIR": str(work)})
+        self._runner = replace(
+            programs.apptainer(progress, tools), variables={"APPTAINER_TMPDIR": str(work)}
+        )
 
     def _locked(self, program: str) -> Program:
         return replace(self._runner, path=self._tools / program)
@@ -104,19 +144,29 @@ class _Build:
         # A second thread, for two slow steps that nothing has to wait for.
         with ThreadPoolExecutor(1) as aside:
             self._install(aside)
-            aside.submit(shutil.rmtree, (self._root / "opt/staging").rename(self._root.with_name("used")), True)
+            aside.submit(
+                shutil.rmtree,
+                (self._root / "opt/staging").rename(self._root.with_name("used")),
+                True,
+            )
             self._test_and_pack(output)
         return warnings
 
     def _test_and_pack(self, output: Path) -> None:
         image, say, parts = self._image, self._progress.say, self._describe()
         remedy = "Mend the environment's packages, or its recipe's smoke.py."
-        say(f"Tested: {self._inside(['sh', '/opt/image/test.sh'], 'The smoke test', remedy).splitlines()[-1]}")
+        say(
+            f"Tested: {self._inside(['sh', '/opt/image/test.sh'], 'The smoke test', remedy).splitlines()[-1]}"
+        )
         say("Compressing")
         offset = ("-offset", str(sif.file_system_offset(parts)))
         processors = ("-processors", str(min(os.cpu_count() or 1, 16)))
         packer = self._locked("mksquashfs")
-        packer.run([self._root, output, *offset, *processors, *_PACKING], "Compressing", "Check the free space.")
+        packer.run(
+            [self._root, output, *offset, *processors, *_PACKING],
+            "Compressing",
+            "Check the free space.",
+        )
         sif.write_front(output, parts, image.target.arch)
 
     def _inside(self, command: list[str], doing: str, remedy: str, writable: bool = False) -> str:
@@ -126,7 +176,9 @@ class _Build:
         return runner.run([*_ISOLATED, *mounts, self._root, *command], doing, remedy)
 
     def _problem(self, code: str, message: str, remedy: str) -> Problem:
-        return self._cluster.document.problem(("images", "build", self._image.name, "base"), code, message, remedy)
+        return self._cluster.document.problem(
+            ("images", "build", self._image.name, "base"), code, message, remedy
+        )
 
     def _unpack(self, https: bool) -> None:
         base, place = self._image.base, registry(self._cluster)
@@ -141,32 +193,62 @@ class _Build:
                 transfer.pull(apptainer, uri, source, https, place.key_for(uri) if place else None)
         if base.bootstrap == "docker" or source.is_dir():
             options = ["--sandbox", "--fix-perms", *([] if https else ["--no-https"])]
-            apptainer.run(["build", *options, self._root, base.argument], "Unpacking the base", remedy)
+            apptainer.run(
+                ["build", *options, self._root, base.argument], "Unpacking the base", remedy
+            )
         elif offset := sif.find_file_system(source):
             # Apptainer would start a container for this, with privileges that root does not always have.
-            options = ["-offset", str(offset), "-no-xattrs", "-quiet", "-no-progress", "-excludes", "-dest"]
-            self._locked("unsquashfs").run([*options, self._root, source, "dev/*"], "Unpacking the base", remedy)
+            options = [
+                "-offset",
+                str(offset),
+                "-no-xattrs",
+                "-quiet",
+                "-no-progress",
+                "-excludes",
+                "-dest",
+            ]
+            self._locked("unsquashfs").run(
+                [*options, self._root, source, "dev/*"], "Unpacking the base", remedy
+            )
         else:
-            raise BadInput(self._problem("base", "The base is not a SIF with one squashfs partition.", remedy))
-        linked = [path for path in ("opt", "opt/image", _META, f"{_META}/env") if (self._root / path).is_symlink()]
-        if taken := linked or [path for path in ("opt/env", "opt/staging") if any(self._root.glob(f"{path}/*"))]:
-            raise BadInput(self._problem("base", f"The base has its own /{taken[0]}.", "Choose another base."))
+            raise BadInput(
+                self._problem("base", "The base is not a SIF with one squashfs partition.", remedy)
+            )
+        linked = [
+            path
+            for path in ("opt", "opt/image", _META, f"{_META}/env")
+            if (self._root / path).is_symlink()
+        ]
+        if taken := linked or [
+            path for path in ("opt/env", "opt/staging") if any(self._root.glob(f"{path}/*"))
+        ]:
+            raise BadInput(
+                self._problem("base", f"The base has its own /{taken[0]}.", "Choose another base.")
+            )
 
     def _check_glibc(self) -> list[Problem]:
         remedy = "Choose a base with bash and glibc, for the hosts' architecture."
         said = self._inside(["bash", "-c", "getconf GNU_LIBC_VERSION"], "Starting the base", remedy)
         if not (found := re.search(r"glibc ([0-9]+\.[0-9]+)", said)):
-            raise Failure(self._problem("base", f"The base's glibc cannot be told: {said}.", remedy))
+            raise Failure(
+                self._problem("base", f"The base's glibc cannot be told: {said}.", remedy)
+            )
         return glibc.check(self._cluster, self._image, found[1])
 
     def _install(self, aside: ThreadPoolExecutor) -> None:
         image, staging = self._image, self._root / "opt/staging"
         programs.stage(self._root / "opt", image.files, {})
         cache.fetch([image.kit.installer], lambda *_: None)
-        installer = aside.submit(host_install.unpack_installer, cache.path_of(image.kit.installer), staging)
+        installer = aside.submit(
+            host_install.unpack_installer, cache.path_of(image.kit.installer), staging
+        )
         cache.fetch_aloud([entry.download for entry in image.kit.packages], self._progress)
         self._progress.say(f"Installing {len(image.kit.packages)} packages")
-        programs.stage(staging, {}, {entry.file_name: cache.path_of(entry.download) for entry in image.kit.packages})
+        programs.stage(
+            staging,
+            {},
+            {entry.file_name: cache.path_of(entry.download) for entry in image.kit.packages},
+        )
         installer.result()
         remedy = "Check the free space, and the environment's packages."
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
@@ -177,11 +259,16 @@ class _Build:
         scripts = {name: f"#!/bin/sh\n{line}\n" for name, line in SCRIPTS.items()}
         # Unpacking notes the day and the base's path in these.
         shutil.rmtree(meta / "bootstrap_history", ignore_errors=True)
-        texts = {"Singularity": image.portable_definition, "labels.json": json.dumps(image.labels, indent=1)}
+        texts = {
+            "Singularity": image.portable_definition,
+            "labels.json": json.dumps(image.labels, indent=1),
+        }
         executable = {"runscript": scripts["runscript"], "test": scripts["test"]}
         # After the base's own 90-environment.sh.
         environment = {"env/91-hpcdeploy.sh": scripts["environment"]}
-        programs.stage(meta, {**texts, **executable, **environment, "runscript.help": image.help}, {})
+        programs.stage(
+            meta, {**texts, **executable, **environment, "runscript.help": image.help}, {}
+        )
         for name in (*executable, *environment):
             (meta / name).chmod(0o755)
         # What `apptainer inspect` reads, without mounting anything.

@@ -30,7 +30,11 @@ class Delivery:
 
 
 def names(cluster: Cluster) -> list[str]:
-    return sorted([*cluster.spec.images.build, *cluster.spec.images.pull]) if cluster.spec.images else []
+    return (
+        sorted([*cluster.spec.images.build, *cluster.spec.images.pull])
+        if cluster.spec.images
+        else []
+    )
 
 
 def hosts(cluster: Cluster, name: str) -> list[Host]:
@@ -47,18 +51,29 @@ def delivery(cluster: Cluster, name: str, locked: Mapping[str, Lock]) -> Deliver
         image = describe(cluster, name, locked[spec.environment])
         script = f'apptainer build --force "$1.partial" containers/{name}.def\nmv "$1.partial" "$1"'
         return Delivery(
-            ImageFile(name, image.tag, script), place.address.below(name, image.tag) if place else None, image
+            ImageFile(name, image.tag, script),
+            place.address.below(name, image.tag) if place else None,
+            image,
         )
     uri = image_uri.image(cluster.spec.images.pull[name])
-    key, plain = place and place.key_for(uri), " --no-https" * bool(place and not place.https_for(uri))
+    key, plain = (
+        place and place.key_for(uri),
+        " --no-https" * bool(place and not place.https_for(uri)),
+    )
     lines = [
         'trap \'rm -f "$1.partial" "$1.pem"\' EXIT',
         f'apptainer pull --force{plain} "$1.partial" {shlex.quote(uri.source)}',
     ]
-    lines += [f'printf %s {shlex.quote(key)} > "$1.pem"', 'apptainer verify --key "$1.pem" "$1.partial"'] if key else []
+    lines += (
+        [f'printf %s {shlex.quote(key)} > "$1.pem"', 'apptainer verify --key "$1.pem" "$1.partial"']
+        if key
+        else []
+    )
     # With the key, so that what was pulled without it is not taken for verified.
     version = hashlib.sha256(f"{uri} {key}".encode()).hexdigest()[:16]
-    return Delivery(ImageFile(name, version, "\n".join([*lines, 'mv "$1.partial" "$1"'])), uri, None)
+    return Delivery(
+        ImageFile(name, version, "\n".join([*lines, 'mv "$1.partial" "$1"'])), uri, None
+    )
 
 
 def cached(image: ImageFile) -> Path:
@@ -69,7 +84,11 @@ def prepare(cluster: Cluster, needed: Sequence[ImageFile], progress: Progress) -
     """Build or pull into the cache. Gives the warnings."""
     if not needed:
         return []
-    locked, place, warnings = locks.for_use(cluster, locks.deployed(cluster), progress.say), registry(cluster), []
+    locked, place, warnings = (
+        locks.for_use(cluster, locks.deployed(cluster), progress.say),
+        registry(cluster),
+        [],
+    )
     for wanted in needed:
         found, file = delivery(cluster, wanted.name, locked), cached(wanted)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -77,9 +96,15 @@ def prepare(cluster: Cluster, needed: Sequence[ImageFile], progress: Progress) -
             warnings += build(cluster, found.built, locked[TOOLS], file, progress).warnings
         elif found.uri and not file.exists():
             progress.say(f"Pulling {found.uri}")
-            https, key = (place.https_for(found.uri), place.key_for(found.uri)) if place else (True, None)
+            https, key = (
+                (place.https_for(found.uri), place.key_for(found.uri)) if place else (True, None)
+            )
             apptainer = programs.apptainer(progress, locked[TOOLS])
             transfer.pull(
-                replace(apptainer, logs_in=not place or place.shares_host(found.uri)), found.uri, file, https, key
+                replace(apptainer, logs_in=not place or place.shares_host(found.uri)),
+                found.uri,
+                file,
+                https,
+                key,
             )
     return warnings

@@ -25,7 +25,9 @@ SCRIPTS = {
 SBOM = "image/sbom.cdx.json"
 _END = "HPCDEPLOY_END"
 # What Apptainer's parser acts on even inside a here-document, and what would end that.
-_PARSED = re.compile(rf"^\s*%|^bootstrap:|\{{\{{|\r|^{_END}$|^.{{10000}}", re.IGNORECASE | re.MULTILINE)
+_PARSED = re.compile(
+    rf"^\s*%|^bootstrap:|\{{\{{|\r|^{_END}$|^.{{10000}}", re.IGNORECASE | re.MULTILINE
+)
 # Apptainer reads no section of 64 KiB, and joins those of one name.
 _SECTION_BYTES = 48_000
 
@@ -47,9 +49,18 @@ class Image:
         return self.request.targets[0]
 
     def definition(self, source: str | None = None) -> str:
-        values = {"labels": self.labels, "help": self.help, "scripts": SCRIPTS, "bootstrap": self.base.bootstrap}
-        pieces = [piece for path, text in self.files.items() for piece in _embedded(f"opt/{path}", text)]
-        return templates.render("apptainer.def", **values, source=source or self.base.source, pieces=pieces)
+        values = {
+            "labels": self.labels,
+            "help": self.help,
+            "scripts": SCRIPTS,
+            "bootstrap": self.base.bootstrap,
+        }
+        pieces = [
+            piece for path, text in self.files.items() for piece in _embedded(f"opt/{path}", text)
+        ]
+        return templates.render(
+            "apptainer.def", **values, source=source or self.base.source, pieces=pieces
+        )
 
     @cached_property
     def portable_definition(self) -> str:
@@ -64,7 +75,9 @@ class Image:
     def docker_context(self, system: str | None) -> dict[str, str]:
         own = self.base.bootstrap == "docker"
         start = self.base.source if own else base.official(system)
-        dockerfile = templates.render("Dockerfile", name=self.name, base=start, own_base=own, labels=self.labels)
+        dockerfile = templates.render(
+            "Dockerfile", name=self.name, base=start, own_base=own, labels=self.labels
+        )
         return {"Dockerfile": dockerfile, **self.files}
 
 
@@ -72,7 +85,10 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
     assert cluster.spec.images
     environment = cluster.spec.images.build[name].environment
     wanted, start = request.request(cluster, environment), base.base(cluster, name)
-    contents, tests = kit(lock, wanted.targets[0].platform), smoke_files(smoke.programs(cluster, environment))
+    contents, tests = (
+        kit(lock, wanted.targets[0].platform),
+        smoke_files(smoke.programs(cluster, environment)),
+    )
     versions = {entry.name: entry.version for entry in contents.packages}
     # Apptainer takes {{ word }} for a build argument, and has no way to quote it.
     description = re.sub(r"\{(?=\{)", "{ ", request.description(cluster, environment))
@@ -82,13 +98,21 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
         "org.opencontainers.image.base.name": start.identity,
         "hpcdeploy.packages": contents.version,
         "hpcdeploy.cuda": versions.get("cuda-version", "none"),
-        "hpcdeploy.mpi": next((f"{mpi} {versions[mpi]}" for mpi in request.MPIS if mpi in versions), "none"),
+        "hpcdeploy.mpi": next(
+            (f"{mpi} {versions[mpi]}" for mpi in request.MPIS if mpi in versions), "none"
+        ),
     }
-    shown = ", ".join(f"{n} {versions[n]}" for n in request.package_names(cluster, environment) if n in versions)
+    shown = ", ".join(
+        f"{n} {versions[n]}" for n in request.package_names(cluster, environment) if n in versions
+    )
     cuda = versions.get("cuda-version")
-    help_text = templates.render("help.txt", name=name, description=description, packages=shown, cuda=cuda)
+    help_text = templates.render(
+        "help.txt", name=name, description=description, packages=shown, cuda=cuda
+    )
     variables = request.default_variables(versions) | request.own_variables(cluster, environment)
-    staged = {script: templates.read(script) for script in ("assemble.sh", "bytecode.py", "fetch.py")}
+    staged = {
+        script: templates.read(script) for script in ("assemble.sh", "bytecode.py", "fetch.py")
+    }
     staged["downloads.txt"] = "".join(f"{d.sha256} {d.name} {d.url}\n" for d in contents.downloads)
     files = {
         "image/activate.sh": templates.render("activate.sh", variables=variables),

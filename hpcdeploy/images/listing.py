@@ -43,7 +43,9 @@ def images(place: Uri, https: bool, known: Iterable[str] = ()) -> list[Listed]:
             for tag in sorted(client.every(f"{path}/tags/list", "tags", quiet=(404,)))
         ]
         with ThreadPoolExecutor(8) as pool:
-            manifests = list(pool.map(lambda pair: client.get("/manifests/".join(pair), quiet=(404,))[0], tagged))
+            manifests = list(
+                pool.map(lambda pair: client.get("/manifests/".join(pair), quiet=(404,))[0], tagged)
+            )
         return [
             Listed(image_uri.parse(f"oras://{place.host}/{path}:{tag}"), layer["digest"])
             for (path, tag), manifest in zip(tagged, manifests, strict=True)
@@ -51,7 +53,9 @@ def images(place: Uri, https: bool, known: Iterable[str] = ()) -> list[Listed]:
             if ".sif" in layer["mediaType"]
         ]
     except (OSError, HTTPException, ValueError, KeyError) as error:
-        raise Failure(Problem("registry", f"Cannot list {place}: {error}.", REGISTRY_REMEDY)) from None
+        raise Failure(
+            Problem("registry", f"Cannot list {place}: {error}.", REGISTRY_REMEDY)
+        ) from None
 
 
 class _Client:
@@ -63,7 +67,11 @@ class _Client:
             document, link = self.get(path, quiet)
             yield from document.get(key) or ()
             # Only the query, so that the login goes to no other server.
-            path = f"{path.partition('?')[0]}?{urlsplit(more[1]).query}" if (more := re.match("<(.+?)>", link)) else ""
+            path = (
+                f"{path.partition('?')[0]}?{urlsplit(more[1]).query}"
+                if (more := re.match("<(.+?)>", link))
+                else ""
+            )
 
     def get(self, path: str, quiet: tuple[int, ...]) -> tuple[dict[str, Any], str]:
         """The document and its Link header. Both are empty for a status in `quiet`."""
@@ -73,7 +81,9 @@ class _Client:
             except HTTPError as refusal:
                 if refusal.code != 401:
                     raise
-                return _fetch(self._root + path, self._answer(refusal.headers.get("WWW-Authenticate", "")))
+                return _fetch(
+                    self._root + path, self._answer(refusal.headers.get("WWW-Authenticate", ""))
+                )
         except HTTPError as error:
             if error.code not in quiet:
                 raise
@@ -102,10 +112,14 @@ def _fetch(url: str, authorization: str | None) -> tuple[dict[str, Any], str]:
 def _login(host: str) -> str | None:
     """From where Apptainer takes it, as `user:password` in base64."""
     if user := os.environ.get("APPTAINER_DOCKER_USERNAME"):
-        return base64.b64encode(f"{user}:{os.environ.get('APPTAINER_DOCKER_PASSWORD', '')}".encode()).decode()
+        return base64.b64encode(
+            f"{user}:{os.environ.get('APPTAINER_DOCKER_PASSWORD', '')}".encode()
+        ).decode()
     for name in (".apptainer/docker-config.json", ".docker/config.json"):
         if (path := Path.home() / name).is_file():
-            login: str | None = json.loads(path.read_bytes()).get("auths", {}).get(host, {}).get("auth")
+            login: str | None = (
+                json.loads(path.read_bytes()).get("auths", {}).get(host, {}).get("auth")
+            )
             if login:
                 return login
     return None

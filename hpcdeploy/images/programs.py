@@ -41,9 +41,15 @@ class Program:
         # What the caller's shell binds, sets or overlays for its own containers has no place in a build.
         settings = "AUTH|CACHEDIR|CONFIGDIR|TMPDIR" + "|DOCKER_" * self.logs_in
         kept = re.compile(f"(?!APPTAINER|SINGULARITY)|APPTAINER_({settings})")
-        environment = {"APPTAINER_CACHEDIR": str(cache.folder() / "apptainer"), **cache.proxy_variables()}
+        environment = {
+            "APPTAINER_CACHEDIR": str(cache.folder() / "apptainer"),
+            **cache.proxy_variables(),
+        }
         environment |= {name: value for name, value in os.environ.items() if kept.match(name)}
-        environment |= {"PATH": f"{self.path.parent}:{os.environ.get('PATH', os.defpath)}", **self.variables}
+        environment |= {
+            "PATH": f"{self.path.parent}:{os.environ.get('PATH', os.defpath)}",
+            **self.variables,
+        }
         last: deque[str] = deque(maxlen=_LINES_KEPT)
         self.progress.doing(doing)
         with subprocess.Popen(
@@ -69,7 +75,9 @@ class Program:
         if process.returncode:
             lines = "".join(f"\n    {line}" for line in last if not line.isdecimal())
             remedy = _NAMESPACE_REMEDY if _NO_NAMESPACES.search(said) else remedy
-            raise Failure(Problem("image", f"{doing} failed with status {process.returncode}:{lines}", remedy))
+            raise Failure(
+                Problem("image", f"{doing} failed with status {process.returncode}:{lines}", remedy)
+            )
         return said
 
 
@@ -81,9 +89,15 @@ def installed(lock: Lock, progress: Progress) -> Path:
         cache.fetch_aloud(contents.downloads, progress)
         staging = prefix.with_name(f".{prefix.name}.{os.getpid()}")
         try:
-            stage(staging, contents.host_files(()), {d.name: cache.path_of(d) for d in contents.downloads})
+            stage(
+                staging,
+                contents.host_files(()),
+                {d.name: cache.path_of(d) for d in contents.downloads},
+            )
             arguments = ["-I", str(staging / "install.py"), str(prefix)]
-            Program(Path(sys.executable), progress).run(arguments, "Installing Apptainer", "Check the free space.")
+            Program(Path(sys.executable), progress).run(
+                arguments, "Installing Apptainer", "Check the free space."
+            )
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return prefix / "bin"
@@ -94,7 +108,9 @@ def require_platform(platforms: Sequence[str]) -> str:
     own = request.PLATFORMS.get(platform.machine()) if sys.platform == "linux" else None
     if not own or own not in platforms:
         message = f"This needs {' or '.join(platforms)}, and the machine is {sys.platform} on {platform.machine()}."
-        raise Failure(Problem("platform", message, "Run it on such a machine: a login host, or CI."))
+        raise Failure(
+            Problem("platform", message, "Run it on such a machine: a login host, or CI.")
+        )
     return own
 
 
@@ -120,5 +136,9 @@ def apptainer(progress: Progress, lock: Lock | None = None, sites: str | None = 
             return Program(earlier[0].parents[2] / "bin/apptainer", progress)
         progress.say("Getting Apptainer from conda-forge")
         arch = platform.machine() if platform.machine() in request.PLATFORMS else "x86_64"
-        lock = solve(request.tools_request(request.Origin(Place("apptainer")), ("conda-forge",), [arch]), "", None)
+        lock = solve(
+            request.tools_request(request.Origin(Place("apptainer")), ("conda-forge",), [arch]),
+            "",
+            None,
+        )
     return Program(installed(lock, progress) / "apptainer", progress)

@@ -16,9 +16,15 @@ def sbom(name: str, base: str, packages: Sequence[Locked]) -> str:
         "specVersion": "1.5",
         "version": 1,
         "metadata": {"component": {"type": "container", "name": name}},
-        "components": [{"type": "container", "name": base, "description": "The base"}, *map(_component, packages)],
+        "components": [
+            {"type": "container", "name": base, "description": "The base"},
+            *map(_component, packages),
+        ],
         "dependencies": [
-            {"ref": conda[entry.name], "dependsOn": [conda[other] for other in entry.dependencies if other in conda]}
+            {
+                "ref": conda[entry.name],
+                "dependsOn": [conda[other] for other in entry.dependencies if other in conda],
+            }
             for entry in packages
             if entry.manager == "conda"
         ],

@@ -40,12 +40,17 @@ def find_file_system(path: Path) -> int | None:
     with path.open("rb") as stream:
         header = _HEADER.unpack(stream.read(_HEADER.size).ljust(_HEADER.size))
         magic, count, start = header[1], header[8], header[9]
-        if not magic.startswith(b"SIF_MAGIC") or not 0 <= start + count * _DESCRIPTOR.size <= path.stat().st_size:
+        if (
+            not magic.startswith(b"SIF_MAGIC")
+            or not 0 <= start + count * _DESCRIPTOR.size <= path.stat().st_size
+        ):
             return None
         stream.seek(start)
         rows = _DESCRIPTOR.iter_unpack(stream.read(count * _DESCRIPTOR.size))
     partitions = [(row[5], row[-1]) for row in rows if row[:2] == (_PARTITION, True)]
-    if len(partitions) != 1 or not partitions[0][1].startswith(struct.pack("<2i", _SQUASHFS, _PRIMARY_SYSTEM)):
+    if len(partitions) != 1 or not partitions[0][1].startswith(
+        struct.pack("<2i", _SQUASHFS, _PRIMARY_SYSTEM)
+    ):
         return None
     return int(partitions[0][0])
 
@@ -59,15 +64,34 @@ def write_front(path: Path, parts: Sequence[Part], arch: str) -> None:
     kind_of_partition = struct.pack("<2i3s", _SQUASHFS, _PRIMARY_SYSTEM, code)
     rows.append((_PARTITION, start, end - start, start - offset, "", kind_of_partition))
     descriptors = b"".join(
-        _DESCRIPTOR.pack(kind, True, id, _FIRST_GROUP, 0, at, size, size + gap, TIME, TIME, 0, 0, name.encode(), extra)
+        _DESCRIPTOR.pack(
+            kind,
+            True,
+            id,
+            _FIRST_GROUP,
+            0,
+            at,
+            size,
+            size + gap,
+            TIME,
+            TIME,
+            0,
+            0,
+            name.encode(),
+            extra,
+        )
         for id, (kind, at, size, gap, name, extra) in enumerate(rows, 1)
     )
     data = b"".join(part.content for part in parts)
     uuid = hashlib.sha256(data).digest()[:16]
     table = (_DESCRIPTORS - len(rows), _DESCRIPTORS, _DESCRIPTORS_AT, _DATA_AT - _DESCRIPTORS_AT)
     launch = b"#!/usr/bin/env run-singularity\n"
-    header = _HEADER.pack(launch, b"SIF_MAGIC", b"01", code, uuid, TIME, TIME, *table, _DATA_AT, end - _DATA_AT)
+    header = _HEADER.pack(
+        launch, b"SIF_MAGIC", b"01", code, uuid, TIME, TIME, *table, _DATA_AT, end - _DATA_AT
+    )
     with path.open("r+b") as stream:
         stream.write(
-            ((header.ljust(_DESCRIPTORS_AT, b"\0") + descriptors).ljust(_DATA_AT, b"\0") + data).ljust(start, b"\0")
+            (
+                (header.ljust(_DESCRIPTORS_AT, b"\0") + descriptors).ljust(_DATA_AT, b"\0") + data
+            ).ljust(start, b"\0")
         )

@@ -82,6 +82,9 @@ def _read(path: Path) -> SiteFile:
         first = invalid.errors()[0]
         if first["loc"] == ("format",) and re.fullmatch("[0-9]+", str(first["input"])):
             raise newer_format("The site file", first["input"], str(path)) from None
-        message, where = f"The site file is damaged: {first['msg']}.", ".".join(map(str, first["loc"])) or None
+        message, where = (
+            f"The site file is damaged: {first['msg']}.",
+            ".".join(map(str, first["loc"])) or None,
+        )
         remedy = "`hpcdeploy apply` writes it again."
         raise BadInput(Problem("bad-site", message, remedy, file=str(path), path=where)) from None

@@ -11,21 +11,31 @@ from hpcdeploy.images.image import Image
 from hpcdeploy.problems import Failure, Problem
 
 _BASE = 300 * 10**6
-_REMEDY = "Free some, or point -o, APPTAINER_TMPDIR (work) or XDG_CACHE_HOME (packages) at a larger disk."
+_REMEDY = (
+    "Free some, or point -o, APPTAINER_TMPDIR (work) or XDG_CACHE_HOME (packages) at a larger disk."
+)
 
 
 def work_folder(image: Image, output: Path) -> Path:
     packed = image.lock.download_bytes(image.target.platform)
     # Python unpacks to five times its size, and the CUDA libraries that make an environment large to under three.
     unpacked = _BASE + min(6 * packed, int(2.5 * packed) + 2 * 10**9)
-    cached = sum(path.stat().st_size for path in map(cache.path_of, image.kit.downloads) if path.exists())
+    cached = sum(
+        path.stat().st_size for path in map(cache.path_of, image.kit.downloads) if path.exists()
+    )
     fixed = [(cache.folder(), max(packed - cached, 0)), (output, unpacked * 2 // 3)]
     # /var/tmp, because /tmp is often small or in memory.
     chosen = os.environ.get("APPTAINER_TMPDIR")
     choices = [Path(chosen)] if chosen else [Path(os.environ.get("TMPDIR") or "/var/tmp"), output]
     if not (usable := list(filter(_can_run_programs, choices))):
         message = f"A build cannot write and run programs in {' or '.join(map(str, choices))}."
-        raise Failure(Problem("space", message, "Point APPTAINER_TMPDIR at a local disk that is not mounted noexec."))
+        raise Failure(
+            Problem(
+                "space",
+                message,
+                "Point APPTAINER_TMPDIR at a local disk that is not mounted noexec.",
+            )
+        )
     for folder in usable:
         # The installer works on a copy of each package, and the staged ones are copies too on another disk.
         copies = packed * (1 if _device(folder) == _device(cache.folder()) else 2)
@@ -35,12 +45,19 @@ def work_folder(image: Image, output: Path) -> Path:
 
 
 def _can_run_programs(folder: Path) -> bool:
-    return os.access(_existing(folder), os.W_OK) and not os.statvfs(_existing(folder)).f_flag & os.ST_NOEXEC
+    return (
+        os.access(_existing(folder), os.W_OK)
+        and not os.statvfs(_existing(folder)).f_flag & os.ST_NOEXEC
+    )
 
 
 def require(folder: Path, size: int, purpose: str) -> None:
     if lacks := _shortfall([(folder, size)]):
-        raise Failure(Problem("space", f"{purpose} needs {lacks}.", "Free some, or give another folder with -o."))
+        raise Failure(
+            Problem(
+                "space", f"{purpose} needs {lacks}.", "Free some, or give another folder with -o."
+            )
+        )
 
 
 def _shortfall(needs: Iterable[tuple[Path, int]]) -> str | None:

@@ -20,9 +20,13 @@ def read(name: str) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(folder() / "templates")
-    made = jinja2.Environment(loader=loader, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    made = jinja2.Environment(
+        loader=loader, undefined=jinja2.StrictUndefined, keep_trailing_newline=True
+    )
     made.trim_blocks = True
-    made.filters.update(sh=shlex.quote, docker=lambda text: json.dumps(text, ensure_ascii=False).replace("$", "\\$"))
+    made.filters.update(
+        sh=shlex.quote, docker=lambda text: json.dumps(text, ensure_ascii=False).replace("$", "\\$")
+    )
     return made
 
 

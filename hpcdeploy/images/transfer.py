@@ -29,16 +29,26 @@ def read_key(path: Path, kind: str) -> str:
     return text
 
 
-def push(apptainer: Program, file: Path, uri: Uri, https: bool, key: Path | None, public_key: str | None) -> str:
+def push(
+    apptainer: Program, file: Path, uri: Uri, https: bool, key: Path | None, public_key: str | None
+) -> str:
     """Gives the digest of what was sent. A copy is signed, so that `file` keeps the bytes that others can rebuild."""
     with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.absolute().parent) as folder:
         sent = file.absolute()
         if key:
             space.require(file.parent, file.stat().st_size, f"Signing a copy of {file}")
             sent = shutil.copyfile(file, Path(folder, file.name))
-            apptainer.run(["sign", "--key", key.absolute(), sent], f"Signing {file}", "Check the key.")
+            apptainer.run(
+                ["sign", "--key", key.absolute(), sent], f"Signing {file}", "Check the key."
+            )
         if public_key:
-            _verify(apptainer, sent, public_key, str(file), "Sign with the private key of images.public_key.")
+            _verify(
+                apptainer,
+                sent,
+                public_key,
+                str(file),
+                "Sign with the private key of images.public_key.",
+            )
         apptainer.run(["push", *_plain(https), sent, uri.text], f"Pushing {uri}", REGISTRY_REMEDY)
         return f"sha256:{cache.sha256(sent)}"
 
@@ -46,13 +56,26 @@ def push(apptainer: Program, file: Path, uri: Uri, https: bool, key: Path | None
 def pull(apptainer: Program, uri: Uri, file: Path, https: bool, public_key: str | None) -> str:
     """Gives the digest. Nothing is at `file`, or what was there still is, unless all went well."""
     with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.absolute().parent) as folder:
-        partial, apptainer = Path(folder, "image.sif"), replace(apptainer, variables={"APPTAINER_TMPDIR": folder})
-        apptainer.run(
-            ["pull", "--disable-cache", *_plain(https), partial, uri.source], f"Pulling {uri}", REGISTRY_REMEDY
+        partial, apptainer = (
+            Path(folder, "image.sif"),
+            replace(apptainer, variables={"APPTAINER_TMPDIR": folder}),
         )
-        apptainer.run(["sif", "header", partial], f"Reading {uri}", "Check that it is an Apptainer image.")
+        apptainer.run(
+            ["pull", "--disable-cache", *_plain(https), partial, uri.source],
+            f"Pulling {uri}",
+            REGISTRY_REMEDY,
+        )
+        apptainer.run(
+            ["sif", "header", partial], f"Reading {uri}", "Check that it is an Apptainer image."
+        )
         if public_key:
-            _verify(apptainer, partial, public_key, uri.text, "Nothing was kept. Ask whoever publishes it.")
+            _verify(
+                apptainer,
+                partial,
+                public_key,
+                uri.text,
+                "Nothing was kept. Ask whoever publishes it.",
+            )
         digest = cache.sha256(partial)
         partial.replace(file)
     return f"sha256:{digest}"
@@ -63,9 +86,13 @@ def _verify(apptainer: Program, file: Path, public_key: str, what: str, remedy: 
         key.write(public_key)
         key.flush()
         try:
-            apptainer.run(["verify", "--key", key.name, file], f"Verifying the signature of {what}", remedy)
+            apptainer.run(
+                ["verify", "--key", key.name, file], f"Verifying the signature of {what}", remedy
+            )
         except Failure as failure:
-            raise Failure(*(problem._replace(code="signature") for problem in failure.problems)) from None
+            raise Failure(
+                *(problem._replace(code="signature") for problem in failure.problems)
+            ) from None
 
 
 def _plain(https: bool) -> list[str]:

@@ -85,12 +85,20 @@ class _Parser:
         self._path, self._text = path, read_text(path)
         self._document, self._keys = self._as_yaml(), ()
         self._plugin = plugin = (yaml if self._document else ini).InventoryModule()
-        self._expand, plugin._expand_hostpattern = plugin._expand_hostpattern, self._expand_within_limits
+        self._expand, plugin._expand_hostpattern = (
+            plugin._expand_hostpattern,
+            self._expand_within_limits,
+        )
         plugin.inventory, plugin.display = self._data, self
         try:
             if self._document:
-                self._site.problems += [problem._replace(severity="warning") for problem in self._document.problems]
-                self._parse_group, plugin._parse_group = plugin._parse_group, self._parse_located_group
+                self._site.problems += [
+                    problem._replace(severity="warning") for problem in self._document.problems
+                ]
+                self._parse_group, plugin._parse_group = (
+                    plugin._parse_group,
+                    self._parse_located_group,
+                )
                 for name, group in self._document.data.items():
                     plugin._parse_group(name, group)
             else:
@@ -105,16 +113,22 @@ class _Parser:
     def _as_yaml(self) -> Document | None:
         place = Place(str(self._path), 1)
         if self._text.startswith("#!"):
-            raise BadInput(place.problem("dynamic", "This is a script, and `init` runs none.", _SNAPSHOT))
+            raise BadInput(
+                place.problem("dynamic", "This is a script, and `init` runs none.", _SNAPSHOT)
+            )
         if self._text.startswith("$ANSIBLE_VAULT"):
             raise BadInput(
-                place.problem("invalid", "The file is encrypted.", "Import what `ansible-vault view` gives.")
+                place.problem(
+                    "invalid", "The file is encrypted.", "Import what `ansible-vault view` gives."
+                )
             )
         if self._path.suffix == ".toml":
             raise BadInput(place.problem("invalid", "TOML inventories are not read.", _SNAPSHOT))
         # No INI inventory can start with `---`, `{` or `all:`.
         first = re.search(r"^[ \t]*[^#;\s].*", self._text, re.MULTILINE)
-        if self._path.suffix not in YAML_ENDINGS and not (first and re.match(r"\s*(---|\{|[\w.-]+:(\s|$))", first[0])):
+        if self._path.suffix not in YAML_ENDINGS and not (
+            first and re.match(r"\s*(---|\{|[\w.-]+:(\s|$))", first[0])
+        ):
             return None
         document = Document(self._path, self._text, TAGS)
         if not isinstance(document.data, dict):
@@ -133,7 +147,11 @@ class _Parser:
     def _refusal(self, error: Exception) -> BadInput:
         # The rest quotes the line, which may hold a password.
         said = re.split(r",? (?:and )?got:|(?<=definition) '|\n", str(error))[0][:200].rstrip(".: ")
-        return BadInput(self._place().problem("syntax", f"Ansible cannot read this: {said}.", "Correct the line."))
+        return BadInput(
+            self._place().problem(
+                "syntax", f"Ansible cannot read this: {said}.", "Correct the line."
+            )
+        )
 
     def _parse_located_group(self, name: str, group: Any) -> Any:
         outer, self._keys = self._keys, (*self._keys, "children", name) if self._keys else (name,)
@@ -144,8 +162,14 @@ class _Parser:
     def _expand_within_limits(self, pattern: str) -> tuple[list[str], int | None]:
         place = self._place("hosts", pattern)
         if "=" in pattern:
-            message = f"The variable {pattern.partition('=')[0][:80]} stands where a host is expected."
-            raise BadInput(place.problem("syntax", message, "Put it after a host, or in a [GROUP:vars] section."))
+            message = (
+                f"The variable {pattern.partition('=')[0][:80]} stands where a host is expected."
+            )
+            raise BadInput(
+                place.problem(
+                    "syntax", message, "Put it after a host, or in a [GROUP:vars] section."
+                )
+            )
         count = math.prod(map(_span, re.findall(r"\[([^\[\]]*)\]", pattern)[:MAX_DEPTH]))
         self._names += count
         if count > MAX_HOSTS or self._names > MAX_NAMES or len(pattern) > 255:
@@ -163,14 +187,23 @@ class _Parser:
 
     def _add_child_within_limits(self, group: str, child: str) -> bool:
         added: bool = self._add_child(group, child)
-        below = self._data.groups[child].get_descendants(include_self=True) if child in self._data.groups else ()
+        below = (
+            self._data.groups[child].get_descendants(include_self=True)
+            if child in self._data.groups
+            else ()
+        )
         if group != "all" and any(inner.depth >= MAX_DEPTH for inner in below):
             message = f"Groups nest more than {MAX_DEPTH} deep."
             raise BadInput(self._place().problem("limit", message, "Check the `children`."))
         return added
 
     def warning(self, message: str) -> None:
-        self._site.warn(self._place(), "not-carried", f"Ansible says: {message[:200]}.", "Check the indentation.")
+        self._site.warn(
+            self._place(),
+            "not-carried",
+            f"Ansible says: {message[:200]}.",
+            "Check the indentation.",
+        )
 
     def vvv(self, _message: str) -> None:
         pass
@@ -190,7 +223,11 @@ class _Parser:
         hosts = {
             str(name): Host(
                 tuple(str(group.name) for group in sort_groups(host.get_groups())),
-                {key: value for key, value in host.vars.items() if key not in ("inventory_file", "inventory_dir")},
+                {
+                    key: value
+                    for key, value in host.vars.items()
+                    if key not in ("inventory_file", "inventory_dir")
+                },
                 self._places[name],
             )
             for name, host in self._data.hosts.items()
@@ -206,4 +243,8 @@ def _span(text: str) -> int:
     except OverflowError:
         return MAX_HOSTS + 1
     except ValueError:
-        return abs(ord(last.swapcase()) - ord(first.swapcase())) + 1 if len(first) == len(last) == 1 else 1
+        return (
+            abs(ord(last.swapcase()) - ord(first.swapcase())) + 1
+            if len(first) == len(last) == 1
+            else 1
+        )

@@ -25,11 +25,17 @@ def discover(hosts: str, doing: Callable[[str], None]) -> Site:
 
 
 def site_of(
-    targets: list[str], user: str | None, evidence: Mapping[str, Evidence], files_of: Callable[[str, str], Files]
+    targets: list[str],
+    user: str | None,
+    evidence: Mapping[str, Evidence],
+    files_of: Callable[[str, str], Files],
 ) -> Site:
     """`evidence` lacks the targets that did not answer."""
     site = Site(
-        "cluster", ["What `hpcdeploy init --discover` found. `hpcdeploy validate` checks the hosts against it."]
+        "cluster",
+        [
+            "What `hpcdeploy init --discover` found. `hpcdeploy validate` checks the hosts against it."
+        ],
     )
     slurm = found_scheduler.read_slurm(site, evidence, files_of)
     names = _names(targets, evidence, slurm)
@@ -53,11 +59,18 @@ def site_of(
     if without := [name for name, own in found.items() if not own.has_root]:
         site.keys["become"] = False
         message = f"The login has no sudo without a password on {brief(without)}, so the file says `become: false`."
-        site.warn(None, "no-root", message, "Checks that need root will skip. Give it sudo, and remove that line.")
+        site.warn(
+            None,
+            "no-root",
+            message,
+            "Checks that need root will skip. Give it sudo, and remove that line.",
+        )
     return site
 
 
-def _names(targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | None) -> dict[str, str]:
+def _names(
+    targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | None
+) -> dict[str, str]:
     """The name for each target: Slurm's, since jobs ask for hosts by it; else as given, but its own for an address."""
     aliases: dict[str, str] = {}
     for node in slurm.nodes.values() if slurm else ():
@@ -68,14 +81,23 @@ def _names(targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | N
         own = evidence[target].stock.hostname if target in evidence else ""
         name = aliases.get(short_name(target)) or aliases.get(short_name(own))
         name = name or (own if address_of(target) and is_host(own) else target)
-        names[target] = name if name.lower() not in taken or name.lower() == target.lower() else target
+        names[target] = (
+            name if name.lower() not in taken or name.lower() == target.lower() else target
+        )
         taken.add(names[target].lower())
     return names
 
 
 def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
-    systems = {name: f"{e.machine.os_id} {e.machine.os_version} on {e.machine.arch}" for name, e in found.items()}
-    drivers = {name: gpus[0][1] for name, e in found.items() if (gpus := found_hardware.listed_gpus(e.gpus.out))}
+    systems = {
+        name: f"{e.machine.os_id} {e.machine.os_version} on {e.machine.arch}"
+        for name, e in found.items()
+    }
+    drivers = {
+        name: gpus[0][1]
+        for name, e in found.items()
+        if (gpus := found_hardware.listed_gpus(e.gpus.out))
+    }
     odd_hosts.compare_hardware(site, systems, drivers)
     if drivers:
         # The oldest, since it limits the choice of CUDA.
@@ -88,7 +110,14 @@ def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
         if not (site.nodes[name].os and site.nodes[name].arch):
             unknown.setdefault(systems[name], []).append(name)
     for trouble, hosts in troubles.items():
-        odd_hosts.point_out(site, hosts, f"may have more GPUs than were seen: {trouble}", "Install or mend the driver.")
+        odd_hosts.point_out(
+            site,
+            hosts,
+            f"may have more GPUs than were seen: {trouble}",
+            "Install or mend the driver.",
+        )
     for system, hosts in unknown.items():
         why = f"hpcdeploy does not know {system}"
-        site.drop(None, f"The system of {brief(hosts)}", why, "They can be checked, and get environments.")
+        site.drop(
+            None, f"The system of {brief(hosts)}", why, "They can be checked, and get environments."
+        )

@@ -48,7 +48,10 @@ def gpus_of(listing: str) -> tuple[Gpus, ...]:
     """In device order."""
     models = [gpu.name if (gpu := catalog.gpu(name)) else name for name, _ in listed_gpus(listing)]
     # A name that could be several of the catalogue's GPUs would not pass `lint`.
-    models = [UNKNOWN_GPU if len(catalog.gpu_names(m)) > 1 and not catalog.gpu(m) else m for m in models[:256]]
+    models = [
+        UNKNOWN_GPU if len(catalog.gpu_names(m)) > 1 and not catalog.gpu(m) else m
+        for m in models[:256]
+    ]
     return tuple(Gpus(model, len(list(run))) for model, run in itertools.groupby(models))
 
 

@@ -18,11 +18,17 @@ _OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_
 _MIG = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
-def read_slurm(site: Site, found: Mapping[str, Evidence], files_of: Callable[[str, str], Files]) -> Site | None:
+def read_slurm(
+    site: Site, found: Mapping[str, Evidence], files_of: Callable[[str, str], Files]
+) -> Site | None:
     """From the controller, if that is among the hosts. Where no Slurm daemon runs, a slurm.conf is a leftover."""
     remedy = "Import it with --from-slurm."
     holders = [name for name, evidence in found.items() if evidence.stock.slurm_conf]
-    if not any(daemon.startswith("slurm") for evidence in found.values() for daemon in evidence.stock.daemons):
+    if not any(
+        daemon.startswith("slurm")
+        for evidence in found.values()
+        for daemon in evidence.stock.daemons
+    ):
         if holders:
             why = "no Slurm daemon runs on these hosts"
             site.drop(None, f"The slurm.conf of {brief(holders)}", why, remedy)
@@ -46,29 +52,51 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
     site.name, site.files = slurm.name, slurm.files
     site.problems += slurm.problems
     scheduler = slurm.keys["scheduler"]
-    parameters = next((text for key, text in scheduler["settings"].items() if key.lower() == "slurmdparameters"), "")
+    parameters = next(
+        (text for key, text in scheduler["settings"].items() if key.lower() == "slurmdparameters"),
+        "",
+    )
     for name, node in site.nodes.items():
         own = slurm.nodes.get(name)
         if not own and name in found and found[name].stock.slurm_conf:
             node.roles.add("login")
         if own and "compute" in own.roles:
-            _merge(site, node, own, on_trust="config_overrides" in parameters.lower() or name not in found)
+            _merge(
+                site,
+                node,
+                own,
+                on_trust="config_overrides" in parameters.lower() or name not in found,
+            )
     if not any("login" in node.roles for node in site.nodes.values()):
         for node in site.nodes.values():
             node.roles |= {"login"} if "controller" in node.roles else set()
     if absent := slurm.nodes.keys() - site.nodes.keys():
-        site.drop(None, f"Slurm's {brief(absent)}", "it was not among the hosts to look at", "Name it too.")
+        site.drop(
+            None,
+            f"Slurm's {brief(absent)}",
+            "it was not among the hosts to look at",
+            "Name it too.",
+        )
     for name, selection in slurm.sets.items():
         if name not in site.nodes and (hosts := selection.hosts.intersection(site.nodes)):
             site.sets[name] = Selection(hosts)
     partitions = {}
     for name, partition in scheduler["partitions"].items():
         if hosts := partition["nodes"].hosts.intersection(site.nodes):
-            sets = tuple(name for name in partition["nodes"].sets if name == "all" or name in site.sets)
+            sets = tuple(
+                name for name in partition["nodes"].sets if name == "all" or name in site.sets
+            )
             partitions[name] = {**partition, "nodes": Selection(hosts, sets)}
         else:
-            site.drop(None, f"The partition {name}", "none of its nodes was looked at", "Name them too.")
-    site.keys["scheduler"] = {"kind": "slurm", "version": _version(site, found), **scheduler, "partitions": partitions}
+            site.drop(
+                None, f"The partition {name}", "none of its nodes was looked at", "Name them too."
+            )
+    site.keys["scheduler"] = {
+        "kind": "slurm",
+        "version": _version(site, found),
+        **scheduler,
+        "partitions": partitions,
+    }
 
 
 def _version(site: Site, found: Mapping[str, Evidence]) -> str | None:
@@ -85,7 +113,9 @@ def _merge(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
     node.settings, node.own_settings = dict(slurm.settings), slurm.own_settings
     if (slurm.cpu_count or 0) > (node.cpu_count or 2**16) and not on_trust:
         message = f"has {node.cpu_count} CPUs, and {slurm.cpu_count} in slurm.conf"
-        odd_hosts.point_out(site, [node.name], message, "Check that SMT is on, or correct slurm.conf.")
+        odd_hosts.point_out(
+            site, [node.name], message, "Check that SMT is on, or correct slurm.conf."
+        )
     if on_trust and (slurm.cpu_count or 0) <= (node.cpu_count or 2**16):
         node.cpus = slurm.cpus or node.cpus
     if on_trust and (slurm.memory or 0) <= (node.memory or 2**62):
@@ -93,7 +123,9 @@ def _merge(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
     if node.cpus != slurm.cpus:
         node.settings = _cpu_keys(slurm.cpus, isinstance(node.cpus, Layout)) | node.settings
     if node.memory != slurm.memory:
-        node.settings.setdefault("RealMemory", str(usable_mebibytes(slurm.memory)) if slurm.memory else "")
+        node.settings.setdefault(
+            "RealMemory", str(usable_mebibytes(slurm.memory)) if slurm.memory else ""
+        )
     _merge_gpus(site, node, slurm, on_trust)
 
 
@@ -109,13 +141,23 @@ def _merge_gpus(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
     if slurm.gpu_count > node.gpu_count and not is_sliced:
         if not on_trust:
             message = f"has {node.gpu_count} GPUs, and {slurm.gpu_count} in slurm.conf"
-            odd_hosts.point_out(site, [node.name], message, "The file follows slurm.conf. Mend the host.", remark=False)
+            odd_hosts.point_out(
+                site,
+                [node.name],
+                message,
+                "The file follows slurm.conf. Mend the host.",
+                remark=False,
+            )
     elif [gpus.number for gpus in slurm.gpus] != [gpus.number for gpus in node.gpus]:
-        gres = ",".join(":".join(filter(None, ("gpu", gpus.type, str(gpus.number)))) for gpus in slurm.gpus)
+        gres = ",".join(
+            ":".join(filter(None, ("gpu", gpus.type, str(gpus.number)))) for gpus in slurm.gpus
+        )
         node.settings.setdefault("Gres", gres)
         return
     models = (
-        [gpus.model for gpus in node.gpus] if len(node.gpus) == len(slurm.gpus) else [UNKNOWN_GPU] * len(slurm.gpus)
+        [gpus.model for gpus in node.gpus]
+        if len(node.gpus) == len(slurm.gpus)
+        else [UNKNOWN_GPU] * len(slurm.gpus)
     )
     node.gpus = tuple(
         gpus if model == UNKNOWN_GPU else gpus._replace(model=model)
@@ -133,6 +175,9 @@ def add_other_scheduler(site: Site, found: Mapping[str, Evidence]) -> None:
             site.nodes[name].roles = site.nodes[name].roles or {"login"}
         site.keys["scheduler"] = {"kind": kind}
         site.drop(
-            None, f"The configuration of {kind}", "only Slurm's is read", "Add its queues to `scheduler.partitions`."
+            None,
+            f"The configuration of {kind}",
+            "only Slurm's is read",
+            "Add its queues to `scheduler.partitions`.",
         )
         return

@@ -31,12 +31,18 @@ class Groups:
             ssh = ssh_keys(site, node, usual)
             alike.setdefault(_likeness(node, ssh), Group([], ssh)).nodes.append(node)
         self.by_name = self._named(sorted(alike.values(), key=_rank))
-        self._group_of = {node.name: name for name, group in self.by_name.items() for node in group.nodes}
+        self._group_of = {
+            node.name: name for name, group in self.by_name.items() for node in group.nodes
+        }
 
     @property
     def sets(self) -> dict[str, Selection]:
         """Those that have not become a group."""
-        return {name: selection for name, selection in self._site.sets.items() if name not in self.by_name}
+        return {
+            name: selection
+            for name, selection in self._site.sets.items()
+            if name not in self.by_name
+        }
 
     def _named(self, groups: list[Group]) -> dict[str, Group]:
         """By role or GPU. Where that is not enough, by memory, by what the hosts are called, or by number."""
@@ -46,7 +52,9 @@ class Groups:
         named: dict[str, Group] = {}
         for names, group in zip(choices, groups, strict=True):
             kind = names[0]
-            name = next((name for name in names if uses[name] == 1 and not self._is_taken(name)), kind)
+            name = next(
+                (name for name in names if uses[name] == 1 and not self._is_taken(name)), kind
+            )
             family = group.nodes[0].family
             if family and len(self._site.sets[family].hosts) == len(group.nodes):
                 named[family] = group
@@ -64,12 +72,16 @@ class Groups:
         """The sets, the groups that are selected whole, and ranges for the rest."""
         if "all" in selection.sets or len(selection.hosts) == len(self._site.nodes):
             return ["all"]
-        hosts = selection.hosts.difference(*(self._site.sets[name].hosts for name in selection.sets))
+        hosts = selection.hosts.difference(
+            *(self._site.sets[name].hosts for name in selection.sets)
+        )
         counts = Counter(self._group_of[host] for host in hosts)
         whole = {name for name, count in counts.items() if count == len(self.by_name[name].nodes)}
         rest = hostlist.compact(host for host in hosts if self._group_of[host] not in whole)
         # Many small groups say it at greater length than their hosts do.
-        terms = min([*sorted(whole, key=hostlist.natural), *rest], hostlist.compact(hosts), key=_cost)
+        terms = min(
+            [*sorted(whole, key=hostlist.natural), *rest], hostlist.compact(hosts), key=_cost
+        )
         return [*selection.sets, *terms]
 
 
@@ -78,7 +90,11 @@ def _cost(terms: list[str]) -> int:
 
 
 def _likeness(node: Node, ssh: Mapping[str, object]) -> object:
-    tables = (frozenset(node.settings.items()), frozenset(node.own_settings), frozenset(ssh.items()))
+    tables = (
+        frozenset(node.settings.items()),
+        frozenset(node.own_settings),
+        frozenset(ssh.items()),
+    )
     return (
         frozenset(node.roles),
         node.os,
@@ -95,11 +111,18 @@ def _likeness(node: Node, ssh: Mapping[str, object]) -> object:
 
 def _rank(group: Group) -> tuple[object, ...]:
     node = group.nodes[0]
-    return min(map(ROLES.index, node.roles), default=len(ROLES)), -len(group.nodes), hostlist.natural(node.name)
+    return (
+        min(map(ROLES.index, node.roles), default=len(ROLES)),
+        -len(group.nodes),
+        hostlist.natural(node.name),
+    )
 
 
 def _names(group: Group) -> list[str]:
-    kind, memory = (group.nodes[0].family or _kind(group.nodes[0]))[:32], round((group.nodes[0].memory or 0) / 2**30)
+    kind, memory = (
+        (group.nodes[0].family or _kind(group.nodes[0]))[:32],
+        round((group.nodes[0].memory or 0) / 2**30),
+    )
     stems = {stem(node.name) for node in group.nodes}
     own = [as_name(stems.pop(), kind)[:32]] if len(stems) == 1 and len(group.nodes) > 1 else []
     return [kind, *[f"{kind[:28]}-{memory}g"] * bool(memory), *own]
@@ -111,7 +134,9 @@ def _kind(node: Node) -> str:
     if len(node.gpus) != 1:
         return "gpu" if node.gpus else "compute"
     gpus = node.gpus[0]
-    return as_name((gpus.type or "gpu" if gpus.model == UNKNOWN_GPU else gpus.model).lower()[:28], "gpu")
+    return as_name(
+        (gpus.type or "gpu" if gpus.model == UNKNOWN_GPU else gpus.model).lower()[:28], "gpu"
+    )
 
 
 def group_keys(group: Group) -> dict[str, Any]:
@@ -123,11 +148,16 @@ def group_keys(group: Group) -> dict[str, Any]:
         settings[key] = values[0] if len(set(values)) == 1 else _list_of(key, values)
     networks = sorted({network for member in group.nodes for network in member.addresses})
     cpus = node.cpus._asdict() if isinstance(node.cpus, Layout) else node.cpus
-    gpus = [{"model": g.model, "count": g.number, **({"type": g.type} if g.type else {})} for g in node.gpus]
+    gpus = [
+        {"model": g.model, "count": g.number, **({"type": g.type} if g.type else {})}
+        for g in node.gpus
+    ]
     ranges = hostlist.ranges(names, inside=True)
     return {
         "hosts": joined if len(joined := ",".join(ranges)) < 90 or len(ranges) == 1 else ranges,
-        "roles": None if node.roles == {"compute"} else [role for role in ROLES if role in node.roles],
+        "roles": None
+        if node.roles == {"compute"}
+        else [role for role in ROLES if role in node.roles],
         "os": node.os,
         "arch": node.arch,
         "ssh": dict(group.ssh),

@@ -23,7 +23,9 @@ def peers(nodes: Iterable[Node]) -> list[list[Node]]:
     found: dict[tuple[str, bool], list[Node]] = {}
     for node in nodes:
         name = stem(node.name)
-        found.setdefault((name if stems[name] > 1 else "", "compute" in node.roles), []).append(node)
+        found.setdefault((name if stems[name] > 1 else "", "compute" in node.roles), []).append(
+            node
+        )
     return list(found.values())
 
 
@@ -38,7 +40,11 @@ def outliers(values: Mapping[str, Any], least: int = 2) -> Iterator[tuple[list[s
     usual: Any = max(hosts, key=lambda value: (len(hosts[value]), value), default=None)
     for value, own in hosts.items():
         few = len(own) == 1 or len(own) <= len(values) / 4
-        if few and len(hosts[usual]) >= least and (value < usual if isinstance(value, int) else value != usual):
+        if (
+            few
+            and len(hosts[usual]) >= least
+            and (value < usual if isinstance(value, int) else value != usual)
+        ):
             yield own, value, usual
 
 
@@ -67,7 +73,11 @@ def compare_hardware(site: Site, systems: Mapping[str, str], drivers: Mapping[st
             compare(alike, lambda node: node.gpu_count, "{} GPUs".format, least=1)
     for hosts, value, usual in outliers(drivers):
         point_out(
-            site, hosts, f"has driver {value}, and the other hosts have {usual}", "Install the same.", remark=False
+            site,
+            hosts,
+            f"has driver {value}, and the other hosts have {usual}",
+            "Install the same.",
+            remark=False,
         )
 
 

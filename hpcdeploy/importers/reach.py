@@ -21,17 +21,29 @@ def short_name(name: str) -> str:
 
 def guess_networks(site: Site) -> None:
     """Where the source gives addresses and no subnets, put near addresses into the smallest subnet from /24 up."""
-    targets = {n.name: a for n in site.nodes.values() if n.target != n.name and (a := address_of(n.target))}
+    targets = {
+        n.name: a for n in site.nodes.values() if n.target != n.name and (a := address_of(n.target))
+    }
     uses = Counter(targets.values())
     blocks: dict[tuple[int, int], dict[str, IPAddress]] = defaultdict(dict)
     for name, address in targets.items():
         # A shared or loopback address is a tunnel or a gateway. The ends of a block are in no subnet of it.
-        if uses[address] == 1 and not address.is_loopback and int(address) & 0xFFFF not in (0, 0xFFFF):
-            blocks[address.version, int(address) >> (16 if address.version == 4 else 64)][name] = address
+        if (
+            uses[address] == 1
+            and not address.is_loopback
+            and int(address) & 0xFFFF not in (0, 0xFFFF)
+        ):
+            blocks[address.version, int(address) >> (16 if address.version == 4 else 64)][name] = (
+                address
+            )
     for _, members in sorted(blocks.items()):
         numbers = sorted(map(int, members.values()))
         first = next(iter(members.values()))
-        bits = max(8, ((numbers[0] - 1) ^ (numbers[-1] + 1)).bit_length()) if first.version == 4 else 64
+        bits = (
+            max(8, ((numbers[0] - 1) ^ (numbers[-1] + 1)).bit_length())
+            if first.version == 4
+            else 64
+        )
         subnet = ipaddress.ip_network((first, first.max_prefixlen - bits), strict=False)
         network = unused("cluster", site.networks)
         site.networks[network] = Network(subnet, guessed=True)
@@ -45,9 +57,13 @@ def ssh_keys(site: Site, node: Node, usual_network: str | None) -> dict[str, str
     address = address_of(node.target)
     network = next((name for name, own in node.addresses.items() if own == address), None)
     if not network and (target != node.name or node.addresses):
-        keys["host"] = target if address and target != node.name else target.replace(node.name, "{name}", 1)
+        keys["host"] = (
+            target if address and target != node.name else target.replace(node.name, "{name}", 1)
+        )
         if address and target.startswith(":"):
             keys["host"] = address.exploded
     if len(site.networks) > 1 and node.addresses:
-        keys["network"] = network or (usual_network if usual_network in node.addresses else min(node.addresses))
+        keys["network"] = network or (
+            usual_network if usual_network in node.addresses else min(node.addresses)
+        )
     return keys

@@ -123,11 +123,16 @@ def unused(name: str, *taken: Container[str]) -> str:
 
 
 def system_name(os_id: str, version: str) -> str | None:
-    return next((system.name for system in catalog.systems().values() if system.is_release(os_id, version)), None)
+    return next(
+        (system.name for system in catalog.systems().values() if system.is_release(os_id, version)),
+        None,
+    )
 
 
 def size_text(size: int) -> str:
     unit, scale = next(
-        (u, s) for u, s in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20)) if not size % s or u == "MiB"
+        (u, s)
+        for u, s in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20))
+        if not size % s or u == "MiB"
     )
     return f"{size // scale}{unit}"

@@ -26,16 +26,31 @@ _LEFT_TO_SLURM = (
     "TaskPlugin",
 )
 # These it cannot do without.
-_ADDED = ("SelectType", "SelectTypeParameters", "SlurmctldParameters", "SlurmUser", "StateSaveLocation")
+_ADDED = (
+    "SelectType",
+    "SelectTypeParameters",
+    "SlurmctldParameters",
+    "SlurmUser",
+    "StateSaveLocation",
+)
 # slurmctld 22.05 and later do not start with them.
-_REMOVED = ("accountingstorageloc", "accountingstorejobcomment", "fastschedule", "sallocdefaultcommand")
+_REMOVED = (
+    "accountingstorageloc",
+    "accountingstorejobcomment",
+    "fastschedule",
+    "sallocdefaultcommand",
+)
 
 
 def from_slurm(path: Path) -> Site:
     conf = path / "slurm.conf" if path.is_dir() else path
     site = read_site(LocalFiles(), str(conf), read_text(conf))
-    site.comments = [f"Imported from {conf.name}. `hpcdeploy validate` checks the hosts against it."]
-    site.comments.append("Slurm does not know the hosts' system: add `os` before anything is managed.")
+    site.comments = [
+        f"Imported from {conf.name}. `hpcdeploy validate` checks the hosts against it."
+    ]
+    site.comments.append(
+        "Slurm does not know the hosts' system: add `os` before anything is managed."
+    )
     reach.guess_networks(site)
     if not any(node.addresses for node in site.nodes.values() if "controller" not in node.roles):
         # Names resolve at such a site, and they are what the admin's ssh knows the hosts by.
@@ -61,9 +76,17 @@ class _Import:
         for line in self._reader.lines(self._reader.conf, text):
             self._read(line)
         name = self._values.pop("clustername", None)
-        if not (name or self._controllers or "controlmachine" in self._values or self._nodes.places):
-            message = "This is not a slurm.conf: it has no ClusterName, no SlurmctldHost and no nodes."
-            raise BadInput(self._place._replace(line=1).problem("invalid", message, "Give the site's slurm.conf."))
+        if not (
+            name or self._controllers or "controlmachine" in self._values or self._nodes.places
+        ):
+            message = (
+                "This is not a slurm.conf: it has no ClusterName, no SlurmctldHost and no nodes."
+            )
+            raise BadInput(
+                self._place._replace(line=1).problem(
+                    "invalid", message, "Give the site's slurm.conf."
+                )
+            )
         self._site.name = as_name(name.text if name else "", "cluster")
         if name and name.text != self._site.name:
             self._site.drop(name.place, "ClusterName", "it cannot name a cluster", "Check `name`.")
@@ -90,8 +113,14 @@ class _Import:
                 add(text, table(line.pairs[index + 1 :], line.place), line.place)
                 return
             if key.lower() in ("downnodes", "frontendname"):
-                remedy = "Set the state with `scontrol update`." if key.lower() == "downnodes" else "Do without it."
-                self._site.drop(line.place, f"{key}={text[:80]}", "the cluster file has no such line", remedy)
+                remedy = (
+                    "Set the state with `scontrol update`."
+                    if key.lower() == "downnodes"
+                    else "Do without it."
+                )
+                self._site.drop(
+                    line.place, f"{key}={text[:80]}", "the cluster file has no such line", remedy
+                )
                 return
             if key.lower() == "slurmctldhost":
                 self._controllers.append(value)
@@ -105,20 +134,38 @@ class _Import:
                 return
 
     def _add_controllers(self) -> None:
-        for host_key, address_key in (("controlmachine", "controladdr"), ("backupcontroller", "backupaddr")):
+        for host_key, address_key in (
+            ("controlmachine", "controladdr"),
+            ("backupcontroller", "backupaddr"),
+        ):
             address = self._values.pop(address_key, None)
             if host := self._values.pop(host_key, None):
-                self._controllers.append(host._replace(text=f"{host.text}({address.text})" if address else host.text))
+                self._controllers.append(
+                    host._replace(text=f"{host.text}({address.text})" if address else host.text)
+                )
         found: list[Node] = []
         for value in self._controllers:
             parts = re.fullmatch(r"([^(),]+)[^()]*(?:\((.*)\))?", value.text)
             if not parts or not is_host(parts[1]):
-                self._site.drop(value.place, value.key, "it names no host", "Give a group the role `controller`.")
+                self._site.drop(
+                    value.place,
+                    value.key,
+                    "it names no host",
+                    "Give a group the role `controller`.",
+                )
             elif (node := self._controller(parts[1], parts[2])) not in found:
                 found.append(node)
         if [node.name for node in found] != sorted((node.name for node in found), key=natural):
-            what, why = f"That {found[0].name} is the primary controller", "hpcdeploy orders controllers by name"
-            self._site.drop(self._controllers[0].place, what, why, "Leave `scheduler` unmanaged, or accept that order.")
+            what, why = (
+                f"That {found[0].name} is the primary controller",
+                "hpcdeploy orders controllers by name",
+            )
+            self._site.drop(
+                self._controllers[0].place,
+                what,
+                why,
+                "Leave `scheduler` unmanaged, or accept that order.",
+            )
         if not found:
             remedy = "Add a group with the role `controller` before `scheduler` is managed."
             self._site.warn(self._place, "no-controller", "The file names no controller.", remedy)
@@ -130,12 +177,20 @@ class _Import:
             (
                 n
                 for n in self._site.nodes.values()
-                if short in (reach.short_name(n.name), reach.short_name(n.own_settings.get("NodeHostname", "")))
+                if short
+                in (
+                    reach.short_name(n.name),
+                    reach.short_name(n.own_settings.get("NodeHostname", "")),
+                )
             ),
             None,
         )
         if not node:
-            name = address if address and is_host(address) and reach.short_name(address) == short else name
+            name = (
+                address
+                if address and is_host(address) and reach.short_name(address) == short
+                else name
+            )
             node = self._site.nodes[name] = Node(name)
         node.roles.add("controller")
         if address and not node.target and (is_host(address) or reach.address_of(address)):
@@ -148,32 +203,53 @@ class _Import:
             return None
         if (plugin := self._values.get("taskplugin")) and "cgroup" in plugin.text:
             message = "There is no cgroup.conf, so task/cgroup confines nothing."
-            self._site.warn(plugin.place, "no-file", message, "If the site has one, copy it beside slurm.conf.")
+            self._site.warn(
+                plugin.place, "no-file", message, "If the site has one, copy it beside slurm.conf."
+            )
         return False
 
     def _settings(self, partitions: dict[str, dict[str, Any]]) -> dict[str, str]:
         site, values = self._site, self._values
         if missing := [key for key in _ADDED if key.lower() not in values]:
-            message = (
-                f"The file leaves {', '.join(missing)} to Slurm. Once `scheduler` is managed, hpcdeploy sets them."
+            message = f"The file leaves {', '.join(missing)} to Slurm. Once `scheduler` is managed, hpcdeploy sets them."
+            site.warn(
+                self._place,
+                "added",
+                message,
+                "Read `hpcdeploy plan` before you adopt the scheduler.",
             )
-            site.warn(self._place, "added", message, "Read `hpcdeploy plan` before you adopt the scheduler.")
         if (user := values.pop("slurmuser", None)) and user.text != "slurm":
             why = "hpcdeploy runs Slurm as `slurm`"
-            site.drop(user.place, f"SlurmUser={user.text[:80]}", why, "Give that user Slurm's folders before adopting.")
+            site.drop(
+                user.place,
+                f"SlurmUser={user.text[:80]}",
+                why,
+                "Give that user Slurm's folders before adopting.",
+            )
         for value in filter(None, map(values.get, _REMOVED)):
             message = f"Slurm 22.05 and later do not start with {value.key}."
-            site.warn(value.place, "inconsistent", message, "Remove it from `scheduler.settings` before you upgrade.")
+            site.warn(
+                value.place,
+                "inconsistent",
+                message,
+                "Remove it from `scheduler.settings` before you upgrade.",
+            )
         with_gpus = next((name for name in self._nodes.places if site.nodes[name].gpus), None)
-        if with_gpus and "gpu" not in (values["grestypes"].text.lower().split(",") if "grestypes" in values else ()):
+        if with_gpus and "gpu" not in (
+            values["grestypes"].text.lower().split(",") if "grestypes" in values else ()
+        ):
             message = "Nodes have GPUs, and GresTypes does not list gpu, so Slurm hands none out."
             site.warn(self._nodes.places[with_gpus], "inconsistent", message, "Add GresTypes=gpu.")
-        if (kept := values.get("suspendexcnodes")) and site.sets.keys() & set(re.split("[,:]", kept.text)):
+        if (kept := values.get("suspendexcnodes")) and site.sets.keys() & set(
+            re.split("[,:]", kept.text)
+        ):
             why = "node sets become `sets`, which Slurm does not see"
             site.drop(kept.place, f"The node set in {kept.key}", why, "Name its nodes there.")
         settings = carried(site, values.values())
         given = {key.lower() for key in settings}
         unset = [key for key in _LEFT_TO_SLURM if key.lower() not in given]
         if partitions and not any(key.startswith("defmemper") for key in given):
-            unset += ["DefMemPerCPU"] * all(site.nodes[name].memory is not None for name in self._nodes.places)
+            unset += ["DefMemPerCPU"] * all(
+                site.nodes[name].memory is not None for name in self._nodes.places
+            )
         return settings | dict.fromkeys(unset, "")

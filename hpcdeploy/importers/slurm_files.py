@@ -12,13 +12,29 @@ from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
 # In Slurm's own syntax. They are shipped with their includes written out.
-_PARSED = ("gres.conf", "topology.conf", "cgroup.conf", "acct_gather.conf", "mpi.conf", "job_container.conf")
+_PARSED = (
+    "gres.conf",
+    "topology.conf",
+    "cgroup.conf",
+    "acct_gather.conf",
+    "mpi.conf",
+    "job_container.conf",
+)
 _COPIED = (
-    *("burst_buffer.conf", "burst_buffer.lua", "cli_filter.lua", "helpers.conf", "job_submit.lua", "namespace.yaml"),
+    *(
+        "burst_buffer.conf",
+        "burst_buffer.lua",
+        "cli_filter.lua",
+        "helpers.conf",
+        "job_submit.lua",
+        "namespace.yaml",
+    ),
     *("oci.conf", "plugstack.conf", "topology.yaml"),
 )
 SIDE_FILES = (*_PARSED, *_COPIED)
-_PASSWORD = re.compile(r"(pass|passwd|password|secret|token)\w*[\"']?\s*[=:](?!=)|://[^/\s]*@", re.IGNORECASE)
+_PASSWORD = re.compile(
+    r"(pass|passwd|password|secret|token)\w*[\"']?\s*[=:](?!=)|://[^/\s]*@", re.IGNORECASE
+)
 
 # A GPU's type and device file.
 _Device = tuple[str, str]
@@ -52,7 +68,12 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     if lines is None:
         if with_gpus := [name for name in nodes.places if site.nodes[name].gpus]:
             message = f"There is no gres.conf, so the GPUs of {brief(with_gpus)} are taken to be /dev/nvidia0 and up."
-            site.warn(nodes.places[with_gpus[0]], "no-file", message, "If the site has one, copy it beside slurm.conf.")
+            site.warn(
+                nodes.places[with_gpus[0]],
+                "no-file",
+                message,
+                "If the site has one, copy it beside slurm.conf.",
+            )
         return False
     shared: list[_Device] = []
     own: dict[str, list[_Device]] = {}
@@ -63,16 +84,27 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
         is_gpu = values.get("name", "").lower() == "gpu"
         says_more |= not is_gpu or bool(values.keys() - {"nodename", "name", "type", "file"})
         detects |= values.get("autodetect", "off").lower() != "off"
-        files = reader.names(values.get("file") or values.get("files", ""), line.place) if is_gpu else []
+        files = (
+            reader.names(values.get("file") or values.get("files", ""), line.place)
+            if is_gpu
+            else []
+        )
         count = int(values["count"]) if re.fullmatch("[0-9]{1,3}", values.get("count", "")) else 1
-        devices = [(values.get("type", ""), file) for file in files or [""] * count] if is_gpu else []
+        devices = (
+            [(values.get("type", ""), file) for file in files or [""] * count] if is_gpu else []
+        )
         if "nodename" not in values:
             shared += devices
             continue
         names = reader.names(values["nodename"], line.place)
         reader.count(len(names) * len(devices), line.place)
         if strangers := [name for name in names if name not in nodes.places]:
-            site.warn(line.place, "inconsistent", f"slurm.conf has no node {brief(strangers)}.", "Remove it here.")
+            site.warn(
+                line.place,
+                "inconsistent",
+                f"slurm.conf has no node {brief(strangers)}.",
+                "Remove it here.",
+            )
         for name in names:
             own.setdefault(name, []).extend(devices)
             places.setdefault(name, line.place)
@@ -84,15 +116,26 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
         kinds = [gpus.type or "" for gpus in node.gpus for _ in range(gpus.number)]
         says_more |= devices != [(kind, f"/dev/nvidia{index}") for index, kind in enumerate(kinds)]
         declared, found = gpu_counts(nodes.gres.get(name, "")), Counter(kind for kind, _ in devices)
-        fits = found.total() == sum(declared.values()) and all(found[k] == n for k, n in declared.items() if k)
+        fits = found.total() == sum(declared.values()) and all(
+            found[k] == n for k, n in declared.items() if k
+        )
         if not fits and (devices or not detects):
             differing.setdefault((sum(declared.values()), found.total()), []).append(name)
         elif len(found) == 1:
             _learn_model(node, next(iter(found)))
     for (in_conf, in_gres), names in differing.items():
-        what = f"{in_conf} GPUs in slurm.conf and {in_gres}" if in_conf != in_gres else "other types of GPU"
+        what = (
+            f"{in_conf} GPUs in slurm.conf and {in_gres}"
+            if in_conf != in_gres
+            else "other types of GPU"
+        )
         message = f"{brief(names)} has {what} in gres.conf. `gpus` follows slurm.conf."
-        site.warn(places.get(names[0], nodes.places[names[0]]), "inconsistent", message, "Make the two agree.")
+        site.warn(
+            places.get(names[0], nodes.places[names[0]]),
+            "inconsistent",
+            message,
+            "Make the two agree.",
+        )
     return says_more
 
 
@@ -115,7 +158,11 @@ def _topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
             names = reader.names(value.text, value.place)
             placed.update(names if key == "nodes" else ())
             if strangers := [name for name in names if name not in known]:
-                reader.site.warn(value.place, "inconsistent", f"{what} {brief(strangers)}.", "Remove it here.")
+                reader.site.warn(
+                    value.place, "inconsistent", f"{what} {brief(strangers)}.", "Remove it here."
+                )
     if placed and (loose := [name for name in nodes.places if name not in placed]):
         place = lines[0].place._replace(line=None)
-        reader.site.warn(place, "inconsistent", f"{brief(loose)} is on no switch.", "Add it to its switch.")
+        reader.site.warn(
+            place, "inconsistent", f"{brief(loose)} is on no switch.", "Add it to its switch."
+        )

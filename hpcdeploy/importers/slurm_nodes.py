@@ -15,17 +15,46 @@ from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 
 _SYNONYMS = {"feature": "features", "procs": "cpus"}
-_NUMBERS = ("boards", "corespersocket", "cpus", "realmemory", "sockets", "socketsperboard", "threadspercore")
+_NUMBERS = (
+    "boards",
+    "corespersocket",
+    "cpus",
+    "realmemory",
+    "sockets",
+    "socketsperboard",
+    "threadspercore",
+)
 # One spelling, so that hosts do not fall into different groups over it.
 _SPELLINGS = {
     key.lower(): key
     for key in (
-        *("BcastAddr", "Boards", "CoreSpecCount", "CoresPerSocket", "CpuBind", "CPUs", "CpuSpecList", "Features"),
-        *("Gres", "MemSpecLimit", "NodeAddr", "NodeHostname", "Port", "RealMemory", "Reason", "Sockets"),
+        *(
+            "BcastAddr",
+            "Boards",
+            "CoreSpecCount",
+            "CoresPerSocket",
+            "CpuBind",
+            "CPUs",
+            "CpuSpecList",
+            "Features",
+        ),
+        *(
+            "Gres",
+            "MemSpecLimit",
+            "NodeAddr",
+            "NodeHostname",
+            "Port",
+            "RealMemory",
+            "Reason",
+            "Sockets",
+        ),
         *("SocketsPerBoard", "State", "ThreadsPerCore", "TmpDisk", "Weight"),
     )
 }
-_GPU = re.compile(r"gpu(?::(?!no_consume(?::|$))(?![0-9]+$)([^:]+))?(?::no_consume)?(?::([0-9]{1,9}))?", re.IGNORECASE)
+_GPU = re.compile(
+    r"gpu(?::(?!no_consume(?::|$))(?![0-9]+$)([^:]+))?(?::no_consume)?(?::([0-9]{1,9}))?",
+    re.IGNORECASE,
+)
 
 
 class Nodes:
@@ -39,7 +68,10 @@ class Nodes:
         self.gres: dict[str, str] = {}
 
     def add(self, hosts: str, own: Table, place: Place) -> None:
-        own = {(key := _SYNONYMS.get(k, k)): v._replace(key=_SPELLINGS.get(key, v.key)) for k, v in own.items()}
+        own = {
+            (key := _SYNONYMS.get(k, k)): v._replace(key=_SPELLINGS.get(key, v.key))
+            for k, v in own.items()
+        }
         if hosts.lower() == "default":
             self._defaults |= own
             return
@@ -48,13 +80,25 @@ class Nodes:
         if len(self.places) + len(names) > hostlist.MAX_HOSTS:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
             raise BadInput(place.problem("limit", message, "Check the ranges."))
-        lists = {values[key].key: self._one_each(values.pop(key), names) for key in PER_NODE_KEYS if key in values}
+        lists = {
+            values[key].key: self._one_each(values.pop(key), names)
+            for key in PER_NODE_KEYS
+            if key in values
+        }
         for value in filter(None, map(values.get, _NUMBERS)):
             if not re.fullmatch("[0-9]+", value.text):
                 message = f"{value.key}={value.text[:80]} is not a number, so it is passed through as it is."
-                self._site.warn(value.place, "inconsistent", message, "Give a plain number; memory is in MiB.")
+                self._site.warn(
+                    value.place, "inconsistent", message, "Give a plain number; memory is in MiB."
+                )
         gres = values["gres"].text if "gres" in values else None
-        model = Node("", {"compute"}, cpus=self._cpus(values, place), memory=_memory(values), gpus=self._gpus(values))
+        model = Node(
+            "",
+            {"compute"},
+            cpus=self._cpus(values, place),
+            memory=_memory(values),
+            gpus=self._gpus(values),
+        )
         model.settings = carried(self._site, values.values())
         kept, twice, unusable = [], [], []
         for index, name in enumerate(names):
@@ -64,14 +108,18 @@ class Nodes:
                 twice.append(name)
             else:
                 kept.append(name)
-                self._keep(name, model, {key: each[index] for key, each in lists.items() if each}, place)
+                self._keep(
+                    name, model, {key: each[index] for key, each in lists.items() if each}, place
+                )
         self.gres |= dict.fromkeys(kept, gres) if gres else {}
         for feature in model.settings.get("Features", "").split(","):
             self.with_feature.setdefault(feature, set()).update(kept)
             self._reader.count(len(kept), place)
         if twice:
             message = f"{brief(twice)} is defined again. The first definition is kept."
-            self._site.warn(place, "inconsistent", message, "Remove one; Slurm does not start with both.")
+            self._site.warn(
+                place, "inconsistent", message, "Remove one; Slurm does not start with both."
+            )
         if unusable:
             self._site.drop(place, brief(unusable), "that cannot name a host", "Rename the node.")
 
@@ -95,10 +143,15 @@ class Nodes:
     def _one_each(self, value: Value, names: list[str]) -> list[str]:
         bare_range = value.key == "Port" and not value.text.startswith("[")
         words = self._reader.names(f"[{value.text}]" if bare_range else value.text, value.place)
-        if len(words) not in (1, len(names)) or not all(re.fullmatch(r"[\w.:%-]+", w, re.ASCII) for w in words):
+        if len(words) not in (1, len(names)) or not all(
+            re.fullmatch(r"[\w.:%-]+", w, re.ASCII) for w in words
+        ):
             why = f"it does not give one {value.key} for each of the {len(names)} nodes"
             self._site.drop(
-                value.place, f"The {value.key} of {brief(names)}", why, "Give one for each, or one for all."
+                value.place,
+                f"The {value.key} of {brief(names)}",
+                why,
+                "Give one for each, or one for all.",
             )
             return []
         return words * len(names) if len(words) == 1 else words
@@ -108,7 +161,14 @@ class Nodes:
         rest = dict(values)
         cpus, sockets, cores, threads, boards, per_board = (
             take_number(rest, key)
-            for key in ("cpus", "sockets", "corespersocket", "threadspercore", "boards", "socketsperboard")
+            for key in (
+                "cpus",
+                "sockets",
+                "corespersocket",
+                "threadspercore",
+                "boards",
+                "socketsperboard",
+            )
         )
         cpu_keys = values.keys() - rest.keys()
         if per_board:
@@ -116,13 +176,15 @@ class Nodes:
         result: int | Layout | None = cpus
         if sockets or cores or threads:
             per_socket = (cores or 1) * (threads or 1)
-            sockets = sockets or (cpus // per_socket if cpus and not cpus % per_socket else boards or 1)
+            sockets = sockets or (
+                cpus // per_socket if cpus and not cpus % per_socket else boards or 1
+            )
             layout = Layout(sockets, cores or 1, threads or 1)
             if sockets > 65535 or cpus not in (None, sockets, sockets * layout.cores, layout.total):
-                message = (
-                    f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with {layout.threads} threads."
+                message = f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with {layout.threads} threads."
+                self._site.warn(
+                    place, "inconsistent", message, "Take the line from `slurmd -C` on the node."
                 )
-                self._site.warn(place, "inconsistent", message, "Take the line from `slurmd -C` on the node.")
                 cpu_keys &= {"cpus"}
             else:
                 result = layout
@@ -141,9 +203,14 @@ class Nodes:
             message = "A host cannot have more than 256 GPUs of one type, so `gpus` is left out."
             self._site.warn(gres.place, "inconsistent", message, "Check the count.")
             return ()
-        gpus = tuple(Gpus(model_of(kind), n, kind if re.fullmatch(NAME, kind) else None) for kind, n in counts.items())
+        gpus = tuple(
+            Gpus(model_of(kind), n, kind if re.fullmatch(NAME, kind) else None)
+            for kind, n in counts.items()
+        )
         named = len(gpus) == 1 or all(entry.type for entry in gpus)
-        if named and entries == [":".join(filter(None, ("gpu", g.type, str(g.number)))) for g in gpus]:
+        if named and entries == [
+            ":".join(filter(None, ("gpu", g.type, str(g.number)))) for g in gpus
+        ]:
             del values["gres"]
         return gpus
 

@@ -43,12 +43,18 @@ class Partitions:
         for name, (values, place) in self._partitions.items():
             selection = self._selection(values.pop("nodes", None))
             if not re.fullmatch(v.NAME, name):
-                self._site.drop(place, f"The partition {name[:80]}", "its name cannot be used", "Rename it.")
+                self._site.drop(
+                    place, f"The partition {name[:80]}", "its name cannot be used", "Rename it."
+                )
             elif not selection.hosts:
-                self._site.drop(place, f"The partition {name}", "it has no nodes", "Add it when it has some.")
+                self._site.drop(
+                    place, f"The partition {name}", "it has no nodes", "Add it when it has some."
+                )
             else:
                 # In a partition only compute hosts count.
-                selection.sets = ("all",) if len(selection.hosts) == len(self._nodes.places) else selection.sets
+                selection.sets = (
+                    ("all",) if len(selection.hosts) == len(self._nodes.places) else selection.sets
+                )
                 partitions[name] = self._partition(values, selection)
         self._one_default(partitions)
         self._look_for_gaps(partitions)
@@ -64,7 +70,12 @@ class Partitions:
             self._site.sets[name] = Selection(hosts)
         else:
             why = "its name cannot be used" if hosts else "it has no nodes"
-            self._site.drop(place, f"The node set {name[:80]}", why, "Partitions that use it name its nodes instead.")
+            self._site.drop(
+                place,
+                f"The node set {name[:80]}",
+                why,
+                "Partitions that use it name its nodes instead.",
+            )
 
     def _selection(self, value: Value | None) -> Selection:
         hosts: set[str] = set()
@@ -81,7 +92,9 @@ class Partitions:
                 unknown.append(name)
         if unknown and value:
             message = f"No NodeName line defines {brief(unknown)}, which is left out."
-            self._site.warn(value.place, "inconsistent", message, "Define it, or take it out of the list.")
+            self._site.warn(
+                value.place, "inconsistent", message, "Define it, or take it out of the list."
+            )
         return Selection(frozenset(hosts), tuple(sets))
 
     def _partition(self, values: Table, selection: Selection) -> dict[str, Any]:
@@ -90,9 +103,19 @@ class Partitions:
         if limit:
             del values["maxtime"]
         elif bad := values.get("maxtime"):
-            self._site.warn(bad.place, "inconsistent", f"MaxTime={bad.text[:80]} is no time limit.", "Correct it.")
+            self._site.warn(
+                bad.place,
+                "inconsistent",
+                f"MaxTime={bad.text[:80]} is no time limit.",
+                "Correct it.",
+            )
         settings = carried(self._site, values.values())
-        return {"nodes": selection, "max_time": limit, "default": default or None, "settings": settings}
+        return {
+            "nodes": selection,
+            "max_time": limit,
+            "default": default or None,
+            "settings": settings,
+        }
 
     def _one_default(self, partitions: dict[str, dict[str, Any]]) -> None:
         defaults = [name for name, partition in partitions.items() if partition["default"]]
@@ -109,13 +132,22 @@ class Partitions:
         if idle := [name for name in self._nodes.places if name not in queued]:
             message = f"{brief(idle)} is in no partition, so no job runs there."
             remedy = (
-                "Add it to one." if partitions else "Add one; without any, hpcdeploy assumes `batch`, with all nodes."
+                "Add it to one."
+                if partitions
+                else "Add one; without any, hpcdeploy assumes `batch`, with all nodes."
             )
             self._site.warn(self._nodes.places[idle[0]], "inconsistent", message, remedy)
         for name, partition in partitions.items():
-            if "gpu" in name.lower() and not any(self._site.nodes[host].gpus for host in partition["nodes"].hosts):
+            if "gpu" in name.lower() and not any(
+                self._site.nodes[host].gpus for host in partition["nodes"].hosts
+            ):
                 message = f"No node of the partition {name} has a GPU in its Gres."
-                self._site.warn(self._partitions[name][1], "inconsistent", message, "If they have GPUs, add `gpus`.")
+                self._site.warn(
+                    self._partitions[name][1],
+                    "inconsistent",
+                    message,
+                    "If they have GPUs, add `gpus`.",
+                )
 
 
 def _time_limit(text: str) -> str | None:
@@ -124,7 +156,9 @@ def _time_limit(text: str) -> str | None:
         return "unlimited"
     try:
         return (
-            clock(v.duration(f"{text}m" if text.isdigit() else text)) if re.fullmatch("[0-9:-]{1,14}", text) else None
+            clock(v.duration(f"{text}m" if text.isdigit() else text))
+            if re.fullmatch("[0-9:-]{1,14}", text)
+            else None
         )
     except ValueError:
         return None

@@ -31,7 +31,9 @@ def table(pairs: Iterable[tuple[str, str]], place: Place) -> Table:
 def is_secret(key: str, text: str) -> bool:
     # AccountingStoragePass often names munge's socket instead.
     is_socket = re.fullmatch(r"/[\w/.-]*munge[\w/.-]*", text)
-    return bool(text and ((_SECRET_KEY.search(key) and not is_socket) or _SECRET_VALUE.search(text)))
+    return bool(
+        text and ((_SECRET_KEY.search(key) and not is_socket) or _SECRET_VALUE.search(text))
+    )
 
 
 def carried(site: Site, values: Iterable[Value]) -> dict[str, str]:

@@ -58,11 +58,15 @@ class Reader:
         label = self.files.label(path)
         for number, line in _logical_lines(text):
             place = Place(label, number)
-            if include := re.fullmatch(r"\s*include\s+([^\s=]\S*)\s*", _unescaped(line), re.IGNORECASE):
+            if include := re.fullmatch(
+                r"\s*include\s+([^\s=]\S*)\s*", _unescaped(line), re.IGNORECASE
+            ):
                 yield from self._included(include[1], place, (*within, posixpath.normpath(path)))
                 continue
             pairs = _pairs(_unescaped(line), place)
-            self._cluster = next((value for key, value in pairs if key.lower() == "clustername"), self._cluster)
+            self._cluster = next(
+                (value for key, value in pairs if key.lower() == "clustername"), self._cluster
+            )
             yield Line(pairs, line.strip(), place)
 
     def names(self, text: str, place: Place) -> list[str]:
@@ -84,7 +88,12 @@ class Reader:
 
     def _included(self, name: str, place: Place, within: tuple[str, ...]) -> Iterator[Line]:
         if "*" in name:
-            self.site.drop(place, f"`include {name}`", "Slurm reads no patterns", "Include each file by its name.")
+            self.site.drop(
+                place,
+                f"`include {name}`",
+                "Slurm reads no patterns",
+                "Include each file by its name.",
+            )
             return
         for path in self._candidates(name.replace("%c", self._cluster.lower())):
             if (text := self.files.read(path)) is not None:
@@ -100,7 +109,9 @@ class Reader:
                 f"Includes nest more than {MAX_DEPTH} deep, number more than {MAX_INCLUDES:,}, "
                 f"or hold more than {MAX_BYTES // 2**20} MiB."
             )
-            raise BadInput(place.problem("limit", message, "Check that no file is included again and again."))
+            raise BadInput(
+                place.problem("limit", message, "Check that no file is included again and again.")
+            )
         yield from self.lines(path, text, within)
 
     def _candidates(self, name: str) -> list[str]:
@@ -110,7 +121,9 @@ class Reader:
         parts = [part for part in name.split("/") if part][-MAX_DEPTH:]
         copies = [self.beside("/".join(parts[start:])) for start in range(len(parts))]
         # This machine may have a Slurm of its own in the usual place.
-        is_copy = name.startswith(_USUAL_FOLDERS) and not os.path.abspath(self.conf).startswith(_USUAL_FOLDERS)
+        is_copy = name.startswith(_USUAL_FOLDERS) and not os.path.abspath(self.conf).startswith(
+            _USUAL_FOLDERS
+        )
         return [*copies, name] if is_copy else [name, *copies]
 
 
@@ -150,7 +163,10 @@ def _pairs(line: str, place: Place) -> list[tuple[str, str]]:
 def _why_not(line: str, first_key: str | None) -> tuple[str, str]:
     # The line itself stays out of the message, since it may hold a password.
     if "{{" in line or "{%" in line:
-        return "The line is part of a template.", "Give the file that the template made, from a host's /etc/slurm."
+        return (
+            "The line is part of a template.",
+            "Give the file that the template made, from a host's /etc/slurm.",
+        )
     if line.lstrip().startswith("```"):
         return "The line is a Markdown fence.", "Delete it."
     if first_key:

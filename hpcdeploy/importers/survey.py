@@ -46,16 +46,27 @@ class Survey:
         user, _, hosts = text.strip().rpartition("@")
         self.user = user or None
         # JSON is YAML, and the loader holds hosts and login to the same rules as in any file.
-        file = {"version": 1, "name": "discover", "become": False, "manage": [], "ssh": {"user": self.user}}
+        file = {
+            "version": 1,
+            "name": "discover",
+            "become": False,
+            "manage": [],
+            "ssh": {"user": self.user},
+        }
         try:
             names = list(dict.fromkeys(hostlist.expand(hosts)))
             group = {"hosts": hostlist.ranges(names)}
-            self._cluster: Cluster = loader.load(Path("-"), text=json.dumps({**file, "nodes": {"all": group}}))[0]
+            self._cluster: Cluster = loader.load(
+                Path("-"), text=json.dumps({**file, "nodes": {"all": group}})
+            )[0]
         except ValueError as error:
             raise BadInput(Problem("usage", *sentences(error), path="--discover")) from None
         except BadInput as refused:
             raise BadInput(
-                *(Problem("usage", p.message, p.remedy, path="--discover") for p in refused.problems)
+                *(
+                    Problem("usage", p.message, p.remedy, path="--discover")
+                    for p in refused.problems
+                )
             ) from None
         self.hosts = list(self._cluster.hosts)
 
@@ -80,7 +91,10 @@ class Survey:
                 silent[host] = str(error)
         problems = unreachable_problems(self._cluster, silent)
         return found, [
-            p._replace(remedy=next((r for cue, r in _REMEDIES.items() if cue in p.message), p.remedy)) for p in problems
+            p._replace(
+                remedy=next((r for cue, r in _REMEDIES.items() if cue in p.message), p.remedy)
+            )
+            for p in problems
         ]
 
     def files_of(self, host: str, conf: str) -> "HostFiles":
@@ -111,7 +125,9 @@ class HostFiles:
         if isinstance(text := self._texts[path], Unknown):
             place = Place(self.label(path))
             raise BadInput(
-                place.problem("unreadable", f"{str(text).rstrip('.')}.", "Log in as a user who may read it.")
+                place.problem(
+                    "unreadable", f"{str(text).rstrip('.')}.", "Log in as a user who may read it."
+                )
             )
         return text and text.removeprefix("\ufeff")
 

@@ -21,7 +21,10 @@ def describe_this_machine() -> str:
 def cluster_file(machine: Machine, gpu_listing: str) -> str:
     system = system_name(machine.os_id, machine.os_version)
     found = listed_gpus(gpu_listing)
-    models = [(g.model if catalog.gpu(g.model) else json.dumps(g.model), g.number) for g in gpus_of(gpu_listing)]
+    models = [
+        (g.model if catalog.gpu(g.model) else json.dumps(g.model), g.number)
+        for g in gpus_of(gpu_listing)
+    ]
     lines = [
         SCHEMA_LINE,
         "# This machine as a one-host cluster. `hpcdeploy apply` on this file installs and checks its software.",
@@ -41,7 +44,10 @@ def cluster_file(machine: Machine, gpu_listing: str) -> str:
         *(f"      - {{model: {model}, count: {count}}}" for model, count in models),
         "",
         *(
-            [f'nvidia: {{driver: "{found[0][1]}"}}  # limits the choice of CUDA; it is not changed', ""]
+            [
+                f'nvidia: {{driver: "{found[0][1]}"}}  # limits the choice of CUDA; it is not changed',
+                "",
+            ]
             if found
             else []
         ),

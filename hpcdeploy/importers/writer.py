@@ -23,10 +23,15 @@ def cluster_file(site: Site, files_folder: str) -> str:
     """`files_folder` is where `site.files` will lie, seen from the file."""
     groups = Groups(site)
     nodes = {name: group_keys(group) for name, group in groups.by_name.items()}
-    comments: dict[KeyPath, list[str]] = {("nodes", n): g.nodes[0].remarks for n, g in groups.by_name.items()}
+    comments: dict[KeyPath, list[str]] = {
+        ("nodes", n): g.nodes[0].remarks for n, g in groups.by_name.items()
+    }
     comments["manage",] = ["Nothing on the hosts is changed until its section is listed here."]
     tables = [keys["ssh"] for keys in nodes.values()]
-    ssh = {key: _hoisted(tables, key) for key in ("user", "port", "identity_file", "jump", "host", "network")}
+    ssh = {
+        key: _hoisted(tables, key)
+        for key in ("user", "port", "identity_file", "jump", "host", "network")
+    }
     keys = dict(site.keys)
     data = {
         "version": 1,
@@ -36,17 +41,26 @@ def cluster_file(site: Site, files_folder: str) -> str:
         **{key: keys.pop(key, None) for key in ("connection", "become")},
         "ssh": ssh,
         "manage": [],
-        "networks": {name: {"subnet": str(n.subnet), **n.keys} for name, n in site.networks.items()},
+        "networks": {
+            name: {"subnet": str(n.subnet), **n.keys} for name, n in site.networks.items()
+        },
         "nodes": nodes,
         "sets": groups.sets,
         **keys,
     }
     if any(network.guessed for network in site.networks.values()):
-        comments["networks",] = ["The source has addresses only, so each subnet is the smallest that holds them."]
+        comments["networks",] = [
+            "The source has addresses only, so each subnet is the smallest that holds them."
+        ]
     if site.files:
-        data["scheduler"] = {**keys["scheduler"], "files": [f"{files_folder}/{name}" for name in site.files]}
+        data["scheduler"] = {
+            **keys["scheduler"],
+            "files": [f"{files_folder}/{name}" for name in site.files],
+        }
     if "" in data.get("scheduler", {}).get("settings", {}).values():
-        comments["scheduler", "settings"] = ['"" leaves a key to Slurm, where hpcdeploy would give it a value.']
+        comments["scheduler", "settings"] = [
+            '"" leaves a key to Slurm, where hpcdeploy would give it a value.'
+        ]
     lines = [SCHEMA_LINE, *_comment(site.comments, "")]
     for key, value in _plain(data, groups).items():
         lines += [""] * (isinstance(value, dict) and key != "ssh")
@@ -77,15 +91,21 @@ def _plain(value: Any, groups: Groups) -> Any:
 
 
 def _left_behind(site: Site) -> list[str]:
-    dropped = list(dict.fromkeys(problem.message for problem in site.problems if problem.code == NOT_CARRIED))
-    more = [f"And {len(dropped) - _MOST_LISTED} more, which `init` listed."] * (len(dropped) > _MOST_LISTED)
+    dropped = list(
+        dict.fromkeys(problem.message for problem in site.problems if problem.code == NOT_CARRIED)
+    )
+    more = [f"And {len(dropped) - _MOST_LISTED} more, which `init` listed."] * (
+        len(dropped) > _MOST_LISTED
+    )
     return ["", *_comment([*dropped[:_MOST_LISTED], *more], "")] if dropped else []
 
 
 def _comment(sentences: list[str], indent: str) -> list[str]:
     printable = ("".join(c if c.isprintable() else "?" for c in sentence) for sentence in sentences)
     wrapped = (
-        textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False, subsequent_indent="  ")
+        textwrap.wrap(
+            text, _WIDTH, break_long_words=False, break_on_hyphens=False, subsequent_indent="  "
+        )
         for text in printable
     )
     return [f"{indent}# {line}" for lines in wrapped for line in lines]
@@ -98,12 +118,18 @@ def _entry(path: KeyPath, value: Any, comments: Mapping[KeyPath, list[str]]) -> 
     is_section = isinstance(value, dict) and (
         (path[0] == "nodes" and len(path) == 2) or path == ("scheduler", "settings")
     )
-    nests = isinstance(value, dict) and len(path) < 3 and any(isinstance(v, dict | list) for v in value.values())
+    nests = (
+        isinstance(value, dict)
+        and len(path) < 3
+        and any(isinstance(v, dict | list) for v in value.values())
+    )
     if not isinstance(value, dict | list):
         yield f"{start} {_scalar(value)}"
     elif not (is_section or nests) and len(line := f"{start} {_flow(value)}") <= _WIDTH:
         yield line
-    elif isinstance(value, list) and all(isinstance(item, str) and " " not in item for item in value):
+    elif isinstance(value, list) and all(
+        isinstance(item, str) and " " not in item for item in value
+    ):
         yield from textwrap.wrap(
             f"{start} {_flow(value)}",
             _WIDTH,
@@ -134,9 +160,17 @@ def _scalar(value: Any, in_flow: bool = False) -> str:
     if re.fullmatch("0|[1-9][0-9]{0,14}", value):
         return value
     plain = re.fullmatch(
-        r"[\w/][\w./+=-]*( [\w+.]+)*" if in_flow else r"[\w/][\w./+=,\[\]-]*( [\w+.]+)*", value, re.ASCII
+        r"[\w/][\w./+=-]*( [\w+.]+)*" if in_flow else r"[\w/][\w./+=,\[\]-]*( [\w+.]+)*",
+        value,
+        re.ASCII,
     )
     typed = _RESOLVER.resolve(yaml.ScalarNode, value, (True, False)) != _RESOLVER.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
-    if plain and not typed and not re.fullmatch(r"[0-9.]+e[0-9+-]+|0o?[0-9]+", value, re.IGNORECASE):
+    if (
+        plain
+        and not typed
+        and not re.fullmatch(r"[0-9.]+e[0-9+-]+|0o?[0-9]+", value, re.IGNORECASE)
+    ):
         return value
-    return yaml.dump(value, Dumper=yaml.CSafeDumper, default_style='"', width=2**30, allow_unicode=True).strip()
+    return yaml.dump(
+        value, Dumper=yaml.CSafeDumper, default_style='"', width=2**30, allow_unicode=True
+    ).strip()

@@ -29,7 +29,12 @@ _OF_THIS_HOST = re.compile(
 
 
 def _ssh() -> list[str]:
-    options = ["BatchMode=yes", "StrictHostKeyChecking=accept-new", "LogLevel=ERROR", "ServerAliveInterval=30"]
+    options = [
+        "BatchMode=yes",
+        "StrictHostKeyChecking=accept-new",
+        "LogLevel=ERROR",
+        "ServerAliveInterval=30",
+    ]
     key = os.path.expanduser(f"~/{KEY}")
     return ["ssh", "-x", *(f"-o{option}" for option in options), *["-i", key] * os.path.exists(key)]
 
@@ -47,7 +52,9 @@ def _is_here(host: str) -> bool:
     return host == "localhost" or host.partition(".")[0] == os.uname().nodename.partition(".")[0]
 
 
-def launch(own: str, way: str, hosts: Sequence[str], gpus: int, cpus: int | None, command: Sequence[str]) -> int:
+def launch(
+    own: str, way: str, hosts: Sequence[str], gpus: int, cpus: int | None, command: Sequence[str]
+) -> int:
     """`own` is this program's path, which is the same on every host."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -59,11 +66,19 @@ def launch(own: str, way: str, hosts: Sequence[str], gpus: int, cpus: int | None
             words = [own, "ranks"]
         elif way == "tm":
             # It passes on no input, and runs no shell. PBS ends its tasks with the job.
-            words = [program("pbs_tmrsh"), host, own, "ranks", json.dumps({**asdict(order), "variables": {}})]
+            words = [
+                program("pbs_tmrsh"),
+                host,
+                own,
+                "ranks",
+                json.dumps({**asdict(order), "variables": {}}),
+            ]
         else:
             words = [*(_ssh() if way == "ssh" else ["qrsh", "-inherit"]), host, own, "ranks"]
         # In a group of its own, which a signal to the job passes by. It then ends its ranks in order.
-        agents.append(agent := subprocess.Popen(words, stdin=subprocess.PIPE, preexec_fn=os.setpgrp))
+        agents.append(
+            agent := subprocess.Popen(words, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
+        )
         assert agent.stdin
         with contextlib.suppress(BrokenPipeError):
             agent.stdin.write(json.dumps(asdict(order)).encode() + b"\n")
@@ -92,14 +107,39 @@ def mpiexec(family: str, way: str, hosts: Sequence[str], gpus: int) -> list[str]
     """The start of a command, for the MPI on the PATH."""
     ranks = gpus or 1
     if family == "mpich":
-        words = ["mpiexec", "-hosts", ",".join(hosts), "-ppn", str(ranks), "-n", str(ranks * len(hosts))]
+        words = [
+            "mpiexec",
+            "-hosts",
+            ",".join(hosts),
+            "-ppn",
+            str(ranks),
+            "-n",
+            str(ranks * len(hosts)),
+        ]
         if way == "ssh":
             os.environ.setdefault("HYDRA_LAUNCHER_EXTRA_ARGS", " ".join(_ssh()[1:]))
         words += ["-launcher", "ssh" if way == "ssh" else "sge"]
         return [*words, "-genvlist", ",".join(filter(str.isidentifier, _passed()))]
     # The scheduler's count of slots is one a host. Binding would put the ranks of two jobs on the same cores.
-    words = ["mpiexec", "--host", ",".join(hosts), "-n", str(ranks * len(hosts)), "--bind-to", "none"]
-    words += ["--map-by", f"ppr:{ranks}:node:oversubscribe", "--prtemca", "plm_ssh_no_tree_spawn", "1"]
+    words = [
+        "mpiexec",
+        "--host",
+        ",".join(hosts),
+        "-n",
+        str(ranks * len(hosts)),
+        "--bind-to",
+        "none",
+    ]
+    words += [
+        "--map-by",
+        f"ppr:{ranks}:node:oversubscribe",
+        "--prtemca",
+        "plm_ssh_no_tree_spawn",
+        "1",
+    ]
     if way == "ssh":
         words += ["--prtemca", "plm_ssh_agent", " ".join(_ssh())]
-    return [*words, *(word for name in filter(str.isidentifier, _passed()) for word in ("-x", name))]
+    return [
+        *words,
+        *(word for name in filter(str.isidentifier, _passed()) for word in ("-x", name)),
+    ]

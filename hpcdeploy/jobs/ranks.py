@@ -58,7 +58,10 @@ def _cpus_by_core() -> list[int]:
     def place(cpu: int) -> tuple[int, ...]:
         with contextlib.suppress(OSError):
             folder = f"/sys/devices/system/cpu/cpu{cpu}/topology"
-            with open(f"{folder}/physical_package_id") as package, open(f"{folder}/core_id") as core:
+            with (
+                open(f"{folder}/physical_package_id") as package,
+                open(f"{folder}/core_id") as core,
+            ):
                 return int(package.read()), int(core.read()), cpu
         return 0, cpu, cpu
 
@@ -68,13 +71,19 @@ def _cpus_by_core() -> list[int]:
 def _devices(wanted: int) -> tuple[list[str], list[str]]:
     """Those that the job gets, and all that it could have."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    present = visible.split(",") if visible else [str(n) for n in range(len(glob.glob("/dev/nvidia[0-9]*")))]
+    present = (
+        visible.split(",")
+        if visible
+        else [str(n) for n in range(len(glob.glob("/dev/nvidia[0-9]*")))]
+    )
     # The job before may still be ending.
     deadline = time.monotonic() + 2 * GRACE
     while wanted and not (own := _claim("gpu", present, wanted)):
         if len(present) < wanted or time.monotonic() > deadline:
             what = f"it has {len(present)}" if len(present) < wanted else "other jobs hold them"
-            sys.exit(f"hpcdeploy: {os.uname().nodename} cannot give this job its {wanted} GPUs: {what}.")
+            sys.exit(
+                f"hpcdeploy: {os.uname().nodename} cannot give this job its {wanted} GPUs: {what}."
+            )
         time.sleep(0.5)
     return own if wanted else [], present
 
@@ -88,18 +97,30 @@ def _enter(group: int, cpus: Sequence[int]) -> None:
 def run(order: Order, until_told: Callable[[], object] | None) -> int:
     """Gives the exit code of the rank that failed, or 0. When `until_told` returns, the ranks are ended."""
     if not os.path.isdir(order.folder):
-        sys.exit(f"hpcdeploy: {os.uname().nodename} has no folder {order.folder}. Submit from shared storage.")
+        sys.exit(
+            f"hpcdeploy: {os.uname().nodename} has no folder {order.folder}. Submit from shared storage."
+        )
     (devices, present), cpus = _devices(order.gpus), _cpus_by_core()
-    variables = {**os.environ, **order.variables, **({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {})}
+    variables = {
+        **os.environ,
+        **order.variables,
+        **({"CUDA_VISIBLE_DEVICES": ",".join(devices)} if devices else {}),
+    }
     pipe = subprocess.PIPE
-    watchdog = subprocess.Popen(["sh", "-c", _WATCHDOG], stdin=pipe, stdout=pipe, preexec_fn=os.setpgrp)
+    watchdog = subprocess.Popen(
+        ["sh", "-c", _WATCHDOG], stdin=pipe, stdout=pipe, preexec_fn=os.setpgrp
+    )
     assert watchdog.stdout
     watchdog.stdout.readline()
     ranks = []
     for local in range(order.gpus or 1):
         # GPUs are numbered along the sockets, as a rule. A rank that finds too few CPUs free is not bound.
         near = present.index(devices[local]) * len(cpus) // len(present) if devices else 0
-        own = _claim("cpu", cpus[near:] + cpus[:near], order.cpus or len(cpus) // (len(present) if devices else 1))
+        own = _claim(
+            "cpu",
+            cpus[near:] + cpus[:near],
+            order.cpus or len(cpus) // (len(present) if devices else 1),
+        )
         ranks.append(
             subprocess.Popen(
                 order.command,
@@ -112,17 +133,24 @@ def run(order: Order, until_told: Callable[[], object] | None) -> int:
     told = threading.Thread(target=until_told or threading.Event().wait, daemon=True)
     told.start()
     signalled = await_first_failure(ranks, lambda: not told.is_alive())
-    codes = {order.first_rank + local: exit_code(rank.poll() or 0) for local, rank in enumerate(ranks)}
+    codes = {
+        order.first_rank + local: exit_code(rank.poll() or 0) for local, rank in enumerate(ranks)
+    }
     for number, code in codes.items():
         if code and not signalled:
-            print(f"hpcdeploy: rank {number} on {os.uname().nodename} ended with exit code {code}.", file=sys.stderr)
+            print(
+                f"hpcdeploy: rank {number} on {os.uname().nodename} ended with exit code {code}.",
+                file=sys.stderr,
+            )
     os.killpg(watchdog.pid, signal.SIGTERM)
     await_all(ranks, GRACE)
     watchdog.communicate()
     return signalled or max(codes.values())
 
 
-def await_first_failure(processes: Sequence[subprocess.Popen[bytes]], stop: Callable[[], bool] = bool) -> int:
+def await_first_failure(
+    processes: Sequence[subprocess.Popen[bytes]], stop: Callable[[], bool] = bool
+) -> int:
     """Or until all have ended. If a signal came first, gives its exit code."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

@@ -47,7 +47,9 @@ def _escape(character: str) -> str:
 class Script:
     def __init__(self, site: Site, runner: Runner, placed: Placed) -> None:
         self._site, self._runner, self._placed, self._shape = site, runner, placed, placed.shape
-        self._family = next((mpi for mpi in ("openmpi", "mpich") if mpi in (placed.software.packages or ())), None)
+        self._family = next(
+            (mpi for mpi in ("openmpi", "mpich") if mpi in (placed.software.packages or ())), None
+        )
         self._by_mpiexec = placed.request.mpi and site.scheduler != "slurm"
         self._for_tensorflow = placed.software.may_have("tensorflow")
 
@@ -57,7 +59,9 @@ class Script:
     def around(self, words: Sequence[str], ending: Sequence[str]) -> str:
         """`words` is the command, quoted for bash, and `ending` starts it."""
         head = ["#!/bin/bash", *self._runner.directives(self._shape)]
-        head += [f"# Written by hpcdeploy for {self._site.cluster}. Start it with: {self._runner.submitter} FILE"]
+        head += [
+            f"# Written by hpcdeploy for {self._site.cluster}. Start it with: {self._runner.submitter} FILE"
+        ]
         sections = ([*head, "set -eo pipefail"], self._meeting(), self._rank(words), ending)
         return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
@@ -65,8 +69,13 @@ class Script:
         shape = self._shape
         # Below the ports that Linux hands out by itself, with room for one for each rank of a host.
         port = f"$((20000 + {self._runner.number} % 600 * 20))"
-        lines = ["# The ranks meet on the first host.", *self._runner.find_hosts(self._by_address())]
-        lines.append(f"export MASTER_ADDR=${{hosts[0]}} MASTER_PORT={port} WORLD_SIZE={shape.nodes * shape.ranks}")
+        lines = [
+            "# The ranks meet on the first host.",
+            *self._runner.find_hosts(self._by_address()),
+        ]
+        lines.append(
+            f"export MASTER_ADDR=${{hosts[0]}} MASTER_PORT={port} WORLD_SIZE={shape.nodes * shape.ranks}"
+        )
         if self._for_tensorflow:
             lines += [
                 "export TF_WORKERS=",
@@ -77,7 +86,10 @@ class Script:
         return lines
 
     def _by_address(self) -> Shape:
-        return replace(self._shape, hosts=tuple(self._site.addresses.get(host, host) for host in self._shape.hosts))
+        return replace(
+            self._shape,
+            hosts=tuple(self._site.addresses.get(host, host) for host in self._shape.hosts),
+        )
 
     def activation(self) -> str:
         software = self._placed.software
@@ -100,7 +112,9 @@ class Script:
         if numbers := _RANKS.get((self._family or "") if self._by_mpiexec else site.scheduler):
             lines.append(f"export RANK=${numbers[0]} LOCAL_RANK=${numbers[1]}")
         threads = shape.cpus or ("$(nproc)" if site.scheduler == "none" else 1)
-        lines.append(f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}")
+        lines.append(
+            f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}"
+        )
         if shape.gpus:
             lines.append("export CUDA_DEVICE_ORDER=${CUDA_DEVICE_ORDER:-PCI_BUS_ID}")
         if self._for_tensorflow:
@@ -124,34 +138,58 @@ class Script:
         ]
         if self._placed.software.may_have("openmpi"):
             include = "OMPI_MCA_btl_tcp_if_include"
-            lines.append(f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$link')
+            lines.append(
+                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$link'
+            )
         if self._placed.software.may_have("mpich"):
             lines.append('  export FI_TCP_IFACE="${FI_TCP_IFACE:-$link}"')
         return [*lines, "fi"]
 
     def launch(self, *passed: str) -> list[str]:
         """The last line starts the ranks. `passed` are further variables that they need."""
-        site, shape, lines = self._site, self._shape, ["# One failed rank ends the job, which takes its exit code."]
+        site, shape, lines = (
+            self._site,
+            self._shape,
+            ["# One failed rank ends the job, which takes its exit code."],
+        )
         if site.scheduler == "slurm":
             each = 'bash -c "$(declare -f rank task); task"'
-            return [*lines, *_SLURM_TASK.splitlines(), " ".join(["srun", *self._srun_options(), each])]
+            return [
+                *lines,
+                *_SLURM_TASK.splitlines(),
+                " ".join(["srun", *self._srun_options(), each]),
+            ]
         words = [site.program, "launch", "--by", _WAYS[site.scheduler], "--hosts", '"${hosts[*]}"']
-        words += [f"--gpus {shape.gpus}"] * bool(shape.gpus) + [f"--cpus {shape.cpus}"] * bool(shape.cpus)
+        words += [f"--gpus {shape.gpus}"] * bool(shape.gpus) + [f"--cpus {shape.cpus}"] * bool(
+            shape.cpus
+        )
         if self._by_mpiexec:
             lines.append(self.activation())
             words.append(f"--mpi {self._family}")
         if shape.seconds and site.scheduler == "none":
             words.insert(0, f"timeout --foreground {shape.seconds}")
         # PBS gives a task on another host only the variables that the job started with.
-        names = ["MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", *["TF_WORKERS"] * self._for_tensorflow, *passed]
+        names = [
+            "MASTER_ADDR",
+            "MASTER_PORT",
+            "WORLD_SIZE",
+            *["TF_WORKERS"] * self._for_tensorflow,
+            *passed,
+        ]
         variables = f"declare -p {' '.join(names)}; " * (site.scheduler == "pbs")
         return [*lines, f'{" ".join(words)} -- bash -c "$({variables}declare -f rank); rank"']
 
     def _srun_options(self) -> list[str]:
         shape, options = self._shape, ["--kill-on-bad-exit"]
         # From 22.05 to 23.02, srun does not take the number of CPUs from the job.
-        options += ["--overcommit"] if shape.crowded else [f"--cpus-per-task={shape.cpus or 1}", "--cpu-bind=threads"]
+        options += (
+            ["--overcommit"]
+            if shape.crowded
+            else [f"--cpus-per-task={shape.cpus or 1}", "--cpu-bind=threads"]
+        )
         # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for it.
         if self._placed.request.mpi or (self._family and self._site.managed):
-            options.append(f"--mpi=${{SLURM_MPI_TYPE:-{'pmi2' if self._family == 'mpich' else 'pmix'}}}")
+            options.append(
+                f"--mpi=${{SLURM_MPI_TYPE:-{'pmi2' if self._family == 'mpich' else 'pmix'}}}"
+            )
         return options

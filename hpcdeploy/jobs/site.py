@@ -79,7 +79,10 @@ class Site:
         return f"{self.prefix}/bin/hpcdeploy"
 
     def shares(self, path: str) -> bool:
-        return any(f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(mount)}/") for mount in self.shared)
+        return any(
+            f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(mount)}/")
+            for mount in self.shared
+        )
 
 
 def find(own: str | None = None) -> str | None:
@@ -99,7 +102,9 @@ def load(own: str | None = None) -> Site:
             raise newer_format("The site file", stored["format"], path)
         if not (jobs := stored.get("jobs")):
             remedy = "Submit from a login host. If this is one, `hpcdeploy apply` brings its file up to date."
-            raise BadInput(Problem("no-site", "This host's site file says nothing of jobs.", remedy, file=path))
+            raise BadInput(
+                Problem("no-site", "This host's site file says nothing of jobs.", remedy, file=path)
+            )
         jobs["software"] = [_known(Software, row) for row in jobs["software"]]
         jobs["partitions"] = [
             _known(Partition, {**row, "groups": [_known(Alike, group) for group in row["groups"]]})
@@ -107,10 +112,14 @@ def load(own: str | None = None) -> Site:
         ]
         site: Site = _known(Site, jobs)
     except OSError as error:
-        raise BadInput(Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)) from None
+        raise BadInput(
+            Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)
+        ) from None
     except (ValueError, KeyError, TypeError):
         remedy = "`hpcdeploy apply` writes it again."
-        raise BadInput(Problem("bad-site", "The site file is damaged.", remedy, file=path)) from None
+        raise BadInput(
+            Problem("bad-site", "The site file is damaged.", remedy, file=path)
+        ) from None
     return site
 
 

@@ -34,7 +34,11 @@ def parameter(text: str) -> Parameter:
     name, _, space = text.partition("=")
     forms = "Write NAME=float:LOW:HIGH, NAME=log:LOW:HIGH, NAME=int:LOW:HIGH or NAME=choice:A,B."
     kind, _, rest = space.partition(":")
-    if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name) or kind not in (*_RANGES, "choice") or not rest:
+    if (
+        not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name)
+        or kind not in (*_RANGES, "choice")
+        or not rest
+    ):
         raise ValueError(f"{text!r} is not a parameter. {forms}")
     if name == "trial":
         raise ValueError("{trial} is the trial's number. Choose another name.")
@@ -45,7 +49,9 @@ def parameter(text: str) -> Parameter:
     except ValueError:
         raise ValueError(f"{text!r} is not a range of numbers. {forms}") from None
     if not -math.inf < low < high < math.inf or (kind == "log" and low <= 0):
-        raise ValueError(f"{text!r} is not a range. Give the low end first, and for `log` one above 0.")
+        raise ValueError(
+            f"{text!r} is not a range. Give the low end first, and for `log` one above 0."
+        )
     return Parameter(name, kind, [low, high])
 
 
@@ -88,19 +94,26 @@ class Study:
             stored: dict[str, Any] = json.loads(path.read_bytes())
             if stored.pop("format") == FORMAT:
                 return stored
-            problem = Problem("newer-format", "A newer hpcdeploy wrote this.", "Use that one.", file=str(path))
+            problem = Problem(
+                "newer-format", "A newer hpcdeploy wrote this.", "Use that one.", file=str(path)
+            )
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, AttributeError, TypeError):
             problem = Problem(
-                "bad-study", "This file is damaged.", "Delete it, and run the sweep again.", file=str(path)
+                "bad-study",
+                "This file is damaged.",
+                "Delete it, and run the sweep again.",
+                file=str(path),
             )
         raise BadInput(problem)
 
     def search(self) -> Search | None:
         if not (stored := self._read("search.json")):
             return None
-        return Search(**{**stored, "parameters": [Parameter(**row) for row in stored["parameters"]]})
+        return Search(
+            **{**stored, "parameters": [Parameter(**row) for row in stored["parameters"]]}
+        )
 
     def begin(self, search: Search) -> None:
         self._write("search.json", asdict(search))
@@ -108,7 +121,11 @@ class Study:
     def job(self, cluster: str, scheduler: str) -> str | None:
         """The array that was submitted last, if its id still means something."""
         stored = self._read("job.json")
-        return stored["id"] if stored and (stored["cluster"], stored["scheduler"]) == (cluster, scheduler) else None
+        return (
+            stored["id"]
+            if stored and (stored["cluster"], stored["scheduler"]) == (cluster, scheduler)
+            else None
+        )
 
     def note_job(self, cluster: str, scheduler: str, job: str) -> None:
         self._write("job.json", {"cluster": cluster, "scheduler": scheduler, "id": job})

@@ -17,22 +17,34 @@ def with_values(search: Search) -> list[str]:
     names = [parameter.name for parameter in search.parameters]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise usage(f"--param {twice} is given twice.", "Keep one.")
-    if unused := next((name for name in names if not any(f"{{{name}}}" in word for word in search.command)), None):
-        raise usage(f"The command does not use the parameter {unused}.", f"Put {{{unused}}} where its value belongs.")
+    if unused := next(
+        (name for name in names if not any(f"{{{name}}}" in word for word in search.command)), None
+    ):
+        raise usage(
+            f"The command does not use the parameter {unused}.",
+            f"Put {{{unused}}} where its value belongs.",
+        )
     place = re.compile(rf"\{{({'|'.join([*names, 'trial'])})\}}")
 
     def word_of(parts: list[str]) -> str:
         variables = {"trial": '"$TRIAL"'}
-        written = (variables.get(p, f'"$TRIAL_{p}"') if n % 2 else p and quoted(p) for n, p in enumerate(parts))
+        written = (
+            variables.get(p, f'"$TRIAL_{p}"') if n % 2 else p and quoted(p)
+            for n, p in enumerate(parts)
+        )
         return "".join(written) or "''"
 
     return [word_of(place.split(word)) for word in search.command]
 
 
-def script(site: Site, runner: Runner, placed: Placed, search: Search, trials: Sequence[int]) -> str:
+def script(
+    site: Site, runner: Runner, placed: Placed, search: Search, trials: Sequence[int]
+) -> str:
     assert placed.shape.array
     writer, folder = Script(site, runner, placed), placed.shape.array.folder
-    *before, start = writer.launch("TRIAL", *(f"TRIAL_{parameter.name}" for parameter in search.parameters))
+    *before, start = writer.launch(
+        "TRIAL", *(f"TRIAL_{parameter.name}" for parameter in search.parameters)
+    )
     # Apptainer binds the current folder by itself.
     binds = ",".join([f"{site.prefix}/bin", *[folder] * folder.startswith("/")])
     python = [*writer.inside("--bind", binds), "python", site.program]

@@ -21,12 +21,16 @@ def _open(study: Study, search: Search, number: int) -> tuple[Any, Any]:
     # A journal, because SQLite's locks are not safe on NFS.
     storage = journal.JournalStorage(journal.JournalFileBackend(str(study.journal)))
     # The liar keeps trials that start together from trying the same point.
-    sampler = optuna.samplers.TPESampler(seed=None if search.seed is None else search.seed + number, constant_liar=True)
+    sampler = optuna.samplers.TPESampler(
+        seed=None if search.seed is None else search.seed + number, constant_liar=True
+    )
     direction = "maximize" if search.maximize else "minimize"
     opened = optuna.create_study(
         storage=storage, sampler=sampler, study_name=STUDY, direction=direction, load_if_exists=True
     )
-    return opened, next((trial for trial in opened.trials if trial.user_attrs.get(_NUMBER) == number), None)
+    return opened, next(
+        (trial for trial in opened.trials if trial.user_attrs.get(_NUMBER) == number), None
+    )
 
 
 def _suggest(trial: Any, parameter: Parameter) -> None:
@@ -46,7 +50,9 @@ def ask(study: Study, search: Search, number: int) -> str:
         for parameter in search.parameters:
             _suggest(trial, parameter)
         trial.set_user_attr(_NUMBER, number)
-    return " ".join(["export", *(f"TRIAL_{name}={quoted(str(value))}" for name, value in trial.params.items())])
+    return " ".join(
+        ["export", *(f"TRIAL_{name}={quoted(str(value))}" for name, value in trial.params.items())]
+    )
 
 
 def tell(study: Study, search: Search, number: int) -> None:
@@ -54,5 +60,10 @@ def tell(study: Study, search: Search, number: int) -> None:
 
     opened, trial = _open(study, search, number)
     value, failure = study.outcome(number, search.metric)
-    opened.tell(trial.number, value, TrialState.FAIL if failure else TrialState.COMPLETE, skip_if_finished=True)
+    opened.tell(
+        trial.number,
+        value,
+        TrialState.FAIL if failure else TrialState.COMPLETE,
+        skip_if_finished=True,
+    )
     study.finish(Trial(number, trial.params, value, failure))

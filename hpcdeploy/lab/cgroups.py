@@ -14,7 +14,11 @@ _ROOT = Path("/sys/fs/cgroup")
 
 def trees(lab: str) -> list[Path]:
     """One for each hierarchy that systemd uses. The first is the one to read."""
-    roots = [_ROOT] if (_ROOT / "cgroup.controllers").exists() else [_ROOT / "systemd", _ROOT / "unified"]
+    roots = (
+        [_ROOT]
+        if (_ROOT / "cgroup.controllers").exists()
+        else [_ROOT / "systemd", _ROOT / "unified"]
+    )
     return [root / f"hpcdeploy-{lab}" for root in roots if root.exists()]
 
 
@@ -35,7 +39,9 @@ def processes(lab: str, member: str = "") -> list[int]:
 
 def first_process(lab: str, member: str) -> int | None:
     """The member's process that is number 1 in its own namespace."""
-    return next((pid for pid in processes(lab, member) if _status(pid, "NSpid").endswith("\t1")), None)
+    return next(
+        (pid for pid in processes(lab, member) if _status(pid, "NSpid").endswith("\t1")), None
+    )
 
 
 def destroy(lab: str, member: str = "") -> None:
@@ -43,10 +49,14 @@ def destroy(lab: str, member: str = "") -> None:
     deadline = time.monotonic() + 60
     dying: set[int] = set()
     # A process leaves its cgroup before it has let go of its namespaces.
-    while (dying := set(filter(_is_alive, dying))) or any((tree / member).exists() for tree in trees(lab)):
+    while (dying := set(filter(_is_alive, dying))) or any(
+        (tree / member).exists() for tree in trees(lab)
+    ):
         if time.monotonic() > deadline:
             message = f"These processes of the lab do not end: {sorted(dying)}."
-            raise Failure(Problem("lab", message, "Look for a hung mount, and run `lab down` again."))
+            raise Failure(
+                Problem("lab", message, "Look for a hung mount, and run `lab down` again.")
+            )
         for pid in processes(lab, member):
             dying.add(pid)
             with contextlib.suppress(ProcessLookupError):

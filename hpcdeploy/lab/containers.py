@@ -14,10 +14,17 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
     """It first clears what an earlier boot of the host left."""
     name = host.name
     lines = [f"ip link del dev {link.port} 2>/dev/null || true" for link in wiring.links(host)]
-    lines += [f"ip netns del {name} 2>/dev/null || true", f"ip netns add {name}", f"ip -n {name} link set lo up"]
+    lines += [
+        f"ip netns del {name} 2>/dev/null || true",
+        f"ip netns add {name}",
+        f"ip -n {name} link set lo up",
+    ]
     for link in wiring.links(host):
         # The port is right, and the host starts at the default: setting that is for `apply`.
-        lines += [f"ip link add name {link.port} type veth peer name {link.interface} mtu 1500 netns {name}", link.plug]
+        lines += [
+            f"ip link add name {link.port} type veth peer name {link.interface} mtu 1500 netns {name}",
+            link.plug,
+        ]
         if link.preset:
             address = f"{link.address}/{link.bridge.subnet.prefixlen}{' nodad' * (link.address.version == 6)}"
             lines.append(f"ip -n {name} address add {address} dev {link.interface}")
@@ -30,7 +37,13 @@ def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: 
     # The host takes its name from /etc/hostname. This one only has to be valid, and its own.
     command.append(f"--machine=lab-{hashlib.sha256(host.name.encode()).hexdigest()[:12]}")
     # Not a passive console, which nobody reads: once it is full, the host's systemd hangs on it.
-    command += ["--register=no", "--keep-unit", "--console=read-only", "--link-journal=no", "--settings=no"]
+    command += [
+        "--register=no",
+        "--keep-unit",
+        "--console=read-only",
+        "--link-journal=no",
+        "--settings=no",
+    ]
     # With the path alone, /sys/class/net would list the switch's interfaces.
     command += [f"--network-namespace-path=/run/netns/{host.name}", "--private-network"]
     command += ["--resolv-conf=off", "--timezone=off"]

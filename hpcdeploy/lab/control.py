@@ -32,22 +32,32 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
     """Starts what is not running. Hosts that run stay as they are, and stopped ones keep their disks."""
     if not 0 < len(cluster.hosts) <= MAX_HOSTS:
         message = f"A lab has 1 to {MAX_HOSTS} hosts, and the file has {len(cluster.hosts)}."
-        raise BadInput(cluster.document.problem(("nodes",), "limit", message, "Rehearse with a few of each group."))
+        raise BadInput(
+            cluster.document.problem(
+                ("nodes",), "limit", message, "Rehearse with a few of each group."
+            )
+        )
     wiring, lab = Wiring(cluster), lab_folder(cluster)
     machine.require_root()
     if vm and lab.exists() and in_containers(cluster):
-        raise BadInput(Problem("lab", "This file's lab is up, with containers.", "Run `lab down` first."))
+        raise BadInput(
+            Problem("lab", "This file's lab is up, with containers.", "Run `lab down` first.")
+        )
     vm = vm or not in_containers(cluster)
     machine.require_programs(vm)
     kind = vms if vm else containers
-    images = {name: image(group.system, vm, say) for name, group in cluster.groups.items() if group.system}
+    images = {
+        name: image(group.system, vm, say) for name, group in cluster.groups.items() if group.system
+    }
     with _exclusive(), _public_umask():
         lab.mkdir(exist_ok=True)
         if vm:
             (lab / VM_MARK).touch()
         # Environments and images install no package of the system's.
         components = [c for c in COMPONENTS if c.section not in ("environments", "images")]
-        repository.stock(cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say)
+        repository.stock(
+            cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say
+        )
         with contextlib.suppress(FileExistsError):
             (lab / "cluster-file").symlink_to(cluster.document.path.resolve())
         switch = _start_switch(lab, wiring)
@@ -75,7 +85,9 @@ def down(file: Path, cluster: Cluster | None) -> bool:
     """Ends the file's lab, even if the file has been renamed or no longer loads. Says whether there was one."""
     machine.require_root()
     with _exclusive():
-        labs = {link.parent for link in LABS.glob("*/cluster-file") if link.readlink() == file.resolve()}
+        labs = {
+            link.parent for link in LABS.glob("*/cluster-file") if link.readlink() == file.resolve()
+        }
         labs |= {lab_folder(cluster)} if cluster else set()
         found = any(lab.exists() or cgroups.trees(lab.name)[0].exists() for lab in labs)
         for lab in labs:
@@ -85,24 +97,49 @@ def down(file: Path, cluster: Cluster | None) -> bool:
     return found
 
 
-def exec_command(cluster: Cluster, host: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def exec_command(
+    cluster: Cluster, host: str, command: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment of a process that runs `command` as root on a host."""
     if host != SWITCH and host not in cluster.hosts:
         raise BadInput(
-            Problem("unknown-reference", f"No host is named {host!r}.", suggest(host, [SWITCH, *cluster.hosts]))
+            Problem(
+                "unknown-reference",
+                f"No host is named {host!r}.",
+                suggest(host, [SWITCH, *cluster.hosts]),
+            )
         )
     machine.require_root()
-    if host != SWITCH and not in_containers(cluster) and (way := route(cluster, cluster.hosts[host])):
+    if (
+        host != SWITCH
+        and not in_containers(cluster)
+        and (way := route(cluster, cluster.hosts[host]))
+    ):
         return [*way.ssh_command(), shlex.join(command)], {"PATH": machine.search_path()}
-    if not (pid := cgroups.first_process(lab_folder(cluster).name, SWITCH if host == SWITCH else _member(host))):
-        raise Failure(Problem("lab", f"{host} is not running.", f"Run `hpcdeploy lab up {cluster.document.path}`."))
-    environment = {"PATH": _PATH, "HOME": "/root", "USER": "root", "LOGNAME": "root", "LANG": "C.UTF-8"}
+    if not (
+        pid := cgroups.first_process(
+            lab_folder(cluster).name, SWITCH if host == SWITCH else _member(host)
+        )
+    ):
+        raise Failure(
+            Problem(
+                "lab", f"{host} is not running.", f"Run `hpcdeploy lab up {cluster.document.path}`."
+            )
+        )
+    environment = {
+        "PATH": _PATH,
+        "HOME": "/root",
+        "USER": "root",
+        "LOGNAME": "root",
+        "LANG": "C.UTF-8",
+    }
     environment |= {"TERM": os.environ.get("TERM", "dumb")}
     if host == SWITCH:
         return [*_enter(pid), *command], environment
     # In the host's cgroup, where its systemd expects callers, and as unable to set the machine's clock as it is.
     procs = [
-        tree / _member(host) / "payload/init.scope/cgroup.procs" for tree in cgroups.trees(lab_folder(cluster).name)
+        tree / _member(host) / "payload/init.scope/cgroup.procs"
+        for tree in cgroups.trees(lab_folder(cluster).name)
     ]
     join = "".join(f"echo $$ > {shlex.quote(str(path))}\n" for path in procs)
     confine = ["setpriv", "--bounding-set=-sys_time,-sys_module,-sys_rawio", "--"]
@@ -150,8 +187,18 @@ def _public_umask() -> Iterator[None]:
 def _spawn(lab: Path, member: str, command: list[str], log: Path) -> None:
     script = f"{cgroups.join_script(lab.name, member)}exec {shlex.join(command)}"
     with log.open("w") as output:
-        detached, environment = ["setsid", "--fork", "sh", "-ec", script], {"PATH": machine.search_path()}
-        subprocess.run(detached, cwd="/", env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        detached, environment = (
+            ["setsid", "--fork", "sh", "-ec", script],
+            {"PATH": machine.search_path()},
+        )
+        subprocess.run(
+            detached,
+            cwd="/",
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
 
 
 def _start_switch(lab: Path, wiring: Wiring) -> int:
@@ -159,7 +206,12 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
         cgroups.destroy(lab.name)
         # A private /run holds the hosts' namespaces. With SIGCHLD ignored, the kernel reaps orphans.
         idle = "mount -t tmpfs tmpfs /run; echo ready; exec env --ignore-signal=CHLD sleep infinity"
-        _spawn(lab, SWITCH, ["unshare", "--pid", "--fork", "--mount-proc", "--net", "sh", "-ec", idle], lab / "log")
+        _spawn(
+            lab,
+            SWITCH,
+            ["unshare", "--pid", "--fork", "--mount-proc", "--net", "sh", "-ec", idle],
+            lab / "log",
+        )
         deadline = time.monotonic() + 10
         while not (said := (lab / "log").read_text().strip()) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -187,17 +239,37 @@ def _make_ports_strict(switch: int, say: Callable[[str], None]) -> None:
     try:
         machine.run([*_enter(switch), "sh", "-e"], "load the ports' filter", script)
     except Failure:
-        say("This kernel cannot hold the switch's ports to their MTU, so they pass four bytes more.")
+        say(
+            "This kernel cannot hold the switch's ports to their MTU, so they pass four bytes more."
+        )
 
 
 def _write_ssh_files(lab: Path, cluster: Cluster, wiring: Wiring, known_hosts: list[str]) -> None:
     shutil.copyfile(dial.__file__, lab / "dial.py")
     members = cgroups.trees(lab.name)[0] / SWITCH / "cgroup.procs"
-    proxy = shlex.join([os.path.realpath(sys.executable), "-I", "-S", str(lab / "dial.py"), str(members)])
-    lines = [f"Host {n}\n  HostName {wiring.ssh_address(h)}\n  HostKeyAlias {n}" for n, h in cluster.hosts.items()]
-    lines += ["Host *", "  User root", f"  ProxyCommand {proxy.replace('%', '%%')} %h %p", "  ProxyUseFdpass yes"]
-    lines += [f"  IdentityFile {lab}/key", "  IdentitiesOnly yes", f"  UserKnownHostsFile {lab}/known_hosts"]
-    lines += ["  StrictHostKeyChecking yes", "  KexAlgorithms curve25519-sha256", "  LogLevel ERROR"]
+    proxy = shlex.join(
+        [os.path.realpath(sys.executable), "-I", "-S", str(lab / "dial.py"), str(members)]
+    )
+    lines = [
+        f"Host {n}\n  HostName {wiring.ssh_address(h)}\n  HostKeyAlias {n}"
+        for n, h in cluster.hosts.items()
+    ]
+    lines += [
+        "Host *",
+        "  User root",
+        f"  ProxyCommand {proxy.replace('%', '%%')} %h %p",
+        "  ProxyUseFdpass yes",
+    ]
+    lines += [
+        f"  IdentityFile {lab}/key",
+        "  IdentitiesOnly yes",
+        f"  UserKnownHostsFile {lab}/known_hosts",
+    ]
+    lines += [
+        "  StrictHostKeyChecking yes",
+        "  KexAlgorithms curve25519-sha256",
+        "  LogLevel ERROR",
+    ]
     (lab / "ssh_config").write_text("\n".join(lines) + "\n")
     (lab / "known_hosts").write_text("".join(known_hosts))
 
@@ -211,6 +283,10 @@ def _await_ssh(cluster: Cluster, lab: Path, waiting: list[str], seconds_each: in
             first = (dead or waiting)[0]
             said = (lab / "hosts" / first / "log").read_text().strip()[-500:]
             raise Failure(
-                Problem("lab", f"{fold(dead or waiting)} did not start: {said}", "Run `lab down`, then `lab up`.")
+                Problem(
+                    "lab",
+                    f"{fold(dead or waiting)} did not start: {said}",
+                    "Run `lab down`, then `lab up`.",
+                )
             )
         time.sleep(0.3)

@@ -9,7 +9,9 @@ from hpcdeploy.lab.wiring import Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
 
 
-def prepare(folder: Path, host: Host, wiring: Wiring, authorized_key: str, more: Mapping[str, str]) -> str:
+def prepare(
+    folder: Path, host: Host, wiring: Wiring, authorized_key: str, more: Mapping[str, str]
+) -> str:
     """Does nothing if the host has a disk already. Returns the host's public key."""
     disk = folder / "disk"
     key = disk / "etc/ssh/ssh_host_ed25519_key"
@@ -19,7 +21,10 @@ def prepare(folder: Path, host: Host, wiring: Wiring, authorized_key: str, more:
         names += [f"127.0.1.1 {host.name}"] * (host.name not in wiring.unaddressed)
         devices = ["c /dev/fuse 0666 - - - 10:229"]
         # Stand-ins, with the numbers of /dev/null's family, so that the scheduler has GPUs to hand out.
-        devices += [f"c /dev/nvidia{n} 0666 - - - 1:{100 + n}" for n in range(min(host.group.spec.gpu_count, 128))]
+        devices += [
+            f"c /dev/nvidia{n} 0666 - - - 1:{100 + n}"
+            for n in range(min(host.group.spec.gpu_count, 128))
+        ]
         files = {
             "etc/hostname": host.name,
             "etc/hosts": "\n".join(["127.0.0.1 localhost", "::1 localhost ip6-localhost", *names]),
@@ -40,7 +45,10 @@ def make_key(path: Path) -> None:
     if not Path(f"{path}.pub").exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
-        machine.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", str(path)], "make an SSH key")
+        machine.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", str(path)],
+            "make an SSH key",
+        )
 
 
 def mount_script(folder: Path, image: Path) -> str:

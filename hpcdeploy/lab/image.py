@@ -34,7 +34,10 @@ def exclusive(system: System) -> Iterator[None]:
 
 def image(system: System, vm: bool, say: Callable[[str], None]) -> Path:
     assert system.lab_suite
-    options = [f"--include={_BARE}", *([f"--include={_KERNEL}", f"--setup-hook={_SMALL_INITRD}"] if vm else [])]
+    options = [
+        f"--include={_BARE}",
+        *([f"--include={_KERNEL}", f"--setup-hook={_SMALL_INITRD}"] if vm else []),
+    ]
     digest = hashlib.sha256(str([*options, REPOSITORY]).encode()).hexdigest()[:12]
     tree = IMAGES / f"{system.name}{'-vm' * vm}-{digest}"
     if not tree.exists():
@@ -55,7 +58,10 @@ def _build(suite: str, options: list[str], tree: Path) -> None:
     command += ["--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*"]
     machine.run([*command, suite, str(partial), *debian_mirror()], f"build a Debian {suite} tree")
     # mmdebstrap's sources stay, aside, for fetching what the hosts want.
-    sources = [*partial.glob("etc/apt/sources.list"), *partial.glob("etc/apt/sources.list.d/*.list")]
+    sources = [
+        *partial.glob("etc/apt/sources.list"),
+        *partial.glob("etc/apt/sources.list.d/*.list"),
+    ]
     (partial / "etc/apt/sources.built").write_text("".join(path.read_text() for path in sources))
     for inherited in ("etc/apt/sources.list.d/*", "etc/ssh/ssh_host_*"):
         for path in partial.glob(inherited):
@@ -69,5 +75,7 @@ def _build(suite: str, options: list[str], tree: Path) -> None:
 
 def debian_mirror() -> list[str]:
     """This machine's own Debian mirror. Where it has none, mmdebstrap chooses."""
-    listed = machine.run(["apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"], "read apt's sources")
+    listed = machine.run(
+        ["apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"], "read apt's sources"
+    )
     return [line.split()[1] for line in listed.splitlines() if line.startswith("Debian http")][:1]

@@ -29,7 +29,11 @@ def search_path() -> str:
 
 def missing_packages(vm: bool = False) -> list[str]:
     def present(need: str) -> bool:
-        return Path(need).exists() if need.startswith("/") else bool(shutil.which(need, path=search_path()))
+        return (
+            Path(need).exists()
+            if need.startswith("/")
+            else bool(shutil.which(need, path=search_path()))
+        )
 
     needs = _NEEDS | (_VM_NEEDS if vm else {})
     return sorted({package for need, package in needs.items() if not present(need)})
@@ -37,7 +41,11 @@ def missing_packages(vm: bool = False) -> list[str]:
 
 def require_root() -> None:
     if os.getuid():
-        raise Failure(Problem("lab", "The lab needs root, to make namespaces and mounts.", "Run it with sudo."))
+        raise Failure(
+            Problem(
+                "lab", "The lab needs root, to make namespaces and mounts.", "Run it with sudo."
+            )
+        )
 
 
 def require_programs(vm: bool = False) -> None:
@@ -45,13 +53,23 @@ def require_programs(vm: bool = False) -> None:
         raise Failure(Problem("lab", "VM hosts need an x86_64 machine.", "Leave out --vm."))
     if missing := missing_packages(vm):
         command = f"apt-get update && apt-get install -y {' '.join(missing)}"
-        raise Failure(Problem("lab", "The lab needs programs that this machine lacks.", f"As root, run: {command}"))
+        raise Failure(
+            Problem(
+                "lab", "The lab needs programs that this machine lacks.", f"As root, run: {command}"
+            )
+        )
 
 
 def run(command: list[str], doing: str, script: str | None = None) -> str:
     environment = {**os.environ, "PATH": search_path()}
-    done = subprocess.run(command, input=script or "", env=environment, capture_output=True, text=True, umask=0o022)
+    done = subprocess.run(
+        command, input=script or "", env=environment, capture_output=True, text=True, umask=0o022
+    )
     if done.returncode:
         said = "\n".join(f"    {line}" for line in done.stderr.strip().splitlines()[-12:])
-        raise Failure(Problem("lab", f"Could not {doing}:\n{said}", "Mend the cause, and run the command again."))
+        raise Failure(
+            Problem(
+                "lab", f"Could not {doing}:\n{said}", "Mend the cause, and run the command again."
+            )
+        )
     return done.stdout

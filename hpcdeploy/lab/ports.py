@@ -38,10 +38,16 @@ def _bpf(command: int, attributes: bytes) -> int:
 
 
 def load(pin: str) -> None:
-    words = b"".join(struct.pack("<BBhi", op, to | source << 4, at, value) for op, to, source, at, value in _PROGRAM)
+    words = b"".join(
+        struct.pack("<BBhi", op, to | source << 4, at, value)
+        for op, to, source, at, value in _PROGRAM
+    )
     # The kernel offers this helper only to programs that name a licence compatible with its own.
     code, licence, path = map(ctypes.create_string_buffer, (words, b"Dual MIT/GPL", pin.encode()))
-    program = _bpf(_LOAD, struct.pack("=IIQQ", _CLASSIFIER, len(_PROGRAM), *map(ctypes.addressof, (code, licence))))
+    program = _bpf(
+        _LOAD,
+        struct.pack("=IIQQ", _CLASSIFIER, len(_PROGRAM), *map(ctypes.addressof, (code, licence))),
+    )
     _bpf(_PIN, struct.pack("=QII", ctypes.addressof(path), program, 0))
 
 

@@ -45,8 +45,12 @@ def _fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> No
         (folder / needed).mkdir(parents=True, exist_ok=True)
     pool(tree).chmod(0o755)
     keyring = f"[signed-by={tree}/usr/share/keyrings/debian-archive-keyring.gpg]"
-    built = re.findall(r"(?m)^deb (?:\[.*\] )?(\S+ \S+)", (tree / "etc/apt/sources.built").read_text())
-    sources = (f"deb {keyring} {source} main contrib non-free non-free-firmware\n" for source in built)
+    built = re.findall(
+        r"(?m)^deb (?:\[.*\] )?(\S+ \S+)", (tree / "etc/apt/sources.built").read_text()
+    )
+    sources = (
+        f"deb {keyring} {source} main contrib non-free non-free-firmware\n" for source in built
+    )
     (folder / "sources.list").write_text("".join(sources))
     settings = {
         "Dir::State::status": tree / "var/lib/dpkg/status",
@@ -59,9 +63,17 @@ def _fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> No
         "Acquire::Languages": "none",
     }
     options = [f"-o{key}={value}" for key, value in settings.items()]
-    machine.run(["apt-get", *options, "update", "--error-on=any"], "read Debian's lists of packages")
+    machine.run(
+        ["apt-get", *options, "update", "--error-on=any"], "read Debian's lists of packages"
+    )
     known = set(machine.run(["apt-cache", *options, "pkgnames"], "list Debian's packages").split())
-    download = ["install", "--yes", "--download-only", "--no-install-recommends", *sorted(known.intersection(names))]
+    download = [
+        "install",
+        "--yes",
+        "--download-only",
+        "--no-install-recommends",
+        *sorted(known.intersection(names)),
+    ]
     machine.run(["apt-get", *options, *download], "fetch packages for the lab")
     _index(folder)
     listed.write_text("\n".join(sorted({*have, *missing})))
@@ -76,7 +88,9 @@ def _index(folder: Path) -> None:
         # apt would take the escape in a file's name for one in an address.
         if not (folder / "pool" / (name := package.name.replace("%3a", "-"))).exists():
             os.link(package, new / name)
-    added = machine.run(["env", "-C", str(new), "dpkg-scanpackages", "--multiversion", "."], "index the packages")
+    added = machine.run(
+        ["env", "-C", str(new), "dpkg-scanpackages", "--multiversion", "."], "index the packages"
+    )
     (new / "Packages").write_text((index.read_text() if index.exists() else "") + added)
     (new / "Packages").chmod(0o644)
     for file in (new / "Packages", *new.glob("*.deb")):

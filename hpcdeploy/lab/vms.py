@@ -26,7 +26,9 @@ ExecStart=udevadm settle
 
 def accelerated() -> bool:
     """/dev/kvm alone does not say so: inside some virtual machines it opens, and boots no ordinary kernel."""
-    return os.access("/dev/kvm", os.W_OK) and bool(re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()))
+    return os.access("/dev/kvm", os.W_OK) and bool(
+        re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
+    )
 
 
 def _mac(link: Link) -> str:
@@ -40,7 +42,10 @@ def _shares(cluster: Cluster, host: Host, lab: Path) -> dict[str, Path]:
 
 def files(cluster: Cluster, host: Host, wiring: Wiring, lab: Path) -> dict[str, str]:
     mounts = ["/dev/vda / ext4 defaults 0 0", f"packages {REPOSITORY} {_SHARE},ro 0 0"]
-    mounts += [f"share{index} {path} {_SHARE},cache=mmap 0 0" for index, path in enumerate(_shares(cluster, host, lab))]
+    mounts += [
+        f"share{index} {path} {_SHARE},cache=mmap 0 0"
+        for index, path in enumerate(_shares(cluster, host, lab))
+    ]
     made = {
         "etc/fstab": "\n".join(mounts),
         # QEMU boots the image's own.
@@ -50,22 +55,31 @@ def files(cluster: Cluster, host: Host, wiring: Wiring, lab: Path) -> dict[str, 
     adapters: list[str] = []
     for link in wiring.links(host):
         stem = f"etc/systemd/network/10-{link.interface}"
-        made[f"{stem}.link"] = f"[Match]\nMACAddress={_mac(link)}\nDriver=virtio_net\n\n[Link]\nName={link.interface}"
+        made[f"{stem}.link"] = (
+            f"[Match]\nMACAddress={_mac(link)}\nDriver=virtio_net\n\n[Link]\nName={link.interface}"
+        )
         if link.preset:
             address = f"{link.address}/{link.bridge.subnet.prefixlen}"
-            made[f"{stem}.network"] = f"[Match]\nName={link.interface}\n\n[Network]\nAddress={address}"
+            made[f"{stem}.network"] = (
+                f"[Match]\nName={link.interface}\n\n[Network]\nAddress={address}"
+            )
         if (network := cluster.spec.networks.get(link.network)) and network.kind == "roce":
             adapter = network.adapters[0] if network.adapters else f"rxe{len(adapters)}"
             adapters.append(f"ExecStart=rdma link add {adapter} type rxe netdev {link.interface}")
     if adapters:
-        made["etc/systemd/system/lab-rdma.service"] = _SOFT_ROCE.format(commands="\n".join(adapters))
+        made["etc/systemd/system/lab-rdma.service"] = _SOFT_ROCE.format(
+            commands="\n".join(adapters)
+        )
     return made
 
 
 def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
     lines = []
     for link in wiring.links(host):
-        lines += [f"ip link del dev {link.port} 2>/dev/null || true", f"ip tuntap add dev {link.port} mode tap"]
+        lines += [
+            f"ip link del dev {link.port} 2>/dev/null || true",
+            f"ip tuntap add dev {link.port} mode tap",
+        ]
         lines.append(link.plug)
     return "\n".join(
         [
@@ -81,18 +95,35 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
 
 def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: Path) -> str:
     spec, folder = host.group.spec, lab / "hosts" / host.name
-    cpus, memory = min(spec.cpu_count or 1, os.cpu_count() or 1), min(spec.memory or _USUAL_MEMORY, _MOST_MEMORY)
-    command = ["qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "file:/dev/stdout"]
-    command += ["-accel", "kvm", "-cpu", "host"] if accelerated() else ["-accel", "tcg", "-cpu", "Nehalem"]
+    cpus, memory = (
+        min(spec.cpu_count or 1, os.cpu_count() or 1),
+        min(spec.memory or _USUAL_MEMORY, _MOST_MEMORY),
+    )
+    command = [
+        "qemu-system-x86_64",
+        "-nodefaults",
+        "-display",
+        "none",
+        "-serial",
+        "file:/dev/stdout",
+    ]
+    command += (
+        ["-accel", "kvm", "-cpu", "host"] if accelerated() else ["-accel", "tcg", "-cpu", "Nehalem"]
+    )
     command += ["-smp", str(cpus), "-m", str(memory // 2**20), "-device", "virtio-rng-pci"]
     command += ["-kernel", f"{image}/vmlinuz", "-initrd", f"{image}/initrd.img"]
     command += ["-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off cryptomgr.notests"]
     for name in ("disk", "spare"):
         command += ["-drive", f"file={folder}/{name}.img,format=raw,if=virtio,cache=unsafe"]
-    shares = {f"share{index}": path for index, path in enumerate(_shares(cluster, host, lab).values())}
+    shares = {
+        f"share{index}": path for index, path in enumerate(_shares(cluster, host, lab).values())
+    }
     for tag, path in {"packages": repository.pool(image), **shares}.items():
         mode = ",readonly=on" if tag == "packages" else ""
-        command += ["-virtfs", f"local,path={path},mount_tag={tag},security_model=passthrough{mode}"]
+        command += [
+            "-virtfs",
+            f"local,path={path},mount_tag={tag},security_model=passthrough{mode}",
+        ]
     for index, link in enumerate(wiring.links(host)):
         command += ["-netdev", f"tap,id=net{index},ifname={link.port},script=no,downscript=no"]
         command += ["-device", f"virtio-net-pci,netdev=net{index},mac={_mac(link)},romfile="]

@@ -49,21 +49,33 @@ class Wiring:
         if SWITCH in cluster.hosts:
             path = ("nodes", cluster.hosts[SWITCH].group.name, "hosts")
             raise BadInput(
-                cluster.document.problem(path, "name-clash", "The lab has its own `switch`.", "Rename the host.")
+                cluster.document.problem(
+                    path, "name-clash", "The lab has its own `switch`.", "Rename the host."
+                )
             )
         used = {address for host in cluster.hosts.values() for address in host.addresses.values()}
         self.bridges = {}
         for name, network in sorted(cluster.spec.networks.items()):
             subnet = network.subnet
-            free = (subnet[-offset] for offset in range(2, subnet.num_addresses) if subnet[-offset] not in used)
+            free = (
+                subnet[-offset]
+                for offset in range(2, subnet.num_addresses)
+                if subnet[-offset] not in used
+            )
             if not (own := next(free, None)):
                 message = "The lab's switch needs one free address here."
-                raise BadInput(cluster.document.problem(("networks", name, "subnet"), "address", message, "Widen it."))
+                raise BadInput(
+                    cluster.document.problem(
+                        ("networks", name, "subnet"), "address", message, "Widen it."
+                    )
+                )
             self.bridges[name] = Bridge(_device(f"br-{name}"), subnet, network.mtu or 1500, own)
         self.unaddressed: dict[str, IPAddress] = {}
         if names := [name for name, host in cluster.hosts.items() if not host.ssh_address]:
             spare = map(ipaddress.ip_network, _SPARE_SUBNETS)
-            subnet = next(s for s in spare if not any(s.overlaps(b.subnet) for b in self.bridges.values()))
+            subnet = next(
+                s for s in spare if not any(s.overlaps(b.subnet) for b in self.bridges.values())
+            )
             self.bridges[""] = Bridge("br-lab", subnet, 1500, subnet[-2])
             for name in names:
                 # From the name, so that adding a host to a running lab renumbers no other.
@@ -76,11 +88,15 @@ class Wiring:
         """The first carries SSH, and its port is named after the host."""
         first = (host.group.ssh_network or "") if host.ssh_address else ""
         links = []
-        for index, (name, address) in enumerate(({first: self.ssh_address(host)} | host.addresses).items()):
+        for index, (name, address) in enumerate(
+            ({first: self.ssh_address(host)} | host.addresses).items()
+        ):
             declared = self._cluster.spec.networks[name].interface if name else None
             port = _device(f"{host.name}-{name}" if index else host.name)
             preset = not (index and declared and host.manages("network"))
-            links.append(Link(self.bridges[name], port, declared or f"eth{index}", address, name, preset))
+            links.append(
+                Link(self.bridges[name], port, declared or f"eth{index}", address, name, preset)
+            )
         return links
 
     def ssh_address(self, host: Host) -> IPAddress:
@@ -89,4 +105,6 @@ class Wiring:
 
 def _device(name: str) -> str:
     """Linux allows 15 characters."""
-    return name if len(name) <= 15 else f"{name[:9]}-{hashlib.sha256(name.encode()).hexdigest()[:5]}"
+    return (
+        name if len(name) <= 15 else f"{name[:9]}-{hashlib.sha256(name.encode()).hexdigest()[:5]}"
+    )

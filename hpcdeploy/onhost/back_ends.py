@@ -51,8 +51,13 @@ def _file(path: str, text: str, mode: int = 0o644) -> Setting:
 
 
 def _ini(sections: dict[str, dict[str, object]]) -> str:
-    filled = {name: [f"{key}={value}\n" for key, value in keys.items() if value] for name, keys in sections.items()}
-    return _NOTICE + "\n".join(f"[{name}]\n{''.join(lines)}" for name, lines in filled.items() if lines)
+    filled = {
+        name: [f"{key}={value}\n" for key, value in keys.items() if value]
+        for name, keys in sections.items()
+    }
+    return _NOTICE + "\n".join(
+        f"[{name}]\n{''.join(lines)}" for name, lines in filled.items() if lines
+    )
 
 
 def owners(names: Sequence[str]) -> dict[str, Owner]:
@@ -63,17 +68,27 @@ def owners(names: Sequence[str]) -> dict[str, Owner]:
         found[name] = Owner("ifupdown", "" if ours else name)
     if glob.glob("/run/systemd/netif/links/*") and is_active("systemd-networkd"):
         for name in names:
-            if file := re.search(r"Network File: (/\S+)", call("networkctl", "status", "-n0", "--full", name).stdout):
+            if file := re.search(
+                r"Network File: (/\S+)", call("networkctl", "status", "-n0", "--full", name).stdout
+            ):
                 stem = os.path.basename(file[1]).removesuffix(".network")
                 netplan = stem.startswith("10-netplan-")
-                found[name] = Owner("netplan", stem[11:]) if netplan else Owner("networkd", stem * (_OWN not in stem))
+                found[name] = (
+                    Owner("netplan", stem[11:])
+                    if netplan
+                    else Owner("networkd", stem * (_OWN not in stem))
+                )
     if os.path.isdir("/run/NetworkManager") and is_active("NetworkManager"):
-        for line in output("nmcli", "-t", "-f", "DEVICE,STATE,CON-UUID,CONNECTION", "device").splitlines():
+        for line in output(
+            "nmcli", "-t", "-f", "DEVICE,STATE,CON-UUID,CONNECTION", "device"
+        ).splitlines():
             name, state, uuid, profile = line.split(":", 3)
             # A profile that it made up for what it found is gone after a restart.
             if uuid and "externally" not in state:
                 own = Owner("NetworkManager", uuid * (not profile.startswith(_OWN)))
-                found[name] = Owner("netplan", profile[8:]) if profile.startswith("netplan-") else own
+                found[name] = (
+                    Owner("netplan", profile[8:]) if profile.startswith("netplan-") else own
+                )
     found.pop("lo", None)
     return found
 
@@ -92,7 +107,11 @@ def _owner(goal: Goal, known: dict[str, Owner]) -> Owner:
 
 def _netplan(goal: Goal, definition: str) -> Iterator[Setting]:
     device = goal.device
-    keys = {"mtu": goal.mtu, "addresses": goal.address and [goal.address], "infiniband-mode": goal.mode}
+    keys = {
+        "mtu": goal.mtu,
+        "addresses": goal.address and [goal.address],
+        "infiniband-mode": goal.mode,
+    }
     section = f"{device.kind}s" if device.kind in ("bond", "vlan", "bridge") else "ethernets"
     own = {definition or device.name: {key: value for key, value in keys.items() if value}}
     # Named to be read last, and merged over the site's. JSON is YAML too.
@@ -119,14 +138,21 @@ def _network_manager(goal: Goal, uuid: str) -> Iterator[Setting]:
     if not uuid:
         sections: dict[str, dict[str, object]] = {
             "connection": {"id": _OWN + device.name, "type": link, "interface-name": device.name},
-            link: {"mtu": goal.mtu, "transport-mode": device.infiniband and (goal.mode or device.mode)},
+            link: {
+                "mtu": goal.mtu,
+                "transport-mode": device.infiniband and (goal.mode or device.mode),
+            },
             "ipv4": {"method": "disabled"},
             "ipv6": {"method": "link-local"},
         }
         # Over the profile that it makes up for a port, which would ask for DHCP.
         sections["connection"]["autoconnect-priority"] = 100
         sections[family] = {"method": "manual", "address1": goal.address}
-        yield _file(f"/etc/NetworkManager/system-connections/{_OWN}{device.name}.nmconnection", _ini(sections), 0o600)
+        yield _file(
+            f"/etc/NetworkManager/system-connections/{_OWN}{device.name}.nmconnection",
+            _ini(sections),
+            0o600,
+        )
         return
 
     def now(key: str) -> str:
@@ -139,15 +165,22 @@ def _network_manager(goal: Goal, uuid: str) -> Iterator[Setting]:
     for key, value in ((f"{prefix}.transport-mode", goal.mode), (f"{prefix}.mtu", goal.mtu)):
         if value:
             old = now(key).replace("auto", "0") or "0"
-            yield Setting(f"{uuid} {key}", old == str(value), modify(key, str(value)), modify(key, old))
+            yield Setting(
+                f"{uuid} {key}", old == str(value), modify(key, str(value)), modify(key, old)
+            )
     if goal.address:
         addresses, method = f"{family}.addresses", f"{family}.method"
         listed, way = now(addresses), now(method)
         # A profile that waits for DHCP in vain is taken down, with its fixed addresses.
-        manual, back = modify(f"+{addresses}", goal.address, method, "manual"), modify(method, way, addresses, listed)
+        manual, back = (
+            modify(f"+{addresses}", goal.address, method, "manual"),
+            modify(method, way, addresses, listed),
+        )
         yield Setting(f"{uuid} {method}", way == "manual" or device.leased, manual, back)
         add, remove = (modify(sign + addresses, goal.address) for sign in "+-")
-        yield Setting(f"{uuid} {goal.address}", goal.address in re.split("[, ]+", listed), add, remove)
+        yield Setting(
+            f"{uuid} {goal.address}", goal.address in re.split("[, ]+", listed), add, remove
+        )
 
 
 def _ifupdown_name(device: str) -> str:
@@ -164,17 +197,28 @@ def _ifupdown(goal: Goal, definition: str) -> Iterator[Setting]:
         yield _file(f"/etc/network/if-up.d/zz-{_ifupdown_name(name)}", text, 0o755)
         return
     lines = [f"auto {name}", f"iface {name} inet{'6' * (':' in (goal.address or ''))} static"]
-    lines += [f"  address {goal.address}", *(f"  pre-up {line}" for line in setting_lines(goal._replace(address=None)))]
-    yield _file(f"/etc/network/interfaces.d/{_ifupdown_name(name)}", _NOTICE + "\n".join(lines) + "\n")
-    if not re.search(r"(?m)^\s*source\S*\s+\S*interfaces\.d", text_of(main := "/etc/network/interfaces") or ""):
-        raise OSError(f"{main} does not read interfaces.d. Add `source /etc/network/interfaces.d/*` to it")
+    lines += [
+        f"  address {goal.address}",
+        *(f"  pre-up {line}" for line in setting_lines(goal._replace(address=None))),
+    ]
+    yield _file(
+        f"/etc/network/interfaces.d/{_ifupdown_name(name)}", _NOTICE + "\n".join(lines) + "\n"
+    )
+    if not re.search(
+        r"(?m)^\s*source\S*\s+\S*interfaces\.d", text_of(main := "/etc/network/interfaces") or ""
+    ):
+        raise OSError(
+            f"{main} does not read interfaces.d. Add `source /etc/network/interfaces.d/*` to it"
+        )
 
 
 def _with_those_below(goal: Goal) -> list[str]:
     """A VLAN's parent may have no stanza, or a later one."""
     raised = [
         f'[ "$(cat /sys/class/net/{name}/mtu)" -ge {goal.mtu} ] || ip link set dev {name} mtu {goal.mtu}'
-        for name in map(shlex.quote, goal.device.below if goal.mtu and goal.device.kind == "vlan" else ())
+        for name in map(
+            shlex.quote, goal.device.below if goal.mtu and goal.device.kind == "vlan" else ()
+        )
     ]
     return [*raised, *setting_lines(goal)]
 
@@ -188,7 +232,10 @@ def _unit(unowned: Sequence[Goal]) -> Iterator[Setting]:
     yield _file(f"/etc/systemd/system/{_UNIT}", _UNIT_TEXT)
     link = f"/etc/systemd/system/multi-user.target.wants/{_UNIT}"
     yield Setting(
-        link, os.path.islink(link), f"mkdir -p {os.path.dirname(link)}; ln -sf ../{_UNIT} {link}", f"rm {link}"
+        link,
+        os.path.islink(link),
+        f"mkdir -p {os.path.dirname(link)}; ln -sf ../{_UNIT} {link}",
+        f"rm {link}",
     )
 
 
@@ -204,7 +251,11 @@ def _reload(device: Device, owner: Owner) -> str:
     """Otherwise the daemon would bring back the old values when the carrier next returns."""
     name = shlex.quote(device.name)
     networkd = "! systemctl is-active -q systemd-networkd || networkctl reload"
-    activate = f"nmcli connection up {shlex.quote(_OWN + device.name)}" if not owner.definition else "false"
+    activate = (
+        f"nmcli connection up {shlex.quote(_OWN + device.name)}"
+        if not owner.definition
+        else "false"
+    )
     manager = f"nmcli connection reload; nmcli device reapply {name} || nmcli device connect {name} || true"
     return {
         "netplan": f"netplan generate\n{networkd}\nif systemctl is-active -q NetworkManager; then {manager}; fi",
@@ -220,7 +271,11 @@ def at_boot(networks: Sequence[Wanted], folder: str) -> Iterator[Step]:
     yield from missing
     known = owners([name for name, device in present.items() if device.up and name != "lo"])
     chosen = [(goal, _owner(goal, known)) for goal in wanted]
-    batches = [([g], o, list(_BACK_ENDS[o.back_end](g, o.definition))) for g, o in chosen if o.back_end != "unit"]
+    batches = [
+        ([g], o, list(_BACK_ENDS[o.back_end](g, o.definition)))
+        for g, o in chosen
+        if o.back_end != "unit"
+    ]
     if unowned := [goal for goal, owner in chosen if owner.back_end == "unit"]:
         batches.append((unowned, Owner("unit"), list(_unit(unowned))))
 
@@ -237,10 +292,16 @@ def at_boot(networks: Sequence[Wanted], folder: str) -> Iterator[Step]:
             script = "\n".join([*lines, *(setting.script for setting in changes)])
             back = "\n".join([*(setting.back for setting in reversed(changes)), reload])
             through = "a unit of its own" if owner.back_end == "unit" else owner.back_end
-            yield Step(f"{', '.join(goal.device.name for goal in own)}: kept through {through}", script, back)
+            yield Step(
+                f"{', '.join(goal.device.name for goal in own)}: kept through {through}",
+                script,
+                back,
+            )
         if (changes or stale) and reload != "true":
             # A daemon that reloads asks for its lease again, and is without the address meanwhile.
             reloads.append(Step("", reload, harms_jobs=own[0].device.leased))
     # After the new ones, since a profile of NetworkManager cannot lose its last address.
-    yield from (Step("take back an earlier setting", f"sh {path} || true; rm {path}") for path in stale)
+    yield from (
+        Step("take back an earlier setting", f"sh {path} || true; rm {path}") for path in stale
+    )
     yield from dict.fromkeys(reloads)

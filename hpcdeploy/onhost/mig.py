@@ -17,7 +17,10 @@ trap '[ -z "$running" ] || systemctl start --no-block $running' EXIT
 
 def instances(listing: str) -> list[list[str]]:
     """Each GPU's profiles, from `nvidia-smi -L`."""
-    return [sorted(re.findall(r"(?m)^\s+MIG (\S+)", gpu)) for gpu in re.split(r"(?m)^GPU [0-9]+:", listing)[1:]]
+    return [
+        sorted(re.findall(r"(?m)^\s+MIG (\S+)", gpu))
+        for gpu in re.split(r"(?m)^GPU [0-9]+:", listing)[1:]
+    ]
 
 
 def _creation_order(profile: str) -> tuple[int, int]:
@@ -28,10 +31,18 @@ def _creation_order(profile: str) -> tuple[int, int]:
 
 def layout_steps(layouts: Sequence[Sequence[str]]) -> Iterator[Step]:
     listing = call("nvidia-smi", "-L")
-    modes = call("nvidia-smi", "--query-gpu=mig.mode.current", "--format=csv,noheader").stdout.splitlines()
-    if listing.returncode or len(present := instances(listing.stdout)) != len(layouts) or len(modes) != len(layouts):
+    modes = call(
+        "nvidia-smi", "--query-gpu=mig.mode.current", "--format=csv,noheader"
+    ).stdout.splitlines()
+    if (
+        listing.returncode
+        or len(present := instances(listing.stdout)) != len(layouts)
+        or len(modes) != len(layouts)
+    ):
         yield Step(
-            f"split the GPUs, once nvidia-smi lists all {len(layouts)}", "nvidia-smi -L; exit 1", harms_jobs=True
+            f"split the GPUs, once nvidia-smi lists all {len(layouts)}",
+            "nvidia-smi -L; exit 1",
+            harms_jobs=True,
         )
         return
     for index, (wanted, have, mode) in enumerate(zip(layouts, present, modes)):
@@ -43,7 +54,11 @@ def layout_steps(layouts: Sequence[Sequence[str]]) -> Iterator[Step]:
         if enabled != bool(wanted):
             now = f"nvidia-smi -i {index} --query-gpu=mig.mode.current --format=csv,noheader"
             lines.append(f"nvidia-smi -i {index} -mig {int(bool(wanted))}")
-            lines.append(f'[ "$({now})" = {"Enabled" if wanted else "Disabled"} ] || nvidia-smi -i {index} --gpu-reset')
+            lines.append(
+                f'[ "$({now})" = {"Enabled" if wanted else "Disabled"} ] || nvidia-smi -i {index} --gpu-reset'
+            )
         lines += [f"{smi} -cgi {','.join(sorted(wanted, key=_creation_order))} -C"] * bool(wanted)
-        what = f"GPU {index}: {', '.join(have) or 'whole'} -> {', '.join(sorted(wanted)) or 'whole'}"
+        what = (
+            f"GPU {index}: {', '.join(have) or 'whole'} -> {', '.join(sorted(wanted)) or 'whole'}"
+        )
         yield Step(what, _CLIENTS + "\n".join(lines), harms_jobs=True, replaces=bool(have))

@@ -30,7 +30,9 @@ class Mount(NamedTuple):
 def _mounted(path: str) -> tuple[str, str] | None:
     """The source and the device's number, from the kernel's table, which a dead server cannot hang."""
     rows = [line.split() for line in (text_of("/proc/self/mountinfo") or "").splitlines()]
-    found = [(row[row.index("-") + 2], row[2]) for row in rows if row[4] == path and "autofs" not in row]
+    found = [
+        (row[row.index("-") + 2], row[2]) for row in rows if row[4] == path and "autofs" not in row
+    ]
     return found[-1] if found else None
 
 
@@ -46,7 +48,9 @@ def _is_it(mount: Mount, found: tuple[str, str]) -> bool:
 def _formatting(mount: Mount) -> Iterator[Step]:
     if not os.path.exists(mount.source):
         # An iSCSI volume appears once the host has logged in, and the script looks again then.
-        yield Step(f"{mount.source} is not there yet; it is formatted only if it is blank", "exit 1")
+        yield Step(
+            f"{mount.source} is not there yet; it is formatted only if it is blank", "exit 1"
+        )
         return
     # wipefs finds nothing on a disk that cannot be read, either.
     with open(mount.source, "rb") as disk:
@@ -57,9 +61,14 @@ def _formatting(mount: Mount) -> Iterator[Step]:
     if holders := glob.glob(f"/sys/class/block/{device}/holders/*"):
         raise Refused(f"{mount.source} is in use by {os.path.basename(holders[0])}")
     if not found:
-        yield Step(f"format the blank {mount.source} as {mount.kind}", shlex.join([f"mkfs.{mount.kind}", mount.source]))
+        yield Step(
+            f"format the blank {mount.source} as {mount.kind}",
+            shlex.join([f"mkfs.{mount.kind}", mount.source]),
+        )
     elif found != [mount.kind]:
-        raise Refused(f"{mount.source} holds {', '.join(found)}, not {mount.kind}, and is never formatted over")
+        raise Refused(
+            f"{mount.source} holds {', '.join(found)}, not {mount.kind}, and is never formatted over"
+        )
 
 
 def _keep_the_way_in(mount: Mount) -> None:
@@ -84,11 +93,20 @@ def mounting(mount: Mount) -> Iterator[Step]:
         _keep_the_way_in(mount)
     if mount.disk and not in_place:
         yield from _formatting(mount)
-    uuid = call("blkid", "-p", "-s", "UUID", "-o", "value", mount.source).stdout.strip() if mount.disk else ""
+    uuid = (
+        call("blkid", "-p", "-s", "UUID", "-o", "value", mount.source).stdout.strip()
+        if mount.disk
+        else ""
+    )
     line = f"{f'UUID={uuid}' if uuid else mount.source} {mount.path} {mount.kind} {mount.options},{MARK} 0 0"
     lines = (text_of(FSTAB) or "").splitlines()
-    same_path = [old for old in lines if re.match(rf"\s*[^#\s]\S*\s+{re.escape(mount.path)}/?\s", old)]
-    ours, theirs = [old for old in same_path if MARK in old], [old for old in same_path if MARK not in old]
+    same_path = [
+        old for old in lines if re.match(rf"\s*[^#\s]\S*\s+{re.escape(mount.path)}/?\s", old)
+    ]
+    ours, theirs = (
+        [old for old in same_path if MARK in old],
+        [old for old in same_path if MARK not in old],
+    )
 
     if found and (not in_place or ours not in ([], [line])):
         what = "unmount it, for its new options" if in_place else f"unmount {found[0]}"
@@ -104,6 +122,10 @@ def mounting(mount: Mount) -> Iterator[Step]:
         yield Step(re.sub(r"(?i)(pass\w*=)[^,\s]+", r"\1***", what), script, replaces=bool(theirs))
     if not in_place:
         # In the foreground and once, whatever fstab says for the boot.
-        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},") + "retry=0" * (mount.kind == "nfs")
-        command = shlex.join(["timeout", "120", "mount", "-t", mount.kind, "-o", options.strip(","), mount.source])
+        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},") + "retry=0" * (
+            mount.kind == "nfs"
+        )
+        command = shlex.join(
+            ["timeout", "120", "mount", "-t", mount.kind, "-o", options.strip(","), mount.source]
+        )
         yield Step(f"mount {mount.source}", f"umask 022; mkdir -p {path}\n{command} {path}")

@@ -30,7 +30,12 @@ def _adapters_of(device: Device, present: dict[str, Device], root: str) -> list[
         if os.path.exists(f"{folder}/device/net/{device.name}")
         or (text_of(f"{folder}/parent") or "").strip() == device.name
     ]
-    return own or [name for low in device.below if low in present for name in _adapters_of(present[low], present, root)]
+    return own or [
+        name
+        for low in device.below
+        if low in present
+        for name in _adapters_of(present[low], present, root)
+    ]
 
 
 def _port(adapter: str, root: str) -> str:
@@ -43,13 +48,21 @@ def _marked(path: str, values: dict[str, str]) -> Iterator[Step]:
     """A key that the site has in the file stays the site's."""
     now = text_of(path) or ""
     others = re.sub(f"(?s){_BEGIN}.*?{_END}", "", now)
-    lines = [f"{key}={value}\n" for key, value in values.items() if not re.search(rf"(?m)^\s*{key}\s*=", others)]
+    lines = [
+        f"{key}={value}\n"
+        for key, value in values.items()
+        if not re.search(rf"(?m)^\s*{key}\s*=", others)
+    ]
     # At the top, where no section of UCX's file can have begun.
     if (text := "".join([_BEGIN, *lines, _END] if lines else []) + others) != now:
-        yield Step(f"{path}: {', '.join(line.strip() for line in lines) or 'no key'}", writing(path, text))
+        yield Step(
+            f"{path}: {', '.join(line.strip() for line in lines) or 'no key'}", writing(path, text)
+        )
 
 
-def choices(subnet: str, rails: Sequence[Rail], present: dict[str, Device], root: str = "") -> Iterator[Step]:
+def choices(
+    subnet: str, rails: Sequence[Rail], present: dict[str, Device], root: str = ""
+) -> Iterator[Step]:
     adapters: list[str] = []
     for rail in rails:
         device = device_in(rail.subnet, present)
@@ -59,10 +72,15 @@ def choices(subnet: str, rails: Sequence[Rail], present: dict[str, Device], root
         yield Step(f"no interface has an address in {subnet}", "exit 1")
         return
     # With `=`, NCCL takes the names whole. mlx5_1 would otherwise match mlx5_10 too.
-    nccl = {"NCCL_SOCKET_IFNAME": f"={device.name}", **({"NCCL_IB_HCA": f"={','.join(ports)}"} if ports else {})}
+    nccl = {
+        "NCCL_SOCKET_IFNAME": f"={device.name}",
+        **({"NCCL_IB_HCA": f"={','.join(ports)}"} if ports else {}),
+    }
     yield from _marked(root + NCCL_CONF, nccl)
     # On plain Ethernet too, where UCX would otherwise try a container bridge.
-    yield from _marked(f"{root}{UCX_FOLDER}/ucx.conf", {"UCX_NET_DEVICES": ",".join([*ports, device.name])})
+    yield from _marked(
+        f"{root}{UCX_FOLDER}/ucx.conf", {"UCX_NET_DEVICES": ",".join([*ports, device.name])}
+    )
 
 
 def interfaces(subnet: str, rails: Sequence[Rail]) -> Iterator[Step]:

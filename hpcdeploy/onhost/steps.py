@@ -30,8 +30,14 @@ class Step(NamedTuple):
 
 def call(*command: str) -> subprocess.CompletedProcess[str]:
     try:
-        environment = {**os.environ, "LC_ALL": "C", "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"}
-        return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
+        environment = {
+            **os.environ,
+            "LC_ALL": "C",
+            "PATH": f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin",
+        }
+        return subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment
+        )
     except FileNotFoundError:
         return subprocess.CompletedProcess(command, 127, "", f"there is no {command[0]}")
 
@@ -71,7 +77,9 @@ def _timer(name: str) -> str:
 
 
 def _unconfirmed(name: str | None) -> bool:
-    return bool(name and os.path.exists(f"/run/{_timer(name)}.sh") and is_active(f"{_timer(name)}.timer"))
+    return bool(
+        name and os.path.exists(f"/run/{_timer(name)}.sh") and is_active(f"{_timer(name)}.timer")
+    )
 
 
 def _verdict(steps: list[Step], revert: str | None) -> tuple[int, str]:
@@ -87,7 +95,11 @@ def _take(steps: Iterable[Step], revert: str | None) -> tuple[int, str]:
         # In a file, because systemd would expand what follows a $ or % in a command.
         path, back = f"/run/{_timer(revert)}.sh", "\n".join(step.back for step in reversed(steps))
         output("sh", "-ec", writing(path, back, 0o600))
-        timer = [f"--unit={_timer(revert)}", f"--on-active={REVERT_SECONDS}", "--timer-property=AccuracySec=1"]
+        timer = [
+            f"--unit={_timer(revert)}",
+            f"--on-active={REVERT_SECONDS}",
+            "--timer-property=AccuracySec=1",
+        ]
         output("systemd-run", "--quiet", "--collect", *timer, "sh", path)
     for step in steps:
         if (done := call("sh", "-ec", step.script)).returncode:
@@ -99,10 +111,16 @@ def _take(steps: Iterable[Step], revert: str | None) -> tuple[int, str]:
 def _confirm(steps: Callable[[], Iterable[Step]], revert: str) -> tuple[int, str]:
     call("sh", "-c", f"systemctl stop {_timer(revert)}.timer; rm -f /run/{_timer(revert)}.sh")
     undone = "; ".join(step.what for step in steps() if step.what)
-    return (1, f"This cut the connection or did not hold, and is undone: {undone}") if undone else (0, "")
+    return (
+        (1, f"This cut the connection or did not hold, and is undone: {undone}")
+        if undone
+        else (0, "")
+    )
 
 
-def outcome(mode: str, steps: Callable[[], Iterable[Step]], revert: str | None = None) -> tuple[int, str]:
+def outcome(
+    mode: str, steps: Callable[[], Iterable[Step]], revert: str | None = None
+) -> tuple[int, str]:
     """The exit status and the output of a `guard`, a `script` or a `confirm`.
 
     With `revert`, the steps are taken back unless the confirm follows in time, over a new connection.

@@ -18,15 +18,22 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _text(dumper: _Dumper, text: str) -> yaml.Node:
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"' if "{{" in text else None)
+    return dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, style='"' if "{{" in text else None
+    )
 
 
 _Dumper.add_representer(str, _text)
-_Dumper.add_representer(Literal, lambda dumper, text: dumper.represent_scalar("!unsafe", str(text), style='"'))
+_Dumper.add_representer(
+    Literal, lambda dumper, text: dumper.represent_scalar("!unsafe", str(text), style='"')
+)
 
 
 def to_yaml(data: Any) -> bytes:
     """A list gets an empty line between its items."""
     pieces = [[item] for item in data] if isinstance(data, list) and data else [data]
-    dumped = [yaml.dump(piece, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000) for piece in pieces]
+    dumped = [
+        yaml.dump(piece, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+        for piece in pieces
+    ]
     return ("---\n" + "\n".join(dumped)).encode()

@@ -54,7 +54,9 @@ class Role:
         self.files: dict[str, bytes] = {}
         self.steps: dict[str, Step] = {}
         tasks: list[dict[str, Any]] = []
-        for are_packages, run in itertools.groupby(resources, lambda resource: isinstance(resource, r.Package)):
+        for are_packages, run in itertools.groupby(
+            resources, lambda resource: isinstance(resource, r.Package)
+        ):
             for batch in [tuple(run)] if are_packages else [(resource,) for resource in run]:
                 made = self._tasks(batch)
                 self.steps |= {task["name"]: Step(batch, task is made[-1]) for task in made}
@@ -97,16 +99,32 @@ class Role:
         name = self._add(label, text.rstrip("\n").encode() + b"\n")
         return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
 
-    def _script(self, name: str, label: str, script: str, python: bool = False, **arguments: Any) -> dict[str, Any]:
+    def _script(
+        self, name: str, label: str, script: str, python: bool = False, **arguments: Any
+    ) -> dict[str, Any]:
         interpreter = ["/usr/bin/python3", "-Ic"] if python else ["/bin/sh", "-ec"]
         argv = [*interpreter, self._lookup(f"{label}.{'py' if python else 'sh'}", script)]
-        task = {"name": name, "ansible.builtin.command": {"argv": argv, "expand_argument_vars": False, **arguments}}
-        return task | ({"environment": {r.HOST[1:]: "{{ inventory_hostname }}"}} if r.HOST[1:] in script else {})
+        task = {
+            "name": name,
+            "ansible.builtin.command": {"argv": argv, "expand_argument_vars": False, **arguments},
+        }
+        return task | (
+            {"environment": {r.HOST[1:]: "{{ inventory_hostname }}"}}
+            if r.HOST[1:] in script
+            else {}
+        )
 
-    def _guard(self, label: str, script: str, python: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
+    def _guard(
+        self, label: str, script: str, python: bool = False
+    ) -> tuple[dict[str, Any], dict[str, str]]:
         """The task that runs a guard, and the condition for the tasks after it."""
         variable = f"{self.name}_guard"
-        options = {"register": variable, "changed_when": False, "failed_when": False, "check_mode": False}
+        options = {
+            "register": variable,
+            "changed_when": False,
+            "failed_when": False,
+            "check_mode": False,
+        }
         task = self._script(f"Check {label}", f"{label}.guard", script, python)
         return task | options, {"when": f"{variable}.rc != 0"}
 
@@ -118,9 +136,16 @@ class Role:
 
     def _file(self, file: r.File) -> dict[str, Any]:
         if file.content is None:
-            return {"name": f"Remove {file.name}", "ansible.builtin.file": {"path": file.name, "state": "absent"}}
+            return {
+                "name": f"Remove {file.name}",
+                "ansible.builtin.file": {"path": file.name, "state": "absent"},
+            }
         # The suffix keeps linters from reading a shipped file as their own.
-        arguments = {"src": self._add(f"{file.name}.txt", file.content), "dest": file.name, **_attributes(file)}
+        arguments = {
+            "src": self._add(f"{file.name}.txt", file.content),
+            "dest": file.name,
+            **_attributes(file),
+        }
         arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})
@@ -133,7 +158,10 @@ class Role:
             # In a container /etc/hosts is a mount point, which cannot be replaced by renaming.
             "unsafe_writes": True,
         }
-        task = {"name": f"Write the marked lines of {block.name}", "ansible.builtin.blockinfile": arguments}
+        task = {
+            "name": f"Write the marked lines of {block.name}",
+            "ansible.builtin.blockinfile": arguments,
+        }
         # With pipelining nothing has made ~/.ansible/tmp on a new host, and the module would warn of that.
         return task | {"vars": {"ansible_remote_tmp": "/tmp"}}
 
@@ -141,12 +169,23 @@ class Role:
         # Through standard input, because `copy: content=` would put it in a file on the admin's machine.
         held, written = f"{self.name}_secret", f"{self.name}_written"
         script = _SECRET_SCRIPT.format(path=secret.name, owner=secret.owner, mode=secret.mode)
-        read = {"name": f"Read {secret.source} on the controller", "ansible.builtin.slurp": {"src": secret.source}}
-        write = self._script(f"Write {secret.name}", secret.name, script, stdin=f"{{{{ {held}.content }}}}")
+        read = {
+            "name": f"Read {secret.source} on the controller",
+            "ansible.builtin.slurp": {"src": secret.source},
+        }
+        write = self._script(
+            f"Write {secret.name}", secret.name, script, stdin=f"{{{{ {held}.content }}}}"
+        )
         return [
             # Throttled to stay under sshd's MaxStartups.
-            read | {"delegate_to": secret.controller, "throttle": 8, "register": held, "no_log": True},
-            write | {"register": written, "changed_when": f"{written}.stdout == 'changed'", "no_log": True},
+            read
+            | {"delegate_to": secret.controller, "throttle": 8, "register": held, "no_log": True},
+            write
+            | {
+                "register": written,
+                "changed_when": f"{written}.stdout == 'changed'",
+                "no_log": True,
+            },
         ]
 
     def _command(self, command: r.Command) -> list[dict[str, Any]]:
@@ -155,7 +194,12 @@ class Role:
         tasks += self._playbook(command.name, command.playbook) if command.playbook else []
         if command.reboots:
             # A server with many GPUs takes a quarter of an hour to start.
-            tasks.append({"name": f"Carry out the {command.name}", "ansible.builtin.reboot": {"reboot_timeout": 1800}})
+            tasks.append(
+                {
+                    "name": f"Carry out the {command.name}",
+                    "ansible.builtin.reboot": {"reboot_timeout": 1800},
+                }
+            )
         script = self._script(f"Apply {command.name}", command.name, command.script, command.python)
         tasks.append(script | {"changed_when": True})
         if not command.confirm:
@@ -167,7 +211,9 @@ class Role:
             # By then the change is undone, but a connection that has agreed on large frames would hang on.
             "timeout": REVERT_SECONDS,
         }
-        confirm = self._script(f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, command.python)
+        confirm = self._script(
+            f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, command.python
+        )
         return [
             guard,
             *(task | needed for task in tasks),
@@ -180,8 +226,17 @@ class Role:
         """One run of its own for all hosts that need it, with Ansible's usual strategy and facts."""
         ran, due = f"{self.name}_playbook", f"{self.name}_due"
         guards = f"ansible_play_batch | map('extract', hostvars) | rejectattr('{self.name}_guard.rc', 'eq', 0)"
-        argv = ["{{ ansible_playbook_python }}", "-m", "ansible", "playbook", "--inventory={{ inventory_file }}"]
-        argv += [f"--limit={{{{ {due} | join(',') }}}}", "{{ hpcdeploy_site }}/" + self._lookup(f"{label}.path", path)]
+        argv = [
+            "{{ ansible_playbook_python }}",
+            "-m",
+            "ansible",
+            "playbook",
+            "--inventory={{ inventory_file }}",
+        ]
+        argv += [
+            f"--limit={{{{ {due} | join(',') }}}}",
+            "{{ hpcdeploy_site }}/" + self._lookup(f"{label}.path", path),
+        ]
         settings = {"ANSIBLE_CONFIG": "{{ ansible_config_file }}", "ANSIBLE_GATHERING": "implicit"}
         run = {
             "name": f"Run the {label}",
@@ -196,13 +251,24 @@ class Role:
             "changed_when": True,
             "failed_when": False,
         }
-        report = {"that": f"{ran}.rc == 0", "quiet": True, "fail_msg": f"{{{{ {ran}.stdout ~ {ran}.stderr }}}}"}
+        report = {
+            "that": f"{ran}.rc == 0",
+            "quiet": True,
+            "fail_msg": f"{{{{ {ran}.stdout ~ {ran}.stderr }}}}",
+        }
         return [run, {"name": f"Judge the {label}", "ansible.builtin.assert": report}]
 
     def _payload(self, label: str, payload: r.Payload) -> list[dict[str, Any]]:
-        sources = [{"name": name, "source": self._add(f"{label}-{name}.txt", body)} for name, body in payload.files]
-        packages = [{"name": download.name, "source": download.cache_name} for download in payload.downloads]
-        images = [{"name": f"{image.version}.sif", "source": image.cache_name} for image in payload.images]
+        sources = [
+            {"name": name, "source": self._add(f"{label}-{name}.txt", body)}
+            for name, body in payload.files
+        ]
+        packages = [
+            {"name": download.name, "source": download.cache_name} for download in payload.downloads
+        ]
+        images = [
+            {"name": f"{image.version}.sif", "source": image.cache_name} for image in payload.images
+        ]
 
         def send(name: str, folder: str, items: list[dict[str, str]]) -> dict[str, Any]:
             arguments = {
@@ -221,19 +287,34 @@ class Role:
         )
         return [
             {"name": f"Make room to {label}", "ansible.builtin.file": folder},
-            *(send(f"Send the {what} to {label}", origin, items) for what, origin, items in loads if items),
+            *(
+                send(f"Send the {what} to {label}", origin, items)
+                for what, origin, items in loads
+                if items
+            ),
         ]
 
     def _service(self, service: r.Service) -> list[dict[str, Any]]:
         if service.reloading:
             script = f"{service.reload}\n{service.await_ready}"
-            return [self._script(f"Reload {service.name}", f"{service.name}.reload", script) | {"changed_when": True}]
+            return [
+                self._script(f"Reload {service.name}", f"{service.name}.reload", script)
+                | {"changed_when": True}
+            ]
         guard, needed = self._guard(service.name, service.guard)
-        arguments = {"name": service.name, "enabled": True, "state": "restarted", "daemon_reload": True}
-        ready = self._script(f"Wait for {service.name}", f"{service.name}.ready", service.await_ready)
+        arguments = {
+            "name": service.name,
+            "enabled": True,
+            "state": "restarted",
+            "daemon_reload": True,
+        }
+        ready = self._script(
+            f"Wait for {service.name}", f"{service.name}.ready", service.await_ready
+        )
         return [
             guard,
-            {"name": f"Start {service.name}", "ansible.builtin.systemd_service": arguments} | needed,
+            {"name": f"Start {service.name}", "ansible.builtin.systemd_service": arguments}
+            | needed,
             ready | {"changed_when": True} | needed,
         ]
 
@@ -245,17 +326,36 @@ def _attributes(resource: r.File | r.Folder) -> dict[str, str]:
 
 def _install(installer: str, names: list[str]) -> dict[str, Any]:
     # No cache_valid_time: it takes a new host's empty lists for fresh ones.
-    options = {"update_cache": True, "install_recommends": False, "lock_timeout": 300} if installer == "apt" else {}
-    return {"name": f"Install {', '.join(names)}", f"ansible.builtin.{installer}": {"name": names, **options}}
+    options = (
+        {"update_cache": True, "install_recommends": False, "lock_timeout": 300}
+        if installer == "apt"
+        else {}
+    )
+    return {
+        "name": f"Install {', '.join(names)}",
+        f"ansible.builtin.{installer}": {"name": names, **options},
+    }
 
 
 def _user(user: r.User) -> list[dict[str, Any]]:
-    arguments: dict[str, Any] = {"name": user.name, "uid": user.uid, "group": user.name, "create_home": False}
-    arguments |= {"home": user.home, "shell": user.shell} if user.home else {"system": True, "home": "/nonexistent"}
+    arguments: dict[str, Any] = {
+        "name": user.name,
+        "uid": user.uid,
+        "group": user.name,
+        "create_home": False,
+    }
+    arguments |= (
+        {"home": user.home, "shell": user.shell}
+        if user.home
+        else {"system": True, "home": "/nonexistent"}
+    )
     arguments.setdefault("shell", "/usr/sbin/nologin")
     arguments |= {"groups": list(user.groups), "append": True} if user.groups else {}
     arguments |= {"expires": -1} if user.unlock else {}
     return [
-        {"name": f"Create the group {user.name}", "ansible.builtin.group": {"name": user.name, "gid": user.gid}},
+        {
+            "name": f"Create the group {user.name}",
+            "ansible.builtin.group": {"name": user.name, "gid": user.gid},
+        },
         {"name": f"Create the user {user.name}", "ansible.builtin.user": arguments},
     ]

@@ -53,19 +53,29 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
     for part in parts:
         if (key := (part.component, part.resources)) not in claims:
             claims[key] = ownership.claim(part, folder)
-        claimed.append(replace(part, resources=(claim, *part.resources)) if (claim := claims[key]) else part)
-    ordered = [part for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage))) if part.resources]
+        claimed.append(
+            replace(part, resources=(claim, *part.resources)) if (claim := claims[key]) else part
+        )
+    ordered = [
+        part
+        for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage)))
+        if part.resources
+    ]
     first_plays = [*_download_play(downloads(ordered)), *_image_play(image_files(ordered))]
     # Not in the cache, where `apply` would take them for its own, reproducible builds.
     return tree(cluster, ordered, first_plays, images="{{ playbook_dir }}/../images")
 
 
 def _payloads(parts: Iterable[Part]) -> Iterable[Payload]:
-    return {id(r): r.payload for p in parts for r in p.resources if isinstance(r, Command) and r.payload}.values()
+    return {
+        id(r): r.payload for p in parts for r in p.resources if isinstance(r, Command) and r.payload
+    }.values()
 
 
 def downloads(parts: Iterable[Part]) -> list[Download]:
-    return list(dict.fromkeys(download for payload in _payloads(parts) for download in payload.downloads))
+    return list(
+        dict.fromkeys(download for payload in _payloads(parts) for download in payload.downloads)
+    )
 
 
 def image_files(parts: Iterable[Part]) -> list[ImageFile]:
@@ -87,12 +97,18 @@ def tree(
     roles: dict[str, Role] = {}
     groups, plays = {}, list(first_plays)
     for (stage, component, resources), members in alike.items():
-        name = component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
+        name = (
+            component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
+        )
         name += f"_{len(roles)}" if name in roles else ""
         roles[name] = Role(name, resources)
         # Prefixed, because a host hides a group of the same name.
         groups[f"hpcdeploy_{name}"] = {"hosts": dict.fromkeys(part.host for part in members)}
-        play = {"name": f"Stage {stage}, {name}", "hosts": f"hpcdeploy_{name}", "become": cluster.spec.become}
+        play = {
+            "name": f"Stage {stage}, {name}",
+            "hosts": f"hpcdeploy_{name}",
+            "become": cluster.spec.become,
+        }
         if any(isinstance(r, Command) and r.confirm for r in resources):
             # A host has to be confirmed before its change undoes itself, so it cannot wait for one that is cut off.
             play["strategy"] = "mitogen_host_pinned" if mitogen else "ansible.builtin.host_pinned"
@@ -101,7 +117,9 @@ def tree(
     site = {}
     if any(extra.playbooks for extra in cluster.spec.extras.values()):
         site["hpcdeploy_site"] = Literal(str(cluster.folder))
-        groups |= {name: {"hosts": dict.fromkeys(hosts)} for name, hosts in _site_groups(cluster).items()}
+        groups |= {
+            name: {"hosts": dict.fromkeys(hosts)} for name, hosts in _site_groups(cluster).items()
+        }
     inventory = {
         "vars": {
             **site,
@@ -115,7 +133,11 @@ def tree(
     nothing = {"name": "Nothing to configure", "hosts": "localhost", "tasks": []}
     files = {"ansible.cfg": _CONFIG.encode(), "site.yml": to_yaml(plays or [nothing])}
     files["inventory.yml"] = to_yaml({"all": inventory}).replace(b": null\n", b":\n")
-    files |= {f"roles/{name}/{path}": content for name, role in roles.items() for path, content in role.files.items()}
+    files |= {
+        f"roles/{name}/{path}": content
+        for name, role in roles.items()
+        for path, content in role.files.items()
+    }
     return Tree(files, roles)
 
 
@@ -123,7 +145,11 @@ def _site_groups(cluster: Cluster) -> dict[str, list[str]]:
     """For the site's playbooks: each node group and set by its name, and each role as `role_NAME`."""
     named = {name: cluster.select([name]) for name in (*cluster.groups, *sorted(cluster.spec.sets))}
     named |= {f"role_{role}": cluster.with_role(role) for role in get_args(NodeRole)}
-    kept = {re.sub(r"\W", "_", name): hosts for name, hosts in named.items() if name not in (*cluster.hosts, "all")}
+    kept = {
+        re.sub(r"\W", "_", name): hosts
+        for name, hosts in named.items()
+        if name not in (*cluster.hosts, "all")
+    }
     return {name: [host.name for host in hosts] for name, hosts in kept.items()}
 
 
@@ -133,7 +159,10 @@ def _identifier(text: str) -> str:
 
 def _connection(cluster: Cluster, host: Host) -> dict[str, Any]:
     if not (way := route(cluster, host)):
-        return {"ansible_connection": "local", "ansible_python_interpreter": "{{ ansible_playbook_python }}"}
+        return {
+            "ansible_connection": "local",
+            "ansible_python_interpreter": "{{ ansible_playbook_python }}",
+        }
     variables = {
         "ansible_host": way.address,
         "ansible_user": way.user,
@@ -149,7 +178,11 @@ def _download_play(needed: list[Download]) -> list[dict[str, Any]]:
     if not needed:
         return []
     folder = {"path": "{{ hpcdeploy_packages }}", "state": "directory", "mode": "0755"}
-    fetch = {"url": "{{ item.url }}", "dest": "{{ hpcdeploy_packages }}/{{ item.file }}", "mode": "0644"}
+    fetch = {
+        "url": "{{ item.url }}",
+        "dest": "{{ hpcdeploy_packages }}/{{ item.file }}",
+        "mode": "0644",
+    }
     tasks = [
         {"name": "Create the download cache", "ansible.builtin.file": folder},
         {
@@ -159,7 +192,14 @@ def _download_play(needed: list[Download]) -> list[dict[str, Any]]:
             "loop_control": {"label": "{{ item.file }}"},
         },
     ]
-    return [{"name": "Download on this machine", "hosts": "localhost", "connection": "local", "tasks": tasks}]
+    return [
+        {
+            "name": "Download on this machine",
+            "hosts": "localhost",
+            "connection": "local",
+            "tasks": tasks,
+        }
+    ]
 
 
 def _image_play(needed: list[ImageFile]) -> list[dict[str, Any]]:
@@ -169,7 +209,17 @@ def _image_play(needed: list[ImageFile]) -> list[dict[str, Any]]:
     tasks = [{"name": "Create the folder for images", "ansible.builtin.file": folder}]
     for image in needed:
         file = f"{{{{ hpcdeploy_images }}}}/{image.cache_name}"
-        command = {"argv": ["/bin/sh", "-ec", Literal(image.script), "sh", file], "expand_argument_vars": False}
+        command = {
+            "argv": ["/bin/sh", "-ec", Literal(image.script), "sh", file],
+            "expand_argument_vars": False,
+        }
         command |= {"chdir": "{{ playbook_dir }}/..", "creates": file}
         tasks.append({"name": f"Make the image {image.name}", "ansible.builtin.command": command})
-    return [{"name": "Make images on this machine", "hosts": "localhost", "connection": "local", "tasks": tasks}]
+    return [
+        {
+            "name": "Make images on this machine",
+            "hosts": "localhost",
+            "connection": "local",
+            "tasks": tasks,
+        }
+    ]

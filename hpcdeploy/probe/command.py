@@ -23,10 +23,16 @@ class Output:
 
     def gist(self) -> str:
         """The line that is likeliest to say what went wrong."""
-        lines = [line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()]
+        lines = [
+            line.strip() for line in (self.err.strip() or self.out).splitlines() if line.strip()
+        ]
         errors = [line for line in lines if "error" in line.lower()]
         # A traceback ends with its cause. Other programs start with it, and go on with its effects.
-        chosen = lines[-1:] if "Traceback (most recent call last)" in self.err or not errors else errors[:1]
+        chosen = (
+            lines[-1:]
+            if "Traceback (most recent call last)" in self.err or not errors
+            else errors[:1]
+        )
         return chosen[0][:300].rstrip(".") if chosen else f"exit status {self.code}"
 
 
@@ -66,7 +72,12 @@ class Run(Question[Output]):
             except KeyError:
                 raise LookupError(f"there is no user {self.user}") from None
             path = "/usr/local/bin:/usr/bin:/bin"
-            options["env"] = {"PATH": path, "HOME": entry.pw_dir, "USER": self.user, "LOGNAME": self.user}
+            options["env"] = {
+                "PATH": path,
+                "HOME": entry.pw_dir,
+                "USER": self.user,
+                "LOGNAME": self.user,
+            }
             if entry.pw_uid != os.getuid():
                 groups = os.getgrouplist(self.user, entry.pw_gid)
                 options.update(user=entry.pw_uid, group=entry.pw_gid, extra_groups=groups)
@@ -88,4 +99,6 @@ class Run(Question[Output]):
                     os.killpg(process.pid, stop)
                     process.wait(_GRACE / 2)
             raise TimeoutError(f"no answer in {self.seconds:.0f} s") from None
-        return Output(process.returncode, out.decode(errors="replace"), err.decode(errors="replace"))
+        return Output(
+            process.returncode, out.decode(errors="replace"), err.decode(errors="replace")
+        )

@@ -41,7 +41,9 @@ class LargestEcho(Question[Echo]):
         with self._socket() as link:
             if not (first := self._round_trip(link, _SMALL, wait=1.0)):
                 return Echo(0, 0)
-            seconds = min(self._round_trip(link, _SMALL, wait=0.1) or first for _ in range(_TIMINGS))
+            seconds = min(
+                self._round_trip(link, _SMALL, wait=0.1) or first for _ in range(_TIMINGS)
+            )
             if self._round_trip(link, self.size, wait=0.2 + 4 * seconds):
                 return Echo(self.size, seconds)
             passes, lost = _SMALL, self.size
@@ -76,7 +78,12 @@ class LargestEcho(Question[Echo]):
             try:
                 link.sendto(packet, (self.address, 0))
             except OSError as error:
-                if error.errno in (errno.EMSGSIZE, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOBUFS):
+                if error.errno in (
+                    errno.EMSGSIZE,
+                    errno.ENETUNREACH,
+                    errno.EHOSTUNREACH,
+                    errno.ENOBUFS,
+                ):
                     return None
                 raise
             deadline = sent + wait

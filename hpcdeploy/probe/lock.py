@@ -38,7 +38,9 @@ def hold(path: str, holder: str, pattern: str) -> None:
         lock.truncate(0)
         print(holder, end="", file=lock, flush=True)
         last = max(glob.glob(pattern), default=None)
-        _say(held=True, holder=before, last=last and [last, Path(last).read_text("utf-8", "replace")])
+        _say(
+            held=True, holder=before, last=last and [last, Path(last).read_text("utf-8", "replace")]
+        )
         signal.alarm(SILENCE_SECONDS)
         for line in sys.stdin.buffer:
             signal.alarm(SILENCE_SECONDS)

@@ -18,7 +18,9 @@ def _installed_packages() -> frozenset[str]:
     listed = _LISTING.answer()
     if listed.code:
         raise OSError(listed.gist())
-    return frozenset(line.split()[1] for line in listed.out.splitlines() if line.startswith("installed "))
+    return frozenset(
+        line.split()[1] for line in listed.out.splitlines() if line.startswith("installed ")
+    )
 
 
 @dataclass(frozen=True)

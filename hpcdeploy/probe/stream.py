@@ -32,7 +32,10 @@ class Stream(Question[float]):
 
     def answer(self) -> float:
         with contextlib.ExitStack() as stack:
-            links = [stack.enter_context(link) for link in (self._accept() if self.listens else self._connect())]
+            links = [
+                stack.enter_context(link)
+                for link in (self._accept() if self.listens else self._connect())
+            ]
             # Each way has its own connections, so that a slow link's backlog does not hold up the other way.
             first, second = links[:_STREAMS], links[_STREAMS:]
             if self.listens:

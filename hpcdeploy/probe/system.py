@@ -32,7 +32,10 @@ class Machine:
 @dataclass(frozen=True)
 class Describe(Question[Machine]):
     def answer(self) -> Machine:
-        release = dict(word.split("=", 1) for word in shlex.split(Path("/etc/os-release").read_text(), comments=True))
+        release = dict(
+            word.split("=", 1)
+            for word in shlex.split(Path("/etc/os-release").read_text(), comments=True)
+        )
         user = _user_name(os.getuid())
         return Machine(
             os_id=release.get("ID", "linux"),
@@ -43,7 +46,9 @@ class Describe(Question[Machine]):
             user=user,
             login=os.environ.get("SUDO_USER", user),
             # Version 2's root, or the version 1 controller that Slurm tracks processes with.
-            cgroups_writable=any(os.access(f"/sys/fs/cgroup/{v}cgroup.procs", os.W_OK) for v in ("", "freezer/")),
+            cgroups_writable=any(
+                os.access(f"/sys/fs/cgroup/{v}cgroup.procs", os.W_OK) for v in ("", "freezer/")
+            ),
         )
 
 
@@ -79,7 +84,9 @@ class ReadFile(Question[FileState]):
             owner=_user_name(status.st_uid),
             group=_group_name(status.st_gid),
             sha256=digest,
-            text=content.decode(errors="replace") if self.with_text and digest != self.known_sha256 else None,
+            text=content.decode(errors="replace")
+            if self.with_text and digest != self.known_sha256
+            else None,
         )
 
 
@@ -144,7 +151,9 @@ class ReadAccount(Question[AccountState]):
         with contextlib.suppress(KeyError):
             entry = pwd.getpwnam(self.name)
             groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
-            account = Account(entry.pw_uid, entry.pw_gid, entry.pw_dir, entry.pw_shell, groups, self._expiry_day())
+            account = Account(
+                entry.pw_uid, entry.pw_gid, entry.pw_dir, entry.pw_shell, groups, self._expiry_day()
+            )
         with contextlib.suppress(KeyError):
             own_group_gid = grp.getgrnam(self.name).gr_gid
         with contextlib.suppress(KeyError):
@@ -155,7 +164,9 @@ class ReadAccount(Question[AccountState]):
 
     def _expiry_day(self) -> str:
         with contextlib.suppress(OSError), open("/etc/shadow", errors="replace") as shadow:
-            return next((line.split(":")[7] for line in shadow if line.startswith(f"{self.name}:")), "")
+            return next(
+                (line.split(":")[7] for line in shadow if line.startswith(f"{self.name}:")), ""
+            )
         return ""
 
 

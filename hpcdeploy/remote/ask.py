@@ -42,7 +42,9 @@ class Unknown(Exception):
 
 
 class Answers:
-    def __init__(self, replies: dict[Question[Any], dict[str, Any]], sent: float, received: float) -> None:
+    def __init__(
+        self, replies: dict[Question[Any], dict[str, Any]], sent: float, received: float
+    ) -> None:
         self._replies = replies
         # By this machine's clock.
         self.sent, self.received = sent, received
@@ -54,7 +56,9 @@ class Answers:
         return typing.cast(A, adapter(answer_type(question)).validate_python(reply["value"]))
 
 
-_answer_type: Callable[[Any], Any] = cache(lambda kind: typing.get_type_hints(kind.answer)["return"])
+_answer_type: Callable[[Any], Any] = cache(
+    lambda kind: typing.get_type_hints(kind.answer)["return"]
+)
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -74,17 +78,23 @@ class Round:
         return self.answers[host]
 
 
-def ask(cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], together: int = 1) -> Round:
+def ask(
+    cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], together: int = 1
+) -> Round:
     """Hosts are asked in the order given. Any `together` that follow each other can be asked at the same time."""
     errands = {host: _Errand(host, list(dict.fromkeys(own))) for host, own in questions.items()}
     behind: dict[str | None, list[_Errand]] = {}
     for host, errand in errands.items():
         # Hosts that test each other are reached directly, since only this machine can start them together.
-        behind.setdefault(gateway_of(cluster, cluster.hosts[host]) if together == 1 else None, []).append(errand)
+        behind.setdefault(
+            gateway_of(cluster, cluster.hosts[host]) if together == 1 else None, []
+        ).append(errand)
     direct = behind.pop(None, [])
     pool = ThreadPoolExecutor(max(FAN_OUT, together) + len(behind))
     try:
-        futures = [pool.submit(_relay, cluster, str(gateway), own) for gateway, own in behind.items()]
+        futures = [
+            pool.submit(_relay, cluster, str(gateway), own) for gateway, own in behind.items()
+        ]
         futures += [pool.submit(_send, cluster, errand) for errand in direct]
         found = {host: outcome for future in futures for host, outcome in future.result().items()}
     finally:
@@ -116,25 +126,35 @@ class _Errand:
 
     @property
     def program(self) -> bytes:
-        modules = sorted({Question.__module__, *(type(question).__module__ for question in self.questions)})
+        modules = sorted(
+            {Question.__module__, *(type(question).__module__ for question in self.questions)}
+        )
         last = f"os.environ['HPCDEPLOY_HOST'] = {self.host!r}\nserve({self.questions!r})"
         return f"{bundle(tuple(modules))}\n{last}\n".encode()
 
-    def read(self, code: int | None, out: bytes, err: bytes, sent: float, received: float) -> Answers | str:
+    def read(
+        self, code: int | None, out: bytes, err: bytes, sent: float, received: float
+    ) -> Answers | str:
         if code is None:
             return f"no answer in {self.seconds:.0f} s"
         # Login scripts may print before the probe does.
         _, found, reply = out.rpartition(MARKER.encode())
         if code or not found:
             return cause(err, code)
-        return Answers(dict(zip(self.questions, json.loads(reply.partition(b"\n")[0]), strict=True)), sent, received)
+        return Answers(
+            dict(zip(self.questions, json.loads(reply.partition(b"\n")[0]), strict=True)),
+            sent,
+            received,
+        )
 
 
 def _send(cluster: Cluster, errand: _Errand) -> dict[str, Answers | str]:
     command, program, sent = python_command(cluster, errand.host, "-"), errand.program, time.time()
     try:
         environment = os.environ | SSH_ENVIRONMENT
-        done = subprocess.run(command, input=program, env=environment, capture_output=True, timeout=errand.seconds)
+        done = subprocess.run(
+            command, input=program, env=environment, capture_output=True, timeout=errand.seconds
+        )
     except subprocess.TimeoutExpired:
         return {errand.host: errand.read(None, b"", b"", sent, time.time())}
     except FileNotFoundError as error:
@@ -150,7 +170,11 @@ def _relay(cluster: Cluster, gateway: str, errands: list[_Errand]) -> dict[str, 
     for errand in errands:
         onward = route(cluster, cluster.hosts[errand.host], from_gateway=True)
         assert onward
-        work.append(gateways.Work([*onward.ssh_command(), _remote(cluster, "-")], errand.program, errand.seconds))
+        work.append(
+            gateways.Work(
+                [*onward.ssh_command(), _remote(cluster, "-")], errand.program, errand.seconds
+            )
+        )
     results = gateways.relay(way.ssh_command(), work, FAN_OUT)
     return {
         errand.host: errand.read(done.code, done.out, done.err, sent, done.ended)
@@ -171,7 +195,12 @@ def python_command(cluster: Cluster, host: str, *arguments: str) -> list[str]:
     """Runs Python on a host, as root unless the file says otherwise."""
     if way := route(cluster, cluster.hosts[host]):
         return [*way.ssh_command(), _remote(cluster, *arguments)]
-    return [*(["sudo", "-n"] if cluster.spec.become and os.getuid() else []), sys.executable, *_ALONE, *arguments]
+    return [
+        *(["sudo", "-n"] if cluster.spec.become and os.getuid() else []),
+        sys.executable,
+        *_ALONE,
+        *arguments,
+    ]
 
 
 def _remote(cluster: Cluster, *arguments: str) -> str:
@@ -186,7 +215,9 @@ def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> li
     causes: dict[str, list[str]] = {}
     for name, said in unreachable.items():
         way = route(cluster, cluster.hosts[name])
-        causes.setdefault(said.replace(f"host {way.address} ", "host ") if way else said, []).append(name)
+        causes.setdefault(
+            said.replace(f"host {way.address} ", "host ") if way else said, []
+        ).append(name)
     otherwise = "Check that the host is up and that ssh reaches it."
     if cluster.connection == "lab":
         otherwise = f"As root, start the lab's hosts with `hpcdeploy lab up {shlex.quote(str(cluster.document.path))}`."
@@ -194,7 +225,10 @@ def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> li
         Problem(
             "unreachable",
             f"Cannot reach {fold(hosts)}: {said.rstrip('.')}.",
-            next((r for cue, r in _REMEDIES.items() if cue in said and cluster.connection != "lab"), otherwise),
+            next(
+                (r for cue, r in _REMEDIES.items() if cue in said and cluster.connection != "lab"),
+                otherwise,
+            ),
         )
         for said, hosts in causes.items()
     ]

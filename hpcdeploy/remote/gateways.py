@@ -69,7 +69,9 @@ def relay(ssh: list[str], work: Sequence[Work], at_once: int) -> list[Done]:
         one, name, done = work[len(results)], f"work{len(results)}", Done()
         results.append(done)
         # It outlives its input, which the gateway would otherwise write to a closed pipe.
-        command = f"{shlex.join(one.command)}; code=$?; cat >/dev/null; exit $code".replace("%", "%%")
+        command = f"{shlex.join(one.command)}; code=$?; cat >/dev/null; exit $code".replace(
+            "%", "%%"
+        )
         options = {"timeout": one.seconds, "stderr": True, "tree": True, "remote": False}
         worker = task.shell(command, nodes=name, handler=_Listener(done, start_next), **options)
         worker.write(one.input)

@@ -8,7 +8,12 @@ from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import lab_folder
 
 # Never prompt, and notice a dead peer.
-SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=10", "ServerAliveCountMax=6")
+SSH_OPTIONS = (
+    "BatchMode=yes",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=10",
+    "ServerAliveCountMax=6",
+)
 # The ssh that reaches a jump host gets none of those options. This keeps it from prompting too.
 SSH_ENVIRONMENT = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
 
@@ -41,7 +46,9 @@ def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | N
         # That file sends every connection through the lab's switch. While the lab is down ssh fails for want of it.
         return Route(host.name, "root", arguments=("-F", str(lab_folder(cluster) / "ssh_config")))
     ssh = host.group.ssh
-    address = ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name)
+    address = (
+        ssh.host.replace("{name}", host.name) if ssh.host else str(host.ssh_address or host.name)
+    )
     if from_gateway:
         return Route(address, ssh.user, ssh.port)
     key = str(cluster.local_path(ssh.identity_file)) if ssh.identity_file else None
@@ -49,9 +56,15 @@ def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | N
         # Not ProxyJump, which could not be given the gateway's key.
         program, *rest = (word.replace("%", "%%") for word in first.ssh_command())
         return Route(
-            address, ssh.user, ssh.port, key, ("-o", f"ProxyCommand={program} -W '[%h]:%p' {shlex.join(rest)}")
+            address,
+            ssh.user,
+            ssh.port,
+            key,
+            ("-o", f"ProxyCommand={program} -W '[%h]:%p' {shlex.join(rest)}"),
         )
     # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to itself.
-    is_the_jump = re.fullmatch(rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or "")
+    is_the_jump = re.fullmatch(
+        rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or ""
+    )
     jump = ("-o", f"ProxyJump={ssh.jump}") if ssh.jump and not is_the_jump else ()
     return Route(address, ssh.user, ssh.port, key, jump)

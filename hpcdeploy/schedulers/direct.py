@@ -46,7 +46,10 @@ class Direct(Runner):
         if not shape.array:
             return [f"hosts=({shlex.join(shape.hosts[: shape.nodes])})"]
         teams = shlex.join(shape.hosts[: shape.nodes * shape.array.at_once])
-        return [f"teams=({teams})", f'hosts=("${{teams[@]:HPCDEPLOY_TEAM * {shape.nodes}:{shape.nodes}}}")']
+        return [
+            f"teams=({teams})",
+            f'hosts=("${{teams[@]:HPCDEPLOY_TEAM * {shape.nodes}:{shape.nodes}}}")',
+        ]
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
         job = self._new_job()
@@ -57,15 +60,28 @@ class Direct(Runner):
         with open(log, "ab") as output:
             words = ["bash", "-c", _KEEPER.format(run=run), str(folder)]
             keeper = subprocess.Popen(
-                words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
-        record = {"format": FORMAT, "host": os.uname().nodename, "pid": keeper.pid, "birth": _birth(keeper.pid)}
+        record = {
+            "format": FORMAT,
+            "host": os.uname().nodename,
+            "pid": keeper.pid,
+            "birth": _birth(keeper.pid),
+        }
         hosts = shape.hosts[: shape.nodes * (array.at_once if array else 1)]
         (folder / "job.json").write_text(json.dumps({**record, "hosts": hosts}))
         return job, log
 
     def _jobs(self) -> list[str]:
-        return [name for name in os.listdir(self._folder) if name.isdigit()] if self._folder.exists() else []
+        return (
+            [name for name in os.listdir(self._folder) if name.isdigit()]
+            if self._folder.exists()
+            else []
+        )
 
     def _new_job(self) -> str:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,6 +120,8 @@ class Direct(Runner):
         if not (record := self._record(job)) or self.poll(job).over:
             return
         if record["host"] != os.uname().nodename:
-            raise Refused(f"job {job} can be cancelled only on {record['host']}, where it was submitted")
+            raise Refused(
+                f"job {job} can be cancelled only on {record['host']}, where it was submitted"
+            )
         with contextlib.suppress(ProcessLookupError):
             os.killpg(record["pid"], signal.SIGTERM)

@@ -58,9 +58,17 @@ def _instances(tree: ElementTree.Element) -> Iterator[tuple[str, str, ElementTre
 def _node(instances: dict[str, ElementTree.Element]) -> Node:
     marks = [instance.findtext("state", "") for instance in instances.values()]
     busy = any(instance.findtext("slots_used", "0") != "0" for instance in instances.values())
-    has = {r.get("name"): r.text or "" for instance in instances.values() for r in instance.iter("resource")}
+    has = {
+        r.get("name"): r.text or ""
+        for instance in instances.values()
+        for r in instance.iter("resource")
+    }
     disabled = all(set(mark) & set("dD") for mark in marks)
-    reason = (unquote(has.get(REASON, "")).removeprefix("NONE") or "disabled with qmod") if disabled else ""
+    reason = (
+        (unquote(has.get(REASON, "")).removeprefix("NONE") or "disabled with qmod")
+        if disabled
+        else ""
+    )
     if any("u" in mark for mark in marks):
         state = "down*"
     elif disabled:
@@ -79,12 +87,22 @@ def _node(instances: dict[str, ElementTree.Element]) -> Node:
 def _variables() -> dict[str, str]:
     """Only those that Grid Engine would cut are packed, so that none replaces one that it sets for the job."""
     own = environment(shell_functions())
-    return own | packed({name: value for name, value in own.items() if len(os.fsencode(name + value)) > SAFE_BYTES})
+    return own | packed(
+        {name: value for name, value in own.items() if len(os.fsencode(name + value)) > SAFE_BYTES}
+    )
 
 
 class GridEngine(Scheduler):
-    title, server_daemon, node_daemon, job_daemon = "Grid Engine", "sge_qmaster", "sge_execd", "sge_shepherd"
-    server_log, node_log = "/var/spool/gridengine/qmaster/messages", "/var/spool/gridengine/execd/*/messages"
+    title, server_daemon, node_daemon, job_daemon = (
+        "Grid Engine",
+        "sge_qmaster",
+        "sge_execd",
+        "sge_shepherd",
+    )
+    server_log, node_log = (
+        "/var/spool/gridengine/qmaster/messages",
+        "/var/spool/gridengine/execd/*/messages",
+    )
     resume_by_hand = "qmod -e '*@NAME'"
     nodes, jobs = Run(f"{_LISTING} -F", seconds=30), Run(f"{_LISTING} -r", seconds=30)
     # A job that is no array has SGE_TASK_ID=undefined, which counts as 0.
@@ -110,7 +128,10 @@ class GridEngine(Scheduler):
         for job in tree.iterfind("job_info/job_list"):
             asked = ((queue.text or "").partition("@")[0] for queue in job.iter("hard_req_queue"))
             queues.setdefault(job.findtext("JB_job_number", ""), set()).update(asked)
-        return [Job(job, tuple(sorted(names)), frozenset(hosts.get(job, ()))) for job, names in queues.items()]
+        return [
+            Job(job, tuple(sorted(names)), frozenset(hosts.get(job, ())))
+            for job, names in queues.items()
+        ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return self._switch(hosts, "-d", quote(reason, safe=""))
@@ -122,15 +143,28 @@ class GridEngine(Scheduler):
         for start in range(0, len(hosts), 500):
             some = hosts[start : start + 500]
             # The reason is there for as long as the host is disabled. A site's own cluster may not have the resource.
-            note = shlex.join(["qconf", "-mattr", "exechost", "complex_values", f"{REASON}={reason}", *some])
-            steps = [f"{note} || true", shlex.join(["qmod", option, *(f"*@{host}" for host in some)])]
+            note = shlex.join(
+                ["qconf", "-mattr", "exechost", "complex_values", f"{REASON}={reason}", *some]
+            )
+            steps = [
+                f"{note} || true",
+                shlex.join(["qmod", option, *(f"*@{host}" for host in some)]),
+            ]
             yield Run("\n".join(steps if option == "-d" else steps[::-1]), seconds=60)
 
     def directives(self, shape: Shape) -> list[str]:
-        queues = [f"{shape.partition}@{host}" for host in shape.hosts] if shape.excluded else [shape.partition]
+        queues = (
+            [f"{shape.partition}@{host}" for host in shape.hosts]
+            if shape.excluded
+            else [shape.partition]
+        )
         resources = [f"ncpus={shape.host_cpus}", *[f"gpu={shape.gpus}"] * bool(shape.gpus)]
         resources += [f"h_rt={hours(shape.seconds)}"] if shape.seconds else []
-        log = f"{shape.array.folder}/job-$JOB_ID.$TASK_ID.log" if shape.array else f"{shape.name}-$JOB_ID.log"
+        log = (
+            f"{shape.array.folder}/job-$JOB_ID.$TASK_ID.log"
+            if shape.array
+            else f"{shape.name}-$JOB_ID.log"
+        )
         options = [f"-N {shape.name}", f"-q {','.join(queues)}", f"-pe {ENVIRONMENT} {shape.nodes}"]
         options += [f"-l {','.join(resources)}", *[f"-A {shape.account}"] * bool(shape.account)]
         options += [f"-t 1-{shape.array.tasks} -tc {shape.array.at_once}"] if shape.array else []
@@ -151,13 +185,17 @@ class GridEngine(Scheduler):
         # It is killed with this process, and is spared Ctrl-C, at which it would delete the job.
         words = ["setpriv", "--pdeathsig=KILL", "qsub", "-terse", "-sync", "y"]
         pipe, variables = subprocess.PIPE, _variables()
-        qsub = subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, start_new_session=True)
+        qsub = subprocess.Popen(
+            words, stdin=pipe, stdout=pipe, stderr=pipe, env=variables, start_new_session=True
+        )
         assert qsub.stdin and qsub.stdout and qsub.stderr
         with qsub.stdin:
             qsub.stdin.write(os.fsencode(script))
         if not (job := qsub.stdout.readline().decode().strip()).isdigit():
             qsub.kill()
-            raise Refused(" ".join(f"{job} {qsub.stderr.read().decode(errors='replace')}".split()).rstrip("."))
+            raise Refused(
+                " ".join(f"{job} {qsub.stderr.read().decode(errors='replace')}".split()).rstrip(".")
+            )
         self._waiting[job] = qsub
         return job
 
@@ -166,10 +204,18 @@ class GridEngine(Scheduler):
         if qsub and qsub.poll() is not None:
             return _ended(qsub)
         listed = _tree(call(["qstat", "-u", "*", "-xml"])).iter("job_list")
-        states = [entry.findtext("state", "") for entry in listed if entry.findtext("JB_job_number") == job]
+        states = [
+            entry.findtext("state", "")
+            for entry in listed
+            if entry.findtext("JB_job_number") == job
+        ]
         if states and all("E" in state for state in states):
             why = re.search(r"(?m)^error reason.*?: +(.*)", call(["qstat", "-j", job]))
-            return Status("ended", 1, f"in the error state until `qdel`: {why[1] if why else 'see `qstat -j`'}")
+            return Status(
+                "ended",
+                1,
+                f"in the error state until `qdel`: {why[1] if why else 'see `qstat -j`'}",
+            )
         if states:
             return summary([Status("queued" if "q" in state else "running") for state in states])
         if qsub:

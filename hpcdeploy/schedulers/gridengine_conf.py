@@ -26,11 +26,19 @@ _GLOBAL = {
 
 def overridden(generated: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
     """An empty value takes the key out, which leaves it to the scheduler."""
-    return {key: value for key, value in {**generated, **dict(sorted(own.items()))}.items() if value}
+    return {
+        key: value for key, value in {**generated, **dict(sorted(own.items()))}.items() if value
+    }
 
 
 def _resource(name: str, kind: str, relation: str, consumable: str, default: str) -> dict[str, str]:
-    row = {"shortcut": name, "type": kind, "relop": relation, "requestable": "YES", "consumable": consumable}
+    row = {
+        "shortcut": name,
+        "type": kind,
+        "relop": relation,
+        "requestable": "YES",
+        "consumable": consumable,
+    }
     return row | {"default": default, "urgency": "0"}
 
 
@@ -38,7 +46,8 @@ def _host(group: Group) -> dict[str, str]:
     own = dict(group.spec.settings)
     amounts = {"ncpus": str(group.spec.cpu_count or 1), "gpu": str(group.spec.gpu_count or "")}
     amounts |= {
-        name.strip(): value for name, _, value in (p.partition("=") for p in own.pop("complex_values", "").split(","))
+        name.strip(): value
+        for name, _, value in (p.partition("=") for p in own.pop("complex_values", "").split(","))
     }
     return overridden({f"complex_values:{name}": amount for name, amount in amounts.items()}, own)
 
@@ -54,7 +63,9 @@ def _queue(cluster: Cluster, name: str) -> dict[str, str]:
         "load_thresholds": "NONE",
         "shell": "/bin/bash",
         "shell_start_mode": "unix_behavior",
-        "h_rt": "INFINITY" if not partition.max_time or partition.max_time == UNLIMITED else hours(partition.max_time),
+        "h_rt": "INFINITY"
+        if not partition.max_time or partition.max_time == UNLIMITED
+        else hours(partition.max_time),
     }
     return overridden(keys, partition.settings)
 
@@ -64,13 +75,23 @@ def objects(cluster: Cluster) -> Objects:
     keys = overridden(_GLOBAL, cluster.spec.scheduler.settings)
     environment = {"slots": "9999999", "control_slaves": "TRUE", "job_is_first_task": "TRUE"}
     return {
-        "configuration global": {key: value for key, value in keys.items() if not key.startswith(_SCHEDULER)},
-        "scheduler global": {k.removeprefix(_SCHEDULER): v for k, v in keys.items() if k.startswith(_SCHEDULER)},
+        "configuration global": {
+            key: value for key, value in keys.items() if not key.startswith(_SCHEDULER)
+        },
+        "scheduler global": {
+            k.removeprefix(_SCHEDULER): v for k, v in keys.items() if k.startswith(_SCHEDULER)
+        },
         "resource ncpus": _resource("ncpus", "INT", "<=", "YES", "1"),
         "resource gpu": _resource("gpu", "INT", "<=", "YES", "0"),
         f"resource {REASON}": _resource(REASON, "STRING", "==", "NO", "NONE"),
-        **{f"submitter {host.name}": {} for host in cluster.with_role("controller", "login", "compute")},
+        **{
+            f"submitter {host.name}": {}
+            for host in cluster.with_role("controller", "login", "compute")
+        },
         **{f"host {host.name}": _host(host.group) for host in cluster.with_role("compute")},
-        **{f"environment {name}": environment | {"allocation_rule": rule} for name, rule in _RULES.items()},
+        **{
+            f"environment {name}": environment | {"allocation_rule": rule}
+            for name, rule in _RULES.items()
+        },
         **{f"queue {name}": _queue(cluster, name) for name in cluster.partitions},
     }

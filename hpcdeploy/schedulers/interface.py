@@ -118,7 +118,9 @@ class Status:
 def summary(tasks: Sequence[Status]) -> Status:
     """Of a job, from those of its array's tasks."""
     order = ("ended", "queued", "running")
-    return max(tasks, key=lambda task: (order.index(task.state), task.code or 0), default=Status("unknown"))
+    return max(
+        tasks, key=lambda task: (order.index(task.state), task.code or 0), default=Status("unknown")
+    )
 
 
 class Refused(Exception):
@@ -127,10 +129,10 @@ class Refused(Exception):
     @property
     def unanswered(self) -> bool:
         """As against an answer that is no."""
-        signs = (
-            "unable to (contact|send)|cannot (connect|be read)|commlib|timed out|authenticat|configuration|on the PATH"
+        signs = "unable to (contact|send)|cannot (connect|be read)|commlib|timed out|authenticat|configuration|on the PATH"
+        return bool(re.search(signs, str(self), re.IGNORECASE)) and "node configuration" not in str(
+            self
         )
-        return bool(re.search(signs, str(self), re.IGNORECASE)) and "node configuration" not in str(self)
 
 
 class Runner(ABC):

@@ -24,5 +24,7 @@ def packed(variables: Mapping[str, str]) -> dict[str, str]:
 
 def open_parcels() -> dict[str, str]:
     """The variables in this process's parcels, which it then no longer has."""
-    text = "".join(takewhile(".".__ne__, (os.environ.pop(f"{_NAME}{number}", ".") for number in count())))
+    text = "".join(
+        takewhile(".".__ne__, (os.environ.pop(f"{_NAME}{number}", ".") for number in count()))
+    )
     return dict(json.loads(zlib.decompress(base64.b64decode(text)))) if text else {}

@@ -47,7 +47,11 @@ def _listed(output: str, key: str) -> dict[str, dict[str, Any]]:
 
 
 def _node(entry: dict[str, Any]) -> Node:
-    states, has, busy = set(entry["state"].split(",")), entry.get("resources_available", {}), bool(entry.get("jobs"))
+    states, has, busy = (
+        set(entry["state"].split(",")),
+        entry.get("resources_available", {}),
+        bool(entry.get("jobs")),
+    )
     if states & {"down", "state-unknown", "stale", "unresolvable"}:
         state = "down*"
     elif "offline" in states:
@@ -64,7 +68,10 @@ def _node(entry: dict[str, Any]) -> Node:
 def _attributes(output: str) -> dict[str, dict[str, str]]:
     """Of each job in `qstat -f -w`. Its JSON is invalid for some values of users' variables."""
     blocks = re.split(r"(?m)^Job Id: (\S+)$", output)
-    return {job: dict(re.findall(r"(?m)^    (\S+) = (.*)$", text)) for job, text in zip(blocks[1::2], blocks[2::2])}
+    return {
+        job: dict(re.findall(r"(?m)^    (\S+) = (.*)$", text))
+        for job, text in zip(blocks[1::2], blocks[2::2])
+    }
 
 
 class Pbs(Scheduler):
@@ -76,7 +83,11 @@ class Pbs(Scheduler):
     jobs = Run(
         f"{ON_PATH}; all=$(qstat -f -w -t); echo \"$all\" | sed -n '/^Job Id/p; /^ *queue =/p; /^ *exec_host =/p'"
     )
-    submitter, number, task = "qsub", "(${PBS_JOBID%%[.[]*} * 31 + PBS_ARRAY_INDEX)", "${PBS_ARRAY_INDEX:-1}"
+    submitter, number, task = (
+        "qsub",
+        "(${PBS_JOBID%%[.[]*} * 31 + PBS_ARRAY_INDEX)",
+        "${PBS_ARRAY_INDEX:-1}",
+    )
 
     def read_nodes(self, output: str) -> dict[str, Node]:
         return {name: _node(entry) for name, entry in _listed(output, "nodes").items()}
@@ -86,7 +97,10 @@ class Pbs(Scheduler):
             # As in `node1/0*2+node2/0*2`.
             return frozenset(re.findall(r"(?:^|\+)([^./]+)", own.get("exec_host", "")))
 
-        return [Job(job, (own.get("queue", ""),), hosts(own)) for job, own in _attributes(output).items()]
+        return [
+            Job(job, (own.get("queue", ""),), hosts(own))
+            for job, own in _attributes(output).items()
+        ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return self._mark(hosts, "-o", reason[:_LONGEST_COMMENT])
@@ -96,7 +110,10 @@ class Pbs(Scheduler):
 
     def _mark(self, hosts: Sequence[str], option: str, comment: str) -> Iterator[Run]:
         for start in range(0, len(hosts), 500):
-            yield Run(f"{ON_PATH}; {shlex.join(['pbsnodes', option, '-C', comment, *hosts[start : start + 500]])}", 60)
+            yield Run(
+                f"{ON_PATH}; {shlex.join(['pbsnodes', option, '-C', comment, *hosts[start : start + 500]])}",
+                60,
+            )
 
     def directives(self, shape: Shape) -> list[str]:
         chunk = f"ncpus={shape.host_cpus}{f':ngpus={shape.gpus}' * bool(shape.gpus)}"
@@ -106,7 +123,10 @@ class Pbs(Scheduler):
         # PBS cannot choose among named hosts.
         named = "+".join(f"1:{chunk}:vnode={host}" for host in shape.hosts[: shape.nodes])
         options = [f"-N {shape.name}", f"-q {shape.partition}"]
-        options += [f"-l select={named if shape.excluded else f'{shape.nodes}:{chunk}'}", "-l place=scatter"]
+        options += [
+            f"-l select={named if shape.excluded else f'{shape.nodes}:{chunk}'}",
+            "-l place=scatter",
+        ]
         options += [f"-l walltime={hours(shape.seconds)}"] if shape.seconds else []
         options += [f"-A {shape.account}"] * bool(shape.account)
         if shape.array:
@@ -114,7 +134,9 @@ class Pbs(Scheduler):
             options += [f"-J 1-{shape.array.tasks}%{shape.array.at_once}"] * (shape.array.tasks > 1)
             options += [f"-o {shape.array.folder}/"]
         # `-k oed` writes the log in its place while the job runs.
-        return [f"#PBS {option}" for option in (*options, "-j oe -k oed -S /bin/bash -V", *shape.extra)]
+        return [
+            f"#PBS {option}" for option in (*options, "-j oe -k oed -S /bin/bash -V", *shape.extra)
+        ]
 
     def find_hosts(self, shape: Shape) -> list[str]:
         return ['cd "$PBS_O_WORKDIR"', 'hosts=($(uniq "$PBS_NODEFILE"))']
@@ -122,7 +144,9 @@ class Pbs(Scheduler):
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
         # qsub heeds only one -v.
         if any(re.search(r"(^|\s)-v", directive) for directive in shape.extra):
-            raise Refused("a directive cannot have -v. Set the variable in your shell, and the job gets it")
+            raise Refused(
+                "a directive cannot have -v. Set the variable in your shell, and the job gets it"
+            )
         # -V passes nothing in 23.06.06, and -v does not keep the quotes in a value.
         parcels = packed(environment(_SET_BY_PBS))
         variables = environment(shell_functions()) | parcels
@@ -137,7 +161,11 @@ class Pbs(Scheduler):
                 raise
             return Status("unknown")
         if own["job_state"] not in "FX":
-            return Status("queued", detail=own.get("comment", "")) if own["job_state"] in "QHW" else Status("running")
+            return (
+                Status("queued", detail=own.get("comment", ""))
+                if own["job_state"] in "QHW"
+                else Status("running")
+            )
         # Below 0 are PBS's own reasons, and above 256 is a signal. A job that never ran has none.
         code = int(own.get("Exit_status", -1))
         if 0 <= code < 256:

@@ -11,7 +11,17 @@ from typing import Literal
 from hpcdeploy.durations import clock
 from hpcdeploy.hostlist import expand, ranges
 from hpcdeploy.probe.command import Run
-from hpcdeploy.schedulers.interface import Job, Node, Refused, Scheduler, Shape, Status, call, environment, summary
+from hpcdeploy.schedulers.interface import (
+    Job,
+    Node,
+    Refused,
+    Scheduler,
+    Shape,
+    Status,
+    call,
+    environment,
+    summary,
+)
 
 # sbatch lets these variables overrule a script.
 _OVERRULING = {
@@ -36,15 +46,27 @@ def read_nodes(output: str) -> dict[str, Node]:
             gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", gres)))
             others = nodes[name].partitions if name in nodes else frozenset()
             nodes[name] = Node(
-                others | {partition}, state, "" if reason == "none" else reason, int(mib), int(cpus), gpus
+                others | {partition},
+                state,
+                "" if reason == "none" else reason,
+                int(mib),
+                int(cpus),
+                gpus,
             )
     return nodes
 
 
-def _update(hosts: Sequence[str], state: Literal["DRAIN", "RESUME"], reason: str = "") -> Iterator[Run]:
+def _update(
+    hosts: Sequence[str], state: Literal["DRAIN", "RESUME"], reason: str = ""
+) -> Iterator[Run]:
     # In pieces, because the kernel limits the length of an argument.
     for start in range(0, len(hosts), 1000):
-        words = ["scontrol", "update", f"NodeName={','.join(hosts[start : start + 1000])}", f"State={state}"]
+        words = [
+            "scontrol",
+            "update",
+            f"NodeName={','.join(hosts[start : start + 1000])}",
+            f"State={state}",
+        ]
         yield Run(shlex.join([*words, *[f"Reason={reason}"] * bool(reason)]), seconds=30)
 
 
@@ -54,8 +76,18 @@ def state_protocol(folder: str) -> Run:
 
 
 def _allocation(partition: str, hosts: Sequence[str], minutes: int) -> list[str]:
-    options = ["--job-name=hpcdeploy-check", f"--partition={partition}", f"--nodelist={','.join(hosts)}"]
-    return [*options, f"--nodes={len(hosts)}", "--ntasks-per-node=1", "--immediate=30", f"--time={minutes}"]
+    options = [
+        "--job-name=hpcdeploy-check",
+        f"--partition={partition}",
+        f"--nodelist={','.join(hosts)}",
+    ]
+    return [
+        *options,
+        f"--nodes={len(hosts)}",
+        "--ntasks-per-node=1",
+        "--immediate=30",
+        f"--time={minutes}",
+    ]
 
 
 def srun(partition: str, hosts: Sequence[str]) -> str:
@@ -66,7 +98,9 @@ def srun(partition: str, hosts: Sequence[str]) -> str:
 def srun_alone(partition: str, hosts: Sequence[str], minutes: int, gpus: int) -> str:
     """The same with each host to itself. `srun --exclusive` alone would leave the task only one of the CPUs."""
     whole = ["--exclusive", "--mem=0", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
-    return shlex.join(["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP])
+    return shlex.join(
+        ["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP]
+    )
 
 
 def never_started(error: str) -> bool:
@@ -80,7 +114,9 @@ def _status(state: str, code: int, signal: int, why: str = "") -> Status:
         return Status("queued", detail=why.replace("None", "")) if waits else Status("running")
     detail = "" if state in ("COMPLETED", "FAILED") else state.lower().replace("_", " ")
     # A job that was cancelled in the queue has the code 0, and one that ran out of memory the signal 125.
-    return Status("ended", 128 + signal if 0 < signal < 65 else code or int(state != "COMPLETED"), detail)
+    return Status(
+        "ended", 128 + signal if 0 < signal < 65 else code or int(state != "COMPLETED"), detail
+    )
 
 
 def read_statuses(output: str) -> list[Status]:
@@ -105,7 +141,10 @@ class Slurm(Scheduler):
 
     def read_jobs(self, output: str) -> list[Job]:
         rows = (fields for line in output.splitlines() if len(fields := line.split("|")) == 3)
-        return [Job(id, tuple(partitions.split(",")), frozenset(expand(nodes))) for id, partitions, nodes in rows]
+        return [
+            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)))
+            for id, partitions, nodes in rows
+        ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return _update(hosts, "DRAIN", reason)
@@ -126,7 +165,9 @@ class Slurm(Scheduler):
             "qos": shape.qos,
             "time": shape.seconds and clock(shape.seconds),
             "array": shape.array and f"1-{shape.array.tasks}%{shape.array.at_once}",
-            "output": f"{shape.array.folder}/job-%A.%a.log" if shape.array else f"{shape.name}-%j.log",
+            "output": f"{shape.array.folder}/job-%A.%a.log"
+            if shape.array
+            else f"{shape.name}-%j.log",
         }
         own = [f"--{key}={value}" for key, value in options.items() if value]
         # Appending keeps the first part of the log when a preempted job runs again.
@@ -137,10 +178,16 @@ class Slurm(Scheduler):
         return ['hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))']
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
-        dropped = {name for name, option in _OVERRULING.items() if f"\n#SBATCH --{option}=" in script}
+        dropped = {
+            name for name, option in _OVERRULING.items() if f"\n#SBATCH --{option}=" in script
+        }
         if "SLURM_JOB_ID" in os.environ:
             # The new job's srun would take the size of this job for its own.
-            dropped |= {name for name in os.environ if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")}
+            dropped |= {
+                name
+                for name in os.environ
+                if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")
+            }
         job = call(["sbatch", "--parsable"], script, environment(dropped)).strip().partition(";")[0]
         return job, f"{shape.name}-{job}.log"
 
@@ -148,7 +195,10 @@ class Slurm(Scheduler):
         unfiltered = environment([name for name in os.environ if name.startswith("SQUEUE_")])
         fields = "--Format=State:30,exit_code:12,Reason:60"
         try:
-            listed = call(["squeue", "--noheader", "--states=all", f"--jobs={job}", fields], variables=unfiltered)
+            listed = call(
+                ["squeue", "--noheader", "--states=all", f"--jobs={job}", fields],
+                variables=unfiltered,
+            )
         except Refused as error:
             if "Invalid job id" not in str(error):
                 raise
@@ -158,7 +208,16 @@ class Slurm(Scheduler):
     def _accounted(self, job: str) -> list[Status]:
         """The controller forgets a job five minutes after its end."""
         try:
-            listed = call(["sacct", "--noheader", "--parsable2", "-X", f"--jobs={job}", "--format=State,ExitCode"])
+            listed = call(
+                [
+                    "sacct",
+                    "--noheader",
+                    "--parsable2",
+                    "-X",
+                    f"--jobs={job}",
+                    "--format=State,ExitCode",
+                ]
+            )
         except Refused:
             return []
         rows = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)

@@ -38,7 +38,9 @@ def read(text: str) -> Conf:
     conf, defaults, harmless = Conf(), dict[str, str](), facts.keys("harmless_on_nodes")
     for pairs in _lines(text):
         if (names := pairs.pop("nodename", None)) is not None:
-            definition = defaults | {key: value for key, value in pairs.items() if key not in harmless}
+            definition = defaults | {
+                key: value for key, value in pairs.items() if key not in harmless
+            }
             if names.upper() == "DEFAULT":
                 defaults = definition
             else:
@@ -53,14 +55,18 @@ def read(text: str) -> Conf:
 
 
 def changed(old: Conf, new: Conf, *classes: facts.KeyClass) -> list[str]:
-    return sorted(key for key in facts.keys(*classes) if old.settings.get(key) != new.settings.get(key))
+    return sorted(
+        key for key in facts.keys(*classes) if old.settings.get(key) != new.settings.get(key)
+    )
 
 
 def redefined(old: Conf, new: Conf, known: Collection[str]) -> frozenset[str]:
     """The nodes whose jobs would not survive. `known` are those that the running Slurm has."""
     everyone = bool(changed(old, new, "drain", "empty_queue"))
     names = {*old.nodes, *known}
-    return frozenset(n for n in names if everyone or n not in new.nodes or old.nodes.get(n) != new.nodes[n])
+    return frozenset(
+        n for n in names if everyone or n not in new.nodes or old.nodes.get(n) != new.nodes[n]
+    )
 
 
 def other_devices(old: str, new: str, known: Collection[str]) -> frozenset[str]:

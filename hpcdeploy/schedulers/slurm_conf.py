@@ -32,7 +32,8 @@ def settings(cluster: Cluster) -> dict[str, str]:
         "SlurmctldHost": _controller(cluster.controller),
         "SlurmUser": "slurm",
         "SlurmctldParameters": "enable_configless",
-        "StateSaveLocation": (len(controllers) > 1 and shared_state(cluster)) or "/var/spool/slurmctld",
+        "StateSaveLocation": (len(controllers) > 1 and shared_state(cluster))
+        or "/var/spool/slurmctld",
         "SlurmdSpoolDir": "/var/spool/slurmd",
         "SlurmctldPidFile": "/run/slurmctld.pid",
         "SlurmdPidFile": "/run/slurmd.pid",
@@ -81,7 +82,9 @@ def _controller(host: Host) -> str:
 
 
 def setting(cluster: Cluster, key: str) -> str:
-    return next((value for name, value in settings(cluster).items() if name.lower() == key.lower()), "")
+    return next(
+        (value for name, value in settings(cluster).items() if name.lower() == key.lower()), ""
+    )
 
 
 def version(cluster: Cluster, group: Group) -> str:
@@ -104,18 +107,28 @@ def files(cluster: Cluster) -> dict[str, str]:
     groups = compute_groups(cluster)
     lines = [f"{key}={_escaped(value)}" for key, value in settings(cluster).items()]
     # After the first one's line, because their order is that in which they take over.
-    lines[2:2] = [f"SlurmctldHost={_controller(host)}" for host in cluster.with_role("controller")[1:]]
+    lines[2:2] = [
+        f"SlurmctldHost={_controller(host)}" for host in cluster.with_role("controller")[1:]
+    ]
     lines += ["", *(_node_line(group) for group in groups), ""]
     lines += [_partition_line(cluster, name) for name in cluster.partitions]
     made = {"slurm.conf": lines}
     if gres := [(group, keys) for group in groups for keys in slurm_hardware.devices(group)]:
-        made["gres.conf"] = [_line({"NodeName": _hostlist(group.spec.hosts), **keys}, {}) for group, keys in gres]
+        made["gres.conf"] = [
+            _line({"NodeName": _hostlist(group.spec.hosts), **keys}, {}) for group, keys in gres
+        ]
     if switches := slurm_hardware.topology(cluster):
-        made["topology.conf"] = [f"SwitchName={name} {key}={_hostlist(below)}" for name, key, below in switches]
+        made["topology.conf"] = [
+            f"SwitchName={name} {key}={_hostlist(below)}" for name, key, below in switches
+        ]
     if uses_cgroups(cluster):
         # Without a declared amount a job is granted no memory, and would be held to that.
         by_memory = "memory" in setting(cluster, "SelectTypeParameters").lower()
-        made["cgroup.conf"] = ["ConstrainCores=yes", "ConstrainDevices=yes", *["ConstrainRAMSpace=yes"] * by_memory]
+        made["cgroup.conf"] = [
+            "ConstrainCores=yes",
+            "ConstrainDevices=yes",
+            *["ConstrainRAMSpace=yes"] * by_memory,
+        ]
     return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
 
 
@@ -124,8 +137,12 @@ def usable_mebibytes(memory: int) -> int:
 
 
 def _real_memory(group: Group) -> int:
-    own = next((value for key, value in group.spec.settings.items() if key.lower() == "realmemory"), "")
-    return int(own) if re.fullmatch("[0-9]{1,18}", own) else usable_mebibytes(group.spec.memory or 0)
+    own = next(
+        (value for key, value in group.spec.settings.items() if key.lower() == "realmemory"), ""
+    )
+    return (
+        int(own) if re.fullmatch("[0-9]{1,18}", own) else usable_mebibytes(group.spec.memory or 0)
+    )
 
 
 def cpus_for_jobs(group: Group) -> int | None:
@@ -142,11 +159,17 @@ def cpus_for_jobs(group: Group) -> int | None:
 def _node_line(group: Group) -> str:
     spec = group.spec
     in_order = any(key.lower() in PER_NODE_KEYS for key in spec.settings)
-    keys = {"NodeName": ",".join(hostlist.ranges(spec.hosts)) if in_order else _hostlist(spec.hosts)}
+    keys = {
+        "NodeName": ",".join(hostlist.ranges(spec.hosts)) if in_order else _hostlist(spec.hosts)
+    }
     if spec.cpu_count:
         keys["CPUs"] = str(spec.cpu_count)
     if isinstance(cpus := spec.cpus, Cpus):
-        keys |= {"Sockets": str(cpus.sockets), "CoresPerSocket": str(cpus.cores), "ThreadsPerCore": str(cpus.threads)}
+        keys |= {
+            "Sockets": str(cpus.sockets),
+            "CoresPerSocket": str(cpus.cores),
+            "ThreadsPerCore": str(cpus.threads),
+        }
     if spec.memory:
         keys["RealMemory"] = str(_real_memory(group))
     if spec.gpus:
@@ -168,10 +191,15 @@ def _partition_line(cluster: Cluster, name: str) -> str:
         keys["PreemptMode"] = (partition.preempt or "off").upper()
     groups = {host.group for host in hosts}
     keys |= slurm_accounts.billing(cluster, groups)
-    chosen = any(key.lower().startswith("defmemper") for key in (*partition.settings, *cluster.spec.scheduler.settings))
+    chosen = any(
+        key.lower().startswith("defmemper")
+        for key in (*partition.settings, *cluster.spec.scheduler.settings)
+    )
     if groups and not chosen and all(group.spec.memory for group in compute_groups(cluster)):
         # Otherwise a job that names no memory takes a whole node's.
-        keys["DefMemPerCPU"] = str(min(max(_real_memory(g) // (g.spec.cpu_count or 1), 1) for g in groups))
+        keys["DefMemPerCPU"] = str(
+            min(max(_real_memory(g) // (g.spec.cpu_count or 1), 1) for g in groups)
+        )
     return _line(keys, partition.settings)
 
 
@@ -195,7 +223,9 @@ def _overridden(generated: Mapping[str, str], own: Mapping[str, str]) -> dict[st
 
 
 def _line(generated: Mapping[str, str], own: Mapping[str, str]) -> str:
-    return " ".join(f"{key}={_escaped(value)}" for key, value in _overridden(generated, own).items())
+    return " ".join(
+        f"{key}={_escaped(value)}" for key, value in _overridden(generated, own).items()
+    )
 
 
 def _escaped(value: str) -> str:

@@ -48,11 +48,15 @@ def topology(cluster: Cluster) -> list[tuple[str, str, tuple[str, ...]]]:
 
     def below(name: str) -> tuple[str, ...]:
         """Slurm refuses a switch with nothing below it."""
-        cabled = (host.name for host in cluster.select(switches[name].nodes or ()) if host.has("compute"))
+        cabled = (
+            host.name for host in cluster.select(switches[name].nodes or ()) if host.has("compute")
+        )
         return (*cabled, *filter(below, switches[name].switches))
 
     found = {name: own for name in sorted(switches) if (own := below(name))}
-    lines = [(name, "Nodes" if switches[name].nodes else "Switches", own) for name, own in found.items()]
+    lines = [
+        (name, "Nodes" if switches[name].nodes else "Switches", own) for name, own in found.items()
+    ]
     placed = {name for _, key, own in lines if key == "Nodes" for name in own}
     # A job cannot have nodes that share no switch, so everything hangs in one tree.
     if switches and (others := tuple(name for name in nodes if name not in placed)):
@@ -66,5 +70,9 @@ def hooks(cluster: Cluster) -> dict[str, str]:
     """The programs that Slurm runs around jobs, by their key in slurm.conf."""
     groups = compute_groups(cluster)
     scratch = any(group.managed_scratch for group in groups)
-    task = {"TaskProlog": "task-variables"} if scratch or any(group.spec.variables for group in groups) else {}
+    task = (
+        {"TaskProlog": "task-variables"}
+        if scratch or any(group.spec.variables for group in groups)
+        else {}
+    )
     return task | ({"Prolog": "scratch-prolog", "Epilog": "scratch-epilog"} if scratch else {})

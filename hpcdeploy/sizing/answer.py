@@ -39,7 +39,10 @@ class Answer(NamedTuple):
 def for_training(model: Model, hardware: Hardware, run: Training) -> Answer:
     check_split(model, hardware.gpus, run.tensor, run.pipeline)
     needs, found = training.needs(model, hardware, run), training.smallest(model, hardware, run)
-    layouts = (training.simplest_layout(model, hardware, run._replace(offload=on)) for on in (run.offload, True))
+    layouts = (
+        training.simplest_layout(model, hardware, run._replace(offload=on))
+        for on in (run.offload, True)
+    )
     remedy = None if needs.fit(hardware) else next(filter(None, layouts), None)
     return Answer(
         hardware,
@@ -61,7 +64,9 @@ def for_inference(model: Model, hardware: Hardware, run: Serving, latency: float
     smallest = (found[0].gpus, flags(found[1])) if found else None
     remedies = [] if fits else list(_serving_remedies(model, hardware, run))
     best = inference.best(curve, latency)
-    return Answer(hardware, run, memory, sum(memory), fits, smallest, remedies, curve=curve, best=best)
+    return Answer(
+        hardware, run, memory, sum(memory), fits, smallest, remedies, curve=curve, best=best
+    )
 
 
 def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterator[str]:
@@ -71,13 +76,18 @@ def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterato
         "--weight-bits": [(bits, run._replace(weight_bits=bits)) for bits in (16, 8, 4)],
         "--kv-bits": [(bits, run._replace(kv_bits=bits)) for bits in (16, 8, 4)],
         "--batch": [(size, run._replace(batch=size)) for size in halves if size < run.batch],
-        "--context": [(size, run._replace(context=size)) for size in halves if 512 <= size < run.context],
+        "--context": [
+            (size, run._replace(context=size)) for size in halves if 512 <= size < run.context
+        ],
     }
     enough = {
-        flag: [value for value, one in own if inference.fits(model, hardware, one)] for flag, own in steps.items()
+        flag: [value for value, one in own if inference.fits(model, hardware, one)]
+        for flag, own in steps.items()
     }
     yield from (f"{flag} {values[0]}" for flag, values in enough.items() if values)
-    if not any(enough.values()) and inference.fits(model, hardware, run._replace(weight_bits=4, kv_bits=4)):
+    if not any(enough.values()) and inference.fits(
+        model, hardware, run._replace(weight_bits=4, kv_bits=4)
+    ):
         yield "--weight-bits 4 --kv-bits 4"
 
 

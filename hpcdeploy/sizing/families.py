@@ -15,7 +15,9 @@ def read_model(config: Config) -> Model:
     if not isinstance(family, str) or family not in _FAMILIES:
         message = f"The architecture {family!r} is not known." if family else "The key is missing."
         raise config.error(
-            "model_type", message, f"Known are {', '.join(_FAMILIES)}. For an estimate give a size, as 70B."
+            "model_type",
+            message,
+            f"Known are {', '.join(_FAMILIES)}. For an estimate give a size, as 70B.",
         )
     return _FAMILIES[family](config)._replace(family=family)
 
@@ -26,18 +28,26 @@ def _skeleton(config: Config, keys: tuple[str, str, str], tied: bool) -> Model:
     table = vocabulary * hidden
     head = 0 if config.flag("tie_word_embeddings", tied) else table
     longest = config.number("max_position_embeddings", 0) or None
-    return Model("", layers, hidden, heads, vocabulary, table, head, 0, 0, 0, 0, Saved(0, 0), longest)
+    return Model(
+        "", layers, hidden, heads, vocabulary, table, head, 0, 0, 0, 0, Saved(0, 0), longest
+    )
 
 
 _USUAL = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 
 
-def _with_attention(config: Config, model: Model, kv_heads: int, kv_key: str, head_size: int | None = None) -> Model:
+def _with_attention(
+    config: Config, model: Model, kv_heads: int, kv_key: str, head_size: int | None = None
+) -> Model:
     heads_key = "n_head" if config.get("n_head") else "num_attention_heads"
-    head_size = head_size or config.quotient(heads_key, model.hidden, model.heads, "the hidden size")
+    head_size = head_size or config.quotient(
+        heads_key, model.hidden, model.heads, "the hidden size"
+    )
     config.quotient(kv_key, model.heads, kv_heads, "the number of attention heads")
     width = model.heads * head_size
-    return model._replace(kv_values=2 * kv_heads * head_size, kv_heads=kv_heads, attention_width=2 * width)
+    return model._replace(
+        kv_values=2 * kv_heads * head_size, kv_heads=kv_heads, attention_width=2 * width
+    )
 
 
 def _llama_like(config: Config) -> Model:
@@ -62,7 +72,9 @@ def _llama_like(config: Config) -> Model:
     if family == "mixtral":
         experts = _experts(config, "num_local_experts", layers * feed_forward)
         model, feed_forward = model._replace(experts=experts), experts.total * (feed_forward + h)
-        saved = saved._replace(whole=saved.whole + 3 * h * experts.used, split=saved.split + 4 * f * (experts.used - 1))
+        saved = saved._replace(
+            whole=saved.whole + 3 * h * experts.used, split=saved.split + 4 * f * (experts.used - 1)
+        )
     norms = 4 if family == "gemma2" else 2
     model = model._replace(body=layers * (attention + feed_forward + norms * h) + h, saved=saved)
     return _with_window(config, model)
@@ -71,13 +83,19 @@ def _llama_like(config: Config) -> Model:
 def _experts(config: Config, key: str, parameters_of_one: int) -> Experts:
     count, used = config.number(key), config.number("num_experts_per_tok")
     if used > count:
-        raise config.error("num_experts_per_tok", f"A token cannot use {used} of {count} experts.", "Correct it.")
+        raise config.error(
+            "num_experts_per_tok", f"A token cannot use {used} of {count} experts.", "Correct it."
+        )
     return Experts(count, used, count * parameters_of_one)
 
 
 def _with_window(config: Config, model: Model) -> Model:
     family, window = config.get("model_type"), config.number("sliding_window", 0, low=0)
-    if family == "llama" or not window or (family == "qwen2" and not config.flag("use_sliding_window", False)):
+    if (
+        family == "llama"
+        or not window
+        or (family == "qwen2" and not config.flag("use_sliding_window", False))
+    ):
         return model
     windowed = model.layers
     if family in ("gemma2", "qwen2") and isinstance(kinds := config.get("layer_types"), list):
@@ -102,11 +120,16 @@ def _deepseek_v3(config: Config) -> Model:
     attention += h * (latent + rotary) + latent + latent * heads * (plain + value)
     attention += (rank + latent + rotary + h) * config.flag("attention_bias", False)
 
-    dense_layers, f = min(config.number("first_k_dense_replace", low=0), layers), config.number("intermediate_size")
+    dense_layers, f = (
+        min(config.number("first_k_dense_replace", low=0), layers),
+        config.number("intermediate_size"),
+    )
     small, shared = config.number("moe_intermediate_size"), config.number("n_shared_experts", low=0)
     sparse_layers = layers - dense_layers
     experts = _experts(config, "n_routed_experts", sparse_layers * 3 * h * small)
-    feed_forward = dense_layers * 3 * h * f + sparse_layers * (shared * 3 * h * small + experts.total * h)
+    feed_forward = dense_layers * 3 * h * f + sparse_layers * (
+        shared * 3 * h * small + experts.total * h
+    )
     mean_width = (dense_layers * f + sparse_layers * small * (experts.used + shared)) // layers
     return model._replace(
         body=layers * (attention + 2 * h) + feed_forward + experts.parameters + h,
@@ -123,36 +146,66 @@ def _deepseek_v3(config: Config) -> Model:
     )
 
 
-def _classic(model: Model, f: int, bias: bool, norms: int, feed_forward_tensors: int, dropouts: int) -> Model:
+def _classic(
+    model: Model, f: int, bias: bool, norms: int, feed_forward_tensors: int, dropouts: int
+) -> Model:
     """Layers with LayerNorm and an ungated feed-forward part. `body` leaves the norms to the caller."""
     h, attention = model.hidden, model.attention_width + model.kv_values
     layer = h * attention + 2 * h * f + (attention + f + h) * bias
     saved = Saved(
-        whole=2 * h * norms, split=attention + feed_forward_tensors * f, masks=dropouts * h, wide_softmax=False
+        whole=2 * h * norms,
+        split=attention + feed_forward_tensors * f,
+        masks=dropouts * h,
+        wide_softmax=False,
     )
     return model._replace(body=model.layers * layer, saved=saved)
 
 
 def _falcon(config: Config) -> Model:
-    model, new = _skeleton(config, _USUAL, tied=True), config.flag("new_decoder_architecture", False)
-    kv_heads = (
-        config.number("num_kv_heads", model.heads) if new else 1 if config.flag("multi_query", True) else model.heads
+    model, new = (
+        _skeleton(config, _USUAL, tied=True),
+        config.flag("new_decoder_architecture", False),
     )
-    norms = config.number("num_ln_in_parallel_attn", 2 if new else 1) if config.flag("parallel_attn", True) else 2
+    kv_heads = (
+        config.number("num_kv_heads", model.heads)
+        if new
+        else 1
+        if config.flag("multi_query", True)
+        else model.heads
+    )
+    norms = (
+        config.number("num_ln_in_parallel_attn", 2 if new else 1)
+        if config.flag("parallel_attn", True)
+        else 2
+    )
     model = _with_attention(config, model, kv_heads, "num_kv_heads")
     f = config.number("ffn_hidden_size", 4 * model.hidden)
-    model = _classic(model, f, config.flag("bias", False), norms, 2, 2 * bool(config.get("hidden_dropout")))
+    model = _classic(
+        model, f, config.flag("bias", False), norms, 2, 2 * bool(config.get("hidden_dropout"))
+    )
     return model._replace(body=model.body + (model.layers * norms + 1) * 2 * model.hidden)
 
 
 def _gpt2(config: Config) -> Model:
-    model, positions = _skeleton(config, ("n_layer", "n_embd", "n_head"), tied=True), config.number("n_positions")
+    model, positions = (
+        _skeleton(config, ("n_layer", "n_embd", "n_head"), tied=True),
+        config.number("n_positions"),
+    )
     model, h = _with_attention(config, model, model.heads, "n_head"), model.hidden
     # gelu_new is written out in Python, and each of its steps keeps a tensor.
     tensors = 5 if config.get("activation_function", "gelu_new") == "gelu_new" else 2
-    model = _classic(model, config.number("n_inner", 4 * h), True, 2, tensors, 2 * bool(config.get("resid_pdrop", 0.1)))
+    model = _classic(
+        model,
+        config.number("n_inner", 4 * h),
+        True,
+        2,
+        tensors,
+        2 * bool(config.get("resid_pdrop", 0.1)),
+    )
     body = model.body + (2 * model.layers + 1) * 2 * h
-    return model._replace(body=body, embedding=model.embedding + positions * h, longest_context=positions)
+    return model._replace(
+        body=body, embedding=model.embedding + positions * h, longest_context=positions
+    )
 
 
 def _opt(config: Config) -> Model:
@@ -162,8 +215,12 @@ def _opt(config: Config) -> Model:
     tensors = 1 if config.get("activation_function", "relu") == "relu" else 2
     bias, dropouts = config.flag("enable_bias", True), 2 * bool(config.get("dropout", 0.1))
     model = _classic(model, config.number("ffn_dim"), bias, 2, tensors, dropouts)
-    final_norm = config.flag("do_layer_norm_before", True) and not config.flag("_remove_final_layer_norm", False)
-    norms = (2 * model.layers + final_norm) * 2 * h * config.flag("layer_norm_elementwise_affine", True)
+    final_norm = config.flag("do_layer_norm_before", True) and not config.flag(
+        "_remove_final_layer_norm", False
+    )
+    norms = (
+        (2 * model.layers + final_norm) * 2 * h * config.flag("layer_norm_elementwise_affine", True)
+    )
     width = config.number("word_embed_proj_dim", h)
     table = model.vocabulary * width
     return model._replace(

@@ -29,7 +29,9 @@ class Hardware(NamedTuple):
         return self.gpu.memory * USABLE
 
     def cost_per_million_tokens(self, tokens_per_second: float) -> float | None:
-        return None if self.price is None else self.price * self.gpus / 3600 / tokens_per_second * 1e6
+        return (
+            None if self.price is None else self.price * self.gpus / 3600 / tokens_per_second * 1e6
+        )
 
     def link(self, ranks: int, stride: int = 1) -> float | None:
         """The bandwidth for each of `ranks` GPUs that lie `stride` apart. None across hosts with no known fabric."""
@@ -43,9 +45,15 @@ class Hardware(NamedTuple):
 def named(model: str, count: int, per_host: int) -> Hardware:
     if not (gpu := catalog.gpu(model)):
         fitting = catalog.gpu_names(model)
-        message = f"{model!r} could be several GPUs." if len(fitting) > 1 else f"The catalogue has no GPU {model!r}."
+        message = (
+            f"{model!r} could be several GPUs."
+            if len(fitting) > 1
+            else f"The catalogue has no GPU {model!r}."
+        )
         remedy = (
-            f"Choose from {', '.join(fitting)}." if fitting else suggest(catalog.gpu_key(model), catalog.gpu_names())
+            f"Choose from {', '.join(fitting)}."
+            if fitting
+            else suggest(catalog.gpu_key(model), catalog.gpu_names())
         )
         raise BadInput(Problem("unknown-gpu", message, remedy))
     return Hardware(gpu, count, per_host, gpu.bandwidth, "catalogue peak")
@@ -59,7 +67,11 @@ def partition_hosts(cluster: Cluster, name: str | None) -> tuple[str | None, lis
     name = name or cluster.default_partition or ""
     if name not in partitions:
         message = f"There is no partition {name!r}." if name else "No partition is the default."
-        raise BadInput(Problem("usage", message, suggest(name, partitions, "Leave it out."), path="--partition"))
+        raise BadInput(
+            Problem(
+                "usage", message, suggest(name, partitions, "Leave it out."), path="--partition"
+            )
+        )
     return name, cluster.partition_hosts(name)
 
 
@@ -68,17 +80,36 @@ def of_hosts(cluster: Cluster, hosts: list[Host]) -> list[Hardware]:
     kinds: dict[Hardware, list[str]] = {}
     for host in hosts:
         networks = [cluster.spec.networks[name] for name in host.addresses]
-        fabric = max(((network.speed or 0) * len(network.adapters or [0]) for network in networks), default=0) or None
+        fabric = (
+            max(
+                ((network.speed or 0) * len(network.adapters or [0]) for network in networks),
+                default=0,
+            )
+            or None
+        )
         for gpus in (entry for entry in host.group.spec.gpus if not entry.mig):
-            kind = named(gpus.model, 0, gpus.count)._replace(fabric=fabric, host_memory=host.group.spec.memory)
+            kind = named(gpus.model, 0, gpus.count)._replace(
+                fabric=fabric, host_memory=host.group.spec.memory
+            )
             kinds.setdefault(kind, []).append(host.name)
     records, found = measured.read(cluster, "gpu.memory.bandwidth"), []
     for kind, names in kinds.items():
         kind = kind._replace(gpus=kind.per_host * len(names))
         # A host's one figure cannot be told apart by model.
-        alike = (name for name in names if len(cluster.hosts[name].group.spec.gpus) == 1 and name in records)
-        if known := [(records[name], name) for name in alike if records[name].unit == "GB/s" and records[name].value]:
+        alike = (
+            name
+            for name in names
+            if len(cluster.hosts[name].group.spec.gpus) == 1 and name in records
+        )
+        if known := [
+            (records[name], name)
+            for name in alike
+            if records[name].unit == "GB/s" and records[name].value
+        ]:
             slowest, name = min(known)
-            kind = kind._replace(bandwidth=slowest.value * 1e9, bandwidth_source=f"measured on {name}, {slowest.date}")
+            kind = kind._replace(
+                bandwidth=slowest.value * 1e9,
+                bandwidth_source=f"measured on {name}, {slowest.date}",
+            )
         found.append(kind)
     return found

@@ -52,7 +52,9 @@ def _cache_per_rank(model: Model, run: Serving) -> float:
 
 def memory(model: Model, run: Serving) -> Memory:
     share, ends = model.stage(run.pipeline)
-    weights = (model.body * share * WEIGHT_BYTES[run.weight_bits] + ends * run.value_bytes) / run.tensor
+    weights = (
+        model.body * share * WEIGHT_BYTES[run.weight_bits] + ends * run.value_bytes
+    ) / run.tensor
     # One prompt is read at a time, a layer at a time, in chunks of at most 8192 tokens. Each sequence has its logits.
     layer = (model.saved.whole + model.saved.split / run.tensor) * run.value_bytes
     working = min(run.context, 8192) * layer + run.batch * model.vocabulary * 4
@@ -66,7 +68,10 @@ def fits(model: Model, hardware: Hardware, run: Serving) -> bool:
 
 def bytes_read(model: Model, run: Serving, batch: float) -> float:
     """By one tensor-parallel rank, over all stages, for one token of each sequence."""
-    weights = model.body_used_by(batch) * WEIGHT_BYTES[run.weight_bits] + model.output_matrix * run.value_bytes
+    weights = (
+        model.body_used_by(batch) * WEIGHT_BYTES[run.weight_bits]
+        + model.output_matrix * run.value_bytes
+    )
     return weights / run.tensor + batch * _cache_per_rank(model, run)
 
 
@@ -87,7 +92,9 @@ def point(model: Model, hardware: Hardware, run: Serving) -> Point:
 
 
 def curve(model: Model, hardware: Hardware, run: Serving) -> list[Point]:
-    return [point(model, hardware, run._replace(batch=batch)) for batch in range(1, LARGEST_BATCH + 1)]
+    return [
+        point(model, hardware, run._replace(batch=batch)) for batch in range(1, LARGEST_BATCH + 1)
+    ]
 
 
 def best(points: list[Point], latency: float | None) -> Point | None:
@@ -99,7 +106,9 @@ def best(points: list[Point], latency: float | None) -> Point | None:
 
 def spread(model: Model, hardware: Hardware, run: Serving) -> Serving:
     """One copy of the model over as many of the GPUs as it can be split across, by tensor parallelism first."""
-    tensor, pipeline = max(splits(model, hardware), key=lambda split: (split[0] * split[1], split[0]))
+    tensor, pipeline = max(
+        splits(model, hardware), key=lambda split: (split[0] * split[1], split[0])
+    )
     return run._replace(tensor=tensor, pipeline=pipeline)
 
 

@@ -25,11 +25,18 @@ def check_split(model: Model, gpus: int, tensor: int, pipeline: int) -> None:
         return BadInput(Problem("usage", message, remedy))
 
     if model.heads % tensor:
-        raise refuse(f"{tensor} tensor-parallel ranks do not divide {model.heads} heads.", "Change --tp.")
+        raise refuse(
+            f"{tensor} tensor-parallel ranks do not divide {model.heads} heads.", "Change --tp."
+        )
     if pipeline > model.layers:
-        raise refuse(f"{pipeline} pipeline stages are more than the {model.layers} layers.", "Lower --pp.")
+        raise refuse(
+            f"{pipeline} pipeline stages are more than the {model.layers} layers.", "Lower --pp."
+        )
     if gpus % (tensor * pipeline):
-        raise refuse(f"Groups of {tensor} x {pipeline} GPUs do not divide {gpus}.", "Change --gpus, --tp or --pp.")
+        raise refuse(
+            f"Groups of {tensor} x {pipeline} GPUs do not divide {gpus}.",
+            "Change --gpus, --tp or --pp.",
+        )
 
 
 def splits(model: Model, hardware: Hardware) -> list[tuple[int, int]]:
@@ -38,7 +45,11 @@ def splits(model: Model, hardware: Hardware) -> list[tuple[int, int]]:
     return [
         (tensor, pipeline)
         for tensor in range(1, min(hardware.per_host, count) + 1)
-        if not (model.heads % tensor or count % tensor or (count > hardware.per_host and hardware.per_host % tensor))
+        if not (
+            model.heads % tensor
+            or count % tensor
+            or (count > hardware.per_host and hardware.per_host % tensor)
+        )
         for pipeline in range(1, min(model.layers, count // tensor) + 1)
         if not count // tensor % pipeline
     ]
@@ -51,7 +62,9 @@ def growing(hardware: Hardware, needed: float) -> Iterator[Hardware]:
         if count * hardware.usable_memory >= needed:
             yield hardware._replace(gpus=count)
         hosts = count // hardware.per_host
-        count = count + 1 if not hosts else hardware.per_host * (hosts + 1 if hosts < 64 else 2 * hosts)
+        count = (
+            count + 1 if not hosts else hardware.per_host * (hosts + 1 if hosts < 64 else 2 * hosts)
+        )
 
 
 def ring(ranks: int) -> float:

@@ -41,7 +41,13 @@ class Measured(NamedTuple):
 
 
 def measure(
-    cluster: Cluster, partition: str | None, environment: str, name: str, model: Model, run: Serving, text: Path | None
+    cluster: Cluster,
+    partition: str | None,
+    environment: str,
+    name: str,
+    model: Model,
+    run: Serving,
+    text: Path | None,
 ) -> Measured:
     """`name` is what the user typed for the model, and `run.batch` the largest batch to try."""
     passage = _read_text(text or _HERE / "passage.txt")
@@ -52,38 +58,66 @@ def measure(
     gpus = hardware.of_hosts(cluster, [host])
     # A CPU computes at 32 bits. Its speeds come back with the sweep.
     memory = survey.machines[host.name].memory
-    device = gpus[0] if gpus else Hardware(catalog.Gpu("cpu", (), None, memory, 0, None, None, 0), 1, 1, 0, "")
+    device = (
+        gpus[0]
+        if gpus
+        else Hardware(catalog.Gpu("cpu", (), None, memory, 0, None, None, 0), 1, 1, 0, "")
+    )
     bits = 16 if gpus else 32
     device, run = device._replace(gpus=1), Serving(run.context, run.batch, bits, bits)
     sizes = (2**power for power in range(run.batch.bit_length()))
-    if not (batches := [size for size in sizes if inference.fits(model, device, run._replace(batch=size))]):
+    if not (
+        batches := [
+            size for size in sizes if inference.fits(model, device, run._replace(batch=size))
+        ]
+    ):
         message = f"The model does not fit on one {device.gpu.name} at {bits} bits."
-        raise BadInput(Problem("usage", message, "Measure a smaller model, or a shorter --context.", path="--measure"))
+        raise BadInput(
+            Problem(
+                "usage",
+                message,
+                "Measure a smaller model, or a shorter --context.",
+                path="--measure",
+            )
+        )
 
-    request = {"model": _location(cluster, name), "context": run.context, "batches": batches, "text": passage}
+    request = {
+        "model": _location(cluster, name),
+        "context": run.context,
+        "batches": batches,
+        "text": passage,
+    }
     argument = json.dumps({**request, "device": "cuda" if gpus else "cpu"}, ensure_ascii=False)
-    script = (
-        f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} {shlex.quote(argument)}'
-    )
+    script = f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} {shlex.quote(argument)}'
     if partition:
         script = f"{slurm.srun_alone(partition, [host.name], _MINUTES, 1 if gpus else 0)} {script}"
-    answer = survey.ask({host.name: survey.as_user(host, script, 60 * _MINUTES, environment)})[host.name]
+    answer = survey.ask({host.name: survey.as_user(host, script, 60 * _MINUTES, environment)})[
+        host.name
+    ]
     if isinstance(answer, Unknown) or answer.code:
-        remedy = (
-            f"Check that {environment} is applied and has pytorch and transformers, and that the host has the model."
+        remedy = f"Check that {environment} is applied and has pytorch and transformers, and that the host has the model."
+        raise Failure(
+            Problem("measure", f"The sweep failed on {host.name}: {reason(answer)}.", remedy)
         )
-        raise Failure(Problem("measure", f"The sweep failed on {host.name}: {reason(answer)}.", remedy))
 
     result = json.loads(answer.out.splitlines()[-1])
     if peaks := result["peaks"]:
         processor = device.gpu._replace(**peaks)
-        device = device._replace(gpu=processor, bandwidth=processor.bandwidth, bandwidth_source="measured in this run")
+        device = device._replace(
+            gpu=processor, bandwidth=processor.bandwidth, bandwidth_source="measured in this run"
+        )
     rows = []
     for size, seconds in ((int(size), seconds) for size, seconds in result["steps"].items()):
         predicted = inference.point(model, device, run._replace(batch=size)).seconds_per_token
         used = inference.bytes_read(model, run, size) / seconds / device.gpu.bandwidth
         rows.append(Row(size, seconds, predicted, size / seconds, used))
-    return Measured(host.name, device, run, rows, {int(bits): value for bits, value in result["perplexity"].items()})
+    return Measured(
+        host.name,
+        device,
+        run,
+        rows,
+        {int(bits): value for bits, value in result["perplexity"].items()},
+    )
 
 
 def _read_text(path: Path) -> str:
@@ -92,13 +126,20 @@ def _read_text(path: Path) -> str:
             text = stream.read(MAX_TEXT_BYTES + 1)
     except (OSError, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", "The file is not UTF-8 text")
-        raise BadInput(Problem("unreadable", f"{cause}.", "Give a UTF-8 text file.", file=str(path))) from None
+        raise BadInput(
+            Problem("unreadable", f"{cause}.", "Give a UTF-8 text file.", file=str(path))
+        ) from None
     # It travels as one argument, inside JSON and quoted twice, and Linux takes 128 KiB.
     if (
-        len(shlex.quote(shlex.quote(json.dumps(text, ensure_ascii=False))).encode()) > 2 * MAX_TEXT_BYTES
+        len(shlex.quote(shlex.quote(json.dumps(text, ensure_ascii=False))).encode())
+        > 2 * MAX_TEXT_BYTES
         or len(text) > MAX_TEXT_BYTES
     ):
-        raise BadInput(Problem("limit", "The text is longer than 32 KiB.", "Give a part of it.", file=str(path)))
+        raise BadInput(
+            Problem(
+                "limit", "The text is longer than 32 KiB.", "Give a part of it.", file=str(path)
+            )
+        )
     return text
 
 
@@ -107,13 +148,25 @@ def _free_host(survey: Survey, partition: str | None) -> Host:
     if not hosts and survey.unreachable:
         raise Failure(*unreachable_problems(cluster, survey.unreachable))
     if partition and cluster.scheduler != "slurm":
-        raise BadInput(Problem("unsupported", f"This version cannot submit to {cluster.scheduler}.", "Use Slurm."))
+        raise BadInput(
+            Problem(
+                "unsupported", f"This version cannot submit to {cluster.scheduler}.", "Use Slurm."
+            )
+        )
     if partition:
         found = survey.nodes()
-        hosts = [] if isinstance(found, str) else [cluster.hosts[name] for name in idle_hosts(survey, found, partition)]
+        hosts = (
+            []
+            if isinstance(found, str)
+            else [cluster.hosts[name] for name in idle_hosts(survey, found, partition)]
+        )
     if not hosts:
         raise Failure(
-            Problem("measure", "No host that has the environment is idle.", "Try later, or another --partition.")
+            Problem(
+                "measure",
+                "No host that has the environment is idle.",
+                "Try later, or another --partition.",
+            )
         )
     return max(hosts, key=lambda host: bool(host.group.spec.gpus))
 
@@ -122,5 +175,12 @@ def _location(cluster: Cluster, name: str) -> str:
     """Where the host finds the weights. Another machine looks at the same path, or asks the hub itself."""
     if not source.is_hub_name(name):
         return os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
-    wanted = ["config.json", "model*.safetensors*", "tokenizer*", "vocab.json", "merges.txt", "*_config.json"]
+    wanted = [
+        "config.json",
+        "model*.safetensors*",
+        "tokenizer*",
+        "vocab.json",
+        "merges.txt",
+        "*_config.json",
+    ]
     return source.hub_file(name, wanted) if cluster.connection == "local" else name

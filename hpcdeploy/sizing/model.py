@@ -63,11 +63,17 @@ class Model(NamedTuple):
 
     def cached_tokens(self, context: int) -> int:
         """Summed over the layers."""
-        return (self.layers - self.windowed_layers) * context + self.windowed_layers * min(context, self.window)
+        return (self.layers - self.windowed_layers) * context + self.windowed_layers * min(
+            context, self.window
+        )
 
     def flops_per_token(self, context: int) -> float:
         """Of the forward pass, for a token that attends to `context` others."""
-        return 2 * (self.body_used_by(1) + self.output_matrix + self.attention_width * self.cached_tokens(context))
+        return 2 * (
+            self.body_used_by(1)
+            + self.output_matrix
+            + self.attention_width * self.cached_tokens(context)
+        )
 
     def stage(self, stages: int) -> tuple[float, int]:
         """The fullest pipeline stage: its share of the layers, and its parameters outside them."""

@@ -11,12 +11,25 @@ def check_plot(path: Path) -> None:
     from importlib.util import find_spec
 
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise BadInput(Problem("usage", f"{path} has no picture's ending.", "Use .png, .svg or .pdf.", path="--plot"))
+        raise BadInput(
+            Problem(
+                "usage",
+                f"{path} has no picture's ending.",
+                "Use .png, .svg or .pdf.",
+                path="--plot",
+            )
+        )
     if not find_spec("matplotlib"):
-        raise BadInput(Problem("usage", "Plots need matplotlib.", "Run `pip install matplotlib`.", path="--plot"))
+        raise BadInput(
+            Problem(
+                "usage", "Plots need matplotlib.", "Run `pip install matplotlib`.", path="--plot"
+            )
+        )
 
 
-def plot(path: Path, title: str, answers: list[Answer], latency: float | None, measured: dict[int, float]) -> None:
+def plot(
+    path: Path, title: str, answers: list[Answer], latency: float | None, measured: dict[int, float]
+) -> None:
     """`measured` has the seconds a token for each batch size."""
     from matplotlib.figure import Figure
 
@@ -27,10 +40,17 @@ def plot(path: Path, title: str, answers: list[Answer], latency: float | None, m
         points, label = answer.curve or [], f"{answer.hardware.gpus} x {answer.hardware.gpu.name}"
         for part, style, name in ((points, ":", None), ([p for p in points if p.fits], "-", label)):
             batches = [p.batch for p in part]
-            rate.plot(batches, [p.tokens_per_second for p in part], style, color=f"C{index}", label=name)
+            rate.plot(
+                batches, [p.tokens_per_second for p in part], style, color=f"C{index}", label=name
+            )
             time.plot(batches, [p.seconds_per_token * 1000 for p in part], style, color=f"C{index}")
     if measured:
-        rate.plot(list(measured), [batch / seconds for batch, seconds in measured.items()], "ko", label="measured")
+        rate.plot(
+            list(measured),
+            [batch / seconds for batch, seconds in measured.items()],
+            "ko",
+            label="measured",
+        )
         time.plot(list(measured), [seconds * 1000 for seconds in measured.values()], "ko")
     if latency:
         time.axhline(latency * 1000, color="grey", linestyle="--")

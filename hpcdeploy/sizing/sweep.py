@@ -32,7 +32,10 @@ def processor_peaks() -> dict[str, float]:
     """The catalogue has no CPUs. Both tests only read memory, as generating tokens does."""
     large, vector, square = torch.ones(2**15, 2**13), torch.ones(2**13), torch.ones(2048, 2048)
     reading = min(*seconds(lambda: large @ vector, "cpu"), *seconds(large.sum, "cpu"))
-    return {"bandwidth": large.nbytes / reading, "flops": 2 * 2048**3 / min(seconds(lambda: square @ square, "cpu"))}
+    return {
+        "bandwidth": large.nbytes / reading,
+        "flops": 2 * 2048**3 / min(seconds(lambda: square @ square, "cpu")),
+    }
 
 
 def step_seconds(model: Any, prompt: Any, batch: int, device: str) -> float:
@@ -40,7 +43,9 @@ def step_seconds(model: Any, prompt: Any, batch: int, device: str) -> float:
     cache = model.base_model(prompt, use_cache=True).past_key_values
     cache.batch_repeat_interleave(batch)
     tokens = prompt[:, -1:].repeat(batch, 1)
-    return statistics.median(seconds(lambda: model(tokens, past_key_values=cache, use_cache=True), device))
+    return statistics.median(
+        seconds(lambda: model(tokens, past_key_values=cache, use_cache=True), device)
+    )
 
 
 def quantise(model: Any, originals: dict[str, Any], bits: int) -> None:
@@ -49,7 +54,10 @@ def quantise(model: Any, originals: dict[str, Any], bits: int) -> None:
         weight = model.get_parameter(name)
         # GPT-2's matrices are stored transposed.
         flipped = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
-        rows, top = (original.T if flipped else original).to(weight.device).float(), 2 ** (bits - 1) - 1
+        rows, top = (
+            (original.T if flipped else original).to(weight.device).float(),
+            2 ** (bits - 1) - 1,
+        )
         parts = []
         for group in rows.split(128 if bits == 4 else rows.shape[-1], dim=-1):
             scale = group.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / top
@@ -66,7 +74,11 @@ def perplexity(model: Any, tokens: Any, context: int) -> float:
 
 def main(request: dict[str, Any]) -> dict[str, Any]:
     device, context = request["device"], request["context"]
-    half = torch.bfloat16 if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+    half = (
+        torch.bfloat16
+        if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+        else torch.float16
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         request["model"], dtype=half if device == "cuda" else torch.float32
     )
@@ -84,14 +96,24 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
         except torch.OutOfMemoryError:
             break
 
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables = {
+        id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)
+    }
     tables.add(id(model.get_output_embeddings().weight))
-    matrices = {n: p.detach().cpu().clone() for n, p in model.named_parameters() if p.dim() > 1 and id(p) not in tables}
+    matrices = {
+        n: p.detach().cpu().clone()
+        for n, p in model.named_parameters()
+        if p.dim() > 1 and id(p) not in tables
+    }
     perplexities = {8 * model.dtype.itemsize: perplexity(model, tokens, context)}
     for bits in (8, 4):
         quantise(model, matrices, bits)
         perplexities[bits] = perplexity(model, tokens, context)
-    return {"steps": steps, "perplexity": perplexities, "peaks": processor_peaks() if device == "cpu" else None}
+    return {
+        "steps": steps,
+        "perplexity": perplexities,
+        "peaks": processor_peaks() if device == "cpu" else None,
+    }
 
 
 if __name__ == "__main__":

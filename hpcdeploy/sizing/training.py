@@ -39,7 +39,9 @@ class Needs(NamedTuple):
         return sum(self.memory) + self.gathered
 
     def fit(self, hardware: Hardware) -> bool:
-        in_ram = not hardware.host_memory or self.offloaded_per_host <= hardware.host_memory * USABLE
+        in_ram = (
+            not hardware.host_memory or self.offloaded_per_host <= hardware.host_memory * USABLE
+        )
         return self.total <= hardware.usable_memory and in_ram
 
 
@@ -56,9 +58,15 @@ def needs(model: Model, hardware: Hardware, run: Training) -> Needs:
         return round(parameters * size / (replicas if run.zero >= sharded_from else 1))
 
     optimizer = held(state, 1)
-    memory = Memory(held(value, 3), held(value, 2), optimizer * (not run.offload), _activations(model, run))
-    gathered = 2 * value * model.body / model.layers / run.tensor if run.zero == 3 and replicas > 1 else 0
-    return Needs(memory, round(gathered), optimizer * run.offload * min(hardware.gpus, hardware.per_host))
+    memory = Memory(
+        held(value, 3), held(value, 2), optimizer * (not run.offload), _activations(model, run)
+    )
+    gathered = (
+        2 * value * model.body / model.layers / run.tensor if run.zero == 3 and replicas > 1 else 0
+    )
+    return Needs(
+        memory, round(gathered), optimizer * run.offload * min(hardware.gpus, hardware.per_host)
+    )
 
 
 def _activations(model: Model, run: Training) -> int:
@@ -79,7 +87,10 @@ def _activations(model: Model, run: Training) -> int:
 def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, float | None]:
     """Lower bounds, each as if it ran alone, for one micro-batch a stage. None where a speed is not known."""
     value, replicas = _BYTES[run.precision][0], run.replicas(hardware)
-    weights, tokens = _parameters_per_rank(model, run) * value, run.context * run.batch * run.pipeline
+    weights, tokens = (
+        _parameters_per_rank(model, run) * value,
+        run.context * run.batch * run.pipeline,
+    )
     passes, boundary = 4 if run.recompute == "full" else 3, tokens * model.hidden * value
 
     def over(sent: float, speed: float | None) -> float | None:
@@ -94,9 +105,13 @@ def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, f
     if run.tensor > 1:
         # Two all-reduces a layer in each direction, and two more to recompute it.
         reductions = 2 * (passes - 1) * model.stage(run.pipeline)[0] * model.layers
-        seconds["tensor_parallel"] = over(reductions * 2 * ring(run.tensor) * boundary, hardware.link(run.tensor))
+        seconds["tensor_parallel"] = over(
+            reductions * 2 * ring(run.tensor) * boundary, hardware.link(run.tensor)
+        )
     if run.pipeline > 1:
-        seconds["pipeline"] = over(2 * boundary / run.tensor, hardware.link(run.pipeline, run.tensor * replicas))
+        seconds["pipeline"] = over(
+            2 * boundary / run.tensor, hardware.link(run.pipeline, run.tensor * replicas)
+        )
     if run.offload:
         seconds["offload"] = over(2 * weights / (replicas if run.zero else 1), hardware.gpu.pcie)
     return seconds
@@ -108,12 +123,21 @@ def _layouts(model: Model, hardware: Hardware, run: Training) -> Iterator[Traini
     ways: tuple[Recompute, ...] = ("attention", "full")
     for (tensor, pipeline), recompute in itertools.product(ordered, ways):
         # A pipeline accumulates gradients over micro-batches, which sharding them would make very dear.
-        for zero in (0,) if hardware.gpus == tensor * pipeline else (0, 1) if pipeline > 1 else range(4):
+        for zero in (
+            (0,) if hardware.gpus == tensor * pipeline else (0, 1) if pipeline > 1 else range(4)
+        ):
             yield run._replace(zero=zero, tensor=tensor, pipeline=pipeline, recompute=recompute)
 
 
 def simplest_layout(model: Model, hardware: Hardware, run: Training) -> Training | None:
-    return next((one for one in _layouts(model, hardware, run) if needs(model, hardware, one).fit(hardware)), None)
+    return next(
+        (
+            one
+            for one in _layouts(model, hardware, run)
+            if needs(model, hardware, one).fit(hardware)
+        ),
+        None,
+    )
 
 
 def smallest(model: Model, hardware: Hardware, run: Training) -> tuple[Hardware, Training] | None:

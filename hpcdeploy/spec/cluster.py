@@ -34,16 +34,21 @@ class Group:
         self.ssh: Ssh = file.ssh.model_copy(
             update={key: getattr(own, key) for key in own.model_fields_set} if own else {}
         )
-        self.ssh_network = self.ssh.network or (next(iter(file.networks)) if len(file.networks) == 1 else None)
+        self.ssh_network = self.ssh.network or (
+            next(iter(file.networks)) if len(file.networks) == 1 else None
+        )
         allowed = file.manage if self.spec.manage is None else self.spec.manage
-        self.manage = frozenset(s for s in allowed if file.become or s in ("environments", "images"))
+        self.manage = frozenset(
+            s for s in allowed if file.become or s in ("environments", "images")
+        )
         self.managed_scratch = self.spec.scratch if "storage" in self.manage else None
         has_scheduler = file.scheduler is not None and file.scheduler.kind != "none"
         installing = {
             "base": True,
             "scheduler": has_scheduler,
             "network": any(n.kind != "ethernet" for n in file.networks.values()),
-            "storage": self.spec.scratch_device or any(store.kind != "external" for store in file.storage.values()),
+            "storage": self.spec.scratch_device
+            or any(store.kind != "external" for store in file.storage.values()),
             "users": file.directory,
             "nvidia": file.nvidia and self.spec.gpus,
         }
@@ -91,8 +96,12 @@ class Cluster:
         self.document = document
         self.folder = document.path.absolute().parent.resolve()
         self.connection = "lab" if lab else spec.connection
-        self.groups = {name: Group(name, spec, self.connection == "lab") for name in sorted(spec.nodes)}
-        hosts = {name: Host(name, group) for group in self.groups.values() for name in group.spec.hosts}
+        self.groups = {
+            name: Group(name, spec, self.connection == "lab") for name in sorted(spec.nodes)
+        }
+        hosts = {
+            name: Host(name, group) for group in self.groups.values() for name in group.spec.hosts
+        }
         self.hosts = {name: hosts[name] for name in sorted(hosts, key=hostlist.natural)}
         self._order = {name: index for index, name in enumerate(self.hosts)}
         self._sets: dict[str, frozenset[str]] = {}
@@ -120,7 +129,9 @@ class Cluster:
             elif term in self.groups:
                 names.update(self.groups[term].spec.hosts)
             elif term in within or len(within) > 32:
-                raise ValueError(f"The set {term!r} includes itself, or sets nest too deep. List its groups or hosts.")
+                raise ValueError(
+                    f"The set {term!r} includes itself, or sets nest too deep. List its groups or hosts."
+                )
             elif term in self.spec.sets:
                 if term not in self._sets:
                     self._sets[term] = self.names(self.spec.sets[term], (*within, term))
@@ -129,7 +140,9 @@ class Cluster:
                 listed = hostlist.expand(term)
                 if unknown := [name for name in listed if name not in self.hosts]:
                     remedy = suggest(unknown[0], [*self.groups, *self.spec.sets, "all"])
-                    raise ValueError(f"No node group, set or host is named {hostlist.brief(unknown)}. {remedy}")
+                    raise ValueError(
+                        f"No node group, set or host is named {hostlist.brief(unknown)}. {remedy}"
+                    )
                 names.update(listed)
         return frozenset(names)
 
@@ -148,12 +161,17 @@ class Cluster:
     def partitions(self) -> dict[str, Partition]:
         if not self.spec.scheduler or self.scheduler == "none":
             return {}
-        return dict(sorted(self.spec.scheduler.partitions.items())) or {"batch": Partition.model_construct()}
+        return dict(sorted(self.spec.scheduler.partitions.items())) or {
+            "batch": Partition.model_construct()
+        }
 
     @property
     def default_partition(self) -> str | None:
         """The one that is marked so, or the only one."""
-        return next((name for name, p in self.partitions.items() if p.default or len(self.partitions) == 1), None)
+        return next(
+            (name for name, p in self.partitions.items() if p.default or len(self.partitions) == 1),
+            None,
+        )
 
     def partition_hosts(self, name: str) -> list[Host]:
         return [host for host in self.select(self.partitions[name].nodes) if host.has("compute")]
@@ -165,7 +183,9 @@ class Cluster:
     @cached_property
     def _mounts(self) -> list[tuple[str, str, frozenset[str]]]:
         # The deepest first. A volume that is exported at its own path counts as the export.
-        stores = sorted(self.spec.storage.items(), key=lambda item: (item[1].path, item[1].kind != "iscsi"))
+        stores = sorted(
+            self.spec.storage.items(), key=lambda item: (item[1].path, item[1].kind != "iscsi")
+        )
         return [(store.path, name, self.names(store.nodes)) for name, store in reversed(stores)]
 
     def storage_of(self, host: Host, path: str) -> str | None:

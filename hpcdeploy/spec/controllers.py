@@ -10,6 +10,10 @@ def shared_by_controllers(cluster: Cluster, path: str) -> bool:
 
 def shared_state(cluster: Cluster) -> str | None:
     """On the prefix's storage, or on the only one that they share. Any other choice could change with a new storage."""
-    mounts = [store.path for store in cluster.spec.storage.values() if shared_by_controllers(cluster, store.path)]
+    mounts = [
+        store.path
+        for store in cluster.spec.storage.values()
+        if shared_by_controllers(cluster, store.path)
+    ]
     mounts = [path for path in mounts if f"{cluster.prefix}/".startswith(f"{path}/")] or mounts
     return f"{mounts[0]}/.slurm-{cluster.name.lower()}" if len(mounts) == 1 else None

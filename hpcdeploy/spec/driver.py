@@ -58,7 +58,9 @@ def obstacle(cluster: Cluster, group: Group, system: catalog.System) -> str | No
     if system.nvidia_branch not in (None, catalog.version(nvidia.driver)[0]):
         return f"{system.name} has driver {system.nvidia_branch}, and no {nvidia.driver}."
     if has_switches(cluster, group) and not choice(cluster, group, system).manager:
-        return f"{system.name} has no Fabric Manager, which the NVSwitches of nodes.{group.name} need."
+        return (
+            f"{system.name} has no Fabric Manager, which the NVSwitches of nodes.{group.name} need."
+        )
     if nvidia.dcgm or (cluster.spec.monitoring and cluster.spec.monitoring.dcgm_exporter):
         return f"{system.name} has no DCGM."
     return None
@@ -68,18 +70,38 @@ def choice(cluster: Cluster, group: Group, system: catalog.System) -> Choice:
     nvidia = cluster.spec.nvidia
     assert nvidia
     branch, gpus = catalog.version(nvidia.driver)[0], [gpu for _, gpu in known_gpus([group])]
-    source = f"nvidia-{system.nvidia_distro.rstrip('0123456789')}" if nvidia.repository else system.nvidia_packages
+    source = (
+        f"nvidia-{system.nvidia_distro.rstrip('0123456789')}"
+        if nvidia.repository
+        else system.nvidia_packages
+    )
     row = [row for row in catalog.table("nvidia")[source] if branch >= row["from"]][-1]
 
     def names(key: str) -> tuple[str, ...]:
         given = row.get(key, [])
         return tuple(
-            n.format(b=branch, arch=_DEBIAN_ARCH[group.arch]) for n in ([given] if isinstance(given, str) else given)
+            n.format(b=branch, arch=_DEBIAN_ARCH[group.arch])
+            for n in ([given] if isinstance(given, str) else given)
         )
 
     # A model that the catalogue lacks may be an old one, unless the branch has left those behind.
-    all_take = all(map(takes_open_modules, gpus)) and (len(gpus) == len(group.spec.gpus) or branch >= 590)
-    is_open = nvidia.modules == "open" if nvidia.modules else all_take and branch >= _FIRST_OPEN_BRANCH
-    modules, rival = (names(key)[0] for key in (("open", "proprietary") if is_open else ("proprietary", "open")))
+    all_take = all(map(takes_open_modules, gpus)) and (
+        len(gpus) == len(group.spec.gpus) or branch >= 590
+    )
+    is_open = (
+        nvidia.modules == "open" if nvidia.modules else all_take and branch >= _FIRST_OPEN_BRANCH
+    )
+    modules, rival = (
+        names(key)[0] for key in (("open", "proprietary") if is_open else ("proprietary", "open"))
+    )
     manager = next(iter(names("manager")), None) if has_switches(cluster, group) else None
-    return Choice(branch, is_open, modules, rival, names("others"), names("headers"), manager, row.get("nvml_plugin"))
+    return Choice(
+        branch,
+        is_open,
+        modules,
+        rival,
+        names("others"),
+        names("headers"),
+        manager,
+        row.get("nvml_plugin"),
+    )

@@ -22,7 +22,15 @@ _KEYS = ("name", "prefix", "channels", "dependencies", "variables")
 # The channels under which the packages of Anaconda's own repository are served to tools other than conda.
 _DEFAULTS = ("main", "r")
 # Packages whose version is CUDA's, the most telling first.
-_CUDA_PACKAGES = ("cuda-version", "pytorch-cuda", "cudatoolkit", "cuda-toolkit", "cuda", "cuda-runtime", "cuda-nvcc")
+_CUDA_PACKAGES = (
+    "cuda-version",
+    "pytorch-cuda",
+    "cudatoolkit",
+    "cuda-toolkit",
+    "cuda",
+    "cuda-runtime",
+    "cuda-nvcc",
+)
 # As in py3.8_cuda11.3_0, cuda126_mkl, 1.13.1+cu117, /whl/cu121, cuml-cu11, cupy-cuda12x and jax[cuda12].
 _CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?-?(1[0-9]|9)\.?([0-9])?(?![0-9])")
 
@@ -66,7 +74,9 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
     return read(Path(path), software.channels, "channels" in software.model_fields_set)
 
 
-def read(path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: bool = False) -> EnvironmentFile:
+def read(
+    path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: bool = False
+) -> EnvironmentFile:
     """As in conda, the `configured` channels follow the file's own. Unless `chosen`, they only stand in for none."""
     try:
         document = Document(path)
@@ -74,7 +84,10 @@ def read(path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: boo
         return EnvironmentFile(problems=list(refused.problems))
     data = document.data
     if not isinstance(data, dict) or not data.get("dependencies"):
-        message, remedy = "This is not an environment.yml.", "List its packages under `dependencies:`."
+        message, remedy = (
+            "This is not an environment.yml.",
+            "List its packages under `dependencies:`.",
+        )
         return EnvironmentFile(problems=[document.problem((), "invalid", message, remedy)])
     file = EnvironmentFile(problems=[*document.problems, *_unknown_keys(document)])
     for keys, entry in _entries(("dependencies",), data["dependencies"]):
@@ -89,13 +102,19 @@ def read(path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: boo
 
 
 def _entries(keys: KeyPath, value: Any) -> Iterator[tuple[KeyPath, Any]]:
-    return (((*keys, index), entry) for index, entry in enumerate(values.as_list(value)) if entry is not None)
+    return (
+        ((*keys, index), entry)
+        for index, entry in enumerate(values.as_list(value))
+        if entry is not None
+    )
 
 
 def _unknown_keys(document: Document) -> Iterator[Problem]:
     for key in document.data:
         if key == "pip":
-            yield document.problem((key,), "invalid", "conda does not read `pip` here.", "Move it into `dependencies`.")
+            yield document.problem(
+                (key,), "invalid", "conda does not read `pip` here.", "Move it into `dependencies`."
+            )
         elif key not in _KEYS:
             message = f"The key {key!r} is not read, as in conda."
             yield document.problem((key,), "unknown-key", message, suggest(key, _KEYS), "warning")
@@ -107,16 +126,23 @@ def _dependency(file: EnvironmentFile, document: Document, keys: KeyPath, entry:
         _conda_package(file, entry.strip(), place)
     elif not isinstance(entry, dict) or list(entry) != ["pip"]:
         remedy = "Write a package as `- numpy=2.1`, and pip's as a list below `- pip:`."
-        file.problems.append(place.problem("invalid", "This is neither a package nor a `pip:` section.", remedy))
+        file.problems.append(
+            place.problem("invalid", "This is neither a package nor a `pip:` section.", remedy)
+        )
     elif not entry["pip"]:
         message = "This `pip:` section is empty, so the packages after it are taken from conda."
-        file.problems.append(place.problem("empty-pip", message, "Indent pip's packages, or remove it.", "warning"))
+        file.problems.append(
+            place.problem("empty-pip", message, "Indent pip's packages, or remove it.", "warning")
+        )
     else:
         for inner, line in _entries((*keys, "pip"), entry["pip"]):
             try:
                 file.pip.add(values.text(line), document.place(inner))
             except ValueError:
-                message, remedy = "This is not one line of text.", "Give one requirement, in quotes if it has a colon."
+                message, remedy = (
+                    "This is not one line of text.",
+                    "Give one requirement, in quotes if it has a colon.",
+                )
                 file.problems.append(document.place(inner).problem("invalid", message, remedy))
 
 
@@ -131,9 +157,15 @@ def _conda_package(file: EnvironmentFile, spec: str, place: Place) -> None:
             raise InvalidMatchSpecError
     except InvalidMatchSpecError:
         remedy = "Write it as `numpy`, `numpy=2.1` or `numpy>=2,<3`, one on each line. pip's go below `- pip:`."
-        file.problems.append(place.problem("invalid", f"{spec[:80]!r} is not a conda package.", remedy))
+        file.problems.append(
+            place.problem("invalid", f"{spec[:80]!r} is not a conda package.", remedy)
+        )
         return
-    channel = re.sub("/(linux-[a-z0-9]+|noarch)$", "", spec.partition("::")[0].strip()) if "::" in spec else None
+    channel = (
+        re.sub("/(linux-[a-z0-9]+|noarch)$", "", spec.partition("::")[0].strip())
+        if "::" in spec
+        else None
+    )
     if channel == "defaults":
         spec, channel = spec.replace(channel, _DEFAULTS[0], 1), _DEFAULTS[0]
         file.problems.append(_defaults_are_named(place))
@@ -150,14 +182,20 @@ def _defaults_are_named(place: Place) -> Problem:
     return place.problem("channel", message, "Name those, or conda-forge, in its place.", "warning")
 
 
-def _channels(file: EnvironmentFile, document: Document, configured: tuple[str, ...], chosen: bool) -> None:
+def _channels(
+    file: EnvironmentFile, document: Document, configured: tuple[str, ...], chosen: bool
+) -> None:
     channels: list[str] = []
     for keys, entry in _entries(("channels",), document.data.get("channels")):
         place, name = document.place(keys), entry.strip() if isinstance(entry, str) else ""
         if problem := unsafe(name.replace("$", "${"), place):
             file.problems.append(problem)
         elif not re.fullmatch(r"[^\s,]+", name):
-            file.problems.append(place.problem("invalid", "This is not a channel.", "Give one name or URL on a line."))
+            file.problems.append(
+                place.problem(
+                    "invalid", "This is not a channel.", "Give one name or URL on a line."
+                )
+            )
         elif name == "defaults":
             channels += _DEFAULTS
             file.problems.append(_defaults_are_named(place))
@@ -168,9 +206,13 @@ def _channels(file: EnvironmentFile, document: Document, configured: tuple[str, 
     own = [name for name in channels if name != "nodefaults"]
     if not own and not chosen:
         message = f"The file names no channel, so its packages come from {', '.join(configured)}."
-        file.problems.append(document.problem(("channels",), "channel", message, "Add `channels:`.", "warning"))
+        file.problems.append(
+            document.problem(("channels",), "channel", message, "Add `channels:`.", "warning")
+        )
     further = configured if not own or (chosen and own == channels) else ()
-    file.channels = tuple(dict.fromkeys([*own, *further, *(p.channel for p in file.conda if p.channel)]))
+    file.channels = tuple(
+        dict.fromkeys([*own, *further, *(p.channel for p in file.conda if p.channel)])
+    )
 
 
 def _variables(file: EnvironmentFile, document: Document) -> None:
@@ -182,7 +224,9 @@ def _variables(file: EnvironmentFile, document: Document) -> None:
             file.variables[name] = values.text(value or "")
         except ValueError:
             message, remedy = "This is not a variable.", "Write `NAME: value` on one indented line."
-            file.problems.append(document.problem(("variables", name)[: 1 + bool(name)], "invalid", message, remedy))
+            file.problems.append(
+                document.problem(("variables", name)[: 1 + bool(name)], "invalid", message, remedy)
+            )
 
 
 def _cuda_signs(file: EnvironmentFile) -> Iterator[Cuda]:
@@ -195,18 +239,24 @@ def _cuda_signs(file: EnvironmentFile) -> Iterator[Cuda]:
     packages = {package.name: package for package in file.conda}
     for package in filter(None, map(packages.get, _CUDA_PACKAGES)):
         pinned = re.fullmatch(
-            r"(?:==)?([0-9]{1,2}(?:\.[0-9]{1,2})?)(\.[0-9*.]*)?", MatchSpec(package.spec).version or ""
+            r"(?:==)?([0-9]{1,2}(?:\.[0-9]{1,2})?)(\.[0-9*.]*)?",
+            MatchSpec(package.spec).version or "",
         )
         if pinned:
             yield Cuda(pinned[1], package.place, False)
     for package in file.conda:
-        yield from tagged(f"{package.channel} {MatchSpec(package.spec).build}", package.place, False)
+        yield from tagged(
+            f"{package.channel} {MatchSpec(package.spec).build}", package.place, False
+        )
     if "cpuonly" in packages:
         yield Cuda("none", packages["cpuonly"].place, False)
-    texts = [(r.text, r.place) for r in file.pip.requirements] + [(o.value or "", o.place) for o in file.pip.options]
+    texts = [(r.text, r.place) for r in file.pip.requirements] + [
+        (o.value or "", o.place) for o in file.pip.options
+    ]
     # A full version says more than `cu12`.
     yield from sorted(
-        (c for text, place in texts for c in tagged(text, place, True)), key=lambda c: "." not in c.version
+        (c for text, place in texts for c in tagged(text, place, True)),
+        key=lambda c: "." not in c.version,
     )
     for text, place in texts:
         if re.search(r"\+cpu\b|/whl/cpu\b", text):

@@ -47,14 +47,20 @@ def parse(text: str) -> Uri:
     """Raises ValueError with two sentences: what is wrong, then the remedy."""
     scheme, _, rest = text.partition("://")
     if "@" in re.sub("@sha256:[^@/]*$", "", text):
-        remedy = "Remove it, and give it in APPTAINER_DOCKER_USERNAME and APPTAINER_DOCKER_PASSWORD."
+        remedy = (
+            "Remove it, and give it in APPTAINER_DOCKER_USERNAME and APPTAINER_DOCKER_PASSWORD."
+        )
         raise ValueError(f"The URI holds a login. {remedy}")
     if scheme not in _FORMS:
-        raise ValueError(f"{text[:120]!r} is not an image's URI. Start it with oras:// or docker://.")
+        raise ValueError(
+            f"{text[:120]!r} is not an image's URI. Start it with oras:// or docker://."
+        )
     if not (found := re.fullmatch(_FORMS[scheme], rest)):
         remedy = f"Write it as {scheme}://HOST/PATH:TAG, with the path in lower case."
         raise ValueError(f"{text[:120]!r} is not an image's URI. {remedy}")
-    version = f"@{found['digest']}" if found["digest"] else f":{found['tag']}" if found["tag"] else ""
+    version = (
+        f"@{found['digest']}" if found["digest"] else f":{found['tag']}" if found["tag"] else ""
+    )
     return Uri(text.rstrip("/"), scheme, found["host"] or "", found["path"] or "", version)
 
 
@@ -66,5 +72,7 @@ def image(text: str) -> Uri:
 
 def registry(text: str) -> Uri:
     if (uri := parse(text)).scheme != "oras" or uri.version:
-        raise ValueError(f"{text} is not a place for images. Write it as oras://HOST/PATH, without a tag.")
+        raise ValueError(
+            f"{text} is not a place for images. Write it as oras://HOST/PATH, without a tag."
+        )
     return uri

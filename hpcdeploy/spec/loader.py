@@ -19,15 +19,26 @@ from hpcdeploy.spec.suggest import closest, suggest
 _EXPECTED = {
     "bool_parsing": ("A yes or no is expected here.", "Write true or false."),
     "bool_type": ("A yes or no is expected here.", "Write true or false."),
-    "dict_type": ("Keys and values are expected here.", "Write `name: value` on indented lines below it."),
-    "model_type": ("Keys and values are expected here.", "Write `key: value` on indented lines below it."),
+    "dict_type": (
+        "Keys and values are expected here.",
+        "Write `name: value` on indented lines below it.",
+    ),
+    "model_type": (
+        "Keys and values are expected here.",
+        "Write `key: value` on indented lines below it.",
+    ),
 }
 _RANGES = [
     key.split(".")
     for key in (
         *("nodes.*.hosts", "networks.*.adapters", "sets.*"),
         *("storage.*.nodes", "environments.*.nodes", "scheduler.partitions.*.nodes"),
-        *("networks.*.subnet_manager", "switches.*.nodes", "extras.*.nodes", "packages.repositories.*.nodes"),
+        *(
+            "networks.*.subnet_manager",
+            "switches.*.nodes",
+            "extras.*.nodes",
+            "packages.repositories.*.nodes",
+        ),
     )
 ]
 
@@ -39,7 +50,9 @@ def load(path: Path, lab: bool = False, text: str | None = None) -> tuple[Cluste
     spec, problems, damaged = _validate(document)
     cluster = Cluster(spec, document, lab)
     problems += [*document.problems, *rules.check(cluster, damaged)]
-    problems = sorted(dict.fromkeys(problems), key=lambda p: (p.file != str(path), p.file, p.line or 0))
+    problems = sorted(
+        dict.fromkeys(problems), key=lambda p: (p.file != str(path), p.file, p.line or 0)
+    )
     if has_errors(problems):
         raise BadInput(*problems)
     return cluster, problems
@@ -60,11 +73,15 @@ def _check_whole_file(document: Document) -> None:
         raise BadInput(document.problem((), "invalid", "This is not a cluster file.", remedy))
     if re.fullmatch("[2-9]|[1-9][0-9]+", str(data.get("version"))):
         message = f"The file has format {data['version']}, and this hpcdeploy reads format 1."
-        raise BadInput(document.problem(("version",), "newer-format", message, "Upgrade hpcdeploy."))
+        raise BadInput(
+            document.problem(("version",), "newer-format", message, "Upgrade hpcdeploy.")
+        )
     hosts = names = 0
     for path, value in _ranges(data, ()):
         try:
-            count = hostlist.count(",".join(map(str, value)) if isinstance(value, list) else str(value))
+            count = hostlist.count(
+                ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            )
         except ValueError:
             continue  # The model reports it, among the other problems.
         hosts += count * (path[0] == "nodes")
@@ -75,12 +92,18 @@ def _check_whole_file(document: Document) -> None:
             raise BadInput(document.problem(path, "limit", message, "Check the ranges."))
         if names > hostlist.MAX_NAMES:
             message = f"The file's ranges hold more than {hostlist.MAX_NAMES:,} names in all."
-            raise BadInput(document.problem(path, "limit", message, "Select hosts by their groups."))
+            raise BadInput(
+                document.problem(path, "limit", message, "Select hosts by their groups.")
+            )
 
 
 def _ranges(data: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """Every value that may hold ranges."""
-    here = [pattern for pattern in _RANGES if all(a in ("*", b) for a, b in zip(pattern, path, strict=False))]
+    here = [
+        pattern
+        for pattern in _RANGES
+        if all(a in ("*", b) for a, b in zip(pattern, path, strict=False))
+    ]
     if any(len(pattern) == len(path) for pattern in here):
         yield path, data
     elif here and isinstance(data, dict):
@@ -104,8 +127,14 @@ def _validate(document: Document) -> tuple[ClusterFile, list[Problem], list[KeyP
             path = _path(error)
             if first:
                 problems.append(document.problem(_as_written(data, path), *_explain(error, path)))
-            cuts.append(_as_written(data, path[:-1] if error["type"] == "missing" and len(path) > 1 else path))
-            if error["type"] == "extra_forbidden" and (meant := closest(str(path[-1]), _keys(path[:-1]))):
+            cuts.append(
+                _as_written(
+                    data, path[:-1] if error["type"] == "missing" and len(path) > 1 else path
+                )
+            )
+            if error["type"] == "extra_forbidden" and (
+                meant := closest(str(path[-1]), _keys(path[:-1]))
+            ):
                 damaged.append((*path[:-1], meant))
         damaged += cuts
         for cut in cuts:
@@ -129,7 +158,9 @@ def _as_written(data: Any, path: KeyPath) -> KeyPath:
         if isinstance(key, int) and not isinstance(data, list):
             continue
         written.append(key)
-        data = data[key] if isinstance(key, int) else data.get(key) if isinstance(data, dict) else None
+        data = (
+            data[key] if isinstance(key, int) else data.get(key) if isinstance(data, dict) else None
+        )
     return tuple(written)
 
 
@@ -160,7 +191,11 @@ def _explain(error: ErrorDetails, path: KeyPath) -> tuple[str, str, str]:
             remedy = f"Write a list as [{', '.join(words)}]."
         return "invalid", f"{error['input']!r:.80} is not allowed here.", remedy
     if kind == "model_type" and path[:3:2] == ("nodes", "gpus"):
-        return "invalid", "GPUs need a model and a count.", "Write them as {model: h100-sxm, count: 8}."
+        return (
+            "invalid",
+            "GPUs need a model and a count.",
+            "Write them as {model: h100-sxm, count: 8}.",
+        )
     if kind == "value_error":
         return "invalid", *rules.sentences(error["ctx"]["error"])
     return "invalid", *_EXPECTED.get(kind, (f"{error['msg']}.", "Correct the value."))

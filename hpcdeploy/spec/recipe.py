@@ -71,7 +71,11 @@ def _explain(document: Document, invalid: ValidationError) -> list[Problem]:
     for error in invalid.errors():
         key, code = str(error["loc"][0]) if error["loc"] else "", "invalid"
         if error["type"] == "extra_forbidden":
-            code, message, remedy = "unknown-key", f"Unknown key {key!r}.", suggest(key, RecipeFile.model_fields)
+            code, message, remedy = (
+                "unknown-key",
+                f"Unknown key {key!r}.",
+                suggest(key, RecipeFile.model_fields),
+            )
         elif error["type"] == "missing":
             code, message, remedy = "missing", f"The key {key!r} is required.", "Add it."
         elif error["type"] == "value_error":
@@ -79,6 +83,9 @@ def _explain(document: Document, invalid: ValidationError) -> list[Problem]:
         elif key:
             message, remedy = f"{error['msg']}.", "Correct the value."
         else:
-            message, remedy = "This is not a recipe.", "Start it with `version: 1` and `description:`."
+            message, remedy = (
+                "This is not a recipe.",
+                "Start it with `version: 1` and `description:`.",
+            )
         problems.append(document.problem(error["loc"], code, message, remedy))
     return problems

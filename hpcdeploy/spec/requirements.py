@@ -21,8 +21,12 @@ _URL = re.compile(r"[a-z][a-z0-9+]*://", re.IGNORECASE)
 _REPOSITORY = re.compile(r"(git|hg|svn|bzr)[+:]")
 _PATH = re.compile(r"[./~]|file:|[\w.-]+/|[\w.+-]+\.(whl|zip|tar\.gz)$")
 # The user of git+ssh://git@host is no secret; over HTTP a lone user is often a token.
-_CREDENTIALS = re.compile(r"https?://[^/\s]*@|://[^/\s@]*:[^/\s]*@|://[^/\s]*/t/[^/\s]+/", re.IGNORECASE)
-_PUBLISH = "Build a wheel with `pip wheel`, name its folder with `--find-links`, and ask for it by name."
+_CREDENTIALS = re.compile(
+    r"https?://[^/\s]*@|://[^/\s@]*:[^/\s]*@|://[^/\s]*/t/[^/\s]+/", re.IGNORECASE
+)
+_PUBLISH = (
+    "Build a wheel with `pip wheel`, name its folder with `--find-links`, and ask for it by name."
+)
 
 
 class PipRequirement(NamedTuple):
@@ -48,17 +52,40 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-_VALUED = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host", "--no-binary", "--only-binary")
+_VALUED = (
+    "--index-url",
+    "--extra-index-url",
+    "--find-links",
+    "--trusted-host",
+    "--no-binary",
+    "--only-binary",
+)
 _SWITCHES = ("--no-index", "--pre", "--prefer-binary")
 _BUILD = ("--config-settings", "--global-option", "--install-option")
-_SHORT = {"--index-url": "-i", "--find-links": "-f", "--requirement": "-r", "--constraint": "-c", "--editable": "-e"}
+_SHORT = {
+    "--index-url": "-i",
+    "--find-links": "-f",
+    "--requirement": "-r",
+    "--constraint": "-c",
+    "--editable": "-e",
+}
 
 
 @cache
 def _parser() -> _Parser:
     parser = _Parser(add_help=False)
-    for flag in (*_VALUED, *_BUILD, "--requirement", "--constraint", "--editable", "--hash", "--use-feature"):
-        parser.add_argument(flag, *_SHORT.get(flag, "").split(), dest=flag, action="append", default=[])
+    for flag in (
+        *_VALUED,
+        *_BUILD,
+        "--requirement",
+        "--constraint",
+        "--editable",
+        "--hash",
+        "--use-feature",
+    ):
+        parser.add_argument(
+            flag, *_SHORT.get(flag, "").split(), dest=flag, action="append", default=[]
+        )
     for flag in (*_SWITCHES, "--require-hashes"):
         parser.add_argument(flag, dest=flag, action="append_const", const=None, default=[])
     return parser
@@ -67,8 +94,12 @@ def _parser() -> _Parser:
 def unsafe(text: str, place: Place) -> Problem | None:
     """Why this text cannot go into a lock, whatever it means. The message never repeats it."""
     if "${" in text:
-        message = "The line uses an environment variable, and a lock must not depend on who makes it."
-        return place.problem("unlockable", message, "Write the value out. Credentials go in ~/.netrc.")
+        message = (
+            "The line uses an environment variable, and a lock must not depend on who makes it."
+        )
+        return place.problem(
+            "unlockable", message, "Write the value out. Credentials go in ~/.netrc."
+        )
     if _CREDENTIALS.search(text):
         message = "A URL holds a password or a token, which would be copied into the lock."
         return place.problem("secret", message, "Remove it, and give it in ~/.netrc.")
@@ -85,7 +116,9 @@ class Pip:
     problems: list[Problem] = field(default_factory=list)
     _seen: set[tuple[object, ...]] = field(default_factory=set, repr=False, compare=False)
 
-    def add(self, line: str, place: Place, constraint: bool = False, within: tuple[str, ...] = ()) -> None:
+    def add(
+        self, line: str, place: Place, constraint: bool = False, within: tuple[str, ...] = ()
+    ) -> None:
         """Read one line. Paths in it are relative to the file of `place`."""
         if not (line := _COMMENT.sub("", line).strip()):
             return
@@ -97,10 +130,14 @@ class Pip:
             options = vars(_parser().parse_args(shlex.split(rest[0]) if rest else []))
         except ValueError as error:
             message = f"pip cannot read this line: {error}."
-            self.problems.append(place.problem("invalid", message, "Give one requirement or option on each line."))
+            self.problems.append(
+                place.problem("invalid", message, "Give one requirement or option on each line.")
+            )
             return
         if flag := next((flag for flag in _BUILD if options[flag]), None):
-            self.problems.append(place.problem("unlockable", f"A lock cannot hold a build with {flag}.", _PUBLISH))
+            self.problems.append(
+                place.problem("unlockable", f"A lock cannot hold a build with {flag}.", _PUBLISH)
+            )
         elif wanted := text.strip() or next(iter(options["--editable"]), ""):
             self._requirement(wanted, tuple(options["--hash"]), place, constraint)
         for flag in ("--requirement", "--constraint"):
@@ -118,8 +155,13 @@ class Pip:
         self._seen.add(key)
         return new
 
-    def _requirement(self, text: str, hashes: tuple[str, ...], place: Place, constraint: bool) -> None:
-        name, url = None, text if _URL.match(text) or _PATH.match(text) or text.startswith("git+") else None
+    def _requirement(
+        self, text: str, hashes: tuple[str, ...], place: Place, constraint: bool
+    ) -> None:
+        name, url = (
+            None,
+            text if _URL.match(text) or _PATH.match(text) or text.startswith("git+") else None,
+        )
         if url and (egg := re.search(r"[#&]egg=([\w.-]+(\[[\w,.-]*\])?)", url)):
             text = f"{egg[1]} @ {url.replace(egg[0], '').replace('&', '#', '#' in egg[0])}"
         if text != url:
@@ -127,7 +169,9 @@ class Pip:
                 parsed = Requirement(text)
             except (InvalidRequirement, RecursionError):
                 remedy = "Write it as `numpy`, `numpy==2.1` (with two = signs) or `name @ URL`."
-                self.problems.append(place.problem("invalid", f"{text[:80]!r} is not a pip requirement.", remedy))
+                self.problems.append(
+                    place.problem("invalid", f"{text[:80]!r} is not a pip requirement.", remedy)
+                )
                 return
             name, url = canonicalize_name(parsed.name), parsed.url
         if url and (reason := _unlockable(url)):
@@ -144,7 +188,9 @@ class Pip:
         path = Path(place.file).parent / os.path.expanduser(name := re.sub("^file:(//)?", "", name))
         if _URL.match(name):
             message = f"{name} can change without the lock knowing."
-            self.problems.append(place.problem("unlockable", message, "Keep a copy beside this file, and name that."))
+            self.problems.append(
+                place.problem("unlockable", message, "Keep a copy beside this file, and name that.")
+            )
         elif not os.path.isfile(path):
             remedy = "Give its path from this file's folder."
             self.problems.append(place.problem("no-file", f"There is no file {name}.", remedy))

@@ -16,7 +16,9 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.line else self.file
 
-    def problem(self, code: str, message: str, remedy: str, severity: Literal["error", "warning"] = "error") -> Problem:
+    def problem(
+        self, code: str, message: str, remedy: str, severity: Literal["error", "warning"] = "error"
+    ) -> Problem:
         return Problem(code, message, remedy, severity, self.file, self.line)
 
 
@@ -31,7 +33,9 @@ def read_text(path: Path, if_unreadable: str = "Check the path.") -> str:
         raise refuse(None, "unreadable", f"{error.strerror}.", if_unreadable) from None
     if len(raw) > MAX_BYTES:
         message = f"The file is larger than {MAX_BYTES // 2**20} MiB."
-        raise refuse(1, "limit", message, "Check that it is the right file, and name hosts by range.")
+        raise refuse(
+            1, "limit", message, "Check that it is the right file, and name hosts by range."
+        )
     try:
         return raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -13,7 +13,11 @@ def fastest_network(cluster: Cluster, hosts: list[Host]) -> str | None:
         network = networks[name]
         return network.kind != "ethernet", network.speed or 0, network.mtu or 0, name in over_ssh
 
-    return max((name for name in sorted(networks) if all(name in h.addresses for h in hosts)), key=merit, default=None)
+    return max(
+        (name for name in sorted(networks) if all(name in h.addresses for h in hosts)),
+        key=merit,
+        default=None,
+    )
 
 
 def job_network(cluster: Cluster) -> str | None:
@@ -31,9 +35,14 @@ def cluster_variables(cluster: Cluster) -> dict[str, str]:
     if name := job_network(cluster):
         chosen["UCX_CONFIG_DIR"] = "/etc/ucx"
         subnet = cluster.spec.networks[name].subnet
-        tables = [cluster.spec.variables, *(group.variables for group in cluster.spec.nodes.values())]
+        tables = [
+            cluster.spec.variables,
+            *(group.variables for group in cluster.spec.nodes.values()),
+        ]
         tables += [environment.variables for environment in cluster.spec.environments.values()]
         # Open MPI takes no IPv6 subnet, and refuses to have both an include and an exclude.
-        if subnet.version == 4 and not any("OMPI_MCA_btl_tcp_if_exclude" in table for table in tables):
+        if subnet.version == 4 and not any(
+            "OMPI_MCA_btl_tcp_if_exclude" in table for table in tables
+        ):
             chosen["OMPI_MCA_btl_tcp_if_include"] = str(subnet)
     return chosen | cluster.spec.variables

@@ -31,7 +31,8 @@ _SCALAR = {"type": ["string", "number", "boolean"]}
 def parsed(parse: Callable[[Any], Any], schema: dict[str, Any] = _SCALAR) -> GetPydanticSchema:
     """Marks a type as made by `parse`, and as written in the form of `schema`."""
     return GetPydanticSchema(
-        lambda _type, _handler: core_schema.no_info_plain_validator_function(parse), lambda _core, _handler: {**schema}
+        lambda _type, _handler: core_schema.no_info_plain_validator_function(parse),
+        lambda _core, _handler: {**schema},
     )
 
 
@@ -39,7 +40,9 @@ def text(value: Any) -> str:
     if value is None:
         raise ValueError("The value is missing. Give one, or remove the key.")
     if not isinstance(value, str):
-        raise ValueError("A single value is expected here. Put quotes around text that starts with [ or {.")
+        raise ValueError(
+            "A single value is expected here. Put quotes around text that starts with [ or {."
+        )
     if re.search(r"[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029]", value):
         raise ValueError("The text holds a line break or a control character. Keep it on one line.")
     return value
@@ -62,7 +65,9 @@ def whole(low: int, high: int) -> GetPydanticSchema:
     def parse(value: Any) -> int:
         word = _word(value)
         if not re.fullmatch(r"\+?[0-9]{1,18}", word) or not low <= int(word) <= high:
-            raise ValueError(f"{word[:80]!r} is not allowed here. Give a whole number from {low} to {high}.")
+            raise ValueError(
+                f"{word[:80]!r} is not allowed here. Give a whole number from {low} to {high}."
+            )
         return int(word)
 
     return parsed(parse, {"type": "integer", "minimum": low, "maximum": high})
@@ -73,14 +78,18 @@ def size(value: Any) -> Bytes:
     unit = match and re.fullmatch(r"([KMGTP])(I?B?)", match[2].upper())
     if not match or not unit or not float(match[1]):
         raise ValueError(f"{value!r} is not a size. Give a number and a unit, as 512GiB.")
-    return Bytes(int(float(match[1]) * (1000 if unit[2] == "B" else 1024) ** ("KMGTP".index(unit[1]) + 1)))
+    return Bytes(
+        int(float(match[1]) * (1000 if unit[2] == "B" else 1024) ** ("KMGTP".index(unit[1]) + 1))
+    )
 
 
 def bandwidth(value: Any) -> BytesPerSecond:
     match = _QUANTITY.fullmatch(_word(value))
     unit = match and re.fullmatch(r"([KkMGT])(i?)(bit|b|B)(?:/s|ps)", match[2])
     if not match or not unit:
-        raise ValueError(f"{value!r} is not a bandwidth. Write bits as 400Gb/s and bytes as 50GB/s.")
+        raise ValueError(
+            f"{value!r} is not a bandwidth. Write bits as 400Gb/s and bytes as 50GB/s."
+        )
     scale = (1024 if unit[2] else 1000) ** ("KMGT".index(unit[1].upper()) + 1)
     return BytesPerSecond(float(match[1]) * scale / (1 if unit[3] == "B" else 8))
 
@@ -141,7 +150,9 @@ def _selector(value: Any) -> tuple[str, ...]:
 def plain_path(value: Any) -> str:
     path = _word(value)
     if not re.fullmatch(r"~?[\w./+@-]*", path) or not path:
-        raise ValueError(f"{path!r} cannot be used as a path on hosts. Use letters, digits and . _ + @ - / only.")
+        raise ValueError(
+            f"{path!r} cannot be used as a path on hosts. Use letters, digits and . _ + @ - / only."
+        )
     return posixpath.normpath(re.sub("/+", "/", path))
 
 
@@ -154,15 +165,26 @@ def _absolute_path(value: Any) -> str:
 def _system(value: Any) -> str:
     name = re.sub(r"[\s_]+", "-", _word(value).lower())
     # A point release, as rocky-9.4 or ubuntu-22.04.5.
-    name = next((known for known in catalog.systems() if re.fullmatch(rf"{re.escape(known)}(\.[0-9]+)?", name)), name)
+    name = next(
+        (
+            known
+            for known in catalog.systems()
+            if re.fullmatch(rf"{re.escape(known)}(\.[0-9]+)?", name)
+        ),
+        name,
+    )
     if name not in catalog.systems():
-        raise ValueError(f"{value!r} is not a known system. Choose from {', '.join(catalog.systems())}.")
+        raise ValueError(
+            f"{value!r} is not a known system. Choose from {', '.join(catalog.systems())}."
+        )
     return name
 
 
 def _cuda(value: Any) -> str:
     if not re.fullmatch(r"none|[0-9]{1,2}(\.[0-9]{1,2})?", word := _word(value).lower()):
-        raise ValueError(f"{value!r} is not a CUDA version. Give one as 12.9 or 12, or `none` for the CPU.")
+        raise ValueError(
+            f"{value!r} is not a CUDA version. Give one as 12.9 or 12, or `none` for the CPU."
+        )
     return word
 
 
@@ -177,9 +199,13 @@ def _public_key(value: Any) -> str:
 def _url(value: Any) -> str:
     # The value stays out of the message, since it may hold a password.
     if not re.fullmatch(r"(https?://[\w\[]|file:/)[\w.:/~%+@$=\[\]-]*", url := _word(value)):
-        raise ValueError("This is not an address. Write it as https://HOST/PATH, without spaces or quotes.")
+        raise ValueError(
+            "This is not an address. Write it as https://HOST/PATH, without spaces or quotes."
+        )
     if "@" in url.split("//")[-1].partition("/")[0]:
-        raise ValueError("A login here would be readable by every user. Put it in apt's auth.conf or dnf's variables.")
+        raise ValueError(
+            "A login here would be readable by every user. Put it in apt's auth.conf or dnf's variables."
+        )
     return url.rstrip("/")
 
 
@@ -201,19 +227,37 @@ def _one_or_list(schema: Any, handler: Any) -> dict[str, Any]:
 _T = TypeVar("_T")
 _TEXTS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 
-Many = Annotated[tuple[_T, ...], BeforeValidator(as_list), GetPydanticSchema(get_pydantic_json_schema=_one_or_list)]
+Many = Annotated[
+    tuple[_T, ...],
+    BeforeValidator(as_list),
+    GetPydanticSchema(get_pydantic_json_schema=_one_or_list),
+]
 Text = Annotated[str, parsed(text)]
 Name = Annotated[str, matching(NAME, "a name", "Use up to 40 letters, digits and . _ - only.")]
 UserName = Annotated[
-    str, matching(r"[A-Za-z_][A-Za-z0-9_.-]{0,31}", "a user or group name", "Use up to 32 letters, digits and . _ -.")
+    str,
+    matching(
+        r"[A-Za-z_][A-Za-z0-9_.-]{0,31}",
+        "a user or group name",
+        "Use up to 32 letters, digits and . _ -.",
+    ),
 ]
-VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name", "Use letters, digits and _.")]
-SettingName = Annotated[str, matching(SETTING_NAME, "a setting's name", "Give the key alone, without =.")]
+VariableName = Annotated[
+    str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name", "Use letters, digits and _.")
+]
+SettingName = Annotated[
+    str, matching(SETTING_NAME, "a setting's name", "Give the key alone, without =.")
+]
 Dotted = Annotated[
-    str, matching(r"[0-9]{1,4}(\.[0-9]{1,4}){0,2}", "a version", "Use digits and dots, as 580 or 24.11.")
+    str,
+    matching(
+        r"[0-9]{1,4}(\.[0-9]{1,4}){0,2}", "a version", "Use digits and dots, as 580 or 24.11."
+    ),
 ]
 Server = Annotated[str, matching(r"\w[\w.:-]*", "a server", "Give a name or an address.")]
-PackageName = Annotated[str, matching(r"[A-Za-z0-9][\w.+-]*", "a package's name", "Give the name alone.")]
+PackageName = Annotated[
+    str, matching(r"[A-Za-z0-9][\w.+-]*", "a package's name", "Give the name alone.")
+]
 Url = Annotated[str, parsed(_url, {"type": "string"})]
 Mode = Annotated[int, parsed(_mode, {"type": ["string", "integer"]})]
 Address = Annotated[IPAddress, parsed(_address, {"type": "string"})]
@@ -223,7 +267,9 @@ Size = Annotated[Bytes, parsed(size, {"type": "string"})]
 Duration = Annotated[Seconds, parsed(duration, {"type": ["string", "integer"]})]
 Bandwidth = Annotated[BytesPerSecond, parsed(bandwidth, {"type": "string"})]
 Subnet = Annotated[IPNetwork, parsed(_subnet, {"type": "string"})]
-Addresses = Annotated[IPAddress | Numbered | dict[str, IPAddress], parsed(_addresses, {"type": ["string", "object"]})]
+Addresses = Annotated[
+    IPAddress | Numbered | dict[str, IPAddress], parsed(_addresses, {"type": ["string", "object"]})
+]
 Hosts = Annotated[tuple[str, ...], parsed(_hosts, _TEXTS)]
 Selector = Annotated[tuple[str, ...], parsed(_selector, _TEXTS)]
 HostPath = Annotated[str, parsed(_absolute_path, {"type": "string"})]

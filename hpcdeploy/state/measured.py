@@ -19,7 +19,11 @@ class Measurement(NamedTuple):
 
 
 def _path(cluster: Cluster, kind: str = "measured") -> Path:
-    return cluster.folder / ".hpcdeploy" / f"{cluster.name}{'.lab' * (cluster.connection == 'lab')}.{kind}.json"
+    return (
+        cluster.folder
+        / ".hpcdeploy"
+        / f"{cluster.name}{'.lab' * (cluster.connection == 'lab')}.{kind}.json"
+    )
 
 
 def cache_file(cluster: Cluster, kind: str) -> Path:
@@ -46,7 +50,11 @@ def save(cluster: Cluster, results: Iterable[tuple[str, Mapping[str, float], str
     """Takes check, figures by host, and unit. Earlier figures of other checks and hosts stay."""
     checks, today = _read(cluster), time.strftime("%Y-%m-%d")
     for check, figures, unit in results:
-        checks.setdefault(check, {}).update({host: (value, unit, today) for host, value in figures.items()})
+        checks.setdefault(check, {}).update(
+            {host: (value, unit, today) for host, value in figures.items()}
+        )
     # A folder that cannot be written is no reason to fail the checks.
     with contextlib.suppress(OSError):
-        cache_file(cluster, "measured").write_text(json.dumps({"format": _FORMAT, "checks": checks}))
+        cache_file(cluster, "measured").write_text(
+            json.dumps({"format": _FORMAT, "checks": checks})
+        )

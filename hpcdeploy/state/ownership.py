@@ -23,14 +23,28 @@ def records_pattern(folder: str) -> str:
 def claim(part: Part, folder: str) -> Command | None:
     """Keeps the originals of the files that the part takes over, then records the part."""
     undo = {r.id: r.undo for r in part.resources if isinstance(r, Command) and r.undo}
-    owned = [r for r in part.resources if isinstance(r, File | Secret | Block | User | Service) or r.id in undo]
+    owned = [
+        r
+        for r in part.resources
+        if isinstance(r, File | Secret | Block | User | Service) or r.id in undo
+    ]
     if not owned:
         return None
-    content = {"format": FORMAT, "component": part.component, "resources": [resource.id for resource in owned]}
+    content = {
+        "format": FORMAT,
+        "component": part.component,
+        "resources": [resource.id for resource in owned],
+    }
     text = json.dumps(content | ({"undo": undo} if undo else {}), ensure_ascii=False, indent=1)
-    record = f"{folder}/owned/{part.component}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
+    record = (
+        f"{folder}/owned/{part.component}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
+    )
     # Not on shared storage, where what one host finds may be what another has just written.
-    keep = "".join(f"keep {r.kind} {r.name}\n" for r in owned if isinstance(r, File | Secret | Block) and not r.storage)
+    keep = "".join(
+        f"keep {r.kind} {r.name}\n"
+        for r in owned
+        if isinstance(r, File | Secret | Block) and not r.storage
+    )
     script = (
         f"umask 022; mkdir -p {folder}/owned\n"
         "keep() {\n"
@@ -56,10 +70,20 @@ def removal(resource_id: str, folder: str, undo: str | None = None) -> Command:
         "service": f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}",
     }.get(kind, f"{restore}; else rm -f {target}; fi")
     disturbs = kind == "service" or bool(undo and undo.startswith(DISTURBS))
-    return Command(name=f"remove {resource_id}", guard="false", script=undo or script, disturbs_jobs=disturbs)
+    return Command(
+        name=f"remove {resource_id}", guard="false", script=undo or script, disturbs_jobs=disturbs
+    )
 
 
 def forget(records: list[str], folder: str, removed: list[str]) -> Command:
     """Drops the records that list removed resources, and the originals that have been put back."""
-    originals = [f"{folder}/originals{id.partition(':')[2]}" for id in removed if id.startswith(("file:", "secret:"))]
-    return Command(name="forget what was removed", guard="false", script=shlex.join(["rm", "-f", *records, *originals]))
+    originals = [
+        f"{folder}/originals{id.partition(':')[2]}"
+        for id in removed
+        if id.startswith(("file:", "secret:"))
+    ]
+    return Command(
+        name="forget what was removed",
+        guard="false",
+        script=shlex.join(["rm", "-f", *records, *originals]),
+    )

@@ -8,7 +8,9 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models.base import Section
 from hpcdeploy.state.resources import Resource
 
-Stage = Literal["base", "servers", "mounts", "drivers", "controller", "nodes", "software", "site", "cleanup"]
+Stage = Literal[
+    "base", "servers", "mounts", "drivers", "controller", "nodes", "software", "site", "cleanup"
+]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 _FILES: tuple[Stage, ...] = ("base", "servers", "mounts")
 # What a stage needs on its own host. `mounts` also needs its servers' `servers`, and `nodes` the `controller`.

@@ -51,7 +51,9 @@ class _Resource:
 class Package(_Resource):
     kind = "package"
     installer: Literal["apt", "dnf"]
-    remedy: str = "Check that the host reaches its package repositories, and that they have the package."
+    remedy: str = (
+        "Check that the host reaches its package repositories, and that they have the package."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,14 @@ device = sys.argv[1]
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "sum.cu").write_text(SOURCE)
     # For the GPU at hand, because a driver cannot compile the PTX of a newer toolkit.
-    build = [f"{sys.prefix}/bin/nvcc", *["-arch=native"] * (device == "cuda"), "sum.cu", "-o", "sum", "-lnccl"]
+    build = [
+        f"{sys.prefix}/bin/nvcc",
+        *["-arch=native"] * (device == "cuda"),
+        "sum.cu",
+        "-o",
+        "sum",
+        "-lnccl",
+    ]
     build += [f"-I{sys.prefix}/include", f"-L{sys.prefix}/lib", f"-Xlinker=-rpath,{sys.prefix}/lib"]
     for command in (build, ["./sum", device]):
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
@@ -40,4 +47,6 @@ with tempfile.TemporaryDirectory() as folder:
 total, nccl = map(int, done.stdout.split())
 if total != (expected := sum(x * x for x in range(64))):
     sys.exit(f"wrong result on {device}: the sum is {total}, not {expected}")
-print(f"nvcc builds against NCCL {nccl // 10000}.{nccl // 100 % 100}, and the program computes on {device}")
+print(
+    f"nvcc builds against NCCL {nccl // 10000}.{nccl // 100 % 100}, and the program computes on {device}"
+)

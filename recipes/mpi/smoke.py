@@ -34,15 +34,25 @@ PYTHON = "from mpi4py import MPI; w = MPI.COMM_WORLD; t = w.reduce(3 * w.rank + 
 
 programs = Path(sys.prefix, "bin")
 # Two ranks on this host, whoever runs them and whatever job they are in.
-environment = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI"))}
-environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "UCX_TLS": "self,sm"}
+environment = {
+    name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PMI"))
+}
+environment |= {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "UCX_TLS": "self,sm",
+}
 environment |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "OMPI_MCA_plm_ssh_agent": "false"}
 
 
 def run(folder, *command, expect=None):
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120
+    )
     if done.returncode or (expect and done.stdout.split() != expect.split()):
-        sys.exit(f"{' '.join(map(str, command))} gave {done.returncode}, not {expect}:\n{done.stdout}{done.stderr}")
+        sys.exit(
+            f"{' '.join(map(str, command))} gave {done.returncode}, not {expect}:\n{done.stdout}{done.stderr}"
+        )
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +63,12 @@ with tempfile.TemporaryDirectory() as folder:
     if not (programs / "mpiexec").exists():
         print("OpenMP computes on 3 threads; the MPI is the hosts' own, and was not run")
         sys.exit()
-    launch = [programs / "mpiexec", *["--oversubscribe"] * (programs / "ompi_info").exists(), "-n", "2"]
+    launch = [
+        programs / "mpiexec",
+        *["--oversubscribe"] * (programs / "ompi_info").exists(),
+        "-n",
+        "2",
+    ]
     for compiler, source in (("mpicc", "sum.c"), ("mpicxx", "sum.cpp")):
         run(folder, programs / compiler, "-fopenmp", source, "-o", "sum")
         run(folder, *launch, "./sum", expect="2 9")

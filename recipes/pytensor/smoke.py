@@ -16,8 +16,12 @@ with tempfile.TemporaryDirectory() as folder:
         sys.exit("pytensor finds no C++ compiler")
     x = pt.dmatrix()
     summed = (x @ x).sum()
-    compute = pytensor.function([x], [summed, pytensor.grad(summed, x)], mode="JAX" if device == "cuda" else "FAST_RUN")
+    compute = pytensor.function(
+        [x], [summed, pytensor.grad(summed, x)], mode="JAX" if device == "cuda" else "FAST_RUN"
+    )
     total, gradient = compute(numpy.ones((64, 64)))
 if float(total) != 64**3 or not (gradient == 128).all():
-    sys.exit(f"wrong result on {device}: the sum is {float(total)}, not {64**3}, or the gradient is not 128")
+    sys.exit(
+        f"wrong result on {device}: the sum is {float(total)}, not {64**3}, or the gradient is not 128"
+    )
 print(f"pytensor {pytensor.__version__} computes on {device}")

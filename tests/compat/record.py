@@ -30,7 +30,9 @@ def record(target, work):
             [BIN / "hpcdeploy", "lab", "exec", lab.file, host, "--", "tar", "-cC", folder, name]
         )
         (target / to).mkdir(exist_ok=True)
-        subprocess.run(["tar", "-x", "--no-same-owner", "-C", target / to], input=packed, check=True)
+        subprocess.run(
+            ["tar", "-x", "--no-same-owner", "-C", target / to], input=packed, check=True
+        )
 
     def keep(lab):
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "history", "head1")
@@ -47,11 +49,20 @@ def record(target, work):
     shutil.copy(work / "files/locked.yaml", target)
     shutil.copytree(work / "files/locks", target / "locks")
     shutil.copytree(INVENTORIES, target / "clusters", ignore=shutil.ignore_patterns("locks", ".*"))
-    findings = [[check[key] for key in ("id", "status", "hosts")] for check in documents["validate"]["checks"]]
-    for name, content in {"documents": abridged(documents), "findings": findings, "surface": surface.whole()}.items():
+    findings = [
+        [check[key] for key in ("id", "status", "hosts")]
+        for check in documents["validate"]["checks"]
+    ]
+    for name, content in {
+        "documents": abridged(documents),
+        "findings": findings,
+        "surface": surface.whole(),
+    }.items():
         (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
     for file in target.rglob("*.json"):
-        file.write_text(file.read_text().replace(str(work), "/srv").replace(f"@{socket.gethostname()}", "@desk"))
+        file.write_text(
+            file.read_text().replace(str(work), "/srv").replace(f"@{socket.gethostname()}", "@desk")
+        )
 
 
 if __name__ == "__main__":

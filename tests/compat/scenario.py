@@ -30,8 +30,15 @@ FIT = ("fit", "70B", "--gpus", "4", "--price", "2", "--fabric", "400Gb/s", "--la
 def _variables(folder, channel):
     """With CHANNEL as another name for a real one, so that what is kept names no registry."""
     (folder / "config/hpcdeploy").mkdir(parents=True, exist_ok=True)
-    (folder / "config/hpcdeploy/config.toml").write_text(f'[mirrors]\n"{CHANNEL}" = ["{channel}"]\n')
-    return {**os.environ, **containers.LOGIN, "XDG_CONFIG_HOME": str(folder / "config"), "SUDO_USER": "admin"}
+    (folder / "config/hpcdeploy/config.toml").write_text(
+        f'[mirrors]\n"{CHANNEL}" = ["{channel}"]\n'
+    )
+    return {
+        **os.environ,
+        **containers.LOGIN,
+        "XDG_CONFIG_HOME": str(folder / "config"),
+        "SUDO_USER": "admin",
+    }
 
 
 def without_hosts(folder):
@@ -46,7 +53,10 @@ def without_hosts(folder):
         "fit --train": (*FIT[:-2], "--train"),
     }
     with served(write_channel(folder / "channel", like_conda_forge())) as mirror:
-        options = {"cwd": folder, "env": _variables(folder, mirror) | {"XDG_CACHE_HOME": str(folder / "cache")}}
+        options = {
+            "cwd": folder,
+            "env": _variables(folder, mirror) | {"XDG_CACHE_HOME": str(folder / "cache")},
+        }
         documents = {name: hpcdeploy_json(*words, **options) for name, words in commands.items()}
     documents["schema"] = hpcdeploy_json("schema") | {"schema": {}}
     return documents | {"lint, failing": hpcdeploy_json("lint", "none.yaml", code=2, **options)}
@@ -61,7 +71,10 @@ def with_hosts(folder, keep=lambda lab: None):
         documents[name] = hpcdeploy_json(*words, code=code, cwd=folder, env=variables)
         return documents[name]
 
-    with containers.registry(folder) as registry, Lab(folder, FILE + IMAGES.format(registry)) as lab:
+    with (
+        containers.registry(folder) as registry,
+        Lab(folder, FILE + IMAGES.format(registry)) as lab,
+    ):
 
         def as_user(name, line):
             command, rest = line.split(" ", 1)
@@ -84,7 +97,9 @@ def with_hosts(folder, keep=lambda lab: None):
         as_user("submit --dry-run", "submit --env tools --dry-run -- true")
         job = as_user("submit --wait", "submit --env tools --wait -- true")["job_id"]
         as_user("job", f"job status {shlex.quote(job)}")
-        as_user("sweep", "sweep --env tools --trials 2 --study study --param x=int:1:9 -- echo loss={x}")
+        as_user(
+            "sweep", "sweep --env tools --trials 2 --study study --param x=int:1:9 -- echo loss={x}"
+        )
         with lab.broken("switch", "ip link set node2 mtu 1500", "ip link set node2 mtu 9000"):
             here("validate", "validate", file, "--save-evidence", "evidence.json", code=1)
             here("validate --drain", "validate", file, "--only", "net.mtu.path", "--drain", code=1)

@@ -52,12 +52,18 @@ def breaks(old, new, path):
     if not isinstance(old, dict) or path.endswith(MAPS):
         return []
     gone = [f"{path}.{key} is gone" for key in old if key not in new]
-    return gone + [found for key in old if key in new for found in breaks(old[key], new[key], f"{path}.{key}")]
+    return gone + [
+        found for key in old if key in new for found in breaks(old[key], new[key], f"{path}.{key}")
+    ]
 
 
 def assert_documents_hold(release, documents):
     old = kept(release, "documents")
-    assert [found for name in old.keys() & documents.keys() for found in breaks(old[name], documents[name], name)] == []
+    assert [
+        found
+        for name in old.keys() & documents.keys()
+        for found in breaks(old[name], documents[name], name)
+    ] == []
 
 
 def test_this_version_has_its_folder():
@@ -79,7 +85,9 @@ def test_every_name_is_still_there_with_its_default_and_nothing_new_is_required(
     for owner, names in kept(release, "surface")[kind].items():
         for name, default in names.items():
             assert default in (today[owner][name], surface.REQUIRED), (owner, name)
-        assert {name for name, default in today[owner].items() if default == surface.REQUIRED} <= names.keys()
+        assert {
+            name for name, default in today[owner].items() if default == surface.REQUIRED
+        } <= names.keys()
 
 
 def test_documents_without_hosts_keep_their_shape(release, tmp_path):
@@ -102,9 +110,13 @@ def test_its_cluster_files_load(release):
 
 
 def test_its_lock_is_current_and_renders(release):
-    assert [lock["status"] for lock in offline(release, "lock", "locked.yaml", "--check")["locks"]] == ["current"]
+    assert [
+        lock["status"] for lock in offline(release, "lock", "locked.yaml", "--check")["locks"]
+    ] == ["current"]
     offline(release, "render", "locked.yaml", "-o", "out")
-    assert (release / "out/locks/torch.conda-lock.yml").read_text() == next(release.glob("locks/*/*.yml")).read_text()
+    assert (release / "out/locks/torch.conda-lock.yml").read_text() == next(
+        release.glob("locks/*/*.yml")
+    ).read_text()
 
 
 def with_history(release):
@@ -125,9 +137,14 @@ def test_its_history_is_listed_whole(release):
 def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release):
     for file in sorted(release.glob("head1/history/*.gz")):
         state = snapshot.unpack(file.read_bytes())
-        before, again = (json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed()))
+        before, again = (
+            json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed())
+        )
         assert before["parts"] == again["parts"]
-        assert all(old.items() <= new.items() for old, new in zip(before["resources"], again["resources"], strict=True))
+        assert all(
+            old.items() <= new.items()
+            for old, new in zip(before["resources"], again["resources"], strict=True)
+        )
         tree = whole_tree(loader.load_unchecked(release / "lab.yaml", state.file), state.parts)
         assert any(b"ClusterName=small" in content for content in tree.files.values())
 
@@ -135,7 +152,9 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
 def test_a_hosts_records_say_what_it_owns(release):
     texts = {str(file): file.read_text() for file in release.glob("node1/owned/*.json")}
     owned = {resource for record in read_records(texts) for resource in record.resources}
-    assert owned == {resource for text in texts.values() for resource in json.loads(text)["resources"]}
+    assert owned == {
+        resource for text in texts.values() for resource in json.loads(text)["resources"]
+    }
     assert {"service:slurmd", "user:ada"} <= owned
 
 
@@ -159,7 +178,9 @@ def test_its_site_file_serves_users(release):
 def test_its_study_keeps_its_trials(release):
     study = Study(str(release / "head1/study"))
     assert study.search().command == ["echo", "loss={x}"]
-    assert [vars(study.trial(number)) for number in study.finished()] == kept(release, "documents")["sweep"]["trials"]
+    assert [vars(study.trial(number)) for number in study.finished()] == kept(release, "documents")[
+        "sweep"
+    ]["trials"]
 
 
 def newer(file):

@@ -15,13 +15,16 @@ from tests.support import ROOT, run
 
 
 def test_the_reference_is_what_the_models_say():
-    assert (ROOT / "docs/reference.md").read_text() == run(sys.executable, ROOT / "docs/reference.py").stdout
+    assert (ROOT / "docs/reference.md").read_text() == run(
+        sys.executable, ROOT / "docs/reference.py"
+    ).stdout
 
 
 def test_every_check_is_documented_and_can_be_overridden():
     documented = set(
         re.findall(
-            r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env)\.[a-z.]+)`", (ROOT / "docs/checks.md").read_text()
+            r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env)\.[a-z.]+)`",
+            (ROOT / "docs/checks.md").read_text(),
         )
     )
     assert documented == {*CHECKS, "host.reachable"}
@@ -35,13 +38,17 @@ def test_the_walk_runs_every_block_of_commands():
         if inspect.isfunction(test)
         for mark in getattr(test, "pytestmark", ())
     ]
-    walked = {block(mark.args[0], cue) for mark in marks if mark.name == "shows" for cue in mark.args[1:]}
+    walked = {
+        block(mark.args[0], cue) for mark in marks if mark.name == "shows" for cue in mark.args[1:]
+    }
     assert walked == {found for found in BLOCKS if found.language not in ("yaml", "toml", "text")}
 
 
 def test_every_command_that_is_shown_is_one_that_the_program_takes():
     shells = [found for found in BLOCKS if found.language in ("sh", "console")]
-    calls = [words for found in shells for line, _ in found.commands() for words in surface.calls(line)]
+    calls = [
+        words for found in shells for line, _ in found.commands() for words in surface.calls(line)
+    ]
     assert len(calls) > 30
     for words in calls:
         surface.parse(words)
@@ -56,9 +63,13 @@ def test_the_guides_file_is_valid_as_it_is_shown(tmp_path):
 
 
 def test_the_api_page_gives_each_functions_real_signature():
-    for function in filter(inspect.isfunction, (getattr(hpcdeploy, name) for name in hpcdeploy.__all__)):
+    for function in filter(
+        inspect.isfunction, (getattr(hpcdeploy, name) for name in hpcdeploy.__all__)
+    ):
         signature = inspect.signature(function)
-        bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+        bare = inspect.Signature(
+            [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        )
         assert f"`{function.__name__}{bare}`".replace("'", '"') in PAGES["api"].read_text()
 
 
@@ -68,7 +79,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
             file = page.parent / target if target else page
             assert file.exists(), (page.name, target)
             titles = re.findall(r"(?m)^#+ (.*)", file.read_text()) if heading else [""]
-            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], (
+            assert heading in [
+                re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+            ], (
                 page.name,
                 heading,
             )

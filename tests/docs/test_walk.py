@@ -38,8 +38,16 @@ class Newcomer:
             made.mkdir()
         snapshot(self.clone)
         run(sys.executable, "-m", "venv", self.venv)
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "PYTHON"))}
-        own = {"HOME": str(folder / "home"), "PATH": f"{self.venv}/bin:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("XDG_", "PYTHON"))
+        }
+        own = {
+            "HOME": str(folder / "home"),
+            "PATH": f"{self.venv}/bin:{os.environ['PATH']}",
+            "LC_ALL": "C.UTF-8",
+        }
         self.variables = inherited | own | containers.LOGIN
 
     def types(self, shown, folder, edits=None, prefix=()):
@@ -59,7 +67,11 @@ class Newcomer:
 
 @pytest.fixture
 def shown(request):
-    return [block(mark.args[0], cue) for mark in request.node.iter_markers("shows") for cue in mark.args[1:]]
+    return [
+        block(mark.args[0], cue)
+        for mark in request.node.iter_markers("shows")
+        for cue in mark.args[1:]
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +81,9 @@ def me(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lab(me):
-    with Lab(me.site, edited(block("guide-admin", "name: birch").text, IN_A_LAB), name="cluster.yaml") as lab:
+    with Lab(
+        me.site, edited(block("guide-admin", "name: birch").text, IN_A_LAB), name="cluster.yaml"
+    ) as lab:
         yield lab
 
 
@@ -88,7 +102,9 @@ def on_login_host(lab, shown, edits=None):
 
 def assert_trained(printed, *forms):
     results = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    assert [(result["form"], result["ranks"]) for result in results] == [(form, 2) for form in forms]
+    assert [(result["form"], result["ranks"]) for result in results] == [
+        (form, 2) for form in forms
+    ]
 
 
 @shows("README", "pip install .")
@@ -99,9 +115,16 @@ def test_this_machine_gets_pytorch(me, shown):
 @shows("README", "fit 70B")
 @shows("fit", "fit 70B")
 def test_models_are_sized(me, shown):
-    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+    sizes = {
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+    }
     (me.clone / "llama").mkdir()
-    (me.clone / "llama/config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32000, **sizes}))
+    (me.clone / "llama/config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": 32000, **sizes})
+    )
     for own in shown:
         edits = {"cluster.yaml": "inventories/atlas.yaml"} if own.page == "fit" else {}
         assert "h100" in me.types(own, me.clone, edits, prefix=NO_ROUTE).lower()
@@ -112,7 +135,10 @@ def test_a_model_is_measured(me, shown):
     file = me.clone / "cluster.yaml"
     file.write_text(
         edited(
-            file.read_text(), {"environments:\n": "environments:\n  llm: {recipe: pytorch, packages: transformers}\n"}
+            file.read_text(),
+            {
+                "environments:\n": "environments:\n  llm: {recipe: pytorch, packages: transformers}\n"
+            },
         )
     )
     run(
@@ -137,8 +163,12 @@ def test_the_lab_finds_a_bad_switch_port(me, shown):
 @shows("README", "image build")
 def test_an_image_is_built_with_no_cluster(me, shown):
     file, cpu = me.clone / "inventories/images.yaml", "{environment: torch-cpu"
-    file.write_text(edited(file.read_text(), {cpu: f"{cpu}, base: {containers.make_base(me.site / 'base')}"}))
-    assert "images/torch-cpu.sif: built" in me.types(shown[0], me.clone, prefix=containers.UNPRIVILEGED)
+    file.write_text(
+        edited(file.read_text(), {cpu: f"{cpu}, base: {containers.make_base(me.site / 'base')}"})
+    )
+    assert "images/torch-cpu.sif: built" in me.types(
+        shown[0], me.clone, prefix=containers.UNPRIVILEGED
+    )
 
 
 @shows("guide-admin", "hpcdeploy lint")
@@ -157,27 +187,41 @@ def test_and_adds_a_node_while_a_job_runs(me, lab, shown):
 
 @shows("apply", "ansible-playbook")
 def test_the_rendered_tree_runs_alone(me, lab, shown):
-    assert len(re.findall(r"(?m)^(?:gpu|head).* unreachable=0 +failed=0", me.types(shown[0], me.site))) == 5
+    assert (
+        len(re.findall(r"(?m)^(?:gpu|head).* unreachable=0 +failed=0", me.types(shown[0], me.site)))
+        == 5
+    )
     lab.assert_in_step()
 
 
 @shows("guide-ci", "openssl genpkey", "image push", "hpcdeploy apply")
 def test_a_ci_job_publishes_an_image_and_the_cluster_gets_it(me, lab, registry, shown):
     once, job, apply = shown
-    edits = {"registry.example.org/research": f"{registry}/research\n  https: false", "torch}": "torch, base: base}"}
+    edits = {
+        "registry.example.org/research": f"{registry}/research\n  https: false",
+        "torch}": "torch, base: base}",
+    }
     lab.file.write_text(lab.file.read_text() + edited(block("guide-ci", "images:").text, edits))
     me.types(once, me.site)
     edits = {"registry.example.org/research": f"{registry}/research --no-https"}
-    assert "torch:v1: pushed, signed" in me.types(job, me.site, edits, prefix=containers.UNPRIVILEGED)
+    assert "torch:v1: pushed, signed" in me.types(
+        job, me.site, edits, prefix=containers.UNPRIVILEGED
+    )
     assert re.search(r"PASS +env.image +\S*gpu\[01-04\]", me.types(apply, me.site))
 
 
 @shows("guide-researcher", "module avail", "image pull", "./torch.sif")
-def test_a_researcher_trains_on_two_nodes_also_from_an_image_that_was_pulled(me, lab, registry, shown):
+def test_a_researcher_trains_on_two_nodes_also_from_an_image_that_was_pulled(
+    me, lab, registry, shown
+):
     sites, pull, own = shown
     assert_trained(on_login_host(lab, sites), "data", "fsdp")
     copy = "hpcdeploy lab exec cluster.yaml head1 -- su - ada -c 'cat > torch.sif' < torch.sif"
-    edits = {"registry.example.org": registry, "--key": "--no-https --key", "scp torch.sif head1:": copy}
+    edits = {
+        "registry.example.org": registry,
+        "--key": "--no-https --key",
+        "scp torch.sif head1:": copy,
+    }
     assert "signature verified" in me.types(pull, me.site, edits)
     assert_trained(on_login_host(lab, own), "data")
 
@@ -188,7 +232,10 @@ def test_jobs_and_sweeps(lab, shown):
     assert_trained(on_login_host(lab, submit), "data", "fsdp", "model", "hybrid")
     lab.as_ada("cat > train.py", input=TRAIN)
     assert "Best of 3" in on_login_host(lab, sweep, {"--trials 40": "--trials 3"})
-    assert lab.as_ada("module load torch; python", input=f"{study.text}print(study.best_value)") == "2.0"
+    assert (
+        lab.as_ada("module load torch; python", input=f"{study.text}print(study.best_value)")
+        == "2.0"
+    )
 
 
 @shows("README", "hpcdeploy sweep")
@@ -208,15 +255,23 @@ def test_an_images_module(lab, shown):
 def test_checks_and_reports(me, lab, shown):
     for own in shown:
         assert " 0 failed" in me.types(own, me.site)
-    assert all("net.mtu.path" in (me.site / name).read_text() for name in ("report.html", "monday.html"))
+    assert all(
+        "net.mtu.path" in (me.site / name).read_text() for name in ("report.html", "monday.html")
+    )
 
 
 @shows("api", "hpcdeploy.load")
 def test_the_python_api_mends_drift_and_removes_nothing_unasked(me, lab, shown):
     lab.sh("gpu02", "chmod 600 /etc/hpcdeploy/site.json")
-    assert "pass net.mtu.path" in run(me.venv / "bin/python", "-c", shown[0].text, cwd=me.site, env=me.variables).stdout
+    assert (
+        "pass net.mtu.path"
+        in run(me.venv / "bin/python", "-c", shown[0].text, cwd=me.site, env=me.variables).stdout
+    )
     assert lab.sh("gpu02", "stat -c %a /etc/hpcdeploy/site.json") == "644"
-    with lab.edited(("  ada: {uid: 2001}", "  bob: {uid: 2002}")), pytest.raises(hpcdeploy.BadInput, match="yes=True"):
+    with (
+        lab.edited(("  ada: {uid: 2001}", "  bob: {uid: 2002}")),
+        pytest.raises(hpcdeploy.BadInput, match="yes=True"),
+    ):
         hpcdeploy.apply(hpcdeploy.load(lab.file))
 
 
@@ -234,7 +289,12 @@ def test_a_change_and_the_way_back(me, lab, shown):
 def test_a_running_cluster_is_imported_and_checked(me, lab, shown, tmp_path):
     (tmp_path / "slurm.conf").write_text(lab.sh("head1", "cat /etc/slurm/slurm.conf"))
     prefix = (*NO_ROUTE, "env", f"PATH={lab.ssh_wrapper(tmp_path / 'bin')}:{me.variables['PATH']}")
-    edits = {"README": {"gpu[01-16]": "gpu[01-04]"}, "importing": {"/etc/slurm": shlex.quote(str(tmp_path))}}
+    edits = {
+        "README": {"gpu[01-16]": "gpu[01-04]"},
+        "importing": {"/etc/slurm": shlex.quote(str(tmp_path))},
+    }
     for own in shown:
         (folder := tmp_path / own.page).mkdir()
-        assert re.search(r"PASS +scheduler.job +gpu\[01-04\]", me.types(own, folder, edits[own.page], prefix))
+        assert re.search(
+            r"PASS +scheduler.job +gpu\[01-04\]", me.types(own, folder, edits[own.page], prefix)
+        )

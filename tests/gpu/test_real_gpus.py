@@ -23,8 +23,12 @@ environments: {{torch: {{recipe: pytorch}}}}
 @pytest.fixture(scope="module")
 def here(tmp_path_factory):
     if not shutil.which("nvidia-smi"):
-        pytest.fail("These tests need an NVIDIA GPU, and this machine has no nvidia-smi.", pytrace=False)
-    rows = run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader").stdout.splitlines()
+        pytest.fail(
+            "These tests need an NVIDIA GPU, and this machine has no nvidia-smi.", pytrace=False
+        )
+    rows = run(
+        "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
+    ).stdout.splitlines()
     model, driver = rows[0].split(", ")
     facts = {"model": model, "count": len(rows), "driver": driver}
     file = tmp_path_factory.mktemp("gpus") / "cluster.yaml"
@@ -50,7 +54,12 @@ def test_healthy_gpus_pass_under_load(here):
         "env.smoke",
     }
     measured = {check["id"]: check["measured"] for check in document["checks"]}
-    loads = ["gpu.compute", "gpu.memory.bandwidth", "gpu.transfer", *["nccl.allreduce.node"] * (here.count > 1)]
+    loads = [
+        "gpu.compute",
+        "gpu.memory.bandwidth",
+        "gpu.transfer",
+        *["nccl.allreduce.node"] * (here.count > 1),
+    ]
     assert all(measured[check] > 0 for check in loads)
 
 

@@ -29,7 +29,9 @@ def test_a_version_that_fails_its_smoke_test_never_replaces_the_one_in_use(tmp_p
         return package("greeting", version, depends=["python 3.12.*"], files=files)
 
     def apply(version, **options):
-        (tmp_path / "cluster.yaml").write_text(FILE.format(environment=f"packages: greeting={version}"))
+        (tmp_path / "cluster.yaml").write_text(
+            FILE.format(environment=f"packages: greeting={version}")
+        )
         hpcdeploy("lock", "cluster.yaml", cwd=tmp_path)
         return hpcdeploy_json("apply", "cluster.yaml", cwd=tmp_path, **options)
 
@@ -37,7 +39,11 @@ def test_a_version_that_fails_its_smoke_test_never_replaces_the_one_in_use(tmp_p
         script = '. software/activate/e; python -c "import greeting"; echo "${GREETING%% /*} $GREETING_PATH"'
         return run("dash", "-ec", f"GREETING_PATH=/mine; {script}", cwd=tmp_path).stdout
 
-    versions = [greeting("1", "print('one')"), greeting("2", "raise SystemExit('broken')"), greeting("3", "print(3)")]
+    versions = [
+        greeting("1", "print('one')"),
+        greeting("2", "raise SystemExit('broken')"),
+        greeting("3", "print(3)"),
+    ]
     write_channel(tmp_path / "channel", versions)
     apply("1")
     assert in_use() == "one\nit's /extra:/mine\n"
@@ -84,14 +90,20 @@ print(*(round(weights.item(), 2) for weights in model.get_weights()))
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "more"), [("pytorch", "pip: torchmetrics"), ("tensorflow", "")])
 def test_a_framework_installs_and_trains_a_model(tmp_path, recipe, more):
-    assert checks(applied(tmp_path, f"recipe: {recipe}, {more}"), "pass")["env.smoke"] == ["localhost"]
-    trained = run("sh", "-ec", ". software/activate/e; python -", input=TRAINING[recipe], cwd=tmp_path)
+    assert checks(applied(tmp_path, f"recipe: {recipe}, {more}"), "pass")["env.smoke"] == [
+        "localhost"
+    ]
+    trained = run(
+        "sh", "-ec", ". software/activate/e; python -", input=TRAINING[recipe], cwd=tmp_path
+    )
     assert trained.stdout == "3.0 1.0\n"
     shutil.rmtree(tmp_path / "software")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["jax", "pytensor", "mpi", "mpi, packages: mpich", "cuda-dev, cuda: 12"])
+@pytest.mark.parametrize(
+    "recipe", ["jax", "pytensor", "mpi", "mpi, packages: mpich", "cuda-dev, cuda: 12"]
+)
 def test_a_recipe_installs_and_computes(tmp_path, recipe):
     assert checks(applied(tmp_path, f"recipe: {recipe}"), "pass")["env.smoke"] == ["localhost"]
     shutil.rmtree(tmp_path / "software")
@@ -100,12 +112,26 @@ def test_a_recipe_installs_and_computes(tmp_path, recipe):
 @pytest.mark.slow
 def test_conda_lock_and_micromamba_install_the_lock_with_its_wheels(tmp_path):
     write_channel(tmp_path / "channel", [])
-    (tmp_path / "cluster.yaml").write_text(FILE.format(environment="packages: python=3.12, pip: colorlog"))
+    (tmp_path / "cluster.yaml").write_text(
+        FILE.format(environment="packages: python=3.12, pip: colorlog")
+    )
     hpcdeploy("lock", tmp_path / "cluster.yaml")
-    lock, micromamba = tmp_path / "locks/here/e.conda-lock.yml", program_from_conda_forge("micromamba", tmp_path)
+    lock, micromamba = (
+        tmp_path / "locks/here/e.conda-lock.yml",
+        program_from_conda_forge("micromamba", tmp_path),
+    )
     variables = os.environ | {"HOME": str(tmp_path), "MAMBA_ROOT_PREFIX": str(tmp_path / "root")}
     run(micromamba, "create", "--yes", "--prefix", tmp_path / "one", "--file", lock, env=variables)
-    run(BIN / "conda-lock", "install", "--conda", micromamba, "--prefix", tmp_path / "two", lock, env=variables)
+    run(
+        BIN / "conda-lock",
+        "install",
+        "--conda",
+        micromamba,
+        "--prefix",
+        tmp_path / "two",
+        lock,
+        env=variables,
+    )
     for prefix in ("one", "two"):
         run(tmp_path / prefix / "bin/python", "-c", "import colorlog")
         assert not (tmp_path / prefix / "bin/micromamba").exists()
@@ -113,8 +139,13 @@ def test_conda_lock_and_micromamba_install_the_lock_with_its_wheels(tmp_path):
 
 @pytest.mark.slow
 def test_a_wheel_never_replaces_what_conda_holds_under_another_name(tmp_path):
-    metadata = {"lib/python3.12/site-packages/greeting-1.dist-info/METADATA": "Name: Greeting\nVersion: 1\n"}
-    write_channel(tmp_path / "channel", [package("hello-base", "1", depends=["python 3.12.*"], files=metadata)])
+    metadata = {
+        "lib/python3.12/site-packages/greeting-1.dist-info/METADATA": "Name: Greeting\nVersion: 1\n"
+    }
+    write_channel(
+        tmp_path / "channel",
+        [package("hello-base", "1", depends=["python 3.12.*"], files=metadata)],
+    )
     write_wheel(tmp_path / "wheels", "greeting", "2")
     environment = "packages: hello-base, pip: [--no-index, --find-links wheels, greeting]"
     (tmp_path / "cluster.yaml").write_text(FILE.format(environment=environment))
@@ -128,11 +159,16 @@ def test_an_example_that_would_fall_back_to_the_cpu_fails_on_a_gpu_host(tmp_path
     (recipe / "examples").mkdir(parents=True)
     (recipe / "recipe.yaml").write_text("version: 1\ndescription: Ours\npackages: python=3.12\n")
     use = f"print('used', file=open(os.open({str(gpu)!r}, os.O_WRONLY | os.O_APPEND), 'w'), flush=True)"
-    (recipe / "smoke.py").write_text(f"import os, sys\nif sys.argv[1] == 'cuda':\n    {use}\nprint('works')\n")
+    (recipe / "smoke.py").write_text(
+        f"import os, sys\nif sys.argv[1] == 'cuda':\n    {use}\nprint('works')\n"
+    )
     (recipe / "examples/train.py").write_text("print('trained')\n")
     write_channel(tmp_path / "channel", [])
     file, text = tmp_path / "cluster.yaml", FILE.format(environment="recipe: ./own, cuda: 12")
-    file.write_text(text.replace("localhost", "localhost, gpus: {model: t4, count: 1}") + "nvidia: {driver: 580}\n")
+    file.write_text(
+        text.replace("localhost", "localhost, gpus: {model: t4, count: 1}")
+        + "nvidia: {driver: 580}\n"
+    )
     hpcdeploy("apply", file, "--no-validate")
 
     document = hpcdeploy_json("validate", file, "--only", "env", "--level", "full", code=1)
@@ -142,8 +178,12 @@ def test_an_example_that_would_fall_back_to_the_cpu_fails_on_a_gpu_host(tmp_path
     gpu.touch()
     gpu.chmod(0o666)
     (recipe / "examples/tune.py").write_text("print('tuned')\n")
-    assert "env.examples" in checks(hpcdeploy_json("validate", file, "--only", "env.examples"), "pass")
+    assert "env.examples" in checks(
+        hpcdeploy_json("validate", file, "--only", "env.examples"), "pass"
+    )
     assert gpu.read_text() == "used\n"
     gpu.unlink()
     file.write_text(text)
-    assert "env.examples" in checks(hpcdeploy_json("validate", file, "--only", "env.examples"), "pass")
+    assert "env.examples" in checks(
+        hpcdeploy_json("validate", file, "--only", "env.examples"), "pass"
+    )

@@ -29,10 +29,21 @@ def test_init_then_apply_gives_a_working_pytorch(source, home, tmp_path):
     # Root's own Python may lie where other users cannot read it.
     python = shutil.which("python3.11", path=os.defpath) if os.getuid() == 0 else None
     run(python or sys.executable, "-m", "venv", "--without-pip", home / "venv")
-    run(sys.executable, "-m", "pip", "--python", home / "venv/bin/python", "install", "--quiet", requirement)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        home / "venv/bin/python",
+        "install",
+        "--quiet",
+        requirement,
+    )
 
     inherited = {
-        name: value for name, value in os.environ.items() if name.startswith("SSL_") or "proxy" in name.lower()
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SSL_") or "proxy" in name.lower()
     }
     options = {"cwd": home, "env": {"PATH": os.defpath, "HOME": str(home), **inherited}}
     if os.getuid() == 0:
@@ -43,7 +54,16 @@ def test_init_then_apply_gives_a_working_pytorch(source, home, tmp_path):
     run(command, "init", **options)
     document = json.loads(run(command, "apply", "cluster.yaml", "--json", **options).stdout)
 
-    assert checks(document, "pass").keys() >= {"host.os", "host.cpus", "host.memory", "env.smoke", "mpi.allreduce"}
+    assert checks(document, "pass").keys() >= {
+        "host.os",
+        "host.cpus",
+        "host.memory",
+        "env.smoke",
+        "mpi.allreduce",
+    }
     compute = "python -c 'import torch; print(torch.arange(5).sum().item())'"
-    assert run("sh", "-c", f". ~/.local/share/hpcdeploy/activate/torch && {compute}", **options).stdout == "10\n"
+    assert (
+        run("sh", "-c", f". ~/.local/share/hpcdeploy/activate/torch && {compute}", **options).stdout
+        == "10\n"
+    )
     run(command, "plan", "cluster.yaml", "--exit-code", **options)

@@ -1,7 +1,17 @@
 """Each network back end as a site would have set it up. The hosts are named after theirs."""
 
-PACKAGES = {"netplan": ["netplan.io"], "manager": ["network-manager"], "networkd": [], "ifupdown": ["ifupdown"]}
-NAMES = {"netplan": "netplan", "manager": "NetworkManager", "networkd": "networkd", "ifupdown": "ifupdown"}
+PACKAGES = {
+    "netplan": ["netplan.io"],
+    "manager": ["network-manager"],
+    "networkd": [],
+    "ifupdown": ["ifupdown"],
+}
+NAMES = {
+    "netplan": "netplan",
+    "manager": "NetworkManager",
+    "networkd": "networkd",
+    "ifupdown": "ifupdown",
+}
 
 # Each gives eth0 the address $1 and MTU 1500, and leaves the back end running and enabled.
 SETUP = {

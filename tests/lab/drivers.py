@@ -15,7 +15,11 @@ def _packages():
     yield "linux-headers-amd64", "99", ""
     for version in (*DRIVERS, *MANAGERS):
         own, old = f"{version}-1", version < "580"
-        yield f"nvidia-fabricmanager{f'-{version[:3]}' * old}", own, "Provides: fabric\nConflicts: fabric\n"
+        yield (
+            f"nvidia-fabricmanager{f'-{version[:3]}' * old}",
+            own,
+            "Provides: fabric\nConflicts: fabric\n",
+        )
         if version in DRIVERS:
             yield "libnvidia-ml1", own, ""
             yield "libnvidia-encode1", own, ""
@@ -57,6 +61,11 @@ def serve(lab, *hosts):
 def family(lab, host):
     """Each installed package of the driver, with its state and version."""
     listed = lab.sh(
-        host, "dpkg-query -Wf '${Package} ${db:Status-Abbrev}${Version}\\n' '*nvidia*' libcuda1 2>&- || true"
+        host,
+        "dpkg-query -Wf '${Package} ${db:Status-Abbrev}${Version}\\n' '*nvidia*' libcuda1 2>&- || true",
     )
-    return {name: f"{state} {rest[0]}" for name, state, *rest in map(str.split, listed.splitlines()) if state[1] == "i"}
+    return {
+        name: f"{state} {rest[0]}"
+        for name, state, *rest in map(str.split, listed.splitlines())
+        if state[1] == "i"
+    }

@@ -12,7 +12,10 @@ from hpcdeploy.spec.lab import lab_folder
 from tests.support import BIN, hpcdeploy, hpcdeploy_json
 
 # As changes in the small lab.
-SITE_FILES = {"file:/apps/hpcdeploy/site.json": ["head1"], "file:/etc/hpcdeploy/site.json": ["head1"]}
+SITE_FILES = {
+    "file:/apps/hpcdeploy/site.json": ["head1"],
+    "file:/etc/hpcdeploy/site.json": ["head1"],
+}
 
 
 class Started:
@@ -57,7 +60,9 @@ class Lab:
         return hpcdeploy_json(command, self.file, *arguments, **options)
 
     def sh(self, host, script, **options):
-        return hpcdeploy("lab", "exec", self.file, host, "--", "sh", "-ec", script, **options).stdout.strip()
+        return hpcdeploy(
+            "lab", "exec", self.file, host, "--", "sh", "-ec", script, **options
+        ).stdout.strip()
 
     def as_ada(self, script, **options):
         return self.sh("head1", f"su - ada -c {shlex.quote(script)}", **options)
@@ -95,9 +100,22 @@ class Lab:
     @contextlib.contextmanager
     def started(self, command, *arguments, **options):
         """A command that runs beside the test."""
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+        }
         # A test run in the background would pass on that it ignores Ctrl-C.
-        words = ["env", "--default-signal=INT", BIN / "hpcdeploy", command, self.file, *arguments, "--json"]
+        words = [
+            "env",
+            "--default-signal=INT",
+            BIN / "hpcdeploy",
+            command,
+            self.file,
+            *arguments,
+            "--json",
+        ]
         with subprocess.Popen(words, **pipes, **options) as run:
             try:
                 yield Started(run)
@@ -109,7 +127,9 @@ class Lab:
         """A running job of ada's, which ends well when it is told to."""
         self.as_ada("rm -f finish")
         script = "until [ -e finish ]; do sleep 0.3; done"
-        job = self.as_ada(shlex.join(["sbatch", "--parsable", "--no-requeue", *options, "--wrap", script]))
+        job = self.as_ada(
+            shlex.join(["sbatch", "--parsable", "--no-requeue", *options, "--wrap", script])
+        )
         try:
             self.wait_until("head1", f"squeue -h -t R -j {job} | grep -q .")
             yield job
@@ -120,7 +140,9 @@ class Lab:
     def finish(self, job):
         assert self.sh("head1", f"squeue -h -j {job} -o %T") == "RUNNING"
         self.as_ada("touch finish")
-        self.wait_until("head1", f"scontrol show job {job} | grep -qvz 'JobState=\\(RUNNING\\|COMPLETING\\)'")
+        self.wait_until(
+            "head1", f"scontrol show job {job} | grep -qvz 'JobState=\\(RUNNING\\|COMPLETING\\)'"
+        )
         assert "JobState=COMPLETED" in self.sh("head1", f"scontrol show job {job}")
 
     def node_states(self):
@@ -131,7 +153,9 @@ class Lab:
         """Gives the host an empty disk, and a new host key."""
         folder = lab_folder(loader.load(self.file)[0]) / "hosts" / host
         self.sh(host, "systemctl poweroff --force", code=None)
-        self.wait_until("switch", f"! pgrep -f -- '[-]-directory={folder}/' >/dev/null && umount {folder}/root")
+        self.wait_until(
+            "switch", f"! pgrep -f -- '[-]-directory={folder}/' >/dev/null && umount {folder}/root"
+        )
         shutil.rmtree(folder)
         self.up()
 

@@ -33,7 +33,9 @@ def admin(small, tmp_path):
         # The switch has the lab's network and no other, and its mounts are its own.
         script = f"mount --bind {tmp_path}/site.conf /etc/ssh/ssh_config; exec {BIN}/hpcdeploy {arguments}"
         return json.loads(
-            small.sh("switch", f"unshare --mount sh -ec '{script} {tmp_path}/ssh.yaml --json'", code=code)
+            small.sh(
+                "switch", f"unshare --mount sh -ec '{script} {tmp_path}/ssh.yaml --json'", code=code
+            )
         )
 
     yield admin
@@ -44,7 +46,10 @@ def test_a_jump_host_works_and_host_keys_are_checked(small, admin, tmp_path):
     with (tmp_path / "site.conf").open("a") as settings:
         settings.write(f'IdentityFile "{tmp_path}/my key"\n')
     jump = "jump: admin@10.77.0.1"
-    assert "known hosts" in problem(admin(jump, "apply --no-validate", code=1), "unreachable")["remedy"]
+    assert (
+        "known hosts"
+        in problem(admin(jump, "apply --no-validate", code=1), "unreachable")["remedy"]
+    )
     small.sh("switch", f"{SCAN} > {tmp_path}/known")
     small.sh("node2", f"rm {LIMITS}")
     assert list(changes(admin(jump, "apply --no-validate"), status="done").values()) == [["node2"]]
@@ -60,14 +65,22 @@ def test_a_clustershell_gateway_reaches_the_hosts_that_this_machine_cannot(small
     assert found["message"].startswith("Cannot reach node[1-3]: its gateway head1 fails")
     assert found["remedy"].startswith("Install ClusterShell")
 
-    archive = run("sh", "-c", f"tar -cC {Path(ClusterShell.__file__).parents[1]} ClusterShell | base64").stdout
+    archive = run(
+        "sh", "-c", f"tar -cC {Path(ClusterShell.__file__).parents[1]} ClusterShell | base64"
+    ).stdout
     small.sh("head1", f"base64 -d | tar -xC {packages}", input=archive)
-    small.sh("head1", "su admin -c 'umask 077; cat > ~/.ssh/id_ed25519'", input=(tmp_path / "my key").read_text())
+    small.sh(
+        "head1",
+        "su admin -c 'umask 077; cat > ~/.ssh/id_ed25519'",
+        input=(tmp_path / "my key").read_text(),
+    )
     assert "known hosts" in problem(admin(gateway, "plan", code=1), "unreachable")["remedy"]
     small.sh("head1", f"su admin -c '{SCAN} > ~/.ssh/known_hosts'; touch /tmp/before")
 
     small.sh("node2", f"rm {LIMITS}")
-    with small.broken("switch", "ip route add prohibit 10.77.0.8/29", "ip route del prohibit 10.77.0.8/29"):
+    with small.broken(
+        "switch", "ip route add prohibit 10.77.0.8/29", "ip route del prohibit 10.77.0.8/29"
+    ):
         assert changes(admin(gateway, "plan")) == {f"file:{LIMITS}": ["node2"]}
         assert small.sh("head1", "find /tmp /var/admin -type f -newer /tmp/before") == ""
         assert checks(admin(gateway, "apply"), "pass")["net.mtu.path"] == HOSTS

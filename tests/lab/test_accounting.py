@@ -71,8 +71,12 @@ def test_fair_share_orders_two_queued_jobs_as_declared(lab):
     blocker = submit(lab, "sam", "", "sleep 600")["job_id"]
     state_is(lab, blocker, "RUNNING")
     lab.sh("head1", ": > /home/order; chmod 666 /home/order")
-    small, large = (submit(lab, user, "", "id -un >> /home/order")["job_id"] for user in ("lin", "ada"))
-    lab.wait_until("head1", f"[ $(squeue -h -j {large} -o %Q) -gt $(($(squeue -h -j {small} -o %Q) + 1000)) ]")
+    small, large = (
+        submit(lab, user, "", "id -un >> /home/order")["job_id"] for user in ("lin", "ada")
+    )
+    lab.wait_until(
+        "head1", f"[ $(squeue -h -j {large} -o %Q) -gt $(($(squeue -h -j {small} -o %Q) + 1000)) ]"
+    )
     lab.sh("head1", f"scancel {blocker}")
     state_is(lab, small, "COMPLETED")
     assert lab.sh("head1", "cat /home/order").split() == ["ada", "lin"]
@@ -110,7 +114,9 @@ def test_a_job_of_a_higher_partition_sends_one_of_a_lower_back_to_the_queue(lab)
 
 def test_accounts_follow_the_file_and_an_admins_own_stay(lab):
     def shown():
-        return lab.sh("head1", "sacctmgr -nP show assoc format=Account,User,ParentName,Share,GrpTRES,MaxWall").split()
+        return lab.sh(
+            "head1", "sacctmgr -nP show assoc format=Account,User,ParentName,Share,GrpTRES,MaxWall"
+        ).split()
 
     lab.sh("head1", "sacctmgr -i add account guests; sacctmgr -i add user sam account=guests")
     before = shown()
@@ -127,13 +133,17 @@ def test_accounts_follow_the_file_and_an_admins_own_stay(lab):
         assert not any("speech" in row for row in shown())
     lab.apply()
     assert sorted(shown()) == sorted(before)
-    with lab.broken("head1", "sacctmgr -i delete user sam account=guests; sacctmgr -i delete user lin", "true"):
+    with lab.broken(
+        "head1", "sacctmgr -i delete user sam account=guests; sacctmgr -i delete user lin", "true"
+    ):
         document = lab.json("validate", "--only", "scheduler.accounting", code=1)
     assert "lin in speech" in finding(document, "scheduler.accounting")["message"]
     lab.apply()
 
 
-def test_another_release_of_slurmdbd_meets_the_database_only_after_a_backup_and_with_no_time_limit(lab):
+def test_another_release_of_slurmdbd_meets_the_database_only_after_a_backup_and_with_no_time_limit(
+    lab,
+):
     """Pitfall report 8. The release is changed in the record: the lab's two lie too far apart to convert."""
     job = submit(lab, "ada", "--name kept --wait")["job_id"]
     # A short job's name can reach the database after its end.
@@ -144,7 +154,9 @@ def test_another_release_of_slurmdbd_meets_the_database_only_after_a_backup_and_
         "scheduler.accounting": ["head1"]
     }
     # As a package upgrade would start it.
-    with lab.broken("head1", "ln -s /bin/false /usr/local/bin/mariadb-dump", "rm /usr/local/bin/mariadb-dump"):
+    with lab.broken(
+        "head1", "ln -s /bin/false /usr/local/bin/mariadb-dump", "rm /usr/local/bin/mariadb-dump"
+    ):
         lab.sh("head1", "! systemctl start slurmdbd; systemctl stop slurmdbd; ! pgrep -x slurmdbd")
     lab.apply()
     lab.assert_in_step()
@@ -158,7 +170,9 @@ def test_another_release_of_slurmdbd_meets_the_database_only_after_a_backup_and_
 def test_with_the_primary_controller_stopped_the_backup_keeps_jobs_and_schedules(lab):
     running = submit(lab, "ada", "--cpus 1", "sleep 600")["job_id"]
     state_is(lab, running, "RUNNING")
-    assert checks(lab.json("validate", "--only", "scheduler.controllers"), "pass")["scheduler.controllers"] == [
+    assert checks(lab.json("validate", "--only", "scheduler.controllers"), "pass")[
+        "scheduler.controllers"
+    ] == [
         "head1",
         "head2",
     ]
@@ -168,5 +182,8 @@ def test_with_the_primary_controller_stopped_the_backup_keeps_jobs_and_schedules
     document = lab.json("validate", "--only", "scheduler.controllers", code=1)
     assert checks(document, "fail") == {"scheduler.controllers": ["head1"]}
     lab.apply()
-    assert lab.sh("head1", f"scontrol ping | grep -c UP; squeue -h -j {running} -o %T").split() == ["2", "RUNNING"]
+    assert lab.sh("head1", f"scontrol ping | grep -c UP; squeue -h -j {running} -o %T").split() == [
+        "2",
+        "RUNNING",
+    ]
     clear(lab)

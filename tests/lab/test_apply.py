@@ -22,7 +22,9 @@ def test_shared_storage_is_written_once_and_works_everywhere(small):
 
 def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(small):
     small.sh("node1", "systemctl stop slurmd; echo changed > /etc/hostname; hostname changed")
-    small.sh("node2", "chmod 600 /etc/security/limits.d/90-hpcdeploy.conf; sed -i '/node3/d' /etc/hosts")
+    small.sh(
+        "node2", "chmod 600 /etc/security/limits.d/90-hpcdeploy.conf; sed -i '/node3/d' /etc/hosts"
+    )
     small.sh("node3", "ip link set eth0 mtu 1500; apt-get remove -qy lmod; touch /tmp/before")
     expected = {
         "service:slurmd": ["node1"],
@@ -39,7 +41,10 @@ def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(smal
     assert changes(small.apply("--yes", "--limit", "node[2-3]"), status="done").keys() == {
         name for name, hosts in expected.items() if hosts != ["node1"]
     }
-    assert changes(small.apply(), status="done") == {"service:slurmd": ["node1"], "command:hostname": ["node1"]}
+    assert changes(small.apply(), status="done") == {
+        "service:slurmd": ["node1"],
+        "command:hostname": ["node1"],
+    }
     small.assert_in_step()
 
 
@@ -48,7 +53,10 @@ def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
     # What a run leaves that is killed between the write and the restart.
     with small.edited(("max_time: 30m", "max_time: 45m")):
         small.sh("head1", "sed -i s/00:30:00/00:45:00/ /etc/slurm/slurm.conf")
-        assert changes(small.apply()) == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]} | SITE_FILES
+        assert (
+            changes(small.apply())
+            == {"service:slurmctld": ["head1"], "service:slurmd": HOSTS[1:]} | SITE_FILES
+        )
         assert small.sh("node1", "sinfo -h -p short -o %l") == "45:00"
     small.apply()
 
@@ -111,12 +119,17 @@ def test_cgroups_are_refused_on_hosts_without_them(small):
 def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", AWKWARD, "-f", tmp_path / "key")
     key = (tmp_path / "key.pub").read_text().strip()
-    lin = ("users:\n", f"users:\n  lin: {{uid: 2002, groups: video, ssh_keys: {json.dumps(key)}}}\n")
+    lin = (
+        "users:\n",
+        f"users:\n  lin: {{uid: 2002, groups: video, ssh_keys: {json.dumps(key)}}}\n",
+    )
     login = "ssh -i /tmp/key -o BatchMode=yes -o StrictHostKeyChecking=no lin@node2 id"
     small.sh("head1", "umask 077; cat > /tmp/key", input=(tmp_path / "key").read_text())
     small.sh("node2", "useradd -u 1500 lin")
     with small.edited(lin):
-        assert problem(small.apply("--yes", code=2), "adopt")["message"].startswith("node2: user:lin")
+        assert problem(small.apply("--yes", code=2), "adopt")["message"].startswith(
+            "node2: user:lin"
+        )
         small.sh("head1", "id lin", code=1)
         small.apply("--adopt", "users")
         assert small.sh("head1", login) == "uid=2002(lin) gid=2002(lin) groups=2002(lin),44(video)"
@@ -152,7 +165,10 @@ def test_variables_arrive_as_typed_and_go_again(small):
         ("cpus: 2,", f"cpus: 2, variables: {{KIND: {text}}},"),
     ):
         small.apply()
-        assert small.as_ada("module load tools; srun printenv SITE OWN KIND").splitlines() == [AWKWARD] * 3
+        assert (
+            small.as_ada("module load tools; srun printenv SITE OWN KIND").splitlines()
+            == [AWKWARD] * 3
+        )
         assert small.as_ada("KIND=mine srun printenv KIND") == "mine"
         assert small.sh("node2", ". /apps/hpcdeploy/activate/tools; printenv OWN") == AWKWARD
     small.apply("--yes")
@@ -165,7 +181,9 @@ def test_variables_arrive_as_typed_and_go_again(small):
 def test_a_replaced_file_comes_back_and_a_new_one_goes(small):
     (small.file.parent / "notice").write_text("ours\n")
     small.sh("node1", "echo original > /etc/notice")
-    with small.edited(("users:", "extras: {a: {nodes: [node1, node2], files: {/etc/notice: notice}}}\nusers:")):
+    with small.edited(
+        ("users:", "extras: {a: {nodes: [node1, node2], files: {/etc/notice: notice}}}\nusers:")
+    ):
         small.apply("--adopt", "base")
         assert [small.sh(host, "cat /etc/notice") for host in ("node1", "node2")] == ["ours"] * 2
     with small.edited(("users:", "extras: {}\nusers:")):
@@ -184,9 +202,14 @@ def test_nodes_can_take_their_time_from_the_controller(small):
 
 def test_a_host_comes_back_whole_after_a_reboot(small):
     boot = small.sh(
-        "node2", "ip link set eth0 mtu 1500; cat /proc/sys/kernel/random/boot_id; systemctl reboot", code=None
+        "node2",
+        "ip link set eth0 mtu 1500; cat /proc/sys/kernel/random/boot_id; systemctl reboot",
+        code=None,
     )
-    small.wait_until("node2", f"! grep -q {boot} /proc/sys/kernel/random/boot_id && scontrol show slurmd >/dev/null")
+    small.wait_until(
+        "node2",
+        f"! grep -q {boot} /proc/sys/kernel/random/boot_id && scontrol show slurmd >/dev/null",
+    )
     small.assert_in_step()
 
 
@@ -198,7 +221,9 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
         started.process.send_signal(2)
         document = started.end(130)
     assert problem(document, "interrupted")
-    assert changes(document, status="done") == {"file:/etc/security/limits.d/90-hpcdeploy.conf": ["node1"]}
+    assert changes(document, status="done") == {
+        "file:/etc/security/limits.d/90-hpcdeploy.conf": ["node1"]
+    }
     small.apply()
     small.assert_in_step()
 
@@ -207,16 +232,24 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
 def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     hardware = "cpus: {sockets: 2, cores: 1}, memory: 8GiB, gpus: [{model: l4, count: 2}, {model: t4, type: old}]"
     with small.edited(
-        ("storage:", f"  gpu: {{hosts: gpu1.lab, addresses: {{cluster: 10.77.0.50}}, {hardware}}}\nstorage:"),
+        (
+            "storage:",
+            f"  gpu: {{hosts: gpu1.lab, addresses: {{cluster: 10.77.0.50}}, {hardware}}}\nstorage:",
+        ),
         ("nodes: [node1]", "nodes: [node1, gpu]"),
         ("[bzip2]", "[bzip2], cuda: none"),
     ):
         small.up()
         # The devices are stand-ins, which no driver lists.
-        assert checks(small.json("apply", code=1), "fail") == {"gpu.count": ["gpu1.lab"], "gpu.driver": ["gpu1.lab"]}
+        assert checks(small.json("apply", code=1), "fail") == {
+            "gpu.count": ["gpu1.lab"],
+            "gpu.driver": ["gpu1.lab"],
+        }
         visible = "srun -p short --gres=gpu:{} printenv CUDA_VISIBLE_DEVICES"
         assert [small.as_ada(visible.format(gres)) for gres in ("l4:2", "old:1")] == ["0,1", "2"]
-    assert changes(small.apply("--yes"), action="remove") == {"file:/etc/slurm/gres.conf": ["head1"]}
+    assert changes(small.apply("--yes"), action="remove") == {
+        "file:/etc/slurm/gres.conf": ["head1"]
+    }
     assert small.sh("head1", "sinfo -h -o %N") == "node[1-3]"
 
 
@@ -224,6 +257,10 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
 def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")
-        assert changes(small.apply(), status="done") == {"command:install tools": HOSTS} | SITE_FILES
-    assert small.as_ada("module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2").startswith("hello\n/apps")
+        assert (
+            changes(small.apply(), status="done") == {"command:install tools": HOSTS} | SITE_FILES
+        )
+    assert small.as_ada(
+        "module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2"
+    ).startswith("hello\n/apps")
     assert changes(small.apply()) == SITE_FILES

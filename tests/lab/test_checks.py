@@ -11,8 +11,15 @@ pytestmark = needs_root
 
 def test_a_healthy_lab_passes_strictly_with_a_job_in_every_partition(small):
     document = small.json("validate", "--strict")
-    jobs = {check["message"]: check["hosts"] for check in document["checks"] if check["id"] == "scheduler.job"}
-    assert jobs == {"A job of ada ran in batch.": ["node1", "node2", "node3"], "A job of ada ran in short.": ["node1"]}
+    jobs = {
+        check["message"]: check["hosts"]
+        for check in document["checks"]
+        if check["id"] == "scheduler.job"
+    }
+    assert jobs == {
+        "A job of ada ran in batch.": ["node1", "node2", "node3"],
+        "A job of ada ran in short.": ["node1"],
+    }
 
 
 @pytest.mark.slow
@@ -39,11 +46,11 @@ def test_a_stopped_munge_is_pinned_and_drained_with_the_reason(small):
 
 @pytest.mark.slow
 def test_a_munge_that_runs_on_another_key_than_its_file_has(small):
-    swap = (
-        "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; systemctl restart munge; mv kept munge.key"
-    )
+    swap = "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; systemctl restart munge; mv kept munge.key"
     with small.broken("node3", swap, "systemctl restart munge"):
-        found = finding(small.json("validate", "--only", "scheduler.munge", code=1), "scheduler.munge")
+        found = finding(
+            small.json("validate", "--only", "scheduler.munge", code=1), "scheduler.munge"
+        )
     assert (found["hosts"], found["message"]) == (["node3"], "munge fails: Invalid credential.")
 
 
@@ -59,12 +66,22 @@ def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
     # A FUSE mount whose server never answers. It ends with the process that holds its device.
     hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /apps; exec sleep 999"
     with (
-        small.broken("node1", f"systemd-run -u hang sh -c '{hang}'", "systemctl stop hang; umount -l /apps"),
-        small.broken("node2", "mount -t tmpfs -o mode=777 local /home; mkdir -m 777 /home/ada", "umount /home"),
+        small.broken(
+            "node1", f"systemd-run -u hang sh -c '{hang}'", "systemctl stop hang; umount -l /apps"
+        ),
+        small.broken(
+            "node2",
+            "mount -t tmpfs -o mode=777 local /home; mkdir -m 777 /home/ada",
+            "umount /home",
+        ),
         small.broken("node3", "mount -o remount,bind,ro /home", "mount -o remount,bind,rw /home"),
     ):
         document = small.json("validate", "--only", "storage", code=1)
-    failed = {"storage.mounted": ["node1"], "storage.shared": ["node2"], "storage.writable": ["node3"]}
+    failed = {
+        "storage.mounted": ["node1"],
+        "storage.shared": ["node2"],
+        "storage.writable": ["node3"],
+    }
     assert checks(document, "fail") == failed
     assert "/apps hangs" in finding(document, "storage.mounted")["message"]
     assert small.sh("head1", "find /home /apps -maxdepth 2 -name '.hpcdeploy-check*'") == ""
@@ -89,10 +106,17 @@ def test_a_small_dev_shm_and_a_wrong_clock(small):
 def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(small):
     small.as_ada("sbatch -w node1 -o /dev/null --wrap 'sleep 600'")
     drain = "scontrol update NodeName=node3 State=DRAIN Reason=repaired"
-    with small.broken("head1", drain, "scancel -u ada; scontrol update NodeName=node3 State=RESUME"):
+    with small.broken(
+        "head1", drain, "scancel -u ada; scontrol update NodeName=node3 State=RESUME"
+    ):
         small.wait_until("head1", "squeue -h -t RUNNING | grep -q node1")
-        document = small.json("validate", "--only", "net.bandwidth,host.memory.bandwidth", "--level", "full")
-    assert checks(document, "skip") == {"net.bandwidth": ["node1"], "host.memory.bandwidth": ["node1"]}
+        document = small.json(
+            "validate", "--only", "net.bandwidth,host.memory.bandwidth", "--level", "full"
+        )
+    assert checks(document, "skip") == {
+        "net.bandwidth": ["node1"],
+        "host.memory.bandwidth": ["node1"],
+    }
     assert checks(document, "pass")["host.memory.bandwidth"] == ["node2", "node3"]
     small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
 
@@ -100,7 +124,9 @@ def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(s
 @pytest.mark.slow
 def test_a_job_that_slurm_refuses_is_skipped_and_blames_no_node(small):
     with small.broken(
-        "head1", "scontrol update PartitionName=batch State=DRAIN", "scontrol update PartitionName=batch State=UP"
+        "head1",
+        "scontrol update PartitionName=batch State=DRAIN",
+        "scontrol update PartitionName=batch State=UP",
     ):
         document = small.json("validate", "--only", "host.memory.bandwidth", "--limit", "node2")
     assert checks(document, "skip") == {"host.memory.bandwidth": ["node2"]}
@@ -113,7 +139,9 @@ def test_the_installed_health_check_drains_its_own_node(small):
         assert "PASS storage.mounted /home" in small.sh("node1", "/etc/slurm/health-check")
         with small.broken("node2", "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"):
             small.wait_until("head1", "sinfo -h -R | grep -q node2")
-        reasons = small.sh("head1", "sinfo -h -R -o '%N %E'; scontrol update NodeName=node2 State=RESUME")
+        reasons = small.sh(
+            "head1", "sinfo -h -R -o '%N %E'; scontrol update NodeName=node2 State=RESUME"
+        )
     small.json("apply", "--no-validate", "--yes")
     assert reasons == "node2 hpcdeploy: net.mtu.link: eth0 on cluster has MTU 1500, not 9000."
     small.sh("node2", "test ! -e /etc/slurm/health-check")
@@ -177,11 +205,18 @@ def test_hardware_and_users_that_differ_from_the_file(small):
 
 
 def test_storage_that_is_not_there(small):
-    with small.edited(("storage:\n", "storage:\n  data: {kind: external, path: /data, nodes: node3}\n")):
-        assert checks(small.json("validate", "--only", "storage", code=1), "fail") == {"storage.mounted": ["node3"]}
+    with small.edited(
+        ("storage:\n", "storage:\n  data: {kind: external, path: /data, nodes: node3}\n")
+    ):
+        assert checks(small.json("validate", "--only", "storage", code=1), "fail") == {
+            "storage.mounted": ["node3"]
+        }
 
 
 def test_a_skipped_check_gives_its_reason_and_fails_only_when_strict(small):
     with small.edited(("users:", "checks: {net.mtu.path: {skip: ICMP is filtered}}\nusers:")):
-        assert finding(small.json("validate", "--only", "net"), "net.mtu.path", "skip")["message"] == "ICMP is filtered"
+        assert (
+            finding(small.json("validate", "--only", "net"), "net.mtu.path", "skip")["message"]
+            == "ICMP is filtered"
+        )
         small.json("validate", "--only", "net", "--strict", code=1)

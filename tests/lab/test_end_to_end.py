@@ -29,7 +29,9 @@ dist.destroy_process_group()
 """
 
 
-@pytest.fixture(scope="module", params=["debian-12", pytest.param("debian-13", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=["debian-12", pytest.param("debian-13", marks=pytest.mark.slow)]
+)
 def lab(request, tmp_path_factory):
     system = request.param
     text = (INVENTORIES / "lab.yaml").read_text().replace("debian-12", system)
@@ -69,7 +71,9 @@ def test_submit_gives_the_jobs_exit_code_with_no_accounting_to_ask(lab):
 
 def test_a_rank_that_starts_late_does_not_hide_the_exit_code_of_one_that_fails_at_once(lab):
     # Not a task prolog: a rank that is stopped in one exits with 1 anyway.
-    lab.as_ada("echo '[ 0$SLURM_PROCID != 01 ] || { unset BASH_ENV; sleep 1; echo waited; }' > late")
+    lab.as_ada(
+        "echo '[ 0$SLURM_PROCID != 01 ] || { unset BASH_ENV; sleep 1; echo waited; }' > late"
+    )
     submit = "BASH_ENV=$PWD/late hpcdeploy submit --env torch --nodes 2 --wait -- sh -c"
     assert "waited" in lab.as_ada(f"{submit} '[ $RANK = 0 ] || exec sleep 60; exit 7'", code=7)
 
@@ -84,17 +88,23 @@ def test_a_second_apply_changes_nothing(lab):
 
 def test_unloading_the_module_restores_the_shell(lab):
     show = 'echo "$PATH|$CONDA_PREFIX|$PMIX_MCA_psec"'
-    before, loaded, after = lab.as_ada(f"{show}; module load torch; {show}; module unload torch; {show}").splitlines()
+    before, loaded, after = lab.as_ada(
+        f"{show}; module load torch; {show}; module unload torch; {show}"
+    ).splitlines()
     assert loaded.startswith("/opt/hpcdeploy/envs/torch/")
     assert after == before
 
 
 def test_a_damaged_environment_is_pinned_on_its_host(lab):
     library = "cd /opt/hpcdeploy/envs/torch/*/lib"
-    with lab.broken("node2", f"{library}; mv libtorch_cpu.so away", f"{library}; mv away libtorch_cpu.so"):
+    with lab.broken(
+        "node2", f"{library}; mv libtorch_cpu.so away", f"{library}; mv away libtorch_cpu.so"
+    ):
         document = lab.json("validate", "--only", "env", code=1)
     assert checks(document, "fail") == {"env.smoke": ["node2"]}
-    assert "libtorch_cpu.so" in next(check["message"] for check in document["checks"] if check["status"] == "fail")
+    assert "libtorch_cpu.so" in next(
+        check["message"] for check in document["checks"] if check["status"] == "fail"
+    )
 
 
 @pytest.mark.slow
@@ -116,14 +126,21 @@ def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
 @pytest.mark.slow
 def test_level_full_passes_strictly(lab):
     passed = checks(lab.json("validate", "--level", "full", "--strict"), "pass")
-    assert passed["mpi.collective"] == passed["host.openmp"] == passed["host.memory.bandwidth"] == NODES
+    assert (
+        passed["mpi.collective"]
+        == passed["host.openmp"]
+        == passed["host.memory.bandwidth"]
+        == NODES
+    )
 
 
 @pytest.mark.slow
 def test_a_slowed_port_slows_the_collective_and_is_found(lab):
     slow = "tc qdisc add dev node1 root tbf rate 100mbit burst 64kb latency 50ms"
     with lab.broken("switch", slow, "tc qdisc del dev node1 root"):
-        assert checks(lab.json("validate", "--only", "mpi.collective", code=1), "fail") == {"mpi.collective": ["node1"]}
+        assert checks(lab.json("validate", "--only", "mpi.collective", code=1), "fail") == {
+            "mpi.collective": ["node1"]
+        }
 
 
 @pytest.mark.slow
@@ -137,30 +154,44 @@ if "WORLD_SIZE" in os.environ:
 """
     packages = "cd /opt/hpcdeploy/envs/torch/*/lib/python3.??/site-packages"
     with lab.broken(
-        "node2", f"{packages}; echo {shlex.quote(freeze)} > sitecustomize.py", f"{packages}; rm sitecustomize.py"
+        "node2",
+        f"{packages}; echo {shlex.quote(freeze)} > sitecustomize.py",
+        f"{packages}; rm sitecustomize.py",
     ):
         document = lab.json("validate", "--only", "mpi.collective", "--time-limit", "40s", code=1)
     assert checks(document, "fail") == {"mpi.collective": ["node2"]}
     assert "the rank on node2 is frozen" in finding(document, "mpi.collective")["message"]
-    assert lab.sh("node2", "pgrep -u ada python || true") == lab.sh("head1", "squeue -h -t RUNNING") == ""
+    assert (
+        lab.sh("node2", "pgrep -u ada python || true")
+        == lab.sh("head1", "squeue -h -t RUNNING")
+        == ""
+    )
 
 
 def test_the_gloo_and_gpu_programs_compute_correctly_on_a_cpu(lab):
     assert (
-        checks(lab.json("validate", "--only", "mpi.collective", "--limit", "node[1-2]"), "pass")["mpi.collective"]
+        checks(lab.json("validate", "--only", "mpi.collective", "--limit", "node[1-2]"), "pass")[
+            "mpi.collective"
+        ]
         == NODES[:2]
     )
     program = (ROOT / "hpcdeploy/checks/programs/gpu.py").read_text()
-    faulty = "import torch; good = torch.Tensor.cpu; torch.Tensor.cpu = lambda t: good(t).triu(-250)"
+    faulty = (
+        "import torch; good = torch.Tensor.cpu; torch.Tensor.cpu = lambda t: good(t).triu(-250)"
+    )
     script = f"{program}\n{faulty}\nmain('cpu')\n"
-    healthy, broken = map(json.loads, lab.as_ada("module load torch; python - cpu", input=script).splitlines())
+    healthy, broken = map(
+        json.loads, lab.as_ada("module load torch; python - cpu", input=script).splitlines()
+    )
     assert (healthy["multiplies"], healthy["copies"], broken["multiplies"]) == (True, True, False)
     assert min(healthy[figure] for figure in ("compute", "memory", "transfer")) > 0
 
 
 def test_a_deleted_module_is_written_again_without_a_new_install(lab):
     lab.sh("node3", "rm /opt/hpcdeploy/modulefiles/torch.lua")
-    assert changes(lab.json("apply", "--no-validate")) == {"file:/opt/hpcdeploy/modulefiles/torch.lua": ["node3"]}
+    assert changes(lab.json("apply", "--no-validate")) == {
+        "file:/opt/hpcdeploy/modulefiles/torch.lua": ["node3"]
+    }
 
 
 @pytest.mark.slow
@@ -170,7 +201,9 @@ def test_a_node_joins_by_a_restart_or_a_reconfigure_as_slurms_version_allows_and
             lab.apply("--yes")
             assert list(lab.node_states()) == NODES[:2]
         with lab.edited(("12:00:00", "06:00:00")):
-            (controller,) = (c for c in lab.apply()["changes"] if c["resource"] == "service:slurmctld")
+            (controller,) = (
+                c for c in lab.apply()["changes"] if c["resource"] == "service:slurmctld"
+            )
             assert controller["cost"] == {"22.05": "restart", "24.11": "live"}[lab.slurm]
             assert lab.as_ada("srun -w node3 sinfo -h -o %l") == "6:00:00"
         assert {change["cost"] for change in lab.apply()["changes"]} == {"live"}

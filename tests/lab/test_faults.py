@@ -94,13 +94,17 @@ def assert_the_next_apply_converges(lab, made):
     conf = lab.sh("head1", "cat /etc/slurm/slurm.conf")
     for host in HOSTS:
         # munged makes its socket when it starts.
-        lab.sh(host, 'test /run/munge/munge.socket.2 -nt /etc/munge/munge.key; test -z "$(dpkg --audit)"')
+        lab.sh(
+            host,
+            'test /run/munge/munge.socket.2 -nt /etc/munge/munge.key; test -z "$(dpkg --audit)"',
+        )
         assert host == "head1" or lab.sh(host, "cat /run/slurm/conf/slurm.conf") == conf
     return document
 
 
 @pytest.mark.parametrize(
-    ("change", "cue"), [pytest.param(*point, marks=[pytest.mark.faults] * (point != IN_CI)) for point in POINTS]
+    ("change", "cue"),
+    [pytest.param(*point, marks=[pytest.mark.faults] * (point != IN_CI)) for point in POINTS],
 )
 def test_apply_is_killed(small, changed, change, cue):
     toggle, made = changed
@@ -113,7 +117,9 @@ def test_apply_is_killed(small, changed, change, cue):
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize(("change", "cue"), [("restart", "service:slurmctld"), ("mtu", "Draining node2")])
+@pytest.mark.parametrize(
+    ("change", "cue"), [("restart", "service:slurmctld"), ("mtu", "Draining node2")]
+)
 def test_a_host_is_cut_off(small, changed, change, cue):
     toggle, made = changed
     cut = small.broken("switch", "ip link set node2 down", "ip link set node2 up")

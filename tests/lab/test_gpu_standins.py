@@ -50,11 +50,24 @@ def test_the_host_on_sockets_and_the_host_with_a_slow_rail_are_named(tmp_path):
         lab.json("apply", "--no-validate")
         for node in NODES:
             for name, script in programs.items():
-                lab.sh(node, f"cd /usr/local/bin; cat > {name}; chmod 755 {name}", input=f"#!/bin/sh -e\n{script}\n")
-        document = lab.json("validate", "--only", "nccl,scheduler.resources,net.rdma", "--level", "full", code=1)
+                lab.sh(
+                    node,
+                    f"cd /usr/local/bin; cat > {name}; chmod 755 {name}",
+                    input=f"#!/bin/sh -e\n{script}\n",
+                )
+        document = lab.json(
+            "validate", "--only", "nccl,scheduler.resources,net.rdma", "--level", "full", code=1
+        )
     assert checks(document, "fail") == {"nccl.allreduce.cluster": ["gpu3"], "net.rdma": ["gpu2"]}
     assert checks(document, "warn") == {"nccl.transport": ["gpu3"]}
     passed = checks(document, "pass")
-    assert passed["nccl.allreduce.node"] == passed["nccl.interface"] == passed["scheduler.resources"] == NODES
+    assert (
+        passed["nccl.allreduce.node"]
+        == passed["nccl.interface"]
+        == passed["scheduler.resources"]
+        == NODES
+    )
     assert finding(document, "nccl.transport", "pass")["message"] == "NCCL uses IB with GPUDirect."
-    assert "rail mlx5_0: 23.8 GB/s, under the floor of 35" in finding(document, "net.rdma")["message"]
+    assert (
+        "rail mlx5_0: 23.8 GB/s, under the floor of 35" in finding(document, "net.rdma")["message"]
+    )

@@ -31,7 +31,11 @@ def test_rollback_undoes_a_failed_change_without_the_files_of_that_time(small):
     assert (document["restores"], changes(document, action="remove")) == (good, {"user:kim": HOSTS})
     assert "head1,node[1-3]: command:home of kim stays" in document["not_undone"]
     assert {"no-checks", "file-ahead"} == {found["code"] for found in document["problems"]}
-    assert small.as_ada("srun cat /etc/slurm/note.txt") == small.sh("head1", "cat /etc/slurm/note.txt") == "good"
+    assert (
+        small.as_ada("srun cat /etc/slurm/note.txt")
+        == small.sh("head1", "cat /etc/slurm/note.txt")
+        == "good"
+    )
 
     entries = small.json("history")["entries"][-3:]
     assert [(e["id"] - good, e["command"], e["status"]) for e in entries] == [
@@ -50,7 +54,11 @@ def test_a_fresh_clone_with_no_cache_changes_nothing(small, tmp_path):
     os.rename(small.file.with_name(".hpcdeploy"), tmp_path / "taken-away")
     with small.edited(("users:", "# Another admin's remark.\nusers:")):
         document = small.apply(env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "empty")})
-    assert (document["changes"], document["entry"], small.json("history")["entries"]) == ([], None, before)
+    assert (document["changes"], document["entry"], small.json("history")["entries"]) == (
+        [],
+        None,
+        before,
+    )
 
 
 @pytest.mark.slow
@@ -62,7 +70,9 @@ def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, t
         return base64.b64decode(found)
 
     def written(*folders):
-        return [path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file()]
+        return [
+            path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file()
+        ]
 
     old, credential = key(), small.sh("node2", "munge -n")
     own = os.environ | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(tmp_path))
@@ -82,14 +92,19 @@ def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, t
 
     small.sh("node1", "head -c 64 /dev/urandom > /etc/munge/munge.key")
     done = hpcdeploy("apply", small.file, "--no-validate", "--json", env=own)
-    assert changes(json.loads(done.stdout)) == {"secret:/etc/munge/munge.key": ["node1"], "service:munge": ["node1"]}
+    assert changes(json.loads(done.stdout)) == {
+        "secret:/etc/munge/munge.key": ["node1"],
+        "service:munge": ["node1"],
+    }
     assert "Success" in small.sh("node1", "unmunge", input=small.sh("node2", "munge -n"))
     hpcdeploy("render", small.file, "-o", tmp_path / "out")
     said = (
         started.said + json.dumps(document) + done.stdout + done.stderr,
         small.sh("head1", "zcat -f /var/lib/hpcdeploy/small/history/*"),
     )
-    forms = [form for secret in (old, key()) for form in (secret[:30], base64.b64encode(secret[:30]))]
+    forms = [
+        form for secret in (old, key()) for form in (secret[:30], base64.b64encode(secret[:30]))
+    ]
     for content in (*seen, *written(tmp_path, small.file.parent), *map(str.encode, said)):
         assert not any(form in content for form in forms)
 
@@ -101,7 +116,9 @@ def test_without_the_controller_another_host_holds_the_lock_and_no_job_is_risked
     with small.broken("head1", "systemctl stop ssh", "systemctl start ssh"):
         document = small.apply("--yes", code=1)
     assert "so node1 holds the lock" in problem(document, "no-history")["message"]
-    assert changes(document, status="done")["file:/etc/security/limits.d/90-hpcdeploy.conf"] == ["node2"]
+    assert changes(document, status="done")["file:/etc/security/limits.d/90-hpcdeploy.conf"] == [
+        "node2"
+    ]
     assert changes(document, status="blocked")["command:links"] == ["node3"]
     small.apply("--yes")
     small.assert_in_step()
@@ -116,7 +133,9 @@ def test_the_lock_of_a_holder_that_falls_silent_frees_itself(small):
         first.process.send_signal(19)
         assert problem(small.apply(code=1), "locked")
         small.wait_until("head1", "flock -n /run/hpcdeploy-small.lock true")
-        assert f"process {first.process.pid}," in problem(small.apply(), "lock-recovered")["message"]
+        assert (
+            f"process {first.process.pid}," in problem(small.apply(), "lock-recovered")["message"]
+        )
         entries = small.json("history")["entries"]
         first.process.send_signal(18)
         assert first.end(1)["problems"][-1]["code"] in ("lock-lost", "history")
@@ -125,6 +144,10 @@ def test_the_lock_of_a_holder_that_falls_silent_frees_itself(small):
 
 def test_a_cluster_that_is_not_managed_gets_no_lock_and_no_history(small):
     small.sh("head1", "touch /tmp/before")
-    with small.edited(("name: small", "name: small\nmanage: []"), ("max_time: 30m", "max_time: 45m")):
+    with small.edited(
+        ("name: small", "name: small\nmanage: []"), ("max_time: 30m", "max_time: 45m")
+    ):
         assert small.apply("--yes")["changes"] == []
-    assert small.sh("head1", "find /run/hpcdeploy* /var/lib/hpcdeploy /etc -newer /tmp/before") == ""
+    assert (
+        small.sh("head1", "find /run/hpcdeploy* /var/lib/hpcdeploy /etc -newer /tmp/before") == ""
+    )

@@ -34,7 +34,9 @@ def lab(tmp_path_factory):
 
 def test_a_shared_prefix_gets_apptainer_and_the_image_once(lab):
     done = changes(lab.applied, status="done")
-    assert done["command:place image mpi"] == done["command:install apptainer for x86_64"] == ["head1"]
+    assert (
+        done["command:place image mpi"] == done["command:install apptainer for x86_64"] == ["head1"]
+    )
     assert lab.as_ada("grep -c /apps/hpcdeploy/images/mpi/ /etc/hpcdeploy/site.json") == "1"
     lab.assert_in_step()
 
@@ -42,16 +44,23 @@ def test_a_shared_prefix_gets_apptainer_and_the_image_once(lab):
 def test_mpi_across_hosts_through_the_image_has_the_right_world_size(lab):
     """Pitfall report 7."""
     lab.as_ada("cat > job.py", input=JOB)
-    output = lab.as_ada('module load image/mpi && srun -N3 --mpi=pmix apptainer exec "$HPCDEPLOY_IMAGE" python job.py')
+    output = lab.as_ada(
+        'module load image/mpi && srun -N3 --mpi=pmix apptainer exec "$HPCDEPLOY_IMAGE" python job.py'
+    )
     assert sorted(output.splitlines()) == [f"node{n} 2001 3 6 small" for n in (1, 2, 3)]
 
 
 def test_shared_storage_is_bound_into_the_image(lab):
-    assert lab.as_ada('module load image/mpi && apptainer exec "$HPCDEPLOY_IMAGE" ls /apps') == "hpcdeploy"
+    assert (
+        lab.as_ada('module load image/mpi && apptainer exec "$HPCDEPLOY_IMAGE" ls /apps')
+        == "hpcdeploy"
+    )
 
 
 def test_an_image_sees_its_hosts_interfaces_for_nccl(lab):
-    said = lab.as_ada('module load image/mpi && srun apptainer exec "$HPCDEPLOY_IMAGE" cat /etc/nccl.conf')
+    said = lab.as_ada(
+        'module load image/mpi && srun apptainer exec "$HPCDEPLOY_IMAGE" cat /etc/nccl.conf'
+    )
     assert "NCCL_SOCKET_IFNAME==eth0" in said
 
 
@@ -60,4 +69,7 @@ def test_validate_runs_the_image_as_a_user_and_names_the_host_where_it_cannot_st
         document = lab.json("validate", "--only", "env.image", code=1)
     assert checks(document, "pass")["env.image"] == ["head1", "node1", "node3"]
     (failed,) = [check for check in document["checks"] if check["status"] == "fail"]
-    assert (failed["hosts"], failed["remedy"]) == (["node2"], "Load the fuse module, and let users open /dev/fuse.")
+    assert (failed["hosts"], failed["remedy"]) == (
+        ["node2"],
+        "Load the fuse module, and let users open /dev/fuse.",
+    )

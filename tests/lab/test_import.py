@@ -24,7 +24,10 @@ def admin(small, tmp_path):
     options = {
         "cwd": tmp_path,
         "prefix": NO_ROUTE,
-        "env": {**os.environ, "PATH": f"{small.ssh_wrapper(tmp_path / 'bin')}:{os.environ['PATH']}"},
+        "env": {
+            **os.environ,
+            "PATH": f"{small.ssh_wrapper(tmp_path / 'bin')}:{os.environ['PATH']}",
+        },
     }
     return lambda *arguments, code=0: hpcdeploy_json(*arguments, code=code, **options)
 
@@ -32,15 +35,31 @@ def admin(small, tmp_path):
 def described(file):
     cluster = loader.load(file)[0]
     hosts = {
-        name: (host.group.system.name, host.group.spec.roles, host.addresses) for name, host in cluster.hosts.items()
+        name: (host.group.system.name, host.group.spec.roles, host.addresses)
+        for name, host in cluster.hosts.items()
     }
-    hardware = {h.name: (h.group.spec.cpu_count, h.group.spec.memory) for h in cluster.with_role("compute")}
+    hardware = {
+        h.name: (h.group.spec.cpu_count, h.group.spec.memory) for h in cluster.with_role("compute")
+    }
     partitions = {
-        name: ([host.name for host in cluster.partition_hosts(name)], partition.max_time, partition.default)
+        name: (
+            [host.name for host in cluster.partition_hosts(name)],
+            partition.max_time,
+            partition.default,
+        )
         for name, partition in cluster.partitions.items()
     }
-    networks = {name: (network.subnet, network.mtu) for name, network in cluster.spec.networks.items()}
-    return cluster.name, hosts, hardware, partitions, networks, {store.path for store in cluster.spec.storage.values()}
+    networks = {
+        name: (network.subnet, network.mtu) for name, network in cluster.spec.networks.items()
+    }
+    return (
+        cluster.name,
+        hosts,
+        hardware,
+        partitions,
+        networks,
+        {store.path for store in cluster.spec.storage.values()},
+    )
 
 
 def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, tmp_path):
@@ -50,7 +69,12 @@ def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, t
     # `apply` ends with all the checks of `validate`.
     applied = admin("apply", "cluster.yaml")
     assert applied["changes"] == []
-    assert checks(applied, "pass").keys() >= {"host.memory", "net.mtu.path", "storage.mounted", "scheduler.job"}
+    assert checks(applied, "pass").keys() >= {
+        "host.memory",
+        "net.mtu.path",
+        "storage.mounted",
+        "scheduler.job",
+    }
     assert checks(applied, "fail") == {}
     assert set(small.sh("head1", STATE).splitlines()) ^ before == set()
 
@@ -77,7 +101,9 @@ def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin
         small.broken("node3", smi(3), undo),
     ):
         document = admin("init", "--discover", f"root@{HOSTS},node4", code=1)
-        assert [found["message"] for found in document["problems"] if found["code"] == "odd-host"] == [
+        assert [
+            found["message"] for found in document["problems"] if found["code"] == "odd-host"
+        ] == [
             "node3 has 3 GPUs, and its peers have 4 GPUs.",
             "node2 has MTU 1500 on cluster (10.77.0.0/24), and the other hosts have 9000.",
         ]
@@ -91,7 +117,11 @@ def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin
 def test_the_slurm_conf_of_a_running_site_leads_to_a_report_in_two_commands(small, admin, tmp_path):
     (tmp_path / "slurm.conf").write_text(small.sh("head1", "cat /etc/slurm/slurm.conf"))
     admin("init", "--from-slurm", "slurm.conf")
-    assert checks(admin("validate", "cluster.yaml"), "pass")["scheduler.job"] == ["node1", "node2", "node3"]
+    assert checks(admin("validate", "cluster.yaml"), "pass")["scheduler.job"] == [
+        "node1",
+        "node2",
+        "node3",
+    ]
 
 
 # A slurmctld of its own, in a network, a /etc/slurm and folders of its own. The last value of a key counts.
@@ -129,8 +159,13 @@ PartitionName=only Nodes=ALL MaxTime=1-12
 
 
 def as_slurm_sees(lab, site, files):
-    files = {**files, "hosts": "".join(f"127.0.0.1 {name}\n" for name in ["localhost", "head1", *site.nodes])}
-    puts = (f"printf %s {shlex.quote(text)} > /root/compared/{name}" for name, text in files.items())
+    files = {
+        **files,
+        "hosts": "".join(f"127.0.0.1 {name}\n" for name in ["localhost", "head1", *site.nodes]),
+    }
+    puts = (
+        f"printf %s {shlex.quote(text)} > /root/compared/{name}" for name, text in files.items()
+    )
     with lab.broken("head1", "; ".join(["mkdir /root/compared", *puts]), "rm -r /root/compared"):
         shown = lab.sh("head1", f"unshare --mount --net sh -ec {shlex.quote(SHOW)}")
     lines = (" ".join(re.sub(DIFFERS, "", line).split()) for line in shown.splitlines())
@@ -148,7 +183,11 @@ def test_slurmctld_sees_the_same_cluster_in_the_rendered_import(small, tmp_path,
     else:
         pytest.skip("no samples")
     site = from_slurm(folder)
-    theirs = as_slurm_sees(small, site, {file.name: file.read_text() for file in folder.glob("*.conf")})
+    theirs = as_slurm_sees(
+        small, site, {file.name: file.read_text() for file in folder.glob("*.conf")}
+    )
     ours = as_slurm_sees(small, site, rendered(written(site, tmp_path)))
-    assert sum(line.startswith("NodeName=") for line in ours) == sum("compute" in n.roles for n in site.nodes.values())
+    assert sum(line.startswith("NodeName=") for line in ours) == sum(
+        "compute" in n.roles for n in site.nodes.values()
+    )
     assert ours == theirs

@@ -93,9 +93,13 @@ class Ada:
         return self.lab.as_ada(f"cd {self.folder} && {{ {script}\n}}", **options)
 
     def submit(self, flags, *command, code=0, before=""):
-        document = json.loads(self.sh(f"{before} hpcdeploy submit --json {flags} -- {shlex.join(command)}", code=None))
+        document = json.loads(
+            self.sh(f"{before} hpcdeploy submit --json {flags} -- {shlex.join(command)}", code=None)
+        )
         log = self.sh(f"cat {document['log']}", code=None) if document["log"] else ""
-        assert (document.get("exit_code", 0), document["ok"]) == (code, not code), f"{document}\n{log}"
+        assert (document.get("exit_code", 0), document["ok"]) == (code, not code), (
+            f"{document}\n{log}"
+        )
         return document["job_id"], log
 
     def until(self, condition):
@@ -133,7 +137,9 @@ class Common:
         cls.prepare(hosts)
         for node in NODES:
             hosts.sh(node, "systemctl stop gridengine-exec pbs", code=None)
-        hosts.file.write_text(f"{FILE}scheduler: {{kind: {cls.kind}, {PARTITIONS * (cls.kind != 'none')}}}\n")
+        hosts.file.write_text(
+            f"{FILE}scheduler: {{kind: {cls.kind}, {PARTITIONS * (cls.kind != 'none')}}}\n"
+        )
         hosts.up()
         hosts.apply("--yes")
         hosts.assert_in_step()
@@ -148,7 +154,9 @@ class Common:
         return Ada(lab, request.node.name + self.kind)
 
     def test_every_parallel_form_trains_across_hosts_as_one_process_does(self, ada):
-        _, log = ada.submit("--env torch --nodes 2 --gpus 2 --wait", "python", f"{EXAMPLES}/torch_parallel.py")
+        _, log = ada.submit(
+            "--env torch --nodes 2 --gpus 2 --wait", "python", f"{EXAMPLES}/torch_parallel.py"
+        )
         assert_trained(log, 4)
 
     def test_keras_trains_across_hosts(self, ada):
@@ -157,12 +165,34 @@ class Common:
 
     def test_each_rank_gets_its_place_the_variables_and_the_arguments_as_typed(self, ada):
         mine = "MINE='x \"y' GLOO_SOCKET_IFNAME=own"
-        ada.submit("--env torch --nodes 3 --gpus 2 --time 5m --wait", "python", "-c", SHOW, *AWKWARD, before=mine)
+        ada.submit(
+            "--env torch --nodes 3 --gpus 2 --time 5m --wait",
+            "python",
+            "-c",
+            SHOW,
+            *AWKWARD,
+            before=mine,
+        )
         ranks = ada.ranks()
-        assert [(int(r["RANK"]), int(r["LOCAL_RANK"])) for r in ranks] == [(n, n % 2) for n in range(6)]
-        assert sorted(rank["host"] for rank in ranks[::2]) == sorted(rank["host"] for rank in ranks[1::2]) == NODES
-        expected = {"arguments": AWKWARD, "WORLD_SIZE": "6", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
-        expected |= {"MASTER_ADDR": ranks[0]["host"], "MASTER_PORT": ranks[0]["MASTER_PORT"], "MINE": 'x "y'}
+        assert [(int(r["RANK"]), int(r["LOCAL_RANK"])) for r in ranks] == [
+            (n, n % 2) for n in range(6)
+        ]
+        assert (
+            sorted(rank["host"] for rank in ranks[::2])
+            == sorted(rank["host"] for rank in ranks[1::2])
+            == NODES
+        )
+        expected = {
+            "arguments": AWKWARD,
+            "WORLD_SIZE": "6",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "0,1",
+        }
+        expected |= {
+            "MASTER_ADDR": ranks[0]["host"],
+            "MASTER_PORT": ranks[0]["MASTER_PORT"],
+            "MINE": 'x "y',
+        }
         expected |= {"NCCL_SOCKET_IFNAME": "=eth0", "GLOO_SOCKET_IFNAME": "own"}
         expected |= {"OF_SITE": "a 'b' $c", "OF_GROUP": "compute"}
         assert [{key: rank.get(key) for key in expected} for rank in ranks] == [expected] * 6
@@ -173,7 +203,13 @@ class Common:
             assert ranks[0]["cpus"] != ranks[1]["cpus"]
 
     def test_any_variable_reaches_every_host_as_it_is(self, ada):
-        values = [*AWKWARD, "a,b\\,c=d", "ends\\", "back\\new", random.Random(0).randbytes(12_000).hex()]
+        values = [
+            *AWKWARD,
+            "a,b\\,c=d",
+            "ends\\",
+            "back\\new",
+            random.Random(0).randbytes(12_000).hex(),
+        ]
         mine = {f"MINE{number}": value for number, value in enumerate(values)}
         before = shlex.join(["env", *(f"{name}={value}" for name, value in mine.items())])
         ada.submit("--env torch --nodes 2 --wait", "python", "-c", SHOW, before=before)
@@ -184,11 +220,19 @@ class Common:
         ada.submit("--env torch --nodes 2 --gpus 2 --wait", "sh", "-c", script, code=3)
         for node in NODES:
             lab.wait_until(node, "! pgrep -fx 'sleep 4321' >/dev/null")
-        assert ada.sh("hpcdeploy submit --env torch --wait -- sh -c 'echo said; exit 99'", code=99).count("said") == 1
+        assert (
+            ada.sh(
+                "hpcdeploy submit --env torch --wait -- sh -c 'echo said; exit 99'", code=99
+            ).count("said")
+            == 1
+        )
 
     def test_two_jobs_on_one_host_get_different_gpus_and_can_be_cancelled(self, ada, lab):
         script = 'echo "$(hostname) $CUDA_VISIBLE_DEVICES" >> given; exec sleep 4321'
-        jobs = [ada.submit("--env torch --gpus 1 --hosts node2", "sh", "-c", script)[0] for _ in range(2)]
+        jobs = [
+            ada.submit("--env torch --gpus 1 --hosts node2", "sh", "-c", script)[0]
+            for _ in range(2)
+        ]
         ada.until('[ "$(wc -l < given)" = 2 ]')
         assert sorted(ada.sh("cat given").splitlines()) == ["node2 0", "node2 1"]
         for job in jobs:
@@ -199,16 +243,22 @@ class Common:
     @pytest.mark.parametrize("environment", ["torch", "mpich"])
     def test_mpi_has_one_world_across_hosts(self, ada, environment):
         flags = f"--env {environment} --nodes 2 --gpus 2 --mpi --time 2m --wait"
-        assert "sum 10 on 2 mine" in ada.submit(flags, "python", "-c", MPI_SUM, before="MINE=mine")[1]
+        assert (
+            "sum 10 on 2 mine" in ada.submit(flags, "python", "-c", MPI_SUM, before="MINE=mine")[1]
+        )
 
     def test_a_kept_script_runs_without_submit(self, ada):
-        ada.sh("hpcdeploy submit --env torch --nodes 2 --dry-run -- sh -c 'echo $RANK >> ran' > job.sh")
+        ada.sh(
+            "hpcdeploy submit --env torch --nodes 2 --dry-run -- sh -c 'echo $RANK >> ran' > job.sh"
+        )
         submitter = re.search("with: (.*) FILE", ada.sh("cat job.sh"))[1]
         ada.sh(f"{'/opt/pbs/bin/' * (self.kind == 'pbs')}{submitter} job.sh")
         ada.until('[ "$(sort ran | xargs)" = "0 1" ]')
 
     def test_a_request_that_cannot_be_met_is_refused_with_what_would_fit(self, ada):
-        document = json.loads(ada.sh("hpcdeploy submit --env torch --nodes 4 --gpus 8 --json -- true", code=2))
+        document = json.loads(
+            ada.sh("hpcdeploy submit --env torch --nodes 4 --gpus 8 --json -- true", code=2)
+        )
         assert "--nodes 3 --gpus 2" in problem(document, "no-fit")["remedy"]
         assert (document["job_id"], ada.sh("ls")) == (None, "")
 
@@ -218,7 +268,9 @@ class Common:
         ada.until('[ "$(wc -l < started)" = 7 ] && [ "$(ls trial.sweep/[0-9]*.json | wc -l)" = 4 ]')
         before = ada.sh("cat trial.sweep/[1-4].json")
         ada.sh("kill -KILL $(cat pid)")
-        ada.sh(f"hpcdeploy job cancel {shlex.quote(json.loads(ada.sh('cat trial.sweep/job.json'))['id'])}")
+        ada.sh(
+            f"hpcdeploy job cancel {shlex.quote(json.loads(ada.sh('cat trial.sweep/job.json'))['id'])}"
+        )
         for node in NODES:
             lab.wait_until(node, "! pgrep -f '^sh trial.sh' >/dev/null")
         # As if a task had been killed while it wrote.
@@ -240,7 +292,10 @@ class Common:
             "s = JournalStorage(JournalFileBackend('trial.sweep/optuna.journal')); "
             "print(*(t.state.name for t in optuna.load_study(study_name='sweep', storage=s).trials))"
         )
-        assert ada.sh(f"module load torch; python -c {shlex.quote(states)}").split() == ["COMPLETE"] * 12
+        assert (
+            ada.sh(f"module load torch; python -c {shlex.quote(states)}").split()
+            == ["COMPLETE"] * 12
+        )
         assert json.loads(ada.sh(f"hpcdeploy {SWEEP}"))["job_id"] is None
 
 
@@ -248,26 +303,42 @@ class Queued(Common):
     daemon: str
 
     def test_validate_runs_a_job_on_each_node_and_names_the_one_that_runs_none(self, lab):
-        passed = checks(lab.json("validate", "--only", "scheduler.nodes,scheduler.job,scheduler.shm"), "pass")
-        assert passed["scheduler.nodes"] == passed["scheduler.job"] == passed["scheduler.shm"] == NODES
+        passed = checks(
+            lab.json("validate", "--only", "scheduler.nodes,scheduler.job,scheduler.shm"), "pass"
+        )
+        assert (
+            passed["scheduler.nodes"] == passed["scheduler.job"] == passed["scheduler.shm"] == NODES
+        )
         with lab.broken("node2", f"systemctl stop {self.daemon}", "true"):
             document = lab.json("validate", "--only", "scheduler.nodes,scheduler.job", code=1)
-            assert {host for hosts in checks(document, "fail").values() for host in hosts} == {"node2"}
+            assert {host for hosts in checks(document, "fail").values() for host in hosts} == {
+                "node2"
+            }
         assert changes(lab.apply()) == {f"service:{self.daemon}": ["node2"]}
 
     def test_a_change_that_would_harm_a_job_drains_its_host_and_waits(self, ada, lab):
-        job, _ = ada.submit("--env torch --hosts node3", "sh", "-c", "touch up; until [ -e go ]; do sleep 0.2; done")
+        job, _ = ada.submit(
+            "--env torch --hosts node3", "sh", "-c", "touch up; until [ -e go ]; do sleep 0.2; done"
+        )
         ada.until("[ -e up ]")
         lab.sh("node3", "hostname wrong")
         with lab.started("apply", "--yes", "--no-validate") as run:
             assert job.partition(".")[0] in run.until("Waiting for job")
-            warned = finding(lab.json("validate", "--only", "scheduler.nodes"), "scheduler.nodes", "warn")
-            assert (warned["hosts"], "draining: hpcdeploy apply" in warned["message"]) == (["node3"], True)
+            warned = finding(
+                lab.json("validate", "--only", "scheduler.nodes"), "scheduler.nodes", "warn"
+            )
+            assert (warned["hosts"], "draining: hpcdeploy apply" in warned["message"]) == (
+                ["node3"],
+                True,
+            )
             lab.sh("node3", "hostname node3")
             ada.sh("touch go")
             run.end()
         assert "Resumed node3" in run.said
-        assert checks(lab.json("validate", "--only", "scheduler.nodes"), "pass")["scheduler.nodes"] == NODES
+        assert (
+            checks(lab.json("validate", "--only", "scheduler.nodes"), "pass")["scheduler.nodes"]
+            == NODES
+        )
 
 
 class WithAdminCommand(Queued):
@@ -276,7 +347,9 @@ class WithAdminCommand(Queued):
     spoil_queue: str
 
     def test_queues_follow_the_file_and_an_admins_own_stays(self, ada, lab):
-        with lab.edited(("short: {nodes: [node1], max_time: 30m}", f"other: {{settings: {self.native}}}")):
+        with lab.edited(
+            ("short: {nodes: [node1], max_time: 30m}", f"other: {{settings: {self.native}}}")
+        ):
             lab.apply()
             lab.assert_in_step()
             assert "4242" in lab.sh("head1", self.show_queue.format("other"))
@@ -299,7 +372,9 @@ class TestWithoutScheduler(Common):
         lab.wait_until("node1", "! pgrep -fx 'sleep 4321' >/dev/null")
 
     def test_ranks_end_when_the_submitting_host_loses_the_job(self, ada, lab):
-        job, _ = ada.submit("--env torch --hosts node1", "sh", "-c", "trap '' TERM; sleep 4321 & touch up; wait")
+        job, _ = ada.submit(
+            "--env torch --hosts node1", "sh", "-c", "trap '' TERM; sleep 4321 & touch up; wait"
+        )
         ada.until("[ -e up ]")
         lab.sh("head1", "kill -KILL $(pgrep -u ada -f 'launch --by')")
         lab.wait_until("node1", "! pgrep -fx 'sleep 4321' >/dev/null")
@@ -310,34 +385,52 @@ class TestSlurm(Queued):
     kind, daemon = "slurm", "slurmd"
 
     def test_the_same_line_trains_from_an_image(self, ada):
-        _, log = ada.submit("--image torch --nodes 2 --gpus 2 --wait", "python", f"{EXAMPLES}/torch_parallel.py")
+        _, log = ada.submit(
+            "--image torch --nodes 2 --gpus 2 --wait", "python", f"{EXAMPLES}/torch_parallel.py"
+        )
         assert_trained(log, 4)
 
     def test_an_image_has_one_mpi_world_its_binds_and_the_arguments_as_typed(self, ada):
         flags = "--image torch --nodes 3 --mpi --bind /etc/hostname:/mnt/name --wait"
         program = f"{MPI_SUM}\n{SHOW}\nassert open('/mnt/name').read().strip() == facts['host']"
-        assert "sum 6 on 3 $(id)" in ada.submit(flags, "python", "-c", program, *AWKWARD, before="MINE='$(id)'")[1]
+        assert (
+            "sum 6 on 3 $(id)"
+            in ada.submit(flags, "python", "-c", program, *AWKWARD, before="MINE='$(id)'")[1]
+        )
         assert [rank["arguments"] for rank in ada.ranks()] == [AWKWARD] * 3
 
     def test_a_sweep_runs_in_an_image_and_goes_on_past_failed_trials(self, ada):
-        flags = "--image torch --trials 2 --param word='choice:a b,c' --metric score --maximize --json"
-        document = json.loads(
-            ada.sh(f"hpcdeploy sweep {flags} -- sh -c 'echo score=$0; [ $0 = 1 ]' {{trial}} {{word}}")
+        flags = (
+            "--image torch --trials 2 --param word='choice:a b,c' --metric score --maximize --json"
         )
-        assert [(trial["value"], trial["failure"]) for trial in document["trials"]] == [(1, ""), (None, "exit code 1")]
+        document = json.loads(
+            ada.sh(
+                f"hpcdeploy sweep {flags} -- sh -c 'echo score=$0; [ $0 = 1 ]' {{trial}} {{word}}"
+            )
+        )
+        assert [(trial["value"], trial["failure"]) for trial in document["trials"]] == [
+            (1, ""),
+            (None, "exit code 1"),
+        ]
         assert problem(document, "trials-failed")["severity"] == "warning"
 
     def test_validate_trains_the_examples_and_fails_when_one_cannot_learn(self, lab):
         document = lab.json("validate", "--only", "env.examples")
         passed = [
-            c["message"].split()[1] for c in document["checks"] if (c["id"], c["status"]) == ("env.examples", "pass")
+            c["message"].split()[1]
+            for c in document["checks"]
+            if (c["id"], c["status"]) == ("env.examples", "pass")
         ]
-        assert passed == ["keras_cnn.py", "keras_gan.py", "keras_lstm.py", "keras_rnn.py", "torch_parallel.py"]
+        assert passed == [
+            "keras_cnn.py",
+            "keras_gan.py",
+            "keras_lstm.py",
+            "keras_rnn.py",
+            "torch_parallel.py",
+        ]
         # A library whose ranks keep their gradients to themselves.
         file = "$(echo /apps/hpcdeploy/envs/torch/*/lib/python3.??/site-packages/torch/nn/parallel/__init__.py)"
-        damage = (
-            f"cp {file} /root/whole.py; rm {file}; (cat /root/whole.py; echo 'DistributedDataParallel = lambda m: m') >"
-        )
+        damage = f"cp {file} /root/whole.py; rm {file}; (cat /root/whole.py; echo 'DistributedDataParallel = lambda m: m') >"
         path = lab.sh("head1", f"echo {file}")
         with (
             lab.broken("head1", f"{damage} {path}", f"cp /root/whole.py {path}"),
@@ -348,23 +441,37 @@ class TestSlurm(Queued):
 
 
 class TestGridEngine(WithAdminCommand):
-    kind, daemon, native, show_queue = "gridengine", "gridengine-exec", "{h_stack: 4242M}", "qconf -sq {}"
+    kind, daemon, native, show_queue = (
+        "gridengine",
+        "gridengine-exec",
+        "{h_stack: 4242M}",
+        "qconf -sq {}",
+    )
     spoil_queue = (
         "qconf -mattr queue h_rt 01:00:00 short\n"
         "qconf -sq | sed 's/^qname.*/qname own/; s/^pe_list.*/pe_list NONE/' > /tmp/own; qconf -Aq /tmp/own"
     )
 
 
-@pytest.mark.skipif("OPENPBS_PACKAGES" not in os.environ, reason="OPENPBS_PACKAGES names no folder of .deb files")
+@pytest.mark.skipif(
+    "OPENPBS_PACKAGES" not in os.environ, reason="OPENPBS_PACKAGES names no folder of .deb files"
+)
 class TestPbs(WithAdminCommand):
     """The folder has openpbs-server, -execution and -client for Debian 12, all that they need, and a Packages file."""
 
-    kind, daemon, native, show_queue = "pbs", "pbs", "{max_array_size: 4242}", "/opt/pbs/bin/qstat -Qf {}"
+    kind, daemon, native, show_queue = (
+        "pbs",
+        "pbs",
+        "{max_array_size: 4242}",
+        "/opt/pbs/bin/qstat -Qf {}",
+    )
     spoil_queue = (
         "PATH=/opt/pbs/bin:$PATH; qmgr -c 'set queue short resources_max.walltime = 01:00:00'\n"
         "qmgr -c 'create queue own queue_type = execution'"
     )
-    add_source = "echo 'deb [trusted=yes] file:/apps/openpbs ./' > /etc/apt/sources.list.d/openpbs.list"
+    add_source = (
+        "echo 'deb [trusted=yes] file:/apps/openpbs ./' > /etc/apt/sources.list.d/openpbs.list"
+    )
 
     def test_mpi_has_one_world_across_hosts(self, ada):
         """Not here, and `submit` says so."""

@@ -36,7 +36,12 @@ def folder_of(lab):
 def machine():
     """What a lab must leave as it found it."""
     mounts = Path("/proc/self/mounts").read_text()
-    return mounts, run("ip", "-brief", "address").stdout, run("ip", "route").stdout, run("ip", "netns").stdout
+    return (
+        mounts,
+        run("ip", "-brief", "address").stdout,
+        run("ip", "route").stdout,
+        run("ip", "netns").stdout,
+    )
 
 
 def network_namespaces():
@@ -65,9 +70,24 @@ def test_down_leaves_nothing_even_after_a_crash(tmp_path, crash):
 def test_exec_passes_input_output_and_status_and_up_brings_a_crashed_lab_back(tmp_path):
     with Lab(tmp_path, PAIR) as lab:
         script = 'cat; echo "$1" >&2; id -u > /root/kept; exit 7'
-        done = hpcdeploy("lab", "exec", lab.file, "n2", "--", "sh", "-c", script, "sh", "--json a", input="in", code=7)
+        done = hpcdeploy(
+            "lab",
+            "exec",
+            lab.file,
+            "n2",
+            "--",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            "--json a",
+            input="in",
+            code=7,
+        )
         assert (done.stdout, done.stderr) == ("in", "--json a\n")
-        assert "Did you mean" in hpcdeploy("lab", "exec", lab.file, "n22", "--", "true", code=2).stderr
+        assert (
+            "Did you mean" in hpcdeploy("lab", "exec", lab.file, "n22", "--", "true", code=2).stderr
+        )
 
         os.kill(cgroups.first_process(folder_of(lab).name, "switch"), signal.SIGKILL)
         assert "lab up" in problem(lab.json("plan", code=1), "unreachable")["remedy"]
@@ -77,7 +97,11 @@ def test_exec_passes_input_output_and_status_and_up_brings_a_crashed_lab_back(tm
 
 def test_a_second_network_with_ipv6_is_tuned_and_checked(tmp_path):
     with Lab(tmp_path, PAIR) as lab:
-        paths = [check["measured"] for check in lab.json("apply")["checks"] if check["id"] == "net.mtu.path"]
+        paths = [
+            check["measured"]
+            for check in lab.json("apply")["checks"]
+            if check["id"] == "net.mtu.path"
+        ]
         assert paths == [9000, 4000]
         lab.sh("switch", "ip link set n2-b mtu 1500")
         assert checks(lab.json("validate", code=1), "fail") == {"net.mtu.path": ["n1", "n2"]}

@@ -47,25 +47,44 @@ def lab(tmp_path_factory):
 
 def links(lab, host):
     listed = json.loads(lab.sh(host, "ip -4 -json address"))
-    return {x["ifname"]: (x["mtu"], *(a["local"] for a in x["addr_info"])) for x in listed if x["ifname"] != "lo"}
+    return {
+        x["ifname"]: (x["mtu"], *(a["local"] for a in x["addr_info"]))
+        for x in listed
+        if x["ifname"] != "lo"
+    }
 
 
 def assert_links(lab, mtu=9000, rail="10.78.0."):
     for host, number in NUMBERS.items():
-        lab.wait_until(host, f"ip address show rail0 | grep -q {rail} && ip link show eth0 | grep -q 'mtu {mtu}'")
-        assert links(lab, host) == {"eth0": (mtu, f"10.77.0.{number}"), "rail0": (4200, f"{rail}{number}")}, host
+        lab.wait_until(
+            host,
+            f"ip address show rail0 | grep -q {rail} && ip link show eth0 | grep -q 'mtu {mtu}'",
+        )
+        assert links(lab, host) == {
+            "eth0": (mtu, f"10.77.0.{number}"),
+            "rail0": (4200, f"{rail}{number}"),
+        }, host
 
 
 def test_each_back_end_brings_the_links_back_after_a_restart(lab):
-    said = {change["hosts"][0]: change["diff"] for change in lab.applied["changes"] if "boot" in change["resource"]}
+    said = {
+        change["hosts"][0]: change["diff"]
+        for change in lab.applied["changes"]
+        if "boot" in change["resource"]
+    }
     assert said.pop("bare") == "eth0, rail0: kept through a unit of its own"
-    assert said == {h: f"eth0: kept through {name}\nrail0: kept through {name}" for h, name in back_ends.NAMES.items()}
+    assert said == {
+        h: f"eth0: kept through {name}\nrail0: kept through {name}"
+        for h, name in back_ends.NAMES.items()
+    }
     assert_links(lab)
     lab.assert_in_step()
     lab.restart(*HOSTS)
     assert_links(lab)
     lab.assert_in_step()
-    assert [h for h in HOSTS if lab.sh(h, "ls /etc/systemd/system | grep hpcdeploy-links || true")] == ["bare"]
+    assert [
+        h for h in HOSTS if lab.sh(h, "ls /etc/systemd/system | grep hpcdeploy-links || true")
+    ] == ["bare"]
     lab.json("validate", "--only", "net", "--strict")
 
 
@@ -77,7 +96,10 @@ def test_a_new_address_replaces_the_old_one_and_spares_one_of_the_sites(lab):
         assert_links(lab, 8000, "10.78.0.10")
         lab.assert_in_step()
     lab.apply()
-    assert lab.sh("manager", "grep -rho '10.78.*' /etc/NetworkManager/system-connections") == "10.78.0.2/24"
+    assert (
+        lab.sh("manager", "grep -rho '10.78.*' /etc/NetworkManager/system-connections")
+        == "10.78.0.2/24"
+    )
 
 
 def test_an_address_that_is_on_another_interface_is_refused(lab):

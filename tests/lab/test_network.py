@@ -28,7 +28,10 @@ nodes:
 def lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("wires"), FILE) as lab:
         lab.sh(
-            "switch", "; ".join(f"ip -n {n} link set eth0 mtu 9000; ip -n {n} link set eth1 mtu 4200" for n in NODES)
+            "switch",
+            "; ".join(
+                f"ip -n {n} link set eth0 mtu 9000; ip -n {n} link set eth1 mtu 4200" for n in NODES
+            ),
         )
         yield lab
 
@@ -44,23 +47,35 @@ def ports_at(lab, size, *ports, right=9000):
 
 def test_a_healthy_network_passes_strictly_over_ipv4_and_ipv6(lab):
     document = lab.json("validate", "--only", "net", "--strict")
-    paths = {check["measured"]: check["hosts"] for check in document["checks"] if check["id"] == "net.mtu.path"}
+    paths = {
+        check["measured"]: check["hosts"]
+        for check in document["checks"]
+        if check["id"] == "net.mtu.path"
+    }
     assert paths == {9000: NODES, 4200: NODES}
 
 
-@pytest.mark.parametrize(("size", "ports"), [(1500, ["node2"]), (1500, ["node3", "node4"]), (8996, ["node6"])])
+@pytest.mark.parametrize(
+    ("size", "ports"), [(1500, ["node2"]), (1500, ["node3", "node4"]), (8996, ["node6"])]
+)
 def test_switch_ports_that_are_too_small(lab, size, ports):
     with ports_at(lab, size, *ports):
         document = lab.json("validate", "--only", "net", code=1)
     assert checks(document, "fail") == {"net.mtu.path": ports}
     found = finding(document, "net.mtu.path")
-    assert (found["measured"], found["remedy"]) == (size, "The hosts are set correctly; check their switch ports.")
+    assert (found["measured"], found["remedy"]) == (
+        size,
+        "The hosts are set correctly; check their switch ports.",
+    )
 
 
 def test_a_port_on_the_ipv6_network(lab):
     with ports_at(lab, 4199, "node5-six", right=4200):
         found = finding(lab.json("validate", "--only", "net", code=1), "net.mtu.path")
-    assert (found["hosts"], found["message"]) == (["node5"], "4200-byte frames are lost on six, 4199 pass.")
+    assert (found["hosts"], found["message"]) == (
+        ["node5"],
+        "4200-byte frames are lost on six, 4199 pass.",
+    )
 
 
 def test_a_host_at_1500_is_found_whether_or_not_the_file_gives_the_mtu(lab):
@@ -95,14 +110,22 @@ def test_a_bad_link_between_two_switches_is_reported_as_that_split(lab):
 
 
 def test_a_slowed_port_is_found_and_its_evidence_is_judged_again_without_the_hosts(lab, tmp_path):
-    saved, slow = tmp_path / "evidence.json", "tc qdisc add dev node2 root tbf rate 100mbit burst 64kb latency 50ms"
+    saved, slow = (
+        tmp_path / "evidence.json",
+        "tc qdisc add dev node2 root tbf rate 100mbit burst 64kb latency 50ms",
+    )
     with lab.edited((', six: "fd77::10 + n"', "")):
         with lab.broken("switch", slow, "tc qdisc del dev node2 root"):
-            live = lab.json("validate", "--only", "net", "--level", "full", "--save-evidence", saved, code=1)
+            live = lab.json(
+                "validate", "--only", "net", "--level", "full", "--save-evidence", saved, code=1
+            )
         # Elsewhere, so that it has no lab to reach.
         (tmp_path / "lab.yaml").write_text(lab.file.read_text())
     assert checks(live, "fail") == {"net.bandwidth": ["node2"]}
     assert 0 < finding(live, "net.bandwidth")["measured"] < 0.02
     assert (
-        hpcdeploy_json("validate", tmp_path / "lab.yaml", "--from-evidence", saved, code=1)["checks"] == live["checks"]
+        hpcdeploy_json("validate", tmp_path / "lab.yaml", "--from-evidence", saved, code=1)[
+            "checks"
+        ]
+        == live["checks"]
     )

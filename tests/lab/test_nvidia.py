@@ -33,7 +33,9 @@ def test_debians_driver_is_installed_built_and_held_and_validate_names_the_missi
     with Lab(tmp_path, text) as lab:
         assert changes(lab.apply(), status="done")["command:NVIDIA driver"] == ["gpu1"]
         installed = drivers.family(lab, "gpu1")
-        assert {installed[name][:7] for name in ("nvidia-open-kernel-dkms", "nvidia-smi", "libcuda1")} == {"hi 535."}
+        assert {
+            installed[name][:7] for name in ("nvidia-open-kernel-dkms", "nvidia-smi", "libcuda1")
+        } == {"hi 535."}
         assert "installed" in lab.sh("gpu1", "dkms status nvidia-current-open")
         lab.assert_in_step()
         document = lab.json("validate", "--only", "gpu", code=1)
@@ -60,7 +62,8 @@ def test_the_family_has_one_version_that_no_upgrade_moves_and_changes_as_one(lab
         with lab.edited(('"580"', f'"{declared}"')):
             lab.apply()
             names = [
-                name + "-570" * (declared == "570" and "fabric" in name) for name in (*FAMILY, "libnvidia-encode1")
+                name + "-570" * (declared == "570" and "fabric" in name)
+                for name in (*FAMILY, "libnvidia-encode1")
             ]
             assert drivers.family(lab, "gpu1") == dict.fromkeys(names, f"hi {version}-1")
             lab.assert_in_step()

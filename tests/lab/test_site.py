@@ -42,7 +42,10 @@ def more(lab, text):
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("site"), FILE) as lab:
-        with more(lab, "extras: {a: {packages: [firewalld, netbase, ufw, slapd, ldap-utils, openssl, tinyproxy]}}"):
+        with more(
+            lab,
+            "extras: {a: {packages: [firewalld, netbase, ufw, slapd, ldap-utils, openssl, tinyproxy]}}",
+        ):
             lab.up()
         lab.install("node1", "netbase", "firewalld")
         lab.install("node2", "ufw")
@@ -67,7 +70,12 @@ def test_the_cluster_works_behind_firewalls_that_stay_on_for_strangers(lab):
     assert sorted(lab.as_ada("srun -N2 hostname").split()) == ["node1", "node2"]
     for (host, is_on), address in zip(FIREWALLS.items(), ("10.77.0.11", "10.77.0.12"), strict=True):
         lab.sh(host, is_on)
-        open_ports = {(s, p) for s in ("200", "201") for p in (6818, 9100) if reaches(lab, f"10.77.0.{s}", address, p)}
+        open_ports = {
+            (s, p)
+            for s in ("200", "201")
+            for p in (6818, 9100)
+            if reaches(lab, f"10.77.0.{s}", address, p)
+        }
         assert open_ports == {("200", 9100)}
     lab.assert_in_step()
 
@@ -76,7 +84,10 @@ def test_a_scraper_that_is_no_longer_declared_is_shut_out(lab):
     with lab.edited(("10.77.0.200", "10.77.0.201")):
         lab.apply()
         for address in ("10.77.0.11", "10.77.0.12"):
-            assert [reaches(lab, f"10.77.0.{source}", address, 9100) for source in (200, 201)] == [False, True]
+            assert [reaches(lab, f"10.77.0.{source}", address, 9100) for source in (200, 201)] == [
+                False,
+                True,
+            ]
     lab.apply()
 
 
@@ -85,7 +96,9 @@ def test_every_listed_target_gives_metrics(lab):
     assert [entry["labels"]["instance"] for entry in listed] == HOSTS
     for entry in listed:
         fetch = f"import urllib.request as r; print(r.urlopen('http://{entry['targets'][0]}/metrics').read())"
-        assert f'nodename="{entry["labels"]["instance"]}"' in lab.sh("head1", f"python3 -c {shlex.quote(fetch)}")
+        assert f'nodename="{entry["labels"]["instance"]}"' in lab.sh(
+            "head1", f"python3 -c {shlex.quote(fetch)}"
+        )
 
 
 def test_slurm_has_the_switches(lab):
@@ -132,11 +145,17 @@ extras:
 
 def test_extras_reach_the_selected_hosts_and_a_playbook_runs_when_it_changes(lab, tmp_path):
     folder = lab.file.parent
-    for name, text in {"motd": "{{ not a template }} $HOME\n", "play {{ x }}.yml": PLAYBOOK, "word": "one"}.items():
+    for name, text in {
+        "motd": "{{ not a template }} $HOME\n",
+        "play {{ x }}.yml": PLAYBOOK,
+        "word": "one",
+    }.items():
         (folder / name).write_text(text)
     with more(lab, EXTRAS):
         assert changes(lab.apply())["package:bzip2"] == ["head1", "node2"]
-        assert lab.sh("node2", "cat /etc/site/motd; stat -c '%a %U' /etc/site/licence").splitlines() == [
+        assert lab.sh(
+            "node2", "cat /etc/site/motd; stat -c '%a %U' /etc/site/licence"
+        ).splitlines() == [
             "{{ not a template }} $HOME",
             "600 ada",
         ]
@@ -200,14 +219,19 @@ def test_a_user_from_ldap_runs_a_job_and_the_password_reaches_no_output(lab, tmp
     with more(lab, DIRECTORY):
         applied = hpcdeploy("apply", lab.file, "--no-validate", "--json")
         assert (
-            lab.sh("head1", "su - lin -c 'srun -N2 id -un' | grep -v Creating; stat -c %U /home/lin").split()
+            lab.sh(
+                "head1", "su - lin -c 'srun -N2 id -un' | grep -v Creating; stat -c %U /home/lin"
+            ).split()
             == ["lin"] * 3
         )
         lab.assert_in_step()
         hpcdeploy("render", lab.file, "-o", tmp_path)
     rendered = "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     assert "p4ss" not in applied.stdout + applied.stderr + rendered
-    assert lab.sh("node1", "grep -rl p4ss /etc /var/lib/hpcdeploy | xargs stat -c %a%U | sort -u") == "600root"
+    assert (
+        lab.sh("node1", "grep -rl p4ss /etc /var/lib/hpcdeploy | xargs stat -c %a%U | sort -u")
+        == "600root"
+    )
 
 
 MIRROR = """\
@@ -223,8 +247,14 @@ extras: {a: {nodes: node1, packages: [zip]}}
 def test_a_mirror_behind_a_proxy_replaces_the_hosts_own_repositories(lab):
     """The mirror listens on the proxy's loopback, so no other way leads to it."""
     lab.install("head1", "tinyproxy")
-    lab.sh("head1", "echo 'Allow 10.77.0.0/24' >> /etc/tinyproxy/tinyproxy.conf; systemctl restart tinyproxy")
-    lab.sh("head1", "systemd-run -q -u mirror python3 -m http.server -b 127.0.0.1 -d /var/lib/lab-packages 8080")
+    lab.sh(
+        "head1",
+        "echo 'Allow 10.77.0.0/24' >> /etc/tinyproxy/tinyproxy.conf; systemctl restart tinyproxy",
+    )
+    lab.sh(
+        "head1",
+        "systemd-run -q -u mirror python3 -m http.server -b 127.0.0.1 -d /var/lib/lab-packages 8080",
+    )
     with more(lab, MIRROR):
         lab.apply("--limit", "node1")
     assert "GET /./zip_" in lab.sh("head1", "journalctl -u mirror")

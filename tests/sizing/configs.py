@@ -2,7 +2,14 @@
 
 _BASE = {"vocab_size": 1000, "hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 8}
 _GATED = {**_BASE, "intermediate_size": 704, "num_key_value_heads": 2}
-_GPT2 = {"model_type": "gpt2", "vocab_size": 1000, "n_embd": 256, "n_layer": 4, "n_head": 8, "n_positions": 256}
+_GPT2 = {
+    "model_type": "gpt2",
+    "vocab_size": 1000,
+    "n_embd": 256,
+    "n_layer": 4,
+    "n_head": 8,
+    "n_positions": 256,
+}
 # On the CPU, dropout inside attention turns the fused kernel off.
 _GPT2 |= {"attn_pdrop": 0}
 _OPT = {**_BASE, "model_type": "opt", "ffn_dim": 1024, "max_position_embeddings": 256}
@@ -35,12 +42,28 @@ SMALL = {
     },
     "mistral": {**_GATED, "model_type": "mistral", "sliding_window": None},
     "mistral-windowed": {**_GATED, "model_type": "mistral", "sliding_window": 96},
-    "mixtral": {**_GATED, "model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": {
+        **_GATED,
+        "model_type": "mixtral",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
     "qwen2": {**_GATED, "model_type": "qwen2"},
     "gemma2": {**_GATED, "model_type": "gemma2", "head_dim": 64, "sliding_window": 96},
     "falcon": {**_BASE, "model_type": "falcon"},
-    "falcon-new": {**_BASE, "model_type": "falcon", "new_decoder_architecture": True, "num_kv_heads": 2},
-    "falcon-serial": {**_BASE, "model_type": "falcon", "multi_query": False, "parallel_attn": False, "bias": True},
+    "falcon-new": {
+        **_BASE,
+        "model_type": "falcon",
+        "new_decoder_architecture": True,
+        "num_kv_heads": 2,
+    },
+    "falcon-serial": {
+        **_BASE,
+        "model_type": "falcon",
+        "multi_query": False,
+        "parallel_attn": False,
+        "bias": True,
+    },
     "gpt2": _GPT2,
     "opt": _OPT,
     "opt-projected": {**_OPT, "word_embed_proj_dim": 128, "do_layer_norm_before": False},

@@ -11,7 +11,9 @@ BATCH, CONTEXT = 2, 128
 
 def build(config, dtype, attention="sdpa"):
     config = transformers.AutoConfig.for_model(**config)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=dtype, attn_implementation=attention
+    )
 
 
 def size(tensors):
@@ -42,7 +44,8 @@ def train(model, master_copy=False):
     return {
         "weights": size(model.parameters()),
         "gradients": size(p.grad for p in model.parameters()),
-        "optimizer": size(v for state in adam.state.values() for v in state.values()) + size(updated) * master_copy,
+        "optimizer": size(v for state in adam.state.values() for v in state.values())
+        + size(updated) * master_copy,
         "activations": activations,
     }
 
@@ -51,7 +54,9 @@ def weigh(config):
     torch.manual_seed(0)
     model = build(config, torch.bfloat16)
     with torch.no_grad():
-        cache = model.eval()(torch.randint(0, 1000, (BATCH, CONTEXT)), use_cache=True).past_key_values
+        cache = model.eval()(
+            torch.randint(0, 1000, (BATCH, CONTEXT)), use_cache=True
+        ).past_key_values
     return {
         "parameters": sum(p.numel() for p in model.parameters()),
         "kv_cache": size(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)),

@@ -37,14 +37,22 @@ def test_a_failed_check_is_a_false_result_that_agrees_with_the_command(write, ca
     assert [json.loads(json.dumps(vars(check))) for check in result.checks] == printed
 
 
-def test_it_works_on_the_file_as_it_was_loaded_from_any_folder(write, tmp_path, monkeypatch, channel):
-    file = write(f"software: {{channels: [{channel}]}}\nenvironments: {{e: {{packages: [numpy], cuda: none}}}}")
+def test_it_works_on_the_file_as_it_was_loaded_from_any_folder(
+    write, tmp_path, monkeypatch, channel
+):
+    file = write(
+        f"software: {{channels: [{channel}]}}\nenvironments: {{e: {{packages: [numpy], cuda: none}}}}"
+    )
     monkeypatch.chdir(tmp_path)
     cluster = hpcdeploy.load(file.name)
     file.write_text("broken")
     monkeypatch.chdir(channel)
     missing = hpcdeploy.lock(cluster, check=True)
-    assert (missing.ok, [lock.status for lock in missing.locks], len(missing.problems)) == (False, ["missing"], 1)
+    assert (missing.ok, [lock.status for lock in missing.locks], len(missing.problems)) == (
+        False,
+        ["missing"],
+        1,
+    )
     (lock,) = hpcdeploy.lock(cluster).locks
     assert (lock.status, lock.file) == ("written", tmp_path / "locks/test/e.conda-lock.yml")
     assert hpcdeploy.render(cluster, tmp_path / "out")
@@ -57,7 +65,11 @@ def test_a_host_that_cannot_be_reached_is_a_result_and_not_an_exception(write):
         ssh = f"ssh: {{host: 127.0.0.1, port: {closed.getsockname()[1]}}}"
         cluster = hpcdeploy.load(write(f"os: debian-12\n{ssh}\nnodes: {{a: {{hosts: 'a[1-3]'}}}}"))
         result = hpcdeploy.plan(cluster, limit=["a1", "a3"])
-    assert (result.ok, result.unreachable, result.problems[0].code) == (False, ("a1", "a3"), "unreachable")
+    assert (result.ok, result.unreachable, result.problems[0].code) == (
+        False,
+        ("a1", "a3"),
+        "unreachable",
+    )
 
 
 @pytest.mark.parametrize(

@@ -69,13 +69,19 @@ def test_a_cpu_lock_takes_no_cuda_through_a_dependency(chosen, refused):
     more = [package("cudatoolkit", "11.8"), package("libhwloc", "2", "cuda_0", ["cudatoolkit"])]
     more += [package("libhwloc", "1", "default_0")]
     assert chosen("packages: libhwloc", more=more) == {"libhwloc": "1 default_0"}
-    assert "an environment for the CPU has no CUDA" in refused("packages: libhwloc=2", more=more).message
+    assert (
+        "an environment for the CPU has no CUDA"
+        in refused("packages: libhwloc=2", more=more).message
+    )
 
 
 def test_the_empty_mpi_is_taken_only_when_asked_for(chosen, refused):
     more = [package("openmpi", "5", "external_0"), package("mpich", "4", "external_0")]
     assert chosen("recipe: pytorch", more=more)["openmpi"] == "1.0 0"
-    assert chosen('{recipe: pytorch, packages: "openmpi * external_*"}', more=more)["openmpi"] == "5 external_0"
+    assert (
+        chosen('{recipe: pytorch, packages: "openmpi * external_*"}', more=more)["openmpi"]
+        == "5 external_0"
+    )
     assert chosen("recipe: pytorch", more=more)["openmpi"] == "1.0 0"
     # The real build is blocked, which is when a solver falls back on the empty one.
     more.append(package("mpich", "4", "real_0", ["__glibc >=2.39"]))
@@ -83,9 +89,10 @@ def test_the_empty_mpi_is_taken_only_when_asked_for(chosen, refused):
 
 
 def test_an_mpi_among_the_packages_replaces_the_recipes(chosen):
-    assert chosen("{recipe: pytorch, packages: mpich}", more=[package("mpich", "4")]).keys() & {"mpich", "openmpi"} == {
-        "mpich"
-    }
+    assert chosen("{recipe: pytorch, packages: mpich}", more=[package("mpich", "4")]).keys() & {
+        "mpich",
+        "openmpi",
+    } == {"mpich"}
 
 
 def test_a_lock_that_was_made_without_the_audit_is_stale(chosen, describe, tmp_path):
@@ -95,13 +102,18 @@ def test_a_lock_that_was_made_without_the_audit_is_stale(chosen, describe, tmp_p
     path.write_text(good.replace("cuda130_0", "cpu_mkl_0"))
     assert "is a CPU build" in locks.inspect(describe("packages: pytorch", GPUS), "e").reason
     lock = yaml.safe_load(good)
-    path.write_text(yaml.safe_dump(lock | {"package": [e for e in lock["package"] if e["name"] != "nccl"]}))
+    path.write_text(
+        yaml.safe_dump(lock | {"package": [e for e in lock["package"] if e["name"] != "nccl"]})
+    )
     assert "nccl" in locks.inspect(describe("packages: pytorch", GPUS), "e").reason
 
 
 def test_a_failed_solve_names_the_two_requests_that_conflict(refused):
     more = [package("old", "1", depends=["pytorch <2"])]
-    more += [package("pytorch", "1.0", "cuda130_0", ["python >=9"]), package("other", "1", depends=["keras >=2"])]
+    more += [
+        package("pytorch", "1.0", "cuda130_0", ["python >=9"]),
+        package("other", "1", depends=["keras >=2"]),
+    ]
     more += [package("keras", "2")]
     problem = refused("packages: [keras<2, numpy, other, transformers]", more=more)
     assert problem.message.startswith(
@@ -126,32 +138,56 @@ def test_a_failed_solve_names_the_key_to_change(refused, environment, hardware, 
 
 def test_an_image_on_the_default_base_is_locked_for_its_glibc_too(describe):
     extra = "os: rocky-9\nimages: {build: {i: {environment: e}}}"
-    assert request(describe("packages: numpy", "os: debian-13", extra), "e").targets[0].glibc == "2.34"
-    assert request(describe("packages: numpy", "os: debian-13", "os: rocky-9"), "e").targets[0].glibc == "2.41"
+    assert (
+        request(describe("packages: numpy", "os: debian-13", extra), "e").targets[0].glibc == "2.34"
+    )
+    assert (
+        request(describe("packages: numpy", "os: debian-13", "os: rocky-9"), "e").targets[0].glibc
+        == "2.41"
+    )
 
 
 def test_a_new_package_is_taken_at_a_version_that_moves_nothing(chosen):
     before = chosen("packages: pytorch", GPUS, "nvidia: {driver: 550}")
-    more = [package("numpy", "2"), package("python", "2"), package("extra", "2", depends=["python >=2"])]
+    more = [
+        package("numpy", "2"),
+        package("python", "2"),
+        package("extra", "2", depends=["python >=2"]),
+    ]
     more += [package("extra", "1", depends=["python"])]
     # The new driver would allow CUDA 13 as well.
-    assert chosen("packages: [pytorch, extra]", GPUS, "nvidia: {driver: 580}", more) == before | {"extra": "1 0"}
-    assert chosen("packages: [pytorch, extra=2]", GPUS, more=more) == before | {"extra": "2 0", "python": "2 0"}
+    assert chosen("packages: [pytorch, extra]", GPUS, "nvidia: {driver: 580}", more) == before | {
+        "extra": "1 0"
+    }
+    assert chosen("packages: [pytorch, extra=2]", GPUS, more=more) == before | {
+        "extra": "2 0",
+        "python": "2 0",
+    }
 
 
 def test_a_channel_prefix_takes_that_package_alone_from_there(chosen, describe, tmp_path):
     other = write_channel(tmp_path / "other", [package("numpy", "0.5"), package("keras", "9")])
     assert chosen("packages: [numpy, keras]") == {"keras": "1.0 0", "numpy": "1.0 0"}
-    assert chosen(f'packages: ["{other.as_uri()}::numpy", keras]') == {"keras": "1.0 0", "numpy": "0.5 0"}
+    assert chosen(f'packages: ["{other.as_uri()}::numpy", keras]') == {
+        "keras": "1.0 0",
+        "numpy": "0.5 0",
+    }
 
 
 def test_an_environment_file_gives_channels_packages_and_cuda(load, channel, tmp_path):
-    (tmp_path / "environment.yml").write_text("channels: [./channel]\ndependencies: [pytorch, cuda-version=12.4]\n")
+    (tmp_path / "environment.yml").write_text(
+        "channels: [./channel]\ndependencies: [pytorch, cuda-version=12.4]\n"
+    )
     cluster = load("environments: {e: {file: environment.yml, packages: keras}}")
     lock = locks.for_use(cluster, ["e"], print)["e"]
     assert [entry.url for entry in lock.metadata.channels] == [channel.as_uri()]
-    assert {entry.name: entry.build for entry in lock.package}.items() >= {"pytorch": "cuda124_0", "keras": "0"}.items()
+    assert {entry.name: entry.build for entry in lock.package}.items() >= {
+        "pytorch": "cuda124_0",
+        "keras": "0",
+    }.items()
 
-    (tmp_path / "environment.yml").write_text("channels: [./channel]\ndependencies:\n- cuda-version=12.4\n- absent\n")
+    (tmp_path / "environment.yml").write_text(
+        "channels: [./channel]\ndependencies:\n- cuda-version=12.4\n- absent\n"
+    )
     with pytest.raises(BadInput, match=r"environment.yml:4: 'absent'"):
         locks.refresh(cluster, locks.inspect(cluster, "e"), print)

@@ -17,12 +17,24 @@ PROBLEM_KEYS = {"severity", "code", "file", "line", "path", "message", "remedy"}
 
 @pytest.mark.parametrize(
     "command",
-    [["lint"], ["lock"], ["render", "-o", "out"], ["plan"], ["apply"], ["rollback"], ["validate"], ["lab", "up"]],
+    [
+        ["lint"],
+        ["lock"],
+        ["render", "-o", "out"],
+        ["plan"],
+        ["apply"],
+        ["rollback"],
+        ["validate"],
+        ["lab", "up"],
+    ],
 )
 def test_bad_input_exits_2_with_every_problem_and_writes_nothing(write, tmp_path, command):
     file = write(f"{CLUSTER}user: {{}}\nvariables: {{1x: y}}")
     document = hpcdeploy_json(*command, file, code=2, cwd=tmp_path, prefix=NO_ROUTE)
-    assert [(p["file"], p["line"]) for p in document["problems"]] == [(str(file), 5), (str(file), 6)]
+    assert [(p["file"], p["line"]) for p in document["problems"]] == [
+        (str(file), 5),
+        (str(file), 6),
+    ]
     assert all(p.keys() == PROBLEM_KEYS and p["remedy"] for p in document["problems"])
     assert list(tmp_path.iterdir()) == [file]
 
@@ -51,7 +63,9 @@ def test_bad_arguments_exit_2_with_a_document(write, arguments):
 
 
 def test_a_missing_file_is_named(tmp_path):
-    assert problem(hpcdeploy_json("lint", tmp_path / "no.yaml", code=2), "unreadable")["file"].endswith("no.yaml")
+    assert problem(hpcdeploy_json("lint", tmp_path / "no.yaml", code=2), "unreadable")[
+        "file"
+    ].endswith("no.yaml")
 
 
 def test_what_a_lock_would_leave_out_is_refused(write, tmp_path):
@@ -104,7 +118,9 @@ def test_the_lab_names_the_command_that_installs_what_it_lacks(monkeypatch, tmp_
     from hpcdeploy.lab import machine
 
     monkeypatch.setattr(machine, "search_path", lambda: str(tmp_path))
-    with pytest.raises(Exception, match=r"apt-get install -y apt .*mmdebstrap openssh-client systemd-container"):
+    with pytest.raises(
+        Exception, match=r"apt-get install -y apt .*mmdebstrap openssh-client systemd-container"
+    ):
         machine.require_programs()
 
 
@@ -112,7 +128,9 @@ def test_the_help_of_every_command_has_an_example_that_it_accepts(capsys):
     for command in ["", "image", "lab", *surface.commands()]:
         with contextlib.suppress(SystemExit):
             assert app.run([*command.split(), "--help"]) == 0
-        _, example = " ".join(re.sub(r"(?<=\w)-\n\s*", "-", capsys.readouterr().out).split()).split("Example: ")
+        _, example = " ".join(re.sub(r"(?<=\w)-\n\s*", "-", capsys.readouterr().out).split()).split(
+            "Example: "
+        )
         assert example.startswith(f"hpcdeploy {command}")
         for words in surface.calls(example):
             surface.parse(words)
@@ -135,4 +153,6 @@ def test_bash_completes_commands_and_flags(typed, offered):
         '_hpcdeploy_completion hpcdeploy; echo "${COMPREPLY[@]}"'
     )
     variables = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}"}
-    assert run("bash", "-ec", script, "bash", *typed.split(), env=variables).stdout.split() == offered
+    assert (
+        run("bash", "-ec", script, "bash", *typed.split(), env=variables).stdout.split() == offered
+    )

@@ -30,7 +30,9 @@ def find(hosts, value, floor, relative=False):
     trials = search(hosts, measure, floor, relative)
     results = list(judge_pairs(hosts, trials, floor(trials), words(floor(trials))))
     assert sorted(host for result in results for host in result.hosts) == sorted(hosts)
-    return [(set(result.hosts), result.pinned) for result in results if result.status == "fail"], len(rounds)
+    return [
+        (set(result.hosts), result.pinned) for result in results if result.status == "fail"
+    ], len(rounds)
 
 
 def blamed(failures):
@@ -47,7 +49,9 @@ def test_exactly_the_hosts_with_a_bad_port_are_blamed(seed):
     chance = random.Random(seed)
     hosts = names(chance.randint(3, 40))
     bad = set(chance.sample(hosts, chance.randint(0, min(len(hosts) // 2, 8))))
-    ports = dict.fromkeys(hosts, 9000) | {name: chance.choice([0, 1500, 8996]) for name in sorted(bad)}
+    ports = dict.fromkeys(hosts, 9000) | {
+        name: chance.choice([0, 1500, 8996]) for name in sorted(bad)
+    }
     failures, rounds = find(hosts, lambda a, b: min(ports[a], ports[b]), lambda _: 9000)
     assert {host for own, _ in failures for host in own} == blamed(failures) == bad
     assert rounds <= 12
@@ -83,7 +87,9 @@ def test_a_bad_link_between_switches_is_one_split_whatever_the_hosts_are_named(s
     far = set(chance.sample(hosts, size) if seed % 2 else hosts[-size:])
     dead = chance.choice([host for host in hosts if host not in far])
     failures, _ = find(
-        hosts, lambda a, b: 0 if dead in (a, b) else 9000 if (a in far) == (b in far) else 1500, lambda _: 9000
+        hosts,
+        lambda a, b: 0 if dead in (a, b) else 9000 if (a in far) == (b in far) else 1500,
+        lambda _: 9000,
     )
     assert failures == [(far, False), ({dead}, True)]
 
@@ -107,15 +113,25 @@ def collective(hosts, value, lowest=0, lost=None):
     lost = {} if lost is None else lost
 
     def measure(teams):
-        return [Trial(team, value(set(team)), "it hangs") for team in teams if lost.keys().isdisjoint(team)]
+        return [
+            Trial(team, value(set(team)), "it hangs")
+            for team in teams
+            if lost.keys().isdisjoint(team)
+        ]
 
     found = Inquiries([investigate(tuple(hosts), measure, lost, lowest)], lost)
-    return {result.status: result for result in judge_inquiries(found, lambda _: lowest or 0, words)}
+    return {
+        result.status: result for result in judge_inquiries(found, lambda _: lowest or 0, words)
+    }
 
 
 def test_a_collective_that_hangs_is_pinned_on_its_host():
     results = collective(names(16), lambda team: 0 if "n5" in team else 10)
-    assert (results["fail"].hosts, results["fail"].pinned, len(results["pass"].hosts)) == (("n5",), True, 15)
+    assert (results["fail"].hosts, results["fail"].pinned, len(results["pass"].hosts)) == (
+        ("n5",),
+        True,
+        15,
+    )
 
 
 def test_a_collective_that_is_slow_only_in_large_teams_is_bisected():

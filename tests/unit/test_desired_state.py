@@ -53,16 +53,26 @@ def test_slurm_is_told_the_hardware_with_headroom_and_the_sites_settings_win(loa
 
 @pytest.mark.parametrize(
     ("own", "levels"),
-    [("", ("info", "info")), ("slurmddebug: debug2, SlurmctldLogFile: /var/log/ctld, ", ("error", "debug2"))],
+    [
+        ("", ("info", "info")),
+        ("slurmddebug: debug2, SlurmctldLogFile: /var/log/ctld, ", ("error", "debug2")),
+    ],
 )
 def test_the_journal_gets_at_least_the_errors_of_both_daemons(load, own, levels):
-    settings = slurm_conf.settings(load(SITE.replace("{returntoservice", f"{{{own}returntoservice")))
+    settings = slurm_conf.settings(
+        load(SITE.replace("{returntoservice", f"{{{own}returntoservice"))
+    )
     assert (settings["SlurmctldSyslogDebug"], settings["SlurmdSyslogDebug"]) == levels
 
 
 @pytest.mark.parametrize(
     ("system", "confined"),
-    [("debian-12", True), ("rocky-9", True), ("ubuntu-22.04", False), ("debian-12\n    connection: lab", False)],
+    [
+        ("debian-12", True),
+        ("rocky-9", True),
+        ("ubuntu-22.04", False),
+        ("debian-12\n    connection: lab", False),
+    ],
 )
 def test_cgroups_confine_jobs_where_slurm_and_the_hosts_have_them(load, system, confined):
     files = slurm_conf.files(load(SITE.replace("debian-12", system)))
@@ -72,11 +82,17 @@ def test_cgroups_confine_jobs_where_slurm_and_the_hosts_have_them(load, system, 
 
 def test_the_order_of_keys_means_nothing(write, tmp_path):
     def backwards(data):
-        return {key: backwards(value) for key, value in reversed(data.items())} if isinstance(data, dict) else data
+        return (
+            {key: backwards(value) for key, value in reversed(data.items())}
+            if isinstance(data, dict)
+            else data
+        )
 
     file = write(SITE)
     first = tree(loader.load(file)[0])
-    file.write_text(yaml.safe_dump(backwards(yaml.load(file.read_text(), yaml.BaseLoader)), sort_keys=False))
+    file.write_text(
+        yaml.safe_dump(backwards(yaml.load(file.read_text(), yaml.BaseLoader)), sort_keys=False)
+    )
     assert tree(loader.load(file)[0]) == first
 
 
@@ -119,20 +135,31 @@ def test_a_shared_home_is_made_by_one_host(load):
 def test_only_what_is_managed_is_wanted(load, top, components):
     cluster = load(f"{SITE}    {top}")
     assert {
-        part.component for part in desired_state(cluster, {}, cluster.hosts.values()) if part.resources
+        part.component
+        for part in desired_state(cluster, {}, cluster.hosts.values())
+        if part.resources
     } == components
 
 
 def test_an_omitted_section_has_no_part_and_an_empty_one_has_an_empty_part(load):
     def users(text):
         cluster = load(f"os: debian-12\nnodes: {{a: {{hosts: a1}}}}\n{text}")
-        return [p.resources for p in desired_state(cluster, {}, cluster.hosts.values()) if p.component == "users"]
+        return [
+            p.resources
+            for p in desired_state(cluster, {}, cluster.hosts.values())
+            if p.component == "users"
+        ]
 
     assert (users(""), users("users: {}")) == ([], [()])
 
 
 @pytest.mark.parametrize("system", catalog.systems())
 def test_every_system_renders_with_its_own_package_manager(load, system):
-    tasks = tree(load(SITE.replace("debian-12", system)))["roles/slurm_head/tasks/main.yml"].decode()
+    tasks = tree(load(SITE.replace("debian-12", system)))[
+        "roles/slurm_head/tasks/main.yml"
+    ].decode()
     on_debian = system.startswith(("debian", "ubuntu"))
-    assert ("ansible.builtin.apt:" in tasks, "ansible.builtin.dnf:" in tasks) == (on_debian, not on_debian)
+    assert ("ansible.builtin.apt:" in tasks, "ansible.builtin.dnf:" in tasks) == (
+        on_debian,
+        not on_debian,
+    )

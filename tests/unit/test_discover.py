@@ -41,23 +41,44 @@ def link(name, address, mtu, kind="ether"):
     return {"ifname": name, "mtu": mtu, "link_type": kind, "addr_info": [entry]}
 
 
-def host(number, gpus=H100 * 8, mtu=9000, rails=(400, 400), mounts=MOUNTS + LUSTRE, daemons=(), **machine):
-    facts = {"os_id": "ubuntu", "os_version": "24.04", "arch": "x86_64", "cpus": 8, "memory": 503 * 2**30 + number}
+def host(
+    number, gpus=H100 * 8, mtu=9000, rails=(400, 400), mounts=MOUNTS + LUSTRE, daemons=(), **machine
+):
+    facts = {
+        "os_id": "ubuntu",
+        "os_version": "24.04",
+        "arch": "x86_64",
+        "cpus": 8,
+        "memory": 503 * 2**30 + number,
+    }
     stock = Stock(
         hostname=f"gpu{number}" if gpus else "head",
         reached_at=f"10.1.0.{number + 10}",
         cores=[f"{socket}:{core}" for socket in "01" for core in "0011"],
         gpus_on_bus=gpus.count("\n"),
         speeds={"eno1": 25000},
-        adapters=[StockAdapter(f"mlx5_{i}", "InfiniBand", bool(rate), rate, []) for i, rate in enumerate(rails)],
+        adapters=[
+            StockAdapter(f"mlx5_{i}", "InfiniBand", bool(rate), rate, [])
+            for i, rate in enumerate(rails)
+        ],
         mountinfo=mounts,
         daemons=list(daemons),
         slurm_conf="/etc/slurm/slurm.conf" if any("slurm" in daemon for daemon in daemons) else "",
     )
-    links = [link("eno1", f"10.1.0.{number + 10}", mtu), link("ib0", f"10.2.0.{number + 10}", 4092, "infiniband")]
+    links = [
+        link("eno1", f"10.1.0.{number + 10}", mtu),
+        link("ib0", f"10.2.0.{number + 10}", 4092, "infiniband"),
+    ]
     links += [link("docker0", "172.17.0.1", 1500), link("usb0", "192.168.7.2", 1500)]
     listing = Output(0 if gpus else 127, gpus, "")
-    return Evidence(replace(Describe().answer(), **facts | machine), stock, listing, links, True, "slurm 24.11.5")
+    return Evidence(
+        replace(Describe().answer(), **facts | machine),
+        stock,
+        listing,
+        links,
+        True,
+        "slurm 24.11.5",
+    )
 
 
 class Folder(dict):
@@ -70,28 +91,52 @@ class Folder(dict):
 @pytest.fixture
 def discovered(tmp_path):
     def discovered(evidence, conf=CONF, silent=()):
-        site = site_of([*evidence, *silent], "admin", evidence, lambda _, path: Folder({path: conf}))
+        site = site_of(
+            [*evidence, *silent], "admin", evidence, lambda _, path: Folder({path: conf})
+        )
         return site, written(site, tmp_path)
 
     return discovered
 
 
 def four(**of_the_third):
-    return {f"gpu{number}": host(number, **(of_the_third if number == 3 else {})) for number in range(1, 5)}
+    return {
+        f"gpu{number}": host(number, **(of_the_third if number == 3 else {}))
+        for number in range(1, 5)
+    }
 
 
 def with_slurm(**of_the_third):
-    nodes = {f"gpu{n}": host(n, daemons=["slurmd"], **(of_the_third if n == 3 else {})) for n in range(1, 5)}
+    nodes = {
+        f"gpu{n}": host(n, daemons=["slurmd"], **(of_the_third if n == 3 else {}))
+        for n in range(1, 5)
+    }
     return {"head": host(0, gpus="", daemons=["slurmctld"]), **nodes}
 
 
 def test_hosts_that_are_alike_become_one_group_with_all_that_was_found(discovered):
     site, cluster = discovered(four())
     spec, (group,) = cluster.spec, cluster.spec.nodes.values()
-    assert (site.problems, spec.os, spec.manage, spec.nvidia.driver) == ([], "ubuntu-24.04", (), "580")
-    assert (group.cpus.sockets, group.cpus.cores, group.cpus.threads, group.memory) == (2, 2, 2, 512 * 2**30)
-    assert ([(gpus.model, gpus.count) for gpus in group.gpus], group.scratch) == ([("h100-sxm", 8)], "/scratch")
-    assert {name: (n.kind, str(n.subnet), n.mtu, n.adapters, n.speed * 8e-9) for name, n in spec.networks.items()} == {
+    assert (site.problems, spec.os, spec.manage, spec.nvidia.driver) == (
+        [],
+        "ubuntu-24.04",
+        (),
+        "580",
+    )
+    assert (group.cpus.sockets, group.cpus.cores, group.cpus.threads, group.memory) == (
+        2,
+        2,
+        2,
+        512 * 2**30,
+    )
+    assert ([(gpus.model, gpus.count) for gpus in group.gpus], group.scratch) == (
+        [("h100-sxm", 8)],
+        "/scratch",
+    )
+    assert {
+        name: (n.kind, str(n.subnet), n.mtu, n.adapters, n.speed * 8e-9)
+        for name, n in spec.networks.items()
+    } == {
         "cluster": ("ethernet", "10.1.0.0/24", 9000, None, 25),
         "infiniband": ("infiniband", "10.2.0.0/24", 4092, ("mlx5_0", "mlx5_1"), 400),
     }
@@ -107,7 +152,10 @@ def test_hosts_that_are_alike_become_one_group_with_all_that_was_found(discovere
         ({"gpus": H100 * 7}, "gpu3 has 7 GPUs, and its peers have 8"),
         ({"gpus": ""}, "gpu3 has 0 GPUs"),
         ({"gpus": H100.replace("580", "570") * 8}, "gpu3 has driver 570"),
-        ({"mtu": 1500}, "gpu3 has MTU 1500 on cluster (10.1.0.0/24), and the other hosts have 9000"),
+        (
+            {"mtu": 1500},
+            "gpu3 has MTU 1500 on cluster (10.1.0.0/24), and the other hosts have 9000",
+        ),
         ({"memory": 472 * 2**30}, "gpu3 has 480GiB of memory, and its peers have 512GiB"),
         ({"cpus": 4}, "gpu3 has 4 CPUs"),
         ({"os_version": "22.04"}, "gpu3 has ubuntu 22.04"),
@@ -133,7 +181,9 @@ def test_a_head_with_less_than_the_nodes_is_not_held_to_their_links(discovered):
 def test_a_gpu_short_is_seen_among_many_hosts_without_any(discovered, tmp_path):
     evidence = {f"n{i}": host(i, gpus=H100 * {1: 8, 2: 7}.get(i, 0)) for i in range(1, 9)}
     site, _ = discovered(evidence)
-    assert [found.message for found in site.problems] == ["n2 has 7 GPUs, and its peers have 8 GPUs."]
+    assert [found.message for found in site.problems] == [
+        "n2 has 7 GPUs, and its peers have 8 GPUs."
+    ]
     assert "# Odd: it has 7 GPUs" in (tmp_path / "cluster.yaml").read_text()
 
 
@@ -144,10 +194,17 @@ def test_gpus_that_no_driver_shows_are_pointed_out(discovered):
 
 def test_slurm_gives_roles_and_partitions_and_keeps_its_node_line(discovered):
     site, cluster = discovered(with_slurm())
-    assert (cluster.name, cluster.spec.scheduler.version, said(site, "odd-host")) == ("site", "24.11", "")
+    assert (cluster.name, cluster.spec.scheduler.version, said(site, "odd-host")) == (
+        "site",
+        "24.11",
+        "",
+    )
     assert cluster.controller.group.spec.roles == ("controller", "login")
     group = cluster.hosts["gpu1"].group.spec
-    assert (group.memory, [(g.model, g.count, g.type) for g in group.gpus]) == (2**39, [("h100-sxm", 8, "h100")])
+    assert (group.memory, [(g.model, g.count, g.type) for g in group.gpus]) == (
+        2**39,
+        [("h100-sxm", 8, "h100")],
+    )
     assert meaning(rendered(cluster)["slurm.conf"])[:2] == meaning(CONF)[:2]
 
 
@@ -158,7 +215,9 @@ def test_a_host_with_fewer_gpus_than_slurm_says_is_declared_with_slurms(discover
 
 
 def test_hosts_given_by_address_get_their_names_and_are_reached_as_before(discovered):
-    site, cluster = discovered({own.stock.reached_at: own for name, own in with_slurm().items() if name != "gpu4"})
+    site, cluster = discovered(
+        {own.stock.reached_at: own for name, own in with_slurm().items() if name != "gpu4"}
+    )
     assert {name: route(cluster, own).address for name, own in cluster.hosts.items()} == {
         "head": "10.1.0.10",
         **{f"gpu{number}": f"10.1.0.1{number}" for number in (1, 2, 3)},
@@ -177,18 +236,31 @@ def test_a_host_that_did_not_answer_stays_in_the_file(discovered):
 
 def test_a_broken_slurm_conf_costs_only_the_scheduler(discovered):
     site, cluster = discovered(with_slurm(), conf="ClusterName=x\nwhat")
-    assert (cluster.scheduler, len(cluster.hosts), "head:/etc/slurm/slurm.conf:2" in said(site)) == ("none", 5, True)
+    assert (
+        cluster.scheduler,
+        len(cluster.hosts),
+        "head:/etc/slurm/slurm.conf:2" in said(site),
+    ) == ("none", 5, True)
 
 
 def test_pbs_an_unknown_system_and_no_sudo(discovered):
     server = replace(host(0, gpus="", daemons=["pbs_server"], os_id="sles"), has_root=False)
     site, cluster = discovered({"head": server, "gpu1": host(1, daemons=["pbs_mom"])})
-    assert (cluster.scheduler, cluster.controller.name, cluster.spec.become) == ("pbs", "head", False)
-    assert [group.system and group.system.name for group in cluster.groups.values()] == [None, "ubuntu-24.04"]
+    assert (cluster.scheduler, cluster.controller.name, cluster.spec.become) == (
+        "pbs",
+        "head",
+        False,
+    )
+    assert [group.system and group.system.name for group in cluster.groups.values()] == [
+        None,
+        "ubuntu-24.04",
+    ]
     assert "does not know sles" in said(site)
 
 
-@pytest.mark.parametrize(("seen", "installed"), [(7.75, 8), (187.5, 192), (376.6, 384), (1007.4, 1024), (2015.5, 2048)])
+@pytest.mark.parametrize(
+    ("seen", "installed"), [(7.75, 8), (187.5, 192), (376.6, 384), (1007.4, 1024), (2015.5, 2048)]
+)
 def test_memory_is_rounded_to_what_is_installed(seen, installed):
     assert installed_memory(int(seen * 2**30)) == installed * 2**30
 
@@ -201,13 +273,19 @@ def test_the_probe_reads_the_kernels_tables(tmp_path):
         f"{port}/link_layer": "InfiniBand",
         "sys/class/infiniband/mlx5_0/device/net/ib0/mtu": "4092",
         "sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN",
-        **{f"sys/class/net/{name}": "25000" for name in ("eno1/speed", "eno1/device/x", "veth0/speed")},
+        **{
+            f"sys/class/net/{name}": "25000"
+            for name in ("eno1/speed", "eno1/device/x", "veth0/speed")
+        },
         "sys/class/net/eno2/speed": "-1",
         "sys/class/net/eno2/device/x": "",
         **{f"sys/bus/pci/devices/{slot}/vendor": "0x10de" for slot in "ab"},
         "sys/bus/pci/devices/a/class": "0x030200",
         "sys/bus/pci/devices/b/class": "0x068000",
-        **{f"sys/devices/system/cpu/cpu0/topology/{name}": "3" for name in ("physical_package_id", "core_id")},
+        **{
+            f"sys/devices/system/cpu/cpu0/topology/{name}": "3"
+            for name in ("physical_package_id", "core_id")
+        },
         "proc/7/comm": "pbs_server.bin",
         "proc/8/comm": "slurmdbd",
         "run/slurm/conf/slurm.conf": "",
@@ -231,15 +309,26 @@ def test_the_probe_reads_the_kernels_tables(tmp_path):
 
 @pytest.mark.parametrize(
     ("hosts", "code", "kind"),
-    [("n[1-999999999]", 2, "usage"), ("-oProxyCommand=x@a", 2, "usage"), ("127.0.0.1", 1, "unreachable")],
+    [
+        ("n[1-999999999]", 2, "usage"),
+        ("-oProxyCommand=x@a", 2, "usage"),
+        ("127.0.0.1", 1, "unreachable"),
+    ],
 )
 def test_nothing_is_written_without_a_host(tmp_path, hosts, code, kind):
-    assert problem(hpcdeploy_json("init", f"--discover={hosts}", code=code, cwd=tmp_path, prefix=NO_ROUTE), kind)
+    assert problem(
+        hpcdeploy_json("init", f"--discover={hosts}", code=code, cwd=tmp_path, prefix=NO_ROUTE),
+        kind,
+    )
     assert list(tmp_path.iterdir()) == []
 
 
-def test_this_machine_lists_gpus_in_device_order_and_survives_a_name_that_could_be_several(tmp_path):
+def test_this_machine_lists_gpus_in_device_order_and_survives_a_name_that_could_be_several(
+    tmp_path,
+):
     listing = "".join(f"NVIDIA {name}, 580.65.06\n" for name in ("L4", "H100", "H100", "L4"))
-    cluster, _ = loader.load(tmp_path / "c.yaml", text=this_machine.cluster_file(host(1).machine, listing))
+    cluster, _ = loader.load(
+        tmp_path / "c.yaml", text=this_machine.cluster_file(host(1).machine, listing)
+    )
     found = [(gpus.model, gpus.count) for gpus in cluster.spec.nodes["here"].gpus]
     assert found == [("l4", 1), ("unknown", 2), ("l4", 1)]

@@ -13,7 +13,10 @@ CONDA = SAMPLES / "sites" / "conda"
 @pytest.fixture
 def read(tmp_path):
     def read(text, *arguments, **files):
-        for name, content in {"environment.yml": text, **{f"{k}.txt": v for k, v in files.items()}}.items():
+        for name, content in {
+            "environment.yml": text,
+            **{f"{k}.txt": v for k, v in files.items()},
+        }.items():
             (tmp_path / name).write_text(textwrap.dedent(content).lstrip("\n"))
         return environment_file.read(tmp_path / "environment.yml", *arguments)
 
@@ -22,7 +25,9 @@ def read(tmp_path):
 
 def with_pip(*lines):
     """The first of the lines is line 5."""
-    return "channels: [c]\ndependencies:\n  - pip\n  - pip:\n" + "".join(f"    - {line}\n" for line in lines)
+    return "channels: [c]\ndependencies:\n  - pip\n  - pip:\n" + "".join(
+        f"    - {line}\n" for line in lines
+    )
 
 
 def test_an_export_keeps_its_builds_and_prefixes(read):
@@ -59,7 +64,11 @@ def test_every_pip_section_counts_and_files_are_followed(read, tmp_path):
         more="\ufeffthree==3 \\\r\n  --hash=sha256:ab  # why\r\n\r\n-f wheels\r\n-cpins.txt\r\n--pre",
         pins="four<5",
     )
-    assert [(r.name, r.place.line) for r in file.pip.requirements] == [("one-thing", 5), ("three", 1), ("two", 8)]
+    assert [(r.name, r.place.line) for r in file.pip.requirements] == [
+        ("one-thing", 5),
+        ("three", 1),
+        ("two", 8),
+    ]
     assert file.pip.requirements[1][:4] == ("three==3", "three", None, ("sha256:ab",))
     assert [r.text for r in file.pip.constraints] == ["four<5"]
     assert [option[:2] for option in file.pip.options] == [
@@ -103,8 +112,13 @@ def test_what_cannot_be_locked_is_named_with_its_line(read, line, code, words):
 def test_a_pinned_repository_is_read_and_said_to_need_a_wheel(read):
     url = f"git+https://example.org/a/b.git@{COMMIT}"
     file = read(with_pip(url, f"-e {url}#egg=b&subdirectory=src"))
-    assert [r[:2] for r in file.pip.requirements] == [(url, None), (f"b @ {url}#subdirectory=src", "b")]
-    assert [(p.severity, p.code, p.line) for p in file.problems] == [("warning", "unlockable", line) for line in (5, 6)]
+    assert [r[:2] for r in file.pip.requirements] == [
+        (url, None),
+        (f"b @ {url}#subdirectory=src", "b"),
+    ]
+    assert [(p.severity, p.code, p.line) for p in file.problems] == [
+        ("warning", "unlockable", line) for line in (5, 6)
+    ]
 
 
 def test_files_that_include_each_other_are_refused_where_the_circle_closes(read):
@@ -126,7 +140,9 @@ def test_files_that_include_each_other_are_refused_where_the_circle_closes(read)
 def test_channels_are_never_swapped_silently(read, channels, configured, expected, warned):
     file = read(f"channels: {channels}\ndependencies: [numpy]", *configured)
     assert file.channels == expected
-    assert [(p.severity, p.code, p.line) for p in file.problems] == [("warning", "channel", 1)] * warned
+    assert [(p.severity, p.code, p.line) for p in file.problems] == [
+        ("warning", "channel", 1)
+    ] * warned
 
 
 @pytest.mark.parametrize(
@@ -181,9 +197,15 @@ def test_lint_reports_the_file_along_with_the_cluster(read, write):
 
 def test_a_pin_in_the_cluster_file_must_agree(read, errors, load):
     read("channels: [c]\ndependencies: [cudatoolkit=11.8]")
-    assert load("environments: {e: {file: environment.yml, cuda: 11}}").spec.environments["e"].cuda == "11"
+    assert (
+        load("environments: {e: {file: environment.yml, cuda: 11}}").spec.environments["e"].cuda
+        == "11"
+    )
     (found,) = errors("environments: {e: {file: environment.yml, cuda: 12.4}}")
-    assert (found.path, "environment.yml:2 asks for CUDA 11.8" in found.message) == ("environments.e.cuda", True)
+    assert (found.path, "environment.yml:2 asks for CUDA 11.8" in found.message) == (
+        "environments.e.cuda",
+        True,
+    )
 
 
 @pytest.mark.skipif(not CONDA.is_dir(), reason="no samples")
@@ -202,6 +224,12 @@ def test_a_pin_in_the_cluster_file_must_agree(read, errors, load):
 )
 def test_real_files(name, conda, pip, cuda, unlockable):
     file = environment_file.read(CONDA / f"{name}.yml")
-    assert (len(file.conda), len(file.pip.requirements), file.cuda and file.cuda.version) == (conda, pip, cuda)
-    errors = [(problem.code, problem.line) for problem in file.problems if problem.severity == "error"]
+    assert (len(file.conda), len(file.pip.requirements), file.cuda and file.cuda.version) == (
+        conda,
+        pip,
+        cuda,
+    )
+    errors = [
+        (problem.code, problem.line) for problem in file.problems if problem.severity == "error"
+    ]
     assert errors == [("unlockable", line) for line in unlockable]

@@ -10,7 +10,12 @@ import yaml
 from tests.support import INVENTORIES, NO_ROUTE, ansible_lint, hpcdeploy, hpcdeploy_json
 
 SUMMARIES = {
-    "atlas": {"hosts": 68, "compute_nodes": 66, "gpus": 520, "partitions": {"train": 64, "debug": 2}},
+    "atlas": {
+        "hosts": 68,
+        "compute_nodes": 66,
+        "gpus": 520,
+        "partitions": {"train": 64, "debug": 2},
+    },
     "images": {"hosts": 0, "compute_nodes": 0, "gpus": 0, "partitions": {}},
     "lab": {"hosts": 4, "compute_nodes": 3, "gpus": 0, "partitions": {"batch": 3}},
     "local": {"hosts": 1, "compute_nodes": 1, "gpus": 0, "partitions": {}},
@@ -30,7 +35,9 @@ def test_the_schema_accepts_them_and_refuses_an_unknown_key():
     validator.check_schema(validator.schema)
     for name in NAMES:
         validator.validate(yaml.safe_load((INVENTORIES / f"{name}.yaml").read_text()))
-    assert not validator.is_valid({"version": 1, "name": "x", "nodes": {"a": {"hosts": "a", "cpu": 2}}})
+    assert not validator.is_valid(
+        {"version": 1, "name": "x", "nodes": {"a": {"hosts": "a", "cpu": 2}}}
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -44,15 +51,27 @@ def test_it_renders_the_same_bytes_twice_and_passes_ansible_lint(name, tmp_path,
     trees = []
     for folder in (tmp_path / "first", tmp_path / "second"):
         hpcdeploy("render", file, "-o", folder, prefix=NO_ROUTE)
-        trees.append({path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()})
+        trees.append(
+            {
+                path.relative_to(folder): path.read_bytes()
+                for path in folder.rglob("*")
+                if path.is_file()
+            }
+        )
     assert trees[0] == trees[1]
-    assert len(list(folder.glob("locks/*.conda-lock.yml"))) == len(yaml.safe_load(text)["environments"])
+    assert len(list(folder.glob("locks/*.conda-lock.yml"))) == len(
+        yaml.safe_load(text)["environments"]
+    )
     ansible_lint(folder / "ansible")
 
 
 def test_apply_refuses_managed_nodes_under_an_unmanaged_controller(write):
-    nodes = "nodes: {head: {hosts: h1, roles: [controller], manage: []}, compute: {hosts: c1, cpus: 1}}"
-    document = hpcdeploy_json("apply", write(f"os: debian-12\n{nodes}\nscheduler: {{}}"), prefix=NO_ROUTE, code=2)
+    nodes = (
+        "nodes: {head: {hosts: h1, roles: [controller], manage: []}, compute: {hosts: c1, cpus: 1}}"
+    )
+    document = hpcdeploy_json(
+        "apply", write(f"os: debian-12\n{nodes}\nscheduler: {{}}"), prefix=NO_ROUTE, code=2
+    )
     assert [(problem["code"], problem["path"]) for problem in document["problems"]] == [
         ("unsupported", "nodes.compute")
     ]

@@ -15,13 +15,18 @@ from tests.unit.test_host_checks import by_host, replayed, said
 
 
 def test_of_two_hosts_only_the_one_that_is_set_too_low_is_blamed():
-    results = network.judge_path("x", 9000, ["a", "b"], [Trial(("a", "b"), 1500)], {"a": 9000, "b": 1500})
+    results = network.judge_path(
+        "x", 9000, ["a", "b"], [Trial(("a", "b"), 1500)], {"a": 9000, "b": 1500}
+    )
     assert {result.status: result.hosts for result in results} == {"fail": ("b",), "skip": ("a",)}
 
 
 def test_latency_is_a_finding_only_far_above_the_others():
     def statuses(*times):
-        return {r.status: r.hosts for r in network.judge_latency("x", dict(zip("abc", times, strict=True)))}
+        return {
+            r.status: r.hosts
+            for r in network.judge_latency("x", dict(zip("abc", times, strict=True)))
+        }
 
     assert statuses(0.02, 0.03, 0.9) == statuses(4, 5, 20) == {"pass": ("a", "b", "c")}
     assert statuses(0.02, 0.03, 5) == {"pass": ("a", "b"), "warn": ("c",)}
@@ -29,7 +34,11 @@ def test_latency_is_a_finding_only_far_above_the_others():
 
 def test_a_link_below_the_declared_speed_fails_and_below_its_siblings_warns():
     cases = [(25000, True), (10000, True), (10000, False)]
-    assert [bandwidth.judge_speed("x", s, 25000, declared).status for s, declared in cases] == ["pass", "fail", "warn"]
+    assert [bandwidth.judge_speed("x", s, 25000, declared).status for s, declared in cases] == [
+        "pass",
+        "fail",
+        "warn",
+    ]
 
 
 IB, ROCE = "kind: infiniband, adapters: 'mlx5_[0-1]', speed: 400Gb/s", "kind: roce, mtu: 9000"
@@ -39,19 +48,35 @@ ON_ROCE = {"layer": "Ethernet", "gid": "10.0.0.1"}
 @pytest.mark.parametrize(
     ("keys", "listing", "expected"),
     [
-        (IB, devinfo() + devinfo("mlx5_1") + devinfo("mlx5_10", "DOWN"), "pass: f: 2 active at 400 Gb/s"),
+        (
+            IB,
+            devinfo() + devinfo("mlx5_1") + devinfo("mlx5_10", "DOWN"),
+            "pass: f: 2 active at 400 Gb/s",
+        ),
         (IB, devinfo(), "fail: f: there is no adapter mlx5_1"),
         (IB, devinfo() + devinfo("mlx5_1", "DOWN"), "fail: f: mlx5_1 is down"),
         (IB, devinfo() + devinfo("mlx5_1", "INIT"), "subnet manager"),
         (IB, devinfo() + devinfo("mlx5_1", speed=50), "fail: f: mlx5_1 runs at 200 Gb/s, not 400"),
-        (IB, devinfo() + devinfo("mlx5_1", mtu=2048), "fail: f: mlx5_1 has active_mtu 2048, not 4096"),
+        (
+            IB,
+            devinfo() + devinfo("mlx5_1", mtu=2048),
+            "fail: f: mlx5_1 has active_mtu 2048, not 4096",
+        ),
         (IB, devinfo() + devinfo("mlx5_1", **ON_ROCE), "fail: f: mlx5_1 is in ethernet mode"),
-        ("kind: infiniband, speed: 400Gb/s", devinfo() + devinfo("mlx5_1", speed=25), "pass: f: 1 active"),
+        (
+            "kind: infiniband, speed: 400Gb/s",
+            devinfo() + devinfo("mlx5_1", speed=25),
+            "pass: f: 1 active",
+        ),
         ("kind: infiniband", "No IB devices found", "fail: f: no RDMA port is active"),
         (ROCE, devinfo(**ON_ROCE) + devinfo("mlx5_1", mtu=1024, layer="Ethernet"), "pass"),
         (ROCE, devinfo(mtu=1024, **ON_ROCE), "fail: f: mlx5_0 has active_mtu 1024, not 4096"),
         (ROCE, devinfo(layer="Ethernet"), "fail: f: mlx5_0 has no RoCE v2 GID"),
-        ("kind: roce, mtu: 4191", devinfo(mtu=2048, **ON_ROCE), "warn: f: active_mtu is 2048 everywhere"),
+        (
+            "kind: roce, mtu: 4191",
+            devinfo(mtu=2048, **ON_ROCE),
+            "warn: f: active_mtu is 2048 everywhere",
+        ),
         ("kind: roce, mtu: 4192", devinfo(**ON_ROCE), "pass"),
     ],
 )
@@ -71,7 +96,9 @@ def test_rdma_ports(load, keys, listing, expected):
 )
 def test_an_adapters_second_port_does_not_hide_a_bad_first_one(first, value, note):
     rails = [Port("mlx4_0", number, "active", "infiniband", 56) for number in (1, 2)]
-    text = "".join(f"=====\nBW average[Gb/sec]\n{row}\n" for row in (first, "65536 1000 0.00 48.00 0.09"))
+    text = "".join(
+        f"=====\nBW average[Gb/sec]\n{row}\n" for row in (first, "65536 1000 0.00 48.00 0.09")
+    )
     trial = rdma_writes.read_writes(("a", "b"), rails, printed(text))
     assert trial == Trial(("a", "b"), value, note, {"mlx4_0": value})
 
@@ -80,7 +107,12 @@ def link(name, address):
     return Link(name, 1500, True, (address,))
 
 
-LINKS = [link("lo", "127.0.0.1"), link("docker0", "172.17.0.1"), link("eth0", "10.0.0.1"), link("eth01", "10.1.0.1")]
+LINKS = [
+    link("lo", "127.0.0.1"),
+    link("docker0", "172.17.0.1"),
+    link("eth0", "10.0.0.1"),
+    link("eth01", "10.1.0.1"),
+]
 REPEATED = {"127.0.0.1", "172.17.0.1"}
 
 
@@ -129,7 +161,10 @@ def test_each_environments_own_variables_choose_the_interface(load, tmp_path, ot
 
     def listing(own):
         addresses = {"virbr0": "192.168.122.1", "eth0": own}
-        rows = [{"ifname": n, "mtu": 1500, "flags": [], "addr_info": [{"local": a}]} for n, a in addresses.items()]
+        rows = [
+            {"ifname": n, "mtu": 1500, "flags": [], "addr_info": [{"local": a}]}
+            for n, a in addresses.items()
+        ]
         return said(json.dumps(rows))
 
     links = {"g1": listing("10.0.0.1"), "g2": listing("10.0.0.2")}
@@ -153,7 +188,10 @@ def log(via, bootstrap="eth0", adapters="[0]mlx5_0:1/IB"):
         (log("NET/IB/0"), "fail: NCCL uses IB without GPUDirect"),
         (log("NET/Socket/0"), "fail: NCCL falls back to sockets"),
         (log("NET/IB/0/GDRDMA", bootstrap="lo"), "fail: NCCL uses lo"),
-        (log("NET/IB/0/GDRDMA", adapters="[0]mlx5_0:1/IB [1]mlx5_10:1/RoCE"), "warn: NCCL also takes mlx5_10"),
+        (
+            log("NET/IB/0/GDRDMA", adapters="[0]mlx5_0:1/IB [1]mlx5_10:1/RoCE"),
+            "warn: NCCL also takes mlx5_10",
+        ),
         (log("P2P/IPC"), "skip"),
     ],
 )
@@ -163,13 +201,17 @@ def test_transport(routes, expected):
 
 
 def test_sockets_are_right_for_a_host_without_rdma():
-    assert transport.judge_transport(log("NET/Socket/0"), False, False, set(), True).status == "pass"
+    assert (
+        transport.judge_transport(log("NET/Socket/0"), False, False, set(), True).status == "pass"
+    )
 
 
 def test_bus_bandwidth_follows_nccl_tests_definition():
     def trial(**changed):
         record = {"world": 8, "bytes": 8589934592, "seconds": 0.063896, "wrong": 0} | changed
-        return collectives.read_allreduce(Job(("a",), [Rank("a", [str(record).replace("'", '"')], end="0")]), 8)
+        return collectives.read_allreduce(
+            Job(("a",), [Rank("a", [str(record).replace("'", '"')], end="0")]), 8
+        )
 
     assert trial().value == pytest.approx(235.26, abs=0.01)
     assert (trial(wrong=1).value, trial(wrong=1).note) == (0, "the sums are wrong")
@@ -177,9 +219,12 @@ def test_bus_bandwidth_follows_nccl_tests_definition():
 
 
 @pytest.mark.parametrize(
-    ("model", "speed", "healthy", "broken"), [("h100-sxm", 400, 321, 50), ("a100-sxm-80gb", 200, 187, 10)]
+    ("model", "speed", "healthy", "broken"),
+    [("h100-sxm", 400, 321, 50), ("a100-sxm-80gb", 200, 187, 10)],
 )
-def test_the_floor_across_hosts_lies_between_published_healthy_and_broken_figures(load, model, speed, healthy, broken):
+def test_the_floor_across_hosts_lies_between_published_healthy_and_broken_figures(
+    load, model, speed, healthy, broken
+):
     cluster = load(
         f"networks: {{f: {{kind: infiniband, subnet: 10.0.0.0/24, adapters: 'mlx5_[0-7]', speed: {speed}Gb/s}}}}\n"
         f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}, gpus: {{model: {model}, count: 8}}}}}}"

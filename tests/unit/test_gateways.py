@@ -22,7 +22,11 @@ def test_each_command_gets_its_own_input(at_once):
 
 def test_a_command_that_fails_or_hangs_holds_up_no_other():
     scripts = [("echo '100% $(refused)' >&2; exit 255", 60), ("sleep 20", 1), ("wc -c", 60)]
-    results = relay(GATEWAY, [Work(["sh", "-c", script], b"x" * 200_000, limit) for script, limit in scripts], 64)
+    results = relay(
+        GATEWAY,
+        [Work(["sh", "-c", script], b"x" * 200_000, limit) for script, limit in scripts],
+        64,
+    )
     assert [(done.reached, done.code, done.out, done.err) for done in results] == [
         (True, 255, b"", b"100% $(refused)\n"),
         (True, None, b"", b""),
@@ -31,5 +35,7 @@ def test_a_command_that_fails_or_hangs_holds_up_no_other():
 
 
 def test_a_gateway_that_fails_is_the_cause_for_every_command():
-    results = relay(["sh", "-c", "echo Permission denied >&2; exit 255"], [Work(["true"], b"x", 60)] * 3, 64)
+    results = relay(
+        ["sh", "-c", "echo Permission denied >&2; exit 255"], [Work(["true"], b"x", 60)] * 3, 64
+    )
     assert [(done.reached, done.err) for done in results] == [(False, b"Permission denied\n")] * 3

@@ -35,7 +35,10 @@ def said(result):
         (printed(smi_xml(8)), "pass"),
         (printed(smi_xml(7)), "fail: 7 GPUs"),
         (printed(smi_xml(9)), "warn"),
-        (printed(smi_xml(8).replace("gpus>8", "gpus>9")), "fail: No GPU is visible, 8 declared: the output"),
+        (
+            printed(smi_xml(8).replace("gpus>8", "gpus>9")),
+            "fail: No GPU is visible, 8 declared: the output",
+        ),
         (printed("", 127), "not installed"),
         (printed("Unable to determine the device handle", 15), "fallen off the bus"),
     ],
@@ -58,7 +61,9 @@ def test_a_model_is_not_matched_by_its_start(load, name, status):
 
 
 def test_a_model_that_an_import_could_not_tell_is_named_and_not_judged(load):
-    result = judge_model(load("nodes: {g: {hosts: g1, gpus: {model: unknown}}}").spec.nodes["g"], state(1).gpus)
+    result = judge_model(
+        load("nodes: {g: {hosts: g1, gpus: {model: unknown}}}").spec.nodes["g"], state(1).gpus
+    )
     assert (result.status, result.measured) == ("skip", "h100-sxm")
 
 
@@ -66,8 +71,16 @@ def test_a_model_that_an_import_could_not_tell_is_named_and_not_judged(load):
     ("judge", "changed", "expected"),
     [
         (gpus.ecc, {}, "pass"),
-        (gpus.ecc, {"errors": "<sram_uncorrectable_parity>2</sram_uncorrectable_parity>"}, "fail: GPU 7: 2 unc"),
-        (gpus.ecc, {"errors": "<double_bit><cbu>3</cbu><total>3</total></double_bit>"}, "fail: GPU 7: 3 unc"),
+        (
+            gpus.ecc,
+            {"errors": "<sram_uncorrectable_parity>2</sram_uncorrectable_parity>"},
+            "fail: GPU 7: 2 unc",
+        ),
+        (
+            gpus.ecc,
+            {"errors": "<double_bit><cbu>3</cbu><total>3</total></double_bit>"},
+            "fail: GPU 7: 3 unc",
+        ),
         (gpus.ecc, {"errors": "<dram_correctable>5</dram_correctable>"}, "pass: No uncorrectable"),
         (gpus.ecc, {"pending": "Yes"}, "fail: GPU 7: bad memory is still in use"),
         (gpus.ecc, {"failure": "Yes"}, "fail: GPU 7: bad memory that cannot"),
@@ -76,12 +89,20 @@ def test_a_model_that_an_import_could_not_tell_is_named_and_not_judged(load):
         (gpus.throttle, {}, "pass"),
         (gpus.throttle, {"reason": "sw_power_cap"}, "pass"),
         (gpus.throttle, {"reason": "sw_thermal_slowdown"}, "warn: GPU 7: slowed by heat"),
-        (gpus.throttle, {"reason": "hw_power_brake_slowdown"}, "fail: GPU 7: slowed by the power brake"),
+        (
+            gpus.throttle,
+            {"reason": "hw_power_brake_slowdown"},
+            "fail: GPU 7: slowed by the power brake",
+        ),
         (gpus.throttle, {"reason": "hw_slowdown"}, "warn"),
         (gpus.pcie, {"generation": 1}, "pass"),
         (gpus.pcie, {"generation": 1, "busy": 60, "power": "P8"}, "pass"),
         (gpus.pcie, {"generation": 5, "busy": 100}, "pass"),
-        (gpus.pcie, {"generation": 2, "busy": 100}, "fail: GPU 7: under load the link runs at gen 2, of 5"),
+        (
+            gpus.pcie,
+            {"generation": 2, "busy": 100},
+            "fail: GPU 7: under load the link runs at gen 2, of 5",
+        ),
         (gpus.pcie, {"lanes": 8}, "fail: GPU 7: the link is x8"),
         (gpus.pcie, {"lanes": "N/A"}, "skip"),
     ],
@@ -92,7 +113,13 @@ def test_state(declare, judge, changed, expected):
 
 @pytest.mark.parametrize(
     ("model", "lanes", "status"),
-    [("t4", 8, "pass"), ("a10g", 8, "pass"), ("t4", 4, "fail"), ("gh200-96gb", 1, "pass"), ("Quadro P2000", 8, "warn")],
+    [
+        ("t4", 8, "pass"),
+        ("a10g", 8, "pass"),
+        ("t4", 4, "fail"),
+        ("gh200-96gb", 1, "pass"),
+        ("Quadro P2000", 8, "warn"),
+    ],
 )
 def test_links_that_are_narrow_by_design(declare, model, lanes, status):
     assert gpus.pcie(declare(model), state(1, lanes=lanes).gpus).status == status
@@ -105,7 +132,11 @@ def test_links_that_are_narrow_by_design(declare, model, lanes, status):
         ("h100-sxm, count: 8", nvlinks(*[18] * 7, 17), "fail: GPU 7: 17 of 18"),
         ("h100-sxm, count: 8", nvlinks(*[0] * 8), "fail"),
         ("h100-sxm, count: 8", nvlinks(*[18] * 8)[:-400], "fail: GPU 7"),
-        ("h100-sxm, count: 8", nvlinks(*[18] * 8).replace("26.562", "13.281", 1), "fail: GPU 0: an NVLink runs below"),
+        (
+            "h100-sxm, count: 8",
+            nvlinks(*[18] * 8).replace("26.562", "13.281", 1),
+            "fail: GPU 0: an NVLink runs below",
+        ),
         ("h100-nvl, count: 2", nvlinks(12, 12), "pass"),
         ("h100-nvl, count: 4", nvlinks(12, 12, 0, 0), "pass"),
         ("h100-nvl, count: 4", nvlinks(12, 12, 8, 8), "warn: GPUs 2, 3: 8 of 12"),
@@ -121,31 +152,55 @@ def test_nvlinks(declare, declared, links, expected):
     ("facts", "changed", "expected"),
     [
         ({}, {}, "pass"),
-        ({"library": "580.82.07"}, {}, "fail: Driver 580.65.06 is loaded, and the installed library is 580.82.07"),
+        (
+            {"library": "580.82.07"},
+            {},
+            "fail: Driver 580.65.06 is loaded, and the installed library is 580.82.07",
+        ),
         ({"module": "590.44.01"}, {}, "fail: Driver 580.65.06 is loaded, and the installed module"),
-        (dict.fromkeys(("loaded", "module", "library"), "5800.1"), {}, "fail: The driver is 5800.1, not 580"),
+        (
+            dict.fromkeys(("loaded", "module", "library"), "5800.1"),
+            {},
+            "fail: The driver is 5800.1, not 580",
+        ),
         ({"manager": "580.65.01"}, {}, "fail: Fabric Manager is 580.65.01"),
         ({"service": "failed"}, {}, "fail: The host has NVSwitches"),
         ({"service": "inactive", "switches": 0, "manager": ""}, {}, "pass"),
-        ({}, {"fabric": "In Progress", "fabric_status": "N/A"}, "fail: GPU 7: not on the NVSwitch fabric"),
+        (
+            {},
+            {"fabric": "In Progress", "fabric_status": "N/A"},
+            "fail: GPU 7: not on the NVSwitch fabric",
+        ),
         ({"cuda": 802}, {}, "fail: CUDA does not start: error 802"),
         ({}, {"recovery": "Reset"}, "fail: GPU 7: the driver asks for a reset"),
         ({"unheld": "libnvidia-compute-580"}, {}, "warn: Unattended upgrades"),
     ],
 )
 def test_driver(declare, facts, changed, expected):
-    result = driver(declare(extra="nvidia: {driver: 580}"), state(**changed), printed(driver_facts(**facts)))
+    result = driver(
+        declare(extra="nvidia: {driver: 580}"), state(**changed), printed(driver_facts(**facts))
+    )
     assert said(result).startswith(expected)
 
 
 def test_a_library_that_was_upgraded_under_the_module_is_named_though_nvidia_smi_fails(declare):
-    broken = smi.read_state(printed("Failed to initialize NVML: Driver/library version mismatch", 18))
-    assert "installed library is 590.1" in driver(declare(), broken, printed(driver_facts(library="590.1"))).message
+    broken = smi.read_state(
+        printed("Failed to initialize NVML: Driver/library version mismatch", 18)
+    )
+    assert (
+        "installed library is 590.1"
+        in driver(declare(), broken, printed(driver_facts(library="590.1"))).message
+    )
 
 
-@pytest.mark.parametrize(("code", "status"), [(13, "pass"), (43, "pass"), (94, "warn"), (999, "warn"), (79, "fail")])
+@pytest.mark.parametrize(
+    ("code", "status"), [(13, "pass"), (43, "pass"), (94, "warn"), (999, "warn"), (79, "fail")]
+)
 def test_xids(code, status):
-    assert xid(printed(f"[ 5.1] NVRM: Xid (PCI:0000:3b:00): {code}, pid=1, name=python\n")).status == status
+    assert (
+        xid(printed(f"[ 5.1] NVRM: Xid (PCI:0000:3b:00): {code}, pid=1, name=python\n")).status
+        == status
+    )
 
 
 def test_only_recent_xids_count_and_an_unreadable_log_is_no_pass(tmp_path):
@@ -179,6 +234,8 @@ def test_acs_matters_only_above_a_gpu():
     assert pci.judge_acs(printed("\tCapabilities: <access denied>\n")).status == "skip"
 
 
-@pytest.mark.parametrize(("modes", "status"), [("off\noff", "pass"), ("identity", "pass"), ("DMA-FQ\nDMA-FQ", "warn")])
+@pytest.mark.parametrize(
+    ("modes", "status"), [("off\noff", "pass"), ("identity", "pass"), ("DMA-FQ\nDMA-FQ", "warn")]
+)
 def test_iommu(modes, status):
     assert pci.judge_iommu(printed(modes)).status == status

@@ -22,8 +22,18 @@ def entries(*rows):
     made = []
     for number, (state, *marks) in enumerate(map(str.split, rows), 1):
         restores = next((int(mark[3:]) for mark in marks if mark.startswith("to=")), None)
-        fields = {"format": 1, "id": number, "time": "", "by": "", "changes": [], "restores": restores}
-        fields |= {"command": "rollback" if restores else "apply", "limit": "n1" if "limited" in marks else None}
+        fields = {
+            "format": 1,
+            "id": number,
+            "time": "",
+            "by": "",
+            "changes": [],
+            "restores": restores,
+        }
+        fields |= {
+            "command": "rollback" if restores else "apply",
+            "limit": "n1" if "limited" in marks else None,
+        }
         status = next((mark for mark in marks if mark in ("failed", "unfinished")), "done")
         made.append(Entry(**fields, state=None if state == "key" else state, status=status))
     return made
@@ -44,7 +54,9 @@ def test_rollback_goes_to_the_last_complete_state_before_the_latest(rows, expect
     assert target(entries(*rows), None).id == expected
 
 
-@pytest.mark.parametrize(("rows", "wanted"), [((), None), (("a", "a"), None), (("a", "key"), 2), (("a",), 9)])
+@pytest.mark.parametrize(
+    ("rows", "wanted"), [((), None), (("a", "a"), None), (("a", "key"), 2), (("a",), 9)]
+)
 def test_rollback_with_nowhere_to_go_is_refused(rows, wanted):
     with pytest.raises(BadInput):
         target(entries(*rows), wanted)
@@ -52,8 +64,12 @@ def test_rollback_with_nowhere_to_go_is_refused(rows, wanted):
 
 def test_a_stored_state_comes_back_whole(load, channel, tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)))
-    text = SITE.replace("    scheduler:", "    scheduler:\n      files: binary\n      health_check: 5m")
-    cluster = load(f"{text}    software: {{channels: [{channel}]}}\n    environments: {{e: {{packages: python}}}}")
+    text = SITE.replace(
+        "    scheduler:", "    scheduler:\n      files: binary\n      health_check: 5m"
+    )
+    cluster = load(
+        f"{text}    software: {{channels: [{channel}]}}\n    environments: {{e: {{packages: python}}}}"
+    )
     parts = desired_state(cluster, locks.for_use(cluster, ["e"], print), cluster.hosts.values())
     stored = Snapshot("é {{ text }}", parts)
     back = snapshot.unpack(stored.packed())
@@ -63,7 +79,11 @@ def test_a_stored_state_comes_back_whole(load, channel, tmp_path):
 
 @pytest.mark.parametrize(
     ("packed", "said"),
-    [(gzip.compress(b'{"format": 2}'), "newer"), (gzip.compress(b'{"format": 1}'), "damaged"), (b"\x1f", "damaged")],
+    [
+        (gzip.compress(b'{"format": 2}'), "newer"),
+        (gzip.compress(b'{"format": 1}'), "damaged"),
+        (b"\x1f", "damaged"),
+    ],
     ids=["newer", "empty", "cut"],
 )
 def test_a_state_that_cannot_be_read_is_refused(packed, said):
@@ -72,13 +92,25 @@ def test_a_state_that_cannot_be_read_is_refused(packed, said):
 
 
 def test_rollback_empties_later_sections_and_keeps_to_todays_login_and_manage(load, monkeypatch):
-    first = "os: debian-12\nssh: {user: kim}\nnodes: {a: {hosts: a1, roles: [controller, compute]}}\n"
-    clusters = [load(first), load(f"{first}users: {{ada: {{uid: 2001}}}}\nscheduler: {{kind: slurm}}")]
+    first = (
+        "os: debian-12\nssh: {user: kim}\nnodes: {a: {hosts: a1, roles: [controller, compute]}}\n"
+    )
+    clusters = [
+        load(first),
+        load(f"{first}users: {{ada: {{uid: 2001}}}}\nscheduler: {{kind: slurm}}"),
+    ]
     states = [Snapshot(c.document.text, desired_state(c, {}, c.hosts.values())) for c in clusters]
     monkeypatch.setattr(history, "state_of", lambda _, entry: states[entry.id - 1])
 
-    then = earlier(load(first.replace("kim", "lin") + "manage: [users, scheduler]"), entries("a", "b", "key"), None)
-    assert [(part.component, part.resources) for part in then.parts] == [("selinux", ()), ("users", ())]
+    then = earlier(
+        load(first.replace("kim", "lin") + "manage: [users, scheduler]"),
+        entries("a", "b", "key"),
+        None,
+    )
+    assert [(part.component, part.resources) for part in then.parts] == [
+        ("selinux", ()),
+        ("users", ()),
+    ]
     assert then.cluster.groups["a"].ssh.user == "lin"
     assert "a1: the section `scheduler` stays as it is" in then.not_undone
 
@@ -99,7 +131,11 @@ def test_the_second_admin_is_told_who_holds_the_lock(load, monkeypatch):
         lock.require()
     with pytest.raises(Failure, match="lock"):
         lock.require()
-    assert hpcdeploy_json("apply", cluster.document.path, "--no-validate")["problems"] == problems == []
+    assert (
+        hpcdeploy_json("apply", cluster.document.path, "--no-validate")["problems"]
+        == problems
+        == []
+    )
 
 
 def test_a_damaged_entry_is_left_out_and_a_newer_one_is_refused(write, tmp_path):
@@ -109,7 +145,10 @@ def test_a_damaged_entry_is_left_out_and_a_newer_one_is_refused(write, tmp_path)
     (folder / "000001.json").write_bytes(b"\xff{")
     assert hpcdeploy_json("apply", file, "--no-validate")["entry"] == 2
     document = hpcdeploy_json("history", file)
-    assert ([entry["id"] for entry in document["entries"]], problem(document, "history")["severity"]) == (
+    assert (
+        [entry["id"] for entry in document["entries"]],
+        problem(document, "history")["severity"],
+    ) == (
         [2],
         "warning",
     )

@@ -32,8 +32,12 @@ def node(state="idle", mib=400000, cpus=96, gres="(null)"):
 def replayed(cluster, pieces):
     """A survey of saved evidence, which reaches no host."""
     pieces = {"host": {name: {"value": asdict(MACHINE)} for name in cluster.hosts}, **pieces}
-    record = Record(format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[], pieces=pieces)
-    return Survey(cluster, list(cluster.hosts.values()), Evidence(record, saved_in=cluster.document.path))
+    record = Record(
+        format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[], pieces=pieces
+    )
+    return Survey(
+        cluster, list(cluster.hosts.values()), Evidence(record, saved_in=cluster.document.path)
+    )
 
 
 def said(text):
@@ -45,13 +49,26 @@ def job(*records):
 
 
 def test_less_hardware_than_declared_fails_and_the_kernels_share_does_not():
-    assert [hosts.judge_cpus(64, found).status for found in (32, 64, 128)] == ["fail", "pass", "pass"]
-    assert [hosts.judge_memory(512 * GIB, found * GIB).status for found in (480, 503)] == ["fail", "pass"]
+    assert [hosts.judge_cpus(64, found).status for found in (32, 64, 128)] == [
+        "fail",
+        "pass",
+        "pass",
+    ]
+    assert [hosts.judge_memory(512 * GIB, found * GIB).status for found in (480, 503)] == [
+        "fail",
+        "pass",
+    ]
 
 
 def test_skew_is_judged_against_the_other_hosts_and_a_slow_connection_is_none():
     # This machine is 100 s behind, which is not the hosts' fault.
-    offsets = {"a": (100, 100.2), "b": (99.9, 100.1), "slow": (80, 120), "ahead": (105, 105.2), "far": (-300, -299)}
+    offsets = {
+        "a": (100, 100.2),
+        "b": (99.9, 100.1),
+        "slow": (80, 120),
+        "ahead": (105, 105.2),
+        "far": (-300, -299),
+    }
     assert by_host(hosts.judge_clocks(offsets)) == {
         "a": "pass",
         "b": "pass",
@@ -59,7 +76,10 @@ def test_skew_is_judged_against_the_other_hosts_and_a_slow_connection_is_none():
         "ahead": "warn",
         "far": "fail",
     }
-    assert by_host(hosts.judge_clocks({"a": (0, 0.1), "b": (400, 400.1)})) == {"a": "pass", "b": "fail"}
+    assert by_host(hosts.judge_clocks({"a": (0, 0.1), "b": (400, 400.1)})) == {
+        "a": "pass",
+        "b": "fail",
+    }
 
 
 @pytest.mark.parametrize(
@@ -67,12 +87,20 @@ def test_skew_is_judged_against_the_other_hosts_and_a_slow_connection_is_none():
     [(96, 48, 30, "pass"), (48, 48, 30, "pass"), (2, 1, 1, "warn"), (96, 48, 3, "warn")],
 )
 def test_openmp(cpus, cores, speedup, status):
-    assert host_loads.judge_openmp(96, job({"cpus": cpus, "cores": cores, "speedup": speedup})).status == status
+    assert (
+        host_loads.judge_openmp(96, job({"cpus": cpus, "cores": cores, "speedup": speedup})).status
+        == status
+    )
 
 
 @pytest.mark.parametrize(
     ("answer", "status"),
-    [(printed("/home\n"), "pass"), (printed("/\n"), "warn"), (printed("", 2), "fail"), (Unknown("no answer"), "fail")],
+    [
+        (printed("/home\n"), "pass"),
+        (printed("/\n"), "warn"),
+        (printed("", 2), "fail"),
+        (Unknown("no answer"), "fail"),
+    ],
 )
 def test_mounts(answer, status):
     assert mounts.mounted("/home", answer).status == status
@@ -80,7 +108,9 @@ def test_mounts(answer, status):
 
 def test_only_a_mount_that_hangs_keeps_jobs_off_its_host_whatever_its_name(load):
     cluster = load("nodes: {g: {hosts: 'n[1-2]'}}\nstorage: {z: {kind: external, path: /zhangs}}")
-    survey = replayed(cluster, {"storage.mounted z": {"n1": said("/zhangs\n"), "n2": {"error": "no answer"}}})
+    survey = replayed(
+        cluster, {"storage.mounted z": {"n1": said("/zhangs\n"), "n2": {"error": "no answer"}}}
+    )
     assert by_host(storage.mounted(survey)) == {"n1": "pass", "n2": "fail"}
     assert survey.unfit == {"n2": "/zhangs hangs"}
 
@@ -95,7 +125,12 @@ def test_only_a_mount_that_hangs_keeps_jobs_off_its_host_whatever_its_name(load)
     ],
 )
 def test_a_user_without_a_folder_is_no_fault_of_the_storage(place, error, elsewhere, status):
-    assert storage.judge_writable("/data", storage.Attempt("ada", place, error), elsewhere, False).status == status
+    assert (
+        storage.judge_writable(
+            "/data", storage.Attempt("ada", place, error), elsewhere, False
+        ).status
+        == status
+    )
 
 
 def test_storage_that_no_two_hosts_share_blames_neither():
@@ -143,7 +178,10 @@ def test_slurm_must_not_expect_more_than_the_host_has(configured, status):
 
 def test_slurm_must_expect_as_many_mig_instances_as_there_are():
     three = smi.read_state(printed(smi_xml(1, mig="Enabled", instances="<mig_device/>" * 3)))
-    statuses = [scheduler.judge_resources(node(gres=f"gpu:1g.5gb:{n}"), MACHINE, three).status for n in (4, 3, 2)]
+    statuses = [
+        scheduler.judge_resources(node(gres=f"gpu:1g.5gb:{n}"), MACHINE, three).status
+        for n in (4, 3, 2)
+    ]
     assert statuses == ["fail", "pass", "warn"]
 
 
@@ -152,13 +190,20 @@ def test_a_job_must_run_as_the_user_and_its_own_limits_count():
     results = scheduler.judge_jobs("p", scheduler.Jobs("ada", ran, {}, {}), slurm.Slurm())
     assert [result.status for result in results.values()] == ["pass", "fail"]
     assert [scheduler.judge_shm(inside).status for inside in ran.values()] == ["pass", "warn"]
-    assert [scheduler.judge_memlock(inside, MACHINE).status for inside in ran.values()] == ["pass", "fail"]
+    assert [scheduler.judge_memlock(inside, MACHINE).status for inside in ran.values()] == [
+        "pass",
+        "fail",
+    ]
 
 
 def test_a_credential_that_no_one_accepts_is_pinned_on_its_maker():
     refused = "unmunge: Error: Invalid credential"
     results = munge.judge_exchange(munge.Exchange("head", {"head": "", "a": refused, "b": refused}))
-    assert {host: result.status for host, result in results.items()} == {"head": "fail", "a": "skip", "b": "skip"}
+    assert {host: result.status for host, result in results.items()} == {
+        "head": "fail",
+        "a": "skip",
+        "b": "skip",
+    }
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ all:
 @pytest.fixture
 def imported(tmp_path):
     def imported(text, name="hosts"):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        (tmp_path / name).write_bytes(
+            text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode()
+        )
         site = from_inventory(tmp_path / name)
         return site, written(site, tmp_path)
 
@@ -83,7 +85,9 @@ def ways(cluster):
 )
 def test_groups_roles_and_the_way_to_each_host_carry_over(imported, name, content):
     site, cluster = imported(content, name)
-    assert {name: (group.spec.hosts, group.spec.roles) for name, group in cluster.groups.items()} == {
+    assert {
+        name: (group.spec.hosts, group.spec.roles) for name, group in cluster.groups.items()
+    } == {
         "head": (("boss",), ("controller",)),
         "gpu_nodes": (("g08", "g09", "g10"), ("compute",)),
         "cpu": (("ca", "cb"), ("compute",)),
@@ -103,14 +107,29 @@ def test_a_real_inventory_imports_with_its_counts(tmp_path, name):
     expected = json.loads((SAMPLES / "sites/inventory/expected.json").read_text())[name]
     site = from_inventory(SAMPLES / "sites/inventory" / name)
     cluster = written(site, tmp_path)
-    empty = [group for group in expected["groups"] if f"The group {group} is not carried" in said(site)]
-    counts = {group: 0 if group in empty else len(cluster.select([group])) for group in expected["groups"]}
+    empty = [
+        group for group in expected["groups"] if f"The group {group} is not carried" in said(site)
+    ]
+    counts = {
+        group: 0 if group in empty else len(cluster.select([group])) for group in expected["groups"]
+    }
     assert {"hosts": len(cluster.hosts), "groups": counts} == expected
 
 
 def test_any_address_still_leads_to_its_host(imported):
-    targets = ["10.0.0.255", "10.0.1.7", "10.9.0.0", "192.0.2.9", "127.0.0.1", "fd00::5", "203.0.113.1", "203.0.113.1"]
-    _, cluster = imported("10.0.3.3\n" + "".join(f"h{i} ansible_host={target}\n" for i, target in enumerate(targets)))
+    targets = [
+        "10.0.0.255",
+        "10.0.1.7",
+        "10.9.0.0",
+        "192.0.2.9",
+        "127.0.0.1",
+        "fd00::5",
+        "203.0.113.1",
+        "203.0.113.1",
+    ]
+    _, cluster = imported(
+        "10.0.3.3\n" + "".join(f"h{i} ansible_host={target}\n" for i, target in enumerate(targets))
+    )
     assert [way[1] for way in ways(cluster).values()] == ["10.0.3.3", *targets]
 
 
@@ -122,22 +141,39 @@ def test_variables_beside_the_inventory_apply_in_ansibles_order(imported, tmp_pa
     }.items():
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).write_text(text)
-    site, cluster = imported("[g]\na\nb.example.org ansible_user=x\nc ansible_user=inline\n[g:vars]\nansible_user=x")
-    assert [way[::2] for way in ways(cluster).values()] == [("everyone", 2200), ("own", 2200), ("inline", 2200)]
+    site, cluster = imported(
+        "[g]\na\nb.example.org ansible_user=x\nc ansible_user=inline\n[g:vars]\nansible_user=x"
+    )
+    assert [way[::2] for way in ways(cluster).values()] == [
+        ("everyone", 2200),
+        ("own", 2200),
+        ("inline", 2200),
+    ]
     assert "vault.yml is not carried over: it is encrypted" in said(site)
 
 
 def test_a_folder_is_read_file_by_file(tmp_path):
     (tmp_path / "in").mkdir()
-    for name, text in {"1.ini": "[a]\nx", "2.yml": "a: {hosts: {007: }}", "README.md": "Our hosts"}.items():
+    for name, text in {
+        "1.ini": "[a]\nx",
+        "2.yml": "a: {hosts: {007: }}",
+        "README.md": "Our hosts",
+    }.items():
         (tmp_path / "in" / name).write_text(text)
-    assert [host.name for host in written(from_inventory(tmp_path / "in"), tmp_path).select(["a"])] == ["007", "x"]
+    assert [
+        host.name for host in written(from_inventory(tmp_path / "in"), tmp_path).select(["a"])
+    ] == ["007", "x"]
 
 
 def test_names_that_clash_are_mended_or_listed(imported):
-    site, cluster = imported("[db]\ndb\nDB\nother\n[_odd]\nother\n[alone]\nalone\n[none]\n[x]\nfd00::1")
+    site, cluster = imported(
+        "[db]\ndb\nDB\nother\n[_odd]\nother\n[alone]\nalone\n[none]\n[x]\nfd00::1"
+    )
     assert list(cluster.hosts) == ["alone", "db", "other"]
-    assert {name: len(cluster.select([name])) for name in cluster.spec.sets} == {"db-2": 2, "odd": 1}
+    assert {name: len(cluster.select([name])) for name in cluster.spec.sets} == {
+        "db-2": 2,
+        "odd": 1,
+    }
     assert [problem.line for problem in site.problems if problem.line] == [3, 11]
 
 
@@ -147,10 +183,19 @@ def test_a_script_is_never_run(tmp_path):
         script.write_text(f"{text}true\n[ran]\nx;touch${{IFS}}ran\n")
         script.chmod(0o755)
         (tmp_path / "ansible.cfg").write_text("[defaults]\nlog_path=ran\n[broken")
-        options = {"cwd": tmp_path, "prefix": NO_ROUTE, "env": {**os.environ, "HOME": str(tmp_path)}}
+        options = {
+            "cwd": tmp_path,
+            "prefix": NO_ROUTE,
+            "env": {**os.environ, "HOME": str(tmp_path)},
+        }
         document = hpcdeploy_json("init", "--from-inventory", script, code=code, **options)
         assert not code or "ansible-inventory" in problem(document, "dynamic")["remedy"]
-    assert {path.name for path in tmp_path.iterdir()} == {"hosts", "ansible.cfg", "cluster.yaml", "cluster.schema.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "hosts",
+        "ansible.cfg",
+        "cluster.yaml",
+        "cluster.schema.json",
+    }
 
 
 def test_no_password_reaches_any_output(tmp_path):
@@ -159,7 +204,9 @@ def test_no_password_reaches_any_output(tmp_path):
         "    c:\n      ansible_user: !vault |\n        $ANSIBLE_VAULT;1.1;AES256\n        hunter2\n"
     )
     done = hpcdeploy("init", "--from-inventory", "h.yml", cwd=tmp_path, prefix=NO_ROUTE)
-    assert all(words in done.stderr for words in ("ansible_password of a-b", "ansible_user of c", "(db)"))
+    assert all(
+        words in done.stderr for words in ("ansible_password of a-b", "ansible_user of c", "(db)")
+    )
     assert "hunter2" not in done.stdout + done.stderr + (tmp_path / "cluster.yaml").read_text()
 
 
@@ -193,11 +240,17 @@ def test_what_cannot_be_read_is_refused_at_its_line(imported, text, line, words)
 _WORDS = """[all] [cpu] [compute] [gpu:children] [ungrouped] [a] [all:vars] a a:22 all compute cpu gpu 1.2.3.4 ::1 é
     n[1:2] n[2:1] n[1:4:0] ansible_host=a ansible_host=::2 ansible_host=10.0.0.1 ansible_host=_ ansible_port=0
     ansible_user=[1] ansible_connection=local ansible_ssh_common_args=-J hosts: vars: - {} # '"""
-_LINES = st.lists(st.sampled_from(_WORDS.split()) | st.text(max_size=3), min_size=1, max_size=3).map(" ".join)
+_LINES = st.lists(
+    st.sampled_from(_WORDS.split()) | st.text(max_size=3), min_size=1, max_size=3
+).map(" ".join)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.sampled_from([INI, YAML, "a"]), st.lists(st.tuples(st.integers(0, 20), _LINES), max_size=4))
+@settings(
+    derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(
+    st.sampled_from([INI, YAML, "a"]), st.lists(st.tuples(st.integers(0, 20), _LINES), max_size=4)
+)
 def test_any_edit_gives_a_file_that_lint_takes_or_a_located_error(tmp_path, text, edits):
     lines = text.splitlines()
     for index, line in edits:

@@ -35,7 +35,13 @@ PartitionName=quick Nodes=quick MaxTime=12:00:00 OverSubscribe=NO
 PartitionName=some Nodes=c[01,03],odd MaxTime=INFINITE
 """
 # What hpcdeploy cannot deploy Slurm without.
-ADDED = {"selecttype", "selecttypeparameters", "slurmctldparameters", "slurmuser", "statesavelocation"}
+ADDED = {
+    "selecttype",
+    "selecttypeparameters",
+    "slurmctldparameters",
+    "slurmuser",
+    "statesavelocation",
+}
 # The same as Slurm's own defaults.
 HARMLESS = {"slurmdspooldir", "slurmctldpidfile", "slurmdpidfile"}
 
@@ -70,7 +76,9 @@ def assert_the_same_again(folder, scratch):
     assert new_partitions == partitions
     controller = keys.pop("slurmctldhost", None) or keys.pop("controlmachine")
     assert controller in new_keys.pop("slurmctldhost")
-    assert {key: new_keys[key] for key in keys} == keys | {"clustername": keys["clustername"].lower()}
+    assert {key: new_keys[key] for key in keys} == keys | {
+        "clustername": keys["clustername"].lower()
+    }
     added = new_keys.keys() - keys.keys() - HARMLESS
     assert added <= ADDED
     assert all(key in said(site, "added").lower() for key in added)
@@ -92,8 +100,14 @@ def test_rendering_a_real_site_gives_the_same_again(tmp_path, name):
 @pytest.mark.parametrize("name", SLURM_SAMPLES[:3])
 def test_a_real_site_imports_with_its_counts(tmp_path, name):
     folder = slurm_sample(name, tmp_path)
-    summary = hpcdeploy_json("init", "--from-slurm", folder / "slurm.conf", cwd=tmp_path, prefix=NO_ROUTE)["summary"]
-    counts = {"nodes": summary["compute_nodes"], "gpus": summary["gpus"], "partitions": summary["partitions"]}
+    summary = hpcdeploy_json(
+        "init", "--from-slurm", folder / "slurm.conf", cwd=tmp_path, prefix=NO_ROUTE
+    )["summary"]
+    counts = {
+        "nodes": summary["compute_nodes"],
+        "gpus": summary["gpus"],
+        "partitions": summary["partitions"],
+    }
     assert counts == json.loads((folder / "expected.json").read_text())
 
 
@@ -116,7 +130,11 @@ def test_hosts_fold_into_groups_and_hardware_is_native(imported):
         ("unknown", 8, "h100"),
         ("l4", 1, "l4"),
     ]
-    assert (cluster.spec.manage, cluster.spec.os, str(cluster.controller.ssh_address)) == ((), None, "10.1.0.1")
+    assert (cluster.spec.manage, cluster.spec.os, str(cluster.controller.ssh_address)) == (
+        (),
+        None,
+        "10.1.0.1",
+    )
     assert route(cluster, cluster.controller).address == "head"
     assert cluster.partitions["all"].max_time == 12 * 3600
 
@@ -129,7 +147,9 @@ def test_any_yaml_reader_sees_times_zeros_and_no_as_text(imported, tmp_path):
         "max_time": "12:00:00",
         "settings": {"OverSubscribe": "NO"},
     }
-    assert [scheduler["settings"][key] for key in ("PriorityFavorSmall", "JobAcctGatherFrequency")] == ["NO", "010"]
+    assert [
+        scheduler["settings"][key] for key in ("PriorityFavorSmall", "JobAcctGatherFrequency")
+    ] == ["NO", "010"]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +158,9 @@ def test_any_yaml_reader_sees_times_zeros_and_no_as_text(imported, tmp_path):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", " \t\n").rstrip().encode(),
-        lambda text: text.replace("RealMemory", "realmemory").replace("NodeName", "NODENAME").encode(),
+        lambda text: (
+            text.replace("RealMemory", "realmemory").replace("NodeName", "NODENAME").encode()
+        ),
         lambda text: text.replace("Features=", "Feature = ").replace(" Real", "\tReal").encode(),
     ],
 )
@@ -150,7 +172,8 @@ def test_a_file_as_people_save_it_imports_like_the_clean_one(imported, tmp_path,
 
 def test_each_node_keeps_its_own_address_and_port(imported):
     _, cluster = imported(
-        HEAD + "NodeName=b[10,9],a1 NodeAddr=10.2.0.[7-9] Port=7001-7003\nNodeName=x[1-2] NodeHostname=x[1-2]-eth"
+        HEAD
+        + "NodeName=b[10,9],a1 NodeAddr=10.2.0.[7-9] Port=7001-7003\nNodeName=x[1-2] NodeHostname=x[1-2]-eth"
     )
     conf = rendered(cluster)["slurm.conf"]
     assert "NodeName=a1,b[9-10] NodeAddr=10.2.0.[9,8,7] Port=7003,7002,7001" in conf
@@ -174,7 +197,10 @@ def test_a_file_with_no_controller_still_imports(imported):
 
 def test_the_controller_may_be_a_node_under_its_full_name(imported):
     _, cluster = imported("ControlMachine=A1.example.org\nNodeName=a[1-2]")
-    assert (list(cluster.hosts), cluster.controller.group.spec.roles) == (["a1", "a2"], ("controller", "compute"))
+    assert (list(cluster.hosts), cluster.controller.group.spec.roles) == (
+        ["a1", "a2"],
+        ("controller", "compute"),
+    )
 
 
 def test_gres_conf_is_shipped_only_if_it_says_more(imported):
@@ -183,9 +209,16 @@ def test_gres_conf_is_shipped_only_if_it_says_more(imported):
     assert (site.files, said(site, "inconsistent")) == ({}, "")
     assert "NodeName=g[1-2] Name=gpu File=/dev/nvidia[0-1]" in rendered(cluster)["gres.conf"]
     more = "NodeName=g[1-2] Name=gpu Type=NVIDIA_L40S File=/dev/nvidia[2-3] Cores=0-3\n"
-    _, cluster = imported(conf, gres="include devices.conf", devices=more, topology="SwitchName=s Nodes=g[1-2]  # one")
-    assert (rendered(cluster)["gres.conf"], rendered(cluster)["topology.conf"]) == (more, "SwitchName=s Nodes=g[1-2]\n")
-    assert [(gpus.model, gpus.type) for gpus in cluster.hosts["g1"].group.spec.gpus] == [("l40s", None)]
+    _, cluster = imported(
+        conf, gres="include devices.conf", devices=more, topology="SwitchName=s Nodes=g[1-2]  # one"
+    )
+    assert (rendered(cluster)["gres.conf"], rendered(cluster)["topology.conf"]) == (
+        more,
+        "SwitchName=s Nodes=g[1-2]\n",
+    )
+    assert [(gpus.model, gpus.type) for gpus in cluster.hosts["g1"].group.spec.gpus] == [
+        ("l40s", None)
+    ]
     assert not cluster.spec.checks
 
 
@@ -193,7 +226,10 @@ def test_cgroups_confine_what_they_did_before(imported):
     conf = HEAD + "TaskPlugin=task/cgroup\nNodeName=a"
     site, cluster = imported(conf)
     assert ("cgroup.conf" in rendered(cluster), "no cgroup.conf" in said(site)) == (False, True)
-    assert rendered(imported(conf, cgroup="ConstrainCores=yes")[1])["cgroup.conf"] == "ConstrainCores=yes\n"
+    assert (
+        rendered(imported(conf, cgroup="ConstrainCores=yes")[1])["cgroup.conf"]
+        == "ConstrainCores=yes\n"
+    )
 
 
 @pytest.mark.parametrize(
@@ -205,7 +241,12 @@ def test_cgroups_confine_what_they_did_before(imported):
         ("PartitionName=q Nodes=a1 MaxTime=soon", {}, "slurm.conf:5", "no time limit"),
         ("PartitionName=gpu Nodes=a1", {}, "slurm.conf:5", "has a GPU"),
         ("NodeName=b1", {}, "slurm.conf:5", "b1 is in no partition"),
-        ("NodeName=b1 CPUs=7 Sockets=2 CoresPerSocket=4", {}, "slurm.conf:5", "CPUs=7 does not fit"),
+        (
+            "NodeName=b1 CPUs=7 Sockets=2 CoresPerSocket=4",
+            {},
+            "slurm.conf:5",
+            "CPUs=7 does not fit",
+        ),
         ("NodeName=b1 Gres=gpu:1", {}, "slurm.conf:5", "GresTypes does not list gpu"),
         ("NodeName=b1 RealMemory=64G", {}, "slurm.conf:5", "RealMemory=64G is not a number"),
         ("FastSchedule=1", {}, "slurm.conf:5", "do not start with FastSchedule"),
@@ -215,7 +256,12 @@ def test_cgroups_confine_what_they_did_before(imported):
             "gres.conf:1",
             "4 GPUs in slurm.conf and 3",
         ),
-        ("NodeName=b1 Gres=gpu:x:1", {"gres": "NodeName=b1 Name=gpu Type=y File=/d"}, "gres.conf:1", "other types"),
+        (
+            "NodeName=b1 Gres=gpu:x:1",
+            {"gres": "NodeName=b1 Name=gpu Type=y File=/d"},
+            "gres.conf:1",
+            "other types",
+        ),
         ("", {"gres": "NodeName=z Name=gpu File=/d"}, "gres.conf:1", "no node z"),
         ("", {"topology": "SwitchName=s Nodes=a[1-3]"}, "topology.conf:1", "no node a3"),
         ("", {"topology": "SwitchName=s Nodes=a1"}, "topology.conf", "a2 is on no switch"),
@@ -226,7 +272,11 @@ def test_an_inconsistency_is_a_warning_at_its_line(imported, text, files, place,
     base = HEAD + "NodeName=a[1-2]\nPartitionName=p Nodes=a[1-2] Default=YES\n"
     assert not said(imported(base)[0], "inconsistent")
     site, _ = imported(base + text, **files)
-    assert [line for line in said(site, "inconsistent").splitlines() if f"{place}: warning" in line and words in line]
+    assert [
+        line
+        for line in said(site, "inconsistent").splitlines()
+        if f"{place}: warning" in line and words in line
+    ]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +304,9 @@ def test_what_cannot_be_carried_is_listed_also_in_the_file(imported, tmp_path, t
 def test_no_password_reaches_any_output(tmp_path):
     (tmp_path / "in").mkdir()
     secrets = "JobCompPass=hunter2 hunter2=x\nJobCompLoc=https://me:hunter2@db/x\nJobCompParams=a,password=hunter2\n"
-    (tmp_path / "in/slurm.conf").write_text(f"{HEAD}{secrets}AccountingStoragePass=/run/munge/second.socket")
+    (tmp_path / "in/slurm.conf").write_text(
+        f"{HEAD}{secrets}AccountingStoragePass=/run/munge/second.socket"
+    )
     (tmp_path / "in/acct_gather.conf").write_text("ProfileInfluxDBPass=hunter2")
     (tmp_path / "in/job_submit.lua").write_text("local token = 'hunter2'")
     done = hpcdeploy("init", "--from-slurm", "in", cwd=tmp_path, prefix=NO_ROUTE)
@@ -262,7 +314,9 @@ def test_no_password_reaches_any_output(tmp_path):
     assert (done.stderr.count("not carried"), "second.socket" in text) == (5, True)
     assert not (tmp_path / "cluster-slurm").exists()
     (tmp_path / "in/slurm.conf").write_text(f"{HEAD}JobCompPass=my hunter2")
-    failed = hpcdeploy("init", "--from-slurm", "in", "-o", "b.yaml", cwd=tmp_path, prefix=NO_ROUTE, code=2)
+    failed = hpcdeploy(
+        "init", "--from-slurm", "in", "-o", "b.yaml", cwd=tmp_path, prefix=NO_ROUTE, code=2
+    )
     assert "hunter2" not in text + done.stdout + done.stderr + failed.stderr
 
 
@@ -273,8 +327,18 @@ def test_no_password_reaches_any_output(tmp_path):
         ("NodeName=a[1-60000]\nNodeName=b[1-60000]", {}, 4, "more than 100,000 hosts"),
         ("NodeName=a\nPartitionName=p Nodes=r[1-9999]n[1-9999]", {}, 4, "more than 100,000 hosts"),
         ("NodeName=n[3-1]", {}, 3, "low to high"),
-        ("include a.conf", {"a": "include b.conf", "b": "#\ninclude /etc/slurm/a.conf"}, 2, "includes itself"),
-        ("include f0.conf", {f"f{i}": f"include f{i + 1}.conf" for i in range(40)}, 1, "more than 32 deep"),
+        (
+            "include a.conf",
+            {"a": "include b.conf", "b": "#\ninclude /etc/slurm/a.conf"},
+            2,
+            "includes itself",
+        ),
+        (
+            "include f0.conf",
+            {f"f{i}": f"include f{i + 1}.conf" for i in range(40)},
+            1,
+            "more than 32 deep",
+        ),
         ("include a.conf\n" * 20, {"a": "#" * 2**20}, 19, "16 MiB"),
         ("include absent.conf", {}, 3, "no file absent.conf"),
         ("NodeName={{ name }}", {}, 3, "template"),
@@ -308,13 +372,22 @@ def test_init_overwrites_nothing_and_leaves_nothing_when_it_fails(tmp_path):
     (tmp_path / "cluster-slurm/topology.conf").write_text("mine")
     command = {"cwd": tmp_path, "prefix": NO_ROUTE}
     refusal = hpcdeploy_json("init", "--from-slurm", "slurm.conf", code=2, **command)
-    assert (problem(refusal, "output")["file"], refusal["file"]) == ("cluster-slurm/topology.conf", None)
+    assert (problem(refusal, "output")["file"], refusal["file"]) == (
+        "cluster-slurm/topology.conf",
+        None,
+    )
     assert not (tmp_path / "cluster.yaml").exists()
-    assert hpcdeploy_json("init", "--from-slurm", "slurm.conf", "-o", "b.yaml", **command)["file"] == "b.yaml"
-    assert (tmp_path / "b-slurm/topology.conf").read_text() == (tmp_path / "topology.conf").read_text()
-    assert [(tmp_path / name).read_text() for name in ("cluster.schema.json", "cluster-slurm/topology.conf")] == [
-        "mine"
-    ] * 2
+    assert (
+        hpcdeploy_json("init", "--from-slurm", "slurm.conf", "-o", "b.yaml", **command)["file"]
+        == "b.yaml"
+    )
+    assert (tmp_path / "b-slurm/topology.conf").read_text() == (
+        tmp_path / "topology.conf"
+    ).read_text()
+    assert [
+        (tmp_path / name).read_text()
+        for name in ("cluster.schema.json", "cluster-slurm/topology.conf")
+    ] == ["mine"] * 2
 
 
 _KEYS = """ClusterName SlurmctldHost ControlMachine BackupController BackupAddr NodeName PartitionName NodeSet Nodes
@@ -324,12 +397,18 @@ _WORDS = """DEFAULT ALL all g1 G1 g[1-3] head compute controller quick 0 1 -1 01
     null ~ gpu gpu:2 gpu:h100 gpu:a:1,gpu:2 gpu:no_consume:300 gpu:0 10.0.0.0 10.1.0.[1-2] ::1 fd00::2 a(b) a(::2) [ ]
     "" "a b" a\\#b a"b é {a} /dev/n[0-1] a,,b . - a:b 1e3"""
 _VALUES = st.sampled_from(_WORDS.split()) | st.text(max_size=4)
-_PAIRS = st.lists(st.builds("{}={}".format, st.sampled_from(_KEYS.split()), _VALUES), max_size=3).map(" ".join)
-_STARTS = st.sampled_from(["", "NodeName=n1 ", "NodeName=n[2-3] ", "PartitionName=p Nodes=g1 ", "NodeName=DEFAULT "])
+_PAIRS = st.lists(
+    st.builds("{}={}".format, st.sampled_from(_KEYS.split()), _VALUES), max_size=3
+).map(" ".join)
+_STARTS = st.sampled_from(
+    ["", "NodeName=n1 ", "NodeName=n[2-3] ", "PartitionName=p Nodes=g1 ", "NodeName=DEFAULT "]
+)
 _LINES = st.lists(st.builds(str.__add__, _STARTS, _PAIRS), max_size=3)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True, max_examples=300, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.lists(st.sampled_from(SITE.splitlines()), max_size=8), _LINES, _LINES)
 def test_any_file_gives_one_that_lint_takes_or_a_located_error(tmp_path, known, made_up, beside):
     (tmp_path / "slurm.conf").write_text("\n".join([*known, *made_up]))
@@ -347,10 +426,14 @@ def test_any_file_gives_one_that_lint_takes_or_a_located_error(tmp_path, known, 
     assert all(problem.file and problem.remedy for problem in problems)
 
 
-@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.integers(0, len(SITE)), st.integers(0, 8), st.binary(max_size=3))
 def test_any_damage_gives_a_file_or_a_located_error(tmp_path, start, length, noise):
-    (tmp_path / "slurm.conf").write_bytes(SITE.encode()[:start] + noise + SITE.encode()[start + length :])
+    (tmp_path / "slurm.conf").write_bytes(
+        SITE.encode()[:start] + noise + SITE.encode()[start + length :]
+    )
     try:
         site = from_slurm(tmp_path)
     except BadInput as refusal:

@@ -45,7 +45,15 @@ def test_values_keep_the_text_as_typed(load):
         scheduler: {partitions: {p: {max_time: 12:00:00}}}
         nodes: {n: {hosts: 007, roles: [controller, compute], cpus: 010}}
     """)
-    assert list(cluster.spec.variables.values()) == ["3.10", "010", "no", "12:00:00", "1e3", "", "null"]
+    assert list(cluster.spec.variables.values()) == [
+        "3.10",
+        "010",
+        "no",
+        "12:00:00",
+        "1e3",
+        "",
+        "null",
+    ]
     assert cluster.partitions["p"].max_time == 12 * 3600
     assert cluster.hosts["007"].group.spec.cpu_count == 10
 
@@ -57,22 +65,33 @@ def test_values_keep_the_text_as_typed(load):
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "  \n").encode(),
         lambda text: f"---\n{text}...\n".encode(),
-        lambda text: text.replace("debian-12", "Debian 12.5").replace('"12:00:00"', "0-12").encode(),
+        lambda text: (
+            text.replace("debian-12", "Debian 12.5").replace('"12:00:00"', "0-12").encode()
+        ),
         lambda text: text.replace('"12:00:00"', "720:00").replace("512GiB", "512 GiB").encode(),
         lambda text: text.replace("[video]", "video").replace("512GiB", "512 G").encode(),
-        lambda text: text.replace("[{model: h100-sxm, count: 8}]", "{count: 8, model: h100-sxm}").encode(),
+        lambda text: text.replace(
+            "[{model: h100-sxm, count: 8}]", "{count: 8, model: h100-sxm}"
+        ).encode(),
     ],
 )
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
     (tmp_path / "clean.yaml").write_text(RICH)
     (tmp_path / "saved.yaml").write_bytes(saved(RICH))
-    assert loader.load(tmp_path / "saved.yaml")[0].spec == loader.load(tmp_path / "clean.yaml")[0].spec
+    assert (
+        loader.load(tmp_path / "saved.yaml")[0].spec == loader.load(tmp_path / "clean.yaml")[0].spec
+    )
 
 
 @pytest.mark.parametrize("model", ["h100-sxm", "H100-SXM", "H100 SXM", "NVIDIA H100 80GB HBM3"])
 def test_a_gpu_is_known_under_any_spelling(write, model):
-    cluster, warnings = loader.load(write(f"manage: []\nnodes: {{g: {{hosts: g1, gpus: {{model: {model}}}}}}}"))
-    assert ([gpu.name for _, gpu in cuda.known_gpus(cluster.groups.values())], warnings) == (["h100-sxm"], [])
+    cluster, warnings = loader.load(
+        write(f"manage: []\nnodes: {{g: {{hosts: g1, gpus: {{model: {model}}}}}}}")
+    )
+    assert ([gpu.name for _, gpu in cuda.known_gpus(cluster.groups.values())], warnings) == (
+        ["h100-sxm"],
+        [],
+    )
 
 
 def test_times_versions_zeros_and_no_reach_slurm_as_typed(load):
@@ -99,7 +118,10 @@ def test_anchors_and_merges_work(load):
           a: &common {hosts: a1, cpus: 4, memory: 8GiB}
           b: {hosts: b1, <<: *common, cpus: 8}
     """)
-    assert (cluster.hosts["b1"].group.spec.cpu_count, cluster.hosts["b1"].group.spec.memory) == (8, 8 * 2**30)
+    assert (cluster.hosts["b1"].group.spec.cpu_count, cluster.hosts["b1"].group.spec.memory) == (
+        8,
+        8 * 2**30,
+    )
 
 
 def test_a_duplicate_key_gives_both_lines(errors):
@@ -139,7 +161,10 @@ def test_a_broken_group_is_not_also_reported_as_unknown(errors):
 
 def test_a_shared_mistake_in_an_anchor_is_found(errors):
     found = errors("nodes:\n  a: &x {hosts: a1, memory: 4}\n  b: {<<: *x, hosts: b1}")
-    assert {(problem.line, problem.path) for problem in found} == {(4, "nodes.a.memory"), (4, "nodes.b.memory")}
+    assert {(problem.line, problem.path) for problem in found} == {
+        (4, "nodes.a.memory"),
+        (4, "nodes.b.memory"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -154,9 +179,21 @@ def test_a_shared_mistake_in_an_anchor_is_found(errors):
         ("nodes: {a: {hosts: 'n[1-999999999]'}}", 3, "more than 100,000 hosts"),
         ("sets: {s: 'n[1-999999999]'}", 3, "more than 100,000 hosts"),
         ("sets: {s: '" + "[1-9]" * 100_000 + "'}", 3, "too long"),
-        ("sets:\n" + "".join(f"  s{i}: n[1-100000]\n" for i in range(99)), 24, "2,000,000 names in all"),
-        ("extras:\n" + "".join(f"  e{i}:\n    nodes: n[1-100000]\n" for i in range(99)), 45, "2,000,000 names in all"),
-        (f"variables:\n  A: &a {'x' * 10**6}\n" + "".join(f"  B{i}: *a\n" for i in range(99)), 67, "aliases"),
+        (
+            "sets:\n" + "".join(f"  s{i}: n[1-100000]\n" for i in range(99)),
+            24,
+            "2,000,000 names in all",
+        ),
+        (
+            "extras:\n" + "".join(f"  e{i}:\n    nodes: n[1-100000]\n" for i in range(99)),
+            45,
+            "2,000,000 names in all",
+        ),
+        (
+            f"variables:\n  A: &a {'x' * 10**6}\n" + "".join(f"  B{i}: *a\n" for i in range(99)),
+            67,
+            "aliases",
+        ),
         ("```", 3, "Markdown fence"),
         ("sets: {s: [node[1-3]]}", 3, "put quotes"),
         ("variables: {A: *nothing}", 3, "No anchor"),
@@ -165,8 +202,17 @@ def test_a_shared_mistake_in_an_anchor_is_found(errors):
         ('variables: {A: "two\\nlines"}', 3, "line break"),
         ("os: debian-12\n---\nname: other", 5, "second document"),
         ("sets: " + "[" * 100_000, 3, "nest more than 32"),
-        ("nodes: {a: {hosts: 'a[1-60000]'}, b: {hosts: 'b[1-60000]'}}", 3, "more than 100,000 hosts"),
-        ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25)), 20, "aliases"),
+        (
+            "nodes: {a: {hosts: 'a[1-60000]'}, b: {hosts: 'b[1-60000]'}}",
+            3,
+            "more than 100,000 hosts",
+        ),
+        (
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(25)),
+            20,
+            "aliases",
+        ),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -194,7 +240,9 @@ def test_a_whole_file_is_refused_with_its_cause(tmp_path, content, cause):
 
 
 def test_a_private_key_pasted_by_mistake_is_not_echoed(errors):
-    (found,) = errors("users: {ada: {uid: 2001, ssh_keys: '-----BEGIN OPENSSH PRIVATE KEY----- b3BlbnNzaC1r'}}")
+    (found,) = errors(
+        "users: {ada: {uid: 2001, ssh_keys: '-----BEGIN OPENSSH PRIVATE KEY----- b3BlbnNzaC1r'}}"
+    )
     assert "b3Blbn" not in str(found)
 
 
@@ -216,12 +264,22 @@ def test_selectors_take_groups_ranges_sets_and_all(load):
 
 
 def test_a_group_overrides_ssh_key_by_key(load):
-    ssh = load("ssh: {user: admin, port: 22}\nnodes: {a: {hosts: a1, ssh: {port: 2222}}}").groups["a"].ssh
+    ssh = (
+        load("ssh: {user: admin, port: 22}\nnodes: {a: {hosts: a1, ssh: {port: 2222}}}")
+        .groups["a"]
+        .ssh
+    )
     assert (ssh.user, ssh.port) == ("admin", 2222)
 
 
 def _places(data):
-    for key, value in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+    for key, value in (
+        data.items()
+        if isinstance(data, dict)
+        else enumerate(data)
+        if isinstance(data, list)
+        else ()
+    ):
         yield data, key
         yield from _places(value)
 
@@ -230,10 +288,14 @@ _WORDS = st.sampled_from(
     ["", "all", "gpu", "a", "0", "10.0.0.1", "::1", "~x", "[key]", "hosts", "cpus", "local", "none"]
 )
 _TEXT = _WORDS | st.text(max_size=6)
-_VALUES = st.recursive(st.none() | _TEXT, lambda inner: st.lists(inner) | st.dictionaries(_TEXT, inner), max_leaves=4)
+_VALUES = st.recursive(
+    st.none() | _TEXT, lambda inner: st.lists(inner) | st.dictionaries(_TEXT, inner), max_leaves=4
+)
 
 
-@settings(derandomize=True, max_examples=400, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    derandomize=True, max_examples=400, deadline=None, suppress_health_check=list(HealthCheck)
+)
 @given(st.data())
 def test_any_edit_gives_a_cluster_or_located_problems(tmp_path, data):
     document = yaml.safe_load(RICH)
@@ -251,10 +313,18 @@ def test_any_edit_gives_a_cluster_or_located_problems(tmp_path, data):
     assert all(problem.line and problem.remedy and len(problem.message) > 1 for problem in problems)
 
 
-@settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.integers(0, len(RICH)), st.integers(0, 8), st.binary(max_size=2) | st.sampled_from([b"\t", b"*", b"["]))
+@settings(
+    derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck)
+)
+@given(
+    st.integers(0, len(RICH)),
+    st.integers(0, 8),
+    st.binary(max_size=2) | st.sampled_from([b"\t", b"*", b"["]),
+)
 def test_any_damage_gives_a_cluster_or_located_problems(tmp_path, start, length, noise):
-    (tmp_path / "cluster.yaml").write_bytes(RICH.encode()[:start] + noise + RICH.encode()[start + length :])
+    (tmp_path / "cluster.yaml").write_bytes(
+        RICH.encode()[:start] + noise + RICH.encode()[start + length :]
+    )
     try:
         _, problems = loader.load(tmp_path / "cluster.yaml")
     except BadInput as refused:

@@ -47,7 +47,10 @@ def test_an_older_cuda_is_taken_when_the_solver_has_no_newer(solved):
 def test_glibc_is_the_hosts_and_not_this_machines(solved):
     with pytest.raises(BadInput, match="__glibc"):
         solved(environment="packages: needs-new-glibc", extra="os: rocky-9")
-    assert solved(environment="packages: needs-new-glibc").packages("linux-64")[0].name == "needs-new-glibc"
+    assert (
+        solved(environment="packages: needs-new-glibc").packages("linux-64")[0].name
+        == "needs-new-glibc"
+    )
 
 
 def test_each_architecture_is_locked(solved):
@@ -65,10 +68,16 @@ def test_conda_lock_reads_the_lock_and_leaves_the_installer_out(solved, tmp_path
     ("after", "reason"),
     [
         (text(environment="packages: [numpy, needs-new-glibc, keras]"), "does not satisfy 'keras'"),
-        (text(environment="packages: ['numpy>=2', needs-new-glibc]"), "does not satisfy 'numpy>=2'"),
+        (
+            text(environment="packages: ['numpy>=2', needs-new-glibc]"),
+            "does not satisfy 'numpy>=2'",
+        ),
         (text(environment="packages: needs-new-glibc"), "nothing asks for numpy"),
         (text("gpus: {model: t4}", "packages: [numpy, needs-new-glibc]"), "it is for the CPU"),
-        (text("", "packages: [numpy, needs-new-glibc]", "os: rocky-9"), "do not provide __glibc >=2.35"),
+        (
+            text("", "packages: [numpy, needs-new-glibc]", "os: rocky-9"),
+            "do not provide __glibc >=2.35",
+        ),
         (text("arch: aarch64", "packages: [numpy, needs-new-glibc]"), "architectures"),
         (text("cpus: 8", "packages: [needs-new-glibc, 'numpy<2']", "os: debian-13"), None),
     ],
@@ -89,7 +98,12 @@ def test_lock_moves_only_what_it_must_until_asked_to_update(write, channel, tmp_
     assert lock.read_bytes() == first
 
     write(text(environment="recipe: pytorch, packages: keras"))
-    assert problem(hpcdeploy_json("render", file, "-o", tmp_path / "out", code=2), "stale-lock")["line"] == 5
+    assert (
+        problem(hpcdeploy_json("render", file, "-o", tmp_path / "out", code=2), "stale-lock")[
+            "line"
+        ]
+        == 5
+    )
     assert hpcdeploy("lock", file).stdout == "e: written\n  keras: absent -> 1.0 0\n"
     assert hpcdeploy("lock", file, "--update").stdout == "e: written\n  numpy: 1.0 0 -> 2.0 0\n"
     hpcdeploy("lock", file, "--check")
@@ -109,7 +123,10 @@ def test_a_lock_of_a_newer_format_is_refused(solved, tmp_path):
 
 
 def test_python_is_linked_before_what_it_shares_a_cycle_with(solved, channel):
-    cycle = [package("pip", "1", depends=["python"]), package("python", "9", depends=["pip", "numpy"])]
+    cycle = [
+        package("pip", "1", depends=["python"]),
+        package("python", "9", depends=["pip", "numpy"]),
+    ]
     write_channel(channel, [*like_conda_forge(), *cycle])
     order = install_order(solved(environment="packages: pip").packages("linux-64"))
     assert [entry.name for entry in order] == ["numpy", "python", "pip"]
@@ -130,7 +147,9 @@ def test_a_download_is_verified_and_a_damaged_copy_is_fetched_again(solved):
     assert len(fetched) == 2
 
 
-def test_the_machines_mirror_is_used_and_stays_out_of_the_lock(load, channel, tmp_path, monkeypatch):
+def test_the_machines_mirror_is_used_and_stays_out_of_the_lock(
+    load, channel, tmp_path, monkeypatch
+):
     # Nothing listens on port 1, so only the mirror can have answered.
     origin, config = "http://127.0.0.1:1/main", tmp_path / "config/hpcdeploy/config.toml"
     config.parent.mkdir(parents=True)

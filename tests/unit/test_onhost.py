@@ -25,7 +25,9 @@ def host(*devices):
     return {own.name: own for own in devices}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in Path(onhost.__file__).parent.glob("[a-z]*.py")))
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in Path(onhost.__file__).parent.glob("[a-z]*.py"))
+)
 def test_the_modules_of_one_program_have_no_name_in_common(name):
     names = Counter()
     for source in modules(name).values():
@@ -33,7 +35,10 @@ def test_the_modules_of_one_program_have_no_name_in_common(name):
         assert "from hpcdeploy" not in source
         for node in ast.parse(source, feature_version=(3, 9)).body:
             targets = [part for target in getattr(node, "targets", ()) for part in ast.walk(target)]
-            names.update(getattr(part, "id", None) or getattr(part, "name", None) for part in (node, *targets))
+            names.update(
+                getattr(part, "id", None) or getattr(part, "name", None)
+                for part in (node, *targets)
+            )
     assert [name for name, count in names.items() if name and count > 1] == []
 
 
@@ -63,14 +68,22 @@ def test_a_small_vlan_does_not_lower_its_parent_whatever_the_order():
 
 
 def test_a_vlan_that_needs_more_than_its_parent_is_to_have_is_refused():
-    with pytest.raises(Refused, match=r"bond0\.7 needs MTU 9000, and bond0 below it is to have less"):
+    with pytest.raises(
+        Refused, match=r"bond0\.7 needs MTU 9000, and bond0 below it is to have less"
+    ):
         sizes(Wanted("a", "10.7.0.0/24", 9000), Wanted("b", "10.0.0.0/24", 1500))
 
 
 def test_ipoib_changes_its_mode_before_its_mtu_and_numbers_its_address_by_the_name(tmp_path):
     present = host(device("ib0", mtu=2044, mode="datagram"))
-    wanted, _ = goals([Wanted("f", "10.1.0.0/16", 65520, "ib0", "10.1.0.250+", "connected")], "gpu010.site", present)
-    assert [step.what for step in live_steps(wanted, present, str(tmp_path / "record")) if step.what] == [
+    wanted, _ = goals(
+        [Wanted("f", "10.1.0.0/16", 65520, "ib0", "10.1.0.250+", "connected")],
+        "gpu010.site",
+        present,
+    )
+    assert [
+        step.what for step in live_steps(wanted, present, str(tmp_path / "record")) if step.what
+    ] == [
         "ib0: datagram -> connected mode",
         "ib0: MTU 2044 -> 65520",
         "ib0: up, with 10.1.1.4/16",
@@ -92,10 +105,15 @@ def test_each_back_end_is_told_of_ipoib(back_end, expected):
 
 
 def test_nccl_and_ucx_get_the_cabled_port_of_each_rail_and_not_the_management_adapter(tmp_path):
-    for adapter, interface, states in (("mlx5_1", "ib0", "Polling LinkUp"), ("mlx5_10", "eno1", "LinkUp")):
+    for adapter, interface, states in (
+        ("mlx5_1", "ib0", "Polling LinkUp"),
+        ("mlx5_10", "eno1", "LinkUp"),
+    ):
         (tmp_path / f"sys/class/infiniband/{adapter}/device/net/{interface}").mkdir(parents=True)
         for port, state in enumerate(states.split(), 1):
-            (folder := tmp_path / f"sys/class/infiniband/{adapter}/ports/{port}").mkdir(parents=True)
+            (folder := tmp_path / f"sys/class/infiniband/{adapter}/ports/{port}").mkdir(
+                parents=True
+            )
             (folder / "phys_state").write_text(f"5: {state}\n")
     present = host(device("eno1", "10.0.0.1/24"), device("ib0", "10.1.0.1/24"))
     rails = [rdma.Rail("10.1.0.0/24"), rdma.Rail("10.2.0.0/24", ("mlx5_2",))]
@@ -140,16 +158,26 @@ def stand_in(tmp_path, monkeypatch):
 def test_on_el_a_fabric_manager_of_another_version_is_replaced_and_the_family_locked(stand_in):
     rows = "kmod-nvidia-open-dkms 580.95.05 -\\nnvidia-driver-cuda 580.95.05 -\\nnvidia-fabricmanager 590.48.01 -\\n"
     stand_in("rpm", f"#!/bin/sh\nprintf '{rows}libnvidia-container1 1.17.8 -\\n'")
-    names = ("kmod-nvidia-open-dkms", "kmod-nvidia-latest-dkms", ("nvidia-driver-cuda",), (), "nvidia-fabricmanager")
+    names = (
+        "kmod-nvidia-open-dkms",
+        "kmod-nvidia-latest-dkms",
+        ("nvidia-driver-cuda",),
+        (),
+        "nvidia-fabricmanager",
+    )
     manager, hold = driver.driver_steps(driver.Driver("dnf", "580", *names))
     assert manager.script.endswith(" nvidia-fabricmanager-580.95.05")
-    assert hold.script.endswith("versionlock add kmod-nvidia-open-dkms nvidia-driver-cuda nvidia-fabricmanager")
+    assert hold.script.endswith(
+        "versionlock add kmod-nvidia-open-dkms nvidia-driver-cuda nvidia-fabricmanager"
+    )
 
 
 def test_only_the_gpus_that_differ_are_split_with_three_slices_first(tmp_path, stand_in):
     stand_in("nvidia-smi", SMI)
     stand_in("systemctl", "#!/bin/sh\nexit 3")
-    command = program(mig.layout_steps, [("1g.10gb", "3g.40gb"), ("4g.40gb", "3g.40gb"), ("7g.80gb",)], name="MIG")
+    command = program(
+        mig.layout_steps, [("1g.10gb", "3g.40gb"), ("4g.40gb", "3g.40gb"), ("7g.80gb",)], name="MIG"
+    )
     guard = Evaluate(command.guard).answer()
     assert (guard.code, guard.out) == (
         1,

@@ -55,9 +55,18 @@ def dpkg_database(tmp_path, monkeypatch):
 
 
 def test_only_a_package_that_is_wholly_installed_counts(here, dpkg_database):
-    states = {"munge": "installed", "slurmd": "half-installed", "lmod": "unpacked", "chrony": "config-files"}
-    rest = "Version: 1\nArchitecture: amd64\nMulti-Arch: same\nMaintainer: none\nDescription: none\n\n"
-    dpkg_database.write_text("".join(f"Package: {n}\nStatus: hold ok {state}\n{rest}" for n, state in states.items()))
+    states = {
+        "munge": "installed",
+        "slurmd": "half-installed",
+        "lmod": "unpacked",
+        "chrony": "config-files",
+    }
+    rest = (
+        "Version: 1\nArchitecture: amd64\nMulti-Arch: same\nMaintainer: none\nDescription: none\n\n"
+    )
+    dpkg_database.write_text(
+        "".join(f"Package: {n}\nStatus: hold ok {state}\n{rest}" for n, state in states.items())
+    )
     questions = [HasDeb(name) for name in (*states, "mung", "sssd")]
     answers = here(*questions)
     assert [question.name for question in questions if answers[question]] == ["munge"]
@@ -79,13 +88,21 @@ def test_content_stays_on_the_host_unless_it_is_asked_for(here, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", [*Path(probe.__file__).parent.glob("*.py"), Path(host_install.__file__)], ids=lambda p: p.name
+    "path",
+    [*Path(probe.__file__).parent.glob("*.py"), Path(host_install.__file__)],
+    ids=lambda p: p.name,
 )
 def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
     nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
-    imported = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported = {
+        alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
+    }
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert imported <= {*sys.stdlib_module_names, "hpcdeploy.probe.question", "hpcdeploy.probe.command"}
+    assert imported <= {
+        *sys.stdlib_module_names,
+        "hpcdeploy.probe.question",
+        "hpcdeploy.probe.command",
+    }
 
 
 def test_ssh_options_reach_ssh_and_the_lab_ignores_them(load, tmp_path):

@@ -56,7 +56,9 @@ def test_a_job_of_a_job_gets_nothing_from_the_first_ones_parcels():
 def test_pbs_needs_only_the_variables_that_are_named_to_it_and_keeps_its_own(submit):
     mine, stale = "a,\"b\\,'\n", {"NCPUS": "64", "PBS_JOBID": "1", "CUDA_VISIBLE_DEVICES": "3"}
     words, variables = submit("pbs", MINE=mine, **stale)
-    job = in_job({name: variables[name] for name in words[words.index("-v") + 1].split(",")} | {"NCPUS": "2"})
+    job = in_job(
+        {name: variables[name] for name in words[words.index("-v") + 1].split(",")} | {"NCPUS": "2"}
+    )
     assert [job.get(name) for name in ("MINE", *stale)] == [mine, "2", None, None]
 
 
@@ -69,7 +71,9 @@ def test_a_directive_that_pbs_would_ignore_is_refused(submit, directive):
 
 def test_a_variable_that_grid_engine_cuts_arrives_whole_and_its_own_stay(submit):
     _, variables = submit("gridengine", LONG=LONG, JOB_ID="1")
-    job = in_job({name: value[: 9998 - len(name)] for name, value in variables.items()} | {"JOB_ID": "7"})
+    job = in_job(
+        {name: value[: 9998 - len(name)] for name, value in variables.items()} | {"JOB_ID": "7"}
+    )
     assert (job["LONG"], job["JOB_ID"]) == (LONG, "7")
 
 
@@ -77,4 +81,7 @@ def test_pbs_own_programs_win_over_another_schedulers(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(write_programs(tmp_path / "other", qsub="", qdel="")))
     monkeypatch.setattr(pbs, "PREFIX", str(tmp_path))
     write_programs(tmp_path / "bin", qsub="")
-    assert [pbs.program("qsub"), pbs.program("qdel")] == [f"{tmp_path}/bin/qsub", f"{tmp_path}/other/qdel"]
+    assert [pbs.program("qsub"), pbs.program("qdel")] == [
+        f"{tmp_path}/bin/qsub",
+        f"{tmp_path}/other/qdel",
+    ]

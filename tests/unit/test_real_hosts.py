@@ -60,12 +60,18 @@ def everything(load, tmp_path):
 
 
 def resources(cluster, host):
-    return {r.id: r for part in desired_state(cluster, {}, [cluster.hosts[host]]) for r in part.resources}
+    return {
+        r.id: r
+        for part in desired_state(cluster, {}, [cluster.hosts[host]])
+        for r in part.resources
+    }
 
 
 def renders_clean(cluster, folder):
     assert support.unsupported(cluster) == []
-    for resource in {r for part in desired_state(cluster, {}, cluster.hosts.values()) for r in part.resources}:
+    for resource in {
+        r for part in desired_state(cluster, {}, cluster.hosts.values()) for r in part.resources
+    }:
         if isinstance(resource, Service) or (isinstance(resource, Command) and not resource.python):
             run("sh", "-n", input=f"{resource.guard}\n{getattr(resource, 'script', '')}")
     hpcdeploy("render", cluster.document.path, "-o", folder, prefix=NO_ROUTE)
@@ -74,14 +80,20 @@ def renders_clean(cluster, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("system", catalog.systems())
-def test_every_system_renders_every_component_and_passes_ansible_lint(everything, channel, tmp_path, system):
+def test_every_system_renders_every_component_and_passes_ansible_lint(
+    everything, channel, tmp_path, system
+):
     renders_clean(everything("os: debian-12", f"os: {system}{SOFTWARE}"), tmp_path / "tree")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gridengine", "pbs", "none"])
 def test_every_system_renders_the_other_schedulers_and_passes_ansible_lint(load, tmp_path, kind):
-    systems = [name for name, system in catalog.systems().items() if kind != "gridengine" or system.installer == "apt"]
+    systems = [
+        name
+        for name, system in catalog.systems().items()
+        if kind != "gridengine" or system.installer == "apt"
+    ]
     groups = [f"g{n}: {{hosts: n{n}, os: {name}, cpus: 1}}" for n, name in enumerate(systems)]
     groups += [f"l{n}: {{hosts: l{n}, os: {name}, roles: login}}" for n, name in enumerate(systems)]
     for head in (systems[0], systems[-1]):
@@ -97,7 +109,13 @@ def test_every_system_renders_the_other_schedulers_and_passes_ansible_lint(load,
 @pytest.mark.parametrize(
     ("system", "nvidia", "gpus", "modules", "manager"),
     [
-        ("ubuntu-24.04", "580", "h100-sxm, count: 8", "nvidia-headless-580-server-open", "nvidia-fabricmanager-580"),
+        (
+            "ubuntu-24.04",
+            "580",
+            "h100-sxm, count: 8",
+            "nvidia-headless-580-server-open",
+            "nvidia-fabricmanager-580",
+        ),
         ("ubuntu-24.04", "580", "h100-sxm, count: 4", "nvidia-headless-580-server-open", None),
         ("ubuntu-22.04", "580", "v100-sxm-32gb, count: 8", "nvidia-headless-580-server", None),
         ("ubuntu-22.04", "570", "some-old-card", "nvidia-headless-570-server", None),
@@ -108,13 +126,29 @@ def test_every_system_renders_the_other_schedulers_and_passes_ansible_lint(load,
             "nvidia-driver-570-open",
             "nvidia-fabricmanager-570",
         ),
-        ("ubuntu-24.04", "590, repository: 'file:/a'", "b200, count: 8", "nvidia-open", "nvidia-fabricmanager"),
-        ("rocky-9", "570, repository: 'file:/a'", "h200, count: 8", "kmod-nvidia-open-dkms", "nvidia-fabric-manager"),
+        (
+            "ubuntu-24.04",
+            "590, repository: 'file:/a'",
+            "b200, count: 8",
+            "nvidia-open",
+            "nvidia-fabricmanager",
+        ),
+        (
+            "rocky-9",
+            "570, repository: 'file:/a'",
+            "h200, count: 8",
+            "kmod-nvidia-open-dkms",
+            "nvidia-fabric-manager",
+        ),
         ("debian-13", "550, modules: proprietary", "a10", "nvidia-kernel-dkms", None),
     ],
 )
-def test_the_drivers_packages_follow_from_system_branch_and_board(load, system, nvidia, gpus, modules, manager):
-    cluster = load(f"os: {system}\nnodes: {{g: {{hosts: g1, gpus: {{model: {gpus}}}}}}}\nnvidia: {{driver: {nvidia}}}")
+def test_the_drivers_packages_follow_from_system_branch_and_board(
+    load, system, nvidia, gpus, modules, manager
+):
+    cluster = load(
+        f"os: {system}\nnodes: {{g: {{hosts: g1, gpus: {{model: {gpus}}}}}}}\nnvidia: {{driver: {nvidia}}}"
+    )
     choice = driver.choice(cluster, cluster.groups["g"], cluster.groups["g"].system)
     assert (choice.modules, choice.manager, support.unsupported(cluster)) == (modules, manager, [])
 
@@ -145,9 +179,13 @@ def test_slurm_gets_mig_instances_by_profile_and_one_tree_of_switches(everything
     ]
 
 
-@pytest.mark.parametrize(("speed", "size"), [("1Gb/s", 2**24), ("100Gb/s", 2**27), ("400Gb/s", 2**29)])
+@pytest.mark.parametrize(
+    ("speed", "size"), [("1Gb/s", 2**24), ("100Gb/s", 2**27), ("400Gb/s", 2**29)]
+)
 def test_tcp_buffers_follow_from_the_speed_and_the_sites_value_wins(everything, speed, size):
-    tuning = resources(everything("400Gb/s", speed), "gpu1")["file:/etc/sysctl.d/90-hpcdeploy-network.conf"]
+    tuning = resources(everything("400Gb/s", speed), "gpu1")[
+        "file:/etc/sysctl.d/90-hpcdeploy-network.conf"
+    ]
     assert tuning.content.decode().splitlines()[1:] == [
         f"net.core.wmem_max = {size}",
         f"net.ipv4.tcp_rmem = 4096 131072 {size}",
@@ -157,7 +195,9 @@ def test_tcp_buffers_follow_from_the_speed_and_the_sites_value_wins(everything, 
 
 def test_an_export_names_its_clients_and_one_without_any_is_left_out(everything):
     def exports(cluster):
-        content = resources(cluster, "head")["file:/etc/exports.d/hpcdeploy-test.exports"].content.decode()
+        content = resources(cluster, "head")[
+            "file:/etc/exports.d/hpcdeploy-test.exports"
+        ].content.decode()
         return re.findall(r"(?m)^(/\S+) -\S+ (.*)", content)
 
     assert exports(everything()) == [("/users", "10.0.0.2 10.0.0.3")]
@@ -191,7 +231,12 @@ def test_ten_thousand_addresses_share_one_command(load):
         ("server: 10.0.0.200", "server: san1", "storage.volume.server", "address"),
         ("export: fast, ", "", "storage.fast", "needs `export`"),
         ("path: /bee", "path: /bee, lun: 1", "storage.bee.lun", "has no `lun`"),
-        ("head, path: /users", "head, network: ib, path: /users", "storage.home.network", "head has no address on ib"),
+        (
+            "head, path: /users",
+            "head, network: ib, path: /users",
+            "storage.home.network",
+            "head has no address on ib",
+        ),
         ("3g.40gb, 2g", "4g.40gb, 2g", "nodes.gpu.gpus", "8 of 7 slices"),
         ("3g.40gb, 2g", "3g.20gb, 2g", "nodes.gpu.gpus", "no profile 3g.20gb"),
         ("h100-sxm, mig", "l4, mig", "nodes.gpu.gpus", "has no MIG"),
@@ -203,21 +248,35 @@ def test_ten_thousand_addresses_share_one_command(load):
         ("b: {nodes: head}", "b: {switches: top}", "switches.top", "is below"),
         (", password_file: /root/secret", "", "directory", "go together"),
         ("key: note", "key: gone", "packages.repositories.site.key", "gone is not a file"),
-        ("proxy.example.org", "me:secret@proxy.example.org", "packages.proxy", "readable by every user"),
+        (
+            "proxy.example.org",
+            "me:secret@proxy.example.org",
+            "packages.proxy",
+            "readable by every user",
+        ),
         ("{nodes: gpu, packages", "{nodes: gup, packages", "extras.site.nodes", "gup"),
         ("[htop]", "['htop; reboot']", "extras.site.packages", "not a package's name"),
     ],
 )
-def test_an_impossible_combination_is_refused_with_the_reason(everything, errors, old, new, path, reason):
+def test_an_impossible_combination_is_refused_with_the_reason(
+    everything, errors, old, new, path, reason
+):
     assert old in EVERYTHING
     (problem,) = errors(EVERYTHING.replace(old, new))
-    assert (problem.path.removesuffix(".0"), reason in f"{problem.message} {problem.remedy}") == (path, True), problem
+    assert (problem.path.removesuffix(".0"), reason in f"{problem.message} {problem.remedy}") == (
+        path,
+        True,
+    ), problem
     assert "secret@" not in str(problem)
 
 
 @pytest.mark.parametrize(
     ("nvidia", "cuda", "reason"),
-    [("590", "none", "no longer runs"), ("580, modules: open", "none", "open modules"), ("580", "13", "cannot run on")],
+    [
+        ("590", "none", "no longer runs"),
+        ("580, modules: open", "none", "open modules"),
+        ("580", "13", "cannot run on"),
+    ],
 )
 def test_what_a_v100_cannot_take_is_refused(errors, nvidia, cuda, reason):
     (problem,) = errors(
@@ -228,7 +287,9 @@ def test_what_a_v100_cannot_take_is_refused(errors, nvidia, cuda, reason):
 
 
 @pytest.mark.parametrize(("host", "path"), [("head", "/users"), ("gpu1", "/local")])
-def test_a_disk_that_is_late_at_boot_is_waited_for_and_the_scheduler_waits_with_it(everything, host, path):
+def test_a_disk_that_is_late_at_boot_is_waited_for_and_the_scheduler_waits_with_it(
+    everything, host, path
+):
     mount = resources(everything(), host)[f"command:mount {path}"]
     assert "x-systemd.device-timeout=10min,nofail,x-systemd.before=slurm" in mount.script
 

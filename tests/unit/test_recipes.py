@@ -29,7 +29,11 @@ def test_a_sites_own_recipe_is_a_folder(load, own):
     own(RECIPE)
     cluster = load("environments: {a: {recipe: ./md, cuda: none}, b: {recipe: md/, cuda: 12}}")
     assert request(cluster, "a").targets[0].specs == ("gromacs", "python=3.10")
-    assert request(cluster, "b").targets[0].specs == ("cuda-version 12.*", "gromacs * *cuda*", "python=3.10")
+    assert request(cluster, "b").targets[0].specs == (
+        "cuda-version 12.*",
+        "gromacs * *cuda*",
+        "python=3.10",
+    )
     assert smoke.programs(cluster, "a")[1] == "print('folds')\n"
 
 
@@ -59,6 +63,8 @@ def test_a_bad_package_in_it_is_told_at_its_line(load, own):
 
 def test_it_needs_a_smoke_test_and_a_slash(errors, own, tmp_path):
     own(RECIPE)
-    assert errors("environments: {e: {recipe: md, cuda: none}}")[0].remedy == "Write your own as ./md."
+    assert (
+        errors("environments: {e: {recipe: md, cuda: none}}")[0].remedy == "Write your own as ./md."
+    )
     (tmp_path / "md/smoke.py").unlink()
     assert "needs a smoke.py" in errors("environments: {e: {recipe: ./md, cuda: none}}")[0].remedy

@@ -15,7 +15,9 @@ from hpcdeploy.health.gpus import Declared
 from tests.standins import driver_facts, printed
 from tests.support import SAMPLES, run
 
-pytestmark = pytest.mark.skipif(not SAMPLES.exists(), reason="the recordings are not part of the project")
+pytestmark = pytest.mark.skipif(
+    not SAMPLES.exists(), reason="the recordings are not part of the project"
+)
 
 
 def recorded(name):
@@ -24,7 +26,9 @@ def recorded(name):
 
 def through_the_probe(name):
     """What is left of a recording after the script that runs nvidia-smi has trimmed it."""
-    script = smi.STATE.script.replace("nvidia-smi -q -x", f"cat {SAMPLES}/recorded/nvidia-smi-xml/{name}.xml")
+    script = smi.STATE.script.replace(
+        "nvidia-smi -q -x", f"cat {SAMPLES}/recorded/nvidia-smi-xml/{name}.xml"
+    )
     return printed(run("sh", "-ec", script).stdout)
 
 
@@ -53,13 +57,20 @@ def through_the_probe(name):
 def test_healthy_gpus_are_read_and_raise_no_alarm(name, version, model, mib, link, celsius, ecc):
     state = smi.read_state(through_the_probe(name))
     assert (state.driver, [gpu.celsius for gpu in state.gpus]) == (version, celsius)
-    assert {(g.name, g.mib, (g.generation, g.top_generation, g.lanes), g.ecc) for g in state.gpus} == {
-        (model, mib, link, ecc)
-    }
+    assert {
+        (g.name, g.mib, (g.generation, g.top_generation, g.lanes), g.ecc) for g in state.gpus
+    } == {(model, mib, link, ecc)}
     declared, facts = Declared(len(celsius), lanes=link[2]), printed("cuda 0")
-    results = [driver(declared, state, facts), gpus.throttle(declared, state.gpus), gpus.pcie(declared, state.gpus)]
+    results = [
+        driver(declared, state, facts),
+        gpus.throttle(declared, state.gpus),
+        gpus.pcie(declared, state.gpus),
+    ]
     assert {result.status for result in results} == {"pass"}
-    assert getattr(gpus.ecc(declared, state.gpus), "status", None) == {True: "pass", False: "skip", None: None}[ecc]
+    assert (
+        getattr(gpus.ecc(declared, state.gpus), "status", None)
+        == {True: "pass", False: "skip", None: None}[ecc]
+    )
 
 
 def test_a_listing_with_fewer_gpus_than_it_announces_is_not_healthy():
@@ -98,7 +109,9 @@ def as_xml(plain):
     for indent, label, value in re.findall(r"(?m)^( *)(\S.*?)(?: +: (.*))?$", plain):
         parents = [parent for parent in parents if parent[0] < len(indent)]
         tag = re.sub(r"\W+", "_", label.lower())
-        if reasons := next((parent for parent in parents if parent[1] == "Clocks Event Reasons"), None):
+        if reasons := next(
+            (parent for parent in parents if parent[1] == "Clocks Event Reasons"), None
+        ):
             ElementTree.SubElement(reasons[2], f"clocks_event_reason_{tag}").text = value
             continue
         tag = "gpu" if label.startswith("GPU 0000") else TAGS.get(f"{parents[-1][1]}/{label}", tag)
@@ -114,7 +127,8 @@ def plain(name):
 
 def section(bundle, command):
     return re.search(
-        rf"(?ms)^# \$ nvidia-smi {command}\s*\n#+\n(.*?)^####", recorded(f"nvidia-smi-bundle/{bundle}.txt")
+        rf"(?ms)^# \$ nvidia-smi {command}\s*\n#+\n(.*?)^####",
+        recorded(f"nvidia-smi-bundle/{bundle}.txt"),
     )[1]
 
 
@@ -122,7 +136,10 @@ def test_recorded_faults():
     eight = Declared(8, lanes=16)
     braked = plain("8xh100-power-brake")
     assert {(gpu.mib, gpu.generation, gpu.lanes) for gpu in braked.gpus} == {(81559, 5, 16)}
-    assert gpus.throttle(eight, braked.gpus).message == "GPUs 0, 1, 2, 3, 4, 5, 6, 7: slowed by the power brake."
+    assert (
+        gpus.throttle(eight, braked.gpus).message
+        == "GPUs 0, 1, 2, 3, 4, 5, 6, 7: slowed by the power brake."
+    )
 
     hot = plain("8xh100-thermal")
     (culprit,) = [gpu for gpu in hot.gpus if "sw_thermal_slowdown" in gpu.slowed_by]
@@ -130,7 +147,12 @@ def test_recorded_faults():
     assert gpus.throttle(eight, hot.gpus).message.startswith(f"GPU {culprit.index}: ")
 
     (a10,) = plain("a10-remap-pending").gpus
-    assert (a10.remapped, a10.uncorrected, a10.beyond_repair, gpus.ecc(eight, [a10]).status) == (4, 0, False, "fail")
+    assert (a10.remapped, a10.uncorrected, a10.beyond_repair, gpus.ecc(eight, [a10]).status) == (
+        4,
+        0,
+        False,
+        "fail",
+    )
 
     odd = plain("8xrtx4090-unknown-error")
     assert gpus.pcie(eight, odd.gpus).status == "pass"
@@ -150,10 +172,18 @@ def test_recorded_faults():
 def test_healthy_data_centre_gpus_raise_no_alarm(bundle, mib, mig, links):
     state, one = as_xml(section(bundle, "-q")), Declared(1, lanes=16)
     assert (state.gpus[0].mib, state.gpus[0].mig is None) == (mib, mig is None)
-    facts = printed(driver_facts(**dict.fromkeys(("loaded", "module", "library", "manager"), state.driver)))
-    results = [driver(one, state, facts), *(judge(one, state.gpus) for judge in (gpus.ecc, gpus.throttle, gpus.pcie))]
+    facts = printed(
+        driver_facts(**dict.fromkeys(("loaded", "module", "library", "manager"), state.driver))
+    )
+    results = [
+        driver(one, state, facts),
+        *(judge(one, state.gpus) for judge in (gpus.ecc, gpus.throttle, gpus.pcie)),
+    ]
     assert {result.status for result in results} == {"pass"}
-    assert getattr(gpus.nvlink(one, state.gpus, printed(section(bundle, "nvlink -s"))), "status", None) == links
+    assert (
+        getattr(gpus.nvlink(one, state.gpus, printed(section(bundle, "nvlink -s"))), "status", None)
+        == links
+    )
 
 
 def test_nvlinks():
@@ -163,7 +193,12 @@ def test_nvlinks():
     assert links("8xa100") == {index: [25] * 12 for index in range(8)}
     assert links("h100_590") == {0: [26.562] * 18}
     v100 = links("7xv100-inactive")
-    down = [(gpu, link) for gpu, speeds in v100.items() for link, speed in enumerate(speeds) if not speed]
+    down = [
+        (gpu, link)
+        for gpu, speeds in v100.items()
+        for link, speed in enumerate(speeds)
+        if not speed
+    ]
     assert down == [(3, 3), (3, 5), (4, 1), (5, 0), (5, 4), (6, 1)]
     assert sum(speeds.count(25.781) for speeds in v100.values()) == 36
 
@@ -171,17 +206,28 @@ def test_nvlinks():
 def test_xids():
     assert xid.read_xids(recorded("kernel-xid/xid-119.log")) == {("0000:9b:00", 119): 5}
     log = recorded("kernel-xid/xid-48-63-94.log")
-    assert xid.read_xids(log) == {("0000:19:00", 48): 1, ("0000:19:00", 63): 1, ("0000:19:00", 94): 9}
+    assert xid.read_xids(log) == {
+        ("0000:19:00", 48): 1,
+        ("0000:19:00", 63): 1,
+        ("0000:19:00", 94): 9,
+    }
     assert xid.xid(printed(log)).status == "fail"
 
 
 def test_acs_on_the_switch_that_manages_the_nvswitches_is_no_alarm():
     text = recorded("lspci/lspci-vvv.txt")
     devices = read_devices(text)
-    assert (len(devices), sum(d.is_gpu for d in devices), sum("SrcValid" in d.acs for d in devices)) == (517, 8, 6)
+    assert (
+        len(devices),
+        sum(d.is_gpu for d in devices),
+        sum("SrcValid" in d.acs for d in devices),
+    ) == (517, 8, 6)
     assert [d.address for d in devices if "ReqRedir" in d.acs] == [f"82:0{n}.0" for n in range(4)]
     assert pci.judge_acs(printed(text)).status == "pass"
-    assert pci.judge_acs(printed(text.replace("ACSCtl:\tSrcValid-", "ACSCtl:\tSrcValid+"))).status == "warn"
+    assert (
+        pci.judge_acs(printed(text.replace("ACSCtl:\tSrcValid-", "ACSCtl:\tSrcValid+"))).status
+        == "warn"
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,10 +235,21 @@ def test_acs_on_the_switch_that_manages_the_nvswitches_is_no_alarm():
     [
         ("a100-all-active", {("active", "infiniband", 200): 8, ("active", "ethernet", 200): 1}),
         ("h100-all-active", {("active", "ethernet", 400): 8, ("active", "ethernet", 100): 4}),
-        ("h100-polling", {("active", "ethernet", 400): 6, ("active", "ethernet", 100): 4, ("down", "ethernet", 40): 2}),
+        (
+            "h100-polling",
+            {
+                ("active", "ethernet", 400): 6,
+                ("active", "ethernet", 100): 4,
+                ("down", "ethernet", 40): 2,
+            },
+        ),
         (
             "h100-some-down",
-            {("active", "infiniband", 400): 8, ("active", "ethernet", 100): 1, ("down", "ethernet", 40): 3},
+            {
+                ("active", "infiniband", 400): 8,
+                ("active", "ethernet", 100): 1,
+                ("down", "ethernet", 40): 3,
+            },
         ),
     ],
 )
@@ -213,7 +270,10 @@ def test_ib_write_bw_in_both_its_units():
     rows = dict(rdma.read_write_bandwidth(recorded("ib_write_bw/ib-all-sizes.log")))
     assert (len(rows), rows[8388608] * 1e9 / 2**20) == (23, pytest.approx(23240.68))
     rows = rdma.read_write_bandwidth(recorded("ib_write_bw/roce-mtu1024-gbits.log"))
-    assert Counter((size, round(rate * 8, 2)) for size, rate in rows) == {(65536, 92.57): 4, (65536, 92.56): 1}
+    assert Counter((size, round(rate * 8, 2)) for size, rate in rows) == {
+        (65536, 92.57): 4,
+        (65536, 92.56): 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -224,12 +284,24 @@ def test_ib_write_bw_in_both_its_units():
         (
             "nccl-tests/new-10node-80gpu",
             10,
-            [(320.54, 265.631), (324.29, 218.677), (323.4, 216.683), (50.38, 47.1472), (15.22, 15.1671)],
+            [
+                (320.54, 265.631),
+                (324.29, 218.677),
+                (323.4, 216.683),
+                (50.38, 47.1472),
+                (15.22, 15.1671),
+            ],
         ),
         (
             "nccl-tests/new-1node-8gpu",
             10,
-            [(481.3, 437.99), (361.8, 328.463), (364.54, 330.771), (347.88, 312.59), (367.02, 279.967)],
+            [
+                (481.3, 437.99),
+                (361.8, 328.463),
+                (364.54, 330.771),
+                (347.88, 312.59),
+                (367.02, 279.967),
+            ],
         ),
         ("nccl-tests/new-2node-2gpu", 5, [(46.32, 43.6076), (43.57, 42.9182)]),
         ("nccl-tests/old-allgather-8xa100", 34, [(223.39, 58.2651)]),
@@ -246,11 +318,14 @@ def test_nccl_tests_tables(name, rows, figures):
 
 
 @pytest.mark.parametrize(
-    ("name", "failed"), [("after-header", [["cnode2-016"]]), ("at-init", [["cnode2-002"] * 3, ["cnode2-002"] * 8])]
+    ("name", "failed"),
+    [("after-header", [["cnode2-016"]]), ("at-init", [["cnode2-002"] * 3, ["cnode2-002"] * 8])],
 )
 def test_nccl_tests_that_failed(name, failed):
     tables = nccl.read_tables(recorded(f"nccl-tests/new-fail-{name}.log"))
-    assert [(table.rows, table.average, table.failed) for table in tables] == [([], None, hosts) for hosts in failed]
+    assert [(table.rows, table.average, table.failed) for table in tables] == [
+        ([], None, hosts) for hosts in failed
+    ]
 
 
 @pytest.mark.parametrize(

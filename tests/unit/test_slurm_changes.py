@@ -36,7 +36,11 @@ def running(cluster, slurm_answers=True, **daemons):
     said = {}
     for host in cluster.hosts:
         programs, *others = workload.questions(cluster, host)
-        outputs = [Output(0, NODES, ""), Output(0, JOBS, "")] if slurm_answers else [Output(1, "", "down")] * 2
+        outputs = (
+            [Output(0, NODES, ""), Output(0, JOBS, "")]
+            if slurm_answers
+            else [Output(1, "", "down")] * 2
+        )
         own = daemons.get(host, "slurmctld" if host == "head" else "slurmd").split()
         said[host] = answers({programs: own, **dict(zip(others, outputs, strict=False))})
     return Workload(cluster, said)
@@ -60,7 +64,11 @@ def conf(cluster):
 )
 def test_reconfigure_or_restart_follows_the_version(load, old, new, restarts):
     before, after = conf(load(SITE)), conf(load(SITE.replace(old, new)))
-    assert [v for v in ("22.05", "23.11", "24.11") if not slurm_changes.takes_reconfigure(before, after, v)] == restarts
+    assert [
+        v
+        for v in ("22.05", "23.11", "24.11")
+        if not slurm_changes.takes_reconfigure(before, after, v)
+    ] == restarts
 
 
 @pytest.mark.parametrize(("version", "restarts"), [("22.05", True), ("24.11", False)])
@@ -76,7 +84,9 @@ def test_a_new_node_restarts_the_other_slurmds_only_where_slurm_needs_it(load, v
 
     assert (revision(SITE) != revision(SITE.replace("c[1-2]", "c[1-3]"))) == restarts
     assert (
-        revision(SITE) == revision(SITE.replace("30m", "45m")) != revision(SITE.replace("g1, cpus: 4", "g1, cpus: 8"))
+        revision(SITE)
+        == revision(SITE.replace("30m", "45m"))
+        != revision(SITE.replace("g1, cpus: 4", "g1, cpus: 8"))
     )
 
 
@@ -86,26 +96,40 @@ def test_a_new_node_restarts_the_other_slurmds_only_where_slurm_needs_it(load, v
         ("30m", "45m", set(), set()),
         ("c[1-2]", "c[1-3]", set(), set()),
         ("c[1-2]", "c1", {"c2"}, set()),
-        ('2]", cpus: 4', '2]", settings: {CpuSpecList: 0}, cpus: 4', {"c1", "c2"}, {"7"}),  # Report 3.
+        (
+            '2]", cpus: 4',
+            '2]", settings: {CpuSpecList: 0}, cpus: 4',
+            {"c1", "c2"},
+            {"7"},
+        ),  # Report 3.
         ("count: 4", "count: 3", {"g1"}, {"7", "8_2"}),  # Report 4.
         ("MinJobAge: 300", "SlurmdSpoolDir: /var/spool/other", EVERY, {"7", "8_2"}),  # Report 9.
     ],
 )
 def test_only_the_nodes_that_a_change_harms_are_drained(load, old, new, drains, jobs):
     cluster = load(SITE)
-    assert running(cluster).of_slurm_conf(conf(cluster), conf(load(SITE.replace(old, new)))) == Harm(drains, jobs)
+    assert running(cluster).of_slurm_conf(
+        conf(cluster), conf(load(SITE.replace(old, new)))
+    ) == Harm(drains, jobs)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
         ("short:", "brief:", "without the partition short Slurm cancels job 9"),
-        ("MinJobAge: 300", "SelectType: select/linear", "another selecttype makes Slurm forget jobs 7, 8_2, 9"),
+        (
+            "MinJobAge: 300",
+            "SelectType: select/linear",
+            "another selecttype makes Slurm forget jobs 7, 8_2, 9",
+        ),
     ],
 )
 def test_what_would_lose_queued_jobs_is_held(load, old, new, said):
     cluster = load(SITE)
-    assert said in running(cluster).of_slurm_conf(conf(cluster), conf(load(SITE.replace(old, new)))).held[0]
+    assert (
+        said
+        in running(cluster).of_slurm_conf(conf(cluster), conf(load(SITE.replace(old, new)))).held[0]
+    )
 
 
 def test_a_sites_own_file_is_read_with_its_defaults_and_what_it_includes_counts_as_changed(load):
@@ -113,13 +137,18 @@ def test_a_sites_own_file_is_read_with_its_defaults_and_what_it_includes_counts_
     ours = slurm_conf.files(cluster)["slurm.conf"]
     settings = ours[: ours.index("NodeName")]
     theirs = f"{settings}nodename=DEFAULT cpus=4 # CPUs=8\nNodeName=c1,c2 \\\n Weight=3\nInclude gpus.conf\n"
-    assert running(cluster).of_slurm_conf(slurm_changes.read(theirs), conf(cluster)).drains == {"g1"}
+    assert running(cluster).of_slurm_conf(slurm_changes.read(theirs), conf(cluster)).drains == {
+        "g1"
+    }
 
 
 def test_other_device_files_drain_their_node(load):
     cluster = load(SITE)
     gres = slurm_conf.files(cluster)["gres.conf"]
-    assert running(cluster).of_gres_conf(gres, f"{gres}NodeName=g2 Name=gpu File=/dev/nvidia0") == Harm()
+    assert (
+        running(cluster).of_gres_conf(gres, f"{gres}NodeName=g2 Name=gpu File=/dev/nvidia0")
+        == Harm()
+    )
     assert running(cluster).of_gres_conf(gres, gres.replace("[0-3]", "[4-7]")).drains == {"g1"}
 
 
@@ -136,13 +165,23 @@ def test_while_slurm_is_silent_the_hosts_processes_decide(load, controller, held
 
 
 def test_a_host_of_another_scheduler_is_held(load):
-    assert "PBS is not the cluster file's" in running(load(SITE), c2="pbs_mom").of_stopping(["c2"]).held[0]
+    assert (
+        "PBS is not the cluster file's"
+        in running(load(SITE), c2="pbs_mom").of_stopping(["c2"]).held[0]
+    )
 
 
 def test_the_canary_is_a_node_that_is_empty_and_will_be_resumed():
     states = ["drained|1|1||fan", "mixed|1|1||none", *["idle|1|1||none"] * 7]
-    nodes = slurm.read_nodes("\n".join(f"n{number}|p|{state}" for number, state in enumerate(states)))
-    assert list(batches(nodes, nodes, None)) == [["n2"], ["n3", "n4", "n5"], ["n6", "n7", "n8"], ["n1", "n0"]]
+    nodes = slurm.read_nodes(
+        "\n".join(f"n{number}|p|{state}" for number, state in enumerate(states))
+    )
+    assert list(batches(nodes, nodes, None)) == [
+        ["n2"],
+        ["n3", "n4", "n5"],
+        ["n6", "n7", "n8"],
+        ["n1", "n0"],
+    ]
     assert [len(batch) for batch in batches(nodes, nodes, 100)] == [1, 8]
 
 
@@ -161,7 +200,9 @@ def test_an_upgrade_outside_the_window_is_refused(load, protocol, system, remedy
     """Report 8."""
     cluster = load(SITE.replace("debian-12", system))
     said = answers({upgrades.questions(cluster)[0]: Output(0, f"  {protocol}\n", "")})
-    assert [found.remedy[: len(remedy)] for found in upgrades.refusals(cluster, said)] == [remedy] * bool(remedy)
+    assert [found.remedy[: len(remedy)] for found in upgrades.refusals(cluster, said)] == [
+        remedy
+    ] * bool(remedy)
 
 
 def test_nodes_may_not_be_newer_than_their_controller(load):
@@ -177,6 +218,10 @@ def test_a_hosts_files_do_not_depend_on_which_hosts_are_in_the_run(load):
     """Reports 1 and 10."""
     cluster = load(SITE)
     alone = desired_state(cluster, {}, [cluster.hosts["c2"]])
-    assert alone == [part for part in desired_state(cluster, {}, cluster.hosts.values()) if part.host == "c2"]
-    (ids,) = [[resource.id for resource in part.resources] for part in alone if part.component == "slurm"]
+    assert alone == [
+        part for part in desired_state(cluster, {}, cluster.hosts.values()) if part.host == "c2"
+    ]
+    (ids,) = [
+        [resource.id for resource in part.resources] for part in alone if part.component == "slurm"
+    ]
     assert ids.index("user:slurm") < ids.index("package:slurmd")

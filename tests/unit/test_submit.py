@@ -54,14 +54,21 @@ def user(load, tmp_path):
     """Puts a cluster's files into a prefix, and gives a function that runs its command."""
 
     def user(text):
-        prefix, cluster = tmp_path / "prefix", load(f"{text}\n    software: {{prefix: {tmp_path}/prefix}}")
+        prefix, cluster = (
+            tmp_path / "prefix",
+            load(f"{text}\n    software: {{prefix: {tmp_path}/prefix}}"),
+        )
         locks = {
-            name: SimpleNamespace(package=[SimpleNamespace(name=package) for package in environment.packages])
+            name: SimpleNamespace(
+                package=[SimpleNamespace(name=package) for package in environment.packages]
+            )
             for name, environment in cluster.spec.environments.items()
         }
         for folder in ("bin", "activate"):
             (prefix / folder).mkdir(parents=True, exist_ok=True)
-        for file in jobs.jobs.wants(Site(cluster, locks), cluster.controller or cluster.hosts["localhost"]):
+        for file in jobs.jobs.wants(
+            Site(cluster, locks), cluster.controller or cluster.hosts["localhost"]
+        ):
             if isinstance(file, File) and file.name.startswith(str(prefix)):
                 (prefix / file.name).write_bytes(file.content)
                 (prefix / file.name).chmod(file.mode)
@@ -73,7 +80,14 @@ def user(load, tmp_path):
                 "HOME": str(tmp_path),
                 "CUDA_VISIBLE_DEVICES": f"a{os.getpid()},b{os.getpid()}",
             }
-            done = run(prefix / "bin/hpcdeploy", *line.split(), *words, code=code, cwd=tmp_path, env=variables)
+            done = run(
+                prefix / "bin/hpcdeploy",
+                *line.split(),
+                *words,
+                code=code,
+                cwd=tmp_path,
+                env=variables,
+            )
             assert "Traceback" not in done.stderr
             return json.loads(done.stdout) if "--json" in line.partition(" -- ")[0] else done.stdout
 
@@ -83,7 +97,11 @@ def user(load, tmp_path):
 
 
 def directives(script):
-    return [line.split(" ", 1)[1] for line in script.splitlines() if line.startswith(("#SBATCH", "#$", "#PBS"))]
+    return [
+        line.split(" ", 1)[1]
+        for line in script.splitlines()
+        if line.startswith(("#SBATCH", "#$", "#PBS"))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -108,9 +126,13 @@ def directives(script):
         ),
     ],
 )
-def test_a_job_goes_where_it_fits_with_whole_cores_for_each_gpu_and_the_fastest_network(user, kind, expected):
+def test_a_job_goes_where_it_fits_with_whole_cores_for_each_gpu_and_the_fastest_network(
+    user, kind, expected
+):
     flags = "--env tf --nodes 2 --gpus 4 --time 25h --account a --directive=-x --dry-run"
-    script = user(SITE.replace("kind: slurm", f"kind: {kind}"))(f"submit {flags} -- python -u work/train.py")
+    script = user(SITE.replace("kind: slurm", f"kind: {kind}"))(
+        f"submit {flags} -- python -u work/train.py"
+    )
     assert directives(script) == expected.split("|")
     assert ("show to 10.1.0.0/24" in script, "TF_CONFIG" in script) == (True, True)
     assert ("pmi2" in script) == (kind == "slurm")
@@ -125,10 +147,26 @@ def test_a_host_with_fewer_cpus_than_gpus_still_runs_a_rank_on_each(user):
 @pytest.mark.parametrize(
     ("flags", "code", "said"),
     [
-        ("--env torch --nodes 5", "no-fit", "--partition debug --nodes 1; or --partition train --nodes 4."),
-        ("--env tf --nodes 4 --gpus 9", "no-fit", "would fit: --partition train --nodes 3 --gpus 8."),
-        ("--env torch --time 3d --gpus 8 --cpus 16", "no-fit", "--nodes 1 --gpus 8 --cpus 15 --time 2-00:00:00."),
-        ("--env torch --partition debug --time 1h", "no-fit", "needs 01:00:00. What would fit: --partition train."),
+        (
+            "--env torch --nodes 5",
+            "no-fit",
+            "--partition debug --nodes 1; or --partition train --nodes 4.",
+        ),
+        (
+            "--env tf --nodes 4 --gpus 9",
+            "no-fit",
+            "would fit: --partition train --nodes 3 --gpus 8.",
+        ),
+        (
+            "--env torch --time 3d --gpus 8 --cpus 16",
+            "no-fit",
+            "--nodes 1 --gpus 8 --cpus 15 --time 2-00:00:00.",
+        ),
+        (
+            "--env torch --partition debug --time 1h",
+            "no-fit",
+            "needs 01:00:00. What would fit: --partition train.",
+        ),
         ("--env troch", "usage", "Did you mean 'torch'?"),
         ("--image torch", "usage", "has no image"),
         ("--image mine.sif", "usage", "no Apptainer"),
@@ -155,7 +193,10 @@ def test_gpus_that_the_file_leaves_out_are_left_to_a_scheduler_that_someone_else
 
 
 def test_the_full_command_takes_the_same_flags_and_says_when_there_is_no_site(user, tmp_path):
-    line, variables = "submit --env torch --dry-run -- a -- --json", {"HPCDEPLOY_SITE": f"{tmp_path}/prefix/site.json"}
+    line, variables = (
+        "submit --env torch --dry-run -- a -- --json",
+        {"HPCDEPLOY_SITE": f"{tmp_path}/prefix/site.json"},
+    )
     assert "No such file" in hpcdeploy(*line.split(), env=variables, code=2).stderr
     script = user(SITE)(line)
     assert hpcdeploy(*line.split(), env=variables).stdout == script
@@ -185,7 +226,9 @@ def test_what_runs_on_hosts_works_with_python_3_9(user, tmp_path):
         python,
         "-IS",
         "-",
-        input=bundle(tuple(f"hpcdeploy.schedulers.settling.{m}" for m in ("qconf", "qmgr", "sacctmgr"))),
+        input=bundle(
+            tuple(f"hpcdeploy.schedulers.settling.{m}" for m in ("qconf", "qmgr", "sacctmgr"))
+        ),
     )
 
 
@@ -193,7 +236,9 @@ def test_ranks_run_on_this_machine_and_the_one_that_fails_gives_the_exit_code(us
     command = user(HERE)
     show = 'echo "$RANK/$WORLD_SIZE $LOADED $MASTER_ADDR $1"'
     printed = command("submit --env torch --gpus 2 --wait -- sh -c", show, "sh", 'it\'s "$a"  b')
-    assert sorted(printed.splitlines()) == [f'{rank}/2 torch localhost it\'s "$a"  b' for rank in (0, 1)]
+    assert sorted(printed.splitlines()) == [
+        f'{rank}/2 torch localhost it\'s "$a"  b' for rank in (0, 1)
+    ]
     fail = "[ $RANK = 1 ] || { echo $$ > pid; exec sleep 600; }; until [ -s pid ]; do sleep 0.05; done; exit 3"
     document = command("submit --env torch --gpus 2 --wait --json -- sh -c", fail, code=3)
     assert (document["ok"], document["exit_code"], document["job_id"]) == (False, 3, "2")
@@ -205,7 +250,10 @@ def test_two_jobs_on_this_machine_get_different_gpus_and_can_be_cancelled(user, 
     command, given = user(HERE), tmp_path / "given"
     given.touch()
     for _ in range(2):
-        command("submit --env torch --gpus 1 -- sh -c", "echo $CUDA_VISIBLE_DEVICES >> given; exec sleep 60")
+        command(
+            "submit --env torch --gpus 1 -- sh -c",
+            "echo $CUDA_VISIBLE_DEVICES >> given; exec sleep 60",
+        )
     deadline = time.monotonic() + 30
     while len(given.read_text().split()) < 2 and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -217,7 +265,8 @@ def test_two_jobs_on_this_machine_get_different_gpus_and_can_be_cancelled(user, 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     st.lists(
-        st.binary(max_size=12).filter(lambda word: b"\0" not in word).map(os.fsdecode) | st.text("'\"$\\\n#{x} "),
+        st.binary(max_size=12).filter(lambda word: b"\0" not in word).map(os.fsdecode)
+        | st.text("'\"$\\\n#{x} "),
         min_size=1,
     )
 )
@@ -225,13 +274,19 @@ def test_any_argument_stays_on_one_line_and_survives_the_way_to_a_rank(words):
     line = " ".join(map(quoted, words))
     script = f"rank() {{ printf '%s\\0' {line}; }}; bash -c \"$(declare -f rank); rank\""
     assert line.isprintable()
-    printed = subprocess.run(["bash"], input=script.encode(), capture_output=True, check=True).stdout
+    printed = subprocess.run(
+        ["bash"], input=script.encode(), capture_output=True, check=True
+    ).stdout
     assert printed.split(b"\0")[:-1] == [os.fsencode(word) for word in words]
 
 
 def test_a_sweep_fills_in_its_parameters_and_leaves_other_braces():
     search = Search(
-        ["run", "--lr={lr}x", '{"a": {other}}', "{trial}", ""], [parameter("lr=log:1e-4:1")], "loss", False, None
+        ["run", "--lr={lr}x", '{"a": {other}}', "{trial}", ""],
+        [parameter("lr=log:1e-4:1")],
+        "loss",
+        False,
+        None,
     )
     script = f"TRIAL=7 TRIAL_lr='a b'; printf '[%s]' {' '.join(with_values(search))}"
     assert run("bash", "-c", script).stdout == '[run][--lr=a bx][{"a": {other}}][7][]'
@@ -249,9 +304,13 @@ def test_a_sweep_fills_in_its_parameters_and_leaves_other_braces():
         ("--env torch --param x=int:1:4 --study old", "differs from this one in its parameters"),
     ],
 )
-def test_a_sweep_that_could_not_work_or_would_mix_two_searches_is_refused(user, tmp_path, flags, said):
+def test_a_sweep_that_could_not_work_or_would_mix_two_searches_is_refused(
+    user, tmp_path, flags, said
+):
     (tmp_path / "old").mkdir()
-    Study(tmp_path / "old").begin(Search(["echo", "{x}"], [parameter("x=int:1:3")], "loss", False, None))
+    Study(tmp_path / "old").begin(
+        Search(["echo", "{x}"], [parameter("x=int:1:3")], "loss", False, None)
+    )
     found = problem(user(SITE)(f"sweep --json --trials 2 {flags} -- echo {{x}}", code=2), "usage")
     assert said in f"{found['message']} {found['remedy']}"
 
@@ -278,7 +337,9 @@ def test_a_trials_value_is_the_last_that_it_printed(tmp_path, log, code, outcome
 def test_an_image_file_of_ones_own_is_run_under_its_name_as_typed(user, tmp_path):
     command, prefix = user(HERE), tmp_path / "prefix"
     stored = json.loads((prefix / "site.json").read_text())
-    stored["jobs"]["software"].append({"name": "tools", "image": True, "hosts": "localhost", "packages": None})
+    stored["jobs"]["software"].append(
+        {"name": "tools", "image": True, "hosts": "localhost", "packages": None}
+    )
     (prefix / "site.json").write_text(json.dumps(stored))
     (prefix / "activate/apptainer").write_text(f"PATH={prefix}/bin:$PATH\n")
     (prefix / "bin/apptainer").write_text('#!/bin/sh\necho "$@"\n')

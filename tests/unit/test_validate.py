@@ -17,30 +17,53 @@ MARKUP = '<img src=x onerror="alert(1)">&\x1b[2J'
 
 
 def with_programs(tmp_path, xml=None, **others):
-    folder = write_programs(tmp_path / "bin", nvidia_smi=smi_program(xml or smi_xml(), nvlinks(*[18] * 8)), **others)
+    folder = write_programs(
+        tmp_path / "bin", nvidia_smi=smi_program(xml or smi_xml(), nvlinks(*[18] * 8)), **others
+    )
     return {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def test_faults_that_nvidia_smi_shows_reach_every_report(write, tmp_path):
-    environment = with_programs(tmp_path, smi_xml(pending="Yes"), dmesg=f"printf '%s' '{MARKUP}' >&2; exit 1")
+    environment = with_programs(
+        tmp_path, smi_xml(pending="Yes"), dmesg=f"printf '%s' '{MARKUP}' >&2; exit 1"
+    )
     files = {flag: tmp_path / flag[2:] for flag in ("--html", "--junit", "--prometheus")}
-    done = hpcdeploy("validate", write(HERE), "--only", "gpu", *sum(files.items(), ()), env=environment, code=1)
+    done = hpcdeploy(
+        "validate", write(HERE), "--only", "gpu", *sum(files.items(), ()), env=environment, code=1
+    )
     assert re.search(r"FAIL +gpu.ecc +localhost +GPU 7: bad memory", done.stdout)
     assert "\x1b" not in done.stdout
 
     cases = {
-        case.get("name"): [child.tag for child in case] for case in ElementTree.parse(files["--junit"]).iter("testcase")
+        case.get("name"): [child.tag for child in case]
+        for case in ElementTree.parse(files["--junit"]).iter("testcase")
     }
-    assert (cases["gpu.ecc"][0], cases["gpu.xid"][0], cases["gpu.nvlink"]) == ("failure", "skipped", ["system-out"])
+    assert (cases["gpu.ecc"][0], cases["gpu.xid"][0], cases["gpu.nvlink"]) == (
+        "failure",
+        "skipped",
+        ["system-out"],
+    )
 
-    series = [line.rsplit(" ", 1) for line in files["--prometheus"].read_text().splitlines() if line[0] != "#"]
+    series = [
+        line.rsplit(" ", 1)
+        for line in files["--prometheus"].read_text().splitlines()
+        if line[0] != "#"
+    ]
     metrics = dict(series)
     assert len(metrics) == len(series)
     assert metrics['hpcdeploy_check_status{cluster="test",check="gpu.ecc",host="localhost"}'] == "3"
-    assert metrics['hpcdeploy_check_measured{cluster="test",check="gpu.count",host="localhost",unit="GPUs"}'] == "8"
+    assert (
+        metrics[
+            'hpcdeploy_check_measured{cluster="test",check="gpu.count",host="localhost",unit="GPUs"}'
+        ]
+        == "8"
+    )
 
     attributes, text, page = set(), [], HTMLParser()
-    page.handle_starttag, page.handle_data = lambda tag, own: attributes.update([tag], dict(own)), text.append
+    page.handle_starttag, page.handle_data = (
+        lambda tag, own: attributes.update([tag], dict(own)),
+        text.append,
+    )
     page.feed(files["--html"].read_text())
     assert not attributes & {"img", "script", "link", "src", "href", "onerror"}
     assert MARKUP[:-4] in "".join(text)
@@ -67,7 +90,9 @@ def test_faults_that_nvidia_smi_shows_reach_every_report(write, tmp_path):
         ("exec sleep 600", "fail", "hangs"),
     ],
 )
-def test_a_sites_nccl_tests_are_run_and_judged_within_the_time_limit(write, tmp_path, program, status, words):
+def test_a_sites_nccl_tests_are_run_and_judged_within_the_time_limit(
+    write, tmp_path, program, status, words
+):
     environment = with_programs(tmp_path, all_reduce_perf=program)
     file = write(f"{HERE}variables: {{PATH: '{tmp_path}/bin:/usr/bin:/bin'}}")
     flags = ("--only", "nccl.allreduce.node", "--time-limit", "2s")
@@ -85,8 +110,18 @@ def test_the_health_check_runs_alone_and_drains_once(load, tmp_path):
 
     def check(xml, state, grace=0):
         script.write_text(source.replace("grace_after_boot=300", f"grace_after_boot={grace}"))
-        programs = {"sinfo": f"echo {state}", "scontrol": f'printf "%s\\n" "$@" >> {log}', "dmesg": ""}
-        run("python3", "-I", "-S", script, env=with_programs(tmp_path, xml, **programs) | {"SLURMD_NODENAME": "g1"})
+        programs = {
+            "sinfo": f"echo {state}",
+            "scontrol": f'printf "%s\\n" "$@" >> {log}',
+            "dmesg": "",
+        }
+        run(
+            "python3",
+            "-I",
+            "-S",
+            script,
+            env=with_programs(tmp_path, xml, **programs) | {"SLURMD_NODENAME": "g1"},
+        )
 
     check(smi_xml(), "idle")
     check(smi_xml(lanes=4), "draining")
@@ -116,22 +151,49 @@ def judged(write, tmp_path):
 
     def judged(*flags, extra="", code=1, **changed):
         hosts = [f"g{number}" for number in range(1, 5)]
-        machine = {"os_id": "debian", "os_version": "12", "arch": "x86_64", "cpus": 8, "memory": 2**40}
+        machine = {
+            "os_id": "debian",
+            "os_version": "12",
+            "arch": "x86_64",
+            "cpus": 8,
+            "memory": 2**40,
+        }
         machine |= {"user": "root", "login": "root", "cgroups_writable": True}
 
         def job(host):
-            records = [{"index": i, **HEALTHY, **(changed if (host, i) == ("g2", 3) else {})} for i in range(8)]
-            return {"hosts": [host], "ranks": [{"host": host, "out": list(map(json.dumps, records)), "end": "0"}]}
+            records = [
+                {"index": i, **HEALTHY, **(changed if (host, i) == ("g2", 3) else {})}
+                for i in range(8)
+            ]
+            return {
+                "hosts": [host],
+                "ranks": [{"host": host, "out": list(map(json.dumps, records)), "end": "0"}],
+            }
 
         pieces = {
             "host": {host: {"value": machine} for host in hosts},
-            "gpu.state": {host: {"value": {"code": 0, "out": smi_xml(), "err": ""}} for host in hosts},
+            "gpu.state": {
+                host: {"value": {"code": 0, "out": smi_xml(), "err": ""}} for host in hosts
+            },
             "gpu.load": {"jobs": list(map(job, hosts)), "taken": {}},
         }
-        record = {"format": 1, "cluster": "test", "level": "full", "only": ["gpu"], "user": None, "hosts": hosts}
+        record = {
+            "format": 1,
+            "cluster": "test",
+            "level": "full",
+            "only": ["gpu"],
+            "user": None,
+            "hosts": hosts,
+        }
         (tmp_path / "saved").write_text(json.dumps({**record, "pieces": pieces}))
         return hpcdeploy_json(
-            "validate", write(FOUR + extra), "--from-evidence", tmp_path / "saved", *flags, prefix=NO_ROUTE, code=code
+            "validate",
+            write(FOUR + extra),
+            "--from-evidence",
+            tmp_path / "saved",
+            *flags,
+            prefix=NO_ROUTE,
+            code=code,
         )
 
     return judged
@@ -139,8 +201,16 @@ def judged(write, tmp_path):
 
 def test_evidence_that_lacks_something_gives_a_skip_and_no_pass(judged):
     document = judged(code=0)
-    assert checks(document, "skip").keys() == {"gpu.driver", "gpu.nvlink", "gpu.xid", "gpu.acs", "gpu.iommu"}
-    assert finding(document, "gpu.memory.bandwidth", "pass")["by_host"] == {f"g{n}": 2600 for n in range(1, 5)}
+    assert checks(document, "skip").keys() == {
+        "gpu.driver",
+        "gpu.nvlink",
+        "gpu.xid",
+        "gpu.acs",
+        "gpu.iommu",
+    }
+    assert finding(document, "gpu.memory.bandwidth", "pass")["by_host"] == {
+        f"g{n}": 2600 for n in range(1, 5)
+    }
 
 
 @pytest.mark.parametrize(
@@ -148,7 +218,11 @@ def test_evidence_that_lacks_something_gives_a_skip_and_no_pass(judged):
     [
         ({"compute": 560}, "warn", ["gpu.compute"]),
         ({"compute": 300, "memory": 1000}, "fail", ["gpu.compute", "gpu.memory.bandwidth"]),
-        ({"multiplies": False, "under_load": "5, 0x0000000000000048"}, "fail", ["gpu.compute", "gpu.throttle"]),
+        (
+            {"multiplies": False, "under_load": "5, 0x0000000000000048"},
+            "fail",
+            ["gpu.compute", "gpu.throttle"],
+        ),
         ({"transfer": 8, "under_load": "2, 0x0"}, "fail", ["gpu.transfer", "gpu.pcie"]),
     ],
 )
@@ -190,7 +264,9 @@ def test_damaged_evidence_is_refused_with_the_cause(judged, tmp_path, change, wo
     judged(code=0)
     saved = tmp_path / "saved"
     saved.write_text(change(saved.read_text()))
-    done = hpcdeploy("validate", tmp_path / "cluster.yaml", "--from-evidence", saved, prefix=NO_ROUTE, code=2)
+    done = hpcdeploy(
+        "validate", tmp_path / "cluster.yaml", "--from-evidence", saved, prefix=NO_ROUTE, code=2
+    )
     assert words in done.stderr
 
 

@@ -32,14 +32,25 @@ def test_a_duration_without_a_clear_meaning_is_refused(text):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("512GiB", 2**39), ("512 GiB", 2**39), ("512G", 2**39), ("512gb", 512 * 10**9), ("1.5TiB", 3 * 2**39)],
+    [
+        ("512GiB", 2**39),
+        ("512 GiB", 2**39),
+        ("512G", 2**39),
+        ("512gb", 512 * 10**9),
+        ("1.5TiB", 3 * 2**39),
+    ],
 )
 def test_sizes(text, size):
     assert values.size(text) == size
 
 
 def test_bits_and_bytes_are_told_apart():
-    assert values.bandwidth("400Gb/s") == values.bandwidth("400 Gbps") == values.bandwidth("50GB/s") == 50e9
+    assert (
+        values.bandwidth("400Gb/s")
+        == values.bandwidth("400 Gbps")
+        == values.bandwidth("50GB/s")
+        == 50e9
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +82,11 @@ def test_bad_ranges_name_their_cause(text, cause):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(st.from_regex(r"[ab1][0-2-]{0,2}[089]{0,2}(-ib)?", fullmatch=True), max_size=30, unique=True))
+@given(
+    st.lists(
+        st.from_regex(r"[ab1][0-2-]{0,2}[089]{0,2}(-ib)?", fullmatch=True), max_size=30, unique=True
+    )
+)
 def test_ranges_expand_to_the_same_names(names):
     assert hostlist.expand(",".join(hostlist.ranges(names))) == names
     assert sorted(hostlist.expand(",".join(hostlist.compact(names)))) == sorted(names)

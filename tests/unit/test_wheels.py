@@ -46,8 +46,14 @@ def index(tmp_path, monkeypatch):
 
 @pytest.fixture
 def describe(load, channel, index):
-    more = [package("python", "3.12.1"), package("pip", "26"), package("fsspec", "1.0", depends=["python"])]
-    write_channel(channel, [*like_conda_forge(), *more, package("numpy", "2.0", depends=["python"])])
+    more = [
+        package("python", "3.12.1"),
+        package("pip", "26"),
+        package("fsspec", "1.0", depends=["python"]),
+    ]
+    write_channel(
+        channel, [*like_conda_forge(), *more, package("numpy", "2.0", depends=["python"])]
+    )
     return lambda environment, hardware="", extra="os: debian-12": load(
         f"software: {{channels: ./channel}}\nnodes: {{g: {{hosts: g1, {hardware}}}}}\n"
         f"environments: {{e: {{{environment}}}}}\n{extra}\n"
@@ -65,7 +71,9 @@ def wheels(describe):
     return wheels
 
 
-def test_a_wheel_that_needs_torch_gets_condas_and_is_locked_with_its_hash_and_no_login(wheels, index, tmp_path):
+def test_a_wheel_that_needs_torch_gets_condas_and_is_locked_with_its_hash_and_no_login(
+    wheels, index, tmp_path
+):
     file = index("metrics", "1", ["torch>=2", "numpy", "helper"])
     index("helper", "1")
     found = wheels("recipe: pytorch, pip: metrics", GPUS)
@@ -79,7 +87,9 @@ def test_a_requirement_on_a_conda_package_is_held_to_its_version(wheels, index):
     index("metrics", "1", ["numpy"])
     index("metrics", "2", ["numpy<2"])
     assert list(wheels("packages: numpy, pip: metrics")) == ["metrics-1-py3-none-any.whl"]
-    with pytest.raises(BadInput, match=r"(?s)cluster.yaml:5: .*numpy<2.*under `packages`") as raised:
+    with pytest.raises(
+        BadInput, match=r"(?s)cluster.yaml:5: .*numpy<2.*under `packages`"
+    ) as raised:
         wheels("packages: numpy, pip: metrics==2")
     assert "file:" not in str(raised.value)
 
@@ -101,7 +111,12 @@ def test_an_extra_of_a_conda_package_is_fetched(wheels, index):
         ("pip: absent", "", "", "absent"),
         (f"pip: 'x @ git+https://127.0.0.1:1/x@{'0' * 40}'", "", "", "is not a wheel"),
         (f"pip: 'nvidia-cublas-cu12 --hash=sha256:{'0' * 64}'", GPUS, "", "none of the hashes"),
-        ("pip: 'x @ https://ada:swordfish@127.0.0.1:1/x-1-py3-none-any.whl'", "", "", "holds a password"),
+        (
+            "pip: 'x @ https://ada:swordfish@127.0.0.1:1/x-1-py3-none-any.whl'",
+            "",
+            "",
+            "holds a password",
+        ),
     ],
 )
 def test_what_pip_must_not_bring_is_refused(wheels, environment, hardware, extra, said):
@@ -115,7 +130,9 @@ def test_the_wheel_suits_the_hosts_glibc(wheels, index, describe):
         index("native", "1", tag=f"cp312-cp312-manylinux_2_{level}_x86_64")
     assert list(wheels("pip: native")) == ["native-1-cp312-cp312-manylinux_2_35_x86_64.whl"]
     assert "cannot run" in locks.inspect(describe("pip: native", "", "os: rocky-9"), "e").reason
-    assert list(wheels("pip: native", "", "os: rocky-9")) == ["native-1-cp312-cp312-manylinux_2_17_x86_64.whl"]
+    assert list(wheels("pip: native", "", "os: rocky-9")) == [
+        "native-1-cp312-cp312-manylinux_2_17_x86_64.whl"
+    ]
 
 
 def test_wheels_move_only_when_they_must_and_go_when_nothing_asks(wheels, index, describe):
@@ -123,10 +140,16 @@ def test_wheels_move_only_when_they_must_and_go_when_nothing_asks(wheels, index,
         index(name, "1")
     wheels("pip: first")
     index("first", "2")
-    assert locks.inspect(describe("pip: [first<3, \"other; sys_platform == 'linux'\"]"), "e").status == "stale"
+    assert (
+        locks.inspect(describe("pip: [first<3, \"other; sys_platform == 'linux'\"]"), "e").status
+        == "stale"
+    )
     assert locks.inspect(describe("pip: first<3"), "e").status == "current"
     assert [entry.version for entry in wheels("pip: [first, second]").values()] == ["1", "1"]
-    assert [entry.version for entry in wheels("pip: [first, second]", update=True).values()] == ["2", "1"]
+    assert [entry.version for entry in wheels("pip: [first, second]", update=True).values()] == [
+        "2",
+        "1",
+    ]
     assert list(wheels("pip: second")) == ["second-1-py3-none-any.whl"]
     assert wheels("packages: [python, pip]") == {}
 
@@ -135,10 +158,15 @@ def test_a_folder_of_wheels_is_a_source(wheels, tmp_path):
     file = write_wheel(tmp_path / "own wheels", "own", "1+site")
     (entry,) = wheels("""pip: ['--no-index', '--find-links "own wheels"', own]""").values()
     cache.fetch([entry.download], print)
-    assert (entry.file_name, cache.path_of(entry.download).read_bytes()) == (file.name, file.read_bytes())
+    assert (entry.file_name, cache.path_of(entry.download).read_bytes()) == (
+        file.name,
+        file.read_bytes(),
+    )
 
 
-def test_the_machines_mirror_and_login_serve_wheels_and_stay_out_of_the_lock(wheels, index, tmp_path, monkeypatch):
+def test_the_machines_mirror_and_login_serve_wheels_and_stay_out_of_the_lock(
+    wheels, index, tmp_path, monkeypatch
+):
     index("own", "1")
     # Nothing listens on port 1, so only the mirror can have answered.
     origin, config = "http://127.0.0.1:1/simple", tmp_path / "config/hpcdeploy/config.toml"

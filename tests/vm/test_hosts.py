@@ -69,7 +69,10 @@ def reboot(lab, *hosts):
     before = boots(lab)
     for host in reversed(hosts):
         lab.sh(host, "systemctl reboot", code=None)
-        lab.wait_until("switch", f"! ping -c1 -W1 10.77.0.{1 if host == 'head1' else 10 + int(host[-1])} >/dev/null")
+        lab.wait_until(
+            "switch",
+            f"! ping -c1 -W1 10.77.0.{1 if host == 'head1' else 10 + int(host[-1])} >/dev/null",
+        )
     for host in hosts:
         lab.wait_until(host, f"! grep -q {before[host]} /proc/sys/kernel/random/boot_id")
     for host in hosts:
@@ -79,11 +82,23 @@ def reboot(lab, *hosts):
 
 def assert_it_works(lab, word):
     lab.as_ada(f"echo {word} > word")
-    assert lab.as_ada("module load tools; srun -N2 sh -c 'bzip2 < word | bzip2 -d; which bzip2'").count(word) == 2
-    assert lab.sh("node2", "su - ada -c 'module load tools; which bzip2'").startswith("/users/apps/envs/tools/")
-    assert [lab.sh(node, "findmnt -no FSTYPE,SOURCE /users") for node in NODES] == ["nfs4   10.77.0.1:/users"] * 2
+    assert (
+        lab.as_ada(
+            "module load tools; srun -N2 sh -c 'bzip2 < word | bzip2 -d; which bzip2'"
+        ).count(word)
+        == 2
+    )
+    assert lab.sh("node2", "su - ada -c 'module load tools; which bzip2'").startswith(
+        "/users/apps/envs/tools/"
+    )
+    assert [lab.sh(node, "findmnt -no FSTYPE,SOURCE /users") for node in NODES] == [
+        "nfs4   10.77.0.1:/users"
+    ] * 2
 
-    assert lab.sh("node1", "lsblk -no TRAN,FSTYPE $(findmnt -no SOURCE /data)").split() == ["iscsi", "xfs"]
+    assert lab.sh("node1", "lsblk -no TRAN,FSTYPE $(findmnt -no SOURCE /data)").split() == [
+        "iscsi",
+        "xfs",
+    ]
     assert lab.sh("node1", f"echo {word} >> /data/words; head -n 1 /data/words") == "applied"
     assert lab.as_ada("srun sh -c 'findmnt -no SOURCE -T $TMPDIR'") == "/dev/vdb"
     assert [lab.sh(host, "sysctl -n vm.swappiness") for host in HOSTS] == ["7"] * 3
@@ -120,7 +135,9 @@ def test_only_the_clusters_hosts_may_mount(lab):
         "ip -n stranger address add 10.77.0.99/24 dev other; ip -n stranger link set other up"
     )
     with lab.broken("node2", stranger, "ip netns del stranger"):
-        mount = "nsenter --net=/run/netns/stranger mount -t nfs4 -o retry=0 10.77.0.1:/users /mnt 2>&1"
+        mount = (
+            "nsenter --net=/run/netns/stranger mount -t nfs4 -o retry=0 10.77.0.1:/users /mnt 2>&1"
+        )
         said = lab.sh("node2", mount, code=32)
     assert "access denied" in said
 
@@ -129,13 +146,20 @@ def test_a_volume_with_a_signature_is_never_formatted(lab):
     old = f'old: {{kind: iscsi, server: 10.77.0.1, target: "{TARGET}", lun: 2, path: /old, nodes: node1}}'
     before = lab.sh("head1", "sha256sum /srv/old")
     with lab.edited(("# more", old)):
-        assert "holds ext4, not xfs" in problem(lab.apply("--yes", "--adopt", "storage", code=2), "conflict")["message"]
+        assert (
+            "holds ext4, not xfs"
+            in problem(lab.apply("--yes", "--adopt", "storage", code=2), "conflict")["message"]
+        )
     assert lab.sh("head1", "sha256sum /srv/old") == before
 
 
-def test_a_mount_hides_data_only_with_adopt_and_its_removal_waits_for_jobs_and_shows_the_data_again(lab):
+def test_a_mount_hides_data_only_with_adopt_and_its_removal_waits_for_jobs_and_shows_the_data_again(
+    lab,
+):
     lab.sh("node2", "mkdir /project; echo kept > /project/notes")
-    with lab.edited(("# more", "project: {kind: nfs, server: head1, export: /srv/project, path: /project}")):
+    with lab.edited(
+        ("# more", "project: {kind: nfs, server: head1, export: /srv/project, path: /project}")
+    ):
         refusal = problem(lab.apply("--yes", code=2), "adopt")
         assert refusal["message"].startswith("node2: command:mount /project")
         assert "hides 'notes' in /project" in refusal["message"]
@@ -170,7 +194,9 @@ def test_a_vlan_on_a_bond_gets_its_mtu_and_keeps_working(lab):
     with lab.edited(("10.79.0.0/24", "10.79.0.0/24, mtu: 9000")):
         lab.apply("--yes")
         reboot(lab, "node1")
-        sizes = {link["ifname"]: link["mtu"] for link in json.loads(lab.sh("node1", "ip -json link"))}
+        sizes = {
+            link["ifname"]: link["mtu"] for link in json.loads(lab.sh("node1", "ip -json link"))
+        }
         assert [sizes[name] for name in ("eth2", "bond0", "vlan7")] == [9000] * 3
         lab.sh("node1", "ping -c2 -M do -s 8972 10.79.0.2")
         lab.assert_in_step()
@@ -181,21 +207,36 @@ def test_a_reboot_for_the_driver_is_planned_confirmed_and_made_only_where_nouvea
     for host in HOSTS:
         lab.sh(host, "mkdir -p /lib/modules/$(uname -r)/build")
         lab.sh(host, "echo 'c /dev/nvidia0 0666 - - - 1:100' >> /etc/tmpfiles.d/lab.conf")
-        lab.sh(host, "systemd-tmpfiles --create lab.conf" + "; modprobe nouveau" * (host != "node1"))
+        lab.sh(
+            host, "systemd-tmpfiles --create lab.conf" + "; modprobe nouveau" * (host != "node1")
+        )
     gpus = [
         ("storage], ", "storage], gpus: {model: a10}, "),
         ("    cpus: 1\n", "    cpus: 1\n    gpus: {model: a10}\n"),
     ]
     before = boots(lab)
-    with lab.edited(*gpus, ("sysctls:", f'nvidia: {{driver: "580", repository: "{drivers.URL}"}}\nsysctls:')):
-        assert changes(lab.json("plan"), cost="reboot") == {"command:reboot for the NVIDIA driver": ["head1", "node2"]}
+    with lab.edited(
+        *gpus, ("sysctls:", f'nvidia: {{driver: "580", repository: "{drivers.URL}"}}\nsysctls:')
+    ):
+        assert changes(lab.json("plan"), cost="reboot") == {
+            "command:reboot for the NVIDIA driver": ["head1", "node2"]
+        }
         assert "reboots head1,node2" in problem(lab.apply(code=2), "confirm")["message"]
         assert boots(lab) == before
         assert lab.apply("--yes")["entry"]
-        assert [host for host, boot in boots(lab).items() if boot != before[host]] == ["head1", "node2"]
+        assert [host for host, boot in boots(lab).items() if boot != before[host]] == [
+            "head1",
+            "node2",
+        ]
         assert lab.node_states() == dict.fromkeys(NODES, "idle")
         lab.assert_in_step()
 
         # The stand-in has no driver, so a job that may open it is told that there is no such device.
-        granted, other = (lab.as_ada(f"srun {gres} cat /dev/nvidia0 2>&1", code=1) for gres in ("--gres=gpu:1", ""))
-        assert ("No such device" in granted, "not permitted" in other) == (True, True), (granted, other)
+        granted, other = (
+            lab.as_ada(f"srun {gres} cat /dev/nvidia0 2>&1", code=1)
+            for gres in ("--gres=gpu:1", "")
+        )
+        assert ("No such device" in granted, "not permitted" in other) == (True, True), (
+            granted,
+            other,
+        )

@@ -21,11 +21,19 @@ PERIOD = 16
 
 
 def main(backend: str, seconds: float, sizes: list[int]) -> None:
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else torch.device("cpu")
+    device = (
+        torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if backend == "nccl"
+        else torch.device("cpu")
+    )
     if backend == "nccl":
         torch.cuda.set_device(device)
         # The comparison needs room as well.
-        sizes = [size for size in sizes if 4 * size <= torch.cuda.get_device_properties(device).total_memory]
+        sizes = [
+            size
+            for size in sizes
+            if 4 * size <= torch.cuda.get_device_properties(device).total_memory
+        ]
     dist.init_process_group(backend, timeout=timedelta(seconds=2 * seconds))
     rank, world = dist.get_rank(), dist.get_world_size()
     pattern = torch.arange(1, PERIOD + 1, dtype=torch.float32, device=device)
@@ -38,7 +46,9 @@ def main(backend: str, seconds: float, sizes: list[int]) -> None:
         once = timed(data.zero_(), 1)
         repeats = max(1, min(50, int(BATCH_SECONDS / once)))
         best = min(timed(data, repeats) for _ in range(BATCHES if once < 1 else 1))
-        print(json.dumps({"world": world, "bytes": size, "seconds": best, "wrong": wrong}), flush=True)
+        print(
+            json.dumps({"world": world, "bytes": size, "seconds": best, "wrong": wrong}), flush=True
+        )
         # A path this slow has shown what it can, and larger sizes would only run into the time limit.
         if best > 0.5:
             break

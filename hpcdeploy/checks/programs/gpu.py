@@ -60,7 +60,12 @@ def measure(device: torch.device) -> dict[str, object]:
     figures["transfer"] = per_second(upload, 0.2) * len(in_ram) / 1e9
     state = ""
     if on_gpu:
-        query = ["nvidia-smi", f"--id={device.index}", f"--query-gpu={UNDER_LOAD}", "--format=csv,noheader"]
+        query = [
+            "nvidia-smi",
+            f"--id={device.index}",
+            f"--query-gpu={UNDER_LOAD}",
+            "--format=csv,noheader",
+        ]
         with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as asking:
             while asking.poll() is None:
                 per_second(upload, 0.01)

@@ -17,7 +17,8 @@ def main() -> None:
     cpus = allowed[:: -(-len(allowed) // MAX_THREADS)]
     # Far more than any cache, and far less than the free memory.
     size = min(
-        max(2**25, 2**28 // len(cpus)), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16 // len(cpus)
+        max(2**25, 2**28 // len(cpus)),
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16 // len(cpus),
     )
     marks: list[float] = []
     together = threading.Barrier(len(cpus), lambda: marks.append(time.perf_counter()))

@@ -11,7 +11,9 @@ import torch
 
 
 def cores(cpus: set[int]) -> int:
-    lists = (Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus)
+    lists = (
+        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in cpus
+    )
     return len({path.read_text() if path.exists() else path for path in lists})
 
 
@@ -30,7 +32,15 @@ def main() -> None:
     allowed = os.sched_getaffinity(os.getppid())
     count = cores(allowed)
     side = 4096 if count > 8 else 1536
-    print(json.dumps({"cpus": len(allowed), "cores": count, "speedup": seconds(1, side) / seconds(count, side)}))
+    print(
+        json.dumps(
+            {
+                "cpus": len(allowed),
+                "cores": count,
+                "speedup": seconds(1, side) / seconds(count, side),
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

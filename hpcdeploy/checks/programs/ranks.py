@@ -33,7 +33,15 @@ def main(job: dict[str, Any]) -> int:
         time.sleep(0.05)
     for local, (process, out, err) in enumerate(ranks):
         code = process.poll()
-        end = str(code) if code is not None else "ended" if failed else "frozen" if is_frozen(process.pid) else "late"
+        end = (
+            str(code)
+            if code is not None
+            else "ended"
+            if failed
+            else "frozen"
+            if is_frozen(process.pid)
+            else "late"
+        )
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         said = [("out", line) for line in distinct(out, job["keep"])] + [
@@ -45,16 +53,31 @@ def main(job: dict[str, Any]) -> int:
     return int(any(process.returncode for process, _, _ in ranks))
 
 
-def start(job: dict[str, Any], position: int, local: int) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
+def start(
+    job: dict[str, Any], position: int, local: int
+) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
     per_host = job["per_host"]
-    numbers = {"RANK": position * per_host + local, "LOCAL_RANK": local, "WORLD_SIZE": len(job["hosts"]) * per_host}
-    environment = {**os.environ, **job["variables"], **{name: str(number) for name, number in numbers.items()}}
+    numbers = {
+        "RANK": position * per_host + local,
+        "LOCAL_RANK": local,
+        "WORLD_SIZE": len(job["hosts"]) * per_host,
+    }
+    environment = {
+        **os.environ,
+        **job["variables"],
+        **{name: str(number) for name, number in numbers.items()},
+    }
     # The log is read from standard output.
     environment.pop("NCCL_DEBUG_FILE", None)
     out, err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
     # Open files are passed on, because PMI-2 talks over one.
     process = subprocess.Popen(
-        ["sh", "-c", job["command"]], env=environment, stdout=out, stderr=err, close_fds=False, start_new_session=True
+        ["sh", "-c", job["command"]],
+        env=environment,
+        stdout=out,
+        stderr=err,
+        close_fds=False,
+        start_new_session=True,
     )
     return process, out, err
 
@@ -70,7 +93,9 @@ def distinct(file: IO[bytes], keep: str) -> list[str]:
     """The lines that match `keep`. NCCL names a route once for each channel, and one of those is enough."""
     file.seek(0)
     lines = (
-        line for line in file.read().decode(errors="replace").splitlines() if line.strip() and re.search(keep, line)
+        line
+        for line in file.read().decode(errors="replace").splitlines()
+        if line.strip() and re.search(keep, line)
     )
     return list({line.rpartition(" via ")[2]: line for line in lines}.values())[-MAX_LINES:]
 

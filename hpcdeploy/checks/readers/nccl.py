@@ -38,14 +38,21 @@ def read_tables(text: str) -> list[Table]:
         beyond = int(match[1]) if (match := re.search(r"Out of bounds values : (\d+)", run)) else 0
         rows = [
             Row(
-                int(row[0]), float(row[2]), float(row[3]), beyond + sum(int(n) for n in (row[4], row[8]) if n.isdigit())
+                int(row[0]),
+                float(row[2]),
+                float(row[3]),
+                beyond + sum(int(n) for n in (row[4], row[8]) if n.isdigit()),
             )
             for row in _ROW.findall(run)
         ]
         average = re.search(r"Avg bus bandwidth\s*:\s*([\d.]+)", run)
         if run.strip():
             tables.append(
-                Table(rows, float(average[1]) if average else None, re.findall(r"(?m)^(\S+): Test NCCL failure", run))
+                Table(
+                    rows,
+                    float(average[1]) if average else None,
+                    re.findall(r"(?m)^(\S+): Test NCCL failure", run),
+                )
             )
     return tables
 
@@ -67,7 +74,12 @@ def read_routes(log: str) -> Routes:
         return frozenset(found for listed in lists for found in re.findall(name, listed))
 
     interface = r"(?:^|\]| )([\w.@-]+):[0-9a-f]"
-    channels = [(network, "GDRDMA" in rest) for network, rest in re.findall(r" via NET/([^/\n]+)(.*)", log)]
+    channels = [
+        (network, "GDRDMA" in rest) for network, rest in re.findall(r" via NET/([^/\n]+)(.*)", log)
+    ]
     return Routes(
-        channels, used("NET/IB", r"\[\d+\]([\w.-]+):\d"), used("Bootstrap", interface), used("NET/Socket", interface)
+        channels,
+        used("NET/IB", r"\[\d+\]([\w.-]+):\d"),
+        used("Bootstrap", interface),
+        used("NET/Socket", interface),
     )

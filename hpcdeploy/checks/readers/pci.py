@@ -26,9 +26,20 @@ class Device:
 
 def read_devices(text: str) -> list[Device]:
     devices = []
-    for match in re.finditer(r"(?m)^((?:([0-9a-f]{4,}):)?([0-9a-f]{2}):[0-9a-f]{2}\.\d) (.*)((?:\n[ \t].*)*)", text):
+    for match in re.finditer(
+        r"(?m)^((?:([0-9a-f]{4,}):)?([0-9a-f]{2}):[0-9a-f]{2}\.\d) (.*)((?:\n[ \t].*)*)", text
+    ):
         buses = re.search(r"secondary=(\w+), subordinate=(\w+)", match[5])
         behind = range(int(buses[1], 16), int(buses[2], 16) + 1) if buses else range(0)
         acs = re.findall(r"(\w+)\+", "".join(re.findall("ACSCtl:(.*)", match[5])))
-        devices.append(Device(int(match[2] or "0", 16), int(match[3], 16), match[1], match[4], behind, frozenset(acs)))
+        devices.append(
+            Device(
+                int(match[2] or "0", 16),
+                int(match[3], 16),
+                match[1],
+                match[4],
+                behind,
+                frozenset(acs),
+            )
+        )
     return devices

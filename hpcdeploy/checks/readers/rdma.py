@@ -38,7 +38,10 @@ def _read_devinfo(text: str) -> list[Port]:
     ports = []
     for adapter, block in _blocks(text, r"hca_id:\s*(\S+)"):
         for number, body in _blocks(block, r"port:\s*(\d+)"):
-            lanes, speed = _field(body, "active_width", r"\d+"), _field(body, "active_speed", r"[\d.]+")
+            lanes, speed = (
+                _field(body, "active_width", r"\d+"),
+                _field(body, "active_speed", r"[\d.]+"),
+            )
             listed = re.findall(r"GID\[\s*(\d+)\]:\s*([0-9a-f:.]+), RoCE v2", body)
             addresses = [(int(index), ipaddress.IPv6Address(gid)) for index, gid in listed]
             ports.append(
@@ -49,7 +52,11 @@ def _read_devinfo(text: str) -> list[Port]:
                     _field(body, "link_layer").lower(),
                     int(lanes) * float(speed) if lanes and speed else None,
                     int(_field(body, "active_mtu", r"\d+") or 0) or None,
-                    tuple((i, str(own)) for i, gid in addresses if not (own := gid.ipv4_mapped or gid).is_link_local),
+                    tuple(
+                        (i, str(own))
+                        for i, gid in addresses
+                        if not (own := gid.ipv4_mapped or gid).is_link_local
+                    ),
                 )
             )
     return ports

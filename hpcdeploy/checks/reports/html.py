@@ -46,7 +46,10 @@ def _plot(curves: Curves) -> _Plot:
 
     return _Plot(
         curves.title,
-        [(label, [(x(size), y(rate)) for size, rate in points], short(points[-1][1])) for label, points in shown],
+        [
+            (label, [(x(size), y(rate)) for size, rate in points], short(points[-1][1]))
+            for label, points in shown
+        ],
         [(x(size), _size(size)) for size in sizes],
         [(y(tick * step), short(tick * step)) for tick in range(top + 1)],
         y(curves.floor) if curves.floor else None,

@@ -11,7 +11,13 @@ from hpcdeploy.hostlist import fold
 def _line(result: Result) -> str:
     return " ".join(
         filter(
-            None, (result.status.upper(), f"{fold(result.hosts)}:" * bool(result.hosts), result.message, result.remedy)
+            None,
+            (
+                result.status.upper(),
+                f"{fold(result.hosts)}:" * bool(result.hosts),
+                result.message,
+                result.remedy,
+            ),
         )
     )
 
@@ -21,7 +27,9 @@ def junit(findings: Findings) -> str:
     suite = SubElement(root, "testsuite", name=record.cluster)
     for check in dict.fromkeys(result.id for result in findings.results):
         own = [result for result in findings.worst_first() if result.id == check]
-        case = SubElement(suite, "testcase", classname=f"{record.cluster}.{check.partition('.')[0]}", name=check)
+        case = SubElement(
+            suite, "testcase", classname=f"{record.cluster}.{check.partition('.')[0]}", name=check
+        )
         if failed := [_line(result) for result in own if findings.fails(result)]:
             SubElement(case, "failure", message=failed[0]).text = "\n".join(failed)
         elif all(result.status == "skip" for result in own):

@@ -12,18 +12,25 @@ from hpcdeploy.cli.source import Source
 app = Typer()
 
 
-@app.command(epilog="Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate cluster.yaml")
+@app.command(
+    epilog="Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate cluster.yaml"
+)
 def init(
     context: Context,
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="The file to write.")] = Path("cluster.yaml"),
+    output: Annotated[
+        Path, Option("-o", "--output", metavar="FILE", help="The file to write.")
+    ] = Path("cluster.yaml"),
     from_slurm: Annotated[
-        Path | None, Option(metavar="FILE", help="Import a slurm.conf and the files beside it.", readable=False)
+        Path | None,
+        Option(metavar="FILE", help="Import a slurm.conf and the files beside it.", readable=False),
     ] = None,
     from_inventory: Annotated[
-        Path | None, Option(metavar="FILE", help="Import an Ansible inventory, INI or YAML.", readable=False)
+        Path | None,
+        Option(metavar="FILE", help="Import an Ansible inventory, INI or YAML.", readable=False),
     ] = None,
     discover: Annotated[
-        str | None, Option(metavar="HOSTS", help="Look at these hosts over SSH, as [USER@]gpu[01-16],head1.")
+        str | None,
+        Option(metavar="HOSTS", help="Look at these hosts over SSH, as [USER@]gpu[01-16],head1."),
     ] = None,
     as_json: Json = False,
 ) -> None:

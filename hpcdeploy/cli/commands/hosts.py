@@ -10,10 +10,19 @@ from hpcdeploy.cli.source import Source
 
 app = Typer()
 
-_Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask before draining or removing anything.")]
-_NoValidate = Annotated[bool, Option("--no-validate", help="Run no checks, afterwards or before resuming a node.")]
-_Batch = Annotated[int | None, Option(metavar="N", min=1, help="Nodes to drain at a time. Default: a quarter.")]
-_Wait = Annotated[str | None, Option(metavar="TIME", help="How long to wait for a batch's jobs. Default: no limit.")]
+_Yes = Annotated[
+    bool, Option("--yes", "-y", help="Do not ask before draining or removing anything.")
+]
+_NoValidate = Annotated[
+    bool, Option("--no-validate", help="Run no checks, afterwards or before resuming a node.")
+]
+_Batch = Annotated[
+    int | None, Option(metavar="N", min=1, help="Nodes to drain at a time. Default: a quarter.")
+]
+_Wait = Annotated[
+    str | None,
+    Option(metavar="TIME", help="How long to wait for a batch's jobs. Default: no limit."),
+]
 
 
 @app.command(epilog="Example: hpcdeploy plan cluster.yaml --exit-code")
@@ -48,14 +57,22 @@ def apply(
     """Make the hosts match the file, then check that they work."""
     from hpcdeploy.cli import changing, deploy
 
-    deploy.apply(context.obj, Source(file, lab), limit, adopt or [], changing.Flags(yes, not no_validate, batch, wait))
+    deploy.apply(
+        context.obj,
+        Source(file, lab),
+        limit,
+        adopt or [],
+        changing.Flags(yes, not no_validate, batch, wait),
+    )
 
 
 @app.command(epilog="Example: hpcdeploy history cluster.yaml --show 12 > earlier.yaml")
 def history(
     context: Context,
     file: File,
-    show: Annotated[int | None, Option(metavar="ID", help="Print the cluster file of that entry.")] = None,
+    show: Annotated[
+        int | None, Option(metavar="ID", help="Print the cluster file of that entry.")
+    ] = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
@@ -69,7 +86,9 @@ def history(
 def rollback(
     context: Context,
     file: File,
-    to: Annotated[int | None, Option(metavar="ID", help="Default: the last complete state before the latest.")] = None,
+    to: Annotated[
+        int | None, Option(metavar="ID", help="Default: the last complete state before the latest.")
+    ] = None,
     yes: _Yes = False,
     no_validate: _NoValidate = False,
     batch: _Batch = None,
@@ -80,7 +99,9 @@ def rollback(
     """Apply an earlier state from the history. Lists what that cannot undo."""
     from hpcdeploy.cli import changing, history
 
-    history.rollback(context.obj, Source(file, lab), to, changing.Flags(yes, not no_validate, batch, wait))
+    history.rollback(
+        context.obj, Source(file, lab), to, changing.Flags(yes, not no_validate, batch, wait)
+    )
 
 
 @app.command("rotate-key", epilog="Example: hpcdeploy rotate-key cluster.yaml")
@@ -97,20 +118,37 @@ def validate(
     file: File,
     only: Annotated[
         list[str] | None,
-        Option(metavar="GROUP", help="Of host, gpu, nccl, net, mpi, storage, scheduler, env; or a check's id."),
+        Option(
+            metavar="GROUP",
+            help="Of host, gpu, nccl, net, mpi, storage, scheduler, env; or a check's id.",
+        ),
     ] = None,
     level: Annotated[
         str | None, Option(metavar="quick|full", help="full also loads idle hosts. Default: quick.")
     ] = None,
-    user: Annotated[str | None, Option("--as", metavar="USER", help="The user that runs the test jobs.")] = None,
-    time_limit: Annotated[str | None, Option(metavar="TIME", help="Of each test job. Default: 3m.")] = None,
-    strict: Annotated[bool, Option("--strict", help="Fail on warnings and skipped checks too.")] = False,
-    drain: Annotated[bool, Option("--drain", help="Drain the nodes that fail, with the reason.")] = False,
+    user: Annotated[
+        str | None, Option("--as", metavar="USER", help="The user that runs the test jobs.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, Option(metavar="TIME", help="Of each test job. Default: 3m.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail on warnings and skipped checks too.")
+    ] = False,
+    drain: Annotated[
+        bool, Option("--drain", help="Drain the nodes that fail, with the reason.")
+    ] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report as one page.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
-    prometheus: Annotated[Path | None, Option(metavar="FILE", help="Write metrics for the textfile collector.")] = None,
-    save_evidence: Annotated[Path | None, Option(metavar="FILE", help="Write what the hosts said.")] = None,
-    from_evidence: Annotated[Path | None, Option(metavar="FILE", help="Judge that again. Reaches no host.")] = None,
+    prometheus: Annotated[
+        Path | None, Option(metavar="FILE", help="Write metrics for the textfile collector.")
+    ] = None,
+    save_evidence: Annotated[
+        Path | None, Option(metavar="FILE", help="Write what the hosts said.")
+    ] = None,
+    from_evidence: Annotated[
+        Path | None, Option(metavar="FILE", help="Judge that again. Reaches no host.")
+    ] = None,
     limit: Limit = None,
     lab: Lab = False,
     as_json: Json = False,
@@ -118,6 +156,13 @@ def validate(
     """Check that the cluster works, and name the part that does not. Changes no configuration."""
     from hpcdeploy.cli import validate
 
-    outputs = {"--html": html, "--junit": junit, "--prometheus": prometheus, "--save-evidence": save_evidence}
-    flags = validate.Flags(only or (), level, user, time_limit, strict, drain, from_evidence, outputs)
+    outputs = {
+        "--html": html,
+        "--junit": junit,
+        "--prometheus": prometheus,
+        "--save-evidence": save_evidence,
+    }
+    flags = validate.Flags(
+        only or (), level, user, time_limit, strict, drain, from_evidence, outputs
+    )
     validate.validate(context.obj, Source(file, lab), limit, flags)

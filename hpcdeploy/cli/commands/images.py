@@ -13,14 +13,21 @@ app = Typer(
     epilog="Example: hpcdeploy image build cluster.yaml -o images",
 )
 
-Name = Annotated[str | None, Argument(metavar="[NAME]", help="One of `images.build`. By default, all.")]
+Name = Annotated[
+    str | None, Argument(metavar="[NAME]", help="One of `images.build`. By default, all.")
+]
 Folder = Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder for NAME.sif.")]
 NoHttps = Annotated[bool, Option("--no-https", help="The registry speaks plain HTTP.")]
 
 
 @app.command("build", epilog="Example: hpcdeploy image build cluster.yaml torch -o images")
 def image_build(
-    context: Context, file: File, output: Folder, name: Name = None, no_https: NoHttps = False, as_json: Json = False
+    context: Context,
+    file: File,
+    output: Folder,
+    name: Name = None,
+    no_https: NoHttps = False,
+    as_json: Json = False,
 ) -> None:
     """Build and test the images whose inputs have changed. Needs no root."""
     from hpcdeploy.cli import images
@@ -28,13 +35,17 @@ def image_build(
     images.build(context.obj, file, name, output, not no_https)
 
 
-@app.command("push", epilog="Example: hpcdeploy image push cluster.yaml -o images --key signing.pem")
+@app.command(
+    "push", epilog="Example: hpcdeploy image push cluster.yaml -o images --key signing.pem"
+)
 def image_push(
     context: Context,
     file: File,
     output: Folder,
     name: Name = None,
-    tag: Annotated[str | None, Option(metavar="T", help="By default, a hash of the lock and the definition.")] = None,
+    tag: Annotated[
+        str | None, Option(metavar="T", help="By default, a hash of the lock and the definition.")
+    ] = None,
     key: Annotated[Path | None, Option(metavar="PEM", help="The private key to sign with.")] = None,
     no_https: NoHttps = False,
     as_json: Json = False,
@@ -45,12 +56,22 @@ def image_push(
     images.push(context.obj, file, name, output, not no_https, tag, key)
 
 
-@app.command("pull", epilog="Example: hpcdeploy image pull oras://registry.example.org/lab/torch:1 --key signing.pub")
+@app.command(
+    "pull",
+    epilog="Example: hpcdeploy image pull oras://registry.example.org/lab/torch:1 --key signing.pub",
+)
 def image_pull(
     context: Context,
-    source: Annotated[str, Argument(metavar="NAME|URI", help="An image of this site, as NAME or NAME:TAG, or a URI.")],
-    output: Annotated[Path | None, Option("-o", "--output", metavar="PATH", help="By default, NAME.sif.")] = None,
-    key: Annotated[Path | None, Option(metavar="PEM", help="The public key that it must verify with.")] = None,
+    source: Annotated[
+        str,
+        Argument(metavar="NAME|URI", help="An image of this site, as NAME or NAME:TAG, or a URI."),
+    ],
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="PATH", help="By default, NAME.sif.")
+    ] = None,
+    key: Annotated[
+        Path | None, Option(metavar="PEM", help="The public key that it must verify with.")
+    ] = None,
     no_https: NoHttps = False,
     as_json: Json = False,
 ) -> None:
@@ -63,7 +84,9 @@ def image_pull(
 @app.command("list", epilog="Example: hpcdeploy image list oras://registry.example.org/lab")
 def image_list(
     context: Context,
-    uri: Annotated[str | None, Argument(metavar="[URI]", help="A registry or one of its repositories.")] = None,
+    uri: Annotated[
+        str | None, Argument(metavar="[URI]", help="A registry or one of its repositories.")
+    ] = None,
     no_https: NoHttps = False,
     as_json: Json = False,
 ) -> None:

@@ -18,7 +18,8 @@ def lab_up(
     context: Context,
     file: File,
     vm: Annotated[
-        bool, Option("--vm", help="Give each host its own kernel, for NFS, iSCSI, RDMA and cgroups.")
+        bool,
+        Option("--vm", help="Give each host its own kernel, for NFS, iSCSI, RDMA and cgroups."),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -40,7 +41,9 @@ def lab_down(context: Context, file: File, as_json: Json = False) -> None:
 def lab_exec(
     file: File,
     host: Annotated[str, Argument(metavar="HOST", help="A host of the file, or `switch`.")],
-    command: Annotated[list[str], Argument(metavar="-- CMD", help="The command and its arguments.")],
+    command: Annotated[
+        list[str], Argument(metavar="-- CMD", help="The command and its arguments.")
+    ],
 ) -> None:
     """Run a command as root on a lab host."""
     from hpcdeploy.cli import lab

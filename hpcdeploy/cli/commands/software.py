@@ -15,8 +15,12 @@ app = Typer()
 def lock(
     context: Context,
     file: File,
-    update: Annotated[bool, Option("--update", help="Move every package to its newest version.")] = False,
-    check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if a lock is missing or stale.")] = False,
+    update: Annotated[
+        bool, Option("--update", help="Move every package to its newest version.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Write nothing; exit 1 if a lock is missing or stale.")
+    ] = False,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:

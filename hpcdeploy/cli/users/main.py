@@ -34,8 +34,12 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
     except Refused as error:
         message = f"From {runner.title}: {error}."
         if error.unanswered:
-            raise Failure(Problem("scheduler", message, "Try again, or tell the cluster's admin.")) from None
-        raise BadInput(Problem("refused", message, "Change the request, or ask the cluster's admin.")) from None
+            raise Failure(
+                Problem("scheduler", message, "Try again, or tell the cluster's admin.")
+            ) from None
+        raise BadInput(
+            Problem("refused", message, "Change the request, or ask the cluster's admin.")
+        ) from None
 
 
 def _inside_job(given: Namespace) -> int:
@@ -44,11 +48,22 @@ def _inside_job(given: Namespace) -> int:
         return take_order(given.order)
     if given.which == "launch":
         if given.mpi:
-            os.execvp("mpiexec", [*mpiexec(given.mpi, given.by, given.hosts, given.gpus), *given.command])
-        return launch(os.path.abspath(sys.argv[0]), given.by, given.hosts, given.gpus, given.cpus, given.command)
+            os.execvp(
+                "mpiexec", [*mpiexec(given.mpi, given.by, given.hosts, given.gpus), *given.command]
+            )
+        return launch(
+            os.path.abspath(sys.argv[0]),
+            given.by,
+            given.hosts,
+            given.gpus,
+            given.cpus,
+            given.command,
+        )
     study = Study(given.study)
     if not (search := study.search()):
-        raise usage(f"{given.study} holds no sweep.", "Start it with `hpcdeploy sweep`, without --dry-run.")
+        raise usage(
+            f"{given.study} holds no sweep.", "Start it with `hpcdeploy sweep`, without --dry-run."
+        )
     if given.action == "ask":
         print(ask(study, search, given.number))
     else:

@@ -29,14 +29,26 @@ _LOOK_SECONDS = 3
 def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
     folder = os.path.normpath(given.study or f"{given.name or job_name(given.command)}.sweep")
     report.fields.update(job_id=None, study=os.path.abspath(folder), trials=[], best=None)
-    search = Search(given.command, sorted(given.param, key=lambda p: p.name), given.metric, given.maximize, given.seed)
+    search = Search(
+        given.command,
+        sorted(given.param, key=lambda p: p.name),
+        given.metric,
+        given.maximize,
+        given.seed,
+    )
     study, wanted = Study(folder), range(1, given.trials + 1)
 
     def array(trials: list[int]) -> tuple[str, Shape]:
-        placed = place(site, runner, request(given), Array(len(trials), min(given.parallel, len(trials)), folder))
+        placed = place(
+            site,
+            runner,
+            request(given),
+            Array(len(trials), min(given.parallel, len(trials)), folder),
+        )
         if not placed.software.may_have("optuna"):
             raise usage(
-                f"A sweep needs Optuna, and {placed.software} lacks it.", "Have `optuna` put in its `packages`."
+                f"A sweep needs Optuna, and {placed.software} lacks it.",
+                "Have `optuna` put in its `packages`.",
             )
         return script(site, runner, placed, search, trials), placed.shape
 
@@ -45,7 +57,10 @@ def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
 
     first, _ = array((left() or list(wanted))[:_MOST_TASKS])
     if site.shared and not (site.shares(folder) and site.shares(".")):
-        raise usage("A sweep and its study need shared storage.", f"Run it below {' or '.join(site.shared)}.")
+        raise usage(
+            "A sweep and its study need shared storage.",
+            f"Run it below {' or '.join(site.shared)}.",
+        )
     _check_same(study, search)
     if given.dry_run:
         return show_script(report, first)
@@ -63,7 +78,9 @@ def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
             job, _ = runner.submit(*array(trials), waited_for=False)
             study.note_job(site.cluster, site.scheduler, job)
             report.fields["job_id"] = job
-            say(f"Submitted job {job}, for {len(trials)} of {given.trials} trials. Their logs are in {folder}")
+            say(
+                f"Submitted job {job}, for {len(trials)} of {given.trials} trials. Their logs are in {folder}"
+            )
             await_job(runner, job, watch.now_and_then)
             if set(trials) & set(left()):
                 break
@@ -73,11 +90,24 @@ def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
 
 def _check_same(study: Study, search: Search) -> None:
     before = study.search()
-    if not before and study.folder.exists() and set(os.listdir(study.folder)) - {".lock", ".search.json.new"}:
-        raise usage(f"{study.folder} has files, and is no study.", "Name a new folder with --study.")
-    if before and (other := [key for key, value in asdict(before).items() if value != asdict(search)[key]]):
-        message = f"{study.folder} holds a sweep that differs from this one in its {' and '.join(other)}."
-        raise usage(message, f"Repeat what {study.folder}/search.json says, or name a new folder with --study.")
+    if (
+        not before
+        and study.folder.exists()
+        and set(os.listdir(study.folder)) - {".lock", ".search.json.new"}
+    ):
+        raise usage(
+            f"{study.folder} has files, and is no study.", "Name a new folder with --study."
+        )
+    if before and (
+        other := [key for key, value in asdict(before).items() if value != asdict(search)[key]]
+    ):
+        message = (
+            f"{study.folder} holds a sweep that differs from this one in its {' and '.join(other)}."
+        )
+        raise usage(
+            message,
+            f"Repeat what {study.folder}/search.json says, or name a new folder with --study.",
+        )
 
 
 @contextlib.contextmanager
@@ -88,7 +118,9 @@ def _alone(study: Study) -> Iterator[None]:
         except OSError as error:
             # Lustre can be mounted without locks.
             if error.errno == errno.EWOULDBLOCK:
-                raise usage(f"Another `sweep` is at work in {study.folder}.", "Wait for it, or stop it.") from None
+                raise usage(
+                    f"Another `sweep` is at work in {study.folder}.", "Wait for it, or stop it."
+                ) from None
         yield
 
 
@@ -117,12 +149,18 @@ class _Watch:
 def _conclude(report: Report, study: Study, search: Search, left: list[int]) -> None:
     trials = [study.trial(number) for number in study.finished()]
     sign = -1 if search.maximize else 1
-    best = min((t for t in trials if t.value is not None), key=lambda t: sign * (t.value or 0), default=None)
+    best = min(
+        (t for t in trials if t.value is not None),
+        key=lambda t: sign * (t.value or 0),
+        default=None,
+    )
     report.fields.update(trials=[asdict(trial) for trial in trials], best=best and asdict(best))
     if best:
         report.print(f"Best of {len(trials)}: trial {_text(best, search)}")
     if failed := [trial for trial in trials if trial.failure]:
-        message = f"{len(failed)} of {len(trials)} trials failed, the first with: {failed[0].failure}."
+        message = (
+            f"{len(failed)} of {len(trials)} trials failed, the first with: {failed[0].failure}."
+        )
         remedy = f"See {study.folder}/{failed[0].number}.log. A failed trial is not run again."
         report.add([Problem("trials-failed", message, remedy, "warning" if best else "error")])
     if left:

@@ -77,7 +77,11 @@ class Settling:
 
     def _kept(self) -> list[str]:
         """Also those that were there first, and are to get their own values back."""
-        released = (name for name in self._record["before"] if name in self._found and name not in self._record["made"])
+        released = (
+            name
+            for name in self._record["before"]
+            if name in self._found and name not in self._record["made"]
+        )
         return list(dict.fromkeys([*self._wanted, *released]))
 
     def differences(self, early: bool) -> Iterator[str]:
@@ -101,11 +105,17 @@ class Settling:
         if lost := [name for name in self._wanted if name not in self._found]:
             raise Refused(f"{lost[0]} was created, and is not listed under that name")
         changes = {
-            name: {key: value for key, value in self._changes(name).items() if not (early and store.postponed(key))}
+            name: {
+                key: value
+                for key, value in self._changes(name).items()
+                if not (early and store.postponed(key))
+            }
             for name in self._kept()
         }
         for name, own in changes.items():
-            record["before"][name] = {key: self._found[name].get(key) for key in own} | record["before"].get(name, {})
+            record["before"][name] = {key: self._found[name].get(key) for key in own} | record[
+                "before"
+            ].get(name, {})
         self._save()
         for name, own in changes.items():
             if own:
@@ -125,7 +135,9 @@ class Settling:
                 if (now := after[name].get(key)) and _plain(now) != _plain(value):
                     self._record["shown"].setdefault(name, {})[key] = [value, now]
             before = self._record["before"].pop(name)
-            if held := {key: value for key, value in before.items() if key in self._wanted.get(name, {})}:
+            if held := {
+                key: value for key, value in before.items() if key in self._wanted.get(name, {})
+            }:
                 self._record["before"][name] = held
         self._save()
 

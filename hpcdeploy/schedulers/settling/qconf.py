@@ -17,10 +17,26 @@ from hpcdeploy.schedulers.settling.engine import Objects, Store
 
 _COLUMNS = ("shortcut", "type", "relop", "requestable", "consumable", "default", "urgency")
 # What follows -s, -A, -M and -d in qconf's options.
-_LETTERS = {"configuration": "conf", "scheduler": "sconf", "host": "e", "environment": "p", "queue": "q"}
-_HOST = ("load_scaling", "complex_values", "user_lists", "xuser_lists", "projects", "xprojects", "usage_scaling")
+_LETTERS = {
+    "configuration": "conf",
+    "scheduler": "sconf",
+    "host": "e",
+    "environment": "p",
+    "queue": "q",
+}
+_HOST = (
+    "load_scaling",
+    "complex_values",
+    "user_lists",
+    "xuser_lists",
+    "projects",
+    "xprojects",
+    "usage_scaling",
+)
 _ENVIRONMENT = {
-    **dict.fromkeys(("user_lists", "xuser_lists", "start_proc_args", "stop_proc_args", "qsort_args"), "NONE"),
+    **dict.fromkeys(
+        ("user_lists", "xuser_lists", "start_proc_args", "stop_proc_args", "qsort_args"), "NONE"
+    ),
     **dict.fromkeys(("control_slaves", "job_is_first_task", "accounting_summary"), "FALSE"),
     "slots": "0",
     "allocation_rule": "$pe_slots",
@@ -36,14 +52,26 @@ def _lines(*options: str) -> list[list[str]]:
         if not str(error).endswith(" defined"):
             raise
         return []
-    return [line.split(None, 1) for line in printed.splitlines() if line.strip() and not line.startswith("#")]
+    return [
+        line.split(None, 1)
+        for line in printed.splitlines()
+        if line.strip() and not line.startswith("#")
+    ]
 
 
 def _show(name: str) -> dict[str, str]:
     kind, own = name.split()
-    shown = {key: rest[0].strip() for key, *rest in _lines(f"-s{_LETTERS[kind]}", *[own] * (own != "global")) if rest}
+    shown = {
+        key: rest[0].strip()
+        for key, *rest in _lines(f"-s{_LETTERS[kind]}", *[own] * (own != "global"))
+        if rest
+    }
     # Measured, and not to be written back.
-    return {key: value for key, value in shown.items() if kind != "host" or key not in ("load_values", "processors")}
+    return {
+        key: value
+        for key, value in shown.items()
+        if kind != "host" or key not in ("load_values", "processors")
+    }
 
 
 def _amounts(shown: Mapping[str, str]) -> dict[str, str]:
@@ -54,7 +82,9 @@ def _amounts(shown: Mapping[str, str]) -> dict[str, str]:
 def _load(option: str, lines: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         # -Mconf takes the file's name for the configuration's.
-        (path := Path(folder, "global")).write_text("".join(f"{key} {value}\n" for key, value in lines.items()))
+        (path := Path(folder, "global")).write_text(
+            "".join(f"{key} {value}\n" for key, value in lines.items())
+        )
         call(["qconf", option, str(path)])
 
 
@@ -67,12 +97,19 @@ class Qconf(Store):
         os.environ["SGE_SINGLE_LINE"] = "1"
 
     def read(self, names: Collection[str]) -> Objects:
-        found: Objects = {f"resource {name}": dict(zip(_COLUMNS, row.split())) for name, row in _resources().items()}
+        found: Objects = {
+            f"resource {name}": dict(zip(_COLUMNS, row.split()))
+            for name, row in _resources().items()
+        }
         listed = {"configuration global", "scheduler global"}
         for kind, option in (("submitter", "-ss"), ("host", "-sel")):
             # It lists a host as the resolver names it.
             known = {line[0].partition(".")[0].lower() for line in _lines(option)}
-            listed |= {n for n in names if n.startswith(f"{kind} ") and n.split()[1].partition(".")[0].lower() in known}
+            listed |= {
+                n
+                for n in names
+                if n.startswith(f"{kind} ") and n.split()[1].partition(".")[0].lower() in known
+            }
         listed |= {f"environment {line[0]}" for line in _lines("-spl")} | {
             f"queue {line[0]}" for line in _lines("-sql")
         }
@@ -95,7 +132,11 @@ class Qconf(Store):
             _load("-Ap", {"pe_name": own, **_ENVIRONMENT})
         else:
             # Without a name, -sq prints the defaults.
-            _load("-Aq", {key: rest.strip() for key, rest in _lines("-sq")} | {"qname": own, "pe_list": "NONE"})
+            _load(
+                "-Aq",
+                {key: rest.strip() for key, rest in _lines("-sq")}
+                | {"qname": own, "pe_list": "NONE"},
+            )
 
     def change(self, name: str, attributes: Mapping[str, str | None]) -> None:
         kind, own = name.split()
@@ -106,7 +147,11 @@ class Qconf(Store):
         lines: dict[str, str | None] = {**shown}
         if kind == "host":
             amounts = {**_amounts(shown), **attributes}
-            pairs = (f"{key.partition(':')[2]}={value}" for key, value in amounts.items() if ":" in key and value)
+            pairs = (
+                f"{key.partition(':')[2]}={value}"
+                for key, value in amounts.items()
+                if ":" in key and value
+            )
             lines["complex_values"] = ",".join(pairs) or "NONE"
         lines |= {key: value for key, value in attributes.items() if ":" not in key}
         _load(f"-M{_LETTERS[kind]}", {key: value for key, value in lines.items() if value})

@@ -24,14 +24,20 @@ def _qmgr(directive: str) -> str:
 class Qmgr(Store):
     def read(self, names: Collection[str]) -> Objects:
         printed = _qmgr("print server") + _qmgr("print node @default")
-        found: Objects = {name: {} for name in ("server", *re.findall(r"(?m)^create (\S+ \S+)", printed))}
+        found: Objects = {
+            name: {} for name in ("server", *re.findall(r"(?m)^create (\S+ \S+)", printed))
+        }
         for name, key, more, value in _SET.findall(printed):
             own = found.setdefault(name, {})
             own[key] = (f"{own[key]}," if more and key in own else "") + value.strip("\"'")
         return found
 
     def create(self, name: str, attributes: Mapping[str, str]) -> None:
-        needed = ",".join(f"{key}={attributes[key]}" for key in ("type", "flag", "queue_type") if key in attributes)
+        needed = ",".join(
+            f"{key}={attributes[key]}"
+            for key in ("type", "flag", "queue_type")
+            if key in attributes
+        )
         _qmgr(f"create {name} {needed}")
 
     def change(self, name: str, attributes: Mapping[str, str | None]) -> None:

@@ -17,11 +17,23 @@ _ACCOUNT = ("ParentName", "Fairshare", "GrpJobs", "MaxWall", "GrpTRES", "QOS", "
 
 
 def _rows(what: str, fields: tuple[str, ...], *conditions: str) -> Iterator[dict[str, str]]:
-    listed = call(["sacctmgr", "--noheader", "--parsable2", "show", what, *conditions, f"format={','.join(fields)}"])
+    listed = call(
+        [
+            "sacctmgr",
+            "--noheader",
+            "--parsable2",
+            "show",
+            what,
+            *conditions,
+            f"format={','.join(fields)}",
+        ]
+    )
     for line in listed.splitlines():
         row = {}
         for key, value in zip(fields, line.split("|")):
-            pairs = (pair.split("=") for pair in value.split(",")) if "TRES" in key and value else ()
+            pairs = (
+                (pair.split("=") for pair in value.split(",")) if "TRES" in key and value else ()
+            )
             row.update({f"{key}:{resource}": amount for resource, amount in pairs} or {key: value})
         yield {key: value for key, value in row.items() if value}
 
@@ -42,8 +54,15 @@ class Sacctmgr(Store):
         found |= {f"qos {row['Name']}": row for row in _rows("qos", ("Name", *_QOS))}
         # Without the limits that an account only inherits.
         for row in _rows("association", ("Account", "User", *_ACCOUNT), self._here, "woplimits"):
-            found[f"member {row['User']} {row['Account']}" if "User" in row else f"account {row['Account']}"] = row
-        return found | {f"user {row['User']}": row for row in _rows("user", ("User", "DefaultAccount"), self._here)}
+            found[
+                f"member {row['User']} {row['Account']}"
+                if "User" in row
+                else f"account {row['Account']}"
+            ] = row
+        return found | {
+            f"user {row['User']}": row
+            for row in _rows("user", ("User", "DefaultAccount"), self._here)
+        }
 
     @cached_property
     def _knows_gpus(self) -> bool:
@@ -56,7 +75,12 @@ class Sacctmgr(Store):
     def _where(self, name: str) -> list[str]:
         kind, own, *account = name.split()
         here = [self._here] * (kind not in ("qos", "cluster"))
-        return [kind.replace("member", "user"), f"name={own}", *(f"account={one}" for one in account), *here]
+        return [
+            kind.replace("member", "user"),
+            f"name={own}",
+            *(f"account={one}" for one in account),
+            *here,
+        ]
 
     def create(self, name: str, attributes: Mapping[str, str]) -> None:
         # A user comes and goes with its memberships.
@@ -69,7 +93,9 @@ class Sacctmgr(Store):
         for attribute, value in attributes.items():
             key, _, resource = attribute.partition(":")
             unset = "" if key == "QOS" else "-1"
-            pairs.setdefault(key.removesuffix("Name"), []).append(f"{resource}{'=' * bool(resource)}{value or unset}")
+            pairs.setdefault(key.removesuffix("Name"), []).append(
+                f"{resource}{'=' * bool(resource)}{value or unset}"
+            )
         # sacctmgr moves an account in a command that does nothing else.
         for keys in ({"Parent"} & pairs.keys(), pairs.keys() - {"Parent"}):
             if keys:

@@ -29,29 +29,44 @@ class ClusterFile(Model):
     os: v.SystemName | None = Field(None, description="The hosts' operating system.")
     arch: Arch = Field("x86_64", description="The hosts' processor.")
     connection: Literal["ssh", "local", "lab"] = Field("ssh", description="How hosts are reached.")
-    become: bool = Field(True, description="Whether root is used. Without it only the prefix is written.")
+    become: bool = Field(
+        True, description="Whether root is used. Without it only the prefix is written."
+    )
     ssh: Ssh = Field(default_factory=Ssh.model_construct, description="SSH options.")
-    manage: v.Many[Section] = Field(SECTIONS, description="What may be changed. The rest is checked and used.")
+    manage: v.Many[Section] = Field(
+        SECTIONS, description="What may be changed. The rest is checked and used."
+    )
     networks: dict[v.Name, Network] = Field({}, description="Networks by name.")
-    switches: dict[v.Name, Switch] = Field({}, description="The switches of the network that jobs use, by name.")
+    switches: dict[v.Name, Switch] = Field(
+        {}, description="The switches of the network that jobs use, by name."
+    )
     nodes: dict[v.Name, NodeGroup] = Field({}, description="Node groups by name.")
     sets: dict[v.Name, v.Selector] = Field({}, description="Names for selections of hosts.")
     time: Time = Field(default_factory=Time.model_construct, description="Time synchronisation.")
     packages: Packages | None = Field(None, description="Repositories, mirrors and a proxy.")
-    sysctls: Sysctls = Field({}, description="Kernel settings, over those that follow from the networks.")
+    sysctls: Sysctls = Field(
+        {}, description="Kernel settings, over those that follow from the networks."
+    )
     nvidia: Nvidia | None = Field(None, description="The GPU driver.")
     storage: dict[v.Name, Storage] = Field({}, description="Shared file systems by name.")
-    software: Software = Field(default_factory=Software.model_construct, description="The software's place.")
+    software: Software = Field(
+        default_factory=Software.model_construct, description="The software's place."
+    )
     users: dict[v.UserName, User] = Field({}, description="Users by login name.")
     directory: Directory | None = Field(None, description="Further users, from LDAP.")
     scheduler: Scheduler | None = Field(None, description="The batch scheduler.")
     environments: dict[v.Name, Environment] = Field({}, description="Environments by name.")
     images: Images | None = Field(None, description="Apptainer images.")
     monitoring: Monitoring | None = Field(None, description="Prometheus exporters.")
-    extras: dict[v.Name, Extra] = Field({}, description="The site's own packages, files and playbooks, by name.")
+    extras: dict[v.Name, Extra] = Field(
+        {}, description="The site's own packages, files and playbooks, by name."
+    )
     variables: Variables = Field({}, description="Environment variables for jobs and checks.")
     checks: dict[v.Name, CheckOverride] = Field({}, description="Overrides by check id.")
 
 
 def json_schema() -> dict[str, Any]:
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **ClusterFile.model_json_schema()}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **ClusterFile.model_json_schema(),
+    }

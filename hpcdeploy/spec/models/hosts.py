@@ -8,25 +8,39 @@ from pydantic_core import core_schema
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import Arch, Model, Role, Section, Settings, Sysctls, Variables
 
-_Login = Annotated[str, v.matching(r"\w[\w.@-]*", "a login name", "Use letters, digits and . _ @ - only.")]
-_Jump = Annotated[str, v.matching(r"[\w\[][\w.@:,\[\]-]*", "a jump host", "Write it as [user@]host[:port].")]
+_Login = Annotated[
+    str, v.matching(r"\w[\w.@-]*", "a login name", "Use letters, digits and . _ @ - only.")
+]
+_Jump = Annotated[
+    str, v.matching(r"[\w\[][\w.@:,\[\]-]*", "a jump host", "Write it as [user@]host[:port].")
+]
 _Pattern = Annotated[
-    str, v.matching(r"(\w|\{name\})([\w.:-]|\{name\})*", "a host pattern", 'Write it as "{name}.example.org".')
+    str,
+    v.matching(
+        r"(\w|\{name\})([\w.:-]|\{name\})*", "a host pattern", 'Write it as "{name}.example.org".'
+    ),
 ]
 
 
 class Ssh(Model):
     """How hosts are reached. Your SSH configuration and known hosts apply too."""
 
-    user: _Login | None = Field(None, description="The login. Unless it is root, it needs sudo without a password.")
+    user: _Login | None = Field(
+        None, description="The login. Unless it is root, it needs sudo without a password."
+    )
     port: v.Count | None = Field(None, description="The port of sshd.")
     identity_file: v.Text | None = Field(None, description="The private key to log in with.")
     jump: _Jump | None = Field(None, description="A jump host, as for `ssh -J`.")
     gateway: v.Text | None = Field(
-        None, description="A host of the cluster with ClusterShell, which reaches the others for this machine."
+        None,
+        description="A host of the cluster with ClusterShell, which reaches the others for this machine.",
     )
-    host: _Pattern | None = Field(None, description="The name to connect to; `{name}` stands for the host's.")
-    network: v.Name | None = Field(None, description="The network to connect over. Needed when there are several.")
+    host: _Pattern | None = Field(
+        None, description="The name to connect to; `{name}` stands for the host's."
+    )
+    network: v.Name | None = Field(
+        None, description="The network to connect over. Needed when there are several."
+    )
 
 
 class Cpus(Model):
@@ -48,18 +62,24 @@ def _count_or_layout(_type: Any, handler: Any) -> Any:
 class Gpus(Model):
     """GPUs of one model in each host of a group."""
 
-    model: v.Text = Field(description="A name from the catalogue, as `h100-sxm`, or the one that nvidia-smi prints.")
-    count: Annotated[int, v.whole(1, 256)] = Field(1, description="How many each host has.")
-    type: v.Name | None = Field(None, description="The scheduler's name for them, as in `--gres=gpu:TYPE:1`.")
-    mig: v.Many[Annotated[str, v.matching(r"[1-7]g\.[0-9]{1,3}gb", "a MIG profile", "Write it as 3g.40gb.")]] = Field(
-        (), description="The MIG instances that each is split into, as `[3g.40gb, 3g.40gb]`."
+    model: v.Text = Field(
+        description="A name from the catalogue, as `h100-sxm`, or the one that nvidia-smi prints."
     )
+    count: Annotated[int, v.whole(1, 256)] = Field(1, description="How many each host has.")
+    type: v.Name | None = Field(
+        None, description="The scheduler's name for them, as in `--gres=gpu:TYPE:1`."
+    )
+    mig: v.Many[
+        Annotated[str, v.matching(r"[1-7]g\.[0-9]{1,3}gb", "a MIG profile", "Write it as 3g.40gb.")]
+    ] = Field((), description="The MIG instances that each is split into, as `[3g.40gb, 3g.40gb]`.")
 
 
 class NodeGroup(Model):
     """Hosts with the same roles and hardware. Omitted hardware is unknown, not absent."""
 
-    hosts: v.Hosts = Field(description="Names and ranges, as `gpu[01-64]`. A host is in exactly one group.")
+    hosts: v.Hosts = Field(
+        description="Names and ranges, as `gpu[01-64]`. A host is in exactly one group."
+    )
     roles: v.Many[Role] = Field(("compute",), description="What the hosts do.")
     addresses: dict[v.Name, v.Addresses] = Field(
         {}, description="For each network: an address, a map from host to address, or `BASE + n`."
@@ -69,9 +89,12 @@ class NodeGroup(Model):
     )
     memory: v.Size | None = Field(None, description="The RAM of a host, as `512GiB`.")
     gpus: v.Many[Gpus] = Field((), description="The GPUs of a host, in device order.")
-    scratch: v.HostPath | None = Field(None, description="Local scratch space. Each Slurm job gets a folder there.")
+    scratch: v.HostPath | None = Field(
+        None, description="Local scratch space. Each Slurm job gets a folder there."
+    )
     scratch_device: v.HostPath | None = Field(
-        None, description="The disk to mount there. It gets XFS if it is blank, and is never formatted otherwise."
+        None,
+        description="The disk to mount there. It gets XFS if it is blank, and is never formatted otherwise.",
     )
     sysctls: Sysctls = Field({}, description="Kernel settings, over the cluster's.")
     os: v.SystemName | None = Field(None, description="Overrides the cluster's `os`.")
@@ -79,11 +102,17 @@ class NodeGroup(Model):
     ssh: Ssh | None = Field(None, description="Overrides the cluster's `ssh`, key by key.")
     manage: v.Many[Section] | None = Field(None, description="Overrides the cluster's `manage`.")
     settings: Settings = Field({}, description="Native keys for the scheduler's node definition.")
-    variables: Variables = Field({}, description="Environment variables for jobs and checks on these hosts.")
+    variables: Variables = Field(
+        {}, description="Environment variables for jobs and checks on these hosts."
+    )
 
     @property
     def cpu_count(self) -> int | None:
-        return self.cpus.sockets * self.cpus.cores * self.cpus.threads if isinstance(self.cpus, Cpus) else self.cpus
+        return (
+            self.cpus.sockets * self.cpus.cores * self.cpus.threads
+            if isinstance(self.cpus, Cpus)
+            else self.cpus
+        )
 
     @property
     def has_mig(self) -> bool:
@@ -104,10 +133,14 @@ class Nvidia(Model):
         "By default the packages are the distribution's.",
     )
     modules: Literal["open", "proprietary"] | None = Field(
-        None, description="The kernel modules. By default open, where every GPU of the host takes them."
+        None,
+        description="The kernel modules. By default open, where every GPU of the host takes them.",
     )
-    fabric_manager: bool | None = Field(None, description="By default it runs where the GPUs come with NVSwitches.")
+    fabric_manager: bool | None = Field(
+        None, description="By default it runs where the GPUs come with NVSwitches."
+    )
     peermem: bool | None = Field(
-        None, description="Whether nvidia-peermem is loaded. By default it is tried on hosts of an RDMA network."
+        None,
+        description="Whether nvidia-peermem is loaded. By default it is tried on hosts of an RDMA network.",
     )
     dcgm: bool = Field(False, description="Whether DCGM runs. It needs `repository`.")

@@ -13,12 +13,18 @@ class User(Model):
     """A local account with the same ids on every host."""
 
     uid: v.Id = Field(description="The user id.")
-    gid: v.Id | None = Field(None, description="The id of the user's own group. By default, the uid.")
+    gid: v.Id | None = Field(
+        None, description="The id of the user's own group. By default, the uid."
+    )
     home: v.HostPath | None = Field(None, description="By default, `/home/NAME`.")
     shell: v.HostPath = Field("/bin/bash", description="The login shell.")
     groups: v.Many[v.UserName] = Field((), description="Existing groups to join.")
-    ssh_keys: v.Many[v.PublicKey] = Field((), description="Public keys. Keys that the user added are kept.")
-    account: v.Name | None = Field(None, description="The scheduler account that the user's jobs are charged to.")
+    ssh_keys: v.Many[v.PublicKey] = Field(
+        (), description="Public keys. Keys that the user added are kept."
+    )
+    account: v.Name | None = Field(
+        None, description="The scheduler account that the user's jobs are charged to."
+    )
 
     def home_of(self, name: str) -> str:
         return self.home or f"/home/{name}"
@@ -31,10 +37,16 @@ _Rank = Annotated[int, v.whole(0, 1023)]
 class Account(Model):
     """A Slurm account. Its limits are for all its jobs together."""
 
-    share: v.Count = Field(1, description="Its weight in fair share, among those with the same parent.")
+    share: v.Count = Field(
+        1, description="Its weight in fair share, among those with the same parent."
+    )
     parent: v.Name | None = Field(None, description="The account that it is a part of.")
-    users: v.Many[v.UserName] = Field((), description="Members besides those whose `account` it is, as from LDAP.")
-    qos: v.Many[v.Name] = Field((), description="Those that its jobs may have, the default first. By default `normal`.")
+    users: v.Many[v.UserName] = Field(
+        (), description="Members besides those whose `account` it is, as from LDAP."
+    )
+    qos: v.Many[v.Name] = Field(
+        (), description="Those that its jobs may have, the default first. By default `normal`."
+    )
     max_gpus: v.Count | None = Field(None, description="GPUs in use at once.")
     max_cpus: v.Count | None = Field(None, description="CPUs in use at once.")
     max_jobs: v.Count | None = Field(None, description="Jobs running at once.")
@@ -56,11 +68,18 @@ class Partition(Model):
     """A queue."""
 
     nodes: v.Selector = Field(("all",), description="Its hosts. Only compute hosts count.")
-    max_time: v.Duration | None = Field(None, description="The longest job, as `30m`, `12:00:00` or `2-00:00:00`.")
-    default: bool = Field(False, description="Whether jobs go here unless they name another partition.")
-    priority: _Rank = Field(0, description="On shared hosts, the jobs of a partition with a higher one go first.")
+    max_time: v.Duration | None = Field(
+        None, description="The longest job, as `30m`, `12:00:00` or `2-00:00:00`."
+    )
+    default: bool = Field(
+        False, description="Whether jobs go here unless they name another partition."
+    )
+    priority: _Rank = Field(
+        0, description="On shared hosts, the jobs of a partition with a higher one go first."
+    )
     preempt: Literal["requeue", "cancel"] | None = Field(
-        None, description="What becomes of its jobs when a partition of higher priority needs their hosts."
+        None,
+        description="What becomes of its jobs when a partition of higher priority needs their hosts.",
     )
     settings: Settings = Field({}, description="Native keys for the partition's definition.")
 
@@ -71,34 +90,60 @@ def _files_by_name(value: Any) -> Any:
     files: dict[str, str] = {}
     for path in map(v.text, v.as_list(value)):
         if (other := files.setdefault(name := posixpath.basename(path), path)) != path:
-            raise ValueError(f"{other} and {path} would both become {name}. Keep one, or give a map from name to path.")
+            raise ValueError(
+                f"{other} and {path} would both become {name}. Keep one, or give a map from name to path."
+            )
     return files
 
 
 def _map_or_list(schema: Any, handler: Any) -> dict[str, Any]:
-    return {"anyOf": [handler(schema), {"type": "array", "items": {"type": "string"}}, {"type": "string"}]}
+    return {
+        "anyOf": [
+            handler(schema),
+            {"type": "array", "items": {"type": "string"}},
+            {"type": "string"},
+        ]
+    }
 
 
 class Scheduler(Model):
     """The batch scheduler."""
 
     kind: Literal["slurm", "pbs", "gridengine", "none"] = Field("slurm", description="Which one.")
-    version: v.Dotted | None = Field(None, description="Its version, where the packages are not the distribution's.")
+    version: v.Dotted | None = Field(
+        None, description="Its version, where the packages are not the distribution's."
+    )
     cgroups: bool | None = Field(
         None,
         description="Whether cgroups confine jobs. By default they do, except in the lab and before Slurm 22.05.",
     )
     health_check: v.Duration | None = Field(
-        None, description="How often each node runs the quick local checks, and drains itself if one fails."
+        None,
+        description="How often each node runs the quick local checks, and drains itself if one fails.",
     )
-    partitions: dict[v.Name, Partition] = Field({}, description="By default one, `batch`, with every compute host.")
-    accounting: bool = Field(False, description="Whether slurmdbd records jobs. `accounts` and `qos` turn it on too.")
+    partitions: dict[v.Name, Partition] = Field(
+        {}, description="By default one, `batch`, with every compute host."
+    )
+    accounting: bool = Field(
+        False, description="Whether slurmdbd records jobs. `accounts` and `qos` turn it on too."
+    )
     accounts: dict[v.Name, Account] = Field({}, description="Accounts, for fair share and limits.")
-    qos: dict[v.Name, Qos] = Field({}, description="Qualities of service. `normal` is always there.")
-    packages: Annotated[str, v.matching(r"(\w|\{part\})([\w.+-]|\{part\})*", "a package", _PATTERN)] | None = Field(
-        None, description="The name of OpenPBS's packages. `{part}` stands for `server`, `execution` or `client`."
+    qos: dict[v.Name, Qos] = Field(
+        {}, description="Qualities of service. `normal` is always there."
+    )
+    packages: (
+        Annotated[str, v.matching(r"(\w|\{part\})([\w.+-]|\{part\})*", "a package", _PATTERN)]
+        | None
+    ) = Field(
+        None,
+        description="The name of OpenPBS's packages. `{part}` stands for `server`, `execution` or `client`.",
     )
     settings: Settings = Field({}, description="Native keys, over the generated defaults.")
     files: Annotated[
-        dict[v.Name, v.Text], BeforeValidator(_files_by_name), GetPydanticSchema(get_pydantic_json_schema=_map_or_list)
-    ] = Field({}, description="Further files for its configuration folder: paths, or a map from name to path.")
+        dict[v.Name, v.Text],
+        BeforeValidator(_files_by_name),
+        GetPydanticSchema(get_pydantic_json_schema=_map_or_list),
+    ] = Field(
+        {},
+        description="Further files for its configuration folder: paths, or a map from name to path.",
+    )

@@ -16,20 +16,29 @@ class Software(Model):
         description="Holds environments, images and modulefiles. With `connection: local` it may be relative or "
         "start with `~`.",
     )
-    channels: v.Many[v.Text] = Field(("conda-forge",), description="Conda channels, the most preferred first.")
+    channels: v.Many[v.Text] = Field(
+        ("conda-forge",), description="Conda channels, the most preferred first."
+    )
 
 
 class Environment(Model):
     """A locked conda environment, which users get with `module load NAME`."""
 
-    recipe: v.Text | None = Field(None, description="A recipe to start from: its name, or its folder, as `./md`.")
+    recipe: v.Text | None = Field(
+        None, description="A recipe to start from: its name, or its folder, as `./md`."
+    )
     packages: v.Many[v.Text] = Field((), description="Conda packages, as `numpy` or `python=3.12`.")
-    pip: v.Many[v.Text] = Field((), description="Wheels from PyPI, each written as a line of requirements.txt.")
+    pip: v.Many[v.Text] = Field(
+        (), description="Wheels from PyPI, each written as a line of requirements.txt."
+    )
     file: v.Text | None = Field(None, description="An environment.yml to start from.")
     cuda: v.Cuda | None = Field(
-        None, description="A version, or `none` for the CPU. By default the newest that its hosts can run."
+        None,
+        description="A version, or `none` for the CPU. By default the newest that its hosts can run.",
     )
-    nodes: v.Selector | None = Field(None, description="Its hosts. By default, all but those that only serve storage.")
+    nodes: v.Selector | None = Field(
+        None, description="Its hosts. By default, all but those that only serve storage."
+    )
     variables: Variables = Field({}, description="Environment variables that loading it sets.")
 
 
@@ -37,16 +46,21 @@ class ImageBuild(Model):
     """An Apptainer image of an environment."""
 
     environment: v.Name = Field(description="The environment that it holds.")
-    base: v.Text | None = Field(None, description="A URI, a SIF or a folder. By default the official image of `os`.")
+    base: v.Text | None = Field(
+        None, description="A URI, a SIF or a folder. By default the official image of `os`."
+    )
 
 
 class Images(Model):
     """Apptainer images."""
 
-    registry: v.Text | None = Field(None, description="Where built images go, as `oras://HOST/PATH`.")
+    registry: v.Text | None = Field(
+        None, description="Where built images go, as `oras://HOST/PATH`."
+    )
     https: bool = Field(True, description="Whether the registry's host speaks HTTPS.")
     public_key: v.Text | None = Field(
-        None, description="A PEM file. What is pulled from the registry must be signed with its private key."
+        None,
+        description="A PEM file. What is pulled from the registry must be signed with its private key.",
     )
     build: dict[v.Name, ImageBuild] = Field({}, description="Images to build.")
     pull: dict[v.Name, v.Text] = Field({}, description="The URIs of prebuilt images.")

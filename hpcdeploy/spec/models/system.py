@@ -7,22 +7,30 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import Model
 
-_Word = Annotated[str, v.matching(r"[\w./+-]+", "one word", "Use letters, digits and . _ + - / only.")]
+_Word = Annotated[
+    str, v.matching(r"[\w./+-]+", "one word", "Use letters, digits and . _ + - / only.")
+]
 
 
 class Time(Model):
     """Time synchronisation. Every host follows the controller as well as its own sources."""
 
-    servers: v.Many[v.Server] = Field((), description="NTP servers to add to those of the distribution.")
+    servers: v.Many[v.Server] = Field(
+        (), description="NTP servers to add to those of the distribution."
+    )
 
 
 class Repository(Model):
     """A repository of system packages."""
 
     url: v.Url = Field(description="Its address.")
-    suites: v.Many[_Word] = Field((), description="For apt, as `bookworm`. Without any, the repository is flat.")
+    suites: v.Many[_Word] = Field(
+        (), description="For apt, as `bookworm`. Without any, the repository is flat."
+    )
     components: v.Many[_Word] = Field(("main",), description="For apt, with `suites`.")
-    key: v.Text | None = Field(None, description="A file with its public key. By default, the keys that hosts have.")
+    key: v.Text | None = Field(
+        None, description="A file with its public key. By default, the keys that hosts have."
+    )
     signed: bool = Field(True, description="Whether signatures are checked.")
     nodes: v.Selector = Field(("all",), description="The hosts that use it.")
 
@@ -30,39 +38,67 @@ class Repository(Model):
 class Packages(Model):
     """Where hosts get their system packages."""
 
-    repositories: dict[v.Name, Repository] = Field({}, description="Repositories and mirrors by name.")
-    exclusive: bool = Field(False, description="Whether these replace the hosts' own, as a mirror does.")
+    repositories: dict[v.Name, Repository] = Field(
+        {}, description="Repositories and mirrors by name."
+    )
+    exclusive: bool = Field(
+        False, description="Whether these replace the hosts' own, as a mirror does."
+    )
     proxy: v.Url | None = Field(None, description="The HTTP proxy for apt or dnf.")
 
 
 class Directory(Model):
     """An LDAP directory that has the users. Hosts read it through SSSD."""
 
-    servers: v.Many[Annotated[str, v.matching(r"ldaps?://[\w.:\[\]-]+/?", "a server", "Write it as ldaps://HOST.")]] = (
-        Field(min_length=1, description="As `ldaps://ldap.example.org`. `ldap://` uses StartTLS.")
-    )
+    servers: v.Many[
+        Annotated[
+            str, v.matching(r"ldaps?://[\w.:\[\]-]+/?", "a server", "Write it as ldaps://HOST.")
+        ]
+    ] = Field(min_length=1, description="As `ldaps://ldap.example.org`. `ldap://` uses StartTLS.")
     base: v.Text = Field(description="The search base, as `dc=example,dc=org`.")
-    ca_file: v.Text | None = Field(None, description="The PEM file of its authority, unless hosts trust that already.")
-    bind_dn: v.Text | None = Field(None, description="Who searches. By default, nobody in particular.")
-    password_file: v.HostPath | None = Field(None, description="The file on the controller with that one's password.")
-    layout: Literal["rfc2307", "rfc2307bis", "ad"] = Field("rfc2307", description="The directory's schema.")
-    allow_groups: v.Many[v.Text] = Field((), description="The groups that may log in. By default, all.")
-    settings: dict[v.VariableName, v.Text] = Field({}, description="Native keys for the domain in sssd.conf.")
+    ca_file: v.Text | None = Field(
+        None, description="The PEM file of its authority, unless hosts trust that already."
+    )
+    bind_dn: v.Text | None = Field(
+        None, description="Who searches. By default, nobody in particular."
+    )
+    password_file: v.HostPath | None = Field(
+        None, description="The file on the controller with that one's password."
+    )
+    layout: Literal["rfc2307", "rfc2307bis", "ad"] = Field(
+        "rfc2307", description="The directory's schema."
+    )
+    allow_groups: v.Many[v.Text] = Field(
+        (), description="The groups that may log in. By default, all."
+    )
+    settings: dict[v.VariableName, v.Text] = Field(
+        {}, description="Native keys for the domain in sssd.conf."
+    )
 
 
 class Monitoring(Model):
     """Exporters for the site's Prometheus."""
 
-    node_exporter: bool = Field(True, description="Whether every host exports its own metrics, on port 9100.")
-    dcgm_exporter: bool = Field(False, description="Whether GPU hosts export those of their GPUs, on port 9400.")
-    scrapers: v.Many[v.Address] = Field((), description="Addresses that a host's firewall lets through to them.")
+    node_exporter: bool = Field(
+        True, description="Whether every host exports its own metrics, on port 9100."
+    )
+    dcgm_exporter: bool = Field(
+        False, description="Whether GPU hosts export those of their GPUs, on port 9400."
+    )
+    scrapers: v.Many[v.Address] = Field(
+        (), description="Addresses that a host's firewall lets through to them."
+    )
 
 
 class SiteFile(Model):
     """A file of the site's."""
 
-    source: v.Text = Field(description="The file to copy. `PATH: SOURCE` is short for this key alone.")
-    mode: v.Mode | None = Field(None, description="As `0600`. By default 0644, or 0755 for a program.")
+    source: v.Text = Field(
+        description="The file to copy. `PATH: SOURCE` is short for this key alone."
+    )
+    mode: v.Mode | None = Field(
+        None, description="As `0600`. By default 0644, or 0755 for a program."
+    )
     owner: v.UserName = Field("root", description="Its owner and group.")
 
 
@@ -83,5 +119,9 @@ class Extra(Model):
             GetPydanticSchema(get_pydantic_json_schema=_or_text),
         ],
     ] = Field({}, description="Files by their path on the hosts.")
-    playbooks: v.Many[v.Text] = Field((), description="Ansible playbooks. Each runs again when it changes.")
-    inputs: v.Many[v.Text] = Field((), description="Files and folders whose change runs the playbooks again too.")
+    playbooks: v.Many[v.Text] = Field(
+        (), description="Ansible playbooks. Each runs again when it changes."
+    )
+    inputs: v.Many[v.Text] = Field(
+        (), description="Files and folders whose change runs the playbooks again too."
+    )

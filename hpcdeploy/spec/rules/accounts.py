@@ -13,19 +13,33 @@ def accounts_name_what_is_declared(cluster: Cluster) -> Findings:
     for name, account in accounts.items():
         here = ("scheduler", "accounts", name)
         for level in (level for level in account.qos if level not in levels):
-            yield Finding((*here, "qos"), "unknown-reference", f"No QoS is named {level!r}.", suggest(level, levels))
+            yield Finding(
+                (*here, "qos"),
+                "unknown-reference",
+                f"No QoS is named {level!r}.",
+                suggest(level, levels),
+            )
         above, parent = [name], account.parent
         while parent in accounts and parent not in above:
             above, parent = [*above, parent], accounts[parent].parent
         if account.parent and account.parent not in accounts:
             message = f"No account is named {account.parent!r}."
-            yield Finding((*here, "parent"), "unknown-reference", message, suggest(account.parent, accounts))
+            yield Finding(
+                (*here, "parent"), "unknown-reference", message, suggest(account.parent, accounts)
+            )
         elif parent == name:
-            yield Finding((*here, "parent"), "conflict", f"{name} is a part of itself.", "Remove one `parent`.")
+            yield Finding(
+                (*here, "parent"),
+                "conflict",
+                f"{name} is a part of itself.",
+                "Remove one `parent`.",
+            )
     for level in (level for level in scheduler.qos if level != "normal"):
         if not any(level in account.qos for account in accounts.values()):
             remedy = "List it in an account's `qos`."
-            yield Finding(("scheduler", "qos", level), "unused", "No job may have it.", remedy, "warning")
+            yield Finding(
+                ("scheduler", "qos", level), "unused", "No job may have it.", remedy, "warning"
+            )
 
 
 @rule()
@@ -34,7 +48,12 @@ def slurm_tells_the_names_apart(cluster: Cluster) -> Findings:
         seen = {"root": "its own root account"} if key == "accounts" else {}
         for name in getattr(cluster.spec.scheduler, key):
             if (other := seen.setdefault(name.lower(), name)) != name:
-                yield Finding(("scheduler", key, name), "name-clash", f"Slurm reads this as {other}.", "Rename it.")
+                yield Finding(
+                    ("scheduler", key, name),
+                    "name-clash",
+                    f"Slurm reads this as {other}.",
+                    "Rename it.",
+                )
 
 
 @rule("scheduler.kind", "nodes")
@@ -46,9 +65,19 @@ def limits_have_something_to_count(cluster: Cluster) -> Findings:
         and not scheduler.accounting
         and (scheduler.accounts or scheduler.qos)
     ):
-        yield Finding(("scheduler", "accounting"), "conflict", "`accounts` and `qos` need accounting.", "Remove this.")
+        yield Finding(
+            ("scheduler", "accounting"),
+            "conflict",
+            "`accounts` and `qos` need accounting.",
+            "Remove this.",
+        )
     has_gpus = any(host.group.spec.gpus for host in cluster.with_role("compute"))
     for key in ("accounts", "qos") if not has_gpus else ():
         for name in (name for name, entry in getattr(scheduler, key).items() if entry.max_gpus):
             message = "No compute host declares GPUs, so Slurm has none to count."
-            yield Finding(("scheduler", key, name, "max_gpus"), "conflict", message, "Remove it, or declare `gpus`.")
+            yield Finding(
+                ("scheduler", key, name, "max_gpus"),
+                "conflict",
+                message,
+                "Remove it, or declare `gpus`.",
+            )

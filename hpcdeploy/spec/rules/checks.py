@@ -14,15 +14,28 @@ def overrides_fit_their_checks(cluster: Cluster) -> Findings:
     for name, override in cluster.spec.checks.items():
         units, path = catalog.check_units(), ("checks", name)
         if name not in units:
-            yield Finding(path, "unknown-reference", f"No check is named {name!r}.", suggest(name, units))
+            yield Finding(
+                path, "unknown-reference", f"No check is named {name!r}.", suggest(name, units)
+            )
         elif bool(override.min) == bool(override.skip):
-            yield Finding(path, "invalid", "An override takes one of `min` and `skip`.", "Give exactly one.")
+            yield Finding(
+                path, "invalid", "An override takes one of `min` and `skip`.", "Give exactly one."
+            )
         elif override.min and not units[name]:
-            yield Finding((*path, "min"), "invalid", f"{name} has no threshold.", "Remove it, or use `skip`.")
+            yield Finding(
+                (*path, "min"), "invalid", f"{name} has no threshold.", "Remove it, or use `skip`."
+            )
         elif override.min and units[name] == "GB/s":
             try:
                 values.bandwidth(override.min)
             except ValueError as error:
                 yield Finding((*path, "min"), "invalid", *sentences(error))
-        elif override.min and not re.fullmatch(rf"[0-9]+(\.[0-9]+)? *({units[name]})?", override.min):
-            yield Finding((*path, "min"), "invalid", f"{override.min!r} is not a rate.", f"Give it in {units[name]}.")
+        elif override.min and not re.fullmatch(
+            rf"[0-9]+(\.[0-9]+)? *({units[name]})?", override.min
+        ):
+            yield Finding(
+                (*path, "min"),
+                "invalid",
+                f"{override.min!r} is not a rate.",
+                f"Give it in {units[name]}.",
+            )

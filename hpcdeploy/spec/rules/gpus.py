@@ -22,13 +22,21 @@ def gpu_models_are_known(cluster: Cluster) -> Findings:
             path = ("nodes", name, "gpus")
             if gpus.model == UNKNOWN_GPU:
                 message = "The GPU's model is not given, so its CUDA versions are not checked."
-                yield Finding(path, "unknown-gpu", message, "Give the name that `nvidia-smi -L` prints.", "warning")
+                yield Finding(
+                    path,
+                    "unknown-gpu",
+                    message,
+                    "Give the name that `nvidia-smi -L` prints.",
+                    "warning",
+                )
             elif len(fitting := catalog.gpu_names(gpus.model)) > 1:
                 message = f"{gpus.model!r} could be several GPUs."
                 yield Finding(path, "ambiguous-gpu", message, f"Choose from {', '.join(fitting)}.")
             else:
                 match = closest(catalog.gpu_key(gpus.model), catalog.gpu_names())
-                remedy = f"Did you mean {match!r}?" if match else "Use the name that nvidia-smi prints."
+                remedy = (
+                    f"Did you mean {match!r}?" if match else "Use the name that nvidia-smi prints."
+                )
                 message = f"The catalogue has no GPU {gpus.model!r}, so its CUDA versions are not checked."
                 yield Finding(path, "unknown-gpu", message, remedy, "warning")
 
@@ -42,28 +50,55 @@ def the_driver_runs_the_gpus(cluster: Cluster) -> Findings:
         whose = f"{gpu.name} of nodes.{group}"
         if branch < gpu.first_driver:
             remedy = f"Choose {gpu.first_driver} or later."
-            yield Finding(("nvidia", "driver"), "driver", f"Driver {branch} is older than the {whose}.", remedy)
+            yield Finding(
+                ("nvidia", "driver"),
+                "driver",
+                f"Driver {branch} is older than the {whose}.",
+                remedy,
+            )
         elif gpu.last_driver and branch > gpu.last_driver:
             remedy = f"Choose {gpu.last_driver}, the last that does."
-            yield Finding(("nvidia", "driver"), "driver", f"Driver {branch} no longer runs the {whose}.", remedy)
+            yield Finding(
+                ("nvidia", "driver"),
+                "driver",
+                f"Driver {branch} no longer runs the {whose}.",
+                remedy,
+            )
         if (nvidia.modules == "open" and not driver.takes_open_modules(gpu)) or (
             nvidia.modules == "proprietary" and driver.needs_open_modules(gpu)
         ):
             message = f"The {nvidia.modules} modules do not run the {whose}."
             yield Finding(
-                ("nvidia", "modules"), "driver", message, "Remove `modules`, so that each group gets its own."
+                ("nvidia", "modules"),
+                "driver",
+                message,
+                "Remove `modules`, so that each group gets its own.",
             )
 
 
 @rule("nvidia", "os", "nodes.*.os", "monitoring", *MANAGE)
 def the_driver_has_a_source(cluster: Cluster) -> Findings:
     groups = [group for group in cluster.groups.values() if driver.gets_driver(cluster, group)]
-    obstacles = (driver.obstacle(cluster, g, g.declared_system) for g in groups if g.declared_system)
+    obstacles = (
+        driver.obstacle(cluster, g, g.declared_system) for g in groups if g.declared_system
+    )
     for message in dict.fromkeys(filter(None, obstacles)):
-        yield Finding(("nvidia", "driver"), "no-driver", message, f"Before `apply`: {SOURCE_REMEDY}", "warning")
-    if cluster.spec.monitoring and cluster.spec.monitoring.dcgm_exporter and not cluster.spec.nvidia:
+        yield Finding(
+            ("nvidia", "driver"),
+            "no-driver",
+            message,
+            f"Before `apply`: {SOURCE_REMEDY}",
+            "warning",
+        )
+    if (
+        cluster.spec.monitoring
+        and cluster.spec.monitoring.dcgm_exporter
+        and not cluster.spec.nvidia
+    ):
         remedy = "Add `nvidia`, with `driver` and `repository`."
-        yield Finding(("monitoring", "dcgm_exporter"), "missing", "DCGM comes with the driver.", remedy)
+        yield Finding(
+            ("monitoring", "dcgm_exporter"), "missing", "DCGM comes with the driver.", remedy
+        )
 
 
 @rule("nvidia", "nodes.*.gpus")
@@ -72,13 +107,17 @@ def mig_instances_fit(cluster: Cluster) -> Findings:
         path = ("nodes", name, "gpus")
         for entry in (entry for entry in group.spec.gpus if entry.mig):
             if entry.type:
-                message = "Slurm names MIG instances by their profile, as in `--gres=gpu:3g.40gb:1`."
+                message = (
+                    "Slurm names MIG instances by their profile, as in `--gres=gpu:3g.40gb:1`."
+                )
                 yield Finding(path, "conflict", message, "Remove `type`.")
             if (gpu := catalog.gpu(entry.model)) and (finding := _misfit(gpu, entry.mig)):
                 yield Finding(path, "mig", *finding)
         if group.spec.has_mig and not cluster.spec.nvidia:
             message = "Without `nvidia` the instances are not made, and are taken to be there."
-            yield Finding(path, "mig", message, "Add `nvidia`, unless you make them yourself.", "warning")
+            yield Finding(
+                path, "mig", message, "Add `nvidia`, unless you make them yourself.", "warning"
+            )
 
 
 def _misfit(gpu: catalog.Gpu, profiles: tuple[str, ...]) -> tuple[str, str] | None:
@@ -92,7 +131,10 @@ def _misfit(gpu: catalog.Gpu, profiles: tuple[str, ...]) -> tuple[str, str] | No
         return f"The {gpu.name} has no profile {odd[0]}.", f"Choose from {', '.join(known)}."
     slices, eighths = (sum(known[profile][index] for profile in profiles) for index in (0, 1))
     if slices > 7 or eighths > 8:
-        return f"These take {slices} of 7 slices and {eighths} eighths of the memory.", "Leave one out."
+        return (
+            f"These take {slices} of 7 slices and {eighths} eighths of the memory.",
+            "Leave one out.",
+        )
     return None
 
 

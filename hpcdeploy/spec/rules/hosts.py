@@ -17,7 +17,9 @@ def each_host_is_declared_once(cluster: Cluster) -> Findings:
         counts = Counter(host.lower() for host in group.hosts)
         if twice := [host for host, count in counts.items() if count > 1 or host in first_group]:
             message = f"{fold(twice)} is already in nodes.{first_group.get(twice[0], name)}."
-            yield Finding(("nodes", name, "hosts"), "duplicate-host", message, "Name each host once.")
+            yield Finding(
+                ("nodes", name, "hosts"), "duplicate-host", message, "Name each host once."
+            )
         first_group.update(dict.fromkeys(counts, name))
 
 
@@ -26,7 +28,9 @@ def names_have_one_meaning(cluster: Cluster) -> Findings:
     spec = cluster.spec
     for name, group in spec.nodes.items():
         if name == "all" and len(spec.nodes) > 1:
-            yield Finding(("nodes", name), "name-clash", "`all` selects every host.", "Rename the group.")
+            yield Finding(
+                ("nodes", name), "name-clash", "`all` selects every host.", "Rename the group."
+            )
         elif name in cluster.hosts and group.hosts != (name,):
             message = f"{name!r} is a group and a host, and selects the group."
             yield Finding(("nodes", name), "name-clash", message, "Rename the group.", "warning")
@@ -35,18 +39,32 @@ def names_have_one_meaning(cluster: Cluster) -> Findings:
             yield Finding(("nodes", name, "hosts"), "name-clash", message, "Rename the host.")
     for name in spec.sets:
         if name == "all" or name in spec.nodes or name in cluster.hosts:
-            yield Finding(("sets", name), "name-clash", f"{name!r} already selects hosts.", "Rename the set.")
+            yield Finding(
+                ("sets", name), "name-clash", f"{name!r} already selects hosts.", "Rename the set."
+            )
 
 
 @rule(*SELECTORS)
 def selectors_name_known_hosts(cluster: Cluster) -> Findings:
     spec = cluster.spec
-    selectors: dict[KeyPath, tuple[str, ...]] = {("sets", name): terms for name, terms in spec.sets.items()}
+    selectors: dict[KeyPath, tuple[str, ...]] = {
+        ("sets", name): terms for name, terms in spec.sets.items()
+    }
     selectors |= {("storage", name, "nodes"): store.nodes for name, store in spec.storage.items()}
-    selectors |= {("environments", name, "nodes"): env.nodes or () for name, env in spec.environments.items()}
-    selectors |= {("scheduler", "partitions", name, "nodes"): p.nodes for name, p in cluster.partitions.items()}
-    selectors |= {("networks", name, "subnet_manager"): n.subnet_manager or () for name, n in spec.networks.items()}
-    selectors |= {("switches", name, "nodes"): switch.nodes or () for name, switch in spec.switches.items()}
+    selectors |= {
+        ("environments", name, "nodes"): env.nodes or () for name, env in spec.environments.items()
+    }
+    selectors |= {
+        ("scheduler", "partitions", name, "nodes"): p.nodes
+        for name, p in cluster.partitions.items()
+    }
+    selectors |= {
+        ("networks", name, "subnet_manager"): n.subnet_manager or ()
+        for name, n in spec.networks.items()
+    }
+    selectors |= {
+        ("switches", name, "nodes"): switch.nodes or () for name, switch in spec.switches.items()
+    }
     selectors |= {("extras", name, "nodes"): extra.nodes for name, extra in spec.extras.items()}
     for name, repository in spec.packages.repositories.items() if spec.packages else ():
         selectors["packages", "repositories", name, "nodes"] = repository.nodes
@@ -62,7 +80,9 @@ def selectors_name_known_hosts(cluster: Cluster) -> Findings:
 def a_local_cluster_is_one_host(cluster: Cluster) -> Findings:
     if cluster.connection == "local" and len(cluster.hosts) > 1:
         message = f"`local` is this machine alone, and the file has {len(cluster.hosts)} hosts."
-        yield Finding(("connection",), "conflict", message, "Keep one host, or use `connection: ssh`.")
+        yield Finding(
+            ("connection",), "conflict", message, "Keep one host, or use `connection: ssh`."
+        )
 
 
 @rule("nodes.*.hosts", "ssh", "nodes.*.ssh")
@@ -70,14 +90,19 @@ def gateways_are_hosts(cluster: Cluster) -> Findings:
     for name, group in cluster.groups.items():
         if gateway := group.ssh.gateway:
             path = (
-                ("nodes", name, "ssh", "gateway") if group.spec.ssh and group.spec.ssh.gateway else ("ssh", "gateway")
+                ("nodes", name, "ssh", "gateway")
+                if group.spec.ssh and group.spec.ssh.gateway
+                else ("ssh", "gateway")
             )
             if gateway not in cluster.hosts:
                 remedy = "Add it under `nodes`, or name it as `jump`."
                 yield Finding(path, "unknown-reference", f"No host is named {gateway!r}.", remedy)
             elif cluster.hosts[gateway].group.ssh.gateway not in (None, gateway):
                 yield Finding(
-                    path, "conflict", f"{gateway} lies behind a gateway itself.", "Use one level of gateways."
+                    path,
+                    "conflict",
+                    f"{gateway} lies behind a gateway itself.",
+                    "Use one level of gateways.",
                 )
 
 

@@ -27,7 +27,8 @@ class Rule:
 
     def reads(self, path: KeyPath) -> bool:
         return any(
-            all(part in ("*", key) for part, key in zip(pattern, path, strict=False)) for pattern in self._patterns
+            all(part in ("*", key) for part, key in zip(pattern, path, strict=False))
+            for pattern in self._patterns
         )
 
 

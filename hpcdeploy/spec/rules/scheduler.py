@@ -22,7 +22,9 @@ _LONGEST_INTERVAL = 65533
 
 
 def configured(cluster: Cluster) -> bool:
-    return cluster.scheduler != "none" and any("scheduler" in group.manage for group in cluster.groups.values())
+    return cluster.scheduler != "none" and any(
+        "scheduler" in group.manage for group in cluster.groups.values()
+    )
 
 
 @rule("scheduler.kind", "nodes.*.roles", "nodes.*.cpus", *MANAGE)
@@ -35,14 +37,20 @@ def a_managed_scheduler_has_its_hosts(cluster: Cluster) -> Findings:
     for name, group in cluster.groups.items():
         if "compute" in group.spec.roles and not group.spec.cpus and "scheduler" in group.manage:
             message = "Without `cpus` the scheduler gives jobs one CPU on each of these hosts."
-            yield Finding(("nodes", name), "no-cpus", message, "Add `cpus` and `memory`.", "warning")
+            yield Finding(
+                ("nodes", name), "no-cpus", message, "Add `cpus` and `memory`.", "warning"
+            )
 
 
 @rule("scheduler.kind", "scheduler.partitions.*.nodes", *SELECTORS)
 def partitions_hold_compute_hosts(cluster: Cluster) -> Findings:
     declared = cluster.spec.scheduler and cluster.spec.scheduler.partitions
     for name, partition in cluster.partitions.items() if declared or configured(cluster) else ():
-        if cluster.hosts and selects(cluster, partition.nodes) and not cluster.partition_hosts(name):
+        if (
+            cluster.hosts
+            and selects(cluster, partition.nodes)
+            and not cluster.partition_hosts(name)
+        ):
             message = f"None of {fold(host.name for host in cluster.select(partition.nodes))} has the role `compute`."
             path = ("scheduler", "partitions", name, "nodes")
             yield Finding(path, "empty-partition", message, "Add the role, or select other hosts.")
@@ -53,18 +61,27 @@ def one_partition_is_the_default(cluster: Cluster) -> Findings:
     defaults = [name for name, partition in cluster.partitions.items() if partition.default]
     for name in defaults[1:]:
         message = f"{defaults[0]} is the default too."
-        yield Finding(("scheduler", "partitions", name, "default"), "conflict", message, "Keep one default.")
+        yield Finding(
+            ("scheduler", "partitions", name, "default"), "conflict", message, "Keep one default."
+        )
 
 
 @rule()
 def names_are_not_slurms_own(cluster: Cluster) -> Findings:
     if cluster.scheduler != "slurm":
         return
-    names: list[tuple[KeyPath, str]] = [(("scheduler", "partitions", name), name) for name in cluster.partitions]
+    names: list[tuple[KeyPath, str]] = [
+        (("scheduler", "partitions", name), name) for name in cluster.partitions
+    ]
     names += [(("nodes", host.group.name, "hosts"), name) for name, host in cluster.hosts.items()]
     for path, name in names:
         if name.lower() == "default":
-            yield Finding(path, "name-clash", f"Slurm reads {name!r} as defaults for later lines.", "Rename it.")
+            yield Finding(
+                path,
+                "name-clash",
+                f"Slurm reads {name!r} as defaults for later lines.",
+                "Rename it.",
+            )
 
 
 def setting_fault(key: str, value: str) -> tuple[str, str, str] | None:
@@ -81,27 +98,56 @@ def setting_fault(key: str, value: str) -> tuple[str, str, str] | None:
 @rule("scheduler.kind", *MANAGE)
 def settings_can_be_written(cluster: Cluster) -> Findings:
     scheduler, managed = cluster.spec.scheduler, configured(cluster)
-    tables: dict[KeyPath, dict[str, str]] = {("nodes", n): g.settings for n, g in cluster.spec.nodes.items()}
-    tables |= {("scheduler", "partitions", name): p.settings for name, p in cluster.partitions.items()}
+    tables: dict[KeyPath, dict[str, str]] = {
+        ("nodes", n): g.settings for n, g in cluster.spec.nodes.items()
+    }
+    tables |= {
+        ("scheduler", "partitions", name): p.settings for name, p in cluster.partitions.items()
+    }
     tables[("scheduler",)] = scheduler.settings if scheduler else {}
     for place, settings in tables.items():
         seen: dict[str, str] = {}
         for key, value in settings.items():
             path = (*place, "settings", key)
             if cluster.scheduler == "none":
-                yield Finding(path, "conflict", "There is no scheduler to read this.", "Remove it, or add a scheduler.")
+                yield Finding(
+                    path,
+                    "conflict",
+                    "There is no scheduler to read this.",
+                    "Remove it, or add a scheduler.",
+                )
             elif cluster.scheduler != "slurm":
                 continue
             elif fault := setting_fault(key, value):
                 yield Finding(path, *fault)
-            elif key.lower() in _FOLDER_KEYS and managed and not re.fullmatch(r"(/[\w.+@-]+){2,}", value):
+            elif (
+                key.lower() in _FOLDER_KEYS
+                and managed
+                and not re.fullmatch(r"(/[\w.+@-]+){2,}", value)
+            ):
                 message = f"hpcdeploy creates this folder, and cannot use {value!r}."
-                yield Finding(path, "invalid", message, "Give a plain, full path of its own, as /var/spool/slurm.")
-            elif key.lower() == "slurmctldparameters" and managed and "enable_configless" not in value.lower():
+                yield Finding(
+                    path,
+                    "invalid",
+                    message,
+                    "Give a plain, full path of its own, as /var/spool/slurm.",
+                )
+            elif (
+                key.lower() == "slurmctldparameters"
+                and managed
+                and "enable_configless" not in value.lower()
+            ):
                 message = "Compute hosts fetch their configuration from the controller, which this turns off."
-                yield Finding(path, "conflict", message, "Add `enable_configless` to it.", "warning")
+                yield Finding(
+                    path, "conflict", message, "Add `enable_configless` to it.", "warning"
+                )
             elif (other := seen.setdefault(key.lower(), key)) != key:
-                yield Finding(path, "duplicate-key", f"Slurm reads this as {other}, which is set too.", "Keep one.")
+                yield Finding(
+                    path,
+                    "duplicate-key",
+                    f"Slurm reads this as {other}, which is set too.",
+                    "Keep one.",
+                )
 
 
 @rule("scheduler.kind", "scheduler.settings", "storage", "software.prefix", *SELECTORS, *MANAGE)
@@ -110,12 +156,18 @@ def controllers_share_their_state(cluster: Cluster) -> Findings:
     if cluster.scheduler != "slurm" or not configured(cluster) or len(controllers) < 2:
         return
     assert cluster.spec.scheduler
-    given = next((key for key in cluster.spec.scheduler.settings if key.lower() == "statesavelocation"), None)
+    given = next(
+        (key for key in cluster.spec.scheduler.settings if key.lower() == "statesavelocation"), None
+    )
     if not all(selects(cluster, store.nodes) for store in cluster.spec.storage.values()):
         return
     folder = cluster.spec.scheduler.settings[given] if given else shared_state(cluster)
     if not folder or not shared_by_controllers(cluster, folder):
-        path = ("scheduler", "settings", given) if given else ("nodes", controllers[1].group.name, "roles")
+        path = (
+            ("scheduler", "settings", given)
+            if given
+            else ("nodes", controllers[1].group.name, "roles")
+        )
         message = f"{fold(host.name for host in controllers)} need one folder for Slurm's state, on shared storage."
         remedy = "Declare `storage` that they all mount, and name a folder there in `settings.StateSaveLocation`."
         yield Finding(path, "missing", message, remedy)
@@ -124,20 +176,38 @@ def controllers_share_their_state(cluster: Cluster) -> Findings:
 @rule("scheduler.kind", "scheduler.partitions", *SELECTORS)
 def preemption_has_a_higher_partition(cluster: Cluster) -> Findings:
     partitions = cluster.partitions
-    if cluster.scheduler != "slurm" or not all(selects(cluster, p.nodes) for p in partitions.values()):
+    if cluster.scheduler != "slurm" or not all(
+        selects(cluster, p.nodes) for p in partitions.values()
+    ):
         return
     for name, own in partitions.items():
-        higher = (cluster.partition_hosts(n) for n, other in partitions.items() if other.priority > own.priority)
-        if own.preempt and all(set(hosts).isdisjoint(cluster.partition_hosts(name)) for hosts in higher):
+        higher = (
+            cluster.partition_hosts(n)
+            for n, other in partitions.items()
+            if other.priority > own.priority
+        )
+        if own.preempt and all(
+            set(hosts).isdisjoint(cluster.partition_hosts(name)) for hosts in higher
+        ):
             message = "No partition on these hosts has a higher `priority`, so nothing would be preempted."
-            yield Finding(("scheduler", "partitions", name, "preempt"), "conflict", message, "Give one a `priority`.")
+            yield Finding(
+                ("scheduler", "partitions", name, "preempt"),
+                "conflict",
+                message,
+                "Give one a `priority`.",
+            )
 
 
 @rule("scheduler.kind")
 def slurm_can_run_the_health_check(cluster: Cluster) -> Findings:
-    path, interval = ("scheduler", "health_check"), cluster.spec.scheduler and cluster.spec.scheduler.health_check
+    path, interval = (
+        ("scheduler", "health_check"),
+        cluster.spec.scheduler and cluster.spec.scheduler.health_check,
+    )
     if interval and cluster.scheduler not in ("slurm", "none"):
-        yield Finding(path, "conflict", "Only Slurm runs a health check.", "Remove it, or use `kind: slurm`.")
+        yield Finding(
+            path, "conflict", "Only Slurm runs a health check.", "Remove it, or use `kind: slurm`."
+        )
     elif interval and cluster.scheduler == "slurm" and interval > _LONGEST_INTERVAL:
         message = f"Slurm cannot wait more than {_LONGEST_INTERVAL} seconds between health checks."
         yield Finding(path, "invalid", message, "Give 18h or less, as 5m.")
@@ -147,7 +217,9 @@ def slurm_can_run_the_health_check(cluster: Cluster) -> Findings:
 def no_scheduler_has_no_keys(cluster: Cluster) -> Findings:
     if cluster.spec.scheduler and cluster.scheduler == "none":
         for key in sorted(cluster.spec.scheduler.model_fields_set - {"kind", "settings"}):
-            yield Finding(("scheduler", key), "conflict", "`kind: none` has no use for this.", "Remove it.")
+            yield Finding(
+                ("scheduler", key), "conflict", "`kind: none` has no use for this.", "Remove it."
+            )
 
 
 @rule()
@@ -155,7 +227,11 @@ def shipped_files_exist(cluster: Cluster) -> Findings:
     for name, path in cluster.spec.scheduler.files.items() if cluster.spec.scheduler else ():
         if name == "slurm.conf":
             message = "hpcdeploy writes slurm.conf itself."
-            yield Finding(("scheduler", "files", name), "owned-setting", message, "Use `scheduler.settings`.")
+            yield Finding(
+                ("scheduler", "files", name), "owned-setting", message, "Use `scheduler.settings`."
+            )
         elif not cluster.has_file(path):
             remedy = "Give its path from the cluster file's folder."
-            yield Finding(("scheduler", "files", name), "no-file", f"There is no file {path}.", remedy)
+            yield Finding(
+                ("scheduler", "files", name), "no-file", f"There is no file {path}.", remedy
+            )

@@ -20,7 +20,9 @@ def the_prefix_is_a_path_on_hosts(cluster: Cluster) -> Findings:
     if cluster.spec.connection != "local" and not cluster.spec.software.prefix.startswith("/"):
         yield Finding(path, "invalid", "The prefix is not a full path.", "Start it with /.")
     elif cluster.prefix in ("/", "/usr", "/etc", "/var", "/home", "/root", "/tmp"):
-        yield Finding(path, "invalid", f"{cluster.prefix} belongs to the system.", "Give a folder of its own.")
+        yield Finding(
+            path, "invalid", f"{cluster.prefix} belongs to the system.", "Give a folder of its own."
+        )
     else:
         try:
             values.plain_path(cluster.prefix)
@@ -30,24 +32,32 @@ def the_prefix_is_a_path_on_hosts(cluster: Cluster) -> Findings:
 
 @rule()
 def channels_hold_no_credentials(cluster: Cluster) -> Findings:
-    if any(re.search(r"://[^/]*@|/t/[^/]+/", channel) for channel in cluster.spec.software.channels):
+    if any(
+        re.search(r"://[^/]*@|/t/[^/]+/", channel) for channel in cluster.spec.software.channels
+    ):
         message = "A channel holds a password or a token, which would be copied into the locks."
         remedy = "Remove it, and give it in ~/.netrc or the file that RATTLER_AUTH_FILE names."
         yield Finding(("software", "channels"), "secret", message, remedy)
 
 
-@rule("environments.*.recipe", "environments.*.packages", "environments.*.pip", "environments.*.file")
+@rule(
+    "environments.*.recipe", "environments.*.packages", "environments.*.pip", "environments.*.file"
+)
 def environments_have_contents(cluster: Cluster) -> Findings:
     for name, env in cluster.spec.environments.items():
         if not (env.recipe or env.packages or env.pip or env.file):
-            yield Finding(("environments", name), "missing", "It is empty.", "Give a `recipe` or `packages`.")
+            yield Finding(
+                ("environments", name), "missing", "It is empty.", "Give a `recipe` or `packages`."
+            )
         if env.recipe and env.recipe not in recipes.recipe_names():
             yield from _own_recipe(cluster, name, env.recipe)
         if env.pip:
             yield from _pip_lines(cluster, name)
         if env.file and not cluster.has_file(env.file):
             remedy = "Give its path from the cluster file's folder."
-            yield Finding(("environments", name, "file"), "no-file", f"There is no file {env.file}.", remedy)
+            yield Finding(
+                ("environments", name, "file"), "no-file", f"There is no file {env.file}.", remedy
+            )
 
 
 def _own_recipe(cluster: Cluster, name: str, reference: str) -> Findings:
@@ -55,11 +65,17 @@ def _own_recipe(cluster: Cluster, name: str, reference: str) -> Findings:
 
     path, exists = ("environments", name, "recipe"), cluster.has_file(f"{reference}/recipe.yaml")
     if not recipe.is_folder(reference):
-        remedy = f"Write your own as ./{reference}." if exists else suggest(reference, recipes.recipe_names())
+        remedy = (
+            f"Write your own as ./{reference}."
+            if exists
+            else suggest(reference, recipes.recipe_names())
+        )
         yield Finding(path, "unknown-reference", f"No recipe is named {reference!r}.", remedy)
     elif not exists:
         remedy = "Give the recipe's folder, from the cluster file's."
-        yield Finding(path, "no-file", f"There is no file {reference.rstrip('/')}/recipe.yaml.", remedy)
+        yield Finding(
+            path, "no-file", f"There is no file {reference.rstrip('/')}/recipe.yaml.", remedy
+        )
     else:
         try:
             recipe.of(cluster, name)
@@ -87,9 +103,15 @@ def _file_tells_cuda(cluster: Cluster, name: str) -> bool:
 @rule("nodes.*.hosts", "environments.*.cuda")
 def cuda_is_given_without_nodes(cluster: Cluster) -> Findings:
     for name, env in cluster.spec.environments.items():
-        if not cluster.hosts and not env.cuda and not (env.file and _file_tells_cuda(cluster, name)):
+        if (
+            not cluster.hosts
+            and not env.cuda
+            and not (env.file and _file_tells_cuda(cluster, name))
+        ):
             message = "The file has no nodes to tell whether this is for CUDA or the CPU."
-            yield Finding(("environments", name), "missing", message, 'Add `cuda: "12.9"` or `cuda: none`.')
+            yield Finding(
+                ("environments", name), "missing", message, 'Add `cuda: "12.9"` or `cuda: none`.'
+            )
 
 
 @rule(*SELECTORS, "environments.*.nodes", "environments.*.cuda")
@@ -102,9 +124,15 @@ def hosts_can_run_the_cuda(cluster: Cluster) -> Findings:
             if reason := cuda.obstacle(cluster, groups, env.cuda):
                 yield Finding(("environments", name, "cuda"), "cuda", *reason)
         elif any(group.spec.gpus for group in groups) and not cuda.usable_families(cluster, groups):
-            reasons = [cuda.obstacle(cluster, groups, str(family)) for family in catalog.cuda_families()]
-            message = " ".join(["No CUDA version suits its hosts.", *(reason[0] for reason in reasons if reason)])
-            yield Finding(("environments", name), "cuda", message, "Raise the driver, or narrow its `nodes`.")
+            reasons = [
+                cuda.obstacle(cluster, groups, str(family)) for family in catalog.cuda_families()
+            ]
+            message = " ".join(
+                ["No CUDA version suits its hosts.", *(reason[0] for reason in reasons if reason)]
+            )
+            yield Finding(
+                ("environments", name), "cuda", message, "Raise the driver, or narrow its `nodes`."
+            )
 
 
 @rule("environments")
@@ -113,10 +141,19 @@ def images_hold_known_environments(cluster: Cluster) -> Findings:
     for name, image in images.build.items() if images else ():
         if image.environment not in cluster.spec.environments:
             message = f"No environment is named {image.environment!r}."
-            remedy = suggest(image.environment, cluster.spec.environments, "Declare it under `environments`.")
-            yield Finding(("images", "build", name, "environment"), "unknown-reference", message, remedy)
+            remedy = suggest(
+                image.environment, cluster.spec.environments, "Declare it under `environments`."
+            )
+            yield Finding(
+                ("images", "build", name, "environment"), "unknown-reference", message, remedy
+            )
         if images and name in images.pull:
-            yield Finding(("images", "pull", name), "name-clash", "An image of this name is built too.", "Rename one.")
+            yield Finding(
+                ("images", "pull", name),
+                "name-clash",
+                "An image of this name is built too.",
+                "Rename one.",
+            )
 
 
 @rule("os", "images.build.*.base")
@@ -131,10 +168,24 @@ def images_have_addresses(cluster: Cluster) -> Findings:
         path = ("images", "build", name)
         if image.base and "://" in image.base:
             yield from _uri((*path, "base"), image.base, image_uri.image)
-        elif not image.base and not cluster.spec.os and image.environment in cluster.spec.environments:
-            yield Finding(path, "missing", "It has no base, and there is no `os` to take one from.", "Set either.")
+        elif (
+            not image.base
+            and not cluster.spec.os
+            and image.environment in cluster.spec.environments
+        ):
+            yield Finding(
+                path,
+                "missing",
+                "It has no base, and there is no `os` to take one from.",
+                "Set either.",
+            )
         if images.registry and not re.fullmatch(image_uri.PART, name):
-            yield Finding(path, "invalid", "A registry cannot hold this name.", "Use lower case, as torch-cpu.")
+            yield Finding(
+                path,
+                "invalid",
+                "A registry cannot hold this name.",
+                "Use lower case, as torch-cpu.",
+            )
 
 
 def _uri(path: KeyPath, text: str, parse: Callable[[str], object]) -> Findings:
@@ -149,13 +200,29 @@ def images_fit_beside_environments(cluster: Cluster) -> Findings:
     if not (images := cluster.spec.images):
         return
     for name in cluster.spec.environments.keys() & {"apptainer", "image"}:
-        yield Finding(("environments", name), "name-clash", "The modules of images use this name.", "Rename it.")
+        yield Finding(
+            ("environments", name),
+            "name-clash",
+            "The modules of images use this name.",
+            "Rename it.",
+        )
     for name, image in images.build.items():
-        if (env := cluster.spec.environments.get(image.environment)) and selects(cluster, env.nodes):
-            arches = {group.arch for group in groups_of(cluster.environment_hosts(image.environment))}
+        if (env := cluster.spec.environments.get(image.environment)) and selects(
+            cluster, env.nodes
+        ):
+            arches = {
+                group.arch for group in groups_of(cluster.environment_hosts(image.environment))
+            }
             if len(arches) > 1:
-                message = "An image is for one architecture, and the hosts of its environment have two."
-                yield Finding(("images", "build", name), "conflict", message, "Narrow the environment's `nodes`.")
+                message = (
+                    "An image is for one architecture, and the hosts of its environment have two."
+                )
+                yield Finding(
+                    ("images", "build", name),
+                    "conflict",
+                    message,
+                    "Narrow the environment's `nodes`.",
+                )
 
 
 @rule("images.registry")
@@ -164,12 +231,24 @@ def the_public_key_is_one(cluster: Cluster) -> Findings:
     if not images or not images.public_key:
         return
     if not images.registry:
-        yield Finding(path, "missing", "It is for the images of `registry`, and there is none.", "Add `registry`.")
+        yield Finding(
+            path,
+            "missing",
+            "It is for the images of `registry`, and there is none.",
+            "Add `registry`.",
+        )
     try:
-        text = read_text(cluster.local_path(images.public_key), "Give its path from the cluster file's folder.")
+        text = read_text(
+            cluster.local_path(images.public_key), "Give its path from the cluster file's folder."
+        )
     except BadInput as refused:
-        yield from (Finding(path, "no-file", f"{images.public_key}: {p.message}", p.remedy) for p in refused.problems)
+        yield from (
+            Finding(path, "no-file", f"{images.public_key}: {p.message}", p.remedy)
+            for p in refused.problems
+        )
         return
     if "PRIVATE KEY" in text or "-----BEGIN PUBLIC KEY-----" not in text:
         message = f"{images.public_key} is not a public key alone, and every user will be able to read it."
-        yield Finding(path, "invalid", message, "Make one with `openssl pkey -in PRIVATE.pem -pubout`.")
+        yield Finding(
+            path, "invalid", message, "Make one with `openssl pkey -in PRIVATE.pem -pubout`."
+        )

@@ -27,38 +27,72 @@ def each_kind_has_its_keys(cluster: Cluster) -> Findings:
     for name, store in cluster.spec.storage.items():
         needed, optional = _KEYS[store.kind]
         for key in (key for key in needed if not getattr(store, key)):
-            yield Finding(("storage", name), "missing", f"Storage of kind {store.kind} needs `{key}`.", "Add it.")
+            yield Finding(
+                ("storage", name),
+                "missing",
+                f"Storage of kind {store.kind} needs `{key}`.",
+                "Add it.",
+            )
         for key in sorted(store.model_fields_set - {"kind", "path", "nodes", *needed, *optional}):
             message = f"Storage of kind {store.kind} has no `{key}`."
-            message = "External storage is mounted by someone else." if store.kind == "external" else message
-            yield Finding(("storage", name, key), "conflict", message, f"Remove `{key}`, or change `kind`.")
+            message = (
+                "External storage is mounted by someone else."
+                if store.kind == "external"
+                else message
+            )
+            yield Finding(
+                ("storage", name, key), "conflict", message, f"Remove `{key}`, or change `kind`."
+            )
 
 
 @rule("storage", "nodes.*.addresses", "networks", *SELECTORS)
 def servers_can_be_reached(cluster: Cluster) -> Findings:
     for name, store in cluster.spec.storage.items():
         if store.server and selects(cluster, store.nodes):
-            yield from {"nfs": _nfs, "iscsi": _iscsi}.get(store.kind, lambda *_: ())(cluster, ("storage", name), store)
+            yield from {"nfs": _nfs, "iscsi": _iscsi}.get(store.kind, lambda *_: ())(
+                cluster, ("storage", name), store
+            )
 
 
 def _nfs(cluster: Cluster, path: KeyPath, store: Storage) -> Findings:
     inside = store.server in cluster.hosts
     if not inside and not store.export:
-        remedy = "Add it under `nodes`, or name the folder in `export` for a server that others run."
-        yield Finding((*path, "server"), "unknown-reference", f"No host is named {store.server}.", remedy)
+        remedy = (
+            "Add it under `nodes`, or name the folder in `export` for a server that others run."
+        )
+        yield Finding(
+            (*path, "server"), "unknown-reference", f"No host is named {store.server}.", remedy
+        )
     if store.export and not store.export.startswith("/"):
-        yield Finding((*path, "export"), "invalid", "An export is a full path.", f"Write it as /{store.export}.")
+        yield Finding(
+            (*path, "export"),
+            "invalid",
+            "An export is a full path.",
+            f"Write it as /{store.export}.",
+        )
     if store.network and not inside:
         remedy = "Remove `network`, and give the server's address on it."
-        yield Finding((*path, "network"), "conflict", "The server is not one of the cluster's.", remedy)
+        yield Finding(
+            (*path, "network"), "conflict", "The server is not one of the cluster's.", remedy
+        )
     elif store.network and store.network not in cluster.spec.networks:
         remedy = suggest(store.network, cluster.spec.networks)
-        yield Finding((*path, "network"), "unknown-reference", f"No network is named {store.network!r}.", remedy)
+        yield Finding(
+            (*path, "network"),
+            "unknown-reference",
+            f"No network is named {store.network!r}.",
+            remedy,
+        )
     elif store.network:
         hosts = cluster.select([store.server or "", *store.nodes])
         if off := [host.name for host in hosts if store.network not in host.addresses]:
             message = f"{fold(off)} has no address on {store.network}."
-            yield Finding((*path, "network"), "conflict", message, "Narrow `nodes`, or choose another network.")
+            yield Finding(
+                (*path, "network"),
+                "conflict",
+                message,
+                "Narrow `nodes`, or choose another network.",
+            )
 
 
 def _portal(store: Storage) -> str | None:
@@ -71,32 +105,64 @@ def _portal(store: Storage) -> str | None:
 def _iscsi(cluster: Cluster, path: KeyPath, store: Storage) -> Findings:
     if not _portal(store):
         message = "A volume's device is named after its portal's address."
-        yield Finding((*path, "server"), "address", message, "Give the address, as 192.0.2.9 or 192.0.2.9:3260.")
+        yield Finding(
+            (*path, "server"),
+            "address",
+            message,
+            "Give the address, as 192.0.2.9 or 192.0.2.9:3260.",
+        )
     if len(hosts := cluster.names(store.nodes)) > 1:
         message = f"{fold(hosts)} would all mount one {store.filesystem} volume, which destroys it."
-        yield Finding((*path, "nodes"), "conflict", message, "Name one host, and export the folder from it by NFS.")
-    others = (other for other in cluster.spec.storage.values() if other.kind == "iscsi" and other is not store)
+        yield Finding(
+            (*path, "nodes"),
+            "conflict",
+            message,
+            "Name one host, and export the folder from it by NFS.",
+        )
+    others = (
+        other
+        for other in cluster.spec.storage.values()
+        if other.kind == "iscsi" and other is not store
+    )
     for other in others:
         if (_portal(other), other.target, other.lun) == (_portal(store), store.target, store.lun):
-            yield Finding((*path, "lun"), "conflict", "This volume is declared twice.", "Declare it once.")
+            yield Finding(
+                (*path, "lun"), "conflict", "This volume is declared twice.", "Declare it once."
+            )
         elif (
-            selects(cluster, other.nodes) and cluster.names(other.nodes) & hosts and other.initiator != store.initiator
+            selects(cluster, other.nodes)
+            and cluster.names(other.nodes) & hosts
+            and other.initiator != store.initiator
         ):
             message = "A host has one initiator name."
-            yield Finding((*path, "initiator"), "conflict", message, "Give the same for all its volumes.")
+            yield Finding(
+                (*path, "initiator"), "conflict", message, "Give the same for all its volumes."
+            )
 
 
 @rule("storage", *SELECTORS)
 def each_path_has_one_mount(cluster: Cluster) -> Findings:
-    stores = [(name, store) for name, store in cluster.spec.storage.items() if selects(cluster, store.nodes)]
+    stores = [
+        (name, store)
+        for name, store in cluster.spec.storage.items()
+        if selects(cluster, store.nodes)
+    ]
     for index, (name, store) in enumerate(stores):
         for other_name, other in stores[:index]:
             # An NFS server has the folder itself, and may have it from a volume.
-            servers = {s.server for s in (store, other) if s.kind == "nfs" and s.export in (None, s.path)}
-            both = cluster.names(store.nodes) & cluster.names(other.nodes) if other.path == store.path else set()
+            servers = {
+                s.server for s in (store, other) if s.kind == "nfs" and s.export in (None, s.path)
+            }
+            both = (
+                cluster.names(store.nodes) & cluster.names(other.nodes)
+                if other.path == store.path
+                else set()
+            )
             if both - (servers if "iscsi" in (store.kind, other.kind) else set()):
                 message = f"storage.{other_name} is mounted at {store.path} too."
-                yield Finding(("storage", name, "path"), "conflict", message, "Give each its own path.")
+                yield Finding(
+                    ("storage", name, "path"), "conflict", message, "Give each its own path."
+                )
 
 
 @rule("storage", "ssh", "nodes.*.ssh", "connection", "users", *SELECTORS, *MANAGE)
@@ -109,12 +175,25 @@ def no_mount_hides_the_way_in(cluster: Cluster) -> Findings:
     ]
     for name, store in spec.storage.items():
         if store.kind != "external" and selects(cluster, store.nodes):
-            own = {store.server} if store.kind == "nfs" and store.export in (None, store.path) else set()
-            mounts.append((("storage", name, "path"), store.path, sorted(cluster.names(store.nodes) - own)))
+            own = (
+                {store.server}
+                if store.kind == "nfs" and store.export in (None, store.path)
+                else set()
+            )
+            mounts.append(
+                (("storage", name, "path"), store.path, sorted(cluster.names(store.nodes) - own))
+            )
     for key, path, names in mounts:
-        groups = {host.group for host in map(cluster.hosts.__getitem__, names) if host.manages("storage")}
+        groups = {
+            host.group for host in map(cluster.hosts.__getitem__, names) if host.manages("storage")
+        }
         if groups and path in _SYSTEM_FOLDERS.split():
-            yield Finding(key, "conflict", f"A mount at {path} would hide the system's own files.", "Choose another.")
+            yield Finding(
+                key,
+                "conflict",
+                f"A mount at {path} would hide the system's own files.",
+                "Choose another.",
+            )
         logins = {"root" if cluster.connection == "lab" else group.ssh.user for group in groups}
         for login in sorted(filter(None, logins)):
             declared = spec.users[login].home if login in spec.users else None
@@ -127,22 +206,41 @@ def no_mount_hides_the_way_in(cluster: Cluster) -> Findings:
 
 @rule("nodes.*.scratch", "storage", "scheduler.settings", *SELECTORS, *MANAGE)
 def scratch_is_local(cluster: Cluster) -> Findings:
-    native = {key.lower(): key for key in cluster.spec.scheduler.settings} if cluster.spec.scheduler else {}
+    native = (
+        {key.lower(): key for key in cluster.spec.scheduler.settings}
+        if cluster.spec.scheduler
+        else {}
+    )
     for name, group in cluster.groups.items():
         path, scratch = ("nodes", name, "scratch"), group.spec.scratch
         if group.spec.scratch_device and not scratch:
-            yield Finding((*path[:2], "scratch_device"), "missing", "The disk has no place.", "Add `scratch`.")
+            yield Finding(
+                (*path[:2], "scratch_device"), "missing", "The disk has no place.", "Add `scratch`."
+            )
         if not scratch:
             continue
         for store_name, store in cluster.spec.storage.items():
-            shared = store.kind != "iscsi" and _is_below(scratch, store.path) and selects(cluster, store.nodes)
+            shared = (
+                store.kind != "iscsi"
+                and _is_below(scratch, store.path)
+                and selects(cluster, store.nodes)
+            )
             if shared and not cluster.names(store.nodes).isdisjoint(group.spec.hosts):
                 message = f"It lies on storage.{store_name}, where the first node to finish would empty it for all."
                 yield Finding(path, "conflict", message, "Choose a folder on the hosts' own disks.")
         if group.managed_scratch and scratch in _SYSTEM_FOLDERS.split():
-            yield Finding(path, "conflict", f"{scratch} would be opened to all users.", "Choose another folder.")
+            yield Finding(
+                path,
+                "conflict",
+                f"{scratch} would be opened to all users.",
+                "Choose another folder.",
+            )
         if group.managed_scratch and cluster.scheduler == "slurm":
             for key in (native[key] for key in ("prolog", "epilog", "taskprolog") if key in native):
-                message = f"It takes the place of the one that gives jobs their folder in {scratch}."
+                message = (
+                    f"It takes the place of the one that gives jobs their folder in {scratch}."
+                )
                 remedy = "Call hpcdeploy's from yours: /etc/slurm/scratch-prolog, scratch-epilog and task-variables."
-                yield Finding(("scheduler", "settings", key), "conflict", message, remedy, "warning")
+                yield Finding(
+                    ("scheduler", "settings", key), "conflict", message, remedy, "warning"
+                )

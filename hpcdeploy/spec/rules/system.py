@@ -13,34 +13,69 @@ MAX_FILE_BYTES = 16 * 2**20
 @rule()
 def named_files_exist(cluster: Cluster) -> Findings:
     spec = cluster.spec
-    files: dict[KeyPath, str | None] = {("directory", "ca_file"): spec.directory.ca_file if spec.directory else None}
+    files: dict[KeyPath, str | None] = {
+        ("directory", "ca_file"): spec.directory.ca_file if spec.directory else None
+    }
     for name, repository in spec.packages.repositories.items() if spec.packages else ():
         files["packages", "repositories", name, "key"] = repository.key
     for name, extra in spec.extras.items():
-        files |= {("extras", name, "files", path): file.source for path, file in extra.files.items()}
-        files |= {("extras", name, "playbooks", index): path for index, path in enumerate(extra.playbooks)}
-        for given in (given for given in extra.inputs if not os.path.exists(cluster.local_path(given))):
+        files |= {
+            ("extras", name, "files", path): file.source for path, file in extra.files.items()
+        }
+        files |= {
+            ("extras", name, "playbooks", index): path for index, path in enumerate(extra.playbooks)
+        }
+        for given in (
+            given for given in extra.inputs if not os.path.exists(cluster.local_path(given))
+        ):
             yield Finding(
-                ("extras", name, "inputs"), "no-file", f"{given} does not exist.", "Paths are relative to this file."
+                ("extras", name, "inputs"),
+                "no-file",
+                f"{given} does not exist.",
+                "Paths are relative to this file.",
             )
     for path, file in files.items():
         if file and not cluster.has_file(file):
-            yield Finding(path, "no-file", f"{file} is not a file.", "Paths are relative to this file.")
+            yield Finding(
+                path, "no-file", f"{file} is not a file.", "Paths are relative to this file."
+            )
         elif file and cluster.local_path(file).stat().st_size > MAX_FILE_BYTES:
-            yield Finding(path, "limit", f"{file} is over 16 MiB.", "Ship it in a package, or with a playbook.")
+            yield Finding(
+                path,
+                "limit",
+                f"{file} is over 16 MiB.",
+                "Ship it in a package, or with a playbook.",
+            )
 
 
 @rule("packages", *SELECTORS)
 def hosts_keep_a_repository(cluster: Cluster) -> Findings:
     given = cluster.spec.packages
-    if given and given.exclusive and all(selects(cluster, own.nodes) for own in given.repositories.values()):
+    if (
+        given
+        and given.exclusive
+        and all(selects(cluster, own.nodes) for own in given.repositories.values())
+    ):
         served = {name for own in given.repositories.values() for name in cluster.names(own.nodes)}
-        if bare := [host.name for host in cluster.hosts.values() if host.name not in served and host.manages("base")]:
+        if bare := [
+            host.name
+            for host in cluster.hosts.values()
+            if host.name not in served and host.manages("base")
+        ]:
             message = f"{fold(bare)} would have no repository at all."
-            yield Finding(("packages", "exclusive"), "conflict", message, "Add a mirror of their system.")
-    if given and "nvidia" in given.repositories and cluster.spec.nvidia and cluster.spec.nvidia.repository:
+            yield Finding(
+                ("packages", "exclusive"), "conflict", message, "Add a mirror of their system."
+            )
+    if (
+        given
+        and "nvidia" in given.repositories
+        and cluster.spec.nvidia
+        and cluster.spec.nvidia.repository
+    ):
         message = "`nvidia.repository` makes one of this name."
-        yield Finding(("packages", "repositories", "nvidia"), "name-clash", message, "Remove or rename it.")
+        yield Finding(
+            ("packages", "repositories", "nvidia"), "name-clash", message, "Remove or rename it."
+        )
 
 
 @rule("directory", "nodes.*.roles")
@@ -49,12 +84,21 @@ def the_directory_can_be_searched(cluster: Cluster) -> Findings:
         return
     if bool(directory.bind_dn) != bool(directory.password_file):
         message = "`bind_dn` and `password_file` go together."
-        yield Finding(("directory",), "missing", message, "Give both, or neither to search anonymously.")
+        yield Finding(
+            ("directory",), "missing", message, "Give both, or neither to search anonymously."
+        )
     elif directory.password_file and not cluster.controller:
         message = "The password is copied from the controller, and there is none."
-        yield Finding(("directory", "password_file"), "missing", message, "Give a host the role `controller`.")
+        yield Finding(
+            ("directory", "password_file"), "missing", message, "Give a host the role `controller`."
+        )
     if len({server.partition(":")[0] for server in directory.servers}) > 1:
-        yield Finding(("directory", "servers"), "conflict", "SSSD takes one way to TLS.", "Use ldaps:// or ldap://.")
+        yield Finding(
+            ("directory", "servers"),
+            "conflict",
+            "SSSD takes one way to TLS.",
+            "Use ldaps:// or ldap://.",
+        )
 
 
 @rule("extras", *SELECTORS)
@@ -63,9 +107,14 @@ def a_file_has_one_source(cluster: Cluster) -> Findings:
     for name, extra in cluster.spec.extras.items():
         for path in extra.files if selects(cluster, extra.nodes) else ():
             for other in earlier.setdefault(path, []):
-                if both := cluster.names(extra.nodes) & cluster.names(cluster.spec.extras[other].nodes):
+                if both := cluster.names(extra.nodes) & cluster.names(
+                    cluster.spec.extras[other].nodes
+                ):
                     message = f"extras.{other} writes this file on {fold(both)} too."
                     yield Finding(
-                        ("extras", name, "files", path), "conflict", message, "Narrow `nodes` on one of them."
+                        ("extras", name, "files", path),
+                        "conflict",
+                        message,
+                        "Narrow `nodes` on one of them.",
                     )
             earlier[path].append(name)

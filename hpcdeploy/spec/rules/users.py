@@ -7,7 +7,9 @@ from hpcdeploy.spec.suggest import suggest
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:
-    return {65534: "nobody"} | ({catalog.SLURM_UID: "slurm"} if cluster.scheduler == "slurm" else {})
+    return {65534: "nobody"} | (
+        {catalog.SLURM_UID: "slurm"} if cluster.scheduler == "slurm" else {}
+    )
 
 
 @rule()
@@ -16,14 +18,26 @@ def names_uids_and_homes_are_unique(cluster: Cluster) -> Findings:
     for name, user in cluster.spec.users.items():
         path = ("users", name, "uid")
         if name in ("root", "nobody", "slurm", "munge"):
-            yield Finding(("users", name), "name-clash", f"{name} is a system account.", "Choose another name.")
+            yield Finding(
+                ("users", name),
+                "name-clash",
+                f"{name} is a system account.",
+                "Choose another name.",
+            )
         elif (other := uids.setdefault(user.uid, name)) != name:
-            yield Finding(path, "duplicate-uid", f"{other} has uid {user.uid} too.", "Choose another.")
+            yield Finding(
+                path, "duplicate-uid", f"{other} has uid {user.uid} too.", "Choose another."
+            )
         elif user.uid < 1000:
             message = f"Packages take uids below 1000, so {user.uid} may be in use on some hosts."
             yield Finding(path, "system-uid", message, "Choose 1000 or more.", "warning")
         if (other := homes.setdefault(user.home_of(name), name)) != name:
-            yield Finding(("users", name, "home"), "conflict", f"{other} has this home too.", "Choose another.")
+            yield Finding(
+                ("users", name, "home"),
+                "conflict",
+                f"{other} has this home too.",
+                "Choose another.",
+            )
 
 
 @rule("users.*.gid")
@@ -34,7 +48,12 @@ def gids_are_unique(cluster: Cluster) -> Findings:
         # Without a `gid` on either side it is the clash of uids again.
         if other != name and (user.gid or (other in users and users[other].gid)):
             message = f"The group of {other} has gid {user.gid or user.uid} too."
-            yield Finding(("users", name, "gid"), "duplicate-gid", message, "Choose another; share through `groups`.")
+            yield Finding(
+                ("users", name, "gid"),
+                "duplicate-gid",
+                message,
+                "Choose another; share through `groups`.",
+            )
 
 
 @rule("scheduler.accounts")

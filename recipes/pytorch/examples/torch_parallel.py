@@ -76,21 +76,27 @@ def parallel(form):
     """The model in that form, and the ranks that share each batch."""
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # With one host, or one rank on each, a hybrid pairs the ranks.
-    split = {"model": WORLD, "hybrid": on_host if 1 < on_host < WORLD else 2 - WORLD % 2}.get(form, 1)
+    split = {"model": WORLD, "hybrid": on_host if 1 < on_host < WORLD else 2 - WORLD % 2}.get(
+        form, 1
+    )
     mesh = init_device_mesh(DEVICE.type, (WORLD // split, split), mesh_dim_names=("data", "model"))
     model = new_model()
     if form == "data":
         return DistributedDataParallel(model), mesh["data"]
     for block in model:
         if form in ("model", "hybrid"):
-            parallelize_module(block, mesh["model"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+            parallelize_module(
+                block, mesh["model"], {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            )
         if form in ("fsdp", "hybrid"):
             fully_shard(block, mesh=mesh["data"])
     return model if form == "model" else fully_shard(model, mesh=mesh["data"]), mesh["data"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--form", choices=FORMS, action="append", help="By default, all in turn.")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--lr", type=float, default=0.2)
@@ -104,10 +110,17 @@ def main():
         losses = train(model, options, data_mesh)
         deviation = ((losses - alone).abs() / alone).max().item()
         if dist.get_rank() == 0:
-            result = {"form": form, "ranks": WORLD, "first": losses[0].item(), "loss": losses[-1].item()}
+            result = {
+                "form": form,
+                "ranks": WORLD,
+                "first": losses[0].item(),
+                "loss": losses[-1].item(),
+            }
             print(json.dumps({**result, "deviation": deviation}), flush=True)
         if not deviation <= TOLERANCE:
-            sys.exit(f"{form} failed: its loss is {deviation:.1e} away from that of a single process")
+            sys.exit(
+                f"{form} failed: its loss is {deviation:.1e} away from that of a single process"
+            )
     dist.barrier()
     dist.destroy_process_group()
 

@@ -28,7 +28,9 @@ def stripes(count, random):
     labels = random.integers(3, size=count)
     rows, columns = np.mgrid[:SIZE, :SIZE]
     across = np.stack([rows, columns, rows + columns])[labels]
-    images = np.sin(across + random.uniform(0, 2 * np.pi, (count, 1, 1))) + random.normal(0, 0.5, across.shape)
+    images = np.sin(across + random.uniform(0, 2 * np.pi, (count, 1, 1))) + random.normal(
+        0, 0.5, across.shape
+    )
     return images[..., None].astype("float32"), labels
 
 
@@ -51,7 +53,9 @@ with strategy.scope():
 def step(images, labels):
     def on_replica(images, labels):
         with tf.GradientTape() as tape:
-            each = keras.losses.sparse_categorical_crossentropy(labels, model(images), from_logits=True)
+            each = keras.losses.sparse_categorical_crossentropy(
+                labels, model(images), from_logits=True
+            )
             # The ranks' gradients are summed.
             loss = tf.reduce_sum(each) / (BATCH * ranks)
         optimizer.apply_gradients(
@@ -76,6 +80,18 @@ accuracy = float(np.mean(np.argmax(scores, axis=1) == labels))
 # The ranks saw other images, so they agree only if their gradients were shared.
 spread = float(np.abs(scores - mean_over_ranks(scores)).max())
 if rank == 0:
-    print(json.dumps({"model": "cnn", "ranks": ranks, "first": losses[0], "loss": losses[-1], "accuracy": accuracy}))
+    print(
+        json.dumps(
+            {
+                "model": "cnn",
+                "ranks": ranks,
+                "first": losses[0],
+                "loss": losses[-1],
+                "accuracy": accuracy,
+            }
+        )
+    )
 if not (accuracy >= GOAL and spread < 1e-3):
-    sys.exit(f"The CNN failed: its accuracy is {accuracy:.2f}, and the ranks' outputs differ by {spread:.1e}")
+    sys.exit(
+        f"The CNN failed: its accuracy is {accuracy:.2f}, and the ranks' outputs differ by {spread:.1e}"
+    )

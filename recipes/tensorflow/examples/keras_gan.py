@@ -18,7 +18,11 @@ GOAL, SPREAD = 0.3, 0.03
 
 def ring(count):
     angles = tf.random.uniform((count,), 0, 2 * np.pi)
-    return CENTRE + RADIUS * tf.stack([tf.cos(angles), tf.sin(angles)], 1) + tf.random.normal((count, 2), stddev=0.05)
+    return (
+        CENTRE
+        + RADIUS * tf.stack([tf.cos(angles), tf.sin(angles)], 1)
+        + tf.random.normal((count, 2), stddev=0.05)
+    )
 
 
 def network(inputs, outputs):
@@ -41,7 +45,9 @@ def step():
             generator: tf.reduce_mean(tf.nn.softplus(-fake)),
         }
     for model, loss in losses.items():
-        optimizers[model].apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        optimizers[model].apply(
+            tape.gradient(loss, model.trainable_weights), model.trainable_weights
+        )
 
 
 def measure():
@@ -54,6 +60,10 @@ first, _ = measure()
 for _ in range(STEPS):
     step()
 distance, emptiest = measure()
-print(json.dumps({"model": "gan", "first": first, "distance": distance, "emptiest_eighth": emptiest}))
+print(
+    json.dumps({"model": "gan", "first": first, "distance": distance, "emptiest_eighth": emptiest})
+)
 if not (distance <= GOAL and emptiest >= SPREAD):
-    sys.exit(f"The GAN failed: its points are {distance:.2f} off the ring, and one eighth has {emptiest:.0%} of them")
+    sys.exit(
+        f"The GAN failed: its points are {distance:.2f} off the ring, and one eighth has {emptiest:.0%} of them"
+    )

@@ -43,4 +43,6 @@ model.fit(*sequences(2048, random), batch_size=64, epochs=8, verbose=0)
 loss, accuracy = model.evaluate(*sequences(500, random), verbose=0)
 print(json.dumps({"model": "lstm", "loss": loss, "accuracy": accuracy}))
 if not accuracy >= GOAL:
-    sys.exit(f"The LSTM failed: its accuracy is {accuracy:.2f}, and guessing gives {1 / SYMBOLS:.2f}")
+    sys.exit(
+        f"The LSTM failed: its accuracy is {accuracy:.2f}, and guessing gives {1 / SYMBOLS:.2f}"
+    )
