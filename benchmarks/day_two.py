@@ -1,7 +1,8 @@
 """Times `apply --no-validate` against plain ansible-playbook on the rendered tree, on 16 lab hosts.
 
-Each installs a bare lab of its own, with the packages already in this machine's cache. Then both run with nothing to
-change, and with one file to mend. Exits 1 if a target is missed. The lab needs root.
+Each installs a bare lab of its own, with the packages already in this machine's cache. Then both
+run with nothing to change, and with one file to mend. Exits 1 if a target is missed. The lab needs
+root.
 """
 
 import compileall
@@ -129,7 +130,8 @@ def main() -> int:
     missed = own / ssh > 3
     for (what, ours, theirs), target in zip(against_ansible, (2, 30, 10), strict=True):
         print(
-            f"{what:18} apply {ours:5.1f} s, Ansible {theirs:5.1f} s: {theirs / ours:5.1f}    target: at least {target}"
+            f"{what:18} apply {ours:5.1f} s, Ansible {theirs:5.1f} s: "
+            f"{theirs / ours:5.1f}    target: at least {target}"
         )
         missed |= theirs / ours < target
     print(f"{label}: {ssh:.1f} s. apply / that {own / ssh:5.1f}    target: at most 3")

@@ -1,8 +1,9 @@
-"""Times `hpcdeploy image build` against plain `apptainer build` of the rendered definition, for CPU PyTorch.
+"""Times `hpcdeploy image build` against plain `apptainer build` of the rendered definition, for CPU
+PyTorch.
 
-Each has Apptainer, and downloads every package. Memory is the largest sum of the resident sizes of a build's
-processes, looked at ten times a second. With --cuda, only hpcdeploy builds, and the image is the CUDA one, which needs
-35 GB of disk. Exits 1 if a target is missed.
+Each has Apptainer, and downloads every package. Memory is the largest sum of the resident sizes of
+a build's processes, looked at ten times a second. With --cuda, only hpcdeploy builds, and the image
+is the CUDA one, which needs 35 GB of disk. Exits 1 if a target is missed.
 """
 
 import contextlib
@@ -69,7 +70,8 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
     size = (folder / image).stat().st_size
     cpu = sum(os.times()[2:4]) - cpu
     print(
-        f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, {size / 1e6:.0f} MB image"
+        f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, "
+        f"{size / 1e6:.0f} MB image"
     )
     (folder / image).unlink()
     return seconds, peak

@@ -1,6 +1,8 @@
-"""Times `init --from-slurm` on 1,000 and on 10,000 lines of one node each. Exits 1 if a target is missed.
+"""Times `init --from-slurm` on 1,000 and on 10,000 lines of one node each. Exits 1 if a target is
+missed.
 
-The commands take turns. Start-up would hide a slow algorithm, so the ratio is also taken without it.
+The commands take turns. Start-up would hide a slow algorithm, so the ratio is also taken without
+it.
 """
 
 import compileall
@@ -19,7 +21,8 @@ TARGET = 12
 # The line of node number i.
 SHAPES = {
     "four kinds of node": lambda i: (
-        f"NodeName=r{i // 40}n{i % 40:02} NodeAddr=10.1.{i // 200}.{i % 200 + 1} Sockets=2 CoresPerSocket=32 "
+        f"NodeName=r{i // 40}n{i % 40:02} NodeAddr=10.1.{i // 200}.{i % 200 + 1} Sockets=2 "
+        "CoresPerSocket=32 "
         f"RealMemory={256000 * (1 + i % 2)} Gres=gpu:h200:{4 + 4 * (i % 3 == 0)}"
     ),
     "no two alike": lambda i: f"NodeName=n{i} CPUs=64 RealMemory={256000 + i}",
@@ -57,10 +60,12 @@ def main() -> int:
         one, small, large = map(statistics.median, zip(*rounds, strict=True))
         ratio = statistics.median(times[2] / times[1] for times in rounds)
         print(
-            f"{shape}: {small:.2f} s for 1,000 lines, {large:.2f} s for 10,000 (medians of {ROUNDS} rounds)"
+            f"{shape}: {small:.2f} s for 1,000 lines, "
+            f"{large:.2f} s for 10,000 (medians of {ROUNDS} rounds)"
         )
         print(
-            f"  ratio {ratio:.1f}, target: at most {TARGET}; {(large - one) / (small - one):.1f} without start-up"
+            f"  ratio {ratio:.1f}, target: at most {TARGET}; "
+            f"{(large - one) / (small - one):.1f} without start-up"
         )
         missed |= ratio > TARGET
     return missed

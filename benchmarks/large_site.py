@@ -1,4 +1,7 @@
-"""Times `lint` plus `render` for 1,000 and for 10,000 nodes, by turns. Exits 1 if a target is missed."""
+"""Times `lint` plus `render` for 1,000 and for 10,000 nodes, by turns.
+
+Exits 1 if a target is missed.
+"""
 
 import resource
 import statistics
@@ -47,7 +50,8 @@ def main() -> int:
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     small, large = (statistics.median(times) for times in zip(*turns, strict=True))
     print(
-        f"lint and render: {small:.1f} s for 1,000 nodes, {large:.1f} s for 10,000: {ratio:.1f}    target: at most 12"
+        f"lint and render: {small:.1f} s for 1,000 nodes, {large:.1f} s for 10,000: "
+        f"{ratio:.1f}    target: at most 12"
     )
     print(f"peak memory {peak / 1e9:.2f} GB    target: under 1")
     return ratio > RATIO or peak >= MEMORY

@@ -1,6 +1,7 @@
 """Times `hpcdeploy lock` against the conda-lock command, on the specs of the CUDA PyTorch recipe.
 
-Both start with no cache, since conda-lock keeps none, and take turns. Exits 1 if the target is missed.
+Both start with no cache, since conda-lock keeps none, and take turns. Exits 1 if the target is
+missed.
 """
 
 import compileall
@@ -23,7 +24,10 @@ from hpcdeploy.spec import loader
 BIN = Path(sys.executable).parent
 ROUNDS = 7
 TARGET = 2.0
-FILE = 'version: 1\nname: bench\nos: debian-12\nenvironments: {torch: {recipe: pytorch, cuda: "12.9"}}\n'
+FILE = (
+    "version: 1\nname: bench\nos: debian-12\n"
+    'environments: {torch: {recipe: pytorch, cuda: "12.9"}}\n'
+)
 
 
 def prepare(folder: Path) -> None:

@@ -1,4 +1,5 @@
-"""Times the quick commands against each other, and against importing the libraries that any such command needs.
+"""Times the quick commands against each other, and against importing the libraries that any such
+command needs.
 
 The commands take turns, so that a busy moment slows them alike. Exits 1 if a target is missed.
 """

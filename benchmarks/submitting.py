@@ -1,4 +1,5 @@
-"""Times `submit --wait` of a trivial job against `sbatch --wait` of the script that it wrote, on a lab's login host.
+"""Times `submit --wait` of a trivial job against `sbatch --wait` of the script that it wrote, on a
+lab's login host.
 
 The commands take turns. Exits 1 if the target is missed. The lab needs root.
 """
@@ -61,7 +62,8 @@ def main() -> int:
     ours, theirs = map(statistics.median, zip(*turns, strict=True))
     print(f"Medians of {TURNS} turns on {os.cpu_count()} CPUs")
     print(
-        f"submit --wait {ours:.2f} s, sbatch --wait {theirs:.2f} s: {ours / theirs:.2f}    target: at most {TARGET}"
+        f"submit --wait {ours:.2f} s, sbatch --wait {theirs:.2f} s: {ours / theirs:.2f}    target: "
+        f"at most {TARGET}"
     )
     return ours / theirs > TARGET
 

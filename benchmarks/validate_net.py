@@ -1,4 +1,5 @@
-"""Times the quick network checks on 64 lab hosts against one parallel SSH round, and counts the rounds of a search.
+"""Times the quick network checks on 64 lab hosts against one parallel SSH round, and counts the
+rounds of a search.
 
 The commands take turns. Exits 1 if a target is missed. The lab needs root.
 """
@@ -84,7 +85,8 @@ def rounds_to_find(seed: int) -> float:
 def main() -> int:
     rounds = max(map(rounds_to_find, range(SIMULATIONS)))
     print(
-        f"5 bad hosts among 4,096, worst of {SIMULATIONS} simulations: {rounds} rounds    target: at most 16"
+        f"5 bad hosts among 4,096, worst of {SIMULATIONS} simulations: "
+        f"{rounds} rounds    target: at most 16"
     )
     if os.getuid():
         print("validate against SSH is skipped: the lab needs root")

@@ -1,4 +1,7 @@
-"""Gives modules bytecode that is valid whatever the files' times. An image cannot cache any later."""
+"""Gives modules bytecode that is valid whatever the files' times.
+
+An image cannot cache any later.
+"""
 
 import importlib.util
 import os
@@ -10,12 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 UNCHECKED = importlib.util.MAGIC_NUMBER + b"\1\0\0\0"
 BY_TIME = importlib.util.MAGIC_NUMBER + b"\0\0\0\0"
-# Bytecode depends a little on what its process compiled before, so the batches must not depend on the number of CPUs.
+# Bytecode depends a little on what its process compiled before, so the batches must not depend on
+# the number of CPUs.
 BATCH = 250
 
 
 def adopt(module):
-    """Keep the package's own bytecode, unless the install changed the source. That saves most of the compiling."""
+    """Keep the package's own bytecode, unless the install changed the source.
+
+    That saves most of the compiling.
+    """
     cached = pathlib.Path(importlib.util.cache_from_source(module))
     if not cached.is_file():
         return False

@@ -1,4 +1,6 @@
-"""Downloads the locked packages into the folder that it lies in, verifies them, and unpacks the installer."""
+"""Downloads the locked packages into the folder that it lies in, verifies them, and unpacks the
+installer.
+"""
 
 import hashlib
 import pathlib

@@ -47,6 +47,7 @@ def section(path: str, model: dict[str, Any], seen: dict[str, str]) -> str:
 
 print(
     "# Reference\n\n"
-    "Generated from the models by `make docs`. [Support](support.md) lists the keys that `apply` refuses.\n"
+    "Generated from the models by `make docs`. "
+    "[Support](support.md) lists the keys that `apply` refuses.\n"
 )
 print(section("", SCHEMA, {}))

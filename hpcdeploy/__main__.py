@@ -6,7 +6,8 @@ import sys
 
 
 def main() -> None:
-    # Both only shorten start-up: imports make no garbage, and looking for plugins reads every installed package.
+    # Both only shorten start-up: imports make no garbage, and looking for plugins reads every
+    # installed package.
     gc.disable()
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from hpcdeploy.cli.app import run

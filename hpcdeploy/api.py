@@ -1,4 +1,6 @@
-"""The Python API. Each function runs the code of the command of its name, and gives what `--json` would print."""
+"""The Python API. Each function runs the code of the command of its name, and gives what `--json`
+would print.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -124,7 +126,10 @@ def apply(
     batch: int | None = None,
     wait: str | None = None,
 ) -> Result:
-    """Makes the hosts match, then checks them. It never asks: to drain, reboot or remove, it needs `yes`."""
+    """Makes the hosts match, then checks them.
+
+    It never asks: to drain, reboot or remove, it needs `yes`.
+    """
     if batch is not None and batch < 1:
         raise BadInput(
             Problem("usage", f"{batch} is out of range.", "Give 1 or more.", path="--batch")

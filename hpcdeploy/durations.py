@@ -26,7 +26,8 @@ def parse(value: str) -> int:
         total = sum(number * scale[unit] for number, unit in zip(numbers, units))
     else:
         raise ValueError(
-            f"{value!r} is not a duration. Give a unit or a clock form, as 30m, 12:00:00 or 2-00:00:00."
+            f"{value!r} is not a duration. "
+            "Give a unit or a clock form, as 30m, 12:00:00 or 2-00:00:00."
         )
     if not total:
         raise ValueError("The duration is zero. Give a longer one, or `unlimited`.")

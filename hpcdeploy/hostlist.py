@@ -79,7 +79,8 @@ def _spans(text: str) -> list[tuple[range, int]]:
         match = _SPAN.fullmatch(piece)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise ValueError(
-                f"[{text[:80]}] is not a range of numbers. Write it from low to high, as [01-16,20]."
+                f"[{text[:80]}] is not a range of numbers. "
+                "Write it from low to high, as [01-16,20]."
             )
         spans.append((range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])))
     return spans

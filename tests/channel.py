@@ -1,4 +1,7 @@
-"""Small conda channels on disk. Their records stand in for conda-forge's; the packages with files really install."""
+"""Small conda channels on disk.
+
+Their records stand in for conda-forge's; the packages with files really install.
+"""
 
 import contextlib
 import hashlib

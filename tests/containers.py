@@ -1,4 +1,6 @@
-"""The real parts that tests of images need: a base, a registry on loopback, keys, and programs from conda-forge."""
+"""The real parts that tests of images need: a base, a registry on loopback, keys, and programs from
+conda-forge.
+"""
 
 import asyncio
 import base64

@@ -77,8 +77,10 @@ def devinfo(adapter="mlx5_0", state="ACTIVE", mtu=4096, layer="InfiniBand", spee
         + f"\t\t\tGID[  3]:\t\t::ffff:{gid}, RoCE v2\n" * bool(gid)
     )
     return (
-        f"hca_id:\t{adapter}\n\t\tport:\t1\n\t\t\tstate:\t\t\tPORT_{state} (4)\n\t\t\tmax_mtu:\t\t4096 (5)\n"
-        f"\t\t\tactive_mtu:\t\t{mtu} (5)\n\t\t\tlink_layer:\t\t{layer}\n\t\t\tactive_width:\t\t4X (2)\n"
+        f"hca_id:\t{adapter}\n\t\tport:\t1\n\t\t\tstate:\t\t\tPORT_{state} (4)\n"
+        "\t\t\tmax_mtu:\t\t4096 (5)\n"
+        f"\t\t\tactive_mtu:\t\t{mtu} (5)\n\t\t\tlink_layer:\t\t{layer}\n"
+        "\t\t\tactive_width:\t\t4X (2)\n"
         f"\t\t\tactive_speed:\t\t{speed}.0 Gbps (128)\n{gids if layer == 'Ethernet' else ''}\n"
     )
 

@@ -1,4 +1,6 @@
-"""What programs can rely on: commands, flags, keys of the cluster file, the Python API and the shape of JSON."""
+"""What programs can rely on: commands, flags, keys of the cluster file, the Python API and the
+shape of JSON.
+"""
 
 import argparse
 import dataclasses
@@ -34,7 +36,9 @@ def _default(value, required=False):
 
 
 def flags():
-    """{command: {flag, or an argument's place: its default}}, with the commands that only job scripts call."""
+    """{command: {flag, or an argument's place: its default}}, with the commands that only job
+    scripts call.
+    """
     found = {}
     for name, command in commands().items():
         places = [p for p in command.params if p.param_type_name == "argument"]

@@ -9,7 +9,8 @@ import yaml
 
 Version = tuple[int, ...]
 
-# The id that Debian reserves for Slurm. It is used on every system, because it must be the same on all hosts.
+# The id that Debian reserves for Slurm. It is used on every system, because it must be the same on
+# all hosts.
 SLURM_UID = 64030
 
 
@@ -36,7 +37,8 @@ class System(NamedTuple):
     chrony_conf: str
     chrony_service: str
     packages: dict[str, list[str]]
-    # The name and the key of NVIDIA's repository for it, and the entry of nvidia.yaml with its own packages.
+    # The name and the key of NVIDIA's repository for it, and the entry of nvidia.yaml with its own
+    # packages.
     nvidia_distro: str
     nvidia_key: str
     nvidia_packages: str | None

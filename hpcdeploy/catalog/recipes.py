@@ -5,7 +5,8 @@ from pathlib import Path
 
 
 def folder() -> Path:
-    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it in a wheel.
+    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it
+    # in a wheel.
     return Path(__import__("hpcdeploy.recipes", fromlist=["__path__"]).__path__[0])
 
 

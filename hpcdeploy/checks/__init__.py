@@ -1,4 +1,7 @@
-"""Checks: probes gather evidence, and pure functions judge it. To add one, write its function and list it here."""
+"""Checks: probes gather evidence, and pure functions judge it.
+
+To add one, write its function and list it here.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +46,8 @@ class Check:
     level: Level = "quick"
 
 
-# In the order that they run. Those that can find a host unfit for jobs come before those that start jobs.
+# In the order that they run. Those that can find a host unfit for jobs come before those that start
+# jobs.
 CHECKS = {
     "host.os": Check(hosts.system),
     "host.cpus": Check(hosts.cpus),

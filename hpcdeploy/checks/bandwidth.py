@@ -32,7 +32,10 @@ def _link_speeds(survey: Survey, segment: Segment) -> dict[str, int]:
 
 
 def _expected_speeds(segment: Segment, speeds: Mapping[str, int]) -> dict[str, int]:
-    """The fastest link of each host's node group. A login host may well have a slower one than the nodes."""
+    """The fastest link of each host's node group.
+
+    A login host may well have a slower one than the nodes.
+    """
     groups = grouped(segment.hosts, lambda host: host.group)
     return {
         host.name: top

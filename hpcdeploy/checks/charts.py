@@ -1,4 +1,7 @@
-"""Measurements that are worth a picture. Checks leave them with the survey, and the HTML report draws them."""
+"""Measurements that are worth a picture.
+
+Checks leave them with the survey, and the HTML report draws them.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,6 @@
-"""All-reduces are right and fast: within each GPU host, across GPU hosts, and on Gloo across hosts without GPUs."""
+"""All-reduces are right and fast: within each GPU host, across GPU hosts, and on Gloo across hosts
+without GPUs.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -41,11 +43,16 @@ _SIZES = {
 }
 _LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
 _KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}"
-_REMEDY = "Look at the host's net, gpu and nccl.transport findings, and for processes that are stuck there."
+_REMEDY = (
+    "Look at the host's net, gpu and nccl.transport findings, "
+    "and for processes that are stuck there."
+)
 
 
 def node_floor(host: Host) -> float | None:
-    """Half of NVLink's rate on a full board, and less with fewer peers to use the links; or a tenth of PCIe's."""
+    """Half of NVLink's rate on a full board, and less with fewer peers to use the links; or a tenth
+    of PCIe's.
+    """
     spec = host.group.spec
     if len(spec.gpus) > 1 or not (model := catalog.gpu(spec.gpus[0].model)):
         return None

@@ -1,7 +1,8 @@
-"""Finds the bad hosts from tests that each take two or more, in a number of rounds that grows with log n at most.
+"""Finds the bad hosts from tests that each take two or more, in a number of rounds that grows with
+log n at most.
 
-Hosts that a chain of passing pairs connects form a side. A healthy cluster is one side, a bad host is a side of its
-own, and a bad link between switches leaves two sides that are each healthy within.
+Hosts that a chain of passing pairs connects form a side. A healthy cluster is one side, a bad host
+is a side of its own, and a bad link between switches leaves two sides that are each healthy within.
 """
 
 import math
@@ -60,7 +61,9 @@ def best_by_host(trials: Iterable[T]) -> dict[str, T]:
 
 
 def typical(trials: Sequence[Trial]) -> float:
-    """What a healthy pair achieves: the upper quartile of the hosts' best, as a bad host spoils its partners too."""
+    """What a healthy pair achieves: the upper quartile of the hosts' best, as a bad host spoils its
+    partners too.
+    """
     values = sorted(trial.value for trial in best_by_host(trials).values() if trial.value)
     return values[len(values) * 3 // 4] if values else 0
 
@@ -94,10 +97,11 @@ def search(
     relative: bool = False,
     lost: Container[str] = (),
 ) -> list[T]:
-    """Calls `measure` once a round, with disjoint pairs. It may put hosts that can no longer be tested in `lost`.
+    """Calls `measure` once a round, with disjoint pairs. It may put hosts that can no longer be
+    tested in `lost`.
 
-    Neighbours go first, which connects a healthy cluster in two rounds. With a `relative` floor a third round pairs
-    distant hosts, since a slow pair shows only beside a fast one.
+    Neighbours go first, which connects a healthy cluster in two rounds. With a `relative` floor a
+    third round pairs distant hosts, since a slow pair shows only beside a fast one.
     """
     size, half = len(hosts), math.ceil(len(hosts) / 2)
     ring = [(hosts[i], hosts[(i + 1) % size]) for i in range(size - (size % 2 or size == 2))]
@@ -114,7 +118,8 @@ def search(
             continue
         pairs = _retests(found, trials, floor(trials))
         alone = {side[0] for side in found if len(side) == 1}
-        # Suspects are tried with each other in case they share a healthy switch, but not in every combination.
+        # Suspects are tried with each other in case they share a healthy switch, but not in every
+        # combination.
         fruitless = fruitless + 1 if all(set(pair) <= alone for pair in pairs) else 0
         if not pairs or fruitless > (2 if len(found[0]) > 1 else 5):
             break
@@ -123,7 +128,10 @@ def search(
 
 
 def _retests(found: list[list[str]], trials: Sequence[Trial], floor: float) -> list[Pair]:
-    """Pairs that join sides which have not yet failed together often enough. Each side meets the largest first."""
+    """Pairs that join sides which have not yet failed together often enough.
+
+    Each side meets the largest first.
+    """
     side_of = {host: index for index, side in enumerate(found) for host in side}
     doubt: Counter[frozenset[int | None]] = Counter()
     failures: Counter[str] = Counter()
@@ -156,7 +164,10 @@ def _retests(found: list[list[str]], trials: Sequence[Trial], floor: float) -> l
 
 
 def bisect(team: Team, measure: Callable[[list[Team]], Iterable[T]], floor: float) -> list[T]:
-    """For a team that fails though its pairs pass. Each round tests both halves of every set that failed."""
+    """For a team that fails though its pairs pass.
+
+    Each round tests both halves of every set that failed.
+    """
     trials: list[T] = []
     failing = [team]
     while halves := [

@@ -31,7 +31,10 @@ def culprits(results: Sequence[Result], nodes: set[str]) -> tuple[dict[str, str]
                 else "it is not pinned on single hosts"
             )
             message = f"{result.id} drains no node, because {why}."
-            remedy = "Look at the cluster file and the network first. You can still drain a node by hand."
+            remedy = (
+                "Look at the cluster file and the network first. "
+                "You can still drain a node by hand."
+            )
             spared[result.id] = Problem("not-drained", message, remedy, "warning")
         else:
             reasons = {

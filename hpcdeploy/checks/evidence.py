@@ -1,8 +1,8 @@
 """What the hosts said, kept so that it can be judged again without them.
 
-Each piece has a name that says what it is, and not how it was got. A later version can then ask in another way, and
-still read what an earlier one saved. The fields of the types that are kept are therefore part of a stored format: add
-one only with a default, and rename none.
+Each piece has a name that says what it is, and not how it was got. A later version can then ask in
+another way, and still read what an earlier one saved. The fields of the types that are kept are
+therefore part of a stored format: add one only with a default, and rename none.
 """
 
 import time
@@ -24,7 +24,9 @@ class NotRecorded(Exception):
 
 
 class Record(BaseModel):
-    """The stored form. It holds answers only, and never the scripts, which may have the site's variables in them."""
+    """The stored form. It holds answers only, and never the scripts, which may have the site's
+    variables in them.
+    """
 
     format: Literal[1]
     cluster: str

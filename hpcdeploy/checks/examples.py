@@ -1,4 +1,6 @@
-"""Each recipe's example workloads train on idle hosts, and reach the goals that they set themselves."""
+"""Each recipe's example workloads train on idle hosts, and reach the goals that they set
+themselves.
+"""
 
 import json
 import shlex
@@ -48,7 +50,10 @@ def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) 
 
     @cache
     def blind(team: Team) -> list[Job]:
-        """A framework whose job sees no GPU trains on the CPU without a word. The recipe's smoke test fails instead."""
+        """A framework whose job sees no GPU trains on the CPU without a word.
+
+        The recipe's smoke test fails instead.
+        """
         return [job for job in launcher.run([team], on_gpu, name) if job.failure()]
 
     for path in programs:
@@ -87,7 +92,10 @@ def _tf_config(team: list[Host], ranks: int) -> str:
 
 def judge(environment: str, example: str, job: Job) -> Result:
     if failure := job.failure():
-        remedy = f"Run it with `hpcdeploy submit --env {environment}`, from examples/ under the prefix, and read its log."
+        remedy = (
+            f"Run it with `hpcdeploy submit --env {environment}`, from examples/ under the prefix, "
+            "and read its log."
+        )
         # It runs on two hosts at most, so the cause may well be the environment.
         return Result(
             _CHECK,

@@ -14,7 +14,8 @@ from hpcdeploy.health.result import Result, skipped, unanswered
 from hpcdeploy.health.smi import Gpu, named
 from hpcdeploy.spec.cluster import Host
 
-# Shares of the catalogue's peak. Cards that draw their power from a slot or a cable throttle long before it.
+# Shares of the catalogue's peak. Cards that draw their power from a slot or a cable throttle long
+# before it.
 _COMPUTE_ON_BOARD, _COMPUTE_IN_SLOT = 0.5, 0.25
 _MEMORY, _TRANSFER = 0.55, 0.5
 _REASON_BITS = {

@@ -1,4 +1,7 @@
-"""What nvidia-smi says on each host that declares GPUs. Several checks read it, and it is asked once."""
+"""What nvidia-smi says on each host that declares GPUs.
+
+Several checks read it, and it is asked once.
+"""
 
 from functools import lru_cache
 

@@ -66,7 +66,10 @@ def openmp(survey: Survey) -> Iterator[Result]:
     yield from folded({host: result for host, result in results.items() if result.status != "pass"})
     if figures := {host: r.by_host[host] for host, r in results.items() if r.status == "pass"}:
         lowest = min(figures.values())
-        message = f"A job has the host's CPUs, and runs at least {lowest:g} times as fast on all as on one."
+        message = (
+            "A job has the host's CPUs, "
+            f"and runs at least {lowest:g} times as fast on all as on one."
+        )
         yield Result(
             "host.openmp", "pass", tuple(figures), message, lowest, unit="x", by_host=figures
         )

@@ -137,7 +137,9 @@ def clock(survey: Survey) -> Iterator[Result]:
 
 
 def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]:
-    """Each host's offset from this machine lies between two bounds, so a slow connection is never taken for skew."""
+    """Each host's offset from this machine lies between two bounds, so a slow connection is never
+    taken for skew.
+    """
     # This machine breaks a tie, and is all that there is to compare a single host with.
     voters = [*offsets.values(), *[(0.0, 0.0)] * (len(offsets) < 3)]
     earliest, latest = median_low(low for low, _ in voters), median_high(high for _, high in voters)

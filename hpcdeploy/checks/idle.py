@@ -13,7 +13,8 @@ _GPU_WORK = Run("nvidia-smi --query-compute-apps=pid --format=csv,noheader", sec
 
 @dataclass
 class Idle:
-    # Each free host with the partition to run in. None is for a host that srun cannot reach, which is used directly.
+    # Each free host with the partition to run in. None is for a host that srun cannot reach, which
+    # is used directly.
     free: dict[str, str | None] = field(default_factory=dict)
     # Each other host, with the reason.
     taken: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,6 @@
-"""Each placed image starts for an ordinary user, with the GPUs of its host, and one that was built here computes."""
+"""Each placed image starts for an ordinary user, with the GPUs of its host, and one that was built
+here computes.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +15,10 @@ from hpcdeploy.spec.cluster import Cluster, Host
 
 # What Apptainer says, and what to do about it.
 _REMEDIES = {
-    "GLIBC_": "The libraries that --nv brings in need the host's glibc. Choose a base of the hosts' system.",
+    "GLIBC_": (
+        "The libraries that --nv brings in need the host's glibc. "
+        "Choose a base of the hosts' system."
+    ),
     "/dev/fuse": "Load the fuse module, and let users open /dev/fuse.",
     "user namespace": "Allow user namespaces, or install the system's apptainer-suid.",
     "setgroups": "Allow user namespaces, or install the system's apptainer-suid.",

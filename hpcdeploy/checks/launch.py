@@ -1,7 +1,7 @@
 """Runs a program on teams of idle hosts, as an ordinary user and within a time limit.
 
-Under Slurm each team is one exclusive job. It then sees the limits that users' jobs see, and no job can start beside
-it. Hosts that no job can reach, such as drained ones, are used over SSH.
+Under Slurm each team is one exclusive job. It then sees the limits that users' jobs see, and no job
+can start beside it. Hosts that no job can reach, such as drained ones, are used over SSH.
 """
 
 import json
@@ -58,7 +58,8 @@ class Rank:
     host: str
     out: list[str] = field(default_factory=list)
     err: list[str] = field(default_factory=list)
-    # The exit status; or `frozen` or `late` at the time limit, or `ended` because another rank had failed.
+    # The exit status; or `frozen` or `late` at the time limit, or `ended` because another rank had
+    # failed.
     end: str = ""
 
 
@@ -92,7 +93,8 @@ class Job:
 class Launcher:
     def __init__(self, survey: Survey, hosts: Iterable[Host]) -> None:
         self._survey, self._idle = survey, idle(survey, hosts)
-        # The hosts that are not to be loaded, with the reason. It grows when others' jobs arrive between rounds.
+        # The hosts that are not to be loaded, with the reason. It grows when others' jobs arrive
+        # between rounds.
         self.taken = self._idle.taken
 
     def partition(self, host: Host) -> str | None:
@@ -108,7 +110,10 @@ class Launcher:
         keep: str = r"^\{",
         srun_options: str = "",
     ) -> list[Job]:
-        """The teams are disjoint, and run at the same time. One that the scheduler will not start has no job."""
+        """The teams are disjoint, and run at the same time.
+
+        One that the scheduler will not start has no job.
+        """
         survey, hosts = self._survey, self._survey.cluster.hosts
         teams = [team for team in teams if self.taken.keys().isdisjoint(team)]
         questions: dict[str, Run] = {}
@@ -141,7 +146,10 @@ class Launcher:
 
     def _srun(self, partition: str, team: Team) -> str:
         gpus = min(self._idle.gpus[name] for name in team)
-        return f"{slurm.srun_alone(partition, team, math.ceil(self._survey.seconds / 60) + 1, gpus)} --cpu-bind=none"
+        return (
+            f"{slurm.srun_alone(partition, team, math.ceil(self._survey.seconds / 60) + 1, gpus)} "
+            "--cpu-bind=none"
+        )
 
     def _set_aside(self, refused: list[Job]) -> None:
         taken = idle(
@@ -186,7 +194,9 @@ def run_alone(
     environments: Mapping[str, str | None],
     command: str,
 ) -> Solos:
-    """Runs `command` on each host, in the environment named for it, and keeps the outcome as evidence."""
+    """Runs `command` on each host, in the environment named for it, and keeps the outcome as
+    evidence.
+    """
 
     def gather() -> Solos:
         launcher = Launcher(survey, (host for host in hosts if host.name in environments))

@@ -42,7 +42,10 @@ def allreduce(survey: Survey) -> Iterator[Result]:
 
 
 def _words(name: str, _floor: float) -> Wording:
-    remedy = "See first whether the net and scheduler checks pass, then whether `srun --mpi=list` suits the MPI."
+    remedy = (
+        "See first whether the net and scheduler checks pass, "
+        "then whether `srun --mpi=list` suits the MPI."
+    )
     return Wording(
         "mpi.allreduce",
         None,
@@ -68,7 +71,10 @@ def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
         if len(pool) > 1 and launcher.partition(pool[0])
     ]
     inquiries = [investigate(team, across, launcher.taken, None) for team in teams]
-    start = f"{_OUTSIDE_JOB}exec mpiexec $(if {_IS_OPEN_MPI}; then echo --oversubscribe; fi) -n 2 {program('mpi_sum')}"
+    start = (
+        f"{_OUTSIDE_JOB}exec mpiexec $(if {_IS_OPEN_MPI}; then echo --oversubscribe; "
+        f"fi) -n 2 {program('mpi_sum')}"
+    )
     in_teams = {host for team in teams for host in team}
     jobs = launcher.run(
         [(h.name,) for h in hosts if h.name not in in_teams],

@@ -1,4 +1,7 @@
-"""A credential from one host is accepted on the others. Equal key files do not prove it: munged reads its key once."""
+"""A credential from one host is accepted on the others.
+
+Equal key files do not prove it: munged reads its key once.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -11,7 +14,9 @@ from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers import slurm_conf
 
 _REMEDIES = {
-    "Invalid credential": "Its key differs, or munged was not restarted after the key changed. Run `apply`.",
+    "Invalid credential": (
+        "Its key differs, or munged was not restarted after the key changed. Run `apply`."
+    ),
     "Expired": "Look at `host.clock`.",
     "Rewound": "Look at `host.clock`.",
 }

@@ -140,7 +140,8 @@ def judge_path(
             return f"Even small frames are lost on {network}"
         return f"{mtu}-byte frames are lost on {network}, {trial.value:.0f} pass"
 
-    # A host that is set too low explains every pair that it is in, and those say nothing about its partner.
+    # A host that is set too low explains every pair that it is in, and those say nothing about its
+    # partner.
     too_low = {host: own[host] for host in hosts if own.get(host, mtu) < mtu}
     results: dict[str, Result | None] = {}
     for host, own_mtu in too_low.items():
@@ -213,7 +214,10 @@ def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
         by_host=figures,
     )
     for host in (host for host in best if host not in figures):
-        message = f"A round trip on {network} takes {short(best[host]):g} ms, where others take {short(usual):g}."
+        message = (
+            f"A round trip on {network} takes {short(best[host]):g} ms, "
+            f"where others take {short(usual):g}."
+        )
         yield Result(
             "net.latency",
             "warn",

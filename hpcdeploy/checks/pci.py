@@ -1,6 +1,7 @@
 """Nothing on the PCIe bus sends traffic between GPUs and adapters the long way round.
 
-Virtual machines need both ACS and the IOMMU, and a host with one GPU and no RDMA has no such traffic.
+Virtual machines need both ACS and the IOMMU, and a host with one GPU and no RDMA has no such
+traffic.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +30,10 @@ IOMMU = Fact(
     "gpu.iommu",
     Run(
         _UNLESS_VIRTUAL
-        + 'for gpu in /sys/bus/pci/drivers/nvidia/*:*; do [ -e "$gpu" ]; cat "$gpu/iommu_group/type" || echo off; done'
+        + (
+            'for gpu in /sys/bus/pci/drivers/nvidia/*:*; do [ -e "$gpu" ]; '
+            'cat "$gpu/iommu_group/type" || echo off; done'
+        )
     ),
     _has_peers,
 )
@@ -86,7 +90,10 @@ def judge_iommu(output: Output) -> Result:
     if output.code:
         return Result("gpu.iommu", "skip", (), "No GPU is bound to the NVIDIA driver.")
     if any(mode.startswith("DMA") for mode in output.out.split()):
-        message = "The IOMMU translates the GPUs' addresses, which can slow or hang transfers between them."
+        message = (
+            "The IOMMU translates the GPUs' addresses, "
+            "which can slow or hang transfers between them."
+        )
         return Result(
             "gpu.iommu",
             "warn",

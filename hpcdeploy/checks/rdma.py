@@ -22,7 +22,8 @@ PORTS = Fact(
     "net.rdma",
     Run(
         "command -v ib_write_bw || true\n"
-        "if command -v ibv_devinfo; then ibv_devinfo -v 2>&1 || true; elif command -v ibstat; then ibstat || true\n"
+        "if command -v ibv_devinfo; then ibv_devinfo -v 2>&1 || true; elif command -v ibstat; "
+        "then ibstat || true\n"
         f'elif [ -n "$(ls /sys/class/infiniband 2>/dev/null)" ]; then exit {_NO_TOOL}; fi'
     ),
 )
@@ -33,7 +34,8 @@ _ROCE_HEADERS = 96
 class Fabric:
     name: str
     hosts: list[Host]
-    # None for the adapters of GPU hosts in a file that declares no fabric. Those are only compared with their siblings.
+    # None for the adapters of GPU hosts in a file that declares no fabric. Those are only compared
+    # with their siblings.
     network: Network | None
 
 
@@ -65,7 +67,10 @@ def active_ports(survey: Survey, host: Host) -> list[Port]:
 
 
 def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
-    """The ports that belong to a fabric. Unless the file names the adapters, one that is down may just be unused."""
+    """The ports that belong to a fabric.
+
+    Unless the file names the adapters, one that is down may just be unused.
+    """
     network, active = fabric.network, [port for port in ports if port.state == "active"]
     if network and network.adapters:
         # The second port of an adapter counts only when the first is not the one that is cabled.
@@ -81,7 +86,8 @@ def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
         active = [port for port in active if port.layer == "ethernet"]
     elif network or any(port.layer == "infiniband" for port in active):
         active = [port for port in active if port.layer == "infiniband"]
-    # Slower ones are for storage or management. A rail that has slowed down then shows as a missing port.
+    # Slower ones are for storage or management. A rail that has slowed down then shows as a missing
+    # port.
     top = max((port.gbits or 0 for port in active), default=0)
     return [port for port in active if (port.gbits or 0) == top]
 
@@ -233,9 +239,15 @@ def _judge_mtu(fabric: Fabric, ports: Sequence[Port], usual: int | None) -> Resu
         expected = max(
             size for size in (256, 512, 1024, 2048, 4096) if size <= network.mtu - _ROCE_HEADERS
         )
-    remedy = "On RoCE, 4096 needs an Ethernet MTU of 4192 or more. On InfiniBand the subnet manager sets it."
+    remedy = (
+        "On RoCE, 4096 needs an Ethernet MTU of 4192 or more. "
+        "On InfiniBand the subnet manager sets it."
+    )
     if odd := [port for port in ports if port.mtu and port.mtu != expected]:
-        message = f"{fabric.name}: {odd[0].adapter} has active_mtu {odd[0].mtu}, not {expected}, which can hang NCCL."
+        message = (
+            f"{fabric.name}: {odd[0].adapter} has active_mtu {odd[0].mtu}, not {expected}, "
+            "which can hang NCCL."
+        )
         return Result("net.rdma", "fail", (), message, odd[0].mtu, expected, "bytes", remedy)
     if expected and expected < 4096:
         message = (

@@ -70,7 +70,10 @@ def writes(
                 f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor
             )(trial)
 
-        remedy = "Check that rail's cable and switch port, and on RoCE its GID and the switches' flow control."
+        remedy = (
+            "Check that rail's cable and switch port, "
+            "and on RoCE its GID and the switches' flow control."
+        )
         survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
         words = Wording(
             "net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
@@ -105,7 +108,10 @@ def _measure(
 
 
 def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> Trial:
-    """From what the client printed. An adapter with two ports in the fabric counts by the slower one."""
+    """From what the client printed.
+
+    An adapter with two ports in the fabric counts by the slower one.
+    """
     said = text_of(answer).split("=====\n")[1:] or [""] * len(rails)
     rates: dict[str, float] = {}
     note = ""
@@ -130,7 +136,10 @@ def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
         f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]
     ]
     # From the far socket an adapter does not reach its rate.
-    near = f"cpus=$(cat /sys/class/infiniband/{shlex.quote(port.adapter)}/device/local_cpulist 2>/dev/null) || cpus=\n"
+    near = (
+        f"cpus=$(cat /sys/class/infiniband/{shlex.quote(port.adapter)}/device/local_cpulist "
+        "2>/dev/null) || cpus=\n"
+    )
     start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
     if not peer:
         return f"{near}timeout {2 * _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"

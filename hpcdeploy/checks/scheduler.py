@@ -1,4 +1,6 @@
-"""The scheduler has its nodes as they really are, and runs an ordinary user's job in every partition."""
+"""The scheduler has its nodes as they really are, and runs an ordinary user's job in every
+partition.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -214,7 +216,8 @@ def _run_jobs(survey: Survey, partition: str) -> Jobs:
     if len(idle) > 1 and not jobs.ran.keys() >= set(idle):
         # One bad node fails the whole job. A job for each then tells which.
         run([[host] for host in idle])
-        # The job that waits for a dead node holds up those behind it in the queue, unless backfill comes in time.
+        # The job that waits for a dead node holds up those behind it in the queue, unless backfill
+        # comes in time.
         if held_up := _still_free(
             survey, [host for host, why in jobs.failed.items() if slurm.never_started(why)]
         ):
@@ -290,7 +293,10 @@ def shm(survey: Survey) -> Iterator[Result]:
 def judge_shm(inside: Inside) -> Result:
     if inside.shm_mib >= _SHM_MIB:
         return Result("scheduler.shm", "pass", (), "A job has 1 GiB or more free in /dev/shm.")
-    message = f"A job has {inside.shm_mib} MiB free in /dev/shm, too little for NCCL and for data loaders."
+    message = (
+        f"A job has {inside.shm_mib} MiB free in /dev/shm, "
+        "too little for NCCL and for data loaders."
+    )
     return Result(
         "scheduler.shm",
         "warn",
@@ -324,7 +330,10 @@ def judge_memlock(inside: Inside, machine: Machine) -> Result:
     if not inside.memlock.isdigit() or int(inside.memlock) * 1024 >= machine.memory / 2:
         return Result("scheduler.memlock", "pass", (), "A job may lock its memory.")
     message = f"A job may lock only {inside.memlock} KiB, so RDMA cannot register its memory."
-    remedy = "Give the node's daemon LimitMEMLOCK=infinity. Slurm also needs PropagateResourceLimitsExcept=MEMLOCK."
+    remedy = (
+        "Give the node's daemon LimitMEMLOCK=infinity. "
+        "Slurm also needs PropagateResourceLimitsExcept=MEMLOCK."
+    )
     return Result(
         "scheduler.memlock", "fail", (), message, int(inside.memlock), "unlimited", "KiB", remedy
     )

@@ -15,7 +15,8 @@ from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.storage import Storage
 
-# A user's place is the home, a folder of the user's name, or the top. It prints the folder, then what went wrong.
+# A user's place is the home, a folder of the user's name, or the top. It prints the folder, then
+# what went wrong.
 _WRITE = """\
 case $HOME/ in {path}/*) place=$HOME ;; *) place={path}/$USER; [ -d "$place" ] || place={path} ;; esac
 echo "$place"
@@ -31,7 +32,8 @@ class Attempt:
     # Where the user tried, and why it failed.
     place: str
     error: str
-    # The first of the files, from all hosts, that this host then saw. Hosts that share the storage see the same.
+    # The first of the files, from all hosts, that this host then saw. Hosts that share the storage
+    # see the same.
     first_seen: str = ""
 
 
@@ -172,7 +174,10 @@ def judge_shared(path: str, first_seen: Mapping[str, str]) -> Iterator[Result]:
         why = f"no second host has {path}" if most else f"no file could be written in {path}"
         yield from skipped("storage.shared", dict.fromkeys(first_seen, why))
         return
-    remedy = "Mount the shared file system there. What was written to this path so far lies on another disk."
+    remedy = (
+        "Mount the shared file system there. "
+        "What was written to this path so far lies on another disk."
+    )
     if len(most) == 1:
         message = f"No two hosts see the same files in {path}."
         yield Result(

@@ -27,7 +27,10 @@ _EPILOG_SECONDS = 20
 
 @dataclass(frozen=True)
 class Fact(Generic[A]):
-    """A question that loads nothing and depends on no other answer. All facts are asked in the first round."""
+    """A question that loads nothing and depends on no other answer.
+
+    All facts are asked in the first round.
+    """
 
     name: str
     question: Question[A]
@@ -52,7 +55,8 @@ class Survey:
             Record(format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[])
         )
         self.charts: list[Matrix | Curves] = []
-        # Hosts that an earlier check found unable to run jobs, with the reason. No load is put on them.
+        # Hosts that an earlier check found unable to run jobs, with the reason. No load is put on
+        # them.
         self.unfit: dict[str, str] = {}
         self._stuck: set[str] = set()
         self._selected = {host.name for host in selected}
@@ -188,7 +192,8 @@ class Survey:
             lines.append(". /etc/profile >/dev/null 2>&1")
         if environment:
             source = f". {self.cluster.prefix}/activate/{environment}"
-            # Where hpcdeploy installed Lmod, the module is what users get, so the module is what is tested.
+            # Where hpcdeploy installed Lmod, the module is what users get, so the module is what is
+            # tested.
             has_module = host.manages("base") and host.manages("environments")
             lines.append(f"{f'module load {environment}' if has_module else source} || exit")
         return Run(

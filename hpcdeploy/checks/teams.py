@@ -1,4 +1,6 @@
-"""Tests a collective on all the hosts that can be in one job, and narrows a fault down to its hosts."""
+"""Tests a collective on all the hosts that can be in one job, and narrows a fault down to its
+hosts.
+"""
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +19,8 @@ from hpcdeploy.checks.verdicts import Wording, judge_pairs, rate_floor, short
 from hpcdeploy.health.result import Result, folded, skipped
 from hpcdeploy.hostlist import fold
 
-# A whole team is slow below this share of what its pairs achieve. It has further to go, and more hosts to wait for.
+# A whole team is slow below this share of what its pairs achieve. It has further to go, and more
+# hosts to wait for.
 _SHARE_OF_PAIRS = 0.25
 
 
@@ -47,7 +50,10 @@ def investigate(
     lost: Container[str],
     lowest: float | None,
 ) -> Inquiry:
-    """`lowest` is None where only right or wrong counts. A speed needs pairs even when the whole works, to compare."""
+    """`lowest` is None where only right or wrong counts.
+
+    A speed needs pairs even when the whole works, to compare.
+    """
     inquiry = Inquiry(list(team), next(iter(measure([team])), None))
     if len(team) > 2 and not (lowest is None and inquiry.whole and inquiry.whole.value):
         floor = rate_floor(lowest)
@@ -111,7 +117,10 @@ def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -
         message, remedy, middle = f"{say.fault(trial)}.", say.remedy, len(trial.hosts) // 2
         if inquiry.pairs:
             message += " Pairs of these hosts pass."
-            remedy = f"Check the links between {fold(trial.hosts[:middle])} and {fold(trial.hosts[middle:])}."
+            remedy = (
+                f"Check the links between {fold(trial.hosts[:middle])} and "
+                f"{fold(trial.hosts[middle:])}."
+            )
         measured = short(trial.value) if say.unit else None
         yield Result(
             say.check,

@@ -27,7 +27,9 @@ _LOCAL_NAMES = re.compile(r"lo$|docker|virbr|veth|podman|br-[0-9a-f]{12}")
 
 
 def _links(survey: Survey) -> tuple[dict[str, list[Link]], set[str]]:
-    """Each host's usable interfaces, and the addresses that several hosts have, which lead to none of the others."""
+    """Each host's usable interfaces, and the addresses that several hosts have, which lead to none
+    of the others.
+    """
     outputs = {
         host: output
         for host, output in survey.fact(LINKS).items()
@@ -77,7 +79,10 @@ def nccl_interface(survey: Survey) -> Iterator[Result]:
 
 
 def nccl_choice(setting: str | None, links: Sequence[Link]) -> list[Link]:
-    """The interfaces that NCCL takes. Without a setting it tries InfiniBand, then all but Docker's and loopback."""
+    """The interfaces that NCCL takes.
+
+    Without a setting it tries InfiniBand, then all but Docker's and loopback.
+    """
     for rule in [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]:
         exclude, exact = rule.startswith("^"), rule.lstrip("^").startswith("=")
         names = [name.partition(":")[0] for name in rule.lstrip("^=").split(",")]
@@ -206,7 +211,9 @@ def transport(survey: Survey) -> Iterator[Result]:
 def judge_transport(
     routes: Routes, declared: bool, has_ports: bool, adapters: set[str], on_board: bool
 ) -> Result:
-    """GPUDirect is expected of GPUs `on_board`, with NVLink, whose hosts put an adapter beside each."""
+    """GPUDirect is expected of GPUs `on_board`, with NVLink, whose hosts put an adapter beside
+    each.
+    """
     networks = sorted({network for network, _ in routes.channels})
     status: Status = "fail" if declared else "warn"
     in_use = routes.bootstrap | (routes.sockets if "Socket" in networks else frozenset())
@@ -222,7 +229,10 @@ def judge_transport(
     if not networks:
         return Result("nccl.transport", "skip", (), "NCCL's log shows no channel between hosts.")
     if "Socket" in networks and (declared or has_ports):
-        remedy = "Check NCCL_IB_HCA and NCCL_IB_DISABLE, and that the host has libibverbs and its adapter's provider."
+        remedy = (
+            "Check NCCL_IB_HCA and NCCL_IB_DISABLE, "
+            "and that the host has libibverbs and its adapter's provider."
+        )
         return Result(
             "nccl.transport",
             status,
@@ -252,7 +262,10 @@ def judge_transport(
         message = (
             f"NCCL uses {', '.join(networks)} without GPUDirect, so all traffic passes through RAM."
         )
-        remedy = "Load nvidia_peermem or use the open kernel modules, and look at NCCL_NET_GDR_LEVEL and NCCL's version."
+        remedy = (
+            "Load nvidia_peermem or use the open kernel modules, "
+            "and look at NCCL_NET_GDR_LEVEL and NCCL's version."
+        )
         return Result("nccl.transport", status, (), message, remedy=remedy)
     return Result(
         "nccl.transport",

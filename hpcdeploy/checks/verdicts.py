@@ -1,4 +1,6 @@
-"""Turns figures into findings: those of pairs, and those of single hosts or devices beside their siblings."""
+"""Turns figures into findings: those of pairs, and those of single hosts or devices beside their
+siblings.
+"""
 
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -28,14 +30,20 @@ def grouped(hosts: Iterable[Host], key: Callable[[Host], Hashable]) -> list[list
 
 
 def hardware(host: Host) -> Hashable:
-    """Hosts are siblings when this is equal. Where the file declares none, its groups are all there is to go by."""
+    """Hosts are siblings when this is equal.
+
+    Where the file declares none, its groups are all there is to go by.
+    """
     spec = host.group.spec
     return (spec.gpus, spec.cpu_count, spec.memory) if spec.gpus or spec.cpu_count else host.group
 
 
 @dataclass(frozen=True)
 class Wording:
-    """How one check of pairs speaks. `figure` and `fault` give a clause about a passing and a failing trial."""
+    """How one check of pairs speaks.
+
+    `figure` and `fault` give a clause about a passing and a failing trial.
+    """
 
     check: str
     unit: str | None

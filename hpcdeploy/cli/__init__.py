@@ -1,1 +1,4 @@
-"""The command line: arguments in, readable output out. Heavy modules are imported by the commands that use them."""
+"""The command line: arguments in, readable output out.
+
+Heavy modules are imported by the commands that use them.
+"""

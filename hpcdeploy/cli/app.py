@@ -1,4 +1,6 @@
-"""The program: its commands, and the one place where every failure becomes a report and an exit code."""
+"""The program: its commands, and the one place where every failure becomes a report and an exit
+code.
+"""
 
 from typing import Annotated, Any
 
@@ -22,7 +24,10 @@ def hpcdeploy(
     context: Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """One file describes a GPU cluster. One command makes the hosts match it and proves that they work."""
+    """One file describes a GPU cluster.
+
+    One command makes the hosts match it and proves that they work.
+    """
     if not context.invoked_subcommand:
         print(f"hpcdeploy {__version__}" if version else context.get_help())
 

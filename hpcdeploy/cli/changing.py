@@ -72,7 +72,10 @@ def record(
 
 
 def extent(changes: Changes) -> str:
-    return f"{count(len(changes), 'change')} on {fold({host for hosts in changes.values() for host in hosts})}"
+    return (
+        f"{count(len(changes), 'change')} on "
+        f"{fold({host for hosts in changes.values() for host in hosts})}"
+    )
 
 
 class Run(contextlib.ExitStack):

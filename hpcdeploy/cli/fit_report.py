@@ -1,4 +1,7 @@
-"""The answers of `fit`, as JSON and as tables. Plain text, because importing Rich would take longer than the rest."""
+"""The answers of `fit`, as JSON and as tables.
+
+Plain text, because importing Rich would take longer than the rest.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -126,7 +129,10 @@ def _verdict(answer: Answer) -> Iterator[str]:
     if answer.smallest:
         yield f"  The fewest GPUs that do: --gpus {answer.smallest[0]} {answer.smallest[1]}."
     else:
-        yield "  No number of these GPUs is enough. Lower --context or --batch, or take a GPU with more memory."
+        yield (
+            "  No number of these GPUs is enough. "
+            "Lower --context or --batch, or take a GPU with more memory."
+        )
 
 
 def _steps(answers: list[Answer]) -> list[str]:
@@ -189,7 +195,10 @@ def _bests(answers: list[Answer], latency: float | None) -> Iterator[str]:
             if best
             else f"no batch fits{within}"
         )
-        yield f"{_title(answer)}: {found}. Memory bandwidth {kind.bandwidth / 1e9:,.0f} GB/s ({kind.bandwidth_source})."
+        yield (
+            f"{_title(answer)}: {found}. "
+            f"Memory bandwidth {kind.bandwidth / 1e9:,.0f} GB/s ({kind.bandwidth_source})."
+        )
 
 
 def _measured(measured: "Measured") -> list[str]:

@@ -60,13 +60,19 @@ def rollback(report: Report, source: Source, to: int | None, flags: Flags) -> No
         try:
             loader.load(source.file, source.lab, then.stored.file)
         except BadInput as error:
-            message = f"The checks are left out, because that cluster file no longer loads: {error.problems[0].message}"
+            message = (
+                "The checks are left out, because that cluster file no longer loads: "
+                f"{error.problems[0].message}"
+            )
             report.add([Problem("no-checks", message, "Run `validate` afterwards.", "warning")])
             run.flags = replace(flags, validate=False)
         hosts = list(then.cluster.hosts.values())
         run.make(then.cluster, then.parts, hosts, then.stored, restores=then.entry.id)
     if then.stored.file != cluster.document.text:
         message = f"{source.file} is as it was, so the next `apply` undoes this."
-        remedy = f"Mend it, or start from `hpcdeploy history {shlex.quote(str(source.file))} --show {then.entry.id}`."
+        remedy = (
+            f"Mend it, or start from `hpcdeploy history {shlex.quote(str(source.file))} --show "
+            f"{then.entry.id}`."
+        )
         report.add([Problem("file-ahead", message, remedy, "warning")])
     run.validate(then.cluster, hosts)

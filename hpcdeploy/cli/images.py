@@ -128,7 +128,8 @@ def pull(report: Report, source: str, output: Path | None, https: bool, key: Pat
         )
     _add(report, name, uri, digest, file)
     report.print(
-        f"{file}: pulled, {'signature verified' if public_key else 'no key to verify with'}, {digest}"
+        f"{file}: pulled, {'signature verified' if public_key else 'no key to verify with'}, "
+        f"{digest}"
     )
 
 
@@ -173,7 +174,10 @@ def show(report: Report, place: str | None, https: bool) -> None:
 
 def _required(here: SiteFile | None) -> SiteFile:
     if not here:
-        remedy = f"Give a URI, as oras://HOST/PATH, or set {VARIABLE} to the {NAME} in the cluster's prefix."
+        remedy = (
+            "Give a URI, as oras://HOST/PATH, "
+            f"or set {VARIABLE} to the {NAME} in the cluster's prefix."
+        )
         raise BadInput(Problem("no-site", "This machine has no site file.", remedy))
     return here
 

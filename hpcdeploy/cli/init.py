@@ -71,7 +71,10 @@ def _site(slurm: Path | None, inventory: Path | None, hosts: str | None) -> Site
 
 
 def _abridged(problems: list[Problem]) -> list[Problem]:
-    """A slip that stands on each of a thousand lines is told a few times. All that is left behind is told."""
+    """A slip that stands on each of a thousand lines is told a few times.
+
+    All that is left behind is told.
+    """
     alike: dict[tuple[str, str], list[Problem]] = {}
     for problem in dict.fromkeys(problems):
         apart = problem.code == NOT_CARRIED or problem.file is None

@@ -17,7 +17,10 @@ def up(report: Report, file: Path, vm: bool) -> None:
     cluster = Source(file, lab=True).load(report)
     for name, group in cluster.groups.items():
         if group.declared_system and group.system and group.declared_system != group.system:
-            message = f"The lab has no {group.declared_system.name}, so these hosts run {group.system.name}."
+            message = (
+                f"The lab has no {group.declared_system.name}, "
+                f"so these hosts run {group.system.name}."
+            )
             report.warn(
                 [
                     cluster.document.problem(
@@ -30,7 +33,8 @@ def up(report: Report, file: Path, vm: bool) -> None:
     report.fields["hosts"] = list(cluster.hosts)
     flag = "" if cluster.spec.connection == "lab" else " --lab"
     report.print(
-        f"The lab is up: {fold(cluster.hosts)}. Next: hpcdeploy apply {shlex.quote(str(file))}{flag}"
+        f"The lab is up: {fold(cluster.hosts)}. "
+        f"Next: hpcdeploy apply {shlex.quote(str(file))}{flag}"
     )
 
 

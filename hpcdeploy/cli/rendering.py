@@ -55,7 +55,8 @@ def render(report: Report, source: Source, output: Path) -> None:
         shutil.copyfile(locks.lock_path(cluster, name), copy)
     report.fields["folder"] = str(output)
     report.print(
-        f"Wrote {output}. To run it: cd {shlex.quote(str(output / 'ansible'))} && ansible-playbook site.yml"
+        f"Wrote {output}. To run it: "
+        f"cd {shlex.quote(str(output / 'ansible'))} && ansible-playbook site.yml"
     )
 
 

@@ -26,7 +26,9 @@ class Report:
 
     @classmethod
     def of(cls, arguments: list[str]) -> Report:
-        """It looks for --json itself, so that even a mistake in the arguments gives a JSON document."""
+        """It looks for --json itself, so that even a mistake in the arguments gives a JSON
+        document.
+        """
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
         return cls(

@@ -65,5 +65,6 @@ def print_checks(results: Sequence[Result]) -> None:
         print("\n".join(line.rstrip() for line in captured.get().splitlines()))
     counts = Counter(result.status for result in results)
     print(
-        f"Checks: {counts['pass']} passed, {counts['fail']} failed, {counts['warn']} warned, {counts['skip']} skipped."
+        f"Checks: {counts['pass']} passed, {counts['fail']} failed, {counts['warn']} warned, "
+        f"{counts['skip']} skipped."
     )

@@ -150,7 +150,8 @@ def _judge(
     seconds = _seconds(flags.time_limit)
     with Progress() as progress:
         progress.say(
-            f"{'Judging' if kept.saved_in else 'Checking'} {hostlist.fold(host.name for host in hosts)}"
+            f"{'Judging' if kept.saved_in else 'Checking'} "
+            f"{hostlist.fold(host.name for host in hosts)}"
         )
         survey, results = checks.run_checks(cluster, hosts, kept, progress.doing, seconds)
     findings = Findings(kept.record, results, survey.charts, flags.strict)

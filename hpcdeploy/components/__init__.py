@@ -1,4 +1,7 @@
-"""One module for each thing that a host gets. To add a component, write its module and list it here."""
+"""One module for each thing that a host gets.
+
+To add a component, write its module and list it here.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -83,7 +86,10 @@ def desired_state(
     hosts: Iterable[Host],
     components: Iterable[Component] = COMPONENTS,
 ) -> list[Part]:
-    """A part for every component that a host may have changed. An empty one says that the host needs none of it."""
+    """A part for every component that a host may have changed.
+
+    An empty one says that the host needs none of it.
+    """
     site, hosts = Site(cluster, locks), list(hosts)
     return [
         Part(

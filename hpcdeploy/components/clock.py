@@ -1,4 +1,7 @@
-"""Clocks agree, as munge needs. The controller serves its time, so that holds with no route out too."""
+"""Clocks agree, as munge needs.
+
+The controller serves its time, so that holds with no route out too.
+"""
 
 from collections.abc import Iterator
 

@@ -36,7 +36,9 @@ class Site:
 def shared_by_hosts(
     make: Callable[Concatenate[Site, _P], _T],
 ) -> Callable[Concatenate[Site, _P], _T]:
-    """Compute once what many hosts get, so that the work grows with the number of hosts and not with its square."""
+    """Compute once what many hosts get, so that the work grows with the number of hosts and not
+    with its square.
+    """
 
     @wraps(make)
     def remembered(site: Site, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -58,7 +60,8 @@ class Component:
     section: Section
     first_stage: Stage
     wants: Wants
-    # The keys of the file that declare it, if not its section's. With none of them, it is left alone.
+    # The keys of the file that declare it, if not its section's. With none of them, it is left
+    # alone.
     keys: tuple[str, ...] = ()
 
     def stage(self, host: Host) -> Stage:

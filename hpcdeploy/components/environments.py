@@ -1,7 +1,7 @@
 """Locked environments under the prefix, with a module and an activation script for each.
 
-Each version has its own folder, named after its packages. The module is switched to a new one only after its smoke
-test has passed, and running jobs keep the one that they started with.
+Each version has its own folder, named after its packages. The module is switched to a new one only
+after its smoke test has passed, and running jobs keep the one that they started with.
 """
 
 from collections.abc import Iterator, Sequence
@@ -59,7 +59,9 @@ def installation(
     installed = f"[ -e {folder}/{host_install.MARKER} ]"
     return Command(
         name=f"install {name}",
-        guard=f"{installed} || {{ echo '{len(contents.packages)} packages into {folder}'; exit 1; }}",
+        guard=(
+            f"{installed} || {{ echo '{len(contents.packages)} packages into {folder}'; exit 1; }}"
+        ),
         script=f"python3 -I {staging}/install.py {folder} || {installed}",
         payload=Payload(staging, files, contents.downloads),
         storage=storage,

@@ -58,9 +58,15 @@ def _kernel_modules(names: list[str]) -> tuple[Resource, ...]:
         ),
         Command(
             name="rdma modules",
-            guard=f'{_NO_KERNEL}for m in {listed}; do [ -d /sys/module/$m ] || {{ echo "load $m"; exit 1; }}; done',
+            guard=(
+                f'{_NO_KERNEL}for m in {listed}; do [ -d /sys/module/$m ] || {{ echo "load $m"; '
+                f"exit 1; }}; done"
+            ),
             script=f"modprobe -a {listed}\nudevadm settle",
-            remedy="Install the modules of the running kernel. Ubuntu keeps some in linux-modules-extra.",
+            remedy=(
+                "Install the modules of the running kernel. "
+                "Ubuntu keeps some in linux-modules-extra."
+            ),
         ),
     )
 
@@ -78,7 +84,8 @@ def _managers(site: Site) -> list[tuple[Network, frozenset[str]]]:
 def _manager(site: Site, host: Host, kind: str, mtu: int) -> Iterator[Resource]:
     inputs = []
     if kind == "infiniband" and mtu > 2044:
-        # OpenSM gives IPoIB's broadcast group 2048 bytes unless it is told otherwise. 5 stands for 4096.
+        # OpenSM gives IPoIB's broadcast group 2048 bytes unless it is told otherwise. 5 stands for
+        # 4096.
         folder = "/etc/opensm" if system_of(host).installer == "apt" else "/etc/rdma"
         content = f"# {NOTICE}\nDefault=0x7fff, ipoib, mtu=5 : ALL=full;\n".encode()
         yield Folder(name=folder)
@@ -120,6 +127,9 @@ def _interfaces(site: Site, name: str, rails: tuple[on_host.Rail, ...]) -> Comma
         str(site.cluster.spec.networks[name].subnet),
         rails,
         name="interfaces of NCCL and UCX",
-        undo=f"for file in {files}; do [ ! -e $file ] || sed -i '/^{Block.BEGIN}$/,/^{Block.END}$/d' $file; done",
+        undo=(
+            f"for file in {files}; do [ ! -e $file ] || sed -i "
+            f"'/^{Block.BEGIN}$/,/^{Block.END}$/d' $file; done"
+        ),
         remedy="Check that the host has its address.",
     )

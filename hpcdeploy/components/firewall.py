@@ -24,7 +24,10 @@ def old_openings(site: Site, host: Host) -> Iterator[Resource]:
 
 
 def _sources(hosts: list[Host]) -> list[str]:
-    """Exactly these hosts, in few blocks of addresses. A host without an address stands by its name."""
+    """Exactly these hosts, in few blocks of addresses.
+
+    A host without an address stands by its name.
+    """
     addresses = [
         address for host in hosts for address in host.addresses.values() if not address.is_loopback
     ]

@@ -12,7 +12,10 @@ from hpcdeploy.state.resources import HOST, Command, File, Resource, Service
 _MASTER = "/var/lib/gridengine/default/common/act_qmaster"
 _DAEMONS = {"master": "sge_qmaster", "exec": "sge_execd"}
 _DEFAULTS = "/etc/default/gridengine"
-_REMEDY = "Mend what qconf names; native keys come from `settings`. A queue or a host that has jobs cannot be removed."
+_REMEDY = (
+    "Mend what qconf names; native keys come from `settings`. "
+    "A queue or a host that has jobs cannot be removed."
+)
 
 
 @component("scheduler", "controller")
@@ -59,5 +62,8 @@ def _unit(part: str) -> File:
 
 def _service(site: Site, part: str, ready: str, *inputs: str) -> Service:
     name, inputs = f"gridengine-{part}", (_DEFAULTS, _unit(part).name, *inputs)
-    remedy = "Look at the `messages` files under /var/spool/gridengine and /tmp. Every host's name must resolve."
+    remedy = (
+        "Look at the `messages` files under /var/spool/gridengine and /tmp. "
+        "Every host's name must resolve."
+    )
     return Service(name=name, stamp=site.stamp(name), inputs=inputs, ready=ready, remedy=remedy)

@@ -1,6 +1,7 @@
 """Apptainer and the images under the prefix, and a module for each.
 
-Each version of an image has its own file, and its module is switched once that is whole. Running jobs keep theirs.
+Each version of an image has its own file, and its module is switched once that is whole. Running
+jobs keep theirs.
 """
 
 from collections.abc import Iterator
@@ -114,10 +115,15 @@ def _image(site: Site, name: str, storage: str | None) -> tuple[Resource, ...]:
     place = Command(
         name=f"place image {name}",
         guard=f"[ -s {path} ] && [ -s {path}.sha256 ] || {{ echo '{path}'; exit 1; }}",
-        script=f'umask 022; sum=$(sha256sum < {path}); echo "${{sum%% *}}  {found.file.version}.sif" > {path}.sha256',
+        script=(
+            f"umask 022; sum=$(sha256sum < {path}); "
+            f'echo "${{sum%% *}}  {found.file.version}.sif" > {path}.sha256'
+        ),
         payload=Payload(path.rpartition("/")[0], (), (), (found.file,)),
         storage=storage,
-        remedy=f"Check the free space under {site.cluster.prefix}, and in the home of the SSH user.",
+        remedy=(
+            f"Check the free space under {site.cluster.prefix}, and in the home of the SSH user."
+        ),
     )
     environment = found.built.request.name if found.built else None
     about = description(site.cluster, environment) if environment else f"The image {found.uri}"

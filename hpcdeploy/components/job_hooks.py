@@ -1,4 +1,6 @@
-"""The programs that Slurm runs around a job. slurm.conf names them for all nodes, so every node has them."""
+"""The programs that Slurm runs around a job. slurm.conf names them for all nodes, so every node has
+them.
+"""
 
 from collections.abc import Iterator
 
@@ -24,7 +26,9 @@ def job_hooks(site: Site, group: Group) -> Iterator[File]:
 
 
 def _inherited(site: Site) -> dict[str, list[str]]:
-    """The values that a job may have brought from the submitting host without its owner having chosen them."""
+    """The values that a job may have brought from the submitting host without its owner having
+    chosen them.
+    """
     tables = [
         cluster_variables(site.cluster),
         *(group.spec.variables for group in site.cluster.groups.values()),

@@ -21,7 +21,8 @@ from hpcdeploy.spec.traffic import fastest_network
 from hpcdeploy.spec.values import UNLIMITED
 from hpcdeploy.state.resources import File, Folder, Resource
 
-# After /usr/local/bin and any virtual environment on the PATH, so that a full hpcdeploy comes first.
+# After /usr/local/bin and any virtual environment on the PATH, so that a full hpcdeploy comes
+# first.
 _ON_PATH = "/usr/bin/hpcdeploy"
 _MATTER = {"mpich", "openmpi", "optuna", "tensorflow"}
 
@@ -53,7 +54,8 @@ def _for_users(site: Site, host: Host) -> Iterator[Resource]:
     if TOOLS not in site.locks or not host.manages("images"):
         yield Folder(name=f"{cluster.prefix}/bin", owner=None, storage=storage)
     yield from _in_prefix(site, storage)
-    # The jobs' part names every node. On a compute host it would change with each new one, and nobody submits there.
+    # The jobs' part names every node. On a compute host it would change with each new one, and
+    # nobody submits there.
     submits = host.has("controller", "login") or not _has_submit_hosts(site)
     if not submits and TOOLS not in site.locks:
         return
@@ -189,7 +191,8 @@ def _hardware(cluster: Cluster, group: Group, managed: bool) -> tuple[int | None
     cpus = slurm_conf.cpus_for_jobs(group) if cluster.scheduler == "slurm" else spec.cpu_count
     threads = spec.cpus.threads if isinstance(spec.cpus, Cpus) else 1
     gpus = sum(entry.count * (len(entry.mig) or 1) for entry in spec.gpus)
-    # Someone else's scheduler may have GPUs that the file leaves out, and a native key may give them.
+    # Someone else's scheduler may have GPUs that the file leaves out, and a native key may give
+    # them.
     unknown = "gres" in map(str.lower, spec.settings) or not (
         gpus or managed or cluster.scheduler == "none"
     )

@@ -1,4 +1,7 @@
-"""RDMA and NCCL lock large buffers in memory. Jobs get their limit from slurmd, and logins from here."""
+"""RDMA and NCCL lock large buffers in memory.
+
+Jobs get their limit from slurmd, and logins from here.
+"""
 
 from collections.abc import Iterator
 

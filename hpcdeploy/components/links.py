@@ -66,7 +66,10 @@ def _links(site: Site, names: tuple[str, ...], group: Group | None) -> tuple[Res
             name="links",
             cost="restart",
             disturbs_jobs=True,
-            remedy=f"Check the host's interfaces, and that its adapters and switch ports carry the MTU.{undone}",
+            remedy=(
+                "Check the host's interfaces, "
+                f"and that its adapters and switch ports carry the MTU.{undone}"
+            ),
         ),
         # After the live change, so that an MTU which cuts SSH is never made to last.
         program(
@@ -76,7 +79,10 @@ def _links(site: Site, names: tuple[str, ...], group: Group | None) -> tuple[Res
             revert="boot" if remote else None,
             name="links at boot",
             disturbs_jobs=True,
-            undo=f'for step in {folder}/*.sh; do [ ! -e "$step" ] || sh "$step" || true; done; rm -rf {folder}',
+            undo=(
+                f'for step in {folder}/*.sh; do [ ! -e "$step" ] || sh "$step" || true; done; '
+                f"rm -rf {folder}"
+            ),
             remedy=f"Check the host's own network configuration.{undone}",
         ),
     )

@@ -31,7 +31,8 @@ def munge(site: Site, host: Host) -> Iterator[Resource]:
         return
     source = _source(site.cluster)
     if host is controller:
-        # Before the package, which makes a key of its own: a key that is there now is the site's, and is kept.
+        # Before the package, which makes a key of its own: a key that is there now is the site's,
+        # and is kept.
         yield Command(
             name="munge key",
             guard=f"[ -s {source} ] || {{ echo 'the controller keeps no key yet'; exit 1; }}",

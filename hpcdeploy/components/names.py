@@ -13,7 +13,10 @@ def names(site: Site, host: Host) -> Iterator[Resource]:
         # Only the part before the first dot counts, so a host keeps its domain.
         yield Command(
             name="hostname",
-            guard=f'now=$(uname -n); want={HOST}\n[ "${{now%%.*}}" = "${{want%%.*}}" ] || ! echo "is $now"',
+            guard=(
+                f"now=$(uname -n); want={HOST}\n"
+                f'[ "${{now%%.*}}" = "${{want%%.*}}" ] || ! echo "is $now"'
+            ),
             script=f'echo "{HOST}" > /etc/hostname; hostname "{HOST}"',
             disturbs_jobs=True,
         )

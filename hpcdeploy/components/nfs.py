@@ -1,4 +1,7 @@
-"""An NFS server's exports. The server itself may be the site's too, so it is never restarted or stopped."""
+"""An NFS server's exports.
+
+The server itself may be the site's too, so it is never restarted or stopped.
+"""
 
 import posixpath
 from collections.abc import Iterator
@@ -23,7 +26,9 @@ _REMEDY = (
 
 
 def nfs_address(cluster: Cluster, store: Storage, host: Host) -> str:
-    """A host's address on the way between a server of the cluster and its clients, or else its name."""
+    """A host's address on the way between a server of the cluster and its clients, or else its
+    name.
+    """
     network = store.network or cluster.hosts[store.server or ""].group.ssh_network
     return str(host.addresses.get(network or "") or host.ssh_address or host.name)
 
@@ -72,7 +77,10 @@ def nfs(site: Site, host: Host) -> Iterator[Resource]:
     current = " && ".join([_has_run(stamp, exports.sha256), *exported])
     yield Command(
         name="exports",
-        guard=f"{_NO_SERVER}{runs} || {{ echo 'the server does not run'; exit 1; }}\n{current} || ! echo 'are due'",
+        guard=(
+            f"{_NO_SERVER}{runs} || {{ echo 'the server does not run'; exit 1; }}\n"
+            f"{current} || ! echo 'are due'"
+        ),
         script=f"systemctl enable --now nfs-server\nexportfs -a\n"
         f'[ "$(cat /proc/fs/nfsd/threads)" -ge {threads} ] || rpc.nfsd {threads}\n'
         f"mkdir -p {posixpath.dirname(stamp)}; echo {exports.sha256} > {stamp}",
@@ -87,7 +95,10 @@ def old_exports(site: Site, host: Host) -> Iterator[Resource]:
         stamp, digest = site.stamp("old-exports"), _exports(site, host).sha256
         yield Command(
             name="no other exports",
-            guard=f"{_NO_SERVER}{_has_run(stamp, digest)} || ! echo 'drop those that no file declares'",
+            guard=(
+                f"{_NO_SERVER}{_has_run(stamp, digest)} || ! echo 'drop those that no "
+                "file declares'"
+            ),
             script=f"exportfs -r\necho {digest} > {stamp}",
             undo=f"rm -f {stamp} {site.stamp('exports')}; systemd-detect-virt -qc || exportfs -r",
             remedy=_REMEDY,

@@ -40,7 +40,10 @@ _UNIT, _SCRIPT, _MIG = (
     "/usr/local/sbin/hpcdeploy-gpus",
     "/usr/local/sbin/hpcdeploy-mig",
 )
-_LOAD_REMEDY = "Look in `dmesg`. With Secure Boot, the key that DKMS signs with has to be enrolled (`mokutil`)."
+_LOAD_REMEDY = (
+    "Look in `dmesg`. With Secure Boot, "
+    "the key that DKMS signs with has to be enrolled (`mokutil`)."
+)
 
 
 @component("nvidia", "drivers")
@@ -93,7 +96,8 @@ def _packages(
                 guard=f"[ -s {key} ] || ! echo 'is yet to be fetched'",
                 # apt's own helper, which knows its proxy.
                 script=f"rm -f {key}.new\n"
-                f"/usr/lib/apt/apt-helper -oAPT::Sandbox::User=root download-file '{origin}' {key}.new\n"
+                "/usr/lib/apt/apt-helper -oAPT::Sandbox::User=root download-file "
+                f"'{origin}' {key}.new\n"
                 f"install -m 644 {key}.new {key}; rm {key}.new",
                 remedy=f"Check that the host reaches {origin}.",
             )
@@ -131,9 +135,13 @@ def _packages(
         precious=True,
         disturbs_jobs=True,
         installs=(*choice.headers, choice.modules, *choice.others) if from_debian else (),
-        # The packages stay, and so do their holds: without those, an upgrade would move them under running jobs.
+        # The packages stay, and so do their holds: without those, an upgrade would move them under
+        # running jobs.
         undo="true",
-        remedy="Check that the repositories have that driver, its Fabric Manager and the running kernel's headers.",
+        remedy=(
+            "Check that the repositories have that driver, "
+            "its Fabric Manager and the running kernel's headers."
+        ),
     )
 
 
@@ -201,9 +209,15 @@ def _mig(site: Site, group: Group, choice: driver.Choice, compute: bool) -> Iter
         if choice.nvml_plugin:
             yield Package(name=choice.nvml_plugin, installer="apt")
         else:
-            found = "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so /usr/local/lib/slurm/gpu_nvml.so"
+            found = (
+                "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so "
+                "/usr/local/lib/slurm/gpu_nvml.so"
+            )
             lacks = f"{REFUSED}its Slurm was built without NVML, and so cannot see MIG instances"
-            check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! echo '{lacks}'"
+            check = (
+                f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . "
+                f"|| ! echo '{lacks}'"
+            )
             yield Command(
                 name="NVML in Slurm",
                 guard=check,

@@ -13,7 +13,10 @@ from hpcdeploy.state.resources import HOST, Command, File, Package, Resource, Se
 
 # OpenHPC's names, and those of OpenPBS's own packages.
 _PACKAGES = {"dnf": "openpbs-{part}-ohpc", "apt": "openpbs-{part}"}
-_REMEDY = "Mend what qmgr names; native keys come from `settings`. A queue or a node that has jobs cannot be removed."
+_REMEDY = (
+    "Mend what qmgr names; native keys come from `settings`. "
+    "A queue or a node that has jobs cannot be removed."
+)
 
 
 @component("scheduler", "controller")
@@ -28,7 +31,10 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
         system_of(host).installer,
     )
     name = (cluster.spec.scheduler.packages or _PACKAGES[installer]).replace("{part}", part)
-    remedy = "No distribution has OpenPBS. Give the host OpenHPC's repository or your own, and see `scheduler.packages`."
+    remedy = (
+        "No distribution has OpenPBS. "
+        "Give the host OpenHPC's repository or your own, and see `scheduler.packages`."
+    )
     yield Package(name=name, installer=installer, remedy=remedy)
     texts = {"/etc/pbs.conf": pbs_conf.pbs_conf(cluster, host)}
     texts |= {f"{HOME}/mom_priv/config": pbs_conf.mom_config(cluster, host)} if computes else {}
@@ -47,7 +53,10 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
         if serves
         else f'pbsnodes "{HOST}" | grep "^ *state =" | grep -qv "down\\|unknown"'
     )
-    remedy = f"Look at the logs under {HOME}. Every host's name must resolve, and SELinux must not enforce."
+    remedy = (
+        f"Look at the logs under {HOME}. "
+        "Every host's name must resolve, and SELinux must not enforce."
+    )
     yield Service(
         name="pbs",
         stamp=site.stamp("pbs"),

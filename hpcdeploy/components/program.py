@@ -41,11 +41,17 @@ def program(
     revert: str | None = None,
     **fields: Any,
 ) -> Command:
-    """The arguments travel as their repr. With `revert`, the change undoes itself if it cuts the connection."""
+    """The arguments travel as their repr.
+
+    With `revert`, the change undoes itself if it cuts the connection.
+    """
     call = f"{steps.__name__}({', '.join(map(ascii, arguments))})"
 
     def text(mode: str) -> str:
-        return f"{_source(steps.__module__)}\n\nresult = outcome({mode!r}, lambda: {call}, {revert!r}){_END}"
+        return (
+            f"{_source(steps.__module__)}\n\n"
+            f"result = outcome({mode!r}, lambda: {call}, {revert!r}){_END}"
+        )
 
     confirm = text("confirm") if revert else None
     return Command(

@@ -29,7 +29,10 @@ def repositories(site: Site, host: Host) -> Iterator[Resource]:
             name="EPEL",
             guard="dnf -q repolist --enabled | grep -qi '^[^ ]*epel' || ! echo 'is not enabled'",
             script=template("epel.sh", rhel=system.release[0] == "rhel"),
-            remedy="Install epel-release yourself, or declare a repository `epel` under `packages.repositories`.",
+            remedy=(
+                "Install epel-release yourself, "
+                "or declare a repository `epel` under `packages.repositories`."
+            ),
         )
 
 

@@ -32,7 +32,10 @@ class Settler:
     def command(self, name: str, remedy: str, option: str = "") -> Command:
         # A plan is made before the files are written.
         sums = " ".join(f"'{file.sha256}  {file.name}'" for file in self._files)
-        guard = f"printf '%s\\n' {sums} | sha256sum --check --status || {{ echo 'as in wanted.json'; exit 1; }}\n"
+        guard = (
+            f"printf '%s\\n' {sums} | sha256sum --check --status || {{ echo 'as in wanted.json'; "
+            f"exit 1; }}\n"
+        )
         program = f"{self._folder}/settle"
         return Command(
             name=name,

@@ -1,4 +1,6 @@
-"""Slurm. Compute hosts fetch their configuration from the controller, so a new node changes few files."""
+"""Slurm. Compute hosts fetch their configuration from the controller, so a new node changes few
+files.
+"""
 
 import hashlib
 import json
@@ -22,7 +24,10 @@ from hpcdeploy.schedulers.slurm_conf import FOLDER
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
 
-_CONFIG_REMEDY = "Mend what the journal names; native keys come from `settings` in the cluster file. Then apply again."
+_CONFIG_REMEDY = (
+    "Mend what the journal names; native keys come from `settings` in the cluster file. "
+    "Then apply again."
+)
 
 # Every Slurm command reads slurm.conf first, and stops at a mistake. This one needs no daemon.
 _TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
@@ -129,8 +134,12 @@ def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
         inputs=(drop_in.name,),
         revision=_revision(site, group),
         current=current,
-        # A reconfigure sends the file to every slurmd. One that missed it fetches it when it starts.
-        reload=f"for try in $(seq 20); do {current} && break; sleep 0.5; done\n{current} || systemctl restart slurmd",
+        # A reconfigure sends the file to every slurmd. One that missed it fetches it when it
+        # starts.
+        reload=(
+            f"for try in $(seq 20); do {current} && break; sleep 0.5; done\n"
+            f"{current} || systemctl restart slurmd"
+        ),
         ready="timeout 3 scontrol show slurmd && "
         f'timeout 3 scontrol show node "{HOST}" | grep -q "SlurmdStartTime=[0-9]"',
         remedy=_CONFIG_REMEDY,

@@ -15,7 +15,10 @@ from hpcdeploy.state.resources import Command, File, Folder, Resource, Service
 _TUNING = {"apt": "/etc/mysql/conf.d/hpcdeploy.cnf", "dnf": "/etc/my.cnf.d/hpcdeploy.cnf"}
 _DROP_INS = "/etc/systemd/system/slurmdbd.service.d"
 _ANSWERS = "timeout 10 sacctmgr --noheader show cluster"
-_REMEDY = "Slurm keeps an account or a membership that has jobs. Otherwise look at `journalctl -u slurmdbd`."
+_REMEDY = (
+    "Slurm keeps an account or a membership that has jobs. "
+    "Otherwise look at `journalctl -u slurmdbd`."
+)
 
 
 def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
@@ -54,7 +57,10 @@ def _database(site: Site, host: Host) -> Iterator[Resource]:
     )
     yield Command(
         name="accounting database",
-        guard=f"runuser -u slurm -- mariadb {DATABASE} -e 'SELECT 1' >/dev/null 2>&1 || ! echo 'closed to slurm'",
+        guard=(
+            f"runuser -u slurm -- mariadb {DATABASE} -e 'SELECT 1' >/dev/null 2>&1 || ! echo "
+            "'closed to slurm'"
+        ),
         script=template("accounting-database.sh", database=DATABASE),
         remedy="root must be able to use `mariadb` without a password.",
     )

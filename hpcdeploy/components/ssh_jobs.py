@@ -1,4 +1,6 @@
-"""With `kind: none`, a job reaches its hosts over SSH. Each declared user gets a key for that, in a shared home."""
+"""With `kind: none`, a job reaches its hosts over SSH. Each declared user gets a key for that, in a
+shared home.
+"""
 
 from collections.abc import Iterator
 
@@ -38,7 +40,10 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
         guard=template("job-key.sh", **values, write=False),
         script=template("job-key.sh", **values, write=True),
         # As the user, who is asked for by name: this may depend on nothing else.
-        undo=f"runuser -u {name} -- sh -c 'sed -i \"/ hpcdeploy-jobs$/d\" ~/.ssh/authorized_keys' || true",
+        undo=(
+            f'runuser -u {name} -- sh -c \'sed -i "/ hpcdeploy-jobs$/d" '
+            "~/.ssh/authorized_keys' || true"
+        ),
         storage=storage,
         remedy=f"Check that {name} owns {home} and may write there.",
     )

@@ -124,7 +124,10 @@ def _volume(site: Site, host: Host, name: str, store: Storage, first: bool) -> I
         guard=_NO_SAN + template("iscsi.sh", **values, step="guard"),
         script=template("iscsi.sh", **values, step="login"),
         undo=template("iscsi.sh", **values, step="undo"),
-        remedy=f"Check that {portal} offers LUN {store.lun} of the target to this host's initiator name.",
+        remedy=(
+            f"Check that {portal} offers LUN {store.lun} of the target to this host's "
+            "initiator name."
+        ),
     )
     late = f"hpcdeploy-volume-{name}"
     script, unit = f"/usr/local/sbin/{late}", f"/etc/systemd/system/{late}.service"

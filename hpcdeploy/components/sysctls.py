@@ -6,7 +6,8 @@ from hpcdeploy.components.component import Site, component, shared_by_hosts, tem
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.state.resources import Command, File, Folder, Resource, excused
 
-# A buffer holds what the fastest link carries in this time, which covers a busy switch and a late receiver.
+# A buffer holds what the fastest link carries in this time, which covers a busy switch and a late
+# receiver.
 _SECONDS = 0.01
 _LEAST, _MOST = 2**24, 2**30
 # The kernel starts to drop neighbours at 512, and refuses more than 1024.

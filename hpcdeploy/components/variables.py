@@ -1,4 +1,7 @@
-"""The cluster's and the group's variables, for logins. Modules and Slurm's task prolog carry them into jobs."""
+"""The cluster's and the group's variables, for logins.
+
+Modules and Slurm's task prolog carry them into jobs.
+"""
 
 from collections.abc import Iterator
 

@@ -21,7 +21,8 @@ class Change:
     cost: Cost
     diff: str
     status: Status | None = None
-    # The nodes that are drained for it, and the jobs that it would harm. They do not make it another change.
+    # The nodes that are drained for it, and the jobs that it would harm. They do not make it
+    # another change.
     drains: frozenset[str] = field(default=frozenset(), compare=False)
     jobs: frozenset[str] = field(default=frozenset(), compare=False)
 

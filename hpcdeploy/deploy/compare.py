@@ -1,4 +1,6 @@
-"""For each kind of resource: what to ask the host, and whether the answer differs from what is wanted."""
+"""For each kind of resource: what to ask the host, and whether the answer differs from what is
+wanted.
+"""
 
 import difflib
 import re

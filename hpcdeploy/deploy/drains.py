@@ -1,4 +1,7 @@
-"""Takes nodes out of service and puts them back. A node's reason in the scheduler says whether that was done here."""
+"""Takes nodes out of service and puts them back.
+
+A node's reason in the scheduler says whether that was done here.
+"""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,7 +19,8 @@ from hpcdeploy.state.progress import Progress
 T = TypeVar("T")
 REASON = "hpcdeploy apply is changing it"
 _LONGEST_PAUSE = 30
-# How long a controller may be silent while jobs are waited for, and a resumed node before it answers.
+# How long a controller may be silent while jobs are waited for, and a resumed node before it
+# answers.
 _SILENCE_SECONDS = 300
 _RETURN_SECONDS = 30
 
@@ -48,7 +52,10 @@ class Drains:
         return self._run(f"list {scheduler.title}'s nodes", [scheduler.nodes], scheduler.read_nodes)
 
     def drain(self, names: Collection[str]) -> set[str]:
-        """Gives those that are now drained from here. One that is out of service already keeps its reason."""
+        """Gives those that are now drained from here.
+
+        One that is out of service already keeps its reason.
+        """
         nodes = {name: node for name, node in self.nodes().items() if name in names}
         if fresh := [name for name, node in nodes.items() if not node.reason]:
             self._progress.say(f"Draining {fold(fresh)}")
@@ -78,14 +85,20 @@ class Drains:
                 if not told or time.monotonic() - heard > _SILENCE_SECONDS:
                     raise
             if (left := started + seconds - time.monotonic()) <= 0:
-                remedy = "Apply again later, or with a longer --wait. The nodes stay drained, so that they run empty."
+                remedy = (
+                    "Apply again later, or with a longer --wait. "
+                    "The nodes stay drained, so that they run empty."
+                )
                 raise Failure(Problem("jobs-running", f"The wait for {told} is over.", remedy))
             time.sleep(min(pause, left))
             pause = min(pause * 1.3, _LONGEST_PAUSE)
             meanwhile()
 
     def resume(self, names: Collection[str]) -> set[str]:
-        """Gives those that were resumed. An admin may have drained one for a reason of their own meanwhile."""
+        """Gives those that were resumed.
+
+        An admin may have drained one for a reason of their own meanwhile.
+        """
         if not (mine := ours(self.nodes()).intersection(names)):
             return mine
         self._run(f"resume {fold(mine)}", self._scheduler.resume(sorted(mine)), str)

@@ -40,7 +40,10 @@ def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float
             ]
         remedy = first.resources[0].remedy
         if first.unreachable:
-            remedy = f"Apply again once ssh reaches the host. {remedy if first.resources[0].disturbs_jobs else ''}"
+            remedy = (
+                "Apply again once ssh reaches the host. "
+                f"{remedy if first.resources[0].disturbs_jobs else ''}"
+            )
         problems.append(
             Problem(
                 "unreachable" if first.unreachable else "failed", "\n".join(lines), remedy.strip()
@@ -53,7 +56,10 @@ def _journal(cluster: Cluster, failed: Failed, seconds: float) -> str:
     if failed.unreachable or not isinstance(service := failed.resources[0], Service):
         return ""
     # By its name too: the journal cannot tell the unit of a process that has already ended.
-    matches = f"_SYSTEMD_UNIT={service.name}.service + UNIT={service.name}.service + SYSLOG_IDENTIFIER={service.name}"
+    matches = (
+        f"_SYSTEMD_UNIT={service.name}.service + UNIT={service.name}.service + "
+        f"SYSLOG_IDENTIFIER={service.name}"
+    )
     question = Run(
         f"journalctl --quiet --output cat --since=-{seconds + 1:.0f}s --lines 200 {matches}"
     )

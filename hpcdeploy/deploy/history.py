@@ -131,7 +131,9 @@ class Recorder:
         self.entry: Entry | None = None
 
     def begin(self, state: Snapshot | None, changes: Iterable[str]) -> None:
-        """A run with no change gets an entry only if it shows that a state is complete, and none said so before."""
+        """A run with no change gets an entry only if it shows that a state is complete, and none
+        said so before.
+        """
         changes, last = list(dict.fromkeys(changes)), self._last
         known = (
             last and state and (not last.state or (last.state == state.digest and last.complete))

@@ -27,7 +27,10 @@ _READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))
 
 
 def keepers(cluster: Cluster) -> list[str]:
-    """The host with the lock and the history, then those that hold the lock while it is down. All may be written to."""
+    """The host with the lock and the history, then those that hold the lock while it is down.
+
+    All may be written to.
+    """
     managed = [host for host in cluster.hosts.values() if host.group.manage]
     return [
         host.name
@@ -60,7 +63,10 @@ class Lock:
             if cluster.spec.become
             else f"{state_folder(cluster)}/lock"
         )
-        holder = f"{admin()} (`{command}`, process {os.getpid()}, since {time.strftime('%F %T UTC', time.gmtime())})"
+        holder = (
+            f"{admin()} (`{command}`, process {os.getpid()}, "
+            f"since {time.strftime('%F %T UTC', time.gmtime())})"
+        )
         self._sending, self._ended = threading.Lock(), threading.Event()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -85,8 +91,14 @@ class Lock:
                 self._errors.seek(0)
                 raise _Unreachable(cause(self._errors.read(), self._process.wait()))
             if not reply["held"]:
-                message = f"{reply['holder'] or 'Another admin'} holds the lock of {cluster.name}, on {host}."
-                remedy = f"Wait for that run. The lock frees itself within {on_host.SILENCE_SECONDS} s of its death."
+                message = (
+                    f"{reply['holder'] or 'Another admin'} holds the lock of "
+                    f"{cluster.name}, on {host}."
+                )
+                remedy = (
+                    f"Wait for that run. The lock frees itself within {on_host.SILENCE_SECONDS} s "
+                    "of its death."
+                )
                 raise Failure(Problem("locked", message, remedy))
         except BaseException:
             self.release()
@@ -145,7 +157,9 @@ class Lock:
 def locked(
     cluster: Cluster, command: str, pattern: str, problems: list[Problem]
 ) -> Iterator[Lock | None]:
-    """Gives None where nothing may be changed: if nothing is managed, or, with an error in `problems`, none answers."""
+    """Gives None where nothing may be changed: if nothing is managed, or, with an error in
+    `problems`, none answers.
+    """
     lock, silent = None, {}
     for host in keepers(cluster):
         try:
@@ -163,7 +177,10 @@ def locked(
         return
     try:
         if silent:
-            message = f"{next(iter(silent))} does not answer, so {lock.host} holds the lock, and no history is kept."
+            message = (
+                f"{next(iter(silent))} does not answer, so {lock.host} holds the lock, "
+                "and no history is kept."
+            )
             problems.append(
                 Problem("no-history", message, "Apply again once it is back.", "warning")
             )

@@ -1,4 +1,7 @@
-"""Compares the desired state with what the hosts have, in one round trip each. It writes nothing on any host."""
+"""Compares the desired state with what the hosts have, in one round trip each.
+
+It writes nothing on any host.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -63,7 +66,8 @@ def make_plan(
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
-    # Component by component, as `parts` is: hosts that share a play must reach it in the same order.
+    # Component by component, as `parts` is: hosts that share a play must reach it in the same
+    # order.
     order = {(part.host, part.component): index for index, part in enumerate(parts)}
     plan.pending.sort(key=lambda item: order[item.part.host, item.part.component])
     plan.unreachable = list(looked.unreachable)
@@ -104,7 +108,8 @@ class _Planner:
         }
         self._running = running
         self._plan = Plan()
-        # Each host and storage that is yet to be mounted. What lies at its path now says nothing of it.
+        # Each host and storage that is yet to be mounted. What lies at its path now says nothing of
+        # it.
         self._unmounted: set[tuple[str, str]] = set()
         self._refusals: dict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._problems: dict[tuple[str, str, str], list[str]] = defaultdict(list)
@@ -275,8 +280,14 @@ class _Planner:
             ):
                 what = f"{resource.id} was there first, and differs from the cluster file"
                 if isinstance(resource, Command):
-                    what = f"{resource.id} would replace what was there first ({'; '.join(result.diff.splitlines())})"
-                remedy = f"Pass `--adopt {part.section}` to replace it, or leave `{part.section}` out of `manage`."
+                    what = (
+                        f"{resource.id} would replace what was there first "
+                        f"({'; '.join(result.diff.splitlines())})"
+                    )
+                remedy = (
+                    f"Pass `--adopt {part.section}` to replace it, "
+                    f"or leave `{part.section}` out of `manage`."
+                )
                 self._refusals["adopt", what, remedy].append(part.host)
             if isinstance(resource, User) and compare.is_locked(
                 answers[compare.question(resource)]
@@ -288,7 +299,9 @@ class _Planner:
             yield resource, result
 
     def _can_reconfigure(self, part: Part, answers: Answers) -> bool:
-        """Whether a slurmctld that runs on the host's present slurm.conf can take the new one without a restart."""
+        """Whether a slurmctld that runs on the host's present slurm.conf can take the new one
+        without a restart.
+        """
         (file,) = (
             resource
             for resource in part.resources

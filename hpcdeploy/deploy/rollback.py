@@ -53,7 +53,8 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
 
     parts = {(part.host, part.component): _without_playbooks(part) for part in stored.parts}
     for part in later:
-        # A section that the file did not have yet is emptied, where `apply` would leave it alone. Not so the scheduler.
+        # A section that the file did not have yet is emptied, where `apply` would leave it alone.
+        # Not so the scheduler.
         if (
             part.host in then.hosts
             and then.hosts[part.host].manages(part.section)

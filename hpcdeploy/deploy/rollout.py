@@ -1,4 +1,6 @@
-"""Carries out a plan around the jobs: first what harms none, then the rest on drained nodes, a few at a time."""
+"""Carries out a plan around the jobs: first what harms none, then the rest on drained nodes, a few
+at a time.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -52,7 +54,10 @@ def roll_out(
         for h in plan.to_resume
     ]
     if left := rollout.drained - rollout.resumed:
-        remedy = "The next run that finishes with them resumes them, unless they have another reason by then."
+        remedy = (
+            "The next run that finishes with them resumes them, "
+            "unless they have another reason by then."
+        )
         problems.append(Problem("left-drained", f"Still drained: {fold(left)}.", remedy, "warning"))
     return Outcome([*stages.changes(), *resumes], stages.lost(), problems, cut_short)
 
@@ -60,7 +65,10 @@ def roll_out(
 def batches(
     hosts: Collection[str], nodes: dict[str, Node], size: int | None
 ) -> Iterator[list[str]]:
-    """One canary, then the rest. The emptiest go first, and those that someone else took out of service last."""
+    """One canary, then the rest.
+
+    The emptiest go first, and those that someone else took out of service last.
+    """
     mine = ours(nodes)
 
     def turn(host: str) -> tuple[int, list[str | int]]:
@@ -101,7 +109,8 @@ class _Rollout:
         plan, stages = self._plan, self.stages
         central = next((item for item in plan.pending if item.redefines), None)
 
-        # What comes after a mount or a driver cannot go before it. Only the controller serves all nodes.
+        # What comes after a mount or a driver cannot go before it. Only the controller serves all
+        # nodes.
         later = {
             (i.part.host, i.part.stage) for i in plan.pending if i.rolls and i.part.stage != "base"
         }
@@ -152,7 +161,8 @@ class _Rollout:
     def _redefine(self, nodes: frozenset[str]) -> None:
         """The controller has one file for all nodes, so these go together."""
         self._empty(nodes)
-        # An old slurmd would report its old hardware to the new controller, which then marks the node invalid.
+        # An old slurmd would report its old hardware to the new controller, which then marks the
+        # node invalid.
         restarting = {
             item.part.host for item in self._plan.pending if "service:slurmd" in item.changes
         }

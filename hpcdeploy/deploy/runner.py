@@ -54,7 +54,8 @@ def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
             output.append(event.get("stdout", ""))
         return False  # Keeps the event off the disk.
 
-    # A fresh private folder each time: ansible-runner reuses the options that it finds in an old one.
+    # A fresh private folder each time: ansible-runner reuses the options that it finds in an old
+    # one.
     with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as private:
         project = Path(private, "project")
         tree.write(project)

@@ -1,4 +1,7 @@
-"""A desired state as it is stored. It is whole, so going back to it needs no file, lock or channel of that time."""
+"""A desired state as it is stored.
+
+It is whole, so going back to it needs no file, lock or channel of that time.
+"""
 
 import base64
 import dataclasses

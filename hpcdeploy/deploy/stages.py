@@ -67,7 +67,9 @@ class Stages:
         )
 
     def _lacking_server(self, item: Pending) -> str | None:
-        """The stopped server of a file system that the item's host has yet to mount, and that the item needs."""
+        """The stopped server of a file system that the item's host has yet to mount, and that the
+        item needs.
+        """
         if "mounts" not in (item.part.stage, *NEEDS[item.part.stage]):
             return None
         return next(
@@ -129,7 +131,10 @@ class Stages:
                 {part.host for part in nodes or waiting},
             )
             message = f"The {what} on {fold(hosts)} waits for the controller, {controller.name}."
-            remedy = f"Apply again, with {controller.name} reachable and included, once nothing is held there."
+            remedy = (
+                f"Apply again, with {controller.name} reachable and included, "
+                "once nothing is held there."
+            )
             problems.append(Problem("blocked", message, remedy))
         clients: dict[str | None, set[str]] = defaultdict(set)
         for item in self._plan.pending:

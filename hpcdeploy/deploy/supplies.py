@@ -10,14 +10,20 @@ from hpcdeploy.state.progress import Progress
 
 
 def fetch(cluster: Cluster, plan: Plan, progress: Progress, stored: bool) -> list[Problem]:
-    """Gives the warnings. The images of a `stored` state cannot be made again: their locks may be gone."""
+    """Gives the warnings.
+
+    The images of a `stored` state cannot be made again: their locks may be gone.
+    """
     parts = [item.part for item in plan.pending]
     if needed := downloads(parts):
         cache.fetch_aloud(needed, progress)
     if not stored:
         return delivery.prepare(cluster, image_files(parts), progress)
     if gone := [image.name for image in image_files(parts) if not delivery.cached(image).exists()]:
-        message = f"That version of the image {', '.join(gone)} is neither on the hosts nor in this machine's cache."
+        message = (
+            f"That version of the image {', '.join(gone)} is neither on the hosts nor in this "
+            "machine's cache."
+        )
         raise Failure(
             Problem(
                 "image",

@@ -1,4 +1,7 @@
-"""Slurm reads the state of its last few releases, and talks to their daemons. Anything else is refused."""
+"""Slurm reads the state of its last few releases, and talks to their daemons.
+
+Anything else is refused.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +41,10 @@ def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
             (release for release in facts.releases() if str(release.protocol) == protocol), None
         )
         if saved and not wanted.accepts(saved):
-            message = f"The controller's saved state is of Slurm {saved.name}, which {wanted.name} cannot read."
+            message = (
+                f"The controller's saved state is of Slurm {saved.name}, "
+                f"which {wanted.name} cannot read."
+            )
             steps = [r.name for r in facts.releases() if r.accepts(saved) and saved < r < wanted]
             remedy = (
                 f"Upgrade to {steps[-1]} first"
@@ -54,6 +60,12 @@ def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
             and (own := facts.release(slurm_conf.version(cluster, group)))
             and not wanted.accepts(own)
         ):
-            message = f"These hosts get Slurm {own.name}, which cannot join a controller with {wanted.name}."
-            remedy = "Give all hosts one Slurm from your own repository, and name it in `scheduler.version`."
+            message = (
+                f"These hosts get Slurm {own.name}, "
+                f"which cannot join a controller with {wanted.name}."
+            )
+            remedy = (
+                "Give all hosts one Slurm from your own repository, "
+                "and name it in `scheduler.version`."
+            )
             yield cluster.document.problem(("nodes", name, "os"), "slurm-upgrade", message, remedy)

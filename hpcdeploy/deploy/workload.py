@@ -86,8 +86,14 @@ class Workload:
             # A slurmd alone is what a cluster has that is leaving Slurm.
             sign = other.job_daemon if other is SCHEDULERS["slurm"] else other.node_daemon
             if busy := [host for host in hosts if sign in self._daemons.get(host, ())]:
-                remedy = "Take the hosts out of service, stop their daemon once they are empty, and apply again."
-                what = f"would harm jobs on {fold(busy)}, and {other.title} is not the cluster file's scheduler"
+                remedy = (
+                    "Take the hosts out of service, stop their daemon once they are empty, "
+                    "and apply again."
+                )
+                what = (
+                    f"would harm jobs on {fold(busy)}, "
+                    f"and {other.title} is not the cluster file's scheduler"
+                )
                 return Harm(held=(what, remedy))
         if not own:
             return Harm()
@@ -101,7 +107,10 @@ class Workload:
             return Harm(drains, frozenset(job for host in drains for job in self._on.get(host, ())))
         signs = {own.job_daemon, *[own.node_daemon] * self._may_start_jobs}
         if unsafe := [h for h in hosts if self._daemons.get(h, {own.node_daemon}) & signs]:
-            remedy = f"Mend {own.title}, or stop {own.server_daemon} and wait until no {own.job_daemon} is left there."
+            remedy = (
+                f"Mend {own.title}, or stop {own.server_daemon} and wait until no {own.job_daemon} "
+                "is left there."
+            )
             what = f"may harm jobs on {fold(unsafe)}, and {own.title} does not answer"
             return Harm(held=(what, f"{remedy} Then apply again."))
         return Harm()
@@ -114,7 +123,10 @@ class Workload:
             lost = [job for job in self._jobs if not set(job.partitions) <= new.partitions]
             gone = sorted({name for job in lost for name in job.partitions} - new.partitions)
             what = f"without the partition {', '.join(gone)} Slurm cancels"
-            remedy = "Close it with `scontrol update PartitionName=NAME State=DRAIN`, wait for them, and apply again."
+            remedy = (
+                "Close it with `scontrol update PartitionName=NAME State=DRAIN`, wait for them, "
+                "and apply again."
+            )
         harm = self.of_stopping(slurm_changes.redefined(old, new, self.nodes or ()))
         if lost:
             ids = [job.id for job in lost]

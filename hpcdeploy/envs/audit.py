@@ -1,6 +1,8 @@
-"""Faults that a solver does not mind: sets of packages that install cleanly, and are wrong for the hardware.
+"""Faults that a solver does not mind: sets of packages that install cleanly, and are wrong for the
+hardware.
 
-The solver is steered away from each, and its result is checked all the same, as is every lock that is read.
+The solver is steered away from each, and its result is checked all the same, as is every lock that
+is read.
 """
 
 import re
@@ -22,7 +24,8 @@ FRAMEWORKS = {
     "tensorflow-base": "tensorflow",
     "jaxlib": "jaxlib",
 }
-# As conda-forge, the pytorch channel and Anaconda's own write it: cuda129_mkl, py311_cu121, gpu_py39.
+# As conda-forge, the pytorch channel and Anaconda's own write it: cuda129_mkl, py311_cu121,
+# gpu_py39.
 _CUDA_BUILD = "cuda|gpu|_cu[0-9]"
 # Every CUDA library of a conda channel needs one of these.
 _CUDA_ROOTS = ("cuda-version", "cudatoolkit", "pytorch-cuda")
@@ -53,7 +56,10 @@ def constraints(target: Target) -> dict[str, Fault]:
         )
         rules |= {f"{name} <0a0": fault for name in _CUDA_ROOTS}
     for name in set(MPIS) - _sites_own(target):
-        remedy = f'To use the MPI that is installed on the hosts, add "{name} * external_*" to `packages`.'
+        remedy = (
+            "To use the MPI that is installed on the hosts, "
+            f'add "{name} * external_*" to `packages`.'
+        )
         rules[f'{name}[build="^(?!external).*$"]'] = Fault(
             f"the empty `external` {name} was not asked for", remedy
         )
@@ -110,7 +116,10 @@ def _wheel_faults(
             and entry.name in FRAMEWORKS.values()
             and entry.version.endswith("+cpu")
         ):
-            what = f"pip's {entry.name} {entry.version} is a CPU build, and the environment is for GPUs"
+            what = (
+                f"pip's {entry.name} {entry.version} is a CPU build, "
+                "and the environment is for GPUs"
+            )
             yield Fault(what, "Take it from another index, or set `cuda: none`.")
     if not (nvidia := [entry for entry in wheels if _CUDA_WHEEL.fullmatch(entry.name)]):
         alone = [

@@ -1,4 +1,7 @@
-"""The admin's download cache. Each package is fetched once, whatever the number of hosts and clusters."""
+"""The admin's download cache.
+
+Each package is fetched once, whatever the number of hosts and clusters.
+"""
 
 import asyncio
 import hashlib

@@ -15,7 +15,8 @@ async def explain(
 ) -> Problem:
     specs, constraints = list(target.specs), list(rules)
     said = await fails(specs, constraints) or ""
-    # What still fails without an item did not need it. Each step is one solve, on records that are loaded already.
+    # What still fails without an item did not need it. Each step is one solve, on records that are
+    # loaded already.
     for items in (constraints, specs):
         for item in list(items):
             index = items.index(item)
@@ -34,11 +35,20 @@ async def explain(
     if constraints:
         remedy = f"Change {origin}. {rules[constraints[0]].remedy}"
     elif "__glibc" in said:
-        remedy = f"It needs a newer glibc than the hosts' {target.glibc}. Change {origin}, or check `os`."
+        remedy = (
+            f"It needs a newer glibc than the hosts' {target.glibc}. "
+            f"Change {origin}, or check `os`."
+        )
     elif "__cuda" in said and not families:
-        remedy = f'It needs a GPU. Change {origin}, give the environment `nodes` with GPUs, or set `cuda: "12.9"`.'
+        remedy = (
+            f"It needs a GPU. Change {origin}, give the environment `nodes` with GPUs, "
+            'or set `cuda: "12.9"`.'
+        )
     elif len(specs) == 1 and f"No candidates were found for {package_name(specs[0])} " in said:
-        remedy = f"Check the name and version in {origin}, and the channels: {', '.join(request.channels)}."
+        remedy = (
+            f"Check the name and version in {origin}, and the channels: "
+            f"{', '.join(request.channels)}."
+        )
     else:
         keys = dict.fromkeys(str(request.origins[spec]) for spec in reversed(specs))
         other = " Or check `cuda` and `nvidia.driver`." * ("cuda" in said and bool(families))

@@ -1,7 +1,9 @@
-"""Installs one environment on a host with no network. Runs there, with the system's Python (3.9 or later).
+"""Installs one environment on a host with no network. Runs there, with the system's Python (3.9 or
+later).
 
-It lies in a folder with the packages, install.sh and manifest.json. The environment counts as installed only once the
-marker is written, which is after its smoke tests have passed; what a killed run left is thrown away.
+It lies in a folder with the packages, install.sh and manifest.json. The environment counts as
+installed only once the marker is written, which is after its smoke tests have passed; what a killed
+run left is thrown away.
 """
 
 from __future__ import annotations
@@ -22,7 +24,8 @@ MARKER = "etc/hpcdeploy/installed"
 
 def main(staging: Path, prefix: Path) -> None:
     os.umask(0o022)
-    # Hosts may share a prefix that the cluster file does not declare as shared. One installs, and the rest wait.
+    # Hosts may share a prefix that the cluster file does not declare as shared. One installs, and
+    # the rest wait.
     with (prefix.parent / ".lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -41,7 +44,8 @@ def _install(staging: Path, prefix: Path) -> None:
             "the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging
         )
         if (prefix / "bin/python").exists():
-            # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the GPUs.
+            # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the
+            # GPUs.
             script = '. "$0/etc/hpcdeploy/variables.sh" && exec "$0/bin/python" "$1" cpu'
             for test in manifest["smoke"]:
                 _run(

@@ -48,7 +48,8 @@ class Locked(_Entry):
 
     @property
     def file_name(self) -> str:
-        # Only what versions hold is decoded, so that the name stays one that scripts can take as it is.
+        # Only what versions hold is decoded, so that the name stays one that scripts can take as it
+        # is.
         return re.sub("%2[1Bb]", lambda escape: unquote(escape[0]), self.url.rpartition("/")[2])
 
     @property

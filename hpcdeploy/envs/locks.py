@@ -97,7 +97,10 @@ def summary(cluster: Cluster, name: str, lock: Lock) -> str:
     packages = [*lock.packages(wanted.platform), *lock.wheels(wanted.platform)]
     chosen = ", ".join(f"{entry.name} {entry.version}" for entry in packages if entry.name in shown)
     size = f"{lock.download_bytes(wanted.platform) / 1e6:,.0f} MB"
-    return f"{len(packages)} packages, {size}, for {'CUDA' if wanted.cuda_families else 'the CPU'} ({chosen})"
+    return (
+        f"{len(packages)} packages, {size}, "
+        f"for {'CUDA' if wanted.cuda_families else 'the CPU'} ({chosen})"
+    )
 
 
 def staleness(lock: Lock, wanted: Request) -> str | None:
@@ -146,7 +149,10 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
             else None
         )
         if family not in target.cuda_families:
-            return f"it is for {f'CUDA {family}' if family else 'the CPU'}, which does not suit the hosts"
+            return (
+                f"it is for {f'CUDA {family}' if family else 'the CPU'}, "
+                "which does not suit the hosts"
+            )
         pending += ["cuda-version", *audit.companions(entries, for_cuda=True)]
     for virtual in target.virtual_packages(family):
         name = virtual.name.normalized

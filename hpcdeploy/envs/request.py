@@ -1,4 +1,7 @@
-"""What an environment asks of the solver. All of it comes from the cluster file, none from the machine at hand."""
+"""What an environment asks of the solver.
+
+All of it comes from the cluster file, none from the machine at hand.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -148,7 +151,8 @@ def _cuda(
         _at(cluster.document, "environments", name, "cuda"),
     )
     if not pin and file and file.cuda:
-        # Wheels bring their own libraries, so the minor version of theirs says nothing about conda's.
+        # Wheels bring their own libraries, so the minor version of theirs says nothing about
+        # conda's.
         pin = file.cuda.version.partition(".")[0] if file.cuda.from_pip else file.cuda.version
         origin = Origin(file.cuda.place)
     if pin == "none" or not (pin or any(group.spec.gpus for group in groups)):

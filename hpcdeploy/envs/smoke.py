@@ -19,7 +19,9 @@ print("Python", platform.python_version(), "imports", ", ".join(found) or "its s
 
 
 def programs(cluster: Cluster, name: str) -> list[str]:
-    """Python sources. Each takes one argument, `cpu` or `cuda`, and exits 0 after a line about what it did."""
+    """Python sources. Each takes one argument, `cpu` or `cuda`, and exits 0 after a line about what
+    it did.
+    """
     modules = [
         module
         for package in package_names(cluster, name)

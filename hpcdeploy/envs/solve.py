@@ -33,7 +33,10 @@ def solve(request: Request, source: str, keep: Lock | None) -> Lock:
         try:
             records, installer = asyncio.run(_Solver(request, target, keep).solve())
         except (GatewayError, InvalidChannelError) as error:
-            message = f"Cannot read the channels of {request.name}: {cache.without_credentials(str(error))}."
+            message = (
+                f"Cannot read the channels of {request.name}: "
+                f"{cache.without_credentials(str(error))}."
+            )
             raise Failure(Problem("channel", message, cache.NETWORK_REMEDY)) from None
         main, from_pip, size = (
             [_entry(request, target, r, "main") for r in records],
@@ -57,7 +60,8 @@ def solve(request: Request, source: str, keep: Lock | None) -> Lock:
             *(_entry(request, target, record, INSTALLER) for record in installer),
         ]
         notes[size_key(target.platform)] = str(size + sum(record.size or 0 for record in records))
-    # conda-lock requires this hash. hpcdeploy does not read it, and asks whether the lock satisfies the request.
+    # conda-lock requires this hash. hpcdeploy does not read it, and asks whether the lock satisfies
+    # the request.
     hashes = {
         t.platform: hashlib.sha256("\n".join(t.specs).encode()).hexdigest() for t in request.targets
     }
@@ -91,7 +95,10 @@ class _Solver:
                 ["micromamba >=2"], [], None, await self._kept(INSTALLER), installer=True
             )
         except SolverError:
-            message = f"None of its channels has micromamba 2, which installs it: {', '.join(request.channels)}."
+            message = (
+                "None of its channels has micromamba 2, which installs it: "
+                f"{', '.join(request.channels)}."
+            )
             raise BadInput(
                 request.origin.problem("unsolvable", message, "Add conda-forge, last.")
             ) from None
@@ -173,7 +180,8 @@ class _Solver:
             virtual_packages=self._target.virtual_packages(family),
             locked_packages=kept,
             pinned_packages=kept if pinned else [],
-            # Hosts unpack the installer with Python's standard library, which cannot read .conda files.
+            # Hosts unpack the installer with Python's standard library, which cannot read .conda
+            # files.
             package_format_selection=rattler.PackageFormatSelection.ONLY_TAR_BZ2
             if installer
             else None,
@@ -217,7 +225,8 @@ def install_order(packages: list[Locked]) -> list[Locked]:
         try:
             return [by_name[name] for name in TopologicalSorter(graph).static_order()]
         except CycleError as error:
-            # Such as python and pip. Python is never the one that waits, since it places noarch packages.
+            # Such as python and pip. Python is never the one that waits, since it places noarch
+            # packages.
             cycle = error.args[1]
             index = cycle.index("python", 1) if "python" in cycle else 1
             graph[cycle[index]].remove(cycle[index - 1])

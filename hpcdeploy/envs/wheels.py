@@ -1,7 +1,8 @@
 """Resolves pip's packages with uv, on top of what conda provides.
 
-uv sees each of conda's Python packages as an empty wheel of the same version. It therefore holds requirements to those
-versions, and never goes after PyPI's own build of one, nor after the CUDA wheels that such a build would bring.
+uv sees each of conda's Python packages as an empty wheel of the same version. It therefore holds
+requirements to those versions, and never goes after PyPI's own build of one, nor after the CUDA
+wheels that such a build would bring.
 """
 
 import hashlib
@@ -54,7 +55,9 @@ _ONLY_WHEELS = (
 
 
 def asked(pip: Pip) -> str:
-    """A digest of what a lock cannot show: which packages and extras were asked for, and from where."""
+    """A digest of what a lock cannot show: which packages and extras were asked for, and from
+    where.
+    """
     names = sorted(
         f"{r.name}{sorted(Requirement(r.text).extras)}{r.url}{Requirement(r.text).marker}"
         if r.name
@@ -106,7 +109,10 @@ def unmet(
 def resolve(
     request: Request, target: Target, packages: Sequence[Locked], keep: Sequence[Locked]
 ) -> tuple[list[Locked], int]:
-    """The wheels, and their size. Those in `keep` stay at their version unless something forces them to move."""
+    """The wheels, and their size.
+
+    Those in `keep` stay at their version unless something forces them to move.
+    """
     from_conda, python = provided(packages), _python(packages)
     if problems := list(_refusals(request.pip, from_conda)):
         raise BadInput(*problems)

@@ -56,7 +56,10 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
             if "." in facts.get("library", "")
             else "There is no driver, and"
         )
-        remedy = "Check that the GPUs are seated and powered, or passed through to this host; or correct `gpus`."
+        remedy = (
+            "Check that the GPUs are seated and powered, or passed through to this host; "
+            "or correct `gpus`."
+        )
         return failure(f"{installed} no NVIDIA GPU is on the PCI bus.", remedy)
     if not loaded:
         installed = f", though {facts['module']} is installed" if facts.get("module") else ""
@@ -87,7 +90,8 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
         gpu for gpu in gpus if gpu.fabric not in ("", "Completed, Success", "Not Supported")
     ]:
         return failure(
-            f"{named(gpu.index for gpu in outside)}: not on the NVSwitch fabric ({outside[0].fabric}).",
+            f"{named(gpu.index for gpu in outside)}: "
+            f"not on the NVSwitch fabric ({outside[0].fabric}).",
             remedy,
         )
 
@@ -107,7 +111,10 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
         )
 
     if odd := [gpu for gpu in gpus if gpu.unreadable]:
-        message = f"{named(gpu.index for gpu in odd)}: nvidia-smi gives Unknown Error for {odd[0].unreadable[0]}."
+        message = (
+            f"{named(gpu.index for gpu in odd)}: "
+            f"nvidia-smi gives Unknown Error for {odd[0].unreadable[0]}."
+        )
         return Result(
             "gpu.driver", "warn", (), message, loaded, declared.driver, remedy="Look in `dmesg`."
         )

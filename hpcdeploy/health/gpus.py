@@ -27,7 +27,8 @@ class Declared:
 
     count: int
     driver: str | None = None
-    # The narrowest PCIe link that is normal for the model. None for a model that the catalogue lacks.
+    # The narrowest PCIe link that is normal for the model. None for a model that the catalogue
+    # lacks.
     lanes: int | None = None
     # The NVLinks that each GPU must have up, where the board fixes that.
     nvlinks: int | None = None
@@ -74,7 +75,10 @@ def ecc(declared: Declared, gpus: Sequence[Gpu]) -> Result | None:
         message = f"{which}: {errors} uncorrectable memory errors since the driver was loaded."
         return Result("gpu.ecc", "fail", (), message, errors, 0, "errors", _RESET)
     if which := _which(gpus, lambda gpu: gpu.awaits_repair):
-        message = f"{which}: bad memory is still in use, and waits to be remapped ({sum(g.remapped for g in gpus)} rows)."
+        message = (
+            f"{which}: bad memory is still in use, "
+            f"and waits to be remapped ({sum(g.remapped for g in gpus)} rows)."
+        )
         return Result("gpu.ecc", "fail", (), message, remedy=_RESET)
     if which := _which(gpus, lambda gpu: gpu.ecc is False):
         return Result(
@@ -150,7 +154,10 @@ def pcie(declared: Declared, gpus: Sequence[Gpu]) -> Result:
         gpu for gpu in loaded if gpu.generation and gpu.generation < (gpu.top_generation or 0)
     ]:
         generation, top = min((gpu.generation, gpu.top_generation) for gpu in slow)
-        message = f"{named(gpu.index for gpu in slow)}: under load the link runs at gen {generation}, of {top}."
+        message = (
+            f"{named(gpu.index for gpu in slow)}: "
+            f"under load the link runs at gen {generation}, of {top}."
+        )
         return Result("gpu.pcie", "fail", (), message, generation, top, remedy=remedy)
     what = (
         "width and speed" if len(loaded) == len(gpus) else "width. Speed is judged only under load"

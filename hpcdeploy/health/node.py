@@ -1,4 +1,7 @@
-"""The scheduler's health check. It drains its own node when a check fails, and never resumes one."""
+"""The scheduler's health check.
+
+It drains its own node when a check fails, and never resumes one.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +33,11 @@ class Duties:
     # The name, the subnet and the MTU of each network.
     networks: tuple[tuple[str, str, int | None], ...]
     skip: tuple[str, ...]
-    # How far back the kernel's log is read. An old Xid must not drain a node again after it was mended.
+    # How far back the kernel's log is read. An old Xid must not drain a node again after it was
+    # mended.
     xid_seconds: int
-    # Slurm also runs it as slurmd starts, when mounts and the NVSwitch fabric may still be coming up.
+    # Slurm also runs it as slurmd starts, when mounts and the NVSwitch fabric may still be coming
+    # up.
     grace_after_boot: int = 300
 
 

@@ -21,7 +21,8 @@ class Result:
     remedy: str | None = None
     # Each host's own figure, where they differ from `measured`.
     by_host: Mapping[str, float] = field(default_factory=dict, compare=False)
-    # False when the fault lies between the hosts, or could be in any of them. Such hosts are not drained.
+    # False when the fault lies between the hosts, or could be in any of them. Such hosts are not
+    # drained.
     pinned: bool = True
 
     def figures(self) -> dict[str, float]:
@@ -31,7 +32,10 @@ class Result:
 
 
 def folded(by_host: Mapping[str, Result | None]) -> Iterator[Result]:
-    """One result for all the hosts that have the same. None says that the check does not apply to a host."""
+    """One result for all the hosts that have the same.
+
+    None says that the check does not apply to a host.
+    """
     hosts: dict[Result, list[str]] = {}
     for host, result in by_host.items():
         if result:

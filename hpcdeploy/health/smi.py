@@ -42,7 +42,8 @@ class Gpu:
     top_generation: int | None
     lanes: int | None
     top_lanes: int | None
-    # The active reasons for a lower clock, as `hw_thermal_slowdown`. None where the GPU does not say.
+    # The active reasons for a lower clock, as `hw_thermal_slowdown`. None where the GPU does not
+    # say.
     slowed_by: frozenset[str] | None
     ecc: bool | None
     corrected: int

@@ -1,7 +1,7 @@
 """Builds an image without root, so that one lock and one base give the same bytes on any machine.
 
-The base is unpacked into a folder, and the definition's own script installs the packages inside it. The locked
-mksquashfs then packs the folder straight into the SIF.
+The base is unpacked into a folder, and the definition's own script installs the packages inside it.
+The locked mksquashfs then packs the folder straight into the SIF.
 """
 
 import contextlib
@@ -60,7 +60,8 @@ _PACKING = (
         "-no-xattrs",
         "-no-hardlinks",
     ),
-    # Modes and devices would otherwise tell whether root unpacked the base. Sticky folders stay writable.
+    # Modes and devices would otherwise tell whether root unpacked the base. Sticky folders stay
+    # writable.
     *("-root-mode", "755", "-action", "chmod(a+rX,u+w,go-w,ug-s)@!perm(-a+t) && !type(l)"),
     *("-action", "exclude@type(c) || type(b) || type(p) || type(s)", "-percentage"),
 )
@@ -77,7 +78,9 @@ class Built:
 def build(
     cluster: Cluster, image: Image, tools: Lock, file: Path, progress: Progress, https: bool = True
 ) -> Built:
-    """Leaves `file` as it is if it was built from the same inputs, and as it was if the build fails."""
+    """Leaves `file` as it is if it was built from the same inputs, and as it was if the build
+    fails.
+    """
     inputs = f"1 {image.tag} {lockfile.digest(tools.package)}"
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.with_name(f".{file.name}.built").open(
@@ -128,7 +131,8 @@ class _Build:
             work / "root",
         )
         programs.require_platform([image.target.platform])
-        # What shapes the bytes is locked. Containers are run by the machine's own, which its security rules may know.
+        # What shapes the bytes is locked. Containers are run by the machine's own, which its
+        # security rules may know.
         self._tools = programs.installed(tools, progress)
         self._runner = replace(
             programs.apptainer(progress, tools), variables={"APPTAINER_TMPDIR": str(work)}
@@ -197,7 +201,8 @@ class _Build:
                 ["build", *options, self._root, base.argument], "Unpacking the base", remedy
             )
         elif offset := sif.find_file_system(source):
-            # Apptainer would start a container for this, with privileges that root does not always have.
+            # Apptainer would start a container for this, with privileges that root does not always
+            # have.
             options = [
                 "-offset",
                 str(offset),
@@ -254,7 +259,9 @@ class _Build:
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
 
     def _describe(self) -> list[sif.Part]:
-        """Write what `apptainer build` makes of a definition's sections, and give the copies that a SIF holds."""
+        """Write what `apptainer build` makes of a definition's sections, and give the copies that a
+        SIF holds.
+        """
         image, meta = self._image, self._root / _META
         scripts = {name: f"#!/bin/sh\n{line}\n" for name, line in SCRIPTS.items()}
         # Unpacking notes the day and the base's path in these.

@@ -1,4 +1,6 @@
-"""Whether a base's C library is new enough, for the lock and for the libraries that --nv brings in from the hosts."""
+"""Whether a base's C library is new enough, for the lock and for the libraries that --nv brings in
+from the hosts.
+"""
 
 from dataclasses import replace
 
@@ -15,7 +17,10 @@ def check(cluster: Cluster, image: Image, glibc: str) -> list[Problem]:
     if reason := locks.staleness(
         image.lock, replace(image.request, targets=(replace(image.target, glibc=glibc),))
     ):
-        message = f"Its glibc {glibc} is too old for the lock: {reason.replace('the hosts', 'its libraries')}."
+        message = (
+            f"Its glibc {glibc} is too old for the lock: "
+            f"{reason.replace('the hosts', 'its libraries')}."
+        )
         raise BadInput(
             cluster.document.problem(
                 path, "base", message, "Choose a newer base, or set `os` to its own."

@@ -29,7 +29,9 @@ class Listed(NamedTuple):
 
 
 def images(place: Uri, https: bool, known: Iterable[str] = ()) -> list[Listed]:
-    """Every tag of the repository `place`, and of those below it that the registry tells of or that are `known`."""
+    """Every tag of the repository `place`, and of those below it that the registry tells of or that
+    are `known`.
+    """
     os.environ.update(cache.proxy_variables())
     try:
         client = _Client(place.host, https)

@@ -22,8 +22,10 @@ from hpcdeploy.state.progress import Progress
 _LINES_KEPT = 25
 _NO_NAMESPACES = re.compile("user namespace|setgroups|uid_map", re.IGNORECASE)
 _NAMESPACE_REMEDY = (
-    "Apptainer needs user namespaces. On Ubuntu 24.04 and later, install the system's own Apptainer, or allow them "
-    "with `sysctl kernel.apparmor_restrict_unprivileged_userns=0`. A container needs to be privileged."
+    "Apptainer needs user namespaces. "
+    "On Ubuntu 24.04 and later, install the system's own Apptainer, or allow them "
+    "with `sysctl kernel.apparmor_restrict_unprivileged_userns=0`. "
+    "A container needs to be privileged."
 )
 
 
@@ -38,7 +40,8 @@ class Program:
 
     def run(self, arguments: Sequence[str | Path], doing: str, remedy: str) -> str:
         """Shows each line as it comes, from either stream, and gives back the last ones."""
-        # What the caller's shell binds, sets or overlays for its own containers has no place in a build.
+        # What the caller's shell binds, sets or overlays for its own containers has no place in a
+        # build.
         settings = "AUTH|CACHEDIR|CONFIGDIR|TMPDIR" + "|DOCKER_" * self.logs_in
         kept = re.compile(f"(?!APPTAINER|SINGULARITY)|APPTAINER_({settings})")
         environment = {
@@ -107,7 +110,10 @@ def require_platform(platforms: Sequence[str]) -> str:
     """This machine's, which has to be one of them."""
     own = request.PLATFORMS.get(platform.machine()) if sys.platform == "linux" else None
     if not own or own not in platforms:
-        message = f"This needs {' or '.join(platforms)}, and the machine is {sys.platform} on {platform.machine()}."
+        message = (
+            f"This needs {' or '.join(platforms)}, "
+            f"and the machine is {sys.platform} on {platform.machine()}."
+        )
         raise Failure(
             Problem("platform", message, "Run it on such a machine: a login host, or CI.")
         )

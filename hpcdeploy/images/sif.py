@@ -1,6 +1,8 @@
-"""Writes the front of a SIF file, before a file system that lies in it already; and finds the file system of one.
+"""Writes the front of a SIF file, before a file system that lies in it already; and finds the file
+system of one.
 
-Apptainer's own writer stamps the time and a random id into it, and copies the file system once more.
+Apptainer's own writer stamps the time and a random id into it, and copies the file system once
+more.
 """
 
 import hashlib

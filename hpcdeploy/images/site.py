@@ -1,4 +1,7 @@
-"""The site file: what users of a cluster need to know of it. `apply` writes it, and it holds no secret."""
+"""The site file: what users of a cluster need to know of it.
+
+`apply` writes it, and it holds no secret.
+"""
 
 import re
 from pathlib import Path

@@ -18,7 +18,8 @@ _REMEDY = (
 
 def work_folder(image: Image, output: Path) -> Path:
     packed = image.lock.download_bytes(image.target.platform)
-    # Python unpacks to five times its size, and the CUDA libraries that make an environment large to under three.
+    # Python unpacks to five times its size, and the CUDA libraries that make an environment large
+    # to under three.
     unpacked = _BASE + min(6 * packed, int(2.5 * packed) + 2 * 10**9)
     cached = sum(
         path.stat().st_size for path in map(cache.path_of, image.kit.downloads) if path.exists()
@@ -37,7 +38,8 @@ def work_folder(image: Image, output: Path) -> Path:
             )
         )
     for folder in usable:
-        # The installer works on a copy of each package, and the staged ones are copies too on another disk.
+        # The installer works on a copy of each package, and the staged ones are copies too on
+        # another disk.
         copies = packed * (1 if _device(folder) == _device(cache.folder()) else 2)
         if not (lacks := _shortfall([*fixed, (folder, unpacked + copies)])):
             return folder.absolute()
@@ -67,7 +69,10 @@ def _shortfall(needs: Iterable[tuple[Path, int]]) -> str | None:
         places[_device(folder)] = folder
     for device, total in totals.items():
         if total > (free := shutil.disk_usage(_existing(places[device])).free):
-            return f"about {total / 1e9:.1f} GB on the disk of {places[device]}, which has {free / 1e9:.1f} GB free"
+            return (
+                f"about {total / 1e9:.1f} GB on the disk of {places[device]}, "
+                f"which has {free / 1e9:.1f} GB free"
+            )
     return None
 
 

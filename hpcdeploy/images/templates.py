@@ -9,7 +9,8 @@ import jinja2
 
 
 def folder() -> Path:
-    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it in a wheel.
+    # A package of its own, because the folder lies outside hpcdeploy/ in a checkout and inside it
+    # in a wheel.
     return Path(__import__("hpcdeploy.containers", fromlist=["__path__"]).__path__[0])
 
 

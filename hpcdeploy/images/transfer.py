@@ -23,8 +23,14 @@ def read_key(path: Path, kind: str) -> str:
     """`kind` is PUBLIC or PRIVATE."""
     text = read_text(path)
     if not re.search(f"-----BEGIN (RSA |EC )?{kind} KEY-----", text):
-        remedy = "Make a pair with `openssl genpkey -algorithm ed25519 -out KEY` and `openssl pkey -in KEY -pubout`."
-        message = f"This is not a {kind.lower()} key in PEM form{', without a passphrase' * (kind == 'PRIVATE')}."
+        remedy = (
+            "Make a pair with `openssl genpkey -algorithm ed25519 -out KEY` and `openssl pkey -in "
+            "KEY -pubout`."
+        )
+        message = (
+            f"This is not a {kind.lower()} key in PEM "
+            f"form{', without a passphrase' * (kind == 'PRIVATE')}."
+        )
         raise BadInput(Problem("key", message, remedy, file=str(path)))
     return text
 
@@ -32,7 +38,10 @@ def read_key(path: Path, kind: str) -> str:
 def push(
     apptainer: Program, file: Path, uri: Uri, https: bool, key: Path | None, public_key: str | None
 ) -> str:
-    """Gives the digest of what was sent. A copy is signed, so that `file` keeps the bytes that others can rebuild."""
+    """Gives the digest of what was sent.
+
+    A copy is signed, so that `file` keeps the bytes that others can rebuild.
+    """
     with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.absolute().parent) as folder:
         sent = file.absolute()
         if key:

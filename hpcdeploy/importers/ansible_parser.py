@@ -1,4 +1,7 @@
-"""Has Ansible's own INI and YAML plugins read an inventory, within the limits. No other plugin is loaded."""
+"""Has Ansible's own INI and YAML plugins read an inventory, within the limits.
+
+No other plugin is loaded.
+"""
 
 import contextlib
 import io
@@ -18,7 +21,10 @@ from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 TAGS = ("!vault", "!vault-encrypted", "!unsafe")
 YAML_ENDINGS = (".yml", ".yaml", ".json")
-_SNAPSHOT = "Save what it gives with `ansible-inventory -i SOURCE --list --yaml > hosts.yml`, and import that."
+_SNAPSHOT = (
+    "Save what it gives with `ansible-inventory -i SOURCE --list --yaml > hosts.yml`, "
+    "and import that."
+)
 
 
 class Group(NamedTuple):
@@ -51,7 +57,9 @@ def parse(paths: list[Path], site: Site) -> Inventory:
 
 @contextlib.contextmanager
 def _own_configuration() -> Iterator[None]:
-    """On import Ansible reads ./ansible.cfg, opens the log that it names and makes a folder in the home."""
+    """On import Ansible reads ./ansible.cfg, opens the log that it names and makes a folder in the
+    home.
+    """
     before = dict(os.environ)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "ansible.cfg").touch()

@@ -34,7 +34,8 @@ def site_of(
     site = Site(
         "cluster",
         [
-            "What `hpcdeploy init --discover` found. `hpcdeploy validate` checks the hosts against it."
+            "What `hpcdeploy init --discover` found. "
+            "`hpcdeploy validate` checks the hosts against it."
         ],
     )
     slurm = found_scheduler.read_slurm(site, evidence, files_of)
@@ -58,7 +59,10 @@ def site_of(
     site.keys["scheduler"] = site.keys.pop("scheduler", {})
     if without := [name for name, own in found.items() if not own.has_root]:
         site.keys["become"] = False
-        message = f"The login has no sudo without a password on {brief(without)}, so the file says `become: false`."
+        message = (
+            f"The login has no sudo without a password on {brief(without)}, "
+            "so the file says `become: false`."
+        )
         site.warn(
             None,
             "no-root",
@@ -71,7 +75,9 @@ def site_of(
 def _names(
     targets: list[str], evidence: Mapping[str, Evidence], slurm: Site | None
 ) -> dict[str, str]:
-    """The name for each target: Slurm's, since jobs ask for hosts by it; else as given, but its own for an address."""
+    """The name for each target: Slurm's, since jobs ask for hosts by it; else as given, but its own
+    for an address.
+    """
     aliases: dict[str, str] = {}
     for node in slurm.nodes.values() if slurm else ():
         for alias in filter(None, (node.target, node.own_settings.get("NodeHostname"), node.name)):

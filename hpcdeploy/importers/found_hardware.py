@@ -34,7 +34,10 @@ def _layout(cores: list[str], cpus: int) -> int | Layout:
 
 
 def installed_memory(seen: int) -> int:
-    """The roundest size that the kernel could have shown as `seen`. Hosts of one kind then agree to the byte."""
+    """The roundest size that the kernel could have shown as `seen`.
+
+    Hosts of one kind then agree to the byte.
+    """
     sizes = (-(-seen // 2**power) * 2**power for power in range(41, 19, -1))
     return next((size for size in sizes if size * (1 - _MOST_HIDDEN) <= seen), max(seen, 2**20))
 

@@ -187,7 +187,9 @@ def _hardware(
     links: Mapping[str, _Link],
     adapters: Mapping[str, list[StockAdapter]],
 ) -> dict[str, str | None]:
-    """Adapters and speed, where every kind of host has the same: the checks hold all hosts to what is declared."""
+    """Adapters and speed, where every kind of host has the same: the checks hold all hosts to what
+    is declared.
+    """
     megabits = {
         host: round(
             min(

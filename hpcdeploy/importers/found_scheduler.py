@@ -1,4 +1,7 @@
-"""The scheduler that runs on the hosts. Slurm's configuration is imported as `--from-slurm` would."""
+"""The scheduler that runs on the hosts.
+
+Slurm's configuration is imported as `--from-slurm` would.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -21,7 +24,10 @@ _MIG = re.compile(r"[0-9]g\.[0-9]+gb")
 def read_slurm(
     site: Site, found: Mapping[str, Evidence], files_of: Callable[[str, str], Files]
 ) -> Site | None:
-    """From the controller, if that is among the hosts. Where no Slurm daemon runs, a slurm.conf is a leftover."""
+    """From the controller, if that is among the hosts.
+
+    Where no Slurm daemon runs, a slurm.conf is a leftover.
+    """
     remedy = "Import it with --from-slurm."
     holders = [name for name, evidence in found.items() if evidence.stock.slurm_conf]
     if not any(
@@ -109,7 +115,10 @@ def _version(site: Site, found: Mapping[str, Evidence]) -> str | None:
 
 
 def _merge(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
-    """The hardware is what was found, or what Slurm is told to take on trust. Slurm's line stays as it is."""
+    """The hardware is what was found, or what Slurm is told to take on trust.
+
+    Slurm's line stays as it is.
+    """
     node.settings, node.own_settings = dict(slurm.settings), slurm.own_settings
     if (slurm.cpu_count or 0) > (node.cpu_count or 2**16) and not on_trust:
         message = f"has {node.cpu_count} CPUs, and {slurm.cpu_count} in slurm.conf"

@@ -45,7 +45,9 @@ class Groups:
         }
 
     def _named(self, groups: list[Group]) -> dict[str, Group]:
-        """By role or GPU. Where that is not enough, by memory, by what the hosts are called, or by number."""
+        """By role or GPU. Where that is not enough, by memory, by what the hosts are called, or by
+        number.
+        """
         choices = [_names(group) for group in groups]
         uses = Counter(name for names in choices for name in set(names))
         numbers: Counter[str] = Counter()

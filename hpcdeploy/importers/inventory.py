@@ -31,7 +31,8 @@ _IGNORED = (
     ".pyo",
     "~",
 )
-# Each key of `ssh`: the variables that give it, of which the last one wins, and the form that it must have.
+# Each key of `ssh`: the variables that give it, of which the last one wins, and the form that it
+# must have.
 _SSH = {
     "host": (("ansible_host", "ansible_ssh_host"), r"[A-Za-z0-9:][\w.:-]*"),
     "user": (("ansible_user", "ansible_ssh_user"), r"\w[\w.@-]*"),
@@ -69,7 +70,8 @@ def from_inventory(path: Path) -> Site:
         f"Imported from {path.absolute().name}. `hpcdeploy validate` checks the hosts against it."
     ]
     comments.append(
-        "Roles are guessed from the names of its groups. `init --discover` finds hardware and scheduler."
+        "Roles are guessed from the names of its groups. "
+        "`init --discover` finds hardware and scheduler."
     )
     site = Site("cluster", comments)
     inventory = ansible_parser.parse(files, site)
@@ -138,7 +140,10 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
     # Names only: any value may be a secret.
     for key in sorted(key for key in left if key.startswith("ansible_")):
         what, place = f"{key[:80]} of {brief(left[key])}", inventory.hosts[left[key][0]].place
-        remedy = "hpcdeploy logs in with a key and uses sudo without a password. Put what else ssh needs in ~/.ssh/config."
+        remedy = (
+            "hpcdeploy logs in with a key and uses sudo without a password. "
+            "Put what else ssh needs in ~/.ssh/config."
+        )
         site.drop(place._replace(line=None), what, "`ssh` cannot say it", remedy)
     if others := sorted(key[:80] for key in left if not key.startswith("ansible_")):
         names = ", ".join(others[:30]) + f" and {len(others) - 30} more" * (len(others) > 30)
@@ -233,7 +238,10 @@ def _add_sets(site: Site, inventory: Inventory, place: Place) -> None:
         names[name] = name if usable else unused(as_name(name, "group"), site.nodes, members, taken)
         taken.add(names[name])
         if not usable:
-            message = f"The group {name[:80]} is the set {names[name]} here, since its name cannot select hosts."
+            message = (
+                f"The group {name[:80]} is the set {names[name]} here, "
+                "since its name cannot select hosts."
+            )
             site.warn(place, "renamed", message, "Rename it if you like.")
     for name, set_name in names.items():
         children = tuple(

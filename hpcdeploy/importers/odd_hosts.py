@@ -17,7 +17,10 @@ def point_out(site: Site, hosts: list[str], message: str, remedy: str, remark: b
 
 
 def peers(nodes: Iterable[Node]) -> list[list[Node]]:
-    """Hosts that are called alike and do the same. Those with a name of their own, as oak and elm, go together."""
+    """Hosts that are called alike and do the same.
+
+    Those with a name of their own, as oak and elm, go together.
+    """
     nodes = list(nodes)
     stems = Counter(stem(node.name) for node in nodes)
     found: dict[tuple[str, bool], list[Node]] = {}
@@ -30,7 +33,8 @@ def peers(nodes: Iterable[Node]) -> list[list[Node]]:
 
 
 def outliers(values: Mapping[str, Any], least: int = 2) -> Iterator[tuple[list[str], Any, Any]]:
-    """The few hosts with another value than at least `least` others, their value, and the usual one.
+    """The few hosts with another value than at least `least` others, their value, and the usual
+    one.
 
     To have more of something is not odd.
     """
@@ -67,7 +71,8 @@ def compare_hardware(site: Site, systems: Mapping[str, str], drivers: Mapping[st
         compare(group, lambda node: node.cpu_count, "{} CPUs".format)
         compare(group, lambda node: node.memory, lambda size: f"{size_text(size)} of memory")
         short |= compare(group, lambda node: node.gpu_count, "{} GPUs".format)
-        # A few GPU hosts may be called like many without, so they are also compared among themselves.
+        # A few GPU hosts may be called like many without, so they are also compared among
+        # themselves.
         for models in {_models(node) for node in group if node.gpus}:
             alike = [node for node in group if _models(node) == models and node.name not in short]
             compare(alike, lambda node: node.gpu_count, "{} GPUs".format, least=1)

@@ -20,14 +20,17 @@ def short_name(name: str) -> str:
 
 
 def guess_networks(site: Site) -> None:
-    """Where the source gives addresses and no subnets, put near addresses into the smallest subnet from /24 up."""
+    """Where the source gives addresses and no subnets, put near addresses into the smallest subnet
+    from /24 up.
+    """
     targets = {
         n.name: a for n in site.nodes.values() if n.target != n.name and (a := address_of(n.target))
     }
     uses = Counter(targets.values())
     blocks: dict[tuple[int, int], dict[str, IPAddress]] = defaultdict(dict)
     for name, address in targets.items():
-        # A shared or loopback address is a tunnel or a gateway. The ends of a block are in no subnet of it.
+        # A shared or loopback address is a tunnel or a gateway. The ends of a block are in no
+        # subnet of it.
         if (
             uses[address] == 1
             and not address.is_loopback
@@ -52,7 +55,9 @@ def guess_networks(site: Site) -> None:
 
 
 def ssh_keys(site: Site, node: Node, usual_network: str | None) -> dict[str, str | int]:
-    """With them, ssh connects to the node's target, so the admin's SSH configuration and known hosts still apply."""
+    """With them, ssh connects to the node's target, so the admin's SSH configuration and known
+    hosts still apply.
+    """
     target, keys = node.target or node.name, dict(node.ssh)
     address = address_of(node.target)
     network = next((name for name, own in node.addresses.items() if own == address), None)

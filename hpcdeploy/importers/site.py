@@ -50,7 +50,8 @@ class Node:
     addresses: dict[str, IPAddress] = field(default_factory=dict)
     # The set that its node group is named after.
     family: str | None = None
-    # Comments for its group. A host that has some shares a group only with hosts that have the same.
+    # Comments for its group. A host that has some shares a group only with hosts that have the
+    # same.
     remarks: list[str] = field(default_factory=list)
 
     @property

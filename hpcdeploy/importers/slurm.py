@@ -211,7 +211,10 @@ class _Import:
     def _settings(self, partitions: dict[str, dict[str, Any]]) -> dict[str, str]:
         site, values = self._site, self._values
         if missing := [key for key in _ADDED if key.lower() not in values]:
-            message = f"The file leaves {', '.join(missing)} to Slurm. Once `scheduler` is managed, hpcdeploy sets them."
+            message = (
+                f"The file leaves {', '.join(missing)} to Slurm. "
+                "Once `scheduler` is managed, hpcdeploy sets them."
+            )
             site.warn(
                 self._place,
                 "added",

@@ -1,4 +1,6 @@
-"""The files beside slurm.conf: what they add, whether they agree with it, and which must be shipped."""
+"""The files beside slurm.conf: what they add, whether they agree with it, and which must be
+shipped.
+"""
 
 import re
 from collections import Counter
@@ -67,7 +69,10 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     site = reader.site
     if lines is None:
         if with_gpus := [name for name in nodes.places if site.nodes[name].gpus]:
-            message = f"There is no gres.conf, so the GPUs of {brief(with_gpus)} are taken to be /dev/nvidia0 and up."
+            message = (
+                f"There is no gres.conf, so the GPUs of {brief(with_gpus)} are taken to be "
+                "/dev/nvidia0 and up."
+            )
             site.warn(
                 nodes.places[with_gpus[0]],
                 "no-file",

@@ -64,7 +64,8 @@ class Nodes:
         self._lower: set[str] = set()
         self.places: dict[str, Place] = {}
         self.with_feature: dict[str, set[str]] = {}
-        # The key's text for each node that has one, since `settings` keeps it only where `gpus` cannot say it.
+        # The key's text for each node that has one, since `settings` keeps it only where `gpus`
+        # cannot say it.
         self.gres: dict[str, str] = {}
 
     def add(self, hosts: str, own: Table, place: Place) -> None:
@@ -87,7 +88,10 @@ class Nodes:
         }
         for value in filter(None, map(values.get, _NUMBERS)):
             if not re.fullmatch("[0-9]+", value.text):
-                message = f"{value.key}={value.text[:80]} is not a number, so it is passed through as it is."
+                message = (
+                    f"{value.key}={value.text[:80]} is not a number, "
+                    "so it is passed through as it is."
+                )
                 self._site.warn(
                     value.place, "inconsistent", message, "Give a plain number; memory is in MiB."
                 )
@@ -181,7 +185,10 @@ class Nodes:
             )
             layout = Layout(sockets, cores or 1, threads or 1)
             if sockets > 65535 or cpus not in (None, sockets, sockets * layout.cores, layout.total):
-                message = f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with {layout.threads} threads."
+                message = (
+                    f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with "
+                    f"{layout.threads} threads."
+                )
                 self._site.warn(
                     place, "inconsistent", message, "Take the line from `slurmd -C` on the node."
                 )
@@ -229,7 +236,9 @@ def model_of(kind: str) -> str:
 
 
 def _memory(values: Table) -> int | None:
-    """The whole number of GiB that gives this RealMemory, or else the same amount, with the key kept."""
+    """The whole number of GiB that gives this RealMemory, or else the same amount, with the key
+    kept.
+    """
     if not (real := take_number(dict(values), "realmemory", 2**40)):
         return None
     whole = round(real / USABLE_MEMORY / 1024) * 2**30

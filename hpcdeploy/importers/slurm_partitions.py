@@ -1,4 +1,7 @@
-"""PartitionName and NodeSet lines. They may stand before the nodes that they name, so they are resolved last."""
+"""PartitionName and NodeSet lines.
+
+They may stand before the nodes that they name, so they are resolved last.
+"""
 
 import re
 from typing import Any
@@ -121,7 +124,10 @@ class Partitions:
         defaults = [name for name, partition in partitions.items() if partition["default"]]
         for name in defaults[:-1]:
             partitions[name]["default"] = None
-            message = f"{name} and {defaults[-1]} are both the default partition. As in Slurm, the last one is."
+            message = (
+                f"{name} and {defaults[-1]} are both the default partition. "
+                "As in Slurm, the last one is."
+            )
             self._site.warn(self._partitions[name][1], "inconsistent", message, "Keep one.")
         if len(partitions) == 1 and not defaults:
             # hpcdeploy would make the only partition the default.

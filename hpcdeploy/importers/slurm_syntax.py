@@ -1,4 +1,6 @@
-"""Reads Slurm's configuration syntax as Slurm does: comments, continuations, escapes, includes and key=value."""
+"""Reads Slurm's configuration syntax as Slurm does: comments, continuations, escapes, includes and
+key=value.
+"""
 
 import os
 import posixpath

@@ -27,7 +27,8 @@ def cluster_file(machine: Machine, gpu_listing: str) -> str:
     ]
     lines = [
         SCHEMA_LINE,
-        "# This machine as a one-host cluster. `hpcdeploy apply` on this file installs and checks its software.",
+        "# This machine as a one-host cluster. "
+        "`hpcdeploy apply` on this file installs and checks its software.",
         "version: 1",
         "name: local",
         *([f"os: {system}"] if system else []),
@@ -45,7 +46,8 @@ def cluster_file(machine: Machine, gpu_listing: str) -> str:
         "",
         *(
             [
-                f'nvidia: {{driver: "{found[0][1]}"}}  # limits the choice of CUDA; it is not changed',
+                f'nvidia: {{driver: "{found[0][1]}"}}  # limits the choice of CUDA; '
+                "it is not changed",
                 "",
             ]
             if found

@@ -154,7 +154,9 @@ def _flow(value: Any) -> str:
 
 
 def _scalar(value: Any, in_flow: bool = False) -> str:
-    """Quoted wherever any YAML reader would take it for something else, as it would 12:00:00, 010 or NO."""
+    """Quoted wherever any YAML reader would take it for something else, as it would 12:00:00, 010
+    or NO.
+    """
     if not isinstance(value, str):
         return str(value).lower()
     if re.fullmatch("0|[1-9][0-9]{0,14}", value):

@@ -1,7 +1,7 @@
 """Starts a job's ranks on its hosts, as srun does for Slurm.
 
-Each host gets its order as JSON on standard input, where no shell reads it and no other user sees its variables. When
-that input ends, the host ends its ranks.
+Each host gets its order as JSON on standard input, where no shell reads it and no other user sees
+its variables. When that input ends, the host ends its ranks.
 """
 
 from __future__ import annotations
@@ -75,7 +75,8 @@ def launch(
             ]
         else:
             words = [*(_ssh() if way == "ssh" else ["qrsh", "-inherit"]), host, own, "ranks"]
-        # In a group of its own, which a signal to the job passes by. It then ends its ranks in order.
+        # In a group of its own, which a signal to the job passes by. It then ends its ranks in
+        # order.
         agents.append(
             agent := subprocess.Popen(words, stdin=subprocess.PIPE, preexec_fn=os.setpgrp)
         )
@@ -120,7 +121,8 @@ def mpiexec(family: str, way: str, hosts: Sequence[str], gpus: int) -> list[str]
             os.environ.setdefault("HYDRA_LAUNCHER_EXTRA_ARGS", " ".join(_ssh()[1:]))
         words += ["-launcher", "ssh" if way == "ssh" else "sge"]
         return [*words, "-genvlist", ",".join(filter(str.isidentifier, _passed()))]
-    # The scheduler's count of slots is one a host. Binding would put the ranks of two jobs on the same cores.
+    # The scheduler's count of slots is one a host. Binding would put the ranks of two jobs on the
+    # same cores.
     words = [
         "mpiexec",
         "--host",

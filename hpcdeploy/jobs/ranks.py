@@ -1,4 +1,6 @@
-"""Runs one host's ranks of a job where the scheduler does not: it gives them GPUs and CPUs, and ends them together."""
+"""Runs one host's ranks of a job where the scheduler does not: it gives them GPUs and CPUs, and
+ends them together.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +41,10 @@ def exit_code(returncode: int) -> int:
 
 
 def _claim(kind: str, choices: Sequence[_T], count: int) -> list[_T]:
-    """All of `count`, or none. An abstract socket's name is one user's at a time, and is free once its holder ends."""
+    """All of `count`, or none.
+
+    An abstract socket's name is one user's at a time, and is free once its holder ends.
+    """
     taken: dict[_T, socket.socket] = {}
     for choice in choices:
         holder = socket.socket(socket.AF_UNIX)
@@ -95,10 +100,13 @@ def _enter(group: int, cpus: Sequence[int]) -> None:
 
 
 def run(order: Order, until_told: Callable[[], object] | None) -> int:
-    """Gives the exit code of the rank that failed, or 0. When `until_told` returns, the ranks are ended."""
+    """Gives the exit code of the rank that failed, or 0. When `until_told` returns, the ranks are
+    ended.
+    """
     if not os.path.isdir(order.folder):
         sys.exit(
-            f"hpcdeploy: {os.uname().nodename} has no folder {order.folder}. Submit from shared storage."
+            f"hpcdeploy: {os.uname().nodename} has no folder {order.folder}. "
+            "Submit from shared storage."
         )
     (devices, present), cpus = _devices(order.gpus), _cpus_by_core()
     variables = {
@@ -114,7 +122,8 @@ def run(order: Order, until_told: Callable[[], object] | None) -> int:
     watchdog.stdout.readline()
     ranks = []
     for local in range(order.gpus or 1):
-        # GPUs are numbered along the sockets, as a rule. A rank that finds too few CPUs free is not bound.
+        # GPUs are numbered along the sockets, as a rule. A rank that finds too few CPUs free is not
+        # bound.
         near = present.index(devices[local]) * len(cpus) // len(present) if devices else 0
         own = _claim(
             "cpu",

@@ -50,7 +50,10 @@ def usage(message: str, remedy: str) -> BadInput:
 
 
 def place(site: Site, runner: Runner, request: Request, array: Array | None = None) -> Placed:
-    """In the partition that is named. Otherwise in the default one or, failing that, the first where it fits."""
+    """In the partition that is named.
+
+    Otherwise in the default one or, failing that, the first where it fits.
+    """
     software = _software(site, request)
     _check_options(site, runner, request, software)
     partitions = sorted(_with_live_facts(site, runner), key=lambda partition: not partition.default)
@@ -92,7 +95,10 @@ def _software(site: Site, request: Request) -> Software:
 
 
 def _own_image(site: Site, path: str, images: Iterable[Software]) -> Software:
-    """A file that the user pulled. It runs wherever the site's images do, since those hosts have Apptainer."""
+    """A file that the user pulled.
+
+    It runs wherever the site's images do, since those hosts have Apptainer.
+    """
     if not (hosts := ",".join(filter(None, (image.hosts for image in images)))):
         raise usage(
             f"{site.cluster} has no images, and so no Apptainer.",
@@ -193,7 +199,10 @@ class _Offer:
                 len(self._usable) < len(self._all) and not request.hosts
             )
             kind = f"{' of those named' * bool(request.hosts)}{' with ' * bool(needs)}{' and '.join(needs)}"
-            return f"{who} has {_plural(len(self._fitting), 'host')}{kind}, and it needs {request.nodes}"
+            return (
+                f"{who} has {_plural(len(self._fitting), 'host')}{kind}, "
+                f"and it needs {request.nodes}"
+            )
         if limit and request.seconds and request.seconds > limit:
             return f"{who} allows {clock(limit)}, and it needs {clock(request.seconds)}"
         return ""
@@ -262,7 +271,10 @@ class _Offer:
         )
 
     def _teams(self, runner: Direct, cpus: int | None) -> list[str]:
-        """The hosts that the user's jobs load least come first. They come again for each further job that fits."""
+        """The hosts that the user's jobs load least come first.
+
+        They come again for each further job that fits.
+        """
         request, load = self._request, Counter(runner.busy_hosts())
         hosts = sorted(self._fitting, key=load.__getitem__)
         each = request.gpus or cpus

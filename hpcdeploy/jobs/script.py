@@ -32,7 +32,9 @@ task() {
 
 
 def quoted(word: str) -> str:
-    """Always on one line, in printable text: Grid Engine reads `#$` on any line, and sbatch refuses a CRLF."""
+    """Always on one line, in printable text: Grid Engine reads `#$` on any line, and sbatch refuses
+    a CRLF.
+    """
     if word.isprintable():
         return shlex.quote(word)
     escaped = (c if c.isprintable() and c not in "\\'" else _escape(c) for c in word)
@@ -60,7 +62,8 @@ class Script:
         """`words` is the command, quoted for bash, and `ending` starts it."""
         head = ["#!/bin/bash", *self._runner.directives(self._shape)]
         head += [
-            f"# Written by hpcdeploy for {self._site.cluster}. Start it with: {self._runner.submitter} FILE"
+            f"# Written by hpcdeploy for {self._site.cluster}. "
+            f"Start it with: {self._runner.submitter} FILE"
         ]
         sections = ([*head, "set -eo pipefail"], self._meeting(), self._rank(words), ending)
         return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
@@ -74,7 +77,8 @@ class Script:
             *self._runner.find_hosts(self._by_address()),
         ]
         lines.append(
-            f"export MASTER_ADDR=${{hosts[0]}} MASTER_PORT={port} WORLD_SIZE={shape.nodes * shape.ranks}"
+            f"export MASTER_ADDR=${{hosts[0]}} MASTER_PORT={port} "
+            f"WORLD_SIZE={shape.nodes * shape.ranks}"
         )
         if self._for_tensorflow:
             lines += [
@@ -94,7 +98,10 @@ class Script:
     def activation(self) -> str:
         software = self._placed.software
         if software.name.startswith("/"):
-            return f"source {self._site.prefix}/activate/apptainer; export HPCDEPLOY_IMAGE={quoted(software.name)}"
+            return (
+                f"source {self._site.prefix}/activate/apptainer; "
+                f"export HPCDEPLOY_IMAGE={quoted(software.name)}"
+            )
         return f"source {self._site.prefix}/activate/{'image/' * software.image}{software.name}"
 
     def inside(self, *options: str) -> list[str]:
@@ -130,7 +137,8 @@ class Script:
             return []
         lines = [
             "# Traffic keeps to the cluster's network, unless you or the site chose another.",
-            f"link=$(PATH=$PATH:/usr/sbin ip -o address show to {subnet} | awk 'NR == 1 {{print $2}}')",
+            f"link=$(PATH=$PATH:/usr/sbin ip -o address show to {subnet} | awk 'NR == 1 "
+            f"{{print $2}}')",
             'if [ -n "$link" ]; then',
             # After a first =, NCCL takes the name as whole and not as a prefix.
             '  export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-=$link}"',
@@ -187,7 +195,8 @@ class Script:
             if shape.crowded
             else [f"--cpus-per-task={shape.cpus or 1}", "--cpu-bind=threads"]
         )
-        # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for it.
+        # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for
+        # it.
         if self._placed.request.mpi or (self._family and self._site.managed):
             options.append(
                 f"--mpi=${{SLURM_MPI_TYPE:-{'pmi2' if self._family == 'mpich' else 'pmix'}}}"

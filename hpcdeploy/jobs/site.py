@@ -93,7 +93,10 @@ def find(own: str | None = None) -> str | None:
 
 def load(own: str | None = None) -> Site:
     if not (path := find(own)):
-        remedy = f"Run this on a login host where `hpcdeploy apply` has been, or set {VARIABLE} to PREFIX/{NAME}."
+        remedy = (
+            "Run this on a login host where `hpcdeploy apply` has been, "
+            f"or set {VARIABLE} to PREFIX/{NAME}."
+        )
         raise BadInput(Problem("no-site", "There is no site file here.", remedy))
     try:
         with open(path, "rb") as file:
@@ -101,7 +104,10 @@ def load(own: str | None = None) -> Site:
         if stored["format"] != 1:
             raise newer_format("The site file", stored["format"], path)
         if not (jobs := stored.get("jobs")):
-            remedy = "Submit from a login host. If this is one, `hpcdeploy apply` brings its file up to date."
+            remedy = (
+                "Submit from a login host. "
+                "If this is one, `hpcdeploy apply` brings its file up to date."
+            )
             raise BadInput(
                 Problem("no-site", "This host's site file says nothing of jobs.", remedy, file=path)
             )

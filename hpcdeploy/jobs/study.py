@@ -1,7 +1,8 @@
 """A sweep's folder, on shared storage.
 
-Trials are numbered from 1. Each leaves N.log, then N.exit once its command has ended by itself, then N.json once
-Optuna has been told. A task that runs a trial again starts after the last of these steps that was done.
+Trials are numbered from 1. Each leaves N.log, then N.exit once its command has ended by itself,
+then N.json once Optuna has been told. A task that runs a trial again starts after the last of these
+steps that was done.
 """
 
 from __future__ import annotations
@@ -152,7 +153,10 @@ class Study:
         return None, f"{metric} is {last[0]}" if last else f"it printed no `{metric}=VALUE`"
 
     def mend(self) -> None:
-        """Clears what a task left that was killed while it wrote the journal. No task may be running."""
+        """Clears what a task left that was killed while it wrote the journal.
+
+        No task may be running.
+        """
         self.journal.with_name(f"{self.journal.name}.lock").unlink(missing_ok=True)
         with contextlib.suppress(FileNotFoundError):
             os.truncate(self.journal, self.journal.read_bytes().rfind(b"\n") + 1)

@@ -13,7 +13,9 @@ from hpcdeploy.schedulers.interface import Runner
 
 
 def with_values(search: Search) -> list[str]:
-    """The command for bash, with a variable in place of each {NAME}. Other braces are the user's own."""
+    """The command for bash, with a variable in place of each {NAME}. Other braces are the user's
+    own.
+    """
     names = [parameter.name for parameter in search.parameters]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise usage(f"--param {twice} is given twice.", "Keep one.")
@@ -58,7 +60,8 @@ def script(
         *(f"  {line}" for line in before),
         "  code=0",
         f'  {start} > "{folder}/$TRIAL.log" 2>&1 || code=$?',
-        "  # A trial that was killed, or lost a host, has not finished. A kill may reach its ranks before this script.",
+        "  # A trial that was killed, or lost a host, has not finished. "
+        "A kill may reach its ranks before this script.",
         '  case $code in 0) ;; 129 | 130 | 137 | 143 | 255) exit "$code" ;; *) sleep 2 ;; esac',
         f'  echo "$code" > "{folder}/$TRIAL.exit"',
         "fi",

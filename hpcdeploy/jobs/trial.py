@@ -1,4 +1,7 @@
-"""A trial's two talks with Optuna. They run with the Python of the job's environment, which has it."""
+"""A trial's two talks with Optuna.
+
+They run with the Python of the job's environment, which has it.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,8 @@ from hpcdeploy.jobs.script import quoted
 from hpcdeploy.jobs.study import Parameter, Search, Study, Trial
 
 STUDY = "sweep"
-# On a trial of Optuna's, once it has all its parameters. One without it was cut short before it ran.
+# On a trial of Optuna's, once it has all its parameters. One without it was cut short before it
+# ran.
 _NUMBER = "hpcdeploy_trial"
 
 
@@ -43,7 +47,10 @@ def _suggest(trial: Any, parameter: Parameter) -> None:
 
 
 def ask(study: Study, search: Search, number: int) -> str:
-    """A line of bash that exports the parameters. A trial that was cut short gets the same ones again."""
+    """A line of bash that exports the parameters.
+
+    A trial that was cut short gets the same ones again.
+    """
     opened, trial = _open(study, search, number)
     if not trial:
         trial = opened.ask()

@@ -15,7 +15,9 @@ _LONGEST_PAUSE = 15
 
 
 def wait(runner: Runner, job: str, meanwhile: Callable[[Status], None]) -> Status:
-    """The pause grows with the wait: a short job is soon seen to end, and a long one costs the scheduler little."""
+    """The pause grows with the wait: a short job is soon seen to end, and a long one costs the
+    scheduler little.
+    """
     started = heard = asked = time.monotonic()
     status = Status("queued")
     while not status.over:
@@ -32,7 +34,10 @@ def wait(runner: Runner, job: str, meanwhile: Callable[[Status], None]) -> Statu
 
 
 class Follower:
-    """Copies what is new in a log. It opens the file each time, which is what makes NFS look again."""
+    """Copies what is new in a log.
+
+    It opens the file each time, which is what makes NFS look again.
+    """
 
     def __init__(self, path: str, output: IO[bytes]) -> None:
         self._path, self._output, self._offset = path, output, 0

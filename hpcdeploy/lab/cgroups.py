@@ -1,4 +1,6 @@
-"""A lab's cgroups. Every process of a lab starts inside them, so they are also its list of processes."""
+"""A lab's cgroups. Every process of a lab starts inside them, so they are also its list of
+processes.
+"""
 
 import contextlib
 import os
@@ -32,7 +34,8 @@ def processes(lab: str, member: str = "") -> list[int]:
     found: list[int] = []
     for folder, _, _ in os.walk(trees(lab)[0] / member):
         with contextlib.suppress(OSError):
-            # A process of a PID namespace that cannot be seen from here is listed as 0, which kill() takes for our own.
+            # A process of a PID namespace that cannot be seen from here is listed as 0, which
+            # kill() takes for our own.
             found += filter(None, map(int, Path(folder, "cgroup.procs").read_text().split()))
     return found
 

@@ -22,7 +22,8 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
     for link in wiring.links(host):
         # The port is right, and the host starts at the default: setting that is for `apply`.
         lines += [
-            f"ip link add name {link.port} type veth peer name {link.interface} mtu 1500 netns {name}",
+            f"ip link add name {link.port} type veth peer name {link.interface} mtu 1500 "
+            f"netns {name}",
             link.plug,
         ]
         if link.preset:

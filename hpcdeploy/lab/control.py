@@ -29,7 +29,10 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
-    """Starts what is not running. Hosts that run stay as they are, and stopped ones keep their disks."""
+    """Starts what is not running.
+
+    Hosts that run stay as they are, and stopped ones keep their disks.
+    """
     if not 0 < len(cluster.hosts) <= MAX_HOSTS:
         message = f"A lab has 1 to {MAX_HOSTS} hosts, and the file has {len(cluster.hosts)}."
         raise BadInput(
@@ -82,7 +85,10 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
 
 
 def down(file: Path, cluster: Cluster | None) -> bool:
-    """Ends the file's lab, even if the file has been renamed or no longer loads. Says whether there was one."""
+    """Ends the file's lab, even if the file has been renamed or no longer loads.
+
+    Says whether there was one.
+    """
     machine.require_root()
     with _exclusive():
         labs = {
@@ -136,7 +142,8 @@ def exec_command(
     environment |= {"TERM": os.environ.get("TERM", "dumb")}
     if host == SWITCH:
         return [*_enter(pid), *command], environment
-    # In the host's cgroup, where its systemd expects callers, and as unable to set the machine's clock as it is.
+    # In the host's cgroup, where its systemd expects callers, and as unable to set the machine's
+    # clock as it is.
     procs = [
         tree / _member(host) / "payload/init.scope/cgroup.procs"
         for tree in cgroups.trees(lab_folder(cluster).name)
@@ -204,7 +211,8 @@ def _spawn(lab: Path, member: str, command: list[str], log: Path) -> None:
 def _start_switch(lab: Path, wiring: Wiring) -> int:
     if not (switch := cgroups.first_process(lab.name, SWITCH)):
         cgroups.destroy(lab.name)
-        # A private /run holds the hosts' namespaces. With SIGCHLD ignored, the kernel reaps orphans.
+        # A private /run holds the hosts' namespaces. With SIGCHLD ignored, the kernel reaps
+        # orphans.
         idle = "mount -t tmpfs tmpfs /run; echo ready; exec env --ignore-signal=CHLD sleep infinity"
         _spawn(
             lab,
@@ -222,10 +230,13 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
     for bridge in wiring.bridges.values():
         address = f"{bridge.own_address}/{bridge.subnet.prefixlen}{' nodad' * (bridge.subnet.version == 6)}"
         lines += [
-            f"ip link show dev {bridge.name} >/dev/null 2>&1 || ip link add name {bridge.name} type bridge",
-            # This is the MTU of the switch's own traffic, so a bad port does not cut SSH. It limits no forwarding.
+            f"ip link show dev {bridge.name} >/dev/null 2>&1 || ip link add name "
+            f"{bridge.name} type bridge",
+            # This is the MTU of the switch's own traffic, so a bad port does not cut SSH. It limits
+            # no forwarding.
             # Changing it, as against naming it at creation, stops it from following the ports.
-            f"ip link set dev {bridge.name} mtu 1400; ip link set dev {bridge.name} mtu {min(bridge.mtu, 1500)} up",
+            f"ip link set dev {bridge.name} mtu 1400; "
+            f"ip link set dev {bridge.name} mtu {min(bridge.mtu, 1500)} up",
             f"ip address replace {address} dev {bridge.name}",
         ]
     machine.run([*_enter(switch), "sh", "-e"], "make the lab's bridges", "\n".join(lines))

@@ -1,4 +1,5 @@
-"""An SSH ProxyCommand that hands ssh a connection made from the lab's switch. It runs as a script, alone.
+"""An SSH ProxyCommand that hands ssh a connection made from the lab's switch. It runs as a script,
+alone.
 
 Usage: dial.py CGROUP_PROCS_FILE ADDRESS PORT
 """

@@ -20,7 +20,8 @@ def prepare(
         # As Debian's installer does, where the host has no name server to find it by.
         names += [f"127.0.1.1 {host.name}"] * (host.name not in wiring.unaddressed)
         devices = ["c /dev/fuse 0666 - - - 10:229"]
-        # Stand-ins, with the numbers of /dev/null's family, so that the scheduler has GPUs to hand out.
+        # Stand-ins, with the numbers of /dev/null's family, so that the scheduler has GPUs to hand
+        # out.
         devices += [
             f"c /dev/nvidia{n} 0666 - - - 1:{100 + n}"
             for n in range(min(host.group.spec.gpu_count, 128))
@@ -57,7 +58,9 @@ def mount_script(folder: Path, image: Path) -> str:
 
 
 def shares(cluster: Cluster, host: Host, lab: Path, kinds: tuple[str, ...]) -> dict[str, Path]:
-    """The folders of this machine that stand in for storage of these kinds, by their path on the host."""
+    """The folders of this machine that stand in for storage of these kinds, by their path on the
+    host.
+    """
     found = {}
     for name, store in sorted(cluster.spec.storage.items(), key=lambda item: item[1].path):
         if store.kind in kinds and host in cluster.select(store.nodes):

@@ -1,7 +1,9 @@
-"""Makes the switch's ports drop every frame above their MTU, as a real switch does. It runs as a script, alone.
+"""Makes the switch's ports drop every frame above their MTU, as a real switch does. It runs as a
+script, alone.
 
-A Linux bridge lets four bytes more through, for a VLAN tag, so a port at 8996 would be no fault. This loads a filter
-that asks the kernel for the port's MTU at each frame, and pins it where `tc` can attach it.
+A Linux bridge lets four bytes more through, for a VLAN tag, so a port at 8996 would be no fault.
+This loads a filter that asks the kernel for the port's MTU at each frame, and pins it where `tc`
+can attach it.
 
 Usage: ports.py PIN
 """

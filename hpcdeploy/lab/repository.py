@@ -1,4 +1,7 @@
-"""The packages that lab hosts install. They have no route out, so those are fetched into a folder that they see."""
+"""The packages that lab hosts install.
+
+They have no route out, so those are fetched into a folder that they see.
+"""
 
 import os
 import re

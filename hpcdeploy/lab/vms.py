@@ -1,4 +1,6 @@
-"""Lab hosts as QEMU machines with Debian's kernel: their files, and the scripts that wire and boot one."""
+"""Lab hosts as QEMU machines with Debian's kernel: their files, and the scripts that wire and boot
+one.
+"""
 
 import hashlib
 import os
@@ -25,7 +27,9 @@ ExecStart=udevadm settle
 
 
 def accelerated() -> bool:
-    """/dev/kvm alone does not say so: inside some virtual machines it opens, and boots no ordinary kernel."""
+    """/dev/kvm alone does not say so: inside some virtual machines it opens, and boots no ordinary
+    kernel.
+    """
     return os.access("/dev/kvm", os.W_OK) and bool(
         re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text())
     )
@@ -88,7 +92,8 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
             disk.mount_script(folder, image),
             f"chroot {folder}/root systemctl enable --quiet systemd-networkd",
             f"mkfs.ext4 -qF -d {folder}/root {folder}/new.img 32G",
-            f"umount {folder}/root; truncate -s 4G {folder}/spare.img; mv {folder}/new.img {folder}/disk.img",
+            f"umount {folder}/root; truncate -s 4G {folder}/spare.img; "
+            f"mv {folder}/new.img {folder}/disk.img",
         ]
     )
 

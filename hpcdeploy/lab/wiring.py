@@ -38,8 +38,10 @@ class Link:
         """The script that makes the port one of its bridge's."""
         return (
             f"ip link set dev {self.port} mtu {self.bridge.mtu} master {self.bridge.name} up\n"
-            f"[ ! -e {PORT_FILTER} ] || {{ tc qdisc add dev {self.port} clsact; for way in ingress egress; do\n"
-            f"  tc filter add dev {self.port} $way bpf direct-action object-pinned {PORT_FILTER}; done; }}"
+            f"[ ! -e {PORT_FILTER} ] || {{ tc qdisc add dev {self.port} clsact; "
+            "for way in ingress egress; do\n"
+            f"  tc filter add dev {self.port} $way bpf direct-action object-pinned "
+            f"{PORT_FILTER}; done; }}"
         )
 
 

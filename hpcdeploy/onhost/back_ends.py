@@ -39,7 +39,10 @@ class Setting(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """A back end, and its definition of a device. Where it has none, or only ours, that is empty."""
+    """A back end, and its definition of a device.
+
+    Where it has none, or only ours, that is empty.
+    """
 
     back_end: str
     definition: str = ""
@@ -215,7 +218,8 @@ def _ifupdown(goal: Goal, definition: str) -> Iterator[Setting]:
 def _with_those_below(goal: Goal) -> list[str]:
     """A VLAN's parent may have no stanza, or a later one."""
     raised = [
-        f'[ "$(cat /sys/class/net/{name}/mtu)" -ge {goal.mtu} ] || ip link set dev {name} mtu {goal.mtu}'
+        f'[ "$(cat /sys/class/net/{name}/mtu)" -ge {goal.mtu} ] || ip link set dev {name} '
+        f"mtu {goal.mtu}"
         for name in map(
             shlex.quote, goal.device.below if goal.mtu and goal.device.kind == "vlan" else ()
         )
@@ -256,9 +260,15 @@ def _reload(device: Device, owner: Owner) -> str:
         if not owner.definition
         else "false"
     )
-    manager = f"nmcli connection reload; nmcli device reapply {name} || nmcli device connect {name} || true"
+    manager = (
+        "nmcli connection reload; "
+        f"nmcli device reapply {name} || nmcli device connect {name} || true"
+    )
     return {
-        "netplan": f"netplan generate\n{networkd}\nif systemctl is-active -q NetworkManager; then {manager}; fi",
+        "netplan": (
+            f"netplan generate\n{networkd}\nif systemctl is-active -q NetworkManager; "
+            f"then {manager}; fi"
+        ),
         "NetworkManager": f"nmcli connection reload; {activate} || {{ {manager}; }}",
         "networkd": networkd,
     }.get(owner.back_end, "true")

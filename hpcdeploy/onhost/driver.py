@@ -124,9 +124,13 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
             if driver.non_free
             else []
         )
-        has = f"apt-cache policy {driver.modules} | grep -q 'Candidate: \\([0-9]:\\)\\?{driver.version}[.-]'"
+        has = (
+            f"apt-cache policy {driver.modules} | grep -q 'Candidate: "
+            f"\\([0-9]:\\)\\?{driver.version}[.-]'"
+        )
         lines.append(
-            f"{has} || {{ echo 'No repository has {driver.modules} {driver.version}.' >&2; exit 1; }}"
+            f"{has} || {{ echo 'No repository has {driver.modules} {driver.version}.' "
+            f">&2; exit 1; }}"
         )
         return "\n".join([*lines, f"{_APT_INSTALL} {headers}", f"{_APT_INSTALL} {names}"])
     pattern = f"-{driver.version}{'.*' * (driver.version.count('.') < 2)}"
@@ -153,7 +157,8 @@ def driver_steps(driver: Driver) -> Iterator[Step]:
     family, loaded = _family(installed), os.path.exists("/sys/module/nvidia")
     missing = [name for name in (driver.modules, *driver.others) if name not in installed]
     if installing := bool(missing) or not fits(family.get(driver.modules, "")):
-        # Helpers with a version of their own, as Debian's nvidia-modprobe, are not of the old driver.
+        # Helpers with a version of their own, as Debian's nvidia-modprobe, are not of the old
+        # driver.
         olds = {
             family[name]
             for name in family

@@ -1,4 +1,7 @@
-"""Lets the cluster's hosts through a firewall that is on, and leaves it on. Jobs and srun listen on any port."""
+"""Lets the cluster's hosts through a firewall that is on, and leaves it on.
+
+Jobs and srun listen on any port.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ def _resolved(source: str) -> list[str]:
 def _firewalld(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Opening], str]]:
     def rule(source: str, port: int) -> str:
         family = "ipv6" if ":" in source else "ipv4"
-        return f'rule family="{family}" source address="{source}" port port="{port}" protocol="tcp" accept'
+        return (
+            f'rule family="{family}" source address="{source}" port port="{port}" '
+            'protocol="tcp" accept'
+        )
 
     # Both, because a reload would drop what an admin or Docker has added to the running rules.
     for base in (["firewall-cmd", "--permanent"], ["firewall-cmd"]):
@@ -65,7 +71,10 @@ def _ufw(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Opening], 
 
 
 def openings(verb: str, declared: Sequence[Opening], record: str) -> Iterator[Step]:
-    """Adds those that are declared, or removes the others. `record` lists those that were made here."""
+    """Adds those that are declared, or removes the others.
+
+    `record` lists those that were made here.
+    """
     made: list[Opening] = [(source, port) for source, port in json.loads(text_of(record) or "[]")]
     if verb == "remove" and not made:
         return

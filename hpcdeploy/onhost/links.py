@@ -92,7 +92,9 @@ def _address(wanted: Wanted, host: str) -> str:
 def goals(
     networks: Sequence[Wanted], host: str, present: dict[str, Device]
 ) -> tuple[list[Goal], list[Step]]:
-    """What each device is to have, the lowest first; and a step that fails for each device that is missing."""
+    """What each device is to have, the lowest first; and a step that fails for each device that is
+    missing.
+    """
     found: dict[str, Goal] = {}
     missing = []
 
@@ -134,7 +136,8 @@ def goals(
     for wanted, device in matched:
         if wanted.mtu and declared.setdefault(device.name, wanted.mtu) != wanted.mtu:
             raise Refused(
-                f"{device.name} carries two networks, with MTU {declared[device.name]} and {wanted.mtu}"
+                f"{device.name} carries two networks, "
+                f"with MTU {declared[device.name]} and {wanted.mtu}"
             )
     for wanted, device in matched:
         if wanted.mtu:
@@ -174,7 +177,10 @@ def live(networks: Sequence[Wanted], folder: str) -> Iterator[Step]:
 
 
 def live_steps(wanted: Sequence[Goal], present: dict[str, Device], record: str) -> Iterator[Step]:
-    """`record` lists the addresses that were given here. Others, as a service's floating one, stay."""
+    """`record` lists the addresses that were given here.
+
+    Others, as a service's floating one, stay.
+    """
     recorded, kept = (
         text_of(record),
         {goal.device.name: goal.address for goal in wanted if goal.address},

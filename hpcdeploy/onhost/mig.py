@@ -24,7 +24,10 @@ def instances(listing: str) -> list[list[str]]:
 
 
 def _creation_order(profile: str) -> tuple[int, int]:
-    """Three slices take half of the memory, and fit with the rest only in the upper half. So they go first."""
+    """Three slices take half of the memory, and fit with the rest only in the upper half.
+
+    So they go first.
+    """
     slices, size = map(int, re.findall("[0-9]+", profile))
     return -size, slices != 3
 
@@ -55,7 +58,8 @@ def layout_steps(layouts: Sequence[Sequence[str]]) -> Iterator[Step]:
             now = f"nvidia-smi -i {index} --query-gpu=mig.mode.current --format=csv,noheader"
             lines.append(f"nvidia-smi -i {index} -mig {int(bool(wanted))}")
             lines.append(
-                f'[ "$({now})" = {"Enabled" if wanted else "Disabled"} ] || nvidia-smi -i {index} --gpu-reset'
+                f'[ "$({now})" = {"Enabled" if wanted else "Disabled"} ] || nvidia-smi -i '
+                f"{index} --gpu-reset"
             )
         lines += [f"{smi} -cgi {','.join(sorted(wanted, key=_creation_order))} -C"] * bool(wanted)
         what = (

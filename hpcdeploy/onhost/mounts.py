@@ -1,4 +1,7 @@
-"""Mounts a file system and keeps it in fstab. It formats only what is blank, and hides nothing unasked."""
+"""Mounts a file system and keeps it in fstab.
+
+It formats only what is blank, and hides nothing unasked.
+"""
 
 from __future__ import annotations
 
@@ -67,7 +70,8 @@ def _formatting(mount: Mount) -> Iterator[Step]:
         )
     elif found != [mount.kind]:
         raise Refused(
-            f"{mount.source} holds {', '.join(found)}, not {mount.kind}, and is never formatted over"
+            f"{mount.source} holds {', '.join(found)}, not {mount.kind}, "
+            "and is never formatted over"
         )
 
 
@@ -81,7 +85,10 @@ def _keep_the_way_in(mount: Mount) -> None:
 def _hiding(mount: Mount) -> Iterator[Step]:
     if names := sorted(os.listdir(mount.path)) if os.path.isdir(mount.path) else []:
         more = f" and {len(names) - 3} more" * (len(names) > 3)
-        what = f"the mount hides {', '.join(map(ascii, names[:3]))}{more} in {mount.path}; they stay on the disk"
+        what = (
+            f"the mount hides {', '.join(map(ascii, names[:3]))}{more} in {mount.path}; "
+            "they stay on the disk"
+        )
         yield Step(what, "true", harms_jobs=True, replaces=True)
 
 
@@ -98,7 +105,10 @@ def mounting(mount: Mount) -> Iterator[Step]:
         if mount.disk
         else ""
     )
-    line = f"{f'UUID={uuid}' if uuid else mount.source} {mount.path} {mount.kind} {mount.options},{MARK} 0 0"
+    line = (
+        f"{f'UUID={uuid}' if uuid else mount.source} {mount.path} {mount.kind} "
+        f"{mount.options},{MARK} 0 0"
+    )
     lines = (text_of(FSTAB) or "").splitlines()
     same_path = [
         old for old in lines if re.match(rf"\s*[^#\s]\S*\s+{re.escape(mount.path)}/?\s", old)

@@ -1,4 +1,7 @@
-"""A program gives the steps that a host still needs. Its guard lists them, and its script takes them."""
+"""A program gives the steps that a host still needs.
+
+Its guard lists them, and its script takes them.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from typing import NamedTuple
 
 # What a guard may print first. With exit status 0: its resource cannot apply on this host.
 NOT_APPLICABLE = "not applicable: "
-# With exit status 1: the change must not be made; it replaces something of the site's; it harms no job after all.
+# With exit status 1: the change must not be made; it replaces something of the site's; it harms no
+# job after all.
 REFUSED, THERE_FIRST, HARMLESS = "refused: ", "there first: ", "harmless: "
 REVERT_SECONDS = 45
 
@@ -67,7 +71,8 @@ def writing(path: str, text: str | None, mode: int = 0o644) -> str:
         return shlex.join(["rm", "-f", path])
     folder, new = shlex.quote(os.path.dirname(path)), shlex.quote(f"{path}.new~")
     return (
-        f"(umask 022; mkdir -p {folder}; umask 077; printf %s {shlex.quote(text)} > {new}; chmod {mode:o} {new})\n"
+        f"(umask 022; mkdir -p {folder}; umask 077; printf %s {shlex.quote(text)} > {new}; "
+        f"chmod {mode:o} {new})\n"
         f"mv {new} {shlex.quote(path)}"
     )
 
@@ -123,7 +128,8 @@ def outcome(
 ) -> tuple[int, str]:
     """The exit status and the output of a `guard`, a `script` or a `confirm`.
 
-    With `revert`, the steps are taken back unless the confirm follows in time, over a new connection.
+    With `revert`, the steps are taken back unless the confirm follows in time, over a new
+    connection.
     """
     try:
         if mode == "confirm":

@@ -1,6 +1,7 @@
 """Turns resources into the tasks and files of one role.
 
-Whatever may hold a user's text is a file of the role, which Ansible copies or looks up but never templates.
+Whatever may hold a user's text is a file of the role, which Ansible copies or looks up but never
+templates.
 """
 
 import itertools
@@ -129,7 +130,8 @@ class Role:
         return task | options, {"when": f"{variable}.rc != 0"}
 
     def _prepare_apt(self) -> dict[str, Any]:
-        # The apt module would fetch its Python bindings itself and start again, which fails under Mitogen.
+        # The apt module would fetch its Python bindings itself and start again, which fails under
+        # Mitogen.
         variable = f"{self.name}_bindings"
         task = self._script("Prepare apt", "prepare-apt", _PREPARE_APT)
         return task | {"register": variable, "changed_when": f"{variable}.stdout != ''"}
@@ -162,11 +164,13 @@ class Role:
             "name": f"Write the marked lines of {block.name}",
             "ansible.builtin.blockinfile": arguments,
         }
-        # With pipelining nothing has made ~/.ansible/tmp on a new host, and the module would warn of that.
+        # With pipelining nothing has made ~/.ansible/tmp on a new host, and the module would warn
+        # of that.
         return task | {"vars": {"ansible_remote_tmp": "/tmp"}}
 
     def _secret(self, secret: r.Secret) -> list[dict[str, Any]]:
-        # Through standard input, because `copy: content=` would put it in a file on the admin's machine.
+        # Through standard input, because `copy: content=` would put it in a file on the admin's
+        # machine.
         held, written = f"{self.name}_secret", f"{self.name}_written"
         script = _SECRET_SCRIPT.format(path=secret.name, owner=secret.owner, mode=secret.mode)
         read = {
@@ -208,7 +212,8 @@ class Role:
         echo = {
             "name": f"Test the connection after {command.name}",
             "ansible.builtin.ping": {"data": "{{ 'x' * 65536 }}"},
-            # By then the change is undone, but a connection that has agreed on large frames would hang on.
+            # By then the change is undone, but a connection that has agreed on large frames would
+            # hang on.
             "timeout": REVERT_SECONDS,
         }
         confirm = self._script(
@@ -225,7 +230,10 @@ class Role:
     def _playbook(self, label: str, path: str) -> list[dict[str, Any]]:
         """One run of its own for all hosts that need it, with Ansible's usual strategy and facts."""
         ran, due = f"{self.name}_playbook", f"{self.name}_due"
-        guards = f"ansible_play_batch | map('extract', hostvars) | rejectattr('{self.name}_guard.rc', 'eq', 0)"
+        guards = (
+            "ansible_play_batch | map('extract', "
+            f"hostvars) | rejectattr('{self.name}_guard.rc', 'eq', 0)"
+        )
         argv = [
             "{{ ansible_playbook_python }}",
             "-m",

@@ -47,7 +47,9 @@ class Tree:
 
 
 def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
-    """Everything that the cluster file asks for, with a first play that gets the packages and images."""
+    """Everything that the cluster file asks for, with a first play that gets the packages and
+    images.
+    """
     folder, claims = state_folder(cluster), dict[Any, Command | None]()
     claimed = []
     for part in parts:
@@ -110,7 +112,8 @@ def tree(
             "become": cluster.spec.become,
         }
         if any(isinstance(r, Command) and r.confirm for r in resources):
-            # A host has to be confirmed before its change undoes itself, so it cannot wait for one that is cut off.
+            # A host has to be confirmed before its change undoes itself, so it cannot wait for one
+            # that is cut off.
             play["strategy"] = "mitogen_host_pinned" if mitogen else "ansible.builtin.host_pinned"
         plays.append(play | {"roles": [name]})
 

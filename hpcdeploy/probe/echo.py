@@ -15,7 +15,8 @@ from hpcdeploy.probe.question import Question
 _SMALL = 128
 _TRIES = 3
 _TIMINGS = 8
-# From <linux/in.h> and <linux/in6.h>. PROBE forbids fragments and ignores the path MTU that the kernel has learnt.
+# From <linux/in.h> and <linux/in6.h>. PROBE forbids fragments and ignores the path MTU that the
+# kernel has learnt.
 _IP_MTU_DISCOVER, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE = 10, 23, 3
 
 

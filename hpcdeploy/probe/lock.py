@@ -1,4 +1,6 @@
-"""Holds a cluster's apply lock for as long as the admin's machine is heard from, and stores files under it."""
+"""Holds a cluster's apply lock for as long as the admin's machine is heard from, and stores files
+under it.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +23,11 @@ _PATIENCE_SECONDS = 1
 
 
 def hold(path: str, holder: str, pattern: str) -> None:
-    """Says whether it has the lock, who had it, and what the last file that matches `pattern` holds.
+    """Says whether it has the lock, who had it, and what the last file that matches `pattern`
+    holds.
 
-    Then each line of input is empty, or `release`, or a file to store. The kernel frees the lock when this ends.
+    Then each line of input is empty, or `release`, or a file to store. The kernel frees the lock
+    when this ends.
     """
     os.umask(0o022)
     os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -1,4 +1,6 @@
-"""Which of Debian's packages a host has. dpkg reads its whole database at each call, so it is called once."""
+"""Which of Debian's packages a host has. dpkg reads its whole database at each call, so it is
+called once.
+"""
 
 from __future__ import annotations
 

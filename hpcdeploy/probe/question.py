@@ -26,7 +26,9 @@ class Question(Generic[A]):
 
 
 def serve(questions: list[Question[Any]]) -> None:
-    """Print an answer or an error for each question, even if some hang in the kernel, as on a dead mount."""
+    """Print an answer or an error for each question, even if some hang in the kernel, as on a dead
+    mount.
+    """
     replies: list[dict[str, Any]] = [
         {"error": f"no answer in {q.time_limit():.0f} s"} for q in questions
     ]

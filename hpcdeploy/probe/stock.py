@@ -1,4 +1,7 @@
-"""Takes stock of a host for `init --discover`. It reads the kernel's tables, and touches no mounted file system."""
+"""Takes stock of a host for `init --discover`.
+
+It reads the kernel's tables, and touches no mounted file system.
+"""
 
 from __future__ import annotations
 

@@ -13,7 +13,8 @@ from hpcdeploy.probe.question import Question
 _STREAMS = 4
 _BLOCK = 2**20
 _SLICES, _SLICE_SECONDS = 5, 0.2
-# The two ends start at different times, most of all when there are more hosts than are asked at once.
+# The two ends start at different times, most of all when there are more hosts than are asked at
+# once.
 _PATIENCE = 20
 
 
@@ -36,7 +37,8 @@ class Stream(Question[float]):
                 stack.enter_context(link)
                 for link in (self._accept() if self.listens else self._connect())
             ]
-            # Each way has its own connections, so that a slow link's backlog does not hold up the other way.
+            # Each way has its own connections, so that a slow link's backlog does not hold up the
+            # other way.
             first, second = links[:_STREAMS], links[_STREAMS:]
             if self.listens:
                 rate = _receive(first)

@@ -28,10 +28,16 @@ A = TypeVar("A")
 _ALONE = ("-I", "-S", "-B")
 
 _REMEDIES = {
-    "Host key verification failed": "Check the host's key, and add it to your known hosts by logging in once with ssh.",
-    "Permission denied": "Check `ssh.user` and `ssh.identity_file`, or load your key into ssh-agent.",
+    "Host key verification failed": (
+        "Check the host's key, and add it to your known hosts by logging in once with ssh."
+    ),
+    "Permission denied": (
+        "Check `ssh.user` and `ssh.identity_file`, or load your key into ssh-agent."
+    ),
     "sudo:": "Give the login sudo without a password, log in as root, or set `become: false`.",
-    "ClusterShell": "Install ClusterShell 1.9 or later for the gateway's python3, or use `ssh.jump` instead.",
+    "ClusterShell": (
+        "Install ClusterShell 1.9 or later for the gateway's python3, or use `ssh.jump` instead."
+    ),
     "python3:": "Install python3 (3.9 or later) on the host.",
     "resolve hostname": "Give the host an address in the cluster file, or make its name resolve.",
 }
@@ -81,11 +87,15 @@ class Round:
 def ask(
     cluster: Cluster, questions: Mapping[str, Iterable[Question[Any]]], together: int = 1
 ) -> Round:
-    """Hosts are asked in the order given. Any `together` that follow each other can be asked at the same time."""
+    """Hosts are asked in the order given.
+
+    Any `together` that follow each other can be asked at the same time.
+    """
     errands = {host: _Errand(host, list(dict.fromkeys(own))) for host, own in questions.items()}
     behind: dict[str | None, list[_Errand]] = {}
     for host, errand in errands.items():
-        # Hosts that test each other are reached directly, since only this machine can start them together.
+        # Hosts that test each other are reached directly, since only this machine can start them
+        # together.
         behind.setdefault(
             gateway_of(cluster, cluster.hosts[host]) if together == 1 else None, []
         ).append(errand)
@@ -220,7 +230,10 @@ def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> li
         ).append(name)
     otherwise = "Check that the host is up and that ssh reaches it."
     if cluster.connection == "lab":
-        otherwise = f"As root, start the lab's hosts with `hpcdeploy lab up {shlex.quote(str(cluster.document.path))}`."
+        otherwise = (
+            "As root, start the lab's hosts with `hpcdeploy lab up "
+            f"{shlex.quote(str(cluster.document.path))}`."
+        )
     return [
         Problem(
             "unreachable",

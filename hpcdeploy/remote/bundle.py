@@ -1,4 +1,6 @@
-"""Packs modules that keep to the standard library into one program, for hosts where hpcdeploy is not installed."""
+"""Packs modules that keep to the standard library into one program, for hosts where hpcdeploy is
+not installed.
+"""
 
 import re
 from functools import cache
@@ -9,7 +11,9 @@ _ROOT = Path(__file__).parents[2]
 
 @cache
 def bundle(modules: tuple[str, ...]) -> str:
-    """Source that makes these modules in memory, after those that they import from, and imports all their names."""
+    """Source that makes these modules in memory, after those that they import from, and imports all
+    their names.
+    """
     sources: dict[str, str] = {}
 
     def add(name: str) -> None:

@@ -56,14 +56,18 @@ class _Listener(EventHandler):  # type: ignore[misc]
 
 
 def relay(ssh: list[str], work: Sequence[Work], at_once: int) -> list[Done]:
-    """`ssh` reaches the gateway. The names here stand for nothing: each command holds its own route."""
+    """`ssh` reaches the gateway.
+
+    The names here stand for nothing: each command holds its own route.
+    """
     graph = TopologyGraph()
     graph.add_route(NodeSet("here"), NodeSet("gateway"))
     graph.add_route(NodeSet("gateway"), NodeSet(f"work[0-{len(work) - 1}]"))
     task, results = task_self(), list[Done]()
 
     def start_next() -> None:
-        # A gateway gives all input to its newest command, so each starts once the one before has had its own.
+        # A gateway gives all input to its newest command, so each starts once the one before has
+        # had its own.
         if len(results) == len(work):
             return
         one, name, done = work[len(results)], f"work{len(results)}", Done()

@@ -43,7 +43,8 @@ def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | N
     if cluster.connection == "local":
         return None
     if cluster.connection == "lab":
-        # That file sends every connection through the lab's switch. While the lab is down ssh fails for want of it.
+        # That file sends every connection through the lab's switch. While the lab is down ssh fails
+        # for want of it.
         return Route(host.name, "root", arguments=("-F", str(lab_folder(cluster) / "ssh_config")))
     ssh = host.group.ssh
     address = (
@@ -62,7 +63,8 @@ def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | N
             key,
             ("-o", f"ProxyCommand={program} -W '[%h]:%p' {shlex.join(rest)}"),
         )
-    # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to itself.
+    # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to
+    # itself.
     is_the_jump = re.fullmatch(
         rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or ""
     )

@@ -1,4 +1,6 @@
-"""No scheduler: a job is a detached process on the host where it was submitted, with a folder that keeps its state."""
+"""No scheduler: a job is a detached process on the host where it was submitted, with a folder that
+keeps its state.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """Grid Engine's commands, and the readers of its answers.
 
-A job takes one slot on each of its hosts, and its CPUs and GPUs as consumables. One parallel environment then serves
-every shape: Grid Engine would need one for each number of slots on a host.
+A job takes one slot on each of its hosts, and its CPUs and GPUs as consumables. One parallel
+environment then serves every shape: Grid Engine would need one for each number of slots on a host.
 """
 
 from __future__ import annotations
@@ -85,7 +85,9 @@ def _node(instances: dict[str, ElementTree.Element]) -> Node:
 
 
 def _variables() -> dict[str, str]:
-    """Only those that Grid Engine would cut are packed, so that none replaces one that it sets for the job."""
+    """Only those that Grid Engine would cut are packed, so that none replaces one that it sets for
+    the job.
+    """
     own = environment(shell_functions())
     return own | packed(
         {name: value for name, value in own.items() if len(os.fsencode(name + value)) > SAFE_BYTES}
@@ -142,7 +144,8 @@ class GridEngine(Scheduler):
     def _switch(self, hosts: Sequence[str], option: str, reason: str) -> Iterator[Run]:
         for start in range(0, len(hosts), 500):
             some = hosts[start : start + 500]
-            # The reason is there for as long as the host is disabled. A site's own cluster may not have the resource.
+            # The reason is there for as long as the host is disabled. A site's own cluster may not
+            # have the resource.
             note = shlex.join(
                 ["qconf", "-mattr", "exechost", "complex_values", f"{REASON}={reason}", *some]
             )
@@ -181,7 +184,9 @@ class GridEngine(Scheduler):
         return job, f"{shape.name}-{job}.log"
 
     def _sync(self, script: str) -> str:
-        """Only qsub is told how a job ends: the accounting file is the master's, and is written late."""
+        """Only qsub is told how a job ends: the accounting file is the master's, and is written
+        late.
+        """
         # It is killed with this process, and is spared Ctrl-C, at which it would delete the job.
         words = ["setpriv", "--pdeathsig=KILL", "qsub", "-terse", "-sync", "y"]
         pipe, variables = subprocess.PIPE, _variables()

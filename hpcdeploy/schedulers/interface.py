@@ -1,6 +1,7 @@
 """What every scheduler answers to. Its configuration is its component's work.
 
-This runs on login hosts too, as do the schedulers' modules: with Python 3.9 and its standard library.
+This runs on login hosts too, as do the schedulers' modules: with Python 3.9 and its standard
+library.
 """
 
 from __future__ import annotations
@@ -44,7 +45,8 @@ class Node:
 
     @property
     def healthy(self) -> bool:
-        # A trailing * means not responding; the other marks are for power saving, reboots and reservations.
+        # A trailing * means not responding; the other marks are for power saving, reboots and
+        # reservations.
         usable = ("idle", "mixed", "allocated", "completing", "planned", "reserved")
         return self.state.rstrip("~#!%$@^+-") in usable
 
@@ -129,7 +131,10 @@ class Refused(Exception):
     @property
     def unanswered(self) -> bool:
         """As against an answer that is no."""
-        signs = "unable to (contact|send)|cannot (connect|be read)|commlib|timed out|authenticat|configuration|on the PATH"
+        signs = (
+            "unable to (contact|send)|cannot (connect|be read)|commlib|timed "
+            "out|authenticat|configuration|on the PATH"
+        )
         return bool(re.search(signs, str(self), re.IGNORECASE)) and "node configuration" not in str(
             self
         )
@@ -141,7 +146,8 @@ class Runner(ABC):
     title: str
     # The command that starts a kept script.
     submitter: str
-    # Shell arithmetic in a job: a number that other jobs are unlikely to have, and the task's place in its array.
+    # Shell arithmetic in a job: a number that other jobs are unlikely to have, and the task's place
+    # in its array.
     number: str
     task: str
 
@@ -181,7 +187,9 @@ class Scheduler(Runner):
 
     @abstractmethod
     def read_nodes(self, output: str) -> dict[str, Node]:
-        """This and `read_jobs` raise Refused for a broken listing, which must not pass for an empty one."""
+        """This and `read_jobs` raise Refused for a broken listing, which must not pass for an empty
+        one.
+        """
 
     @abstractmethod
     def read_jobs(self, output: str) -> list[Job]: ...

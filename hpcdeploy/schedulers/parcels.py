@@ -1,4 +1,6 @@
-"""Takes a user's variables through a scheduler that would lose or change them, packed into short and plain ones."""
+"""Takes a user's variables through a scheduler that would lose or change them, packed into short
+and plain ones.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,9 @@ _NAME = "HPCDEPLOY_PARCEL_"
 
 
 def packed(variables: Mapping[str, str]) -> dict[str, str]:
-    """The last parcel is a dot, since a job that is submitted by another job may have more of them left."""
+    """The last parcel is a dot, since a job that is submitted by another job may have more of them
+    left.
+    """
     own = {name: value for name, value in variables.items() if not name.startswith(_NAME)}
     text = base64.b64encode(zlib.compress(json.dumps(own).encode())).decode()
     parts = [text[start : start + SAFE_BYTES] for start in range(0, len(text), SAFE_BYTES)]

@@ -28,7 +28,8 @@ from hpcdeploy.schedulers.parcels import packed
 PREFIX = "/opt/pbs"
 # A resource of each host that lists its queues. PBS's own `queue` allows a host only one.
 QUEUES = "queues"
-# Only a login's profile has PBS on the PATH. It goes first, since Grid Engine and Slurm have a qstat and a qsub too.
+# Only a login's profile has PBS on the PATH. It goes first, since Grid Engine and Slurm have a
+# qstat and a qsub too.
 ON_PATH = f"PATH={PREFIX}/bin:$PATH"
 _SET_BY_PBS = ("ENVIRONMENT", "KRB5CCNAME", "NCPUS")
 _LONGEST_COMMENT = 80
@@ -81,7 +82,8 @@ class Pbs(Scheduler):
     # pbsnodes fails where there is no node yet.
     nodes = Run(f"{ON_PATH}; qstat -B >/dev/null; pbsnodes -a -F json || true", seconds=30)
     jobs = Run(
-        f"{ON_PATH}; all=$(qstat -f -w -t); echo \"$all\" | sed -n '/^Job Id/p; /^ *queue =/p; /^ *exec_host =/p'"
+        f'{ON_PATH}; all=$(qstat -f -w -t); echo "$all" | sed -n \'/^Job Id/p; /^ *queue =/p; '
+        "/^ *exec_host =/p'"
     )
     submitter, number, task = (
         "qsub",
@@ -111,7 +113,8 @@ class Pbs(Scheduler):
     def _mark(self, hosts: Sequence[str], option: str, comment: str) -> Iterator[Run]:
         for start in range(0, len(hosts), 500):
             yield Run(
-                f"{ON_PATH}; {shlex.join(['pbsnodes', option, '-C', comment, *hosts[start : start + 500]])}",
+                f"{ON_PATH}; "
+                f"{shlex.join(['pbsnodes', option, '-C', comment, *hosts[start : start + 500]])}",
                 60,
             )
 

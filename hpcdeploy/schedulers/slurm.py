@@ -71,7 +71,10 @@ def _update(
 
 
 def state_protocol(folder: str) -> Run:
-    """Prints the protocol number of the release that saved its state there. It follows the text PROTOCOL_VERSION."""
+    """Prints the protocol number of the release that saved its state there.
+
+    It follows the text PROTOCOL_VERSION.
+    """
     return Run(shlex.join(["od", "-An", "-tu1", "-j21", "-N1", "--", f"{folder}/node_state"]))
 
 
@@ -96,7 +99,10 @@ def srun(partition: str, hosts: Sequence[str]) -> str:
 
 
 def srun_alone(partition: str, hosts: Sequence[str], minutes: int, gpus: int) -> str:
-    """The same with each host to itself. `srun --exclusive` alone would leave the task only one of the CPUs."""
+    """The same with each host to itself.
+
+    `srun --exclusive` alone would leave the task only one of the CPUs.
+    """
     whole = ["--exclusive", "--mem=0", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
     return shlex.join(
         ["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP]
@@ -113,14 +119,18 @@ def _status(state: str, code: int, signal: int, why: str = "") -> Status:
         waits = state in ("PENDING", "REQUEUED", "REQUEUE_HOLD")
         return Status("queued", detail=why.replace("None", "")) if waits else Status("running")
     detail = "" if state in ("COMPLETED", "FAILED") else state.lower().replace("_", " ")
-    # A job that was cancelled in the queue has the code 0, and one that ran out of memory the signal 125.
+    # A job that was cancelled in the queue has the code 0, and one that ran out of memory the
+    # signal 125.
     return Status(
         "ended", 128 + signal if 0 < signal < 65 else code or int(state != "COMPLETED"), detail
     )
 
 
 def read_statuses(output: str) -> list[Status]:
-    """Of squeue's state, exit code and reason. Older releases give the code as wait(2) does, newer as CODE:SIGNAL."""
+    """Of squeue's state, exit code and reason.
+
+    Older releases give the code as wait(2) does, newer as CODE:SIGNAL.
+    """
     found = []
     for state, code, signal, why in re.findall(r"(?m)^(\w+) +(\d+)(?::(\d+))? +(.*?) *$", output):
         ending = (int(code), int(signal)) if signal else (int(code) >> 8 & 255, int(code) & 127)

@@ -48,7 +48,8 @@ def settings(cluster: Cluster, cgroups: bool) -> dict[str, str]:
             "AccountingStorageEnforce": "associations,limits,qos",
             "PriorityType": "priority/multifactor",
         }
-        # A job is charged for the largest part of a host that it takes, and not for the sum of the parts.
+        # A job is charged for the largest part of a host that it takes, and not for the sum of the
+        # parts.
         keys |= {
             "PriorityFlags": "MAX_TRES",
             "PriorityWeightAge": "1000",

@@ -1,4 +1,6 @@
-"""What it takes to get from one slurm.conf to another: a reconfigure, a restart, drained nodes or an empty queue."""
+"""What it takes to get from one slurm.conf to another: a reconfigure, a restart, drained nodes or
+an empty queue.
+"""
 
 import contextlib
 import re
@@ -84,7 +86,9 @@ def other_devices(old: str, new: str, known: Collection[str]) -> frozenset[str]:
 
 
 def read_only_at_start(conf: Conf, version: str, node: str | None = None) -> object:
-    """What a daemon of that version does not take from a reconfigure: slurmctld, or the slurmd of `node`."""
+    """What a daemon of that version does not take from a reconfigure: slurmctld, or the slurmd of
+    `node`.
+    """
     release = catalog.version(version)
     keys = facts.keys("empty_queue", "drain", "restart")
     keys |= facts.keys("restart_before_23_11") if release < (23, 11) else set()

@@ -13,7 +13,8 @@ from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.spec.models.hosts import Cpus
 
 FOLDER = "/etc/slurm"
-# The kernel keeps some RAM, not the same amount at each boot, and Slurm drains a node that has less than declared.
+# The kernel keeps some RAM, not the same amount at each boot, and Slurm drains a node that has less
+# than declared.
 USABLE_MEMORY = 0.95
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
@@ -48,7 +49,8 @@ def settings(cluster: Cluster) -> dict[str, str]:
     }
     own = {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
     for daemon in ("slurmctld", "slurmd"):
-        # Under systemd, 22.05 drops most of what it would write to standard error, even why it stops.
+        # Under systemd, 22.05 drops most of what it would write to standard error, even why it
+        # stops.
         level = "error" if own.get(f"{daemon}logfile") else own.get(f"{daemon}debug") or "info"
         generated[f"{daemon.capitalize()}SyslogDebug"] = level
     if any(group.spec.gpus for group in groups):
@@ -204,7 +206,9 @@ def _partition_line(cluster: Cluster, name: str) -> str:
 
 
 def _hostlist(names: tuple[str, ...]) -> str:
-    """Ranges of the last number alone, and only at the end of a name: every Slurm version reads those."""
+    """Ranges of the last number alone, and only at the end of a name: every Slurm version reads
+    those.
+    """
     plain = [name for name in names if not name[-1].isdigit()]
     stems: dict[str, list[str]] = {}
     for name in names:

@@ -1,1 +1,4 @@
-"""Whether a model fits on given GPUs, and how fast it could run there. Arithmetic only, but for `measure`."""
+"""Whether a model fits on given GPUs, and how fast it could run there.
+
+Arithmetic only, but for `measure`.
+"""

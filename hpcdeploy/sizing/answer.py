@@ -28,7 +28,9 @@ class Answer(NamedTuple):
 
     @property
     def cost_per_million_tokens(self) -> float | None:
-        """A lower bound: at the best batch, or with a training step's computing and communicating wholly overlapped."""
+        """A lower bound: at the best batch, or with a training step's computing and communicating
+        wholly overlapped.
+        """
         if not self.step_seconds:
             return self.best.cost_per_million_tokens if self.best else None
         run, known = self.run, [seconds for seconds in self.step_seconds.values() if seconds]
@@ -70,7 +72,9 @@ def for_inference(model: Model, hardware: Hardware, run: Serving, latency: float
 
 
 def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterator[str]:
-    """The mildest step of each kind that is enough by itself, or else both kinds of quantisation together."""
+    """The mildest step of each kind that is enough by itself, or else both kinds of quantisation
+    together.
+    """
     halves = [2**power for power in range(27, -1, -1)]
     steps = {
         "--weight-bits": [(bits, run._replace(weight_bits=bits)) for bits in (16, 8, 4)],

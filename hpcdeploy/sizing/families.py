@@ -1,7 +1,8 @@
 """The shape and the exact parameter count of each family, as transformers builds it.
 
-`Saved` follows its modules too. RMSNorm keeps its input at 32 bits and two results, LayerNorm its input and its result.
-Attention keeps queries, keys, values and output. A gated feed-forward layer keeps four tensors of its width.
+`Saved` follows its modules too. RMSNorm keeps its input at 32 bits and two results, LayerNorm its
+input and its result. Attention keeps queries, keys, values and output. A gated feed-forward layer
+keeps four tensors of its width.
 """
 
 from collections.abc import Callable
@@ -53,7 +54,8 @@ def _with_attention(
 def _llama_like(config: Config) -> Model:
     family = config.get("model_type")
     model = _skeleton(config, _USUAL, tied=family == "gemma2")
-    # Only Llama's default follows from other keys. The others' are constants, and a missing key is likelier a mistake.
+    # Only Llama's default follows from other keys. The others' are constants, and a missing key is
+    # likelier a mistake.
     kv_heads = config.number("num_key_value_heads", model.heads if family == "llama" else None)
     head_size = config.number("head_dim", None if family == "gemma2" else 0)
     model = _with_attention(config, model, kv_heads, "num_key_value_heads", head_size)
@@ -134,7 +136,8 @@ def _deepseek_v3(config: Config) -> Model:
     return model._replace(
         body=layers * (attention + 2 * h) + feed_forward + experts.parameters + h,
         experts=experts,
-        # The cache holds the latent and the rotary key, which every head reads and so no rank can do without.
+        # The cache holds the latent and the rotary key, which every head reads and so no rank can
+        # do without.
         kv_values=latent + rotary,
         kv_heads=1,
         attention_width=queries + heads * value,
@@ -149,7 +152,10 @@ def _deepseek_v3(config: Config) -> Model:
 def _classic(
     model: Model, f: int, bias: bool, norms: int, feed_forward_tensors: int, dropouts: int
 ) -> Model:
-    """Layers with LayerNorm and an ungated feed-forward part. `body` leaves the norms to the caller."""
+    """Layers with LayerNorm and an ungated feed-forward part.
+
+    `body` leaves the norms to the caller.
+    """
     h, attention = model.hidden, model.attention_width + model.kv_values
     layer = h * attention + 2 * h * f + (attention + f + h) * bias
     saved = Saved(

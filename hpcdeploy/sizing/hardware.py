@@ -34,7 +34,10 @@ class Hardware(NamedTuple):
         )
 
     def link(self, ranks: int, stride: int = 1) -> float | None:
-        """The bandwidth for each of `ranks` GPUs that lie `stride` apart. None across hosts with no known fabric."""
+        """The bandwidth for each of `ranks` GPUs that lie `stride` apart.
+
+        None across hosts with no known fabric.
+        """
         within = self.gpu.nvlink or self.gpu.pcie
         if ranks * stride <= self.per_host:
             return within
@@ -76,7 +79,10 @@ def partition_hosts(cluster: Cluster, name: str | None) -> tuple[str | None, lis
 
 
 def of_hosts(cluster: Cluster, hosts: list[Host]) -> list[Hardware]:
-    """One entry for each kind of host: the same GPUs, fabric and memory. GPUs split by MIG are left out."""
+    """One entry for each kind of host: the same GPUs, fabric and memory.
+
+    GPUs split by MIG are left out.
+    """
     kinds: dict[Hardware, list[str]] = {}
     for host in hosts:
         networks = [cluster.spec.networks[name] for name in host.addresses]

@@ -7,7 +7,8 @@ from hpcdeploy.sizing.layout import Memory, growing, ring, splits
 from hpcdeploy.sizing.model import Model
 
 LARGEST_BATCH = 256
-# Bytes a value. 4-bit weights have a 16-bit scale for every 128, and a 4-bit cache one for every 32.
+# Bytes a value. 4-bit weights have a 16-bit scale for every 128, and a 4-bit cache one for every
+# 32.
 WEIGHT_BYTES = {32: 4, 16: 2, 8: 1, 4: 0.5 + 2 / 128}
 KV_BYTES = {32: 4, 16: 2, 8: 1, 4: 0.5 + 2 / 32}
 
@@ -30,7 +31,10 @@ class Serving(NamedTuple):
 
 
 class Point(NamedTuple):
-    """One batch size on one replica. The time is a lower bound, and the rate an upper bound over all replicas."""
+    """One batch size on one replica.
+
+    The time is a lower bound, and the rate an upper bound over all replicas.
+    """
 
     batch: int
     fits: bool
@@ -45,7 +49,10 @@ def kv_bytes_per_token(model: Model, bits: int) -> int:
 
 
 def _cache_per_rank(model: Model, run: Serving) -> float:
-    """For one sequence, over all stages. A rank holds whole KV heads, so beyond their number they are copied."""
+    """For one sequence, over all stages.
+
+    A rank holds whole KV heads, so beyond their number they are copied.
+    """
     share = -(-model.kv_heads // run.tensor) / model.kv_heads
     return model.cached_tokens(run.context) * model.kv_values * KV_BYTES[run.kv_bits] * share
 
@@ -55,7 +62,8 @@ def memory(model: Model, run: Serving) -> Memory:
     weights = (
         model.body * share * WEIGHT_BYTES[run.weight_bits] + ends * run.value_bytes
     ) / run.tensor
-    # One prompt is read at a time, a layer at a time, in chunks of at most 8192 tokens. Each sequence has its logits.
+    # One prompt is read at a time, a layer at a time, in chunks of at most 8192 tokens. Each
+    # sequence has its logits.
     layer = (model.saved.whole + model.saved.split / run.tensor) * run.value_bytes
     working = min(run.context, 8192) * layer + run.batch * model.vocabulary * 4
     cache = _cache_per_rank(model, run) * share * run.batch
@@ -98,14 +106,19 @@ def curve(model: Model, hardware: Hardware, run: Serving) -> list[Point]:
 
 
 def best(points: list[Point], latency: float | None) -> Point | None:
-    """The highest rate that fits and keeps the latency. Of equal rates, the one with the smallest batch."""
+    """The highest rate that fits and keeps the latency.
+
+    Of equal rates, the one with the smallest batch.
+    """
     allowed = [p for p in points if p.fits and (latency is None or p.seconds_per_token <= latency)]
     top = max((p.tokens_per_second for p in allowed), default=0)
     return next((p for p in allowed if p.tokens_per_second >= top * (1 - 1e-9)), None)
 
 
 def spread(model: Model, hardware: Hardware, run: Serving) -> Serving:
-    """One copy of the model over as many of the GPUs as it can be split across, by tensor parallelism first."""
+    """One copy of the model over as many of the GPUs as it can be split across, by tensor
+    parallelism first.
+    """
     tensor, pipeline = max(
         splits(model, hardware), key=lambda split: (split[0] * split[1], split[0])
     )

@@ -40,7 +40,10 @@ def check_split(model: Model, gpus: int, tensor: int, pipeline: int) -> None:
 
 
 def splits(model: Model, hardware: Hardware) -> list[tuple[int, int]]:
-    """Each (tensor, pipeline) that divides the GPUs. Tensor parallelism talks most, and stays within a host."""
+    """Each (tensor, pipeline) that divides the GPUs.
+
+    Tensor parallelism talks most, and stays within a host.
+    """
     count = hardware.gpus
     return [
         (tensor, pipeline)
@@ -56,7 +59,9 @@ def splits(model: Model, hardware: Hardware) -> list[tuple[int, int]]:
 
 
 def growing(hardware: Hardware, needed: float) -> Iterator[Hardware]:
-    """More and more GPUs, from the fewest that hold `needed` bytes: one by one in a host, then by whole hosts."""
+    """More and more GPUs, from the fewest that hold `needed` bytes: one by one in a host, then by
+    whole hosts.
+    """
     count = 1
     while count <= MOST_GPUS:
         if count * hardware.usable_memory >= needed:
@@ -68,5 +73,8 @@ def growing(hardware: Hardware, needed: float) -> Iterator[Hardware]:
 
 
 def ring(ranks: int) -> float:
-    """The share of a buffer that each rank sends in an all-gather or a reduce-scatter. An all-reduce is both."""
+    """The share of a buffer that each rank sends in an all-gather or a reduce-scatter.
+
+    An all-reduce is both.
+    """
     return (ranks - 1) / ranks

@@ -1,4 +1,6 @@
-"""Runs the batch sweep on one GPU or CPU of a cluster, in a deployed environment, and sets it beside the roofline."""
+"""Runs the batch sweep on one GPU or CPU of a cluster, in a deployed environment, and sets it
+beside the roofline.
+"""
 
 import json
 import os
@@ -88,14 +90,20 @@ def measure(
         "text": passage,
     }
     argument = json.dumps({**request, "device": "cuda" if gpus else "cpu"}, ensure_ascii=False)
-    script = f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} {shlex.quote(argument)}'
+    script = (
+        f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} '
+        f"{shlex.quote(argument)}"
+    )
     if partition:
         script = f"{slurm.srun_alone(partition, [host.name], _MINUTES, 1 if gpus else 0)} {script}"
     answer = survey.ask({host.name: survey.as_user(host, script, 60 * _MINUTES, environment)})[
         host.name
     ]
     if isinstance(answer, Unknown) or answer.code:
-        remedy = f"Check that {environment} is applied and has pytorch and transformers, and that the host has the model."
+        remedy = (
+            f"Check that {environment} is applied and has pytorch and transformers, "
+            "and that the host has the model."
+        )
         raise Failure(
             Problem("measure", f"The sweep failed on {host.name}: {reason(answer)}.", remedy)
         )
@@ -172,7 +180,10 @@ def _free_host(survey: Survey, partition: str | None) -> Host:
 
 
 def _location(cluster: Cluster, name: str) -> str:
-    """Where the host finds the weights. Another machine looks at the same path, or asks the hub itself."""
+    """Where the host finds the weights.
+
+    Another machine looks at the same path, or asks the hub itself.
+    """
     if not source.is_hub_name(name):
         return os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
     wanted = [

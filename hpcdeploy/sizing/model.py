@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Saved(NamedTuple):
     """What one layer keeps for the backward pass, for each token, counted in values."""
 
-    # In the working precision: those that every tensor-parallel rank holds, and those that are split among them.
+    # In the working precision: those that every tensor-parallel rank holds, and those that are
+    # split among them.
     whole: int
     split: int
     # Whole too, but always 32 bits, or always one byte.
@@ -29,11 +30,13 @@ class Model(NamedTuple):
     hidden: int
     heads: int
     vocabulary: int
-    # Parameters: of the input tables, of an output matrix that is not tied to them, and of all the rest.
+    # Parameters: of the input tables, of an output matrix that is not tied to them, and of all the
+    # rest.
     embedding: int
     head: int
     body: int
-    # Values that one layer caches for one token, and the number of pieces that they can be split into.
+    # Values that one layer caches for one token, and the number of pieces that they can be split
+    # into.
     kv_values: int
     kv_heads: int
     # Width of queries plus width of values, over all heads: attention's work for each cached token.
@@ -82,7 +85,9 @@ class Model(NamedTuple):
 
 
 def from_size(parameters: int) -> Model:
-    """A guess at a shape like Llama's: 12 x hidden^2 parameters a layer, 110 times as wide as deep, 8 KV heads."""
+    """A guess at a shape like Llama's: 12 x hidden^2 parameters a layer, 110 times as wide as deep,
+    8 KV heads.
+    """
     width = (parameters * 110 / 12) ** (1 / 3)
     head_size = 128 if width >= 2048 else 64
     heads = max(round(width / head_size / 8), 1) * 8

@@ -1,4 +1,6 @@
-"""Finds a model from what the user typed: a file, a folder, a size, or a name on the Hugging Face hub."""
+"""Finds a model from what the user typed: a file, a folder, a size, or a name on the Hugging Face
+hub.
+"""
 
 import os
 import re
@@ -84,7 +86,10 @@ def hub_file(name: str, pattern: str | list[str]) -> str:
             Problem("hub", message, "Check the name; a private model needs HF_TOKEN.")
         ) from None
     except Exception as error:  # The hub's client raises its transport's errors as they are.
-        message = f"There is no file or folder {name}, and the hub did not give it ({type(error).__name__})."
+        message = (
+            f"There is no file or folder {name}, "
+            f"and the hub did not give it ({type(error).__name__})."
+        )
         raise Failure(
             Problem("hub", message, "Check the name and the network, or give its config.json.")
         ) from None

@@ -1,6 +1,8 @@
-"""Times a real model at each batch size. It runs inside a deployed environment, and prints one line of JSON.
+"""Times a real model at each batch size. It runs inside a deployed environment, and prints one line
+of JSON.
 
-Its argument is JSON too: the model, the context, the batch sizes, the text for perplexity, and the device.
+Its argument is JSON too: the model, the context, the batch sizes, the text for perplexity, and the
+device.
 """
 
 import json

@@ -76,7 +76,8 @@ def _activations(model: Model, run: Training) -> int:
         # The softmax of the scores, and its 32-bit original where it has one.
         score = value + 4 * (saved.wide_softmax and value < 4)
         layer += score * model.heads * run.context / run.tensor
-    # The first stage has a micro-batch in flight for each stage, so it holds as many layers' worth as the whole model.
+    # The first stage has a micro-batch in flight for each stage, so it holds as many layers' worth
+    # as the whole model.
     layers = model.stage(run.pipeline)[0] * model.layers * run.pipeline
     kept = layers * value * model.hidden + layer if run.recompute == "full" else layers * layer
     # The last norm, and the loss's log-probabilities at 32 bits.
@@ -85,7 +86,10 @@ def _activations(model: Model, run: Training) -> int:
 
 
 def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, float | None]:
-    """Lower bounds, each as if it ran alone, for one micro-batch a stage. None where a speed is not known."""
+    """Lower bounds, each as if it ran alone, for one micro-batch a stage.
+
+    None where a speed is not known.
+    """
     value, replicas = _BYTES[run.precision][0], run.replicas(hardware)
     weights, tokens = (
         _parameters_per_rank(model, run) * value,
@@ -99,7 +103,8 @@ def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, f
     work = passes * tokens * model.flops_per_token(run.context // 2) / (run.tensor * run.pipeline)
     seconds = {"compute": over(work, hardware.gpu.flops)}
     if replicas > 1:
-        # Gradients are reduced and weights gathered. Stage 3 gathers them once more, for the backward pass.
+        # Gradients are reduced and weights gathered. Stage 3 gathers them once more, for the
+        # backward pass.
         sent = (3 if run.zero == 3 else 2) * ring(replicas) * weights
         seconds["data_parallel"] = over(sent, hardware.link(replicas, run.tensor))
     if run.tensor > 1:
@@ -122,7 +127,8 @@ def _layouts(model: Model, hardware: Hardware, run: Training) -> Iterator[Traini
     ordered = sorted(splits(model, hardware), key=lambda split: (split[1], split[0]))
     ways: tuple[Recompute, ...] = ("attention", "full")
     for (tensor, pipeline), recompute in itertools.product(ordered, ways):
-        # A pipeline accumulates gradients over micro-batches, which sharding them would make very dear.
+        # A pipeline accumulates gradients over micro-batches, which sharding them would make very
+        # dear.
         for zero in (
             (0,) if hardware.gpus == tensor * pipeline else (0, 1) if pipeline > 1 else range(4)
         ):
@@ -141,7 +147,9 @@ def simplest_layout(model: Model, hardware: Hardware, run: Training) -> Training
 
 
 def smallest(model: Model, hardware: Hardware, run: Training) -> tuple[Hardware, Training] | None:
-    """The fewest GPUs on which some layout fits, with the precision, batch, context and offload as given."""
+    """The fewest GPUs on which some layout fits, with the precision, batch, context and offload as
+    given.
+    """
     value, state = _BYTES[run.precision]
     for grown in growing(hardware, model.parameters * (2 * value + state * (not run.offload))):
         if layout := simplest_layout(model, grown, run):

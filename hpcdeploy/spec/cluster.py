@@ -130,7 +130,8 @@ class Cluster:
                 names.update(self.groups[term].spec.hosts)
             elif term in within or len(within) > 32:
                 raise ValueError(
-                    f"The set {term!r} includes itself, or sets nest too deep. List its groups or hosts."
+                    f"The set {term!r} includes itself, or sets nest too deep. "
+                    "List its groups or hosts."
                 )
             elif term in self.spec.sets:
                 if term not in self._sets:

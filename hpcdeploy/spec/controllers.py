@@ -9,7 +9,10 @@ def shared_by_controllers(cluster: Cluster, path: str) -> bool:
 
 
 def shared_state(cluster: Cluster) -> str | None:
-    """On the prefix's storage, or on the only one that they share. Any other choice could change with a new storage."""
+    """On the prefix's storage, or on the only one that they share.
+
+    Any other choice could change with a new storage.
+    """
     mounts = [
         store.path
         for store in cluster.spec.storage.values()

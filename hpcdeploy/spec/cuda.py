@@ -24,7 +24,10 @@ def obstacle(cluster: Cluster, groups: Iterable[Group], cuda: str) -> tuple[str,
             ),
             "",
         )
-        message = f"CUDA {cuda} needs driver {families[wanted[0]]} or later, and nvidia.driver is {driver}."
+        message = (
+            f"CUDA {cuda} needs driver {families[wanted[0]]} or later, "
+            f"and nvidia.driver is {driver}."
+        )
         return message, f"Raise the driver{older}."
     for group, gpu in known_gpus(groups):
         if gpu.last_cuda_family and wanted[0] > gpu.last_cuda_family:

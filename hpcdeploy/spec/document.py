@@ -28,7 +28,10 @@ class Document:
     """A parsed file. `data` holds only text, None, lists and mappings."""
 
     def __init__(self, path: Path, text: str | None = None, tags: tuple[str, ...] = ()) -> None:
-        """Reads the file, unless its `text` is given. A value with one of the `tags` is taken as if it had none."""
+        """Reads the file, unless its `text` is given.
+
+        A value with one of the `tags` is taken as if it had none.
+        """
         self.path = path
         self._tags = (None, "tag:yaml.org,2002:str", *tags)
         self.problems: list[Problem] = []
@@ -69,7 +72,8 @@ class Document:
         )
 
     def _parse(self, text: str) -> _Node:
-        # Events, not yaml.compose: that recurses in C without a limit, and resolves 12:00:00 to a number.
+        # Events, not yaml.compose: that recurses in C without a limit, and resolves 12:00:00 to a
+        # number.
         events = yaml.parse(text, yaml.CBaseLoader)
         root = None
         try:
@@ -109,7 +113,10 @@ class Document:
             "Check the indentation, quotes and brackets.",
         )
         if error.context_mark and error.context_mark.line < index:
-            remedy = f"Check the indentation, quotes and brackets from line {error.context_mark.line + 1} on."
+            remedy = (
+                "Check the indentation, quotes and brackets from line "
+                f"{error.context_mark.line + 1} on."
+            )
         if "\t" in lines[index][: len(lines[index]) - len(lines[index].lstrip())]:
             message, remedy = "The line is indented with a tab.", "Indent with spaces."
         elif pasted := [

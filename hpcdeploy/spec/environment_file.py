@@ -19,7 +19,8 @@ from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.spec.text import Place
 
 _KEYS = ("name", "prefix", "channels", "dependencies", "variables")
-# The channels under which the packages of Anaconda's own repository are served to tools other than conda.
+# The channels under which the packages of Anaconda's own repository are served to tools other than
+# conda.
 _DEFAULTS = ("main", "r")
 # Packages whose version is CUDA's, the most telling first.
 _CUDA_PACKAGES = (
@@ -31,7 +32,8 @@ _CUDA_PACKAGES = (
     "cuda-runtime",
     "cuda-nvcc",
 )
-# As in py3.8_cuda11.3_0, cuda126_mkl, 1.13.1+cu117, /whl/cu121, cuml-cu11, cupy-cuda12x and jax[cuda12].
+# As in py3.8_cuda11.3_0, cuda126_mkl, 1.13.1+cu117, /whl/cu121, cuml-cu11, cupy-cuda12x and
+# jax[cuda12].
 _CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?-?(1[0-9]|9)\.?([0-9])?(?![0-9])")
 
 
@@ -77,7 +79,10 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
 def read(
     path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: bool = False
 ) -> EnvironmentFile:
-    """As in conda, the `configured` channels follow the file's own. Unless `chosen`, they only stand in for none."""
+    """As in conda, the `configured` channels follow the file's own.
+
+    Unless `chosen`, they only stand in for none.
+    """
     try:
         document = Document(path)
     except BadInput as refused:
@@ -156,7 +161,10 @@ def _conda_package(file: EnvironmentFile, spec: str, place: Place) -> None:
         if re.search(r"[\s<>]", parsed.build or ""):
             raise InvalidMatchSpecError
     except InvalidMatchSpecError:
-        remedy = "Write it as `numpy`, `numpy=2.1` or `numpy>=2,<3`, one on each line. pip's go below `- pip:`."
+        remedy = (
+            "Write it as `numpy`, `numpy=2.1` or `numpy>=2,<3`, one on each line. "
+            "pip's go below `- pip:`."
+        )
         file.problems.append(
             place.problem("invalid", f"{spec[:80]!r} is not a conda package.", remedy)
         )
@@ -176,7 +184,8 @@ def _conda_package(file: EnvironmentFile, spec: str, place: Place) -> None:
 
 def _defaults_are_named(place: Place) -> Problem:
     message = (
-        f"`defaults` is Anaconda's own repository, and is read as its channels {' and '.join(_DEFAULTS)}. "
+        "`defaults` is Anaconda's own repository, "
+        f"and is read as its channels {' and '.join(_DEFAULTS)}. "
         "Its terms may ask your site for a licence."
     )
     return place.problem("channel", message, "Name those, or conda-forge, in its place.", "warning")

@@ -112,7 +112,9 @@ def _ranges(data: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def _validate(document: Document) -> tuple[ClusterFile, list[Problem], list[KeyPath]]:
-    """Validate, cutting out what is wrong until the rest loads, so that the cross-checks can run on that."""
+    """Validate, cutting out what is wrong until the rest loads, so that the cross-checks can run on
+    that.
+    """
     data = document.data
     problems: list[Problem] = []
     damaged: list[KeyPath] = []

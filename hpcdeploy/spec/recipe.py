@@ -1,4 +1,6 @@
-"""Reads a recipe: a folder with recipe.yaml and smoke.py, which ships with hpcdeploy or is the site's own."""
+"""Reads a recipe: a folder with recipe.yaml and smoke.py, which ships with hpcdeploy or is the
+site's own.
+"""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,6 @@
-"""pip's requirements format: the lines of a `pip:` section, and the files that they name with `-r` and `-c`."""
+"""pip's requirements format: the lines of a `pip:` section, and the files that they name with `-r`
+and `-c`.
+"""
 
 import argparse
 import os
@@ -40,8 +42,8 @@ class PipRequirement(NamedTuple):
 
 
 class PipOption(NamedTuple):
-    # The long form: --index-url, --extra-index-url, --find-links, --trusted-host, --no-binary, --only-binary,
-    # or, without a value, --no-index, --pre, --prefer-binary.
+    # The long form: --index-url, --extra-index-url, --find-links, --trusted-host, --no-binary,
+    # --only-binary, or, without a value, --no-index, --pre, --prefer-binary.
     flag: str
     value: str | None
     place: Place

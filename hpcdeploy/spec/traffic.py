@@ -21,7 +21,10 @@ def fastest_network(cluster: Cluster, hosts: list[Host]) -> str | None:
 
 
 def job_network(cluster: Cluster) -> str | None:
-    """That of all compute hosts. None unless there are several, and hpcdeploy manages their links."""
+    """That of all compute hosts.
+
+    None unless there are several, and hpcdeploy manages their links.
+    """
     nodes = cluster.with_role("compute")
     if len(nodes) < 2 or not all(host.manages("network") for host in nodes):
         return None
@@ -30,7 +33,10 @@ def job_network(cluster: Cluster) -> str | None:
 
 @lru_cache(1)
 def cluster_variables(cluster: Cluster) -> dict[str, str]:
-    """The file's own, over those that lead Open MPI and UCX to that network. All are the same on every host."""
+    """The file's own, over those that lead Open MPI and UCX to that network.
+
+    All are the same on every host.
+    """
     chosen: dict[str, str] = {}
     if name := job_network(cluster):
         chosen["UCX_CONFIG_DIR"] = "/etc/ucx"

@@ -114,7 +114,10 @@ def _address(value: Any) -> IPAddress:
     try:
         return ipaddress.ip_address(word if "%" not in word else "")
     except ValueError:
-        remedy = "Give an address without a prefix length, a map from host to address, or `192.0.2.100 + n`."
+        remedy = (
+            "Give an address without a prefix length, a map from host to address, "
+            "or `192.0.2.100 + n`."
+        )
         raise ValueError(f"{word!r} is not an IP address. {remedy}") from None
 
 
@@ -204,7 +207,8 @@ def _url(value: Any) -> str:
         )
     if "@" in url.split("//")[-1].partition("/")[0]:
         raise ValueError(
-            "A login here would be readable by every user. Put it in apt's auth.conf or dnf's variables."
+            "A login here would be readable by every user. "
+            "Put it in apt's auth.conf or dnf's variables."
         )
     return url.rstrip("/")
 

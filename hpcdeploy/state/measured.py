@@ -1,4 +1,7 @@
-"""The latest figure that each check measured on each host. It is a cache, in .hpcdeploy/ beside the cluster file."""
+"""The latest figure that each check measured on each host.
+
+It is a cache, in .hpcdeploy/ beside the cluster file.
+"""
 
 import contextlib
 import json

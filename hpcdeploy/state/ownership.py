@@ -1,7 +1,7 @@
 """Each host's list of what hpcdeploy made there.
 
-A record is written before the things that it lists, and is named after its content. A run that is killed, or that
-knows nothing of the host's past, can therefore only add to the list.
+A record is written before the things that it lists, and is named after its content. A run that is
+killed, or that knows nothing of the host's past, can therefore only add to the list.
 """
 
 import hashlib
@@ -49,7 +49,8 @@ def claim(part: Part, folder: str) -> Command | None:
         f"umask 022; mkdir -p {folder}/owned\n"
         "keep() {\n"
         f'  if [ -e "$2" ] && ! grep -qsF "\\"$1:$2\\"" {records_pattern(folder)}; then\n'
-        f'    (umask 077; mkdir -p "{folder}/originals${{2%/*}}"); cp -aT "$2" "{folder}/originals$2"\n'
+        f'    (umask 077; mkdir -p "{folder}/originals${{2%/*}}"); '
+        f'cp -aT "$2" "{folder}/originals$2"\n'
         "  fi\n"
         "}\n"
         f"{keep}"
@@ -63,7 +64,10 @@ def removal(resource_id: str, folder: str, undo: str | None = None) -> Command:
     """Undoes an owned resource. Data stays: a user is locked, and a replaced file comes back."""
     kind, _, name = resource_id.partition(":")
     target, original = shlex.quote(name), shlex.quote(f"{folder}/originals{name}")
-    restore = f"if [ -e {original} ] || [ -L {original} ]; then cp -aT --remove-destination {original} {target}"
+    restore = (
+        f"if [ -e {original} ] || [ -L {original} ]; "
+        f"then cp -aT --remove-destination {original} {target}"
+    )
     script = {
         "block": f"[ ! -e {target} ] || sed -i '/^{Block.BEGIN}$/,/^{Block.END}$/d' {target}",
         "user": f"! id {target} >/dev/null 2>&1 || usermod --expiredate {LOCKED_DAY} {target}",

@@ -13,7 +13,8 @@ Stage = Literal[
 ]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 _FILES: tuple[Stage, ...] = ("base", "servers", "mounts")
-# What a stage needs on its own host. `mounts` also needs its servers' `servers`, and `nodes` the `controller`.
+# What a stage needs on its own host. `mounts` also needs its servers' `servers`, and `nodes` the
+# `controller`.
 NEEDS: dict[Stage, tuple[Stage, ...]] = {
     "base": (),
     "servers": ("base",),
@@ -38,13 +39,18 @@ class Part:
 
 
 def state_folder(cluster: Cluster) -> str:
-    """Where a host keeps its ownership records, originals and service digests, and the controller its secrets."""
+    """Where a host keeps its ownership records, originals and service digests, and the controller
+    its secrets.
+    """
     root = "/var/lib/hpcdeploy" if cluster.spec.become else f"{cluster.prefix}/.state"
     return f"{root}/{cluster.name}"
 
 
 def write_once(parts: Iterable[Part]) -> Iterator[Part]:
-    """Leave each resource on shared storage to the first host that has it. Every part is given back, if empty."""
+    """Leave each resource on shared storage to the first host that has it.
+
+    Every part is given back, if empty.
+    """
     taken: set[tuple[str, str]] = set()
     for part in parts:
         kept = tuple(r for r in part.resources if not r.storage or (r.storage, r.id) not in taken)

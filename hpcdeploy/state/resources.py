@@ -1,7 +1,8 @@
 """The kinds of thing that a host can be told to have.
 
-Scripts run under `sh -e`. A guard changes nothing: it exits 0 when there is nothing to do, or prints why and
-exits 1. Any other status means that it could not tell. `onhost.steps` has the words that it may print first.
+Scripts run under `sh -e`. A guard changes nothing: it exits 0 when there is nothing to do, or
+prints why and exits 1. Any other status means that it could not tell. `onhost.steps` has the words
+that it may print first.
 """
 
 import hashlib
@@ -23,7 +24,9 @@ LOCKED_DAY = "1"
 
 
 def excused(reason: str, condition: str = "systemd-detect-virt -qc") -> str:
-    """The start of a guard whose resource does not apply where `condition` holds: by default, in a container."""
+    """The start of a guard whose resource does not apply where `condition` holds: by default, in a
+    container.
+    """
     return f"if {condition}; then echo {shlex.quote(NOT_APPLICABLE + reason)}; exit 0; fi\n"
 
 
@@ -38,7 +41,8 @@ class _Resource:
     precious: bool = False
     # Whether changing it harms jobs that run on the host.
     disturbs_jobs: bool = False
-    # Whether it tells users what the scheduler has, and so must not change before the scheduler does.
+    # Whether it tells users what the scheduler has, and so must not change before the scheduler
+    # does.
     follows_scheduler: bool = False
     remedy: str = "Mend the cause on the host, and apply again."
 
@@ -88,7 +92,10 @@ class File(_Path):
 
 @dataclass(frozen=True, kw_only=True)
 class Secret(_Path):
-    """A copy of a file on the controller. Its content is never rendered, shown or stored anywhere else."""
+    """A copy of a file on the controller.
+
+    Its content is never rendered, shown or stored anywhere else.
+    """
 
     kind = "secret"
     controller: str
@@ -117,7 +124,10 @@ class User(_Resource):
     groups: tuple[str, ...] = ()
     unlock: bool = False
     precious: bool = True
-    remedy: str = "Check that the user's groups exist, and that the user is logged out if an id or the home changes."
+    remedy: str = (
+        "Check that the user's groups exist, "
+        "and that the user is logged out if an id or the home changes."
+    )
 
 
 @dataclass(frozen=True)
@@ -137,7 +147,8 @@ class ImageFile:
 
     name: str
     version: str
-    # Makes the file "$1" with Apptainer alone, for a rendered tree. It runs in the folder that `render` wrote.
+    # Makes the file "$1" with Apptainer alone, for a rendered tree. It runs in the folder that
+    # `render` wrote.
     script: str
 
     @property
@@ -147,7 +158,10 @@ class ImageFile:
 
 @dataclass(frozen=True)
 class Payload:
-    """What is sent into `folder` before a command runs. The admin's machine fetches the downloads and images."""
+    """What is sent into `folder` before a command runs.
+
+    The admin's machine fetches the downloads and images.
+    """
 
     folder: str
     files: tuple[tuple[str, bytes], ...]
@@ -160,10 +174,12 @@ class Command(_Resource):
     kind = "command"
     guard: str
     script: str
-    # Whether the guard, the script and the confirm are Python. Such a guard leaves its status and output in `result`.
+    # Whether the guard, the script and the confirm are Python. Such a guard leaves its status and
+    # output in `result`.
     python: bool = False
     payload: Payload | None = None
-    # Run next, over a new connection, by a change that undoes itself unless the host can still be reached.
+    # Run next, over a new connection, by a change that undoes itself unless the host can still be
+    # reached.
     confirm: str | None = None
     # Run once the command is no longer declared. It may depend on the command's name alone.
     undo: str | None = None
@@ -181,7 +197,8 @@ class Command(_Resource):
 class Service(_Resource):
     """A systemd unit that is enabled, running, and was started after its inputs last changed.
 
-    There are no handlers, which a killed run would lose. A good start leaves a digest of the inputs in `stamp`.
+    There are no handlers, which a killed run would lose. A good start leaves a digest of the inputs
+    in `stamp`.
     """
 
     kind = "service"
@@ -194,7 +211,8 @@ class Service(_Resource):
     ready: str = "true"
     # Succeeds if the daemon has what it fetches from elsewhere while it runs.
     current: str | None = None
-    # Makes the running daemon take its inputs. Only a plan can know that this is enough, and then sets `reloading`.
+    # Makes the running daemon take its inputs. Only a plan can know that this is enough, and then
+    # sets `reloading`.
     reload: str | None = None
     reloading: bool = False
     # From `excused`, if it cannot run on every host.
@@ -203,7 +221,8 @@ class Service(_Resource):
 
     @property
     def _digest(self) -> str:
-        # With times, so that a file which was edited, loaded by hand and then put back still causes a restart.
+        # With times, so that a file which was edited, loaded by hand and then put back still causes
+        # a restart.
         inputs = " ".join(self.inputs) or "/dev/null"
         times = f"stat -Lc %y {inputs}; " if self.inputs else ""
         return f'"$({{ echo {self.revision}; {times}cat {inputs}; }} 2>&1 | sha256sum)"'
@@ -214,7 +233,8 @@ class Service(_Resource):
             f"{self.unless}"
             f"systemctl is-active -q {self.name} || {{ echo 'not running'; exit 1; }}\n"
             f"systemctl is-enabled -q {self.name} || {{ echo 'not enabled'; exit 1; }}\n"
-            f"[ \"$(cat {self.stamp})\" = {self._digest} ] || {{ echo 'not started on these inputs'; exit 1; }}\n"
+            f'[ "$(cat {self.stamp})" = {self._digest} ] || {{ echo \'not started on these '
+            f"inputs'; exit 1; }}\n"
         ) + (f"{self.current} || {{ echo '{OUTDATED}'; exit 1; }}\n" if self.current else "")
 
     @property
@@ -222,8 +242,10 @@ class Service(_Resource):
         return (
             "deadline=$(($(date +%s) + 90))\n"
             f"until said=$({{ {self.ready}; }} 2>&1); do\n"
-            f"  systemctl is-active -q {self.name} || {{ echo '{self.name} stopped after it started' >&2; exit 1; }}\n"
-            f'  [ "$(date +%s)" -lt $deadline ] || {{ echo "no answer in 90 s: $said" >&2; exit 1; }}\n'
+            f"  systemctl is-active -q {self.name} || {{ echo '{self.name} stopped after it "
+            f"started' >&2; exit 1; }}\n"
+            f'  [ "$(date +%s)" -lt $deadline ] || {{ echo "no answer in 90 s: $said" >&2; '
+            f"exit 1; }}\n"
             "  sleep 0.5\n"
             "done\n"
             f"mkdir -p {self.stamp.rpartition('/')[0]}\n"

@@ -1,4 +1,6 @@
-"""Builds a kernel with nvcc and links NCCL. For the argument cuda the GPU does the sum, and for cpu the host."""
+"""Builds a kernel with nvcc and links NCCL. For the argument cuda the GPU does the sum, and for cpu
+the host.
+"""
 
 import subprocess
 import sys
@@ -48,5 +50,6 @@ total, nccl = map(int, done.stdout.split())
 if total != (expected := sum(x * x for x in range(64))):
     sys.exit(f"wrong result on {device}: the sum is {total}, not {expected}")
 print(
-    f"nvcc builds against NCCL {nccl // 10000}.{nccl // 100 % 100}, and the program computes on {device}"
+    f"nvcc builds against NCCL {nccl // 10000}.{nccl // 100 % 100}, "
+    f"and the program computes on {device}"
 )

@@ -1,4 +1,7 @@
-"""Builds a sum in C, C++ and Fortran with OpenMP, and reduces it over two MPI ranks. It uses the CPU only."""
+"""Builds a sum in C, C++ and Fortran with OpenMP, and reduces it over two MPI ranks.
+
+It uses the CPU only.
+"""
 
 import os
 import subprocess
@@ -30,7 +33,10 @@ program threads
   print *, total
 end program
 """
-PYTHON = "from mpi4py import MPI; w = MPI.COMM_WORLD; t = w.reduce(3 * w.rank + 3); w.rank or print(w.size, t)"
+PYTHON = (
+    "from mpi4py import MPI; w = MPI.COMM_WORLD; t = w.reduce(3 * w.rank + 3); "
+    "w.rank or print(w.size, t)"
+)
 
 programs = Path(sys.prefix, "bin")
 # Two ranks on this host, whoever runs them and whatever job they are in.
@@ -51,7 +57,8 @@ def run(folder, *command, expect=None):
     )
     if done.returncode or (expect and done.stdout.split() != expect.split()):
         sys.exit(
-            f"{' '.join(map(str, command))} gave {done.returncode}, not {expect}:\n{done.stdout}{done.stderr}"
+            f"{' '.join(map(str, command))} gave {done.returncode}, not {expect}:\n"
+            f"{done.stdout}{done.stderr}"
         )
 
 

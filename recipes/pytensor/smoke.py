@@ -22,6 +22,7 @@ with tempfile.TemporaryDirectory() as folder:
     total, gradient = compute(numpy.ones((64, 64)))
 if float(total) != 64**3 or not (gradient == 128).all():
     sys.exit(
-        f"wrong result on {device}: the sum is {float(total)}, not {64**3}, or the gradient is not 128"
+        f"wrong result on {device}: the sum is {float(total)}, not {64**3}, "
+        "or the gradient is not 128"
     )
 print(f"pytensor {pytensor.__version__} computes on {device}")

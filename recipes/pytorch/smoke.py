@@ -11,6 +11,7 @@ total = (ones @ ones).sum()
 total.backward()
 if total.item() != 64**3 or not bool((ones.grad == 128).all()):
     sys.exit(
-        f"wrong result on {device}: the sum is {total.item()}, not {64**3}, or the gradient is not 128"
+        f"wrong result on {device}: the sum is {total.item()}, not {64**3}, "
+        "or the gradient is not 128"
     )
 print(f"torch {torch.__version__} and mpi4py {mpi4py.__version__} compute on {device}")

@@ -15,6 +15,7 @@ with tf.device("/GPU:0" if device == "cuda" else "/CPU:0"):
     gradient = tape.gradient(total, ones).numpy()
 if float(total) != 64**3 or not (gradient == 128).all():
     sys.exit(
-        f"wrong result on {device}: the sum is {float(total)}, not {64**3}, or the gradient is not 128"
+        f"wrong result on {device}: the sum is {float(total)}, not {64**3}, "
+        "or the gradient is not 128"
     )
 print(f"tensorflow {tf.__version__} and keras {keras.__version__} compute on {device}")

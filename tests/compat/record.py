@@ -1,4 +1,7 @@
-"""Writes this version's folder. Run it once for a release, as root: python -m tests.compat.record"""
+"""Writes this version's folder.
+
+Run it once for a release, as root: python -m tests.compat.record
+"""
 
 import json
 import shutil

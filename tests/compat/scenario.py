@@ -15,7 +15,10 @@ CHANNEL = "https://conda.example.org/main"
 FILE = SMALL.replace("{packages: [bzip2]}", "{packages: [python=3.12, optuna]}").replace(
     "/apps/hpcdeploy}", f"/apps/hpcdeploy, channels: [{CHANNEL}]}}"
 )
-IMAGES = "images: {{registry: oras://{}/lab, https: false, build: {{tools: {{environment: tools, base: base}}}}}}\n"
+IMAGES = (
+    "images: {{registry: oras://{}/lab, https: false, build: {{tools: {{environment: tools, base: "
+    "base}}}}}}\n"
+)
 LOCKED = f"""\
 version: 1
 name: locked

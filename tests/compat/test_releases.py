@@ -24,7 +24,10 @@ from tests.support import NO_ROUTE, hpcdeploy, hpcdeploy_json, needs_root, probl
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 # Their keys are the user's.
 MAPS = ("partitions", "by_host", "parameters")
-KEEPER = "version: 1\nname: small\nconnection: local\nbecome: false\nnodes: {a: {hosts: h}}\nsoftware: {prefix: p}\n"
+KEEPER = (
+    "version: 1\nname: small\nconnection: local\nbecome: false\nnodes: {a: {hosts: h}}\n"
+    "software: {prefix: p}\n"
+)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)

@@ -1,7 +1,8 @@
 """Runs the manual's commands in order, as a newcomer would: from a fresh clone, with empty caches.
 
-Each test names its blocks in a `shows` mark, so that a quick test can tell that none is left out. What stands in for a
-site is in the `edits`: lab hosts without GPUs, a registry on loopback, and a base from Debian's mirror.
+Each test names its blocks in a `shows` mark, so that a quick test can tell that none is left out.
+What stands in for a site is in the `edits`: lab hosts without GPUs, a registry on loopback, and a
+base from Debian's mirror.
 """
 
 import json
@@ -51,7 +52,10 @@ class Newcomer:
         self.variables = inherited | own | containers.LOGIN
 
     def types(self, shown, folder, edits=None, prefix=()):
-        """Gives all output. A command must succeed, unless a failed check is shown for it, and then print that."""
+        """Gives all output.
+
+        A command must succeed, unless a failed check is shown for it, and then print that.
+        """
         printed = ""
         for command, output in shown._replace(text=edited(shown.text, edits or {})).commands():
             code = int(output.startswith("FAIL"))
@@ -137,7 +141,9 @@ def test_a_model_is_measured(me, shown):
         edited(
             file.read_text(),
             {
-                "environments:\n": "environments:\n  llm: {recipe: pytorch, packages: transformers}\n"
+                "environments:\n": (
+                    "environments:\n  llm: {recipe: pytorch, packages: transformers}\n"
+                )
             },
         )
     )

@@ -1,4 +1,7 @@
-"""The GPU checks on this machine's own GPUs. It installs CUDA PyTorch, several GB, in a temporary folder."""
+"""The GPU checks on this machine's own GPUs.
+
+It installs CUDA PyTorch, several GB, in a temporary folder.
+"""
 
 import shutil
 

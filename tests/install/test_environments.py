@@ -1,4 +1,6 @@
-"""Real installs on this machine: Python and the installer from conda-forge, and our own packages beside them."""
+"""Real installs on this machine: Python and the installer from conda-forge, and our own packages
+beside them.
+"""
 
 import os
 import shutil
@@ -19,7 +21,10 @@ software: {{prefix: software, channels: [./channel, conda-forge]}}
 environments: {{e: {{{environment}}}}}
 """
 MODULE = "lib/python3.12/site-packages/greeting.py"
-ACTIVATION = 'export GREETING="it\'s $CONDA_PREFIX"; [[ -n $BASH ]] && export GREETING_PATH="/extra:$GREETING_PATH"\n'
+ACTIVATION = (
+    'export GREETING="it\'s $CONDA_PREFIX"; '
+    '[[ -n $BASH ]] && export GREETING_PATH="/extra:$GREETING_PATH"\n'
+)
 
 
 @pytest.mark.slow
@@ -36,7 +41,10 @@ def test_a_version_that_fails_its_smoke_test_never_replaces_the_one_in_use(tmp_p
         return hpcdeploy_json("apply", "cluster.yaml", cwd=tmp_path, **options)
 
     def in_use():
-        script = '. software/activate/e; python -c "import greeting"; echo "${GREETING%% /*} $GREETING_PATH"'
+        script = (
+            '. software/activate/e; python -c "import greeting"; '
+            'echo "${GREETING%% /*} $GREETING_PATH"'
+        )
         return run("dash", "-ec", f"GREETING_PATH=/mine; {script}", cwd=tmp_path).stdout
 
     versions = [
@@ -158,7 +166,10 @@ def test_an_example_that_would_fall_back_to_the_cpu_fails_on_a_gpu_host(tmp_path
     gpu, recipe = tmp_path / "gpu", tmp_path / "own"
     (recipe / "examples").mkdir(parents=True)
     (recipe / "recipe.yaml").write_text("version: 1\ndescription: Ours\npackages: python=3.12\n")
-    use = f"print('used', file=open(os.open({str(gpu)!r}, os.O_WRONLY | os.O_APPEND), 'w'), flush=True)"
+    use = (
+        f"print('used', file=open(os.open({str(gpu)!r}, os.O_WRONLY | os.O_APPEND), "
+        "'w'), flush=True)"
+    )
     (recipe / "smoke.py").write_text(
         f"import os, sys\nif sys.argv[1] == 'cuda':\n    {use}\nprint('works')\n"
     )

@@ -1,4 +1,6 @@
-"""Real images of a small environment: built, signed, pushed to a registry on loopback, pulled and run."""
+"""Real images of a small environment: built, signed, pushed to a registry on loopback, pulled and
+run.
+"""
 
 import hashlib
 import json
@@ -36,7 +38,10 @@ images:
     small: {{environment: small, base: base}}
 """
 # As conda-forge's compilers do, it guards syntax that only zsh can read.
-ACTIVATION = 'if [ -n "$ZSH_VERSION" ]; then : "${(P)name}"; fi; [[ -n $BASH ]] && export GREETING="from $CONDA_PREFIX"\n'
+ACTIVATION = (
+    'if [ -n "$ZSH_VERSION" ]; then : "${(P)name}"; fi; '
+    '[[ -n $BASH ]] && export GREETING="from $CONDA_PREFIX"\n'
+)
 # With lines that Apptainer's parser would act on.
 SMOKE = """\
 import sys, colorlog
@@ -71,7 +76,8 @@ def site(tmp_path_factory):
     (folder / "recipe").mkdir()
     (folder / "recipe/smoke.py").write_text(SMOKE)
     (folder / "recipe/recipe.yaml").write_text(
-        "version: 1\ndescription: Small {{ one }}\npackages: [python=3.12, greeting]\npip: colorlog\n"
+        "version: 1\ndescription: Small {{ one }}\npackages: [python=3.12, greeting]\n"
+        "pip: colorlog\n"
     )
     key, public = containers.make_keys(folder, "site")
     with containers.registry(shared) as address, pytest.MonkeyPatch.context() as patch:
@@ -156,7 +162,10 @@ def assert_active(image, tmp_path):
         folder.mkdir(parents=True)
         (folder / "colorlog.py").write_text("raise SystemExit('shadowed')")
     options = {"variables": {"PYTHONPATH": str(tmp_path / "inherited"), "PYTHONHOME": "/nowhere"}}
-    script = 'python -c "import colorlog" && test -e /opt/env/linked && printf "%s\\n" "$GREETING" "$ODD"'
+    script = (
+        'python -c "import colorlog" && test -e /opt/env/linked && printf "%s\\n" '
+        '"$GREETING" "$ODD"'
+    )
     expected, home = f"from /opt/env\n{ODD}\n", ("--home", tmp_path)
     assert apptainer("exec", *home, image, "sh", "-c", script, **options) == expected
     assert apptainer("run", *home, image, "sh", "-c", script, **options) == expected

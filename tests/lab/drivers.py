@@ -1,4 +1,6 @@
-"""A stand-in for NVIDIA's repository: empty packages with the names, versions and dependencies of the real ones."""
+"""A stand-in for NVIDIA's repository: empty packages with the names, versions and dependencies of
+the real ones.
+"""
 
 import shutil
 import tempfile
@@ -36,7 +38,10 @@ def archive():
         folder.mkdir(parents=True)
         for name, version, more in _packages():
             (tree / "DEBIAN").mkdir(parents=True)
-            fields = f"Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: none\nDescription: none\n"
+            fields = (
+                f"Package: {name}\nVersion: {version}\nArchitecture: all\nMaintainer: none\n"
+                "Description: none\n"
+            )
             (tree / "DEBIAN/control").write_text(fields + more)
             run("dpkg-deb", "--build", tree, folder)
             shutil.rmtree(tree)
@@ -62,7 +67,8 @@ def family(lab, host):
     """Each installed package of the driver, with its state and version."""
     listed = lab.sh(
         host,
-        "dpkg-query -Wf '${Package} ${db:Status-Abbrev}${Version}\\n' '*nvidia*' libcuda1 2>&- || true",
+        "dpkg-query -Wf '${Package} ${db:Status-Abbrev}${Version}\\n' '*nvidia*' libcuda1 "
+        "2>&- || true",
     )
     return {
         name: f"{state} {rest[0]}"

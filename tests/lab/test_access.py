@@ -20,7 +20,10 @@ LIMITS = "/etc/security/limits.d/90-hpcdeploy.conf"
 def admin(small, tmp_path):
     """Runs hpcdeploy in a clone of its own, with the given `ssh`."""
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "my key")
-    account = "id admin || useradd -m -d /var/admin admin; su admin -c 'mkdir -p ~/.ssh; cat > ~/.ssh/authorized_keys'"
+    account = (
+        "id admin || useradd -m -d /var/admin admin; su admin -c 'mkdir -p ~/.ssh; "
+        "cat > ~/.ssh/authorized_keys'"
+    )
     for host in HOSTS:
         sudo = "echo 'admin ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/admin"
         small.sh(host, f"{account}; {sudo}", input=(tmp_path / "my key.pub").read_text())
@@ -31,7 +34,10 @@ def admin(small, tmp_path):
         top = f"ssh: {{user: admin, identity_file: my key, {ssh}}}\nmanage: [base, network]"
         (tmp_path / "ssh.yaml").write_text(small.file.read_text().replace("connection: lab", top))
         # The switch has the lab's network and no other, and its mounts are its own.
-        script = f"mount --bind {tmp_path}/site.conf /etc/ssh/ssh_config; exec {BIN}/hpcdeploy {arguments}"
+        script = (
+            f"mount --bind {tmp_path}/site.conf /etc/ssh/ssh_config; "
+            f"exec {BIN}/hpcdeploy {arguments}"
+        )
         return json.loads(
             small.sh(
                 "switch", f"unshare --mount sh -ec '{script} {tmp_path}/ssh.yaml --json'", code=code

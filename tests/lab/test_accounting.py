@@ -144,7 +144,9 @@ def test_accounts_follow_the_file_and_an_admins_own_stay(lab):
 def test_another_release_of_slurmdbd_meets_the_database_only_after_a_backup_and_with_no_time_limit(
     lab,
 ):
-    """Pitfall report 8. The release is changed in the record: the lab's two lie too far apart to convert."""
+    """Pitfall report 8. The release is changed in the record: the lab's two lie too far apart to
+    convert.
+    """
     job = submit(lab, "ada", "--name kept --wait")["job_id"]
     # A short job's name can reach the database after its end.
     lab.wait_until("head1", f"sacct -nXj {job} | grep -q 'kept.*COMPLETED'")

@@ -230,7 +230,10 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
 
 @pytest.mark.slow
 def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
-    hardware = "cpus: {sockets: 2, cores: 1}, memory: 8GiB, gpus: [{model: l4, count: 2}, {model: t4, type: old}]"
+    hardware = (
+        "cpus: {sockets: 2, cores: 1}, memory: 8GiB, gpus: [{model: l4, count: 2}, {model: "
+        "t4, type: old}]"
+    )
     with small.edited(
         (
             "storage:",

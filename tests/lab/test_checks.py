@@ -46,7 +46,10 @@ def test_a_stopped_munge_is_pinned_and_drained_with_the_reason(small):
 
 @pytest.mark.slow
 def test_a_munge_that_runs_on_another_key_than_its_file_has(small):
-    swap = "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; systemctl restart munge; mv kept munge.key"
+    swap = (
+        "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; "
+        "systemctl restart munge; mv kept munge.key"
+    )
     with small.broken("node3", swap, "systemctl restart munge"):
         found = finding(
             small.json("validate", "--only", "scheduler.munge", code=1), "scheduler.munge"
@@ -64,7 +67,10 @@ def test_a_mistake_in_the_file_drains_nothing(small):
 @pytest.mark.slow
 def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
     # A FUSE mount whose server never answers. It ends with the process that holds its device.
-    hang = "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung /apps; exec sleep 999"
+    hang = (
+        "exec 3<>/dev/fuse; mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 hung "
+        "/apps; exec sleep 999"
+    )
     with (
         small.broken(
             "node1", f"systemd-run -u hang sh -c '{hang}'", "systemctl stop hang; umount -l /apps"
@@ -89,8 +95,14 @@ def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
 
 def test_a_small_dev_shm_and_a_wrong_clock(small):
     # Lab hosts share this machine's clock, so the probe's Python is given a wrong one.
-    skewed = "import sys, time; real = time.time; time.time = lambda: real() + 400; exec(sys.stdin.read())"
-    wrap = f"cd /usr/local/bin; echo '#!/bin/sh\nexec /usr/bin/python3 -c \"{skewed}\"' > python3; chmod +x python3"
+    skewed = (
+        "import sys, time; real = time.time; time.time = lambda: real() + 400; "
+        "exec(sys.stdin.read())"
+    )
+    wrap = (
+        f"cd /usr/local/bin; echo '#!/bin/sh\nexec /usr/bin/python3 -c \"{skewed}\"' > python3; "
+        "chmod +x python3"
+    )
     with (
         small.broken("node1", wrap, "rm /usr/local/bin/python3"),
         small.broken("node3", "mount -t tmpfs -o size=64m small /dev/shm", "umount /dev/shm"),

@@ -1,4 +1,6 @@
-"""inventories/lab.yaml, from bare hosts to a distributed job, and the checks that need its environment."""
+"""inventories/lab.yaml, from bare hosts to a distributed job, and the checks that need its
+environment.
+"""
 
 import json
 import shlex
@@ -109,9 +111,13 @@ def test_a_damaged_environment_is_pinned_on_its_host(lab):
 
 @pytest.mark.slow
 def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
-    # As when the launcher and the MPI do not speak the same PMI: no error, and every world has size 1.
+    # As when the launcher and the MPI do not speak the same PMI: no error, and every world has size
+    # 1.
     lose_pmi = "for v in $(env | grep -oE '^(PMIX|SLURM)_[^=]*'); do unset $v; done"
-    wrap = 'mv python real; printf \'#!/bin/sh\\n%s\\nexec "${0%%/*}/real" "$@"\\n\' "$1" > python; chmod +x python'
+    wrap = (
+        'mv python real; printf \'#!/bin/sh\\n%s\\nexec "${0%%/*}/real" "$@"\\n\' "$1" > python; '
+        "chmod +x python"
+    )
     folder = "cd /opt/hpcdeploy/envs/torch/*/bin"
     try:
         for node in NODES:

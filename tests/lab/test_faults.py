@@ -1,4 +1,6 @@
-"""Runs that die. Each point is a change, the line of progress to wait for, and a seeded delay before the blow."""
+"""Runs that die. Each point is a change, the line of progress to wait for, and a seeded delay
+before the blow.
+"""
 
 import contextlib
 import random
@@ -51,7 +53,10 @@ IN_CI = ("partition", "service:slurmctld")
 
 @pytest.fixture(scope="module")
 def changed(small):
-    """The edits that are in the file. Each point makes its edit or takes it back, so nothing is applied twice."""
+    """The edits that are in the file.
+
+    Each point makes its edit or takes it back, so nothing is applied twice.
+    """
     original, made = small.file.read_text(), set()
 
     def toggle(change):

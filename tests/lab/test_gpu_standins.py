@@ -1,4 +1,7 @@
-"""The NCCL checks from launch to verdict, under real Slurm. Scripts stand in for GPUs, adapters and nccl-tests."""
+"""The NCCL checks from launch to verdict, under real Slurm.
+
+Scripts stand in for GPUs, adapters and nccl-tests.
+"""
 
 import pytest
 
@@ -21,7 +24,8 @@ nodes:
 users: {ada: {uid: 2001}}
 scheduler: {kind: slurm}
 """
-# Any job with gpu3 in it is slow, and gpu3 uses sockets. It runs only if Slurm gave it all the GPUs and CPUs.
+# Any job with gpu3 in it is slow, and gpu3 uses sockets. It runs only if Slurm gave it all the GPUs
+# and CPUs.
 ALL_REDUCE = """
 [ "$CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE" = "0,1,2,3,4,5,6,7 2" ]
 rate=480; via=IB/0/GDRDMA

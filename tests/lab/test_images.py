@@ -45,7 +45,8 @@ def test_mpi_across_hosts_through_the_image_has_the_right_world_size(lab):
     """Pitfall report 7."""
     lab.as_ada("cat > job.py", input=JOB)
     output = lab.as_ada(
-        'module load image/mpi && srun -N3 --mpi=pmix apptainer exec "$HPCDEPLOY_IMAGE" python job.py'
+        'module load image/mpi && srun -N3 --mpi=pmix apptainer exec "$HPCDEPLOY_IMAGE" '
+        "python job.py"
     )
     assert sorted(output.splitlines()) == [f"node{n} 2001 3 6 small" for n in (1, 2, 3)]
 

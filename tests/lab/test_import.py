@@ -92,7 +92,10 @@ def test_a_discovered_lab_validates_and_would_get_the_same_slurm_files(small, ad
 def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin, tmp_path):
     def smi(gpus):
         script = "#!/bin/sh\n" + "echo 'NVIDIA L4, 580.65.06'\n" * gpus
-        return f"printf %s {shlex.quote(script)} > /usr/local/bin/nvidia-smi; chmod +x /usr/local/bin/nvidia-smi"
+        return (
+            f"printf %s {shlex.quote(script)} > /usr/local/bin/nvidia-smi; "
+            "chmod +x /usr/local/bin/nvidia-smi"
+        )
 
     undo = "rm /usr/local/bin/nvidia-smi; ip link set eth0 mtu 9000"
     with (
@@ -124,7 +127,8 @@ def test_the_slurm_conf_of_a_running_site_leads_to_a_report_in_two_commands(smal
     ]
 
 
-# A slurmctld of its own, in a network, a /etc/slurm and folders of its own. The last value of a key counts.
+# A slurmctld of its own, in a network, a /etc/slurm and folders of its own. The last value of a key
+# counts.
 # Both sides lose what needs a database, and what Slurm 22.05 no longer has.
 SHOW = """
 mount -t tmpfs tmpfs /etc/slurm; mount -t tmpfs tmpfs /mnt; ip link set lo up; ip address add 10.0.0.1/32 dev lo
@@ -141,7 +145,8 @@ trap 'kill -9 $!' EXIT
 timeout 20 sh -ec "until timeout 2 sinfo >/dev/null 2>&1; do kill -0 $!; done" || { tail /mnt/out >&2; exit 1; }
 scontrol --oneliner show nodes; scontrol --all --oneliner show partitions; scontrol show topology; scontrol show config
 """
-# Times, the keys that `init` says it adds, the order of a node's partitions, and the names of node sets.
+# Times, the keys that `init` says it adds, the order of a node's partitions, and the names of node
+# sets.
 DIFFERS = (
     r"^(Configuration data|BOOT_TIME|HASH_VAL|SlurmctldParameters|SelectTypeParameters).*"
     r"|\S*Time=20\d\d-\S*|\[root@.*?\]| Partitions=\S*| NodeSets=\S*"

@@ -1,4 +1,7 @@
-"""The same commands under every scheduler, as an ordinary user. One lab gets each scheduler in turn."""
+"""The same commands under every scheduler, as an ordinary user.
+
+One lab gets each scheduler in turn.
+"""
 
 import json
 import os
@@ -79,7 +82,10 @@ while [ "$1" -gt 4 ] && [ ! -e go ]; do sleep 0.2; done
 awk -v x="$2" 'BEGIN { print "loss=9"; print "val_loss: 7 loss:", (x - 1) ^ 2 }'
 echo "$1" >> ended
 """
-SWEEP = "sweep --env torch --trials 12 --parallel 3 --param x=float:-4:4 --json -- sh trial.sh {trial} {x}"
+SWEEP = (
+    "sweep --env torch --trials 12 --parallel 3 --param x=float:-4:4 --json -- sh "
+    "trial.sh {trial} {x}"
+)
 
 
 class Ada:
@@ -216,7 +222,10 @@ class Common:
         assert [{name: rank.get(name) for name in mine} for rank in ada.ranks()] == [mine] * 2
 
     def test_one_failed_rank_ends_the_others_and_gives_the_job_its_exit_code(self, ada, lab):
-        script = "touch $RANK; [ $RANK = 3 ] || exec sleep 4321; until ls 0 1 2; do sleep 0.1; done; exit 3"
+        script = (
+            "touch $RANK; [ $RANK = 3 ] || exec sleep 4321; until ls 0 1 2; do sleep 0.1; "
+            "done; exit 3"
+        )
         ada.submit("--env torch --nodes 2 --gpus 2 --wait", "sh", "-c", script, code=3)
         for node in NODES:
             lab.wait_until(node, "! pgrep -fx 'sleep 4321' >/dev/null")
@@ -269,13 +278,15 @@ class Common:
         before = ada.sh("cat trial.sweep/[1-4].json")
         ada.sh("kill -KILL $(cat pid)")
         ada.sh(
-            f"hpcdeploy job cancel {shlex.quote(json.loads(ada.sh('cat trial.sweep/job.json'))['id'])}"
+            "hpcdeploy job cancel "
+            f"{shlex.quote(json.loads(ada.sh('cat trial.sweep/job.json'))['id'])}"
         )
         for node in NODES:
             lab.wait_until(node, "! pgrep -f '^sh trial.sh' >/dev/null")
         # As if a task had been killed while it wrote.
         ada.sh(
-            "cd trial.sweep; printf '{\"op_co' >> optuna.journal; ln -s optuna.journal optuna.journal.lock; touch ../go"
+            "cd trial.sweep; printf '{\"op_co' >> optuna.journal; "
+            "ln -s optuna.journal optuna.journal.lock; touch ../go"
         )
 
         document = json.loads(ada.sh(f"hpcdeploy {SWEEP}"))
@@ -290,7 +301,8 @@ class Common:
         states = (
             "import optuna; from optuna.storages.journal import *; "
             "s = JournalStorage(JournalFileBackend('trial.sweep/optuna.journal')); "
-            "print(*(t.state.name for t in optuna.load_study(study_name='sweep', storage=s).trials))"
+            "print(*(t.state.name for t in optuna.load_study(study_name='sweep', "
+            "storage=s).trials))"
         )
         assert (
             ada.sh(f"module load torch; python -c {shlex.quote(states)}").split()
@@ -430,7 +442,10 @@ class TestSlurm(Queued):
         ]
         # A library whose ranks keep their gradients to themselves.
         file = "$(echo /apps/hpcdeploy/envs/torch/*/lib/python3.??/site-packages/torch/nn/parallel/__init__.py)"
-        damage = f"cp {file} /root/whole.py; rm {file}; (cat /root/whole.py; echo 'DistributedDataParallel = lambda m: m') >"
+        damage = (
+            f"cp {file} /root/whole.py; rm {file}; (cat /root/whole.py; "
+            "echo 'DistributedDataParallel = lambda m: m') >"
+        )
         path = lab.sh("head1", f"echo {file}")
         with (
             lab.broken("head1", f"{damage} {path}", f"cp /root/whole.py {path}"),
@@ -449,7 +464,8 @@ class TestGridEngine(WithAdminCommand):
     )
     spoil_queue = (
         "qconf -mattr queue h_rt 01:00:00 short\n"
-        "qconf -sq | sed 's/^qname.*/qname own/; s/^pe_list.*/pe_list NONE/' > /tmp/own; qconf -Aq /tmp/own"
+        "qconf -sq | sed 's/^qname.*/qname own/; s/^pe_list.*/pe_list NONE/' > /tmp/own; "
+        "qconf -Aq /tmp/own"
     )
 
 
@@ -457,7 +473,9 @@ class TestGridEngine(WithAdminCommand):
     "OPENPBS_PACKAGES" not in os.environ, reason="OPENPBS_PACKAGES names no folder of .deb files"
 )
 class TestPbs(WithAdminCommand):
-    """The folder has openpbs-server, -execution and -client for Debian 12, all that they need, and a Packages file."""
+    """The folder has openpbs-server, -execution and -client for Debian 12, all that they need, and
+    a Packages file.
+    """
 
     kind, daemon, native, show_queue = (
         "pbs",
@@ -479,13 +497,19 @@ class TestPbs(WithAdminCommand):
         assert "under PBS" in problem(document, "usage")["message"]
 
     def test_a_login_host_gets_the_client_and_submits(self, lab):
-        login = "  login: {hosts: login1, roles: [login], addresses: {cluster: 10.77.0.2}}\n  compute:\n"
+        login = (
+            "  login: {hosts: login1, roles: [login], addresses: {cluster: 10.77.0.2}}\n"
+            "  compute:\n"
+        )
         with lab.edited(("  compute:\n", login)):
             lab.up()
             lab.sh("login1", self.add_source)
             assert changes(lab.apply("--yes"))["package:openpbs-client"] == ["login1"]
             lab.assert_in_step()
-            line = "A=mine hpcdeploy submit --env torch --partition short --wait -- sh -c 'echo $A on $(hostname)'"
+            line = (
+                "A=mine hpcdeploy submit --env torch --partition short --wait -- sh -c 'echo $A on "
+                "$(hostname)'"
+            )
             assert "mine on node1" in lab.sh("login1", f"su - ada -c {shlex.quote(line)}")
 
     @classmethod

@@ -108,7 +108,10 @@ def test_a_second_network_with_ipv6_is_tuned_and_checked(tmp_path):
 
 
 def test_a_file_for_real_hosts_is_rehearsed_with_lab(tmp_path):
-    text = "version: 1\nname: site\nos: rocky-9\nssh: {host: 127.0.0.1, port: 1}\nnodes: {a: {hosts: 'w-[1-2]'}}\n"
+    text = (
+        "version: 1\nname: site\nos: rocky-9\nssh: {host: 127.0.0.1, port: 1}\n"
+        "nodes: {a: {hosts: 'w-[1-2]'}}\n"
+    )
     with Lab(tmp_path, text) as lab:
         assert checks(lab.json("validate", "--lab"), "pass")["host.reachable"] == ["w-1", "w-2"]
         assert "1 received" in lab.sh("w-1", "ping -c1 w-2")

@@ -1,4 +1,6 @@
-"""Addresses and MTUs last through each of the four back ends, and through a unit on a host that has none."""
+"""Addresses and MTUs last through each of the four back ends, and through a unit on a host that has
+none.
+"""
 
 import json
 

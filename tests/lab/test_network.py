@@ -1,4 +1,7 @@
-"""Real faults in the lab's switch. Each must be pinned on the right hosts. The hosts are bare: no `apply` is needed."""
+"""Real faults in the lab's switch.
+
+Each must be pinned on the right hosts. The hosts are bare: no `apply` is needed.
+"""
 
 import contextlib
 
@@ -98,11 +101,15 @@ def test_a_dead_host_is_the_only_one_blamed(lab):
 
 def test_a_bad_link_between_two_switches_is_reported_as_that_split(lab):
     second = (
-        "ip link add far up type bridge; ip link add uplink mtu 1500 type veth peer name downlink mtu 1500\n"
+        "ip link add far up type bridge; "
+        "ip link add uplink mtu 1500 type veth peer name downlink mtu 1500\n"
         "ip link set uplink master br-four up; ip link set downlink master far up\n"
         "ip link set node2 master far; ip link set node5 master far"
     )
-    undo = "ip link set node2 master br-four; ip link set node5 master br-four; ip link del far; ip link del uplink"
+    undo = (
+        "ip link set node2 master br-four; ip link set node5 master br-four; ip link del far; "
+        "ip link del uplink"
+    )
     with lab.broken("switch", second, undo):
         found = finding(lab.json("validate", "--only", "net", code=1), "net.mtu.path")
     assert (found["hosts"], found["pinned"]) == (["node2", "node5"], False)

@@ -1,4 +1,6 @@
-"""The driver's packages on hosts that have no GPU: Debian's real ones, and stand-ins for NVIDIA's repository."""
+"""The driver's packages on hosts that have no GPU: Debian's real ones, and stand-ins for NVIDIA's
+repository.
+"""
 
 import pytest
 

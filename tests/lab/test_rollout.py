@@ -1,4 +1,7 @@
-"""Changes to a cluster with jobs on it. Numbers are those of the reports on deploying in the pitfalls reference."""
+"""Changes to a cluster with jobs on it.
+
+Numbers are those of the reports on deploying in the pitfalls reference.
+"""
 
 import pytest
 

@@ -1,4 +1,6 @@
-"""What a site brings: firewalls, an LDAP directory, Prometheus, a mirror behind a proxy, and its own extras."""
+"""What a site brings: firewalls, an LDAP directory, Prometheus, a mirror behind a proxy, and its
+own extras.
+"""
 
 import json
 import shlex
@@ -44,7 +46,8 @@ def lab(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("site"), FILE) as lab:
         with more(
             lab,
-            "extras: {a: {packages: [firewalld, netbase, ufw, slapd, ldap-utils, openssl, tinyproxy]}}",
+            "extras: {a: {packages: [firewalld, netbase, ufw, slapd, ldap-utils, openssl, "
+            "tinyproxy]}}",
         ):
             lab.up()
         lab.install("node1", "netbase", "firewalld")
@@ -58,7 +61,10 @@ def lab(tmp_path_factory):
 def reaches(lab, source, address, port):
     """From the switch, which is not one of the cluster's hosts."""
     connect = f"import socket; socket.create_connection(({address!r}, {port}), 2, ({source!r}, 0))"
-    script = f"ip address replace {source}/24 dev br-cluster; python3 -c {shlex.quote(connect)} 2>&- && echo yes"
+    script = (
+        f"ip address replace {source}/24 dev br-cluster; "
+        f"python3 -c {shlex.quote(connect)} 2>&- && echo yes"
+    )
     return lab.sh("switch", script, code=None) == "yes"
 
 
@@ -95,7 +101,10 @@ def test_every_listed_target_gives_metrics(lab):
     listed = json.loads(lab.sh("head1", "cat /etc/hpcdeploy/prometheus-targets.json"))
     assert [entry["labels"]["instance"] for entry in listed] == HOSTS
     for entry in listed:
-        fetch = f"import urllib.request as r; print(r.urlopen('http://{entry['targets'][0]}/metrics').read())"
+        fetch = (
+            "import urllib.request as r; "
+            f"print(r.urlopen('http://{entry['targets'][0]}/metrics').read())"
+        )
         assert f'nodename="{entry["labels"]["instance"]}"' in lab.sh(
             "head1", f"python3 -c {shlex.quote(fetch)}"
         )
@@ -109,7 +118,8 @@ def test_slurm_has_the_switches(lab):
 
 def test_a_job_has_a_private_scratch_folder_on_each_node_until_it_ends(lab):
     task = shlex.quote(
-        'touch "$TMPDIR/data"; stat -c "%n %U %a" "$JOB_SCRATCH"; echo "/local/jobs/$SLURM_JOB_ID ada 700"'
+        'touch "$TMPDIR/data"; stat -c "%n %U %a" "$JOB_SCRATCH"; '
+        'echo "/local/jobs/$SLURM_JOB_ID ada 700"'
     )
     said = lab.as_ada(f"srun -N2 sh -c {task}").splitlines()
     assert (len(said), len(set(said))) == (4, 1)
@@ -253,7 +263,8 @@ def test_a_mirror_behind_a_proxy_replaces_the_hosts_own_repositories(lab):
     )
     lab.sh(
         "head1",
-        "systemd-run -q -u mirror python3 -m http.server -b 127.0.0.1 -d /var/lib/lab-packages 8080",
+        "systemd-run -q -u mirror python3 -m http.server -b 127.0.0.1 -d "
+        "/var/lib/lab-packages 8080",
     )
     with more(lab, MIRROR):
         lab.apply("--limit", "node1")

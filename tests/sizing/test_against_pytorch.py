@@ -19,7 +19,8 @@ nodes: {here: {hosts: localhost}}
 software: {prefix: software}
 environments: {llm: {recipe: pytorch, packages: transformers}}
 """
-# transformers caches keys and values for every head in these, where serving engines keep the compact form.
+# transformers caches keys and values for every head in these, where serving engines keep the
+# compact form.
 EXPANDED = {
     "falcon-new": 8 / 2,
     "deepseek": 8 * (48 + 48) / 80,

@@ -30,9 +30,14 @@ scheduler: {partitions: {train: {nodes: big, default: true}, any: {nodes: all}}}
 """
 # Table 1 of the ZeRO paper (arXiv 1910.02054), in GB for stages 1, 2 and 3.
 ZERO = {
-    "7.5B": "120 120 120, 52.5 41.3 30, 35.6 21.6 7.5, 31.4 16.6 1.88, 30.4 15.4 0.47, 30.1 15.1 0.12",
+    "7.5B": (
+        "120 120 120, 52.5 41.3 30, 35.6 21.6 7.5, 31.4 16.6 1.88, 30.4 15.4 0.47, 30.1 15.1 0.12"
+    ),
     "128B": "2048 2048 2048, 896 704 512, 608 368 128, 536 284 32, 518 263 8, 513 257 2",
-    "1T": "16000 16000 16000, 7000 5500 4000, 4750 2875 1000, 4187 2218 250, 4046 2054 62.5, 4011 2013 15.6",
+    "1T": (
+        "16000 16000 16000, 7000 5500 4000, 4750 2875 1000, 4187 2218 250, 4046 2054 62.5, "
+        "4011 2013 15.6"
+    ),
 }
 
 
@@ -149,7 +154,10 @@ def test_the_best_batch_is_the_last_that_keeps_the_latency_and_gpus_are_compared
 def test_what_is_proposed_really_fits_and_one_gpu_or_host_fewer_does_not(fit, seed):
     chance = random.Random(seed)
     model = chance.choice([LLAMA_70B, "3B", "13B", "400B"])
-    base = f"--gpu {chance.choice(['l4', 'a100-sxm-40gb', 'h200'])} --context 2048 {chance.choice(['', '--train'])}"
+    base = (
+        f"--gpu {chance.choice(['l4', 'a100-sxm-40gb', 'h200'])} --context 2048 "
+        f"{chance.choice(['', '--train'])}"
+    )
     gpus = chance.choice([1, 2, 8, 16])
     (found,) = fit(model, f"{base} --gpus {gpus}")["hardware"]
     for remedy in found["remedies"]:

@@ -1,4 +1,7 @@
-"""Trains and runs real models in PyTorch, and prints the sizes of their tensors. Runs in a deployed environment."""
+"""Trains and runs real models in PyTorch, and prints the sizes of their tensors.
+
+Runs in a deployed environment.
+"""
 
 import json
 import sys

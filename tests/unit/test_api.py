@@ -8,11 +8,17 @@ import pytest
 import hpcdeploy
 from tests.support import hpcdeploy_json, run
 
-HERE = "connection: local\nbecome: false\nnodes: {here: {hosts: localhost, cpus: 4096}}\nsoftware: {prefix: prefix}\n"
+HERE = (
+    "connection: local\nbecome: false\nnodes: {here: {hosts: localhost, cpus: 4096}}\n"
+    "software: {prefix: prefix}\n"
+)
 
 
 def test_load_describes_the_cluster_and_keeps_its_warnings(write):
-    nodes = "nodes: {a: {hosts: h, roles: [controller]}, b: {hosts: 'n[9-10]', cpus: 1, gpus: {model: new}}}"
+    nodes = (
+        "nodes: {a: {hosts: h, roles: [controller]}, b: {hosts: 'n[9-10]', cpus: 1, gpus: "
+        "{model: new}}}"
+    )
     file = write(f"os: debian-12\n{nodes}\nscheduler: {{partitions: {{p: {{nodes: b}}}}}}")
     cluster = hpcdeploy.load(str(file))
     assert (cluster.name, cluster.file, cluster.hosts) == ("test", file, ("h", "n9", "n10"))
@@ -41,7 +47,8 @@ def test_it_works_on_the_file_as_it_was_loaded_from_any_folder(
     write, tmp_path, monkeypatch, channel
 ):
     file = write(
-        f"software: {{channels: [{channel}]}}\nenvironments: {{e: {{packages: [numpy], cuda: none}}}}"
+        f"software: {{channels: [{channel}]}}\n"
+        f"environments: {{e: {{packages: [numpy], cuda: none}}}}"
     )
     monkeypatch.chdir(tmp_path)
     cluster = hpcdeploy.load(file.name)
@@ -89,6 +96,7 @@ def test_a_path_in_place_of_a_cluster_is_explained():
 def test_importing_the_package_is_light_and_no_module_hides_a_function():
     program = (
         "import hpcdeploy, pkgutil, sys; assert 'pydantic' not in sys.modules\n"
-        "print(*{module.name for module in pkgutil.iter_modules(hpcdeploy.__path__)} & set(hpcdeploy.__all__))"
+        "print(*{module.name for module in pkgutil.iter_modules(hpcdeploy.__path__)} & "
+        "set(hpcdeploy.__all__))"
     )
     assert run(sys.executable, "-c", program).stdout == "\n"

@@ -117,7 +117,8 @@ def test_a_failed_solve_names_the_two_requests_that_conflict(refused):
     more += [package("keras", "2")]
     problem = refused("packages: [keras<2, numpy, other, transformers]", more=more)
     assert problem.message.startswith(
-        "'keras<2' (environments.e.packages.0) and 'other' (environments.e.packages.2) cannot be installed together"
+        "'keras<2' (environments.e.packages.0) and 'other' (environments.e.packages.2) cannot be "
+        "installed together"
     )
     assert problem.remedy == "Change environments.e.packages.2 or environments.e.packages.0."
 

@@ -37,7 +37,8 @@ def test_slurm_is_told_the_hardware_with_headroom_and_the_sites_settings_win(loa
     files = slurm_conf.files(load(SITE))
     lines = files["slurm.conf"].splitlines()
     assert lines[-4:] == [
-        "NodeName=gpu[008-011] CPUs=32 Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 RealMemory=97280 "
+        "NodeName=gpu[008-011] CPUs=32 Sockets=2 CoresPerSocket=8 ThreadsPerCore=2 "
+        "RealMemory=97280 "
         "Gres=gpu:small:2,gpu:h100-pcie:1 Weight=010",
         "",
         "PartitionName=long Nodes=gpu[008-011] Default=YES MaxTime=1-12:00:00 DefMemPerCPU=3040",

@@ -61,7 +61,9 @@ def test_every_pip_section_counts_and_files_are_followed(read, tmp_path):
           - numpy
           - pip: [two, two]
         """,
-        more="\ufeffthree==3 \\\r\n  --hash=sha256:ab  # why\r\n\r\n-f wheels\r\n-cpins.txt\r\n--pre",
+        more=(
+            "\ufeffthree==3 \\\r\n  --hash=sha256:ab  # why\r\n\r\n-f wheels\r\n-cpins.txt\r\n--pre"
+        ),
         pins="four<5",
     )
     assert [(r.name, r.place.line) for r in file.pip.requirements] == [

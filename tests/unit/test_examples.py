@@ -1,4 +1,6 @@
-"""The files in inventories/. Their hosts are not ours, so every command here runs where there is no route."""
+"""The files in inventories/. Their hosts are not ours, so every command here runs where there is no
+route.
+"""
 
 import json
 import re

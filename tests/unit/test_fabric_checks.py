@@ -82,7 +82,8 @@ ON_ROCE = {"layer": "Ethernet", "gid": "10.0.0.1"}
 )
 def test_rdma_ports(load, keys, listing, expected):
     cluster = load(
-        f"networks: {{f: {{subnet: 10.0.0.0/24, {keys}}}}}\nnodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}}}}}"
+        f"networks: {{f: {{subnet: 10.0.0.0/24, {keys}}}}}\n"
+        f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}}}}}"
     )
     fabric = rdma.Fabric("f", [], cluster.spec.networks["f"])
     ports = rdma.rails(fabric, cluster.hosts["g1"], read_ports(listing))
@@ -150,7 +151,8 @@ def test_open_mpi_must_not_dial_dockers_bridge(variables, status):
 @pytest.mark.parametrize(("other", "mpi"), [("python", "pass"), ("openmpi", "warn")])
 def test_each_environments_own_variables_choose_the_interface(load, tmp_path, other, mpi):
     (tmp_path / "environment.yml").write_text(
-        "dependencies: [pytorch, openmpi]\nvariables: {NCCL_SOCKET_IFNAME: eth0, OMPI_MCA_btl_tcp_if_include: eth0}"
+        "dependencies: [pytorch, openmpi]\n"
+        "variables: {NCCL_SOCKET_IFNAME: eth0, OMPI_MCA_btl_tcp_if_include: eth0}"
     )
     cluster = load(
         """
@@ -226,7 +228,9 @@ def test_the_floor_across_hosts_lies_between_published_healthy_and_broken_figure
     load, model, speed, healthy, broken
 ):
     cluster = load(
-        f"networks: {{f: {{kind: infiniband, subnet: 10.0.0.0/24, adapters: 'mlx5_[0-7]', speed: {speed}Gb/s}}}}\n"
-        f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}, gpus: {{model: {model}, count: 8}}}}}}"
+        f"networks: {{f: {{kind: infiniband, subnet: 10.0.0.0/24, adapters: 'mlx5_[0-7]', speed: "
+        f"{speed}Gb/s}}}}\n"
+        f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}, gpus: {{model: {model}, "
+        f"count: 8}}}}}}"
     )
     assert broken < collectives.cluster_floor(cluster, cluster.hosts["g1"]) < healthy

@@ -14,11 +14,16 @@ from hpcdeploy.problems import BadInput, Failure
 from tests.support import hpcdeploy, hpcdeploy_json, problem
 from tests.unit.test_desired_state import SITE
 
-HERE = "connection: local\nbecome: false\nnodes: {here: {hosts: localhost}}\nsoftware: {prefix: software}\n"
+HERE = (
+    "connection: local\nbecome: false\nnodes: {here: {hosts: localhost}}\n"
+    "software: {prefix: software}\n"
+)
 
 
 def entries(*rows):
-    """Each row is a state, then any of: `failed`, `unfinished`, `limited`, and `to=ID` for a rollback."""
+    """Each row is a state, then any of: `failed`, `unfinished`, `limited`, and `to=ID` for a
+    rollback.
+    """
     made = []
     for number, (state, *marks) in enumerate(map(str.split, rows), 1):
         restores = next((int(mark[3:]) for mark in marks if mark.startswith("to=")), None)
@@ -68,7 +73,8 @@ def test_a_stored_state_comes_back_whole(load, channel, tmp_path):
         "    scheduler:", "    scheduler:\n      files: binary\n      health_check: 5m"
     )
     cluster = load(
-        f"{text}    software: {{channels: [{channel}]}}\n    environments: {{e: {{packages: python}}}}"
+        f"{text}    software: {{channels: [{channel}]}}\n"
+        f"    environments: {{e: {{packages: python}}}}"
     )
     parts = desired_state(cluster, locks.for_use(cluster, ["e"], print), cluster.hosts.values())
     stored = Snapshot("é {{ text }}", parts)
@@ -116,7 +122,10 @@ def test_rollback_empties_later_sections_and_keeps_to_todays_login_and_manage(lo
 
 
 def test_the_lock_and_the_history_lie_only_on_hosts_that_may_be_written_to(load):
-    text = "os: debian-12\nnodes: {a: {hosts: 'a[1-9]'}, z: {hosts: z, roles: controller, manage: users}}"
+    text = (
+        "os: debian-12\nnodes: {a: {hosts: 'a[1-9]'}, z: {hosts: z, roles: controller, "
+        "manage: users}}"
+    )
     assert keepers(load(text)) == ["z", "a1", "a2"]
     assert keepers(load(text.replace("manage: users", "manage: []"))) == ["a1", "a2", "a3"]
 

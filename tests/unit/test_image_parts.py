@@ -166,7 +166,10 @@ def test_a_base_older_than_the_gpu_hosts_gets_a_warning_and_one_too_old_for_the_
 def test_a_program_that_floods_both_streams_shows_progress_and_fails_aloud(progress, monkeypatch):
     """Pitfall report 11."""
     monkeypatch.setenv("APPTAINER_BIND", "/secret")
-    script = 'seq -f "line %g" 30000 >&2; echo "$APPTAINER_TMPDIR ${APPTAINER_CACHEDIR##*/} ${APPTAINER_BIND-none}"; exit 7'
+    script = (
+        'seq -f "line %g" 30000 >&2; '
+        'echo "$APPTAINER_TMPDIR ${APPTAINER_CACHEDIR##*/} ${APPTAINER_BIND-none}"; exit 7'
+    )
     with pytest.raises(
         Failure,
         match=r"(?s)Working failed with status 7:.*line 30000\n +/work apptainer none\nMend",

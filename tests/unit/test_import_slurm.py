@@ -173,7 +173,10 @@ def test_a_file_as_people_save_it_imports_like_the_clean_one(imported, tmp_path,
 def test_each_node_keeps_its_own_address_and_port(imported):
     _, cluster = imported(
         HEAD
-        + "NodeName=b[10,9],a1 NodeAddr=10.2.0.[7-9] Port=7001-7003\nNodeName=x[1-2] NodeHostname=x[1-2]-eth"
+        + (
+            "NodeName=b[10,9],a1 NodeAddr=10.2.0.[7-9] Port=7001-7003\n"
+            "NodeName=x[1-2] NodeHostname=x[1-2]-eth"
+        )
     )
     conf = rendered(cluster)["slurm.conf"]
     assert "NodeName=a1,b[9-10] NodeAddr=10.2.0.[9,8,7] Port=7003,7002,7001" in conf
@@ -303,7 +306,10 @@ def test_what_cannot_be_carried_is_listed_also_in_the_file(imported, tmp_path, t
 
 def test_no_password_reaches_any_output(tmp_path):
     (tmp_path / "in").mkdir()
-    secrets = "JobCompPass=hunter2 hunter2=x\nJobCompLoc=https://me:hunter2@db/x\nJobCompParams=a,password=hunter2\n"
+    secrets = (
+        "JobCompPass=hunter2 hunter2=x\nJobCompLoc=https://me:hunter2@db/x\n"
+        "JobCompParams=a,password=hunter2\n"
+    )
     (tmp_path / "in/slurm.conf").write_text(
         f"{HEAD}{secrets}AccountingStoragePass=/run/munge/second.socket"
     )

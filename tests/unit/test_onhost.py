@@ -1,4 +1,6 @@
-"""The programs that run on hosts, for hardware that no lab has: IPoIB, several rails, bridges and MIG."""
+"""The programs that run on hosts, for hardware that no lab has: IPoIB, several rails, bridges and
+MIG.
+"""
 
 import ast
 import os
@@ -156,7 +158,10 @@ def stand_in(tmp_path, monkeypatch):
 
 
 def test_on_el_a_fabric_manager_of_another_version_is_replaced_and_the_family_locked(stand_in):
-    rows = "kmod-nvidia-open-dkms 580.95.05 -\\nnvidia-driver-cuda 580.95.05 -\\nnvidia-fabricmanager 590.48.01 -\\n"
+    rows = (
+        "kmod-nvidia-open-dkms 580.95.05 -\\nnvidia-driver-cuda 580.95.05 -\\nnvidia-fabricmanager "
+        "590.48.01 -\\n"
+    )
     stand_in("rpm", f"#!/bin/sh\nprintf '{rows}libnvidia-container1 1.17.8 -\\n'")
     names = (
         "kmod-nvidia-open-dkms",

@@ -106,7 +106,10 @@ def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
 
 
 def test_ssh_options_reach_ssh_and_the_lab_ignores_them(load, tmp_path):
-    text = "ssh: {user: me, port: 2200, identity_file: my key, jump: gate, host: '{name}.x'}\nnodes: {a: {hosts: a1}}\n"
+    text = (
+        "ssh: {user: me, port: 2200, identity_file: my key, jump: gate, host: '{name}.x'}\n"
+        "nodes: {a: {hosts: a1}}\n"
+    )
     cluster = load(text)
     command = route(cluster, cluster.hosts["a1"]).ssh_command()
     assert command[-8:] == ["-l", "me", "-p", "2200", "-i", str(tmp_path / "my key"), "--", "a1.x"]

@@ -17,7 +17,10 @@ from hpcdeploy.schedulers.kinds import SCHEDULERS
 from tests.standins import write_programs
 
 LONG = random.Random(0).randbytes(12_000).hex()
-SHOW = f"{sys.executable} -c 'import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))' \"$@\""
+SHOW = (
+    f"{sys.executable} -c 'import json, os, sys; "
+    'print(json.dumps([sys.argv, dict(os.environ)]))\' "$@"'
+)
 
 
 def in_job(variables):

@@ -1,4 +1,6 @@
-"""What each system is given for drivers, fabrics and storage, and the combinations that `lint` refuses."""
+"""What each system is given for drivers, fabrics and storage, and the combinations that `lint`
+refuses.
+"""
 
 import re
 
@@ -147,7 +149,8 @@ def test_the_drivers_packages_follow_from_system_branch_and_board(
     load, system, nvidia, gpus, modules, manager
 ):
     cluster = load(
-        f"os: {system}\nnodes: {{g: {{hosts: g1, gpus: {{model: {gpus}}}}}}}\nnvidia: {{driver: {nvidia}}}"
+        f"os: {system}\nnodes: {{g: {{hosts: g1, gpus: {{model: {gpus}}}}}}}\n"
+        f"nvidia: {{driver: {nvidia}}}"
     )
     choice = driver.choice(cluster, cluster.groups["g"], cluster.groups["g"].system)
     assert (choice.modules, choice.manager, support.unsupported(cluster)) == (modules, manager, [])
@@ -280,7 +283,8 @@ def test_an_impossible_combination_is_refused_with_the_reason(
 )
 def test_what_a_v100_cannot_take_is_refused(errors, nvidia, cuda, reason):
     (problem,) = errors(
-        f"nodes: {{g: {{hosts: g1, gpus: {{model: v100-pcie-16gb}}}}}}\nnvidia: {{driver: {nvidia}}}\n"
+        f"nodes: {{g: {{hosts: g1, gpus: {{model: v100-pcie-16gb}}}}}}\n"
+        f"nvidia: {{driver: {nvidia}}}\n"
         f"environments: {{e: {{recipe: pytorch, cuda: {cuda}}}}}"
     )
     assert reason in problem.message

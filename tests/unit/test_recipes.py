@@ -5,7 +5,10 @@ from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
 from hpcdeploy.problems import BadInput
 
-RECIPE = "version: 1\ndescription: Molecules\npackages: [python=3.10]\ncpu: gromacs\ncuda: ['gromacs * *cuda*']\n"
+RECIPE = (
+    "version: 1\ndescription: Molecules\npackages: [python=3.10]\ncpu: gromacs\n"
+    "cuda: ['gromacs * *cuda*']\n"
+)
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""The readers against real output. The expected values are those that the recordings' own notes give."""
+"""The readers against real output.
+
+The expected values are those that the recordings' own notes give.
+"""
 
 import re
 from collections import Counter
@@ -88,7 +91,8 @@ def test_a_listing_with_fewer_gpus_than_it_announces_is_not_healthy():
     )
 
 
-# Faults have been published only as plain `nvidia-smi -q`. These are the XML's names for its labels.
+# Faults have been published only as plain `nvidia-smi -q`. These are the XML's names for its
+# labels.
 TAGS = {
     "PCIe Generation/Max": "max_link_gen",
     "PCIe Generation/Current": "current_link_gen",

@@ -185,7 +185,8 @@ def test_a_mistake_is_caught_once_at_its_key(errors, text, path, words):
 def test_an_error_says_what_where_and_what_to_do(errors):
     (found,) = errors(gpus("h100-sxm", 550, "13.0"))
     assert str(found).endswith(
-        "cluster.yaml:5: environments.e.cuda: CUDA 13.0 needs driver 580 or later, and nvidia.driver is 550. "
+        "cluster.yaml:5: environments.e.cuda: CUDA 13.0 needs driver 580 or later, "
+        "and nvidia.driver is 550. "
         "Raise the driver or choose CUDA 12."
     )
 

@@ -183,7 +183,10 @@ def test_a_sites_own_slurmdbd_is_used_and_its_own_slurmdbd_conf_goes_to_one_host
 
 def test_native_keys_reach_the_other_schedulers_over_the_generated_ones(load):
     nodes = NODES.replace("cpus: 16", "cpus: 16, settings: {complex_values: 'gpu=1,h_vmem=8G'}")
-    own = "settings: {sched.flush_submit_sec: '', min_uid: 5}, partitions: {a: {max_time: 2d, settings: {slots: 3}}}"
+    own = (
+        "settings: {sched.flush_submit_sec: '', min_uid: 5}, partitions: {a: {max_time: 2d, "
+        "settings: {slots: 3}}}"
+    )
     objects = gridengine_conf.objects(load(f"{nodes}scheduler: {{kind: gridengine, {own}}}"))
     assert objects["host g2"] == {
         "complex_values:ncpus": "16",

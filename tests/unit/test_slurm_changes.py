@@ -1,4 +1,7 @@
-"""What a change to Slurm's files takes. Numbers are those of the reports on deploying in the pitfalls reference."""
+"""What a change to Slurm's files takes.
+
+Numbers are those of the reports on deploying in the pitfalls reference.
+"""
 
 from dataclasses import asdict
 
@@ -136,7 +139,10 @@ def test_a_sites_own_file_is_read_with_its_defaults_and_what_it_includes_counts_
     cluster = load(SITE)
     ours = slurm_conf.files(cluster)["slurm.conf"]
     settings = ours[: ours.index("NodeName")]
-    theirs = f"{settings}nodename=DEFAULT cpus=4 # CPUs=8\nNodeName=c1,c2 \\\n Weight=3\nInclude gpus.conf\n"
+    theirs = (
+        f"{settings}nodename=DEFAULT cpus=4 # CPUs=8\nNodeName=c1,c2 \\\n Weight=3\n"
+        "Include gpus.conf\n"
+    )
     assert running(cluster).of_slurm_conf(slurm_changes.read(theirs), conf(cluster)).drains == {
         "g1"
     }

@@ -1,4 +1,7 @@
-"""`submit` as `apply` ships it, with the site file that `apply` writes. Jobs run only on this machine."""
+"""`submit` as `apply` ships it, with the site file that `apply` writes.
+
+Jobs run only on this machine.
+"""
 
 import json
 import os
@@ -114,7 +117,8 @@ def directives(script):
         ),
         (
             "gridengine",
-            "-N train|-q train@big2,train@big3,train@big4|-pe hpcdeploy 2|-l ncpus=56,gpu=4,h_rt=25:00:00|-A a|"
+            "-N train|-q train@big2,train@big3,train@big4|-pe hpcdeploy 2|-l "
+            "ncpus=56,gpu=4,h_rt=25:00:00|-A a|"
             "-j y -o train-$JOB_ID.log|-S /bin/bash -cwd -V -R y|-x",
         ),
         (
@@ -239,7 +243,10 @@ def test_ranks_run_on_this_machine_and_the_one_that_fails_gives_the_exit_code(us
     assert sorted(printed.splitlines()) == [
         f'{rank}/2 torch localhost it\'s "$a"  b' for rank in (0, 1)
     ]
-    fail = "[ $RANK = 1 ] || { echo $$ > pid; exec sleep 600; }; until [ -s pid ]; do sleep 0.05; done; exit 3"
+    fail = (
+        "[ $RANK = 1 ] || { echo $$ > pid; exec sleep 600; }; until [ -s pid ]; do sleep 0.05; "
+        "done; exit 3"
+    )
     document = command("submit --env torch --gpus 2 --wait --json -- sh -c", fail, code=3)
     assert (document["ok"], document["exit_code"], document["job_id"]) == (False, 3, "2")
     assert "rank 1 on" in (tmp_path / document["log"]).read_text()

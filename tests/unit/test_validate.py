@@ -12,7 +12,10 @@ from hpcdeploy.components.health import health_check
 from tests.standins import nvlinks, smi_program, smi_xml, write_programs
 from tests.support import NO_ROUTE, checks, finding, hpcdeploy, hpcdeploy_json, problem, run
 
-HERE = "connection: local\nbecome: false\nnodes: {here: {hosts: localhost, gpus: {model: h100-sxm, count: 8}}}\n"
+HERE = (
+    "connection: local\nbecome: false\n"
+    "nodes: {here: {hosts: localhost, gpus: {model: h100-sxm, count: 8}}}\n"
+)
 MARKUP = '<img src=x onerror="alert(1)">&\x1b[2J'
 
 
@@ -73,17 +76,20 @@ def test_faults_that_nvidia_smi_shows_reach_every_report(write, tmp_path):
     ("program", "status", "words"),
     [
         (
-            "echo '  4294967296  1073741824  float  sum  -1  15600  275.3  481.3  0  15600  275.3  481.3  0'",
+            "echo '  4294967296  1073741824  float  sum  -1  15600  275.3  481.3  0  15600  "
+            "275.3  481.3  0'",
             "pass",
             "481",
         ),
         (
-            "echo '  4294967296  1073741824  float  sum  -1  156000  27.5  48.1  0  156000  27.5  48.1  0'",
+            "echo '  4294967296  1073741824  float  sum  -1  156000  27.5  48.1  0  156000  "
+            "27.5  48.1  0'",
             "fail",
             "floor of 225",
         ),
         (
-            "echo '  4294967296  1073741824  float  sum  -1  15600  275.3  481.3  2  15600  275.3  481.3  0'",
+            "echo '  4294967296  1073741824  float  sum  -1  15600  275.3  481.3  2  15600  "
+            "275.3  481.3  0'",
             "fail",
             "wrong",
         ),
@@ -102,7 +108,8 @@ def test_a_sites_nccl_tests_are_run_and_judged_within_the_time_limit(
 
 def test_the_health_check_runs_alone_and_drains_once(load, tmp_path):
     cluster = load(
-        "os: debian-12\nnodes: {g: {hosts: g1, roles: [controller, compute], gpus: {model: h100-sxm, count: 8}}}\n"
+        "os: debian-12\nnodes: {g: {hosts: g1, roles: [controller, compute], gpus: {model: "
+        "h100-sxm, count: 8}}}\n"
         "scheduler: {health_check: 5m}\nchecks: {gpu.driver: {skip: there is no CUDA here}}"
     )
     script, log = tmp_path / "health-check", tmp_path / "log"
@@ -128,9 +135,9 @@ def test_the_health_check_runs_alone_and_drains_once(load, tmp_path):
     check(smi_xml(lanes=4), "idle", grace=10**10)
     assert not log.exists()
     check(smi_xml(lanes=4), "mixed")
-    assert (
-        log.read_text()
-        == "update\nNodeName=g1\nState=DRAIN\nReason=hpcdeploy: gpu.pcie: GPU 7: the link is x4, of x16.\n"
+    assert log.read_text() == (
+        "update\nNodeName=g1\nState=DRAIN\n"
+        "Reason=hpcdeploy: gpu.pcie: GPU 7: the link is x4, of x16.\n"
     )
 
 

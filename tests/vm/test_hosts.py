@@ -143,7 +143,10 @@ def test_only_the_clusters_hosts_may_mount(lab):
 
 
 def test_a_volume_with_a_signature_is_never_formatted(lab):
-    old = f'old: {{kind: iscsi, server: 10.77.0.1, target: "{TARGET}", lun: 2, path: /old, nodes: node1}}'
+    old = (
+        f'old: {{kind: iscsi, server: 10.77.0.1, target: "{TARGET}", lun: 2, path: /old, '
+        f"nodes: node1}}"
+    )
     before = lab.sh("head1", "sha256sum /srv/old")
     with lab.edited(("# more", old)):
         assert (
@@ -231,7 +234,8 @@ def test_a_reboot_for_the_driver_is_planned_confirmed_and_made_only_where_nouvea
         assert lab.node_states() == dict.fromkeys(NODES, "idle")
         lab.assert_in_step()
 
-        # The stand-in has no driver, so a job that may open it is told that there is no such device.
+        # The stand-in has no driver, so a job that may open it is told that there is no such
+        # device.
         granted, other = (
             lab.as_ada(f"srun {gres} cat /dev/nvidia0 2>&1", code=1)
             for gres in ("--gres=gpu:1", "")

@@ -49,7 +49,8 @@ def main(backend: str, seconds: float, sizes: list[int]) -> None:
         print(
             json.dumps({"world": world, "bytes": size, "seconds": best, "wrong": wrong}), flush=True
         )
-        # A path this slow has shown what it can, and larger sizes would only run into the time limit.
+        # A path this slow has shown what it can, and larger sizes would only run into the time
+        # limit.
         if best > 0.5:
             break
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Loads each GPU in turn, since GPUs that share a PCIe switch would halve each other's transfers.
 
-Usage: gpu.py cuda|cpu. With `cpu` the same steps run small, which is how they are tested without a GPU.
+Usage: gpu.py cuda|cpu. With `cpu` the same steps run small, which is how they are tested without a
+GPU.
 """
 
 from __future__ import annotations
@@ -75,7 +76,10 @@ def measure(device: torch.device) -> dict[str, object]:
 
 
 def multiplies_correctly(device: torch.device, side: int, dtype: torch.dtype) -> bool:
-    """With entries of -1, 0 and 1 every sum is exact. The CPU checks the product by multiplying both with a vector."""
+    """With entries of -1, 0 and 1 every sum is exact.
+
+    The CPU checks the product by multiplying both with a vector.
+    """
     left, right = (torch.randint(-1, 2, (side, side), dtype=torch.int8) for _ in range(2))
     product = (left.to(device, dtype) @ right.to(device, dtype)).cpu().float()
     vector = torch.randint(0, 2, (side,)).float() * 2 - 1

@@ -1,7 +1,7 @@
 """Starts one host's ranks of a job, ends them at the time limit, and prints what each said.
 
-Its argument is a JSON object. Every line that it prints is short and names its host, since srun mixes the lines of
-all hosts and splits long ones.
+Its argument is a JSON object. Every line that it prints is short and names its host, since srun
+mixes the lines of all hosts and splits long ones.
 """
 
 from __future__ import annotations
@@ -49,7 +49,8 @@ def main(job: dict[str, Any]) -> int:
         ]
         for kind, text in [*said, ("end", end)]:
             os.write(1, f"hpcdeploy {host} {local} {kind} ".encode() + text.encode()[:800] + b"\n")
-    # At the time limit it exits 0, or srun would kill the other hosts before they have said which rank hung.
+    # At the time limit it exits 0, or srun would kill the other hosts before they have said which
+    # rank hung.
     return int(any(process.returncode for process, _, _ in ranks))
 
 
@@ -90,7 +91,10 @@ def is_frozen(pid: int) -> bool:
 
 
 def distinct(file: IO[bytes], keep: str) -> list[str]:
-    """The lines that match `keep`. NCCL names a route once for each channel, and one of those is enough."""
+    """The lines that match `keep`.
+
+    NCCL names a route once for each channel, and one of those is enough.
+    """
     file.seek(0)
     lines = (
         line

@@ -59,7 +59,8 @@ def read_tables(text: str) -> list[Table]:
 
 @dataclass(frozen=True)
 class Routes:
-    # For each channel that leaves the host: its network, such as `IB` or `Socket`, and whether it has GPUDirect.
+    # For each channel that leaves the host: its network, such as `IB` or `Socket`, and whether it
+    # has GPUDirect.
     channels: list[tuple[str, bool]]
     adapters: frozenset[str]
     bootstrap: frozenset[str]
@@ -67,7 +68,9 @@ class Routes:
 
 
 def read_routes(log: str) -> Routes:
-    """`Using network IB` proves nothing: it is printed even when every channel stays inside the host."""
+    """`Using network IB` proves nothing: it is printed even when every channel stays inside the
+    host.
+    """
 
     def used(kind: str, name: str) -> frozenset[str]:
         lists = re.findall(rf"NCCL INFO {kind} ?: Using ([^;\n]*)", log)

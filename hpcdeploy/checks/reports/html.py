@@ -1,4 +1,7 @@
-"""One page that needs no other file and runs no script. Jinja escapes every value, so text from hosts stays text."""
+"""One page that needs no other file and runs no script.
+
+Jinja escapes every value, so text from hosts stays text.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,7 @@
-"""Metrics for node_exporter's textfile collector. Labels are names that `lint` has checked, so none needs escaping."""
+"""Metrics for node_exporter's textfile collector.
+
+Labels are names that `lint` has checked, so none needs escaping.
+"""
 
 from hpcdeploy.checks.reports import STATUSES, Findings
 

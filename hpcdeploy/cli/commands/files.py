@@ -13,7 +13,10 @@ app = Typer()
 
 
 @app.command(
-    epilog="Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate cluster.yaml"
+    epilog=(
+        "Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate "
+        "cluster.yaml"
+    )
 )
 def init(
     context: Context,
@@ -34,7 +37,10 @@ def init(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a cluster file from what a site has. With no source, one for this machine that needs no root."""
+    """Write a cluster file from what a site has.
+
+    With no source, one for this machine that needs no root.
+    """
     from hpcdeploy.cli import init
 
     init.init(context.obj, output, from_slurm, from_inventory, discover)

@@ -58,7 +58,9 @@ def image_push(
 
 @app.command(
     "pull",
-    epilog="Example: hpcdeploy image pull oras://registry.example.org/lab/torch:1 --key signing.pub",
+    epilog=(
+        "Example: hpcdeploy image pull oras://registry.example.org/lab/torch:1 --key signing.pub"
+    ),
 )
 def image_pull(
     context: Context,

@@ -38,7 +38,10 @@ def render(
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
-    """Write the Ansible tree, image definitions and locks. The tree runs by itself. Reaches no host."""
+    """Write the Ansible tree, image definitions and locks.
+
+    The tree runs by itself. Reaches no host.
+    """
     from hpcdeploy.cli import rendering
 
     rendering.render(context.obj, Source(file, lab), output)

@@ -16,7 +16,9 @@ _ONLY_JOBS = (
     "This copy has only submit, sweep and job. The other commands come with the hpcdeploy package."
 )
 _ABOUT = {
-    "submit": "Run a command once for each GPU, or once on each node, with its ranks and rendezvous set.",
+    "submit": (
+        "Run a command once for each GPU, or once on each node, with its ranks and rendezvous set."
+    ),
     "sweep": "Search hyperparameters with Optuna, on a job array. Run it again to resume.",
     "job": "Show, wait for or cancel a job.",
 }
@@ -151,7 +153,10 @@ def parser() -> argparse.ArgumentParser:
         "--wait", action="store_true", help="Show the log, and exit with the job's exit code."
     )
 
-    example = "hpcdeploy sweep --env torch --trials 12 --param lr=log:1e-4:0.1 -- python train.py --lr {lr}"
+    example = (
+        "hpcdeploy sweep --env torch --trials 12 --param lr=log:1e-4:0.1 -- python "
+        "train.py --lr {lr}"
+    )
     _job_flags(sweep := command("sweep", example))
     add, forms = (
         sweep.add_argument,

@@ -34,7 +34,10 @@ def submit(report: Report, site: Site, runner: Runner, given: Namespace) -> None
     placed = place(site, runner, request(given))
     script = Script(site, runner, placed).of_job()
     if site.shared and not site.shares("."):
-        message = f"{os.getcwd()} is not on shared storage, so the job's hosts may lack it, and keep the log."
+        message = (
+            f"{os.getcwd()} is not on shared storage, so the job's hosts may lack it, "
+            "and keep the log."
+        )
         report.add(
             [
                 Problem(

@@ -79,7 +79,8 @@ def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
             study.note_job(site.cluster, site.scheduler, job)
             report.fields["job_id"] = job
             say(
-                f"Submitted job {job}, for {len(trials)} of {given.trials} trials. Their logs are in {folder}"
+                f"Submitted job {job}, for {len(trials)} of {given.trials} trials. "
+                f"Their logs are in {folder}"
             )
             await_job(runner, job, watch.now_and_then)
             if set(trials) & set(left()):
@@ -164,5 +165,8 @@ def _conclude(report: Report, study: Study, search: Search, left: list[int]) -> 
         remedy = f"See {study.folder}/{failed[0].number}.log. A failed trial is not run again."
         report.add([Problem("trials-failed", message, remedy, "warning" if best else "error")])
     if left:
-        remedy = f"Run the same command again to resume. If they were not killed, see {study.folder}/job-*."
+        remedy = (
+            "Run the same command again to resume. "
+            f"If they were not killed, see {study.folder}/job-*."
+        )
         report.add([Problem("unfinished", f"{len(left)} trials did not finish.", remedy)])

@@ -45,9 +45,11 @@ def _plain(value: str | None) -> list[str]:
 
 
 class Settling:
-    """Its record says which objects it made, and for each attribute that it set what was there before.
+    """Its record says which objects it made, and for each attribute that it set what was there
+    before.
 
-    The record is written ahead of each change, so that a killed run leaves nothing that it does not know for its own.
+    The record is written ahead of each change, so that a killed run leaves nothing that it does not
+    know for its own.
     """
 
     def __init__(self, store: Store, folder: Path) -> None:
@@ -91,7 +93,10 @@ class Settling:
                 continue
             for key, value in self._changes(name).items():
                 if not (early and self._store.postponed(key)):
-                    yield f"{name}: {key} {self._found[name].get(key) or 'unset'} -> {value or 'unset'}"
+                    yield (
+                        f"{name}: {key} {self._found[name].get(key) or 'unset'} -> "
+                        f"{value or 'unset'}"
+                    )
         yield from (f"remove {name}" for name in self._gone() if name in self._found)
 
     def settle(self, early: bool) -> None:
@@ -143,7 +148,10 @@ class Settling:
 
 
 def main(store: Store, arguments: list[str]) -> int:
-    """`check` is a guard, and `apply` its script. With `--early`, what cannot be set yet is left."""
+    """`check` is a guard, and `apply` its script.
+
+    With `--early`, what cannot be set yet is left.
+    """
     early = "--early" in arguments
     try:
         settling = Settling(store, Path(sys.argv[0]).parent)

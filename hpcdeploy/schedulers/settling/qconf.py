@@ -1,7 +1,8 @@
 """Grid Engine's objects.
 
-They are `configuration global`, `scheduler global`, `resource NAME`, `submitter HOST`, `host HOST`, `environment NAME`
-and `queue NAME`. The amount that a host has of a resource is an attribute of its own, as `complex_values:gpu`.
+They are `configuration global`, `scheduler global`, `resource NAME`, `submitter HOST`, `host HOST`,
+`environment NAME` and `queue NAME`. The amount that a host has of a resource is an attribute of its
+own, as `complex_values:gpu`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Slurm's accounts, their members and its qualities of service.
 
-The objects are `cluster NAME`, `qos NAME`, `account NAME`, `member USER ACCOUNT` and `user NAME`. One resource of a
-limit is an attribute of its own, as `GrpTRES:cpu`.
+The objects are `cluster NAME`, `qos NAME`, `account NAME`, `member USER ACCOUNT` and `user NAME`.
+One resource of a limit is an attribute of its own, as `GrpTRES:cpu`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The format of cluster.yaml. The JSON Schema and the reference page are generated from these models."""
+"""The format of cluster.yaml.
+
+The JSON Schema and the reference page are generated from these models.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -24,7 +24,9 @@ class Network(Model):
     )
     interface: _Interface | None = Field(
         None,
-        description="The interface to give the address to. Without it, the subnet finds the interface.",
+        description=(
+            "The interface to give the address to. Without it, the subnet finds the interface."
+        ),
     )
     adapters: v.Hosts | None = Field(None, description="The RDMA adapters, as `mlx5_[0-7]`.")
     speed: v.Bandwidth | None = Field(None, description="The speed of one link, as `400Gb/s`.")

@@ -79,7 +79,9 @@ class Partition(Model):
     )
     preempt: Literal["requeue", "cancel"] | None = Field(
         None,
-        description="What becomes of its jobs when a partition of higher priority needs their hosts.",
+        description=(
+            "What becomes of its jobs when a partition of higher priority needs their hosts."
+        ),
     )
     settings: Settings = Field({}, description="Native keys for the partition's definition.")
 
@@ -91,7 +93,8 @@ def _files_by_name(value: Any) -> Any:
     for path in map(v.text, v.as_list(value)):
         if (other := files.setdefault(name := posixpath.basename(path), path)) != path:
             raise ValueError(
-                f"{other} and {path} would both become {name}. Keep one, or give a map from name to path."
+                f"{other} and {path} would both become {name}. "
+                "Keep one, or give a map from name to path."
             )
     return files
 
@@ -115,11 +118,16 @@ class Scheduler(Model):
     )
     cgroups: bool | None = Field(
         None,
-        description="Whether cgroups confine jobs. By default they do, except in the lab and before Slurm 22.05.",
+        description=(
+            "Whether cgroups confine jobs. "
+            "By default they do, except in the lab and before Slurm 22.05."
+        ),
     )
     health_check: v.Duration | None = Field(
         None,
-        description="How often each node runs the quick local checks, and drains itself if one fails.",
+        description=(
+            "How often each node runs the quick local checks, and drains itself if one fails."
+        ),
     )
     partitions: dict[v.Name, Partition] = Field(
         {}, description="By default one, `batch`, with every compute host."
@@ -136,7 +144,9 @@ class Scheduler(Model):
         | None
     ) = Field(
         None,
-        description="The name of OpenPBS's packages. `{part}` stands for `server`, `execution` or `client`.",
+        description=(
+            "The name of OpenPBS's packages. `{part}` stands for `server`, `execution` or `client`."
+        ),
     )
     settings: Settings = Field({}, description="Native keys, over the generated defaults.")
     files: Annotated[
@@ -145,5 +155,7 @@ class Scheduler(Model):
         GetPydanticSchema(get_pydantic_json_schema=_map_or_list),
     ] = Field(
         {},
-        description="Further files for its configuration folder: paths, or a map from name to path.",
+        description=(
+            "Further files for its configuration folder: paths, or a map from name to path."
+        ),
     )

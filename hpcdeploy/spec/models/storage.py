@@ -30,21 +30,28 @@ class Storage(Model):
     path: v.HostPath = Field(description="Where it is mounted.")
     server: _Server | None = Field(
         None,
-        description="The NFS server, the iSCSI portal's address, Lustre's MGS or BeeGFS's management host.",
+        description=(
+            "The NFS server, the iSCSI portal's address, Lustre's MGS or BeeGFS's management host."
+        ),
     )
     export: (
         Annotated[str, v.matching(r"/?[\w./+@-]*", "an export", "Give a path, or Lustre's name.")]
         | None
     ) = Field(
         None,
-        description="The folder on the NFS server, by default `path`; or the name of the Lustre file system.",
+        description=(
+            "The folder on the NFS server, by default `path`; "
+            "or the name of the Lustre file system."
+        ),
     )
     nodes: v.Selector = Field(
         ("all",), description="The hosts that mount it. An iSCSI volume has one."
     )
     network: v.Name | None = Field(
         None,
-        description="The network to an NFS server of the cluster. By default, the one that carries SSH.",
+        description=(
+            "The network to an NFS server of the cluster. By default, the one that carries SSH."
+        ),
     )
     options: v.Many[_Option] = Field((), description="Mount options, after the generated ones.")
     target: _Iqn | None = Field(None, description="The iSCSI target.")

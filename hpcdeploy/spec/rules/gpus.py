@@ -37,7 +37,10 @@ def gpu_models_are_known(cluster: Cluster) -> Findings:
                 remedy = (
                     f"Did you mean {match!r}?" if match else "Use the name that nvidia-smi prints."
                 )
-                message = f"The catalogue has no GPU {gpus.model!r}, so its CUDA versions are not checked."
+                message = (
+                    f"The catalogue has no GPU {gpus.model!r}, "
+                    "so its CUDA versions are not checked."
+                )
                 yield Finding(path, "unknown-gpu", message, remedy, "warning")
 
 

@@ -77,7 +77,10 @@ def links_carry_their_mtu(cluster: Cluster) -> Findings:
             )
             yield Finding(path, "mtu", message, f"Use {link.datagram or 9000}.")
         elif link.datagram and link.datagram < mtu < link.largest:
-            message = f"IP over {network.kind} carries {link.datagram} bytes at most in datagram mode, not {mtu}."
+            message = (
+                f"IP over {network.kind} carries {link.datagram} bytes at most in datagram "
+                f"mode, not {mtu}."
+            )
             yield Finding(
                 path, "mtu", message, f"Use {link.datagram}, or {link.largest} for connected mode."
             )
@@ -187,7 +190,10 @@ def every_host_gets_its_address(cluster: Cluster) -> Findings:
                     host for host in map(cluster.hosts.__getitem__, hosts) if host.group is group
                 )
                 if unnumbered := [host.name for host in members if network not in host.addresses]:
-                    message = f"`+ n` needs the number that ends a host's name, and {fold(unnumbered)} has none."
+                    message = (
+                        "`+ n` needs the number that ends a host's name, "
+                        f"and {fold(unnumbered)} has none."
+                    )
                     yield Finding(path, "address", message, "Give a map from host to address.")
 
 
@@ -205,7 +211,10 @@ def addresses_are_unique_and_inside_their_subnet(cluster: Cluster) -> Findings:
                 taken[host.group.name, name].append((host.name, address))
     for (group, name), cases in outside.items():
         subnet = cluster.spec.networks[name].subnet
-        message = f"{cases[0][0]} would get {cases[0][1]}, which is not a host address in {subnet}{_more(len(cases))}."
+        message = (
+            f"{cases[0][0]} would get {cases[0][1]}, "
+            f"which is not a host address in {subnet}{_more(len(cases))}."
+        )
         yield Finding(
             ("nodes", group, "addresses", name),
             "address",
@@ -213,7 +222,10 @@ def addresses_are_unique_and_inside_their_subnet(cluster: Cluster) -> Findings:
             "Change the address or the subnet.",
         )
     for (group, name), cases in taken.items():
-        message = f"{cases[0][0]} and {owners[cases[0][1]]} would both get {cases[0][1]}{_more(len(cases))}."
+        message = (
+            f"{cases[0][0]} and {owners[cases[0][1]]} would both get "
+            f"{cases[0][1]}{_more(len(cases))}."
+        )
         remedy = "Give each host its own, with `BASE + n` or a map from host to address."
         yield Finding(("nodes", group, "addresses", name), "duplicate-address", message, remedy)
 

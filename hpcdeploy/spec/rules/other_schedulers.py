@@ -104,5 +104,8 @@ def native_keys_can_be_set(cluster: Cluster) -> Findings:
                     path, "owned-setting", f"hpcdeploy writes {key} itself.", "Remove it."
                 )
             elif value.endswith("\\") or (kind == "pbs" and {'"', "'"} <= set(value)):
-                message = f"{_TITLES[kind]} cannot read a backslash at the end, nor qmgr both kinds of quote."
+                message = (
+                    f"{_TITLES[kind]} cannot read a backslash at the end, "
+                    "nor qmgr both kinds of quote."
+                )
                 yield Finding(path, "invalid", message, "Remove it.")

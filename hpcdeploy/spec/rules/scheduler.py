@@ -51,7 +51,10 @@ def partitions_hold_compute_hosts(cluster: Cluster) -> Findings:
             and selects(cluster, partition.nodes)
             and not cluster.partition_hosts(name)
         ):
-            message = f"None of {fold(host.name for host in cluster.select(partition.nodes))} has the role `compute`."
+            message = (
+                f"None of {fold(host.name for host in cluster.select(partition.nodes))} has the "
+                "role `compute`."
+            )
             path = ("scheduler", "partitions", name, "nodes")
             yield Finding(path, "empty-partition", message, "Add the role, or select other hosts.")
 
@@ -137,7 +140,10 @@ def settings_can_be_written(cluster: Cluster) -> Findings:
                 and managed
                 and "enable_configless" not in value.lower()
             ):
-                message = "Compute hosts fetch their configuration from the controller, which this turns off."
+                message = (
+                    "Compute hosts fetch their configuration from the controller, "
+                    "which this turns off."
+                )
                 yield Finding(
                     path, "conflict", message, "Add `enable_configless` to it.", "warning"
                 )
@@ -168,8 +174,14 @@ def controllers_share_their_state(cluster: Cluster) -> Findings:
             if given
             else ("nodes", controllers[1].group.name, "roles")
         )
-        message = f"{fold(host.name for host in controllers)} need one folder for Slurm's state, on shared storage."
-        remedy = "Declare `storage` that they all mount, and name a folder there in `settings.StateSaveLocation`."
+        message = (
+            f"{fold(host.name for host in controllers)} need one folder for Slurm's state, "
+            "on shared storage."
+        )
+        remedy = (
+            "Declare `storage` that they all mount, "
+            "and name a folder there in `settings.StateSaveLocation`."
+        )
         yield Finding(path, "missing", message, remedy)
 
 
@@ -189,7 +201,10 @@ def preemption_has_a_higher_partition(cluster: Cluster) -> Findings:
         if own.preempt and all(
             set(hosts).isdisjoint(cluster.partition_hosts(name)) for hosts in higher
         ):
-            message = "No partition on these hosts has a higher `priority`, so nothing would be preempted."
+            message = (
+                "No partition on these hosts has a higher `priority`, "
+                "so nothing would be preempted."
+            )
             yield Finding(
                 ("scheduler", "partitions", name, "preempt"),
                 "conflict",

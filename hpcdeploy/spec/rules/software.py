@@ -248,7 +248,10 @@ def the_public_key_is_one(cluster: Cluster) -> Findings:
         )
         return
     if "PRIVATE KEY" in text or "-----BEGIN PUBLIC KEY-----" not in text:
-        message = f"{images.public_key} is not a public key alone, and every user will be able to read it."
+        message = (
+            f"{images.public_key} is not a public key alone, "
+            "and every user will be able to read it."
+        )
         yield Finding(
             path, "invalid", message, "Make one with `openssl pkey -in PRIVATE.pem -pubout`."
         )

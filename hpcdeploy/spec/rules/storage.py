@@ -15,7 +15,10 @@ _KEYS = {
     "beegfs": (("server",), ("options", "packages")),
     "external": ((), ()),
 }
-_SYSTEM_FOLDERS = "/bin /boot /dev /etc /lib /lib64 /proc /run /sbin /sys /usr /usr/local /var /var/lib /var/spool"
+_SYSTEM_FOLDERS = (
+    "/bin /boot /dev /etc /lib /lib64 /proc /run /sbin /sys /usr /usr/local /var "
+    "/var/lib /var/spool"
+)
 
 
 def _is_below(path: str, folder: str) -> bool:
@@ -200,7 +203,10 @@ def no_mount_hides_the_way_in(cluster: Cluster) -> Findings:
             home = declared or ("/root" if login == "root" else f"/home/{login}")
             if _is_below(f"{home}/.ssh", path):
                 message = f"A mount at {path} would hide {home}/.ssh, whose keys let {login} in."
-                remedy = f"Mount it elsewhere, as /users, or log in as a user whose home is not in {path}."
+                remedy = (
+                    "Mount it elsewhere, as /users, "
+                    f"or log in as a user whose home is not in {path}."
+                )
                 yield Finding(key, "lockout", message, remedy)
 
 
@@ -226,7 +232,10 @@ def scratch_is_local(cluster: Cluster) -> Findings:
                 and selects(cluster, store.nodes)
             )
             if shared and not cluster.names(store.nodes).isdisjoint(group.spec.hosts):
-                message = f"It lies on storage.{store_name}, where the first node to finish would empty it for all."
+                message = (
+                    f"It lies on storage.{store_name}, "
+                    "where the first node to finish would empty it for all."
+                )
                 yield Finding(path, "conflict", message, "Choose a folder on the hosts' own disks.")
         if group.managed_scratch and scratch in _SYSTEM_FOLDERS.split():
             yield Finding(
@@ -240,7 +249,10 @@ def scratch_is_local(cluster: Cluster) -> Findings:
                 message = (
                     f"It takes the place of the one that gives jobs their folder in {scratch}."
                 )
-                remedy = "Call hpcdeploy's from yours: /etc/slurm/scratch-prolog, scratch-epilog and task-variables."
+                remedy = (
+                    "Call hpcdeploy's from yours: /etc/slurm/scratch-prolog, "
+                    "scratch-epilog and task-variables."
+                )
                 yield Finding(
                     ("scheduler", "settings", key), "conflict", message, remedy, "warning"
                 )

@@ -2,8 +2,8 @@
 
 hpcdeploy submit --env tf --nodes 2 --wait -- python keras_cnn.py
 
-MultiWorkerMirroredStrategy finds the other ranks in TF_CONFIG. Keras 3's `fit` does not run under it, so the loop is
-written out.
+MultiWorkerMirroredStrategy finds the other ranks in TF_CONFIG. Keras 3's `fit` does not run under
+it, so the loop is written out.
 """
 
 import json
@@ -93,5 +93,6 @@ if rank == 0:
     )
 if not (accuracy >= GOAL and spread < 1e-3):
     sys.exit(
-        f"The CNN failed: its accuracy is {accuracy:.2f}, and the ranks' outputs differ by {spread:.1e}"
+        f"The CNN failed: its accuracy is {accuracy:.2f}, "
+        f"and the ranks' outputs differ by {spread:.1e}"
     )

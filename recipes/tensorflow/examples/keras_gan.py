@@ -65,5 +65,6 @@ print(
 )
 if not (distance <= GOAL and emptiest >= SPREAD):
     sys.exit(
-        f"The GAN failed: its points are {distance:.2f} off the ring, and one eighth has {emptiest:.0%} of them"
+        f"The GAN failed: its points are {distance:.2f} off the ring, "
+        f"and one eighth has {emptiest:.0%} of them"
     )
