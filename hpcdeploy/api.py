@@ -47,6 +47,7 @@ class Change:
     diff: str
     drains: tuple[str, ...]
     jobs: tuple[str, ...]
+    consequence: str | None = None
     # None in a plan.
     status: Literal["done", "failed", "blocked"] | None = None
 
@@ -73,6 +74,7 @@ class Result:
     problems: tuple[Problem, ...]
     locks: tuple[Lock, ...] = ()
     changes: tuple[Change, ...] = ()
+    consequences: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     unreachable: tuple[str, ...] = ()
     # Its id in the history.

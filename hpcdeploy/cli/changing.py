@@ -16,7 +16,7 @@ from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import duration
 from hpcdeploy.cli.tables import count
 from hpcdeploy.deploy import history
-from hpcdeploy.deploy.changes import Change, Plan, by_change, planned
+from hpcdeploy.deploy.changes import Change, Plan, by_change, consequences, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -38,7 +38,7 @@ class Flags:
 
 
 def fields() -> dict[str, Any]:
-    return {"changes": [], "unreachable": [], "checks": [], "entry": None}
+    return {"changes": [], "consequences": [], "unreachable": [], "checks": [], "entry": None}
 
 
 def look(
@@ -52,6 +52,7 @@ def look(
         progress.doing(f"Reading {count(len(hosts), 'host')}")
         made = make_plan(cluster, parts, hosts, adopt)
     report.fields["unreachable"] = list(made.unreachable)
+    report.fields["consequences"] = consequences(made)
     report.add(made.problems)
     return made
 
@@ -66,7 +67,7 @@ def record(
         for change, hosts in folded.items()
     ]
     report.fields["changes"] = [
-        {key: value for key, value in row.items() if value is not None} for row in rows
+        {key: value for key, value in row.items() if key != "status" or value} for row in rows
     ]
     return folded
 
@@ -111,7 +112,7 @@ class Run(contextlib.ExitStack):
             raise BadInput(*made.refusals)
         if self.lock:
             if not self.flags.yes:
-                _confirm(changes, self.flags.may_ask)
+                _confirm(made, self.flags.may_ask)
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
             recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
             if changes:
@@ -188,26 +189,18 @@ class Run(contextlib.ExitStack):
             run_and_report(self._report, cluster, hosts)
 
 
-def _confirm(changes: Changes, may_ask: bool) -> None:
-    costly = {
-        c: hosts
-        for c, hosts in changes.items()
-        if c.action == "remove" or c.drains or c.cost == "reboot"
-    }
-    if not costly:
+def _confirm(made: Plan, may_ask: bool) -> None:
+    if not (deeds := to_confirm(made)):
         return
+    costly = {
+        change: hosts
+        for change, hosts in by_change(planned(made)).items()
+        if change.action == "remove"
+        or change.drains
+        or change.cost == "reboot"
+        or change.consequence
+    }
     tables.print_changes(costly, stderr=True)
-    removed, drained = (
-        [c.resource for c in costly if c.action == "remove"],
-        {h for c in costly for h in c.drains},
-    )
-    deeds = [f"removes {', '.join(removed)}"] * bool(removed) + [f"drains {fold(drained)}"] * bool(
-        drained
-    )
-    if rebooted := {
-        host for change, hosts in costly.items() if change.cost == "reboot" for host in hosts
-    }:
-        deeds.append(f"reboots {fold(rebooted)}")
     what = f"The plan {' and '.join(deeds)}"
     if not may_ask:
         raise BadInput(Problem("confirm", f"{what}.", "Pass yes=True."))

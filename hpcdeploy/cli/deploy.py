@@ -21,7 +21,7 @@ from hpcdeploy.state.parts import Part
 def plan(
     report: Report, source: Source, limit: str | None, adopt: list[str], exit_code: bool
 ) -> None:
-    report.fields |= {"changes": [], "unreachable": []}
+    report.fields |= {"changes": [], "consequences": [], "unreachable": []}
     cluster = source.load(report)
     selected, sections = selected_hosts(cluster, limit), choices("--adopt", adopt, SECTIONS)
     made = changing.look(report, cluster, _wanted(cluster, write_locks=False), selected, sections)
@@ -30,6 +30,8 @@ def plan(
     changes = record(report, planned(made))
     if not report.as_json:
         tables.print_changes(changes)
+    for consequence in made.consequences:
+        report.print(f"The plan {consequence}.")
     for what, hosts in made.not_applicable.items():
         report.print(f"Not applicable on {hostlist.fold(hosts)}: {what}.")
     if refusals := [problem for problem in made.refusals if problem.code != "adopt"]:

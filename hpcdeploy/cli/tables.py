@@ -29,6 +29,8 @@ def print_changes(changes: Mapping[Change, list[str]], stderr: bool = False) -> 
                 (f"{mark} {change.resource}", style), f" on {fold(hosts)}", (cost, "bold")
             )
         )
+        if change.consequence:
+            console.print(Text(f"  ! This {change.consequence}.", "bold red"))
         lines = change.diff.splitlines()
         if len(lines) > _DIFF_LINES:
             lines[_DIFF_LINES:] = [

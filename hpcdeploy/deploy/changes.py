@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hpcdeploy.deploy.compare import Action
-from hpcdeploy.hostlist import natural
+from hpcdeploy.hostlist import fold, natural
 from hpcdeploy.problems import Problem
 from hpcdeploy.state.parts import STAGES, Part, write_once
 from hpcdeploy.state.resources import Cost
@@ -21,6 +21,8 @@ class Change:
     cost: Cost
     diff: str
     status: Status | None = None
+    # What the admin has to agree to: a loss that no file can undo, access, or an identity.
+    consequence: str | None = None
     # The nodes that are drained for it, and the jobs that it would harm. They do not make it
     # another change.
     drains: frozenset[str] = field(default=frozenset(), compare=False)
@@ -66,6 +68,8 @@ class Plan:
     problems: list[Problem] = field(default_factory=list)
     # What makes `apply` stop before it changes anything.
     refusals: list[Problem] = field(default_factory=list)
+    # What the admin has to agree to, besides the consequences of single changes.
+    consequences: list[str] = field(default_factory=list)
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
     # Nodes that an earlier run drained. While Slurm is silent, there may be more.
     to_resume: list[str] = field(default_factory=list)
@@ -88,6 +92,22 @@ def planned(plan: Plan) -> list[tuple[str, Change]]:
         *((item.part.host, change) for item in pending for change in item.changes.values()),
         *resumes,
     ]
+
+
+def consequences(plan: Plan) -> list[str]:
+    """Each goes on from "The plan"."""
+    own = (change.consequence for _, change in planned(plan) if change.consequence)
+    return list(dict.fromkeys([*plan.consequences, *own]))
+
+
+def to_confirm(plan: Plan) -> list[str]:
+    """All that `apply` asks about before it starts. Each goes on from "The plan"."""
+    changes = planned(plan)
+    removed = dict.fromkeys(change.resource for _, change in changes if change.action == "remove")
+    drained = {host for _, change in changes for host in change.drains}
+    rebooted = {host for host, change in changes if change.cost == "reboot"}
+    deeds = {"removes": ", ".join(removed), "drains": fold(drained), "reboots": fold(rebooted)}
+    return [*consequences(plan), *(f"{verb} {what}" for verb, what in deeds.items() if what)]
 
 
 def by_change(changes: Iterable[tuple[str, Change]]) -> dict[Change, list[str]]:

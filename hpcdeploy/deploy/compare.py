@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, assert_never
 
-from hpcdeploy.onhost.steps import HARMLESS, NOT_APPLICABLE, REFUSED, THERE_FIRST
+from hpcdeploy.onhost.steps import CONSEQUENCE, HARMLESS, NOT_APPLICABLE, REFUSED, THERE_FIRST
 from hpcdeploy.probe.command import Evaluate, Output, Run
 from hpcdeploy.probe.packages import HasDeb
 from hpcdeploy.probe.question import Question
@@ -28,6 +28,8 @@ class Difference:
     replaces: bool = False
     # Whether jobs survive it, though they do not survive every change of its resource.
     harmless: bool = False
+    # What the admin has to agree to, as "deletes the account vision and its record of usage".
+    consequence: str | None = None
 
 
 @dataclass(frozen=True)
@@ -125,11 +127,14 @@ def _by_guard(said: str) -> Difference:
     if said.startswith(REFUSED):
         raise Conflict(said.removeprefix(REFUSED))
     rest = said.removeprefix(THERE_FIRST)
+    lines = rest.removeprefix(HARMLESS).splitlines()
+    grave = [line.removeprefix(CONSEQUENCE) for line in lines if line.startswith(CONSEQUENCE)]
     return Difference(
         "update",
-        rest.removeprefix(HARMLESS),
+        "\n".join(line for line in lines if not line.startswith(CONSEQUENCE)),
         replaces=rest != said,
         harmless=rest.startswith(HARMLESS),
+        consequence="; ".join(grave) or None,
     )
 
 

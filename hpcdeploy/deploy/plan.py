@@ -212,7 +212,9 @@ class _Planner:
                 ].append(host.name)
             cost = "drain" if harm != Harm() and resource.cost != "reboot" else resource.cost
             change = Change(part.component, name, difference.action, cost, difference.diff)
-            changes[resource.id] = replace(change, drains=harm.drains, jobs=harm.jobs)
+            changes[resource.id] = replace(
+                change, consequence=difference.consequence, drains=harm.drains, jobs=harm.jobs
+            )
 
         # The new record is written before the old ones go, and those go only after what they list.
         outdated = [record.path for record in own_records if set(gone) & set(record.resources)]

@@ -16,6 +16,8 @@ NOT_APPLICABLE = "not applicable: "
 # With exit status 1: the change must not be made; it replaces something of the site's; it harms no
 # job after all.
 REFUSED, THERE_FIRST, HARMLESS = "refused: ", "there first: ", "harmless: "
+# Starts any line of a guard's output that says what the admin has to agree to.
+CONSEQUENCE = "consequence: "
 REVERT_SECONDS = 45
 
 
