@@ -22,7 +22,7 @@ from hpcdeploy.spec.recipe import Recipe
 from hpcdeploy.spec.requirements import Pip, unsafe
 from hpcdeploy.spec.text import Place
 
-PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+PLATFORMS = environment_file.PLATFORMS
 MPIS = ("openmpi", "mpich")
 # The lock of the programs that build and run images. No environment can have this name.
 TOOLS = "tools/apptainer"
@@ -134,12 +134,22 @@ def request(cluster: Cluster, name: str) -> Request:
         for channel in (file.channels if file else cluster.spec.software.channels)
     ]
     targets = (
-        Target(arch, glibc, families, tuple(specs))
+        Target(arch, glibc, families, _specs_on(PLATFORMS[arch], specs, file))
         for arch, glibc in _systems(cluster, name).items()
     )
     return Request(
         name, _at(document, *here), _with_named(channels, specs), tuple(targets), specs, pip
     )
+
+
+def _specs_on(
+    platform: str, specs: Mapping[str, Origin], file: EnvironmentFile | None
+) -> tuple[str, ...]:
+    """Without the lines of the file whose selectors leave this platform out."""
+    packages = file.conda if file else []
+    here = {package.spec for package in packages if platform in package.platforms}
+    elsewhere = {(package.spec, package.place) for package in packages if package.spec not in here}
+    return tuple(spec for spec, origin in specs.items() if (spec, origin.place) not in elsewhere)
 
 
 def _cuda(

@@ -20,7 +20,7 @@ from typing import Any
 
 from packaging import tags
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
 
@@ -28,23 +28,11 @@ from hpcdeploy import catalog
 from hpcdeploy.envs import cache
 from hpcdeploy.envs.audit import FRAMEWORKS
 from hpcdeploy.envs.lockfile import Hashes, Locked
-from hpcdeploy.envs.request import Request, Target
+from hpcdeploy.envs.request import Request, Target, package_name
 from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.spec.double_pins import pypi_name
 from hpcdeploy.spec.requirements import Pip, PipRequirement
 
-_ON_PYPI = FRAMEWORKS | {
-    "brotli-python": "brotli",
-    "matplotlib-base": "matplotlib",
-    "msgpack-python": "msgpack",
-    "py-opencv": "opencv-python",
-    "py-xgboost": "xgboost",
-    "pyarrow-core": "pyarrow",
-    "pytables": "tables",
-    **{
-        f"python-{name}": name
-        for name in ("fastjsonschema", "flatbuffers", "graphviz", "tzdata", "xxhash")
-    },
-}
 # The manylinux levels that uv knows.
 _MANYLINUX = (17, 28, *range(31, 41))
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--no-index")
@@ -75,9 +63,8 @@ def provided(packages: Sequence[Locked]) -> dict[str, str]:
     for entry in packages:
         if "python" in entry.dependencies or entry.name in FRAMEWORKS:
             try:
-                found[canonicalize_name(_ON_PYPI.get(entry.name, entry.name))] = str(
-                    Version(entry.version)
-                )
+                name = FRAMEWORKS.get(entry.name) or pypi_name(entry.name)
+                found[name] = str(Version(entry.version))
             except InvalidVersion:
                 continue
     return found
@@ -115,6 +102,8 @@ def resolve(
     """
     from_conda, python = provided(packages), _python(packages)
     if problems := list(_refusals(request.pip, from_conda)):
+        raise BadInput(*problems)
+    if problems := list(_other_versions(request, target, python, from_conda)):
         raise BadInput(*problems)
     stand_ins = set(from_conda)
     while True:
@@ -158,6 +147,27 @@ def _refusals(pip: Pip, from_conda: Mapping[str, str]) -> Iterator[Problem]:
             yield line.place.problem(
                 "audit", message, "Remove it from `pip`, and pin it under `packages` if need be."
             )
+
+
+def _other_versions(
+    request: Request, target: Target, python: str, from_conda: Mapping[str, str]
+) -> Iterator[Problem]:
+    """pip's lines that ask for another version of a package than conda has chosen."""
+    for line in request.pip.requirements:
+        version = from_conda.get(line.name or "")
+        if not version or not (wanted := _applying(line, target, python)):
+            continue
+        if wanted.specifier.contains(version, prereleases=True):
+            continue
+        specs = [spec for spec in target.specs if pypi_name(package_name(spec)) == line.name]
+        cause = "another package needs"
+        if specs:
+            cause = f"{specs[0]!r} ({request.origins[specs[0]]}) brings"
+        message = (
+            f"pip's {line.text!r} conflicts with conda's {line.name} {version}, which {cause}."
+        )
+        remedy = "Remove it from `pip`, and pin the version that you need under conda."
+        yield line.place.problem("conflict", message, remedy)
 
 
 def _stand_in(folder: Path, name: str, version: str) -> str:

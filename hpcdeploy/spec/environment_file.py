@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.markers import Marker
+from packaging.requirements import Requirement
 from rattler import MatchSpec
 from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy.problems import BadInput, Problem
-from hpcdeploy.spec import values
+from hpcdeploy.spec import double_pins, platform_selectors, values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
-from hpcdeploy.spec.requirements import Pip, unsafe
+from hpcdeploy.spec.requirements import Pip, PipRequirement, unsafe
 from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.spec.text import Place
 
+PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _KEYS = ("name", "prefix", "channels", "dependencies", "variables")
+_SELECTOR_REMEDY = "Use linux, unix, osx, win, x86_64 or aarch64, joined by `and`, `or` or `not`."
 # The channels under which the packages of Anaconda's own repository are served to tools other than
 # conda.
 _DEFAULTS = ("main", "r")
@@ -43,6 +47,8 @@ class CondaPackage(NamedTuple):
     name: str
     channel: str | None
     place: Place
+    # Those of the file's platforms that its selector leaves.
+    platforms: tuple[str, ...]
 
 
 class Cuda(NamedTuple):
@@ -57,6 +63,8 @@ class Cuda(NamedTuple):
 class EnvironmentFile:
     """What could be read. If `problems` has an error, that is not all that the file asks for."""
 
+    # What the file was read for. Lines for none of them are left out.
+    platforms: tuple[str, ...] = ()
     # All that the solver needs, the most preferred first. A folder is given by its full path.
     channels: tuple[str, ...] = ()
     conda: list[CondaPackage] = field(default_factory=list)
@@ -73,11 +81,24 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
         return None
     software = cluster.spec.software
     path = os.path.join(cluster.document.path.parent, os.path.expanduser(path))
-    return read(Path(path), software.channels, "channels" in software.model_fields_set)
+    chosen = "channels" in software.model_fields_set
+    return read(Path(path), software.channels, chosen, _platforms(cluster, name))
+
+
+def _platforms(cluster: Cluster, name: str) -> tuple[str, ...]:
+    try:
+        arches = {host.group.arch for host in cluster.environment_hosts(name)}
+    except ValueError:
+        # Another rule reports the environment's `nodes`.
+        arches = set()
+    return tuple(PLATFORMS[arch] for arch in sorted(arches or {cluster.spec.arch}))
 
 
 def read(
-    path: Path, configured: tuple[str, ...] = ("conda-forge",), chosen: bool = False
+    path: Path,
+    configured: tuple[str, ...] = ("conda-forge",),
+    chosen: bool = False,
+    platforms: tuple[str, ...] = ("linux-64",),
 ) -> EnvironmentFile:
     """As in conda, the `configured` channels follow the file's own.
 
@@ -94,11 +115,13 @@ def read(
             "List its packages under `dependencies:`.",
         )
         return EnvironmentFile(problems=[document.problem((), "invalid", message, remedy)])
-    file = EnvironmentFile(problems=[*document.problems, *_unknown_keys(document)])
-    for keys, entry in _entries(("dependencies",), data["dependencies"]):
-        _dependency(file, document, keys, entry)
+    file = EnvironmentFile(platforms, problems=[*document.problems, *_unknown_keys(document)])
+    reader = _Dependencies(file, document)
+    reader.read(("dependencies",), data["dependencies"], platforms)
     if file.pip.requirements and not any(package.name == "pip" for package in file.conda):
-        file.conda.append(CondaPackage("pip", "pip", None, document.place(("dependencies",))))
+        place = document.place(("dependencies",))
+        file.conda.append(CondaPackage("pip", "pip", None, place, platforms))
+    file.problems += reader.double_pins()
     _channels(file, document, configured, chosen)
     _variables(file, document)
     file.cuda = next(_cuda_signs(file), None)
@@ -125,33 +148,113 @@ def _unknown_keys(document: Document) -> Iterator[Problem]:
             yield document.problem((key,), "unknown-key", message, suggest(key, _KEYS), "warning")
 
 
-def _dependency(file: EnvironmentFile, document: Document, keys: KeyPath, entry: Any) -> None:
-    place = document.place(keys)
-    if isinstance(entry, str):
-        _conda_package(file, entry.strip(), place)
-    elif not isinstance(entry, dict) or list(entry) != ["pip"]:
-        remedy = "Write a package as `- numpy=2.1`, and pip's as a list below `- pip:`."
-        file.problems.append(
-            place.problem("invalid", "This is neither a package nor a `pip:` section.", remedy)
-        )
-    elif not entry["pip"]:
-        message = "This `pip:` section is empty, so the packages after it are taken from conda."
-        file.problems.append(
-            place.problem("empty-pip", message, "Indent pip's packages, or remove it.", "warning")
-        )
-    else:
-        for inner, line in _entries((*keys, "pip"), entry["pip"]):
-            try:
-                file.pip.add(values.text(line), document.place(inner))
-            except ValueError:
-                message, remedy = (
-                    "This is not one line of text.",
-                    "Give one requirement, in quotes if it has a colon.",
-                )
-                file.problems.append(document.place(inner).problem("invalid", message, remedy))
+class _Dependencies:
+    """Adds to `file` the dependencies that their selectors leave."""
+
+    def __init__(self, file: EnvironmentFile, document: Document) -> None:
+        self._file = file
+        self._document = document
+        self._lines = re.split(r"\r\n?|\n", document.text)
+        # The pip requirements as typed, each with its platforms.
+        self._from_pip: list[tuple[PipRequirement, tuple[str, ...]]] = []
+
+    def read(self, keys: KeyPath, entries: Any, platforms: tuple[str, ...]) -> None:
+        for inner, entry in _entries(keys, entries):
+            if selected := self._by_comment(inner, platforms):
+                self._entry(inner, entry, selected)
+
+    def double_pins(self) -> Iterator[Problem]:
+        by_name: dict[str | None, list[CondaPackage]] = {}
+        for package in self._file.conda:
+            by_name.setdefault(double_pins.pypi_name(package.name), []).append(package)
+        for requirement, platforms in self._from_pip:
+            for package in by_name.get(requirement.name, []):
+                problem = double_pins.problem(package.spec, package.place, requirement)
+                if problem and set(platforms) & set(package.platforms):
+                    yield problem
+
+    def _by_comment(self, keys: KeyPath, platforms: tuple[str, ...]) -> tuple[str, ...]:
+        place = self._document.place(keys)
+        line = "".join(self._lines[(place.line or 1) - 1 : place.line])
+        if not (selector := platform_selectors.in_comment(line)):
+            return platforms
+        try:
+            return platform_selectors.select(selector, platforms)
+        except ValueError:
+            message = f"[{selector[:80]}] does not select by platform alone, so the line is kept."
+            problem = place.problem("selector", message, _SELECTOR_REMEDY, "warning")
+            if problem not in self._file.problems[-1:]:
+                self._file.problems.append(problem)
+            return platforms
+
+    def _entry(self, keys: KeyPath, entry: Any, platforms: tuple[str, ...]) -> None:
+        place = self._document.place(keys)
+        if isinstance(entry, str):
+            _conda_package(self._file, entry.strip(), place, platforms)
+            return
+        for key, value in entry.items() if isinstance(entry, dict) and entry else [("", entry)]:
+            if key == "pip":
+                self._pip_section((*keys, key), value, platforms)
+            elif (selector := platform_selectors.in_key(key)) is not None:
+                self._sel((*keys, key), selector, value, platforms)
+            else:
+                message = "This is neither a package nor a `pip:` section."
+                remedy = "Write a package as `- numpy=2.1`, and pip's as a list below `- pip:`."
+                self._file.problems.append(place.problem("invalid", message, remedy))
+                return
+
+    def _sel(self, keys: KeyPath, selector: str, entries: Any, platforms: tuple[str, ...]) -> None:
+        try:
+            selected = platform_selectors.select(selector, platforms)
+        except ValueError:
+            message = f"sel({selector[:80]}) names no platform."
+            place = self._document.place(keys)
+            self._file.problems.append(place.problem("selector", message, _SELECTOR_REMEDY))
+            return
+        if selected and isinstance(entries, dict):
+            self._entry(keys, entries, selected)
+        elif selected:
+            self.read(keys, entries, selected)
+
+    def _pip_section(self, keys: KeyPath, lines: Any, platforms: tuple[str, ...]) -> None:
+        if not lines:
+            message = "This `pip:` section is empty, so the packages after it are taken from conda."
+            remedy = "Indent pip's packages, or remove it."
+            place = self._document.place(keys)
+            self._file.problems.append(place.problem("empty-pip", message, remedy, "warning"))
+        for inner, line in _entries(keys, lines or []):
+            if selected := self._by_comment(inner, platforms):
+                self._pip_line(line, self._document.place(inner), selected)
+
+    def _pip_line(self, line: Any, place: Place, platforms: tuple[str, ...]) -> None:
+        pip = self._file.pip
+        everywhere = platforms == self._file.platforms
+        # Apart, so that the same requirement may follow for another platform.
+        target = pip if everywhere else Pip(options=pip.options, problems=pip.problems)
+        known = len(target.requirements)
+        try:
+            target.add(values.text(line), place)
+        except ValueError:
+            remedy = "Give one requirement, in quotes if it has a colon."
+            pip.problems.append(place.problem("invalid", "This is not one line of text.", remedy))
+        self._from_pip += [(added, platforms) for added in target.requirements[known:]]
+        if not everywhere:
+            pip.requirements += [_only_on(platforms, added) for added in target.requirements]
+            pip.constraints += [_only_on(platforms, added) for added in target.constraints]
 
 
-def _conda_package(file: EnvironmentFile, spec: str, place: Place) -> None:
+def _only_on(platforms: tuple[str, ...], line: PipRequirement) -> PipRequirement:
+    marker = platform_selectors.pip_marker(platforms)
+    if not line.name:
+        return line._replace(text=f"{line.text} ; {marker}")
+    wanted = Requirement(line.text)
+    wanted.marker = Marker(f"({wanted.marker}) and ({marker})" if wanted.marker else marker)
+    return line._replace(text=str(wanted))
+
+
+def _conda_package(
+    file: EnvironmentFile, spec: str, place: Place, platforms: tuple[str, ...]
+) -> None:
     if problem := unsafe(spec, place):
         file.problems.append(problem)
         return
@@ -179,7 +282,7 @@ def _conda_package(file: EnvironmentFile, spec: str, place: Place) -> None:
         file.problems.append(_defaults_are_named(place))
     elif not channel and parsed.channel:
         channel = parsed.channel.name
-    file.conda.append(CondaPackage(spec, parsed.name.normalized, channel, place))
+    file.conda.append(CondaPackage(spec, parsed.name.normalized, channel, place, platforms))
 
 
 def _defaults_are_named(place: Place) -> Problem:

@@ -2,6 +2,7 @@ import textwrap
 
 import pytest
 
+from hpcdeploy.envs.request import request
 from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import environment_file, loader
 from tests.support import SAMPLES
@@ -208,6 +209,87 @@ def test_a_pin_in_the_cluster_file_must_agree(read, errors, load):
         "environments.e.cuda",
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("entry", "kept"),
+    [
+        ("a  # [win]", False),
+        ("a #[osx]", False),
+        ("a  # only there [win]", False),
+        ("a  # [aarch64]", False),
+        ("a  # [not linux]", False),
+        ("a  # [win and py<38]", False),
+        ("a  # [linux64]", True),
+        ("a  # [not win]", True),
+        ("a  # [osx or (linux and x86_64)]", True),
+        ("a  # [optional], see [1]", True),
+        ("a  # as in tool[win]", True),
+        ("sel(linux): a", True),
+        ("sel(unix): [a]", True),
+        ("sel(win): a", False),
+        ("sel(osx): {pip: [a]}", False),
+        ("pip:  # [win]\n    - a", False),
+        ("pip:\n    - a  # [win]", False),
+        ("pip:\n    - a  # [linux]", True),
+    ],
+)
+def test_a_selector_keeps_a_line_to_its_platforms(read, entry, kept):
+    file = read(f"channels: [c]\ndependencies:\n  - python\n  - {entry}\n")
+    names = [package.name for package in (*file.conda, *file.pip.requirements)]
+    assert ("a" in names, "python" in names, file.problems) == (kept, True, [])
+
+
+def test_a_selector_that_is_not_of_platforms_is_named(read):
+    file = read("channels: [c]\ndependencies:\n  - a  # [py<38]\n  - sel(linx): b")
+    assert [package.name for package in file.conda] == ["a"]
+    assert [(p.severity, p.code, p.line) for p in file.problems] == [
+        ("warning", "selector", 3),
+        ("error", "selector", 4),
+    ]
+
+
+def test_each_processor_of_a_cluster_gets_its_own_lines(read, write):
+    read("""
+        channels: [c]
+        dependencies:
+          - mkl  # [x86_64]
+          - openblas  # [aarch64]
+          - pip:
+            - tool==1  # [aarch64]
+    """)
+    nodes = "manage: []\nnodes: {x: {hosts: x1}, a: {hosts: a1, arch: aarch64}}\n"
+    cluster, _ = loader.load(write(nodes + "environments: {e: {file: environment.yml}}"))
+    wanted = request(cluster, "e")
+    assert {target.arch: set(target.specs) - {"python", "pip"} for target in wanted.targets} == {
+        "x86_64": {"mkl"},
+        "aarch64": {"openblas"},
+    }
+    assert [line.text for line in wanted.pip.requirements] == [
+        'tool==1; sys_platform == "linux" and platform_machine == "aarch64"'
+    ]
+
+
+@pytest.mark.parametrize(
+    ("conda", "pip", "severity"),
+    [
+        ("tomli=2.0.1", "tomli==2.2.1", "error"),
+        ("tomli<2", "Tomli>=2.1", "error"),
+        ("pytorch=2.1", "torch==2.4.0", "error"),
+        ("typing_extensions=4.1=pyh0_0", "typing-extensions~=4.5", "error"),
+        ("tomli=2.0", "tomli==2.0.1", "warning"),
+        ("tomli>1,<3", "tomli>2", "warning"),
+        ("tomli=2.0.1", "tomli==1; python_version < '3'", "warning"),
+        ("tomli=2.0.1", "tomli", None),
+        ("graphviz=2.50", "graphviz==0.20", None),
+        ("tool=4.3=h12_0", "tool==1.4", None),
+        ("tomli=2.0.1  # [win]", "tomli==2.2.1", None),
+    ],
+)
+def test_a_package_pinned_under_conda_and_pip_is_named_with_both_lines(read, conda, pip, severity):
+    file = read(f"channels: [c]\ndependencies:\n  - {conda}\n  - pip:\n    - {pip}")
+    found = [(p.severity, p.line, "on line 3" in p.message) for p in file.problems]
+    assert found == ([(severity, 5, True)] if severity else [])
 
 
 @pytest.mark.skipif(not CONDA.is_dir(), reason="no samples")
