@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.lab.harness")
+pytest.register_assert_rewrite("tests.support", "tests.fake", "tests.lab.harness")

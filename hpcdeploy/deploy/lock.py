@@ -6,24 +6,19 @@ import getpass
 import json
 import os
 import socket
-import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from hpcdeploy.probe import lock as on_host
-from hpcdeploy.probe.question import MARKER
 from hpcdeploy.problems import Failure, Problem
-from hpcdeploy.remote.ask import cause, python_command, unreachable_problems
-from hpcdeploy.remote.bundle import bundle
-from hpcdeploy.remote.route import SSH_ENVIRONMENT
+from hpcdeploy.remote import transport
+from hpcdeploy.remote.ask import unreachable_problems
+from hpcdeploy.remote.transport import Unreachable
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import state_folder
 
 _CANDIDATES = 3
-_READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
 
 
 def keepers(cluster: Cluster) -> list[str]:
@@ -44,13 +39,9 @@ def admin() -> str:
     return f"uid {os.getuid()}@{socket.gethostname()}"
 
 
-class _Unreachable(Exception):
-    pass
-
-
 class Lock:
     def __init__(self, cluster: Cluster, host: str, command: str, pattern: str) -> None:
-        """Raises _Unreachable, or Failure if someone else holds it."""
+        """Raises Unreachable, or Failure if someone else holds it."""
         self.host = host
         self._arguments = cluster, host, command, pattern
         # Whether this run reboots the host, and so has to take the lock again.
@@ -67,29 +58,10 @@ class Lock:
             f"{admin()} (`{command}`, process {os.getpid()}, "
             f"since {time.strftime('%F %T UTC', time.gmtime())})"
         )
-        self._sending, self._ended = threading.Lock(), threading.Event()
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ended = threading.Event()
+        self._session = transport.current.start(cluster, host, on_host.hold, path, holder, pattern)
         try:
-            # In a session of its own, so that it outlasts Ctrl-C until the history is written.
-            self._process = subprocess.Popen(
-                python_command(cluster, host, "-c", _READ_PROGRAM),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._errors,
-                env=os.environ | SSH_ENVIRONMENT,
-                start_new_session=True,
-            )
-        except FileNotFoundError as error:
-            raise _Unreachable(f"this machine has no {error.filename}") from None
-        try:
-            self._send(
-                json.dumps(
-                    f"{bundle((on_host.__name__,))}\nhold({path!r}, {holder!r}, {pattern!r})"
-                )
-            )
-            if not (reply := self._reply()):
-                self._errors.seek(0)
-                raise _Unreachable(cause(self._errors.read(), self._process.wait()))
+            reply = self._session.receive()
             if not reply["held"]:
                 message = (
                     f"{reply['holder'] or 'Another admin'} holds the lock of "
@@ -109,48 +81,37 @@ class Lock:
         self.last: tuple[str, str] | None = reply["last"]
         threading.Thread(target=self._keep_alive, args=(self._ended,), daemon=True).start()
 
-    def _send(self, line: str) -> None:
-        assert self._process.stdin
-        with self._sending, contextlib.suppress(BrokenPipeError, ValueError):
-            self._process.stdin.write(f"{line}\n".encode())
-            self._process.stdin.flush()
-
-    def _reply(self) -> Any:
-        # Login scripts may print too.
-        lines = (line for line in self._process.stdout or () if line.startswith(MARKER.encode()))
-        return next((json.loads(line.removeprefix(MARKER.encode())) for line in lines), None)
-
     def _keep_alive(self, ended: threading.Event) -> None:
         while not ended.wait(on_host.SILENCE_SECONDS / 12):
-            self._send("")
+            self._session.send("")
 
     def require(self) -> None:
-        if self._process.poll() is not None and self.outlasts_reboot:
+        if not self._session.alive and self.outlasts_reboot:
             self.outlasts_reboot = False
             self.release()
-            with contextlib.suppress(_Unreachable):
+            with contextlib.suppress(Unreachable):
                 self._take(*self._arguments)
-        if self._process.poll() is not None:
+        if not self._session.alive:
             message = f"The connection to {self.host} was lost, and the lock with it."
             raise Failure(Problem("lock-lost", message, "Run the command again to finish."))
 
     def store(self, path: str, content: bytes) -> str | None:
         """Gives the reason if it fails."""
-        self._send(json.dumps({"path": path, "content": base64.b64encode(content).decode()}))
-        error: str | None = (self._reply() or {"error": "the connection was lost"})["error"]
+        self._session.send(
+            json.dumps({"path": path, "content": base64.b64encode(content).decode()})
+        )
+        try:
+            error: str | None = self._session.receive()["error"]
+        except Unreachable:
+            return "the connection was lost"
         return error
 
     def release(self) -> None:
         if self._ended.is_set():
             return
         self._ended.set()
-        self._send("release")
-        with self._errors, self._sending:
-            try:
-                self._process.communicate(timeout=5)
-            except subprocess.TimeoutExpired:
-                self._process.kill()
-                self._process.wait()
+        self._session.send("release")
+        self._session.close()
 
 
 @contextlib.contextmanager
@@ -165,7 +126,7 @@ def locked(
         try:
             lock = Lock(cluster, host, command, pattern)
             break
-        except _Unreachable as error:
+        except Unreachable as error:
             silent[host] = str(error)
     if not lock:
         if silent:

@@ -44,3 +44,16 @@ def errors(write):
 @pytest.fixture
 def channel(tmp_path):
     return write_channel(tmp_path / "channel", like_conda_forge())
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    """Makes empty simulated hosts for a whole cluster file. See tests/fake."""
+    from tests.fake.site import CLUSTER, FakeSite
+
+    def fake(text=CLUSTER):
+        path = tmp_path / "cluster.yaml"
+        path.write_text(text)
+        return FakeSite(path, monkeypatch)
+
+    return fake

@@ -1,0 +1,231 @@
+"""Starts Python on hosts: over SSH, through a gateway, or on this machine.
+
+All of hpcdeploy but Ansible reaches hosts through `current`. Tests put simulated hosts there.
+"""
+
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from hpcdeploy.probe.question import AT_ONCE, MARKER, Question
+from hpcdeploy.remote.bundle import bundle
+from hpcdeploy.remote.route import SSH_ENVIRONMENT, gateway_of, route
+from hpcdeploy.spec.cluster import Cluster
+
+FAN_OUT = 64
+_ISOLATED = ("-I", "-S", "-B")
+_READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+
+# By what ssh, sudo or the shell says.
+REMEDIES = {
+    "Host key verification failed": (
+        "Check the host's key, and add it to your known hosts by logging in once with ssh."
+    ),
+    "Permission denied": (
+        "Check `ssh.user` and `ssh.identity_file`, or load your key into ssh-agent."
+    ),
+    "sudo:": "Give the login sudo without a password, log in as root, or set `become: false`.",
+    "ClusterShell": (
+        "Install ClusterShell 1.9 or later for the gateway's python3, or use `ssh.jump` instead."
+    ),
+    "python3:": "Install python3 (3.9 or later) on the host.",
+    "resolve hostname": "Give the host an address in the cluster file, or make its name resolve.",
+}
+
+
+class Unreachable(Exception):
+    """The text says why."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    # A `value` or an `error` for each question, in their order.
+    answers: list[dict[str, Any]]
+    # By this machine's clock.
+    sent: float
+    received: float
+
+
+@dataclass(frozen=True)
+class Query:
+    """The questions for one host."""
+
+    host: str
+    questions: list[Question[Any]]
+
+    @property
+    def seconds(self) -> float:
+        limits = [question.time_limit() for question in self.questions]
+        return 30 + max(limits, default=0) + sum(limits) / AT_ONCE
+
+    @property
+    def program(self) -> bytes:
+        modules = {Question.__module__, *(type(question).__module__ for question in self.questions)}
+        last = f"os.environ['HPCDEPLOY_HOST'] = {self.host!r}\nserve({self.questions!r})"
+        return f"{bundle(tuple(sorted(modules)))}\n{last}\n".encode()
+
+    def read(
+        self, code: int | None, out: bytes, err: bytes, sent: float, received: float
+    ) -> Reply | str:
+        if code is None:
+            return f"no answer in {self.seconds:.0f} s"
+        # Login scripts may print before the probe does.
+        _, found, reply = out.rpartition(MARKER.encode())
+        if code or not found:
+            return _cause(err, code)
+        return Reply(json.loads(reply.partition(b"\n")[0]), sent, received)
+
+
+class Session:
+    """A program that stays running on a host. It reads lines, and replies in JSON."""
+
+    def __init__(self, command: list[str]) -> None:
+        self._sending = threading.Lock()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            # In a session of its own, so that it outlasts Ctrl-C until the history is written.
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                env=os.environ | SSH_ENVIRONMENT,
+                start_new_session=True,
+            )
+        except FileNotFoundError as error:
+            raise Unreachable(f"this machine has no {error.filename}") from None
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin
+        with self._sending, contextlib.suppress(BrokenPipeError, ValueError):
+            self._process.stdin.write(f"{line}\n".encode())
+            self._process.stdin.flush()
+
+    def receive(self) -> Any:
+        """Raises Unreachable if the program ends first."""
+        for line in self._process.stdout or ():
+            # Login scripts may print too.
+            if line.startswith(MARKER.encode()):
+                return json.loads(line.removeprefix(MARKER.encode()))
+        code = self._process.wait()
+        self._errors.seek(0)
+        raise Unreachable(_cause(self._errors.read(), code))
+
+    def close(self) -> None:
+        with self._errors, self._sending:
+            try:
+                self._process.communicate(timeout=5)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+
+
+class Transport:
+    def ask(
+        self, cluster: Cluster, queries: Sequence[Query], together: int
+    ) -> dict[str, Reply | str]:
+        """Gives each host's reply, or why it was not reached."""
+        by_gateway: dict[str, list[Query]] = {}
+        direct = []
+        for query in queries:
+            gateway = gateway_of(cluster, cluster.hosts[query.host])
+            # Hosts that test each other are reached directly, since only this machine can start
+            # them together.
+            if gateway and together == 1:
+                by_gateway.setdefault(gateway, []).append(query)
+            else:
+                direct.append(query)
+        pool = ThreadPoolExecutor(max(FAN_OUT, together) + len(by_gateway))
+        try:
+            futures = [pool.submit(_relay, cluster, *item) for item in by_gateway.items()]
+            futures += [pool.submit(_send, cluster, query) for query in direct]
+            return {host: reply for future in futures for host, reply in future.result().items()}
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def start(
+        self, cluster: Cluster, host: str, function: Callable[..., None], *arguments: str
+    ) -> Session:
+        """Calls a function of the probe on a host."""
+        session = Session(_python_command(cluster, host, "-c", _READ_PROGRAM))
+        source = f"{bundle((function.__module__,))}\n{function.__name__}(*{arguments!r})"
+        session.send(json.dumps(source))
+        return session
+
+
+current = Transport()
+
+
+def _send(cluster: Cluster, query: Query) -> dict[str, Reply | str]:
+    program = query.program
+    sent = time.time()
+    try:
+        done = subprocess.run(
+            _python_command(cluster, query.host, "-"),
+            input=program,
+            env=os.environ | SSH_ENVIRONMENT,
+            capture_output=True,
+            timeout=query.seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return {query.host: query.read(None, b"", b"", sent, time.time())}
+    except FileNotFoundError as error:
+        return {query.host: f"this machine has no {error.filename}"}
+    return {query.host: query.read(done.returncode, done.stdout, done.stderr, sent, time.time())}
+
+
+def _relay(cluster: Cluster, gateway: str, queries: list[Query]) -> dict[str, Reply | str]:
+    from hpcdeploy.remote import gateways
+
+    way = route(cluster, cluster.hosts[gateway])
+    assert way
+    sent = time.time()
+    work = []
+    for query in queries:
+        onward = route(cluster, cluster.hosts[query.host], from_gateway=True)
+        assert onward
+        command = [*onward.ssh_command(), _remote_command(cluster, "-")]
+        work.append(gateways.Work(command, query.program, query.seconds))
+    results = gateways.relay(way.ssh_command(), work, FAN_OUT)
+    return {
+        query.host: query.read(done.code, done.out, done.err, sent, done.ended)
+        if done.reached
+        else f"its gateway {gateway} fails: {_cause(done.err, 1)}"
+        for query, done in zip(queries, results, strict=True)
+    }
+
+
+def _cause(errors: bytes, code: int) -> str:
+    said = errors.decode(errors="replace").strip().splitlines()
+    # Through a jump host the last line only says that the connection closed.
+    said = [line for line in said if any(cue in line for cue in REMEDIES)] or said
+    return said[-1].strip() if said else f"exit status {code}"
+
+
+def _python_command(cluster: Cluster, host: str, *arguments: str) -> list[str]:
+    """Runs Python on a host, as root unless the file says otherwise."""
+    if way := route(cluster, cluster.hosts[host]):
+        return [*way.ssh_command(), _remote_command(cluster, *arguments)]
+    sudo = ["sudo", "-n"] if cluster.spec.become and os.getuid() else []
+    return [*sudo, sys.executable, *_ISOLATED, *arguments]
+
+
+def _remote_command(cluster: Cluster, *arguments: str) -> str:
+    command = shlex.join(["python3", *_ISOLATED, *arguments])
+    if not cluster.spec.become:
+        return command
+    return shlex.join(["sh", "-c", f'[ "$(id -u)" = 0 ] && exec {command}; exec sudo -n {command}'])

@@ -1,0 +1,185 @@
+"""One simulated host: it answers the probe's questions, and takes resources."""
+
+import base64
+import fnmatch
+import hashlib
+import re
+import shlex
+from dataclasses import dataclass
+
+from hpcdeploy.probe import system
+from hpcdeploy.probe.command import Evaluate, Output, Run
+from hpcdeploy.probe.packages import HasDeb
+from hpcdeploy.state import resources as r
+
+# The processes of the services whose names differ from theirs.
+_DAEMONS = {"gridengine-master": "sge_qmaster", "gridengine-exec": "sge_execd"}
+
+
+@dataclass
+class Stored:
+    # None for a folder.
+    content: bytes | None
+    mode: int = 0o644
+    owner: str = "root"
+
+
+class FakeHost:
+    def __init__(self, site, host):
+        self._site = site
+        self.name = host.name
+        os_id, _, os_version = host.group.system.name.partition("-")
+        self.machine = system.Machine(
+            os_id, os_version, host.group.arch, 64, 2**40, "root", "root", True
+        )
+        self._pbs_daemon = "pbs_server.bin" if host.has("controller") else "pbs_mom"
+        self.reachable = True
+        self.files = {}
+        self.packages = set()
+        self.accounts = {}
+        # The guard of each command that is in place, by the command's name.
+        self.commands = {}
+        # The guard of each service that runs and what its inputs held when it started, by its name.
+        self.services = {}
+        # Programs that run besides the services.
+        self.processes = set()
+        # What applying a resource fails with, by its id.
+        self.failing = {}
+        # The Output of every script that holds the key. It goes before all simulation.
+        self.outputs = {}
+        # A function from a question to its answer, by the question's class.
+        self.answers = {}
+        self.lock_holder = None
+        self.reboots = 0
+
+    def write(self, path, content, mode=0o644):
+        self.files[path] = Stored(content.encode() if isinstance(content, str) else content, mode)
+
+    def text(self, path):
+        return self.files[path].content.decode()
+
+    def answer(self, question):
+        if type(question) in self.answers:
+            return self.answers[type(question)](question)
+        match question:
+            case system.Describe():
+                return self.machine
+            case system.ReadFile():
+                return self._read_file(question)
+            case system.ReadFiles():
+                return {path: self.text(path) for path in self.glob(question.pattern)}
+            case system.ReadBytes():
+                return base64.b64encode(self.files[question.path].content).decode()
+            case system.Running():
+                return sorted(self._running().intersection(question.names))
+            case system.ReadAccount():
+                return self._read_account(question)
+            case HasDeb():
+                return question.name in self.packages
+            case Run(script=script) | Evaluate(source=script):
+                return self._run(script)
+        raise NotImplementedError(f"simulated hosts cannot answer {type(question).__name__}")
+
+    def glob(self, pattern):
+        return sorted(fnmatch.filter(self.files, pattern))
+
+    def _running(self):
+        daemons = _DAEMONS | {"pbs": self._pbs_daemon}
+        return self.processes | {daemons.get(name, name) for name in self.services}
+
+    def _read_file(self, question):
+        if not (file := self.files.get(question.path)):
+            return system.FileState()
+        content = file.content or b""
+        digest = hashlib.sha256(content).hexdigest()
+        wanted = question.with_text and digest != question.known_sha256
+        text = content.decode() if wanted else None
+        return system.FileState(
+            True, file.content is None, file.mode, file.owner, file.owner, digest, text
+        )
+
+    def _read_account(self, question):
+        account = self.accounts.get(question.name)
+        uids = {other.uid: name for name, other in self.accounts.items()}
+        gids = {other.gid: name for name, other in self.accounts.items()}
+        return system.AccountState(
+            account, account and account.gid, uids.get(question.uid), gids.get(question.gid)
+        )
+
+    def _run(self, script):
+        for cue, output in self.outputs.items():
+            if cue in script:
+                return output
+        if script in self.commands.values():
+            return Output(0, "", "")
+        for guard, inputs in self.services.values():
+            if script == guard and inputs == self._contents(inputs):
+                return Output(0, "", "")
+        if script.startswith("rpm -q "):
+            return Output(int(script.split()[-1] not in self.packages), "", "")
+        if stopped := re.fullmatch(r"systemctl stop (\S+)", script):
+            self.services.pop(stopped[1], None)
+            self._site.log.append((self.name, script))
+            return Output(0, "", "")
+        return self._site.scheduler.run(script) or Output(1, "not in place", "")
+
+    def _contents(self, paths):
+        return {path: path in self.files and self.files[path].content for path in paths}
+
+    def apply(self, resource):
+        match resource:
+            case r.Package():
+                self.packages.add(resource.name)
+            case r.File(content=None):
+                self.files.pop(resource.name, None)
+            case r.File():
+                self._store(resource, resource.content)
+            case r.Folder():
+                self._store(resource, None)
+            case r.Secret():
+                source = self._site.hosts[resource.controller].files[resource.source]
+                self._store(resource, source.content)
+            case r.Block():
+                self.write(resource.name, f"{resource.BEGIN}\n{resource.text}\n{resource.END}\n")
+            case r.User():
+                self.accounts[resource.name] = system.Account(
+                    resource.uid,
+                    resource.gid,
+                    resource.home or "/nonexistent",
+                    resource.shell or "/usr/sbin/nologin",
+                    [resource.name, *resource.groups],
+                    "",
+                )
+            case r.Service():
+                self.services[resource.name] = (resource.guard, self._contents(resource.inputs))
+                self._site.scheduler.started(self, resource)
+            case r.Command():
+                self._command(resource)
+
+    def _store(self, resource, content):
+        self.files[resource.name] = Stored(content, resource.mode, resource.owner or "root")
+
+    def _command(self, command):
+        verb, _, rest = command.name.partition(" ")
+        self.reboots += command.reboots
+        if verb == "record":
+            record = re.search(r"""printf "%s\\n" ('\{.*?\n\}')""", command.script, re.DOTALL)
+            self.write(command.guard.split()[-1], shlex.split(record[1])[0])
+        elif verb == "forget":
+            for path in shlex.split(command.script)[2:]:
+                self.files.pop(path, None)
+        elif verb == "remove" and command.guard == "false":
+            self.remove(rest)
+        else:
+            if command.name == "munge key":
+                self.write(command.guard.split()[2], f"a key of {self.name}", 0o600)
+            self.commands[command.name] = command.guard
+
+    def remove(self, resource_id):
+        """Also for a test that wants a resource to differ."""
+        kind, _, name = resource_id.partition(":")
+        if kind == "user":
+            fields = vars(self.accounts[name]) | {"expiry_day": r.LOCKED_DAY}
+            self.accounts[name] = system.Account(**fields)
+        else:
+            {"command": self.commands, "service": self.services}.get(kind, self.files).pop(name, 0)

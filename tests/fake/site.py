@@ -1,0 +1,176 @@
+"""A cluster of simulated hosts. It stands in for the transport, for Ansible and for the clock."""
+
+import base64
+import contextlib
+import dataclasses
+import io
+import json
+
+from hpcdeploy.cli import app
+from hpcdeploy.deploy import drains, runner
+from hpcdeploy.remote import transport
+from hpcdeploy.spec import loader
+from tests.fake.host import FakeHost
+from tests.fake.scheduler import KINDS
+
+CLUSTER = """\
+version: 1
+name: test
+os: debian-12
+networks:
+  cluster: {subnet: 192.0.2.0/24, mtu: 9000}
+nodes:
+  head: {hosts: head1, roles: [controller, login], addresses: {cluster: 192.0.2.1}}
+  compute: {hosts: "node[1-3]", addresses: {cluster: 192.0.2.10 + n}, cpus: 2, memory: 4GiB}
+users:
+  ada: {uid: 2001}
+scheduler:
+  kind: slurm
+  partitions:
+    batch: {nodes: [compute], default: true}
+    short: {nodes: [node1], max_time: 30m}
+"""
+_NO_ROUTE = "ssh: connect to host port 22: No route to host"
+
+
+class Clock:
+    """Sleeping takes no time."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+        assert self.now < 7 * 86400, "It would wait for ever."
+
+
+class LockSession:
+    def __init__(self, host, path, holder, pattern):
+        self._host = host
+        self._holder = holder
+        self._replies = [{"held": not host.lock_holder, "holder": host.lock_holder or ""}]
+        if host.reachable and not host.lock_holder:
+            host.lock_holder = holder
+            last = max(host.glob(pattern), default=None)
+            self._replies[0]["last"] = last and [last, host.text(last)]
+
+    @property
+    def alive(self):
+        return self._host.reachable and self._host.lock_holder is self._holder
+
+    def send(self, line):
+        if line.startswith("{") and self.alive:
+            file = json.loads(line)
+            self._host.write(file["path"], base64.b64decode(file["content"]), 0o600)
+            self._replies.append({"error": None})
+
+    def receive(self):
+        if not self._host.reachable or not self._replies:
+            raise transport.Unreachable(_NO_ROUTE)
+        return self._replies.pop(0)
+
+    def close(self):
+        if self._host.lock_holder is self._holder:
+            self._host.lock_holder = None
+
+
+class FakeSite:
+    def __init__(self, file, monkeypatch):
+        self.file = file
+        self.hosts = {}
+        self.clock = Clock()
+        # What happened, in order: a host, and a resource's id or `drain` or `resume`.
+        self.log = []
+        # The same for the resources that were applied to a host while a job ran on it.
+        self.under_jobs = []
+        # Called with the host's name and the resource before each is applied.
+        self.before_applying = lambda host, resource: None
+        # What the last command wrote to standard error.
+        self.said = ""
+        self.edit()
+        self.scheduler = KINDS[self.cluster.scheduler](self)
+        monkeypatch.setattr(transport, "current", self)
+        monkeypatch.setattr(runner, "run", self._play)
+        monkeypatch.setattr(drains, "time", self.clock)
+        # Writing YAML would take most of a test's time.
+        for module in ("hpcdeploy.playbooks.role", "hpcdeploy.playbooks.tree"):
+            monkeypatch.setattr(f"{module}.to_yaml", lambda data: json.dumps(data).encode())
+
+    def edit(self, *replacements):
+        """Replaces each (old, new) in the cluster file. A new host is empty."""
+        text = self.file.read_text()
+        for old, new in replacements:
+            assert old in text
+            text = text.replace(old, new)
+        self.file.write_text(text)
+        self.cluster = loader.load(self.file)[0]
+        for name, host in self.cluster.hosts.items():
+            self.hosts.setdefault(name, FakeHost(self, host))
+
+    def run(self, command, *arguments, code=0):
+        """Gives the command's JSON document, and asserts its exit code."""
+        out = io.StringIO()
+        err = io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            ended = app.run([command, str(self.file), *arguments, "--json"])
+        self.said = err.getvalue()
+        document = json.loads(out.getvalue())
+        assert ended == code, f"{command} gave {ended}: {document['problems']}\n{self.said}"
+        return document
+
+    def apply(self, *arguments, code=0):
+        return self.run("apply", "--no-validate", *arguments, code=code)
+
+    def deployed(self):
+        self.apply("--yes")
+        self.log.clear()
+        return self
+
+    def ask(self, cluster, queries, together):
+        return {query.host: self._reply(query) for query in queries}
+
+    def _reply(self, query):
+        host = self.hosts[query.host]
+        if not host.reachable:
+            return _NO_ROUTE
+        answers = []
+        for question in query.questions:
+            try:
+                answers.append({"value": host.answer(question)})
+            except (KeyError, OSError) as error:
+                answers.append({"error": str(error)})
+        return transport.Reply(json.loads(json.dumps(answers, default=dataclasses.asdict)), 0, 0)
+
+    def start(self, cluster, host, function, *arguments):
+        return LockSession(self.hosts[host], *arguments)
+
+    def _play(self, tree, on_event):
+        """As Ansible does: play by play, each task on all hosts before the next."""
+        inventory = json.loads(tree.files["inventory.yml"])
+        stopped = set()
+        for name, role in tree.roles.items():
+            hosts = inventory["all"]["children"][f"hpcdeploy_{name}"]["hosts"]
+            for task, step in role.steps.items():
+                for host in hosts if step.completes else ():
+                    if host not in stopped:
+                        kind, said = self._take(self.hosts[host], step.resources)
+                        on_event(runner.Event(kind, host, task, step, said))
+                        if kind != "ok":
+                            stopped.add(host)
+
+    def _take(self, host, resources):
+        for resource in resources:
+            self.before_applying(host.name, resource)
+            if not host.reachable:
+                return "unreachable", _NO_ROUTE
+            if resource.id in host.failing:
+                return "failed", host.failing[resource.id]
+            for sharer in self.hosts.values() if resource.storage else [host]:
+                sharer.apply(resource)
+            self.log.append((host.name, resource.id))
+            if self.scheduler.busy(host.name):
+                self.under_jobs.append((host.name, resource.id))
+        return "ok", ""
