@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcdeploy.checks.culprits import Pair, Trial, search, sides
+from hpcdeploy.checks.engine.search import Pair, Trial, search, sides
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec import loader
 

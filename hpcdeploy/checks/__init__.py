@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hpcdeploy.checks import (
+from hpcdeploy.checks.engine.survey import TIME_LIMIT, Fact, Survey
+from hpcdeploy.checks.store.evidence import Evidence, Level, NotRecorded
+from hpcdeploy.checks.suites import (
     bandwidth,
     collectives,
     environments,
@@ -27,11 +29,9 @@ from hpcdeploy.checks import (
     storage,
     transport,
 )
-from hpcdeploy.checks.evidence import Evidence, Level, NotRecorded
-from hpcdeploy.checks.gpu_state import STATE
-from hpcdeploy.checks.network import LINKS
-from hpcdeploy.checks.rdma import PORTS
-from hpcdeploy.checks.survey import TIME_LIMIT, Fact, Survey
+from hpcdeploy.checks.suites.gpu_state import STATE
+from hpcdeploy.checks.suites.network import LINKS
+from hpcdeploy.checks.suites.rdma import PORTS
 from hpcdeploy.health.result import Result
 from hpcdeploy.hostlist import natural
 from hpcdeploy.problems import BadInput, Problem

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hpcdeploy.checks.survey import Survey, reason
+from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.health.node import drain_reason
 from hpcdeploy.health.result import Result
 from hpcdeploy.hostlist import fold

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import get_args
 
 from hpcdeploy import checks, hostlist
-from hpcdeploy.checks import evidence
 from hpcdeploy.checks.drain import drain
-from hpcdeploy.checks.evidence import Evidence, Level, Record
+from hpcdeploy.checks.engine.survey import TIME_LIMIT
 from hpcdeploy.checks.reports import Findings
 from hpcdeploy.checks.reports.html import html
 from hpcdeploy.checks.reports.junit import junit
 from hpcdeploy.checks.reports.prometheus import prometheus
-from hpcdeploy.checks.survey import TIME_LIMIT
+from hpcdeploy.checks.store import evidence
+from hpcdeploy.checks.store.evidence import Evidence, Level, Record
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.report import Report

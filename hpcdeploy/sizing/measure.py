@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdeploy import catalog
-from hpcdeploy.checks.scheduler import idle_hosts
-from hpcdeploy.checks.survey import Survey, reason
+from hpcdeploy.checks.engine.survey import Survey, reason
+from hpcdeploy.checks.suites.scheduler import idle_hosts
 from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.remote.ask import Unknown, unreachable_problems
 from hpcdeploy.schedulers import slurm

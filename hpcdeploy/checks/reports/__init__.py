@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hpcdeploy.checks.charts import Curves, Matrix
-from hpcdeploy.checks.evidence import Record
+from hpcdeploy.checks.engine.charts import Curves, Matrix
+from hpcdeploy.checks.store.evidence import Record
 from hpcdeploy.health.result import Result, Status
 
 # From best to worst.

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import jinja2
 
-from hpcdeploy.checks.charts import Curves, Matrix
+from hpcdeploy.checks.engine.charts import Curves, Matrix
+from hpcdeploy.checks.engine.verdicts import short
 from hpcdeploy.checks.reports import STATUSES, Findings
-from hpcdeploy.checks.verdicts import short
 from hpcdeploy.health.result import Result
 from hpcdeploy.hostlist import fold
 

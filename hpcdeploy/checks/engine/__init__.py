@@ -1,0 +1,1 @@
+"""What all checks use: questioning hosts, starting loads, and turning figures into findings."""

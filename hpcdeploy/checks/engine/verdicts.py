@@ -1,0 +1,209 @@
+"""Turns figures into findings: those of pairs, and those of single hosts or devices beside their
+siblings.
+"""
+
+import statistics
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hpcdeploy.checks.engine.charts import Matrix
+from hpcdeploy.checks.engine.search import Floor, Trial, best_by_host, passes, sides, typical
+from hpcdeploy.health.result import Result, Status, folded
+from hpcdeploy.hostlist import fold
+from hpcdeploy.spec.cluster import Host
+
+_UNDECIDED = (
+    "Too many hosts fail for these to have met a healthy one. Mend the others, and check again."
+)
+
+
+def short(value: float) -> float:
+    """Three significant digits, which is more than any of these measurements repeats to."""
+    return round(value) if value >= 100 else float(f"{value:.3g}")
+
+
+def grouped(hosts: Iterable[Host], key: Callable[[Host], Hashable]) -> list[list[Host]]:
+    groups: dict[Hashable, list[Host]] = {}
+    for host in hosts:
+        groups.setdefault(key(host), []).append(host)
+    return list(groups.values())
+
+
+def hardware(host: Host) -> Hashable:
+    """Hosts are siblings when this is equal.
+
+    Where the file declares none, its groups are all there is to go by.
+    """
+    spec = host.group.spec
+    return (spec.gpus, spec.cpu_count, spec.memory) if spec.gpus or spec.cpu_count else host.group
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How one check of pairs speaks.
+
+    `figure` and `fault` give a clause about a passing and a failing trial.
+    """
+
+    check: str
+    unit: str | None
+    figure: Callable[[float], str]
+    fault: Callable[[Trial], str]
+    remedy: str
+
+
+def judge_pairs(
+    hosts: Sequence[str], trials: Sequence[Trial], floor: float, words: Wording
+) -> Iterator[Result]:
+    best = best_by_host(trials)
+    found = sides([host for host in hosts if host in best], trials, floor)
+    if not found:
+        return
+    expected = short(floor) if words.unit and floor else None
+
+    def failure(
+        culprits: Sequence[str], trial: Trial, after: str, remedy: str, pinned: bool
+    ) -> Result:
+        measured, message = (
+            short(trial.value) if words.unit else None,
+            f"{words.fault(trial)}{after}.",
+        )
+        return Result(
+            words.check,
+            "fail",
+            tuple(culprits),
+            message,
+            measured,
+            expected,
+            words.unit,
+            remedy,
+            pinned=pinned,
+        )
+
+    core = found[0]
+    if len(core) == 1:
+        tested = [side[0] for side in found]
+        trial = max(trials, key=lambda trial: trial.value)
+        yield failure(
+            tested, trial, ". No pair of these hosts does better", words.remedy, pinned=False
+        )
+        return
+    figures = {host: short(best[host].value) for host in core} if words.unit else {}
+    lowest = min(figures.values(), default=None)
+    message = f"{words.figure(lowest or 0)}."
+    yield Result(
+        words.check, "pass", tuple(core), message, lowest, expected, words.unit, by_host=figures
+    )
+
+    alone: dict[str, Result | None] = {}
+    healthy = set(core)
+    met_core = {
+        host for trial in trials if not healthy.isdisjoint(trial.hosts) for host in trial.hosts
+    }
+    for side in found[1:]:
+        if met_core.isdisjoint(side):
+            alone |= dict.fromkeys(side, Result(words.check, "skip", (), _UNDECIDED))
+            continue
+        if len(side) == 1:
+            alone[side[0]] = failure((), best[side[0]], "", words.remedy, pinned=True)
+            continue
+        members = set(side)
+        crossing = [trial for trial in trials if len(members.intersection(trial.hosts)) == 1]
+        # Failures with a host that is bad by itself say nothing about the split.
+        trial = max(crossing, key=lambda trial: (not healthy.isdisjoint(trial.hosts), trial.value))
+        after = (
+            f". That is only between {fold(side)} and {fold(core)}, and each side is healthy within"
+        )
+        yield failure(side, trial, after, "Check the link between their switches.", pinned=False)
+    yield from folded(alone)
+
+
+def rate_fault(what: str, floor: float) -> Callable[[Trial], str]:
+    def fault(trial: Trial) -> str:
+        if not trial.value:
+            return f"{what}: {trial.note}"
+        return f"{what}: {short(trial.value):g} GB/s, under the floor of {short(floor):g}"
+
+    return fault
+
+
+def rate_floor(lowest: float | None) -> Floor:
+    """A pair is slow below `lowest`, or at less than half of what pairs typically achieve."""
+    return lambda trials: max(lowest or 0, typical(trials) / 2)
+
+
+def matrix(
+    title: str, unit: str, hosts: Sequence[str], trials: Iterable[Trial], floor: float
+) -> Matrix:
+    cells = {(t.hosts[0], t.hosts[1]): (short(t.value), passes(t, floor)) for t in trials}
+    return Matrix(title, unit, list(hosts), cells)
+
+
+@dataclass(frozen=True)
+class Reading:
+    host: str
+    # Such as `GPU 3`. Empty for the host as a whole.
+    device: str
+    value: float
+    floor: float | None
+    # Readings with an equal one are compared with each other.
+    family: Hashable
+
+
+def judge_readings(
+    check: str, what: str, unit: str, readings: Sequence[Reading], share: float, remedy: str
+) -> Iterator[Result]:
+    """Below its floor a reading fails. Below `share` of its siblings' median it is a warning."""
+    families: dict[Hashable, list[float]] = {}
+    by_host: dict[str, list[Reading]] = {}
+    for reading in readings:
+        families.setdefault(reading.family, []).append(reading.value)
+        by_host.setdefault(reading.host, []).append(reading)
+    usual = {family: statistics.median_high(values) for family, values in families.items()}
+    # The worst reading of each host, with the hosts of which the same can be said.
+    alike: dict[tuple[Status, Hashable, str, float | None], list[Reading]] = {}
+    for own in by_host.values():
+        status: Status = "fail"
+        if not (low := [r for r in own if r.value < (r.floor or 0)]):
+            low = [r for r in own if r.value < share * usual[r.family]]
+            status = (
+                "warn"
+                if low
+                else "pass"
+                if own[0].floor or len(families[own[0].family]) > 1
+                else "skip"
+            )
+        worst, devices = (
+            min(low or own, key=lambda r: r.value),
+            ", ".join(filter(None, (r.device for r in low))),
+        )
+        alike.setdefault((status, worst.family, devices, worst.floor), []).append(worst)
+    for (status, family, devices, floor), members in alike.items():
+        figures = {reading.host: short(reading.value) for reading in members}
+        lowest, limit = min(figures.values()), share * usual[family] if status == "warn" else floor
+        verdict, advice = {
+            "pass": (" or more" * (len(readings) > 1), None),
+            "skip": (
+                ". There is no sibling or known peak to compare it with",
+                f"Give {check} a `min` under `checks`.",
+            ),
+            "warn": (f", where siblings give {short(usual[family]):g}", remedy),
+            "fail": (f", under the floor of {short(floor or 0):g}", remedy),
+        }[status]
+        message = f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{verdict}."
+        yield Result(
+            check,
+            status,
+            tuple(figures),
+            message,
+            lowest,
+            limit and short(limit),
+            unit,
+            advice,
+            figures,
+        )
+
+
+def usual_value(values: Iterable[int]) -> int:
+    """The value that most hosts have; of those that tie, the highest."""
+    return max(statistics.multimode(values))

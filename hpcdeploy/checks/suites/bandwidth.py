@@ -1,0 +1,172 @@
+"""Every idle host sends and receives over TCP as fast as its siblings do."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+from hpcdeploy.checks.engine.idle import idle
+from hpcdeploy.checks.engine.launch import random_port
+from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
+from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
+from hpcdeploy.checks.engine.verdicts import (
+    Wording,
+    grouped,
+    judge_pairs,
+    matrix,
+    rate_fault,
+    rate_floor,
+)
+from hpcdeploy.checks.suites.network import Segment, segments
+from hpcdeploy.health.result import Result, folded, skipped
+from hpcdeploy.probe.command import Run
+from hpcdeploy.probe.stream import Stream
+from hpcdeploy.remote.ask import Unknown
+
+SPEEDS = Fact("net.speeds", Run("cd /sys/class/net; grep -sH . */speed || true"))
+# What a few TCP streams can be held to, in GB/s, however fast the link. `net.rdma` proves the rest.
+TCP_CEILING = 1.25
+
+
+def _link_speeds(survey: Survey, segment: Segment) -> dict[str, int]:
+    """What each link has negotiated, in Mb/s. Virtual adapters say -1, and are left out."""
+    listings, speeds = survey.fact(SPEEDS), {}
+    for host, link in segment.links.items():
+        by_name = dict(line.split("/speed:") for line in text_of(listings[host]).splitlines())
+        if (speed := int(by_name.get(link.name, 0))) > 0:
+            speeds[host] = speed
+    return speeds
+
+
+def _expected_speeds(segment: Segment, speeds: Mapping[str, int]) -> dict[str, int]:
+    """The fastest link of each host's node group.
+
+    A login host may well have a slower one than the nodes.
+    """
+    groups = grouped(segment.hosts, lambda host: host.group)
+    return {
+        host.name: top
+        for group in groups
+        for top in [max(speeds.get(h.name, 0) for h in group)]
+        for host in group
+    }
+
+
+def link_speed(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        network, speeds = survey.cluster.spec.networks[segment.name], _link_speeds(survey, segment)
+        # On InfiniBand and Omni-Path the rate is the port's, which `net.rdma` judges.
+        if network.kind in ("ethernet", "roce"):
+            usual, declared = (
+                _expected_speeds(segment, speeds),
+                network.speed and round(network.speed * 8 / 1e6),
+            )
+            yield from folded(
+                {
+                    h: judge_speed(segment.name, s, declared or usual[h], bool(declared))
+                    for h, s in speeds.items()
+                }
+            )
+
+
+def judge_speed(network: str, speed: int, expected: int, declared: bool) -> Result:
+    message = f"The link on {network} runs at {speed / 1000:g} Gb/s"
+    if speed >= expected:
+        return Result("net.speed", "pass", (), f"{message}.", speed / 1000, expected / 1000, "Gb/s")
+    message += (
+        f", not the {expected / 1000:g} {'declared' if declared else 'of others in its group'}."
+    )
+    remedy = "Check the cable, the transceivers and the port's settings."
+    return Result(
+        "net.speed",
+        "fail" if declared else "warn",
+        (),
+        message,
+        speed / 1000,
+        expected / 1000,
+        "Gb/s",
+        remedy,
+    )
+
+
+def bandwidth(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        speed = survey.cluster.spec.networks[segment.name].speed
+        lowest = survey.minimum("net.bandwidth") or (speed and min(speed / 1e9, TCP_CEILING) / 2)
+        found = survey.evidence.keep(
+            f"net.bandwidth {segment.name}", Pools, partial(_gather, survey, segment, lowest)
+        )
+        what, remedy = (
+            f"TCP on {segment.name}",
+            "Check the host's port, cable and traffic shaping, and any firewall.",
+        )
+        judged: set[str] = set()
+        for pool in found.pools:
+            floor = rate_floor(lowest)(pool.trials)
+            words = Wording(
+                "net.bandwidth",
+                "GB/s",
+                f"{what}: {{:g}} GB/s or more, each way".format,
+                rate_fault(what, floor),
+                remedy,
+            )
+            survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
+            for result in judge_pairs(pool.hosts, pool.trials, floor, words):
+                # A partner that was lent by another pool has been judged there.
+                own = tuple(host for host in result.hosts if host not in judged)
+                yield replace(
+                    result, hosts=own, by_host={h: v for h, v in result.by_host.items() if h in own}
+                )
+            judged.update(pool.hosts)
+        yield from skipped("net.bandwidth", found.taken)
+
+
+def _gather(survey: Survey, segment: Segment, lowest: float | None) -> Pools:
+    taken, speeds = (
+        idle(survey, segment.hosts).taken,
+        _expected_speeds(segment, _link_speeds(survey, segment)),
+    )
+    free = [host for host in segment.hosts if host.name not in taken]
+    if len(free) < 2:
+        return Pools(
+            [], taken | {host.name: f"no second host on {segment.name} is idle" for host in free}
+        )
+    teams = sorted(
+        ([h.name for h in alike] for alike in grouped(free, lambda h: speeds[h.name])),
+        key=len,
+        reverse=True,
+    )
+    if len(teams[0]) == 1:
+        teams[:2] = [teams[0] + teams[1]]
+    teams = [team if len(team) > 1 else [*team, teams[0][0]] for team in teams]
+    measure = partial(_measure, survey, segment.name)
+    return Pools(
+        [Pool(team, search(team, measure, rate_floor(lowest), relative=True)) for team in teams],
+        taken,
+    )
+
+
+def _measure(survey: Survey, network: str, pairs: list[Pair]) -> Iterator[Trial]:
+    port, token, hosts = random_port(), secrets.token_hex(8), survey.cluster.hosts
+    questions = {
+        h: Stream(str(hosts[pair[0]].addresses[network]), port, token, h == pair[0])
+        for pair in pairs
+        for h in pair
+    }
+    answers = survey.ask(questions)
+    for pair in pairs:
+        rates = [answer for host in pair if not isinstance(answer := answers[host], Unknown)]
+        # The connecting end has the more telling error.
+        error = next(
+            (
+                f"no connection ({answers[h]})"
+                for h in reversed(pair)
+                if isinstance(answers[h], Unknown)
+            ),
+            None,
+        )
+        yield (
+            Trial(pair, 0, error)
+            if error
+            else Trial(pair, min(rates) / 1e9, "" if min(rates) else "no data gets through")
+        )

@@ -1,0 +1,312 @@
+"""All-reduces are right and fast: within each GPU host, across GPU hosts, and on Gloo across hosts
+without GPUs.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from hpcdeploy import catalog
+from hpcdeploy.checks.engine.charts import Curves
+from hpcdeploy.checks.engine.launch import (
+    MAX_DIRECT_TEAM,
+    NO_TORCH,
+    Job,
+    Launcher,
+    program,
+    torch_environments,
+)
+from hpcdeploy.checks.engine.search import Team, Trial
+from hpcdeploy.checks.engine.survey import Survey, text_of
+from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
+from hpcdeploy.checks.engine.verdicts import (
+    Reading,
+    Wording,
+    grouped,
+    hardware,
+    judge_readings,
+    matrix,
+    rate_fault,
+    rate_floor,
+)
+from hpcdeploy.checks.readers import nccl
+from hpcdeploy.checks.suites.bandwidth import TCP_CEILING
+from hpcdeploy.checks.suites.gpu_state import states, unloadable
+from hpcdeploy.health.result import Result, skipped
+from hpcdeploy.hostlist import fold
+from hpcdeploy.spec.cluster import Cluster, Host
+
+_MIB = 2**20
+_SIZES = {
+    "nccl": [_MIB * 4**power for power in range(7)],
+    "gloo": [_MIB // 16 * 4**power for power in range(5)],
+}
+_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+_KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}"
+_REMEDY = (
+    "Look at the host's net, gpu and nccl.transport findings, "
+    "and for processes that are stuck there."
+)
+
+
+def node_floor(host: Host) -> float | None:
+    """Half of NVLink's rate on a full board, and less with fewer peers to use the links; or a tenth
+    of PCIe's.
+    """
+    spec = host.group.spec
+    if len(spec.gpus) > 1 or not (model := catalog.gpu(spec.gpus[0].model)):
+        return None
+    return max((model.nvlink or 0) / 2 * min(spec.gpu_count - 1, 7) / 7, model.pcie / 10) / 1e9
+
+
+def cluster_floor(cluster: Cluster, host: Host) -> float:
+    """Half of what the host's fastest declared network carries, as far as its GPUs can feed that."""
+    spec, rates = host.group.spec, [0.0]
+    model = catalog.gpu(spec.gpus[0].model) if spec.gpus else None
+    for network in (cluster.spec.networks[name] for name in host.addresses):
+        if network.speed and network.kind != "ethernet" and model:
+            fabric = network.speed * min(len(network.adapters or [0]), spec.gpu_count) / 2e9
+            rates.append(
+                min(
+                    fabric,
+                    (node_floor(host) or 0)
+                    if spec.gpu_count > 1
+                    else model.pcie * model.lanes / 16 / 4e9,
+                )
+            )
+        elif network.speed and model:
+            rates.append(min(network.speed / 1e9, TCP_CEILING) / 2)
+    return max(rates)
+
+
+def read_allreduce(job: Job, ranks: int) -> Trial:
+    """Its value is the bus bandwidth at the largest size in GB/s, and its detail that at each size."""
+    if failure := job.failure():
+        return Trial(job.hosts, 0, failure)
+    factor = 2 * (ranks - 1) / ranks
+    if records := job.records():
+        curve = {
+            str(record["bytes"]): record["bytes"] / record["seconds"] * factor / 1e9
+            for record in records
+        }
+        wrong, whole = (
+            any(record["wrong"] for record in records),
+            {record["world"] for record in records} == {ranks},
+        )
+    else:
+        rows = [
+            row
+            for table in nccl.read_tables("\n".join(x for rank in job.ranks for x in rank.out))
+            for row in table.rows
+        ]
+        curve, wrong = {str(row.size): row.bus for row in rows}, any(row.wrong for row in rows)
+        # A build without MPI makes a world of each host, and each then prints its own table.
+        whole = len(curve) == len(rows)
+    if not curve or wrong or not whole:
+        note = (
+            "the sums are wrong"
+            if wrong
+            else f"the ranks do not form one world of {ranks}"
+            if curve
+            else "it gave no result"
+        )
+        return Trial(job.hosts, 0, note)
+    return Trial(job.hosts, curve[max(curve, key=int)], "", curve)
+
+
+class _Runs:
+    """The all-reduces of one check, through PyTorch or else through the site's nccl-tests."""
+
+    def __init__(self, survey: Survey, hosts: Sequence[Host], backend: str) -> None:
+        self._survey, self._backend = survey, backend
+        self._environments = torch_environments(survey.cluster, cuda=backend == "nccl")
+        without = [host for host in hosts if host.name not in self._environments]
+        found = survey.ask(
+            {
+                h.name: survey.as_user(h, "command -v all_reduce_perf", 20)
+                for h in without
+                if backend == "nccl"
+            }
+        )
+        unable = {
+            host.name: NO_TORCH
+            for host in without
+            if not (host.name in found and text_of(found[host.name]))
+        }
+        self.launcher = Launcher(survey, (host for host in hosts if host.name not in unable))
+        self.launcher.taken |= unable
+        self.logs: dict[str, list[str]] = {}
+        free = (host for host in hosts if host.name not in self.launcher.taken)
+        self.pools = grouped(
+            free,
+            lambda h: (hardware(h), self._environments.get(h.name), self.launcher.partition(h)),
+        )
+
+    def can_span(self, host: Host) -> bool:
+        """nccl-tests need MPI to span hosts, which only the scheduler starts."""
+        return host.name in self._environments or bool(self.launcher.partition(host))
+
+    def measure(self, teams: Sequence[Team]) -> list[Trial]:
+        if not teams:
+            return []
+        first, sizes = self._survey.cluster.hosts[teams[0][0]], _SIZES[self._backend]
+        ranks = (
+            first.group.spec.gpu_count
+            if self._backend == "nccl"
+            else 2
+            if len(teams[0]) == 1
+            else 1
+        )
+        run = partial(self.launcher.run, teams, variables=_LOGGING, keep=_KEEP)
+        if environment := self._environments.get(first.name):
+            jobs = run(
+                program("allreduce", self._backend, self._survey.seconds, *sizes),
+                environment,
+                ranks,
+            )
+        else:
+            jobs = run(
+                f"all_reduce_perf -b {sizes[0]} -e {sizes[-1]} -f 4 -g {ranks}",
+                srun_options="--mpi=pmix",
+            )
+        for rank in (rank for job in jobs for rank in job.ranks):
+            lines = [line[line.index("NCCL INFO") :] for line in rank.out if "NCCL INFO" in line]
+            self.logs[rank.host] = list(
+                {
+                    x.rpartition(" via ")[2]: x for x in (*self.logs.get(rank.host, ()), *lines)
+                }.values()
+            )
+        return [read_allreduce(job, ranks * len(job.hosts)) for job in jobs]
+
+
+def _gpu_hosts(survey: Survey) -> tuple[list[Host], dict[str, str]]:
+    unfit = unloadable(survey)
+    return [host for host in states(survey) if host.name not in unfit], unfit
+
+
+def _curve(trial: Trial) -> list[tuple[int, float]]:
+    return sorted((int(size), rate) for size, rate in trial.detail.items())
+
+
+def node(survey: Survey) -> Iterator[Result]:
+    check, (hosts, unfit) = "nccl.allreduce.node", _gpu_hosts(survey)
+    by_name, hosts = survey.cluster.hosts, [host for host in hosts if host.group.spec.gpu_count > 1]
+
+    def gather() -> Inquiries:
+        runs = _Runs(survey, hosts, "nccl")
+        trials = [
+            trial for pool in runs.pools for trial in runs.measure([(host.name,) for host in pool])
+        ]
+        return Inquiries(
+            [Inquiry(list(trial.hosts), trial) for trial in trials], runs.launcher.taken
+        )
+
+    found = survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
+    trials = {by_name[one.hosts[0]]: one.whole for one in found.inquiries if one.whole}
+    readings = [
+        Reading(h.name, "", t.value, survey.minimum(check) or node_floor(h), hardware(h))
+        for h, t in trials.items()
+        if t.value
+    ]
+    remedy = "Look at `gpu.nvlink`, `gpu.acs`, `gpu.iommu` and `scheduler.shm`."
+    yield from judge_readings(
+        check, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy
+    )
+    for trial in (trial for trial in trials.values() if not trial.value):
+        yield Result(
+            check,
+            "fail",
+            trial.hosts,
+            f"An all-reduce among the host's GPUs: {trial.note}.",
+            remedy=remedy,
+        )
+    yield from skipped(
+        check,
+        found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1},
+    )
+    if readings:
+        lines = {host.name: _curve(trial) for host, trial in trials.items() if trial.value}
+        survey.charts.append(
+            Curves(
+                "All-reduce within a host", lines, min(reading.floor or 0 for reading in readings)
+            )
+        )
+
+
+def _lowest(survey: Survey, check: str, team: Sequence[str]) -> float:
+    return survey.minimum(check) or min(
+        cluster_floor(survey.cluster, survey.cluster.hosts[name]) for name in team
+    )
+
+
+def _across(survey: Survey, check: str, hosts: list[Host], backend: str) -> Inquiries:
+    def gather() -> Inquiries:
+        runs, inquiries = _Runs(survey, hosts, backend), []
+        for pool in runs.pools:
+            names = [host.name for host in pool]
+            if backend == "nccl" and (len(pool) == 1 or not runs.can_span(pool[0])):
+                why = "no idle host with the same GPUs can be in one job with it"
+                runs.launcher.taken |= dict.fromkeys(names, why)
+                continue
+            parts = 1 if runs.launcher.partition(pool[0]) else -(-len(names) // MAX_DIRECT_TEAM)
+            for team in (
+                tuple(names[part * len(names) // parts : (part + 1) * len(names) // parts])
+                for part in range(parts)
+            ):
+                inquiries.append(
+                    investigate(
+                        team, runs.measure, runs.launcher.taken, _lowest(survey, check, team)
+                    )
+                )
+        return Inquiries(inquiries, runs.launcher.taken, runs.logs)
+
+    return survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
+
+
+def _judge_across(survey: Survey, check: str, what: str, found: Inquiries) -> Iterator[Result]:
+    def words(floor: float) -> Wording:
+        return Wording(
+            check,
+            "GB/s",
+            f"{what}: right sums at a bus bandwidth of {{:g}} GB/s".format,
+            rate_fault(what, floor),
+            _REMEDY,
+        )
+
+    for one in (one for one in found.inquiries if one.hosts):
+        lowest = _lowest(survey, check, one.hosts)
+        floor = rate_floor(lowest)(one.pairs)
+        if one.pairs:
+            survey.charts.append(matrix(f"{what}, in pairs", "GB/s", one.hosts, one.pairs, floor))
+        shown: Mapping[str, Trial] = {
+            fold(t.hosts): t for t in [*one.pairs, *filter(None, [one.whole])] if t.value
+        }
+        if shown:
+            survey.charts.append(
+                Curves(what, {label: _curve(trial) for label, trial in shown.items()}, floor)
+            )
+    return judge_inquiries(found, partial(_lowest, survey, check), words)
+
+
+def across_gpus(survey: Survey) -> Inquiries:
+    hosts, unfit = _gpu_hosts(survey)
+    if sum(bool(host.group.spec.gpus) for host in survey.cluster.hosts.values()) < 2:
+        return Inquiries([], {})
+    found = _across(survey, "nccl.allreduce.cluster", hosts, "nccl")
+    return replace(found, taken=found.taken | unfit)
+
+
+def cluster(survey: Survey) -> Iterator[Result]:
+    return _judge_across(
+        survey, "nccl.allreduce.cluster", "An NCCL all-reduce", across_gpus(survey)
+    )
+
+
+def without_gpus(survey: Survey) -> Iterator[Result]:
+    hosts = [host for host in survey.hosts if host.has("compute") and not host.group.spec.gpus]
+    return _judge_across(
+        survey,
+        "mpi.collective",
+        "A Gloo all-reduce",
+        _across(survey, "mpi.collective", hosts, "gloo"),
+    )

@@ -1,0 +1,63 @@
+"""Each environment loads, imports and computes on each of its hosts, for an ordinary user."""
+
+import shlex
+from collections.abc import Iterator
+from functools import partial
+
+from hpcdeploy.checks.engine.idle import idle
+from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
+from hpcdeploy.envs import smoke
+from hpcdeploy.envs.request import request
+from hpcdeploy.health.result import Result, skipped
+from hpcdeploy.probe.command import Output
+from hpcdeploy.spec.cluster import Host
+
+
+def smoke_tests(survey: Survey) -> Iterator[Result]:
+    cluster = survey.cluster
+    for name in sorted(cluster.spec.environments):
+        hosts = survey.among(cluster.environment_hosts(name))
+        taken = taken_hosts(survey)
+        programs, for_cuda = (
+            smoke.programs(cluster, name),
+            bool(request(cluster, name).targets[0].cuda_families),
+        )
+        questions = {}
+        for host in (host for host in hosts if host.name not in taken):
+            device = "cuda" if for_cuda and host.group.spec.gpus else "cpu"
+            # With only the import test, an environment need not have a Python.
+            lines = [
+                '[ -e "$CONDA_PREFIX/bin/python" ] || { echo "loads, and has no Python"; exit; }'
+            ] * (len(programs) == 1)
+            lines += [
+                f'"$CONDA_PREFIX/bin/python" -c {shlex.quote(program)} {device}'
+                for program in programs
+            ]
+            questions[host.name] = survey.as_user(host, "\n".join(lines), 300, name)
+        yield from survey.judge(
+            "env.smoke", survey.recorded(f"env.smoke {name}", questions), partial(judge_smoke, name)
+        )
+        yield from skipped(
+            "env.smoke", {host.name: taken[host.name] for host in hosts if host.name in taken}
+        )
+
+
+def taken_hosts(survey: Survey) -> dict[str, str]:
+    """The hosts that software is not to be tried on, with the reason."""
+    return survey.evidence.keep(
+        "env.taken", dict[str, str], lambda: idle(survey, survey.hosts).taken
+    )
+
+
+def reinstalling(host: Host, folder: str) -> str:
+    driver = "If gpu.driver fails too, start there. " * has_gpus(host)
+    return f"{driver}Run `apply`. If that changes nothing, delete {folder} under the prefix first."
+
+
+def judge_smoke(name: str, host: Host, output: Output) -> Result:
+    if not output.code and output.out.strip():
+        return Result("env.smoke", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
+    remedy = reinstalling(host, f"envs/{name}")
+    return Result(
+        "env.smoke", "fail", (), f"{name} does not work: {reason(output)}.", remedy=remedy
+    )

@@ -1,0 +1,230 @@
+"""Frames of the declared MTU leave each host and cross the network, without delay."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from hpcdeploy.checks.engine.search import Pair, Trial, search
+from hpcdeploy.checks.engine.survey import Fact, Survey
+from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, matrix, short, usual_value
+from hpcdeploy.health import links
+from hpcdeploy.health.links import Link
+from hpcdeploy.health.result import Result, folded, skipped
+from hpcdeploy.probe.command import Output
+from hpcdeploy.probe.echo import LargestEcho
+from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.spec.cluster import Host
+
+LINKS = Fact("net.links", links.LINKS)
+# A round trip is slow above this many milliseconds, if it is also this many times the median.
+_SLOW_MS, _SLOW_TIMES = 1.0, 10
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A network, with those of its hosts that are under test."""
+
+    name: str
+    hosts: list[Host]
+    # The interface of each host that has its address.
+    links: dict[str, Link]
+    # The declared one, or else what most hosts have.
+    mtu: int | None
+
+
+def segments(survey: Survey) -> Iterator[Segment]:
+    for name, network in sorted(survey.cluster.spec.networks.items()):
+        if hosts := [host for host in survey.hosts if name in host.addresses]:
+            outputs = {
+                host: output
+                for host, output in survey.fact(LINKS).items()
+                if not isinstance(output, Unknown)
+            }
+            found = {
+                h.name: links.link_with(outputs[h.name], str(h.addresses[name]))
+                for h in hosts
+                if h.name in outputs
+            }
+            own = {host: link for host, link in found.items() if link}
+            yield Segment(
+                name,
+                hosts,
+                own,
+                network.mtu or (usual_value(link.mtu for link in own.values()) if own else None),
+            )
+
+
+def link_mtu(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        outputs = survey.fact(LINKS)
+        own = {host.name: outputs[host.name] for host in segment.hosts}
+        yield from survey.judge("net.mtu.link", own, partial(_judge_link, segment))
+
+
+def _judge_link(segment: Segment, host: Host, output: Output) -> Result:
+    return links.link_mtu(segment.name, str(host.addresses[segment.name]), segment.mtu, output)
+
+
+@dataclass
+class Echoes:
+    size: int
+    trials: list[Trial]
+    # Why no test frame could be sent, if so.
+    refusal: str = ""
+
+
+def _echoes(survey: Survey, segment: Segment) -> Echoes:
+    size = segment.mtu or 1500
+
+    def gather() -> Echoes:
+        if len(segment.hosts) < 2:
+            return Echoes(size, [], f"no second host on {segment.name} can be asked")
+        try:
+            names = [host.name for host in segment.hosts]
+            return Echoes(
+                size, search(names, partial(_echo, survey, segment.name, size), lambda _: size)
+            )
+        except PermissionError:
+            return Echoes(size, [], "only root may send test frames here")
+
+    echoes = survey.evidence.keep(f"net.echo {segment.name}", Echoes, gather)
+    return (
+        echoes
+        if echoes.size >= size
+        else Echoes(size, [], f"the evidence has frames of {echoes.size} bytes only")
+    )
+
+
+def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterator[Trial]:
+    hosts = survey.cluster.hosts
+    answers = survey.ask(
+        {
+            source: LargestEcho(str(hosts[target].addresses[network]), size)
+            for source, target in pairs
+        }
+    )
+    for pair in pairs:
+        if not isinstance(echo := answers[pair[0]], Unknown):
+            yield Trial(pair, echo.size, detail={"ms": echo.seconds * 1000} if echo.size else {})
+        elif "Errno 13" in str(echo):
+            raise PermissionError
+        else:
+            yield Trial(pair, 0, str(echo))
+
+
+def path_mtu(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        echoes, names = _echoes(survey, segment), [host.name for host in segment.hosts]
+        size = segment.mtu or 1500
+        if echoes.refusal:
+            yield from skipped("net.mtu.path", dict.fromkeys(names, echoes.refusal))
+            continue
+        survey.charts.append(
+            matrix(f"Largest frame on {segment.name}", "bytes", names, echoes.trials, size)
+        )
+        yield from judge_path(
+            segment.name,
+            size,
+            names,
+            echoes.trials,
+            {h: link.mtu for h, link in segment.links.items()},
+        )
+
+
+def judge_path(
+    network: str, mtu: int, hosts: list[str], trials: list[Trial], own: dict[str, int]
+) -> Iterator[Result]:
+    def fault(trial: Trial) -> str:
+        if not trial.value:
+            return f"Even small frames are lost on {network}"
+        return f"{mtu}-byte frames are lost on {network}, {trial.value:.0f} pass"
+
+    # A host that is set too low explains every pair that it is in, and those say nothing about its
+    # partner.
+    too_low = {host: own[host] for host in hosts if own.get(host, mtu) < mtu}
+    results: dict[str, Result | None] = {}
+    for host, own_mtu in too_low.items():
+        largest = max(
+            (trial for trial in trials if host in trial.hosts), key=lambda trial: trial.value
+        )
+        remedy = f"The host's own MTU is {own_mtu}. Run `apply`, with `network` managed."
+        results[host] = Result(
+            "net.mtu.path",
+            "fail",
+            (),
+            f"{fault(largest)}.",
+            int(largest.value),
+            mtu,
+            "bytes",
+            remedy,
+        )
+    others = [host for host in hosts if host not in too_low]
+    trials = [trial for trial in trials if too_low.keys().isdisjoint(trial.hosts)]
+    remedy = "The hosts are set correctly; check their switch ports."
+    words = Wording(
+        "net.mtu.path", "bytes", lambda _: f"{mtu}-byte frames cross {network}", fault, remedy
+    )
+    for result in judge_pairs(others, trials, mtu, words):
+        silent = result.measured == 0 and result.remedy == remedy
+        yield (
+            replace(result, remedy="Check the cable, the VLAN and any ICMP filter.")
+            if silent
+            else result
+        )
+    yield from folded(results)
+    tested = {host for trial in trials for host in trial.hosts}
+    yield from skipped(
+        "net.mtu.path",
+        {host: "no partner has the right MTU" for host in others if host not in tested},
+    )
+
+
+def latency(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        echoes, best = _echoes(survey, segment), dict[str, float]()
+        for trial in echoes.trials:
+            best |= {
+                h: min(trial.detail["ms"], best.get(h, 1e9))
+                for h in trial.hosts
+                if "ms" in trial.detail
+            }
+        yield from judge_latency(segment.name, best)
+        why = echoes.refusal or f"no echo came back on {segment.name}"
+        yield from skipped(
+            "net.latency", {host.name: why for host in segment.hosts if host.name not in best}
+        )
+
+
+def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
+    if not best:
+        return
+    usual = statistics.median_low(best.values())
+    limit = short(max(_SLOW_MS, _SLOW_TIMES * usual))
+    figures = {host: short(ms) for host, ms in best.items() if ms <= limit}
+    message = f"A round trip on {network} takes {max(figures.values()):g} ms at most."
+    yield Result(
+        "net.latency",
+        "pass",
+        tuple(figures),
+        message,
+        max(figures.values()),
+        limit,
+        "ms",
+        by_host=figures,
+    )
+    for host in (host for host in best if host not in figures):
+        message = (
+            f"A round trip on {network} takes {short(best[host]):g} ms, "
+            f"where others take {short(usual):g}."
+        )
+        yield Result(
+            "net.latency",
+            "warn",
+            (host,),
+            message,
+            short(best[host]),
+            limit,
+            "ms",
+            "Look for a congested or shaped port.",
+        )

@@ -1,0 +1,104 @@
+"""Nothing on the PCIe bus sends traffic between GPUs and adapters the long way round.
+
+Virtual machines need both ACS and the IOMMU, and a host with one GPU and no RDMA has no such
+traffic.
+"""
+
+from collections.abc import Callable, Iterator
+
+from hpcdeploy.checks.engine.survey import Fact, Survey
+from hpcdeploy.checks.readers.pci import read_devices
+from hpcdeploy.health.result import Result
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.spec.cluster import Host
+
+
+def _has_peers(host: Host) -> bool:
+    return host.group.spec.gpu_count > (0 if len(host.addresses) > 1 else 1)
+
+
+_UNLESS_VIRTUAL = "if systemd-detect-virt -q --vm; then echo virtual; exit; fi\n"
+ACS = Fact(
+    "gpu.acs",
+    Run(
+        _UNLESS_VIRTUAL
+        + """all=$(lspci -vvv); printf '%s\\n' "$all" | grep -E '^[0-9a-f]|Bus:|ACSCtl|access denied' || true"""
+    ),
+    _has_peers,
+)
+IOMMU = Fact(
+    "gpu.iommu",
+    Run(
+        _UNLESS_VIRTUAL
+        + (
+            'for gpu in /sys/bus/pci/drivers/nvidia/*:*; do [ -e "$gpu" ]; '
+            'cat "$gpu/iommu_group/type" || echo off; done'
+        )
+    ),
+    _has_peers,
+)
+_REDIRECTING = {"SrcValid", "ReqRedir", "CmpltRedir"}
+
+
+def _on_metal(
+    survey: Survey, fact: Fact[Output], judge: Callable[[Host, Output], Result | None]
+) -> Iterator[Result]:
+    return survey.judge(
+        fact.name,
+        survey.fact(fact),
+        lambda h, out: None if out.out == "virtual\n" else judge(h, out),
+    )
+
+
+def acs(survey: Survey) -> Iterator[Result]:
+    return _on_metal(survey, ACS, lambda _, output: judge_acs(output))
+
+
+def judge_acs(output: Output) -> Result:
+    if output.code:
+        return Result(
+            "gpu.acs", "skip", (), f"lspci fails: {output.gist()}.", remedy="Install pciutils."
+        )
+    if "access denied" in output.out:
+        return Result("gpu.acs", "skip", (), "Only root can read the bridges' settings.")
+    devices = read_devices(output.out)
+    if not (gpus := [device for device in devices if device.is_gpu]):
+        return Result("gpu.acs", "skip", (), "lspci shows no GPU.")
+    if bridges := [
+        d.address for d in devices if d.acs & _REDIRECTING and any(d.leads_to(gpu) for gpu in gpus)
+    ]:
+        message = (
+            f"ACS is on at {len(bridges)} of the bridges above the GPUs ({', '.join(bridges[:4])})."
+        )
+        remedy = "Turn ACS off in the firmware: it sends GPUDirect traffic through the CPU."
+        return Result("gpu.acs", "warn", (), message, len(bridges), 0, "bridges", remedy)
+    return Result(
+        "gpu.acs", "pass", (), "ACS is off on every bridge above the GPUs.", 0, 0, "bridges"
+    )
+
+
+def iommu(survey: Survey) -> Iterator[Result]:
+    # NVIDIA's Arm systems are built to run with it on.
+    return _on_metal(
+        survey,
+        IOMMU,
+        lambda host, output: judge_iommu(output) if host.group.arch == "x86_64" else None,
+    )
+
+
+def judge_iommu(output: Output) -> Result:
+    if output.code:
+        return Result("gpu.iommu", "skip", (), "No GPU is bound to the NVIDIA driver.")
+    if any(mode.startswith("DMA") for mode in output.out.split()):
+        message = (
+            "The IOMMU translates the GPUs' addresses, "
+            "which can slow or hang transfers between them."
+        )
+        return Result(
+            "gpu.iommu",
+            "warn",
+            (),
+            message,
+            remedy="Boot with `iommu=pt`, or turn it off in the firmware.",
+        )
+    return Result("gpu.iommu", "pass", (), "The IOMMU is off, or passes the GPUs through.")

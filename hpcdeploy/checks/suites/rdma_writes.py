@@ -1,0 +1,161 @@
+"""Each RDMA rail carries its rate, by perftest."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from hpcdeploy.checks.engine.idle import idle
+from hpcdeploy.checks.engine.launch import random_port
+from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
+from hpcdeploy.checks.engine.survey import Survey, reason, text_of
+from hpcdeploy.checks.engine.verdicts import (
+    Wording,
+    grouped,
+    judge_pairs,
+    matrix,
+    rate_fault,
+    rate_floor,
+)
+from hpcdeploy.checks.readers.rdma import Port, read_write_bandwidth
+from hpcdeploy.health.result import Result, skipped
+from hpcdeploy.probe.command import Output, Run
+from hpcdeploy.remote.ask import Unknown
+
+# The share of its port's rate that a rail must carry.
+_SHARE = 0.7
+_RAIL_SECONDS = 20
+
+
+def writes(
+    survey: Survey, fabric: str, own: Mapping[str, list[Port]], without_tool: Iterable[str]
+) -> Iterator[Result]:
+    """`own` has the rails of each host whose ports are sound."""
+
+    def lowest(team: Sequence[str]) -> float:
+        slowest = min((port.gbits or 0 for host in team for port in own.get(host, ())), default=0)
+        return survey.minimum("net.rdma") or slowest / 8 * _SHARE
+
+    def gather() -> Pools:
+        hosts = [survey.cluster.hosts[name] for name in own]
+        taken = idle(survey, hosts).taken
+        taken |= dict.fromkeys(without_tool, "perftest is not installed")
+        free = (host for host in hosts if host.name not in taken)
+        teams = [
+            [host.name for host in alike]
+            for alike in grouped(free, lambda h: tuple(p.gbits for p in own[h.name]))
+        ]
+        taken |= {
+            team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1
+        }
+        measure = partial(_measure, survey, fabric, own)
+        return Pools(
+            [
+                Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True))
+                for t in teams
+                if len(t) > 1
+            ],
+            taken,
+        )
+
+    found, what = (
+        survey.evidence.keep(f"net.rdma {fabric}", Pools, gather),
+        f"RDMA writes on {fabric}",
+    )
+    for pool in found.pools:
+        floor = rate_floor(lowest(pool.hosts))(pool.trials)
+
+        def fault(trial: Trial, floor: float = floor) -> str:
+            return rate_fault(
+                f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor
+            )(trial)
+
+        remedy = (
+            "Check that rail's cable and switch port, "
+            "and on RoCE its GID and the switches' flow control."
+        )
+        survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
+        words = Wording(
+            "net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
+        )
+        yield from judge_pairs(pool.hosts, pool.trials, floor, words)
+    yield from skipped("net.rdma", found.taken)
+
+
+def _measure(
+    survey: Survey, fabric: str, own: Mapping[str, list[Port]], pairs: list[Pair]
+) -> Iterator[Trial]:
+    first_port, questions = random_port(), {}
+    for server, client in pairs:
+        host = survey.cluster.hosts[server]
+        # The two ends meet over TCP, which this perftest does on IPv4 alone.
+        address = next(
+            (
+                str(a)
+                for a in (host.addresses.get(fabric), host.ssh_address)
+                if a and a.version == 4
+            ),
+            server,
+        )
+        for name, peer in ((server, None), (client, address)):
+            lines = [
+                _write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])
+            ]
+            questions[name] = Run("\n".join(lines), len(lines) * 3 * _RAIL_SECONDS)
+    answers = survey.ask(questions)
+    for pair in pairs:
+        yield read_writes(pair, own[pair[1]], answers[pair[1]])
+
+
+def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> Trial:
+    """From what the client printed.
+
+    An adapter with two ports in the fabric counts by the slower one.
+    """
+    said = text_of(answer).split("=====\n")[1:] or [""] * len(rails)
+    rates: dict[str, float] = {}
+    note = ""
+    for port, text in zip(rails, said, strict=False):
+        rate = max((rate for _, rate in read_write_bandwidth(text)), default=0)
+        rates[port.adapter] = min(rate, rates.get(port.adapter, rate))
+        if not rate and not note:
+            note = _complaint(text) if text else reason(answer)
+    return Trial(pair, min(rates.values()), note, rates)
+
+
+def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
+    command = [
+        "ib_write_bw",
+        f"--ib-dev={port.adapter}",
+        f"--ib-port={port.number}",
+        f"--port={tcp_port}",
+    ]
+    command += ["--size=65536", "--qp=2", "--duration=4", "--report_gbits", "--CPU-freq"]
+    # An IPv4 GID where there is one, as NCCL chooses.
+    command += [
+        f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]
+    ]
+    # From the far socket an adapter does not reach its rate.
+    near = (
+        f"cpus=$(cat /sys/class/infiniband/{shlex.quote(port.adapter)}/device/local_cpulist "
+        "2>/dev/null) || cpus=\n"
+    )
+    start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
+    if not peer:
+        return f"{near}timeout {2 * _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"
+    return (
+        f"{near}echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
+        f"  said=$(timeout {_RAIL_SECONDS} {start} {peer} 2>&1) && break\n"
+        """  [ $? != 124 ] || said="error: no result in time"\n"""
+        """  case $said in *"Couldn't connect"*) sleep 0.5 ;; *) break ;; esac\n"""
+        'done; echo "$said"'
+    )
+
+
+def _complaint(text: str) -> str:
+    lines = (
+        line.strip()
+        for line in text.splitlines()
+        if re.search("(?i)error|fail|unable|couldn't|not found", line)
+    )
+    return next(lines, "no write completed").rstrip(".")

@@ -1,0 +1,275 @@
+"""NCCL and MPI take the way between hosts that they should."""
+
+import ipaddress
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from hpcdeploy import catalog
+from hpcdeploy.checks.engine.launch import torch_environments
+from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus, text_of
+from hpcdeploy.checks.readers.nccl import Routes, read_routes
+from hpcdeploy.checks.suites import rdma
+from hpcdeploy.checks.suites.collectives import across_gpus
+from hpcdeploy.checks.suites.network import LINKS
+from hpcdeploy.envs.request import own_variables, package_names
+from hpcdeploy.health.links import Link, read_links
+from hpcdeploy.health.result import Result, Status, folded, skipped
+from hpcdeploy.probe.command import Run
+from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.traffic import cluster_variables
+
+NCCL_CONF = Fact(
+    "nccl.conf", Run("grep -s '^NCCL_SOCKET_IFNAME=' /etc/nccl.conf || true"), has_gpus
+)
+_LOCAL_NAMES = re.compile(r"lo$|docker|virbr|veth|podman|br-[0-9a-f]{12}")
+
+
+def _links(survey: Survey) -> tuple[dict[str, list[Link]], set[str]]:
+    """Each host's usable interfaces, and the addresses that several hosts have, which lead to none
+    of the others.
+    """
+    outputs = {
+        host: output
+        for host, output in survey.fact(LINKS).items()
+        if not isinstance(output, Unknown)
+    }
+    # A bridge with nothing attached has no carrier, and is still tried.
+    links = {
+        host: [link for link in read_links(output) if link.addresses]
+        for host, output in outputs.items()
+    }
+    counts = Counter(
+        address for own in links.values() for link in own for address in link.addresses
+    )
+    return links, {
+        address
+        for address, count in counts.items()
+        if count > 1 and not ipaddress.ip_address(address).is_link_local
+    }
+
+
+def _is_local(link: Link, repeated: set[str]) -> bool:
+    return bool(_LOCAL_NAMES.match(link.name)) or link.addresses[0] in repeated
+
+
+def _variables(cluster: Cluster, hosts: Mapping[str, str | None]) -> dict[str, dict[str, str]]:
+    """What a job sees on each host, in the environment named for it."""
+    own = {name: own_variables(cluster, name) if name else {} for name in set(hosts.values())}
+    shared = cluster_variables(cluster)
+    return {
+        host: shared | cluster.hosts[host].group.spec.variables | own[name]
+        for host, name in hosts.items()
+    }
+
+
+def nccl_interface(survey: Survey) -> Iterator[Result]:
+    if sum(map(has_gpus, survey.cluster.hosts.values())) < 2:
+        return
+    (links, repeated), results = _links(survey), {}
+    answers, environments = survey.fact(NCCL_CONF), torch_environments(survey.cluster, cuda=True)
+    variables = _variables(survey.cluster, {name: environments.get(name) for name in answers})
+    for name, answer in answers.items():
+        in_file = next((line.partition("=")[2] for line in text_of(answer).split()), None)
+        chosen = variables[name].get("NCCL_SOCKET_IFNAME", in_file)
+        if links.get(name):
+            results[name] = judge_nccl_interface(chosen, links[name], repeated)
+    yield from folded(results)
+
+
+def nccl_choice(setting: str | None, links: Sequence[Link]) -> list[Link]:
+    """The interfaces that NCCL takes.
+
+    Without a setting it tries InfiniBand, then all but Docker's and loopback.
+    """
+    for rule in [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]:
+        exclude, exact = rule.startswith("^"), rule.lstrip("^").startswith("=")
+        names = [name.partition(":")[0] for name in rule.lstrip("^=").split(",")]
+        if found := [
+            x
+            for x in links
+            if exclude != any(x.name == n if exact else x.name.startswith(n) for n in names)
+        ]:
+            return found
+    return []
+
+
+def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: set[str]) -> Result:
+    chosen, how = (
+        nccl_choice(setting, links),
+        f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}",
+    )
+    remedy = "Name the cluster's interface in NCCL_SOCKET_IFNAME, under `variables`."
+    if not chosen:
+        return Result(
+            "nccl.interface", "fail", (), f"{how}, NCCL finds no interface.", remedy=remedy
+        )
+    # Ranks meet over the first. The others carry data only where there is no RDMA.
+    if _is_local(chosen[0], repeated):
+        return Result(
+            "nccl.interface",
+            "fail",
+            (),
+            f"{how}, NCCL takes {chosen[0].name}, which reaches no other host.",
+            remedy=remedy,
+        )
+    return Result("nccl.interface", "pass", (), f"{how}, NCCL's ranks meet over {chosen[0].name}.")
+
+
+def mpi_interface(survey: Survey) -> Iterator[Result]:
+    cluster = survey.cluster
+    users = [
+        name
+        for name in sorted(cluster.spec.environments)
+        if "openmpi" in package_names(cluster, name)
+    ]
+    spread = {
+        name: hosts
+        for name in users
+        if len(
+            hosts := [
+                h.name for h in survey.among(cluster.environment_hosts(name)) if h.has("compute")
+            ]
+        )
+        > 1
+    }
+    if not spread:
+        return
+    (links, repeated), results = _links(survey), dict[str, Result]()
+    for name, hosts in spread.items():
+        variables = _variables(cluster, dict.fromkeys(hosts, name))
+        # A host keeps the first finding among its environments.
+        for host in (
+            h for h in hosts if links.get(h) and (h not in results or results[h].status == "pass")
+        ):
+            results[host] = judge_mpi_interface(variables[host], links[host], repeated)
+    yield from folded(results)
+
+
+def judge_mpi_interface(
+    variables: Mapping[str, str], links: Sequence[Link], repeated: set[str]
+) -> Result:
+    def listed(link: Link, setting: str) -> bool:
+        subnets = [
+            ipaddress.ip_network(word, strict=False) for word in re.findall(r"[\d.]+/\d+", setting)
+        ]
+        return link.name in setting.split(",") or any(
+            ipaddress.ip_address(a) in s for a in link.addresses for s in subnets
+        )
+
+    include, exclude = (
+        variables.get(f"OMPI_MCA_btl_tcp_if_{kind}") for kind in ("include", "exclude")
+    )
+    used = [
+        link
+        for link in links
+        if (listed(link, include) if include else not listed(link, exclude or "lo"))
+    ]
+    remedy = (
+        "Name the cluster's interface or subnet in OMPI_MCA_btl_tcp_if_include, under `variables`."
+    )
+    if traps := [link.name for link in used if link.name == "lo" or link.addresses[0] in repeated]:
+        message = (
+            f"Over TCP, Open MPI would dial {', '.join(traps)}, whose address other hosts have too."
+        )
+        return Result("mpi.interface", "warn", (), message, remedy=remedy)
+    if not used:
+        return Result(
+            "mpi.interface", "fail", (), "The variables leave Open MPI no interface.", remedy=remedy
+        )
+    return Result(
+        "mpi.interface",
+        "pass",
+        (),
+        f"Over TCP, Open MPI uses {', '.join(link.name for link in used)}.",
+    )
+
+
+def transport(survey: Survey) -> Iterator[Result]:
+    found, cluster = across_gpus(survey), survey.cluster
+    results = {}
+    for name in (name for one in found.inquiries for name in one.hosts):
+        host = cluster.hosts[name]
+        fabrics = [
+            network
+            for key in host.addresses
+            if (network := cluster.spec.networks[key]).kind != "ethernet"
+        ]
+        adapters = {adapter for network in fabrics for adapter in network.adapters or ()}
+        on_board = any(
+            (model := catalog.gpu(gpus.model)) and model.nvlink for gpus in host.group.spec.gpus
+        )
+        routes = read_routes("\n".join(found.logs.get(name, ())))
+        results[name] = judge_transport(
+            routes, bool(fabrics), bool(rdma.active_ports(survey, host)), adapters, on_board
+        )
+    yield from folded(results)
+    yield from skipped("nccl.transport", found.taken)
+
+
+def judge_transport(
+    routes: Routes, declared: bool, has_ports: bool, adapters: set[str], on_board: bool
+) -> Result:
+    """GPUDirect is expected of GPUs `on_board`, with NVLink, whose hosts put an adapter beside
+    each.
+    """
+    networks = sorted({network for network, _ in routes.channels})
+    status: Status = "fail" if declared else "warn"
+    in_use = routes.bootstrap | (routes.sockets if "Socket" in networks else frozenset())
+    if local := sorted(filter(_LOCAL_NAMES.match, in_use)):
+        message = f"NCCL uses {', '.join(local)}, which reaches no other host."
+        return Result(
+            "nccl.transport",
+            "fail",
+            (),
+            message,
+            remedy="Set NCCL_SOCKET_IFNAME under `variables`.",
+        )
+    if not networks:
+        return Result("nccl.transport", "skip", (), "NCCL's log shows no channel between hosts.")
+    if "Socket" in networks and (declared or has_ports):
+        remedy = (
+            "Check NCCL_IB_HCA and NCCL_IB_DISABLE, "
+            "and that the host has libibverbs and its adapter's provider."
+        )
+        return Result(
+            "nccl.transport",
+            status,
+            (),
+            "NCCL falls back to sockets, though the host has RDMA.",
+            "Socket",
+            "IB",
+            remedy=remedy,
+        )
+    if adapters and "IB" in networks and (strays := sorted(routes.adapters - adapters)):
+        message = (
+            f"NCCL also takes {', '.join(strays)}, which the file does not list under `adapters`."
+        )
+        return Result(
+            "nccl.transport",
+            "warn",
+            (),
+            message,
+            remedy="Name the fabric's adapters in NCCL_IB_HCA.",
+        )
+    direct = all(is_direct for _, is_direct in routes.channels)
+    if (
+        on_board
+        and "Socket" not in networks
+        and not any(is_direct for _, is_direct in routes.channels)
+    ):
+        message = (
+            f"NCCL uses {', '.join(networks)} without GPUDirect, so all traffic passes through RAM."
+        )
+        remedy = (
+            "Load nvidia_peermem or use the open kernel modules, "
+            "and look at NCCL_NET_GDR_LEVEL and NCCL's version."
+        )
+        return Result("nccl.transport", status, (), message, remedy=remedy)
+    return Result(
+        "nccl.transport",
+        "pass",
+        (),
+        f"NCCL uses {', '.join(networks)}{' with GPUDirect' * direct}.",
+    )
