@@ -16,7 +16,8 @@ import time
 from pathlib import Path
 
 import hpcdeploy
-from hpcdeploy.envs import cache, host_install, locks
+from hpcdeploy.agent import install_environment
+from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.kit import kit
 from hpcdeploy.envs.request import request
 from hpcdeploy.spec import loader
@@ -51,7 +52,7 @@ def prepare(folder: Path) -> None:
         locks.for_use(cluster, ["torch"], print, write=False)["torch"], target.platform
     ).installer
     cache.fetch([installer], lambda *_: None)
-    host_install.unpack_installer(cache.path_of(installer), folder)
+    install_environment.unpack_installer(cache.path_of(installer), folder)
 
 
 def seconds(command: list[str | Path], folder: Path, warm: bool = False) -> float:

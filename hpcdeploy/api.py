@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import changing, deploy, locking, rendering
 from hpcdeploy.cli import validate as validating
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec import loader
 
 

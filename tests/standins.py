@@ -1,6 +1,6 @@
 """What GPU hardware's programs would print. They stand in for hardware that test machines lack."""
 
-from hpcdeploy.probe.command import Output
+from hpcdeploy.agent.probe.command import Output
 
 DRIVER = "580.65.06"
 _GPU = """\

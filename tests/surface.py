@@ -10,8 +10,8 @@ import shlex
 import typer
 
 import hpcdeploy
+from hpcdeploy.agent.users import arguments
 from hpcdeploy.cli.app import app
-from hpcdeploy.cli.users import arguments
 from hpcdeploy.spec.models import json_schema
 
 REQUIRED = "(required)"

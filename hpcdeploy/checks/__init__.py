@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Fact, Survey
 from hpcdeploy.checks.store.evidence import Evidence, Level, NotRecorded
 from hpcdeploy.checks.suites import (
@@ -32,9 +35,6 @@ from hpcdeploy.checks.suites import (
 from hpcdeploy.checks.suites.gpu_state import STATE
 from hpcdeploy.checks.suites.network import LINKS
 from hpcdeploy.checks.suites.rdma import PORTS
-from hpcdeploy.health.result import Result
-from hpcdeploy.hostlist import natural
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.cluster import Cluster, Host
 
 

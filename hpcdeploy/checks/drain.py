@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from hpcdeploy.agent.health.node import drain_reason
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.checks.engine.survey import Survey, reason
-from hpcdeploy.health.node import drain_reason
-from hpcdeploy.health.result import Result
-from hpcdeploy.hostlist import fold
-from hpcdeploy.problems import Problem
 from hpcdeploy.remote.ask import Unknown
 
 

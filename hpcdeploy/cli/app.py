@@ -8,9 +8,9 @@ import typer
 from typer import Context, Option
 
 from hpcdeploy import __version__
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.commands import files, hosts, images, jobs, labs, sizing, software
-from hpcdeploy.cli.report import Report
-from hpcdeploy.problems import BadInput, Problem
 
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (files, software, hosts, images, jobs, sizing, labs):

@@ -10,9 +10,11 @@ from typing import Any, Self
 
 import typer
 
+from hpcdeploy.agent.hostlist import fold, natural
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import duration
 from hpcdeploy.cli.tables import count
 from hpcdeploy.deploy import history
@@ -20,8 +22,6 @@ from hpcdeploy.deploy.changes import Change, Plan, by_change, consequences, plan
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
-from hpcdeploy.hostlist import fold, natural
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state.parts import Part
 

@@ -1,10 +1,11 @@
 """plan and apply."""
 
-from hpcdeploy import hostlist
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import changing, tables
 from hpcdeploy.cli.changing import Flags, Run, extent, record
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import choices, selected_hosts
 from hpcdeploy.cli.source import Source
 from hpcdeploy.components import desired_state
@@ -12,7 +13,6 @@ from hpcdeploy.deploy import support
 from hpcdeploy.deploy.changes import planned
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models.base import SECTIONS
 from hpcdeploy.state.parts import Part

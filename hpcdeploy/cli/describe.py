@@ -2,7 +2,7 @@
 
 import json
 
-from hpcdeploy.cli.report import Report
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.source import Source
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models import json_schema

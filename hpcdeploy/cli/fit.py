@@ -5,10 +5,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.cli import fit_report
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.sizing import answer, hardware, inference
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.inference import Serving
@@ -19,7 +20,6 @@ from hpcdeploy.sizing.source import find_model
 from hpcdeploy.sizing.training import Precision, Recompute, Training
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.suggest import sentences, suggest
 
 DEFAULT_GPU = "h100-sxm"
 DEFAULT_CONTEXT = 4096

@@ -6,7 +6,7 @@ Plain text, because importing Rich would take longer than the rest.
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hpcdeploy.cli.report import Report
+from hpcdeploy.agent.report import Report
 from hpcdeploy.sizing import inference
 from hpcdeploy.sizing.answer import Answer, flags
 from hpcdeploy.sizing.hardware import USABLE

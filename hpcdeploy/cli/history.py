@@ -3,15 +3,15 @@
 import shlex
 from dataclasses import replace
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import changing
 from hpcdeploy.cli.changing import Flags, Run
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import selected_hosts
 from hpcdeploy.cli.source import Source
 from hpcdeploy.deploy import history as stored
 from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.rollback import earlier, target
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 

@@ -4,8 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hpcdeploy.agent.jobs.site import NAME, VARIABLE
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
 from hpcdeploy.envs import locks
 from hpcdeploy.envs.lockfile import Lock
@@ -15,12 +18,9 @@ from hpcdeploy.images import listing, programs, site, transfer
 from hpcdeploy.images.build import Built
 from hpcdeploy.images.image import Image, describe
 from hpcdeploy.images.site import SiteFile
-from hpcdeploy.jobs.site import NAME, VARIABLE
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.image_uri import Uri
-from hpcdeploy.spec.suggest import sentences, suggest
 
 
 def build(report: Report, file: Path, name: str | None, output: Path, https: bool) -> None:

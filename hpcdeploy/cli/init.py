@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import describe
-from hpcdeploy.cli.report import Report
 from hpcdeploy.importers import writer
 from hpcdeploy.importers.site import NOT_CARRIED, Site
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.models import json_schema
 

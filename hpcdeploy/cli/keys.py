@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli import changing
 from hpcdeploy.cli.changing import Flags, Run
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import selected_hosts
 from hpcdeploy.cli.source import Source
 from hpcdeploy.cli.validate import Flags as Checks
 from hpcdeploy.cli.validate import run_and_report
 from hpcdeploy.components import desired_state, munge
 from hpcdeploy.deploy import support
-from hpcdeploy.hostlist import fold
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.remote.ask import Unknown, run_on
 from hpcdeploy.spec.cluster import Cluster
 

@@ -4,12 +4,12 @@ import os
 import shlex
 from pathlib import Path
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
-from hpcdeploy.hostlist import fold
 from hpcdeploy.lab import control
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import loader
 
 

@@ -1,10 +1,10 @@
 """lock."""
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
 from hpcdeploy.envs import locks
-from hpcdeploy.problems import BadInput, Problem
 
 
 def lock(report: Report, source: Source, update: bool, check: bool) -> None:

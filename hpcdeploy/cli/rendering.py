@@ -5,15 +5,15 @@ import shlex
 import shutil
 from pathlib import Path
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.source import Source
 from hpcdeploy.components import desired_state, monitoring
 from hpcdeploy.deploy import support
 from hpcdeploy.envs import locks
 from hpcdeploy.images.image import describe
 from hpcdeploy.playbooks.tree import Tree, whole_tree
-from hpcdeploy.problems import BadInput, Problem
 
 _MARK = ".hpcdeploy-rendered"
 

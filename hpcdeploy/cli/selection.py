@@ -1,10 +1,10 @@
 """Flags that choose hosts, sections, groups of checks or a time limit."""
 
-from hpcdeploy import hostlist
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.spec.suggest import sentences, suggest
 
 
 def choices(flag: str, given: list[str], allowed: tuple[str, ...]) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcdeploy.cli.report import Report
+from hpcdeploy.agent.report import Report
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.deploy.changes import Change
-from hpcdeploy.health.result import Result
-from hpcdeploy.hostlist import fold
-from hpcdeploy.schedulers.interface import job_list
 
 _MARKS = {"create": ("+", "green"), "update": ("~", "yellow"), "remove": ("-", "red")}
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}

@@ -7,7 +7,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from hpcdeploy import checks, hostlist
+from hpcdeploy import checks
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.report import Report
 from hpcdeploy.checks.drain import drain
 from hpcdeploy.checks.engine.survey import TIME_LIMIT
 from hpcdeploy.checks.reports import Findings
@@ -18,11 +22,8 @@ from hpcdeploy.checks.store import evidence
 from hpcdeploy.checks.store.evidence import Evidence, Level, Record
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.report import Report
 from hpcdeploy.cli.selection import choices, duration, selected_hosts
 from hpcdeploy.cli.source import Source
-from hpcdeploy.health.result import Result
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import measured
 

@@ -6,8 +6,9 @@ after its smoke test has passed, and running jobs keep the one that they started
 
 from collections.abc import Iterator, Sequence
 
+from hpcdeploy.agent import install_environment
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
-from hpcdeploy.envs import host_install, request, smoke
+from hpcdeploy.envs import request, smoke
 from hpcdeploy.envs.kit import Kit, kit
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.traffic import cluster_variables
@@ -56,7 +57,7 @@ def installation(
     """Installs into a folder below `parent` that is named after the packages."""
     folder, staging = f"{parent}/{contents.version}", f"{parent}/.{contents.version}"
     files = tuple((file, text.encode()) for file, text in contents.host_files(tests).items())
-    installed = f"[ -e {folder}/{host_install.MARKER} ]"
+    installed = f"[ -e {folder}/{install_environment.MARKER} ]"
     return Command(
         name=f"install {name}",
         guard=(

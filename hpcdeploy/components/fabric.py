@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes import rdma as on_host
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
@@ -11,7 +12,6 @@ from hpcdeploy.components.component import (
     system_of,
 )
 from hpcdeploy.components.program import program
-from hpcdeploy.onhost import rdma as on_host
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.networks import Network
 from hpcdeploy.spec.traffic import job_network

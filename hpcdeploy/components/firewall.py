@@ -3,10 +3,10 @@
 import ipaddress
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes.firewall import openings
 from hpcdeploy.components.component import Site, component, shared_by_hosts
 from hpcdeploy.components.monitoring import exporters_of
 from hpcdeploy.components.program import program
-from hpcdeploy.onhost.firewall import openings
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, Resource

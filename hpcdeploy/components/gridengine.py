@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.schedulers.settings.qconf import Qconf
 from hpcdeploy.components.component import Site, component, packages, template
 from hpcdeploy.components.settling import Settler
 from hpcdeploy.schedulers import gridengine_conf
-from hpcdeploy.schedulers.settling.qconf import Qconf
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Resource, Service
 

@@ -1,9 +1,9 @@
 """The program that Slurm runs on each compute node to see whether it is still fit for jobs."""
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health import node
+from hpcdeploy.agent.health.gpus import Declared
 from hpcdeploy.components.component import NOTICE
-from hpcdeploy.health import node
-from hpcdeploy.health.gpus import Declared
 from hpcdeploy.remote.bundle import bundle
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 

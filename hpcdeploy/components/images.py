@@ -7,6 +7,7 @@ jobs keep theirs.
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.jobs import site as site_file
 from hpcdeploy.components import environments
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs.kit import kit
@@ -14,7 +15,6 @@ from hpcdeploy.envs.request import PLATFORMS, TOOLS, description
 from hpcdeploy.images import delivery
 from hpcdeploy.images.delivery import Delivery
 from hpcdeploy.images.site import SiteImage
-from hpcdeploy.jobs import site as site_file
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Command, File, Folder, Payload, Resource
 

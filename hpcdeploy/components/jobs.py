@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 
-from hpcdeploy import hostlist
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.jobs import site as job_site
+from hpcdeploy.agent.jobs.site import NAME, SYSTEM_COPY, Alike, Partition, Software
 from hpcdeploy.components import environments, images
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs.examples import examples
 from hpcdeploy.envs.request import TOOLS
 from hpcdeploy.images import delivery
 from hpcdeploy.images.site import SiteFile, registry
-from hpcdeploy.jobs import site as job_site
-from hpcdeploy.jobs.site import NAME, SYSTEM_COPY, Alike, Partition, Software
 from hpcdeploy.remote.bundle import bundle
 from hpcdeploy.schedulers import slurm_conf
 from hpcdeploy.spec.cluster import Cluster, Group, Host, groups_of
@@ -78,7 +78,7 @@ def _has_submit_hosts(site: Site) -> bool:
 def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     prefix = site.cluster.prefix
     start = f"sys.exit(main({prefix!r}, sys.argv[1:]))"
-    program = f"{template('system-python.sh')}{bundle(('hpcdeploy.cli.users.main',))}\n{start}\n"
+    program = f"{template('system-python.sh')}{bundle(('hpcdeploy.agent.users.main',))}\n{start}\n"
     # Private only to keep them out of a plan's diffs.
     file = partial(File, owner=None, storage=storage, private=True)
     found = {

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.changes import back_ends
+from hpcdeploy.agent.changes.links import Wanted, live
+from hpcdeploy.agent.changes.steps import REVERT_SECONDS
 from hpcdeploy.components.component import Site, component, shared_by_hosts
 from hpcdeploy.components.program import program
-from hpcdeploy.onhost import back_ends
-from hpcdeploy.onhost.links import Wanted, live
-from hpcdeploy.onhost.steps import REVERT_SECONDS
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.values import Numbered
 from hpcdeploy.state.parts import state_folder

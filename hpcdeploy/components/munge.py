@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.components.component import Site, component, packages, template
-from hpcdeploy.probe.command import Run
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, Resource, Secret, Service

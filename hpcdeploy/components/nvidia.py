@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes.driver import Driver, driver_steps
+from hpcdeploy.agent.changes.mig import layout_steps
+from hpcdeploy.agent.changes.steps import REFUSED
 from hpcdeploy.catalog import System, cuda_families
 from hpcdeploy.components.component import (
     NOTICE,
@@ -13,9 +16,6 @@ from hpcdeploy.components.component import (
 )
 from hpcdeploy.components.program import program
 from hpcdeploy.components.repositories import source, sources_folder
-from hpcdeploy.onhost.driver import Driver, driver_steps
-from hpcdeploy.onhost.mig import layout_steps
-from hpcdeploy.onhost.steps import REFUSED
 from hpcdeploy.spec import driver
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.cuda import known_gpus

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.schedulers.pbs import ON_PATH
+from hpcdeploy.agent.schedulers.settings.qmgr import Qmgr
 from hpcdeploy.components.component import Site, component, system_of, template
 from hpcdeploy.components.settling import Settler
 from hpcdeploy.schedulers import pbs_conf
-from hpcdeploy.schedulers.pbs import ON_PATH
 from hpcdeploy.schedulers.pbs_conf import HOME
-from hpcdeploy.schedulers.settling.qmgr import Qmgr
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Package, Resource, Service
 

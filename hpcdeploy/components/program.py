@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy import onhost
-from hpcdeploy.onhost.steps import Step
+from hpcdeploy.agent import changes as onhost
+from hpcdeploy.agent.changes.steps import Step
 from hpcdeploy.state.resources import Command
 
-_IMPORT = re.compile(r"(?m)^from hpcdeploy\.onhost\.(\w+) import .*\n")
+_IMPORT = re.compile(r"(?m)^from hpcdeploy\.agent\.changes\.(\w+) import .*\n")
 _FUTURE = "from __future__ import annotations\n"
 _END = """
 if __name__ == "__main__":

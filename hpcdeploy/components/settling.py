@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 
+from hpcdeploy.agent.schedulers.settings import engine
 from hpcdeploy.components.component import Site, template
 from hpcdeploy.remote.bundle import bundle
-from hpcdeploy.schedulers.settling import engine
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
 from hpcdeploy.components.settling import Settler
 from hpcdeploy.schedulers import slurm_accounts
-from hpcdeploy.schedulers.settling.sacctmgr import Sacctmgr
 from hpcdeploy.schedulers.slurm_accounts import DATABASE
 from hpcdeploy.schedulers.slurm_conf import FOLDER
 from hpcdeploy.spec.cluster import Host

@@ -4,8 +4,8 @@ shared home.
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.jobs.launch import KEY
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
-from hpcdeploy.jobs.launch import KEY
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Command, Resource
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes.mounts import FSTAB, MARK, Mount, mounting
 from hpcdeploy.components.component import (
     Site,
     component,
@@ -12,7 +13,6 @@ from hpcdeploy.components.component import (
 )
 from hpcdeploy.components.nfs import nfs_address
 from hpcdeploy.components.program import program
-from hpcdeploy.onhost.mounts import FSTAB, MARK, Mount, mounting
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.spec.models.storage import Storage

@@ -5,8 +5,8 @@ Modules and Slurm's task prolog carry them into jobs.
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.jobs.site import GROUP_VARIABLES
 from hpcdeploy.components.component import Site, component, template
-from hpcdeploy.jobs.site import GROUP_VARIABLES
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.traffic import cluster_variables
 from hpcdeploy.state.resources import File, Resource

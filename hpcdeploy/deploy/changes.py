@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hpcdeploy.agent.hostlist import fold, natural
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy.compare import Action
-from hpcdeploy.hostlist import fold, natural
-from hpcdeploy.problems import Problem
 from hpcdeploy.state.parts import STAGES, Part, write_once
 from hpcdeploy.state.resources import Cost
 

@@ -7,11 +7,17 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, assert_never
 
-from hpcdeploy.onhost.steps import CONSEQUENCE, HARMLESS, NOT_APPLICABLE, REFUSED, THERE_FIRST
-from hpcdeploy.probe.command import Evaluate, Output, Run
-from hpcdeploy.probe.packages import HasDeb
-from hpcdeploy.probe.question import Question
-from hpcdeploy.probe.system import AccountState, FileState, ReadAccount, ReadFile
+from hpcdeploy.agent.changes.steps import (
+    CONSEQUENCE,
+    HARMLESS,
+    NOT_APPLICABLE,
+    REFUSED,
+    THERE_FIRST,
+)
+from hpcdeploy.agent.probe.command import Evaluate, Output, Run
+from hpcdeploy.agent.probe.packages import HasDeb
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import AccountState, FileState, ReadAccount, ReadFile
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.state import resources as r
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
-from hpcdeploy.hostlist import fold
-from hpcdeploy.probe.command import Run
-from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.agent.schedulers.interface import Node, Refused, Scheduler, job_list
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.remote.ask import Unknown, run_on
-from hpcdeploy.schedulers.interface import Node, Refused, Scheduler, job_list
-from hpcdeploy.schedulers.kinds import SCHEDULERS
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 

@@ -9,12 +9,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
+from hpcdeploy.agent.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.lock import Lock, admin, keepers
 from hpcdeploy.deploy.snapshot import Snapshot
-from hpcdeploy.probe.question import Question
-from hpcdeploy.probe.system import ReadBytes, ReadFiles
-from hpcdeploy.problems import Failure, Problem, newer_format
 from hpcdeploy.remote.ask import A, Unknown, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import state_folder

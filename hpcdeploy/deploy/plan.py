@@ -8,15 +8,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hpcdeploy.agent.hostlist import fold, natural
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import Describe, ReadFiles
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy import compare, drains, upgrades, workload
 from hpcdeploy.deploy.changes import Change, Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
 from hpcdeploy.deploy.workload import Harm, Workload
-from hpcdeploy.hostlist import fold, natural
-from hpcdeploy.probe.question import Question
-from hpcdeploy.probe.system import Describe, ReadFiles
-from hpcdeploy.problems import Problem
 from hpcdeploy.remote.ask import Answers, Unknown, ask, unreachable_problems
 from hpcdeploy.schedulers import slurm_changes, slurm_conf
 from hpcdeploy.spec.cluster import Cluster, Host

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.snapshot import Snapshot
-from hpcdeploy.hostlist import fold
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import Part

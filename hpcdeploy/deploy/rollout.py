@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from hpcdeploy.agent.hostlist import fold, natural
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.deploy.changes import RESUME, Change, Pending, Plan
 from hpcdeploy.deploy.drains import Drains, ours
 from hpcdeploy.deploy.lock import Lock
 from hpcdeploy.deploy.stages import Stages
-from hpcdeploy.hostlist import fold, natural
-from hpcdeploy.probe.command import Run
-from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.remote.ask import ask
-from hpcdeploy.schedulers.interface import Node
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import NEEDS
 from hpcdeploy.state.progress import Progress

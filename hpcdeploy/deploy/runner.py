@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import ansible_runner
 
+from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.playbooks.role import Step
 from hpcdeploy.playbooks.tree import Tree
-from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.remote.route import SSH_ENVIRONMENT
 
 Kind = Literal["started", "item", "ok", "failed", "unreachable"]

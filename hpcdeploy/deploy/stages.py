@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy import runner
 from hpcdeploy.deploy.changes import Change, Pending, Plan, Status, once
 from hpcdeploy.deploy.failures import Failed, explain
-from hpcdeploy.hostlist import fold
 from hpcdeploy.playbooks.tree import tree
-from hpcdeploy.problems import Problem
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import NEEDS, STAGES, Stage
 from hpcdeploy.state.progress import Progress

@@ -1,10 +1,10 @@
 """Gets onto the admin's machine what a plan sends to hosts."""
 
+from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.envs import cache
 from hpcdeploy.images import delivery
 from hpcdeploy.playbooks.tree import downloads, image_files
-from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 

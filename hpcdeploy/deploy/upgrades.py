@@ -6,11 +6,12 @@ Anything else is refused.
 import contextlib
 from collections.abc import Iterator
 
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.problems import Problem
+from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.catalog import slurm as facts
-from hpcdeploy.probe.command import Run
-from hpcdeploy.problems import Problem
 from hpcdeploy.remote.ask import Answers, Unknown
-from hpcdeploy.schedulers import slurm, slurm_conf
+from hpcdeploy.schedulers import slurm_conf
 from hpcdeploy.spec.cluster import Cluster
 
 

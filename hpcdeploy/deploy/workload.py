@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hpcdeploy.hostlist import fold
-from hpcdeploy.probe.question import Question
-from hpcdeploy.probe.system import Running
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import Running
+from hpcdeploy.agent.schedulers.interface import Job, Node, Refused, job_list
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.schedulers import slurm_changes
-from hpcdeploy.schedulers.interface import Job, Node, Refused, job_list
-from hpcdeploy.schedulers.kinds import SCHEDULERS
 from hpcdeploy.schedulers.slurm_changes import Conf
 from hpcdeploy.spec.cluster import Cluster
 

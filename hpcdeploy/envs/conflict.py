@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.envs.audit import Fault
 from hpcdeploy.envs.request import Request, Target, package_name
-from hpcdeploy.problems import Problem
 
 # Takes specs and constraints. Gives the solver's explanation if they cannot be met.
 Attempt = Callable[[Sequence[str], Sequence[str]], Awaitable[str | None]]

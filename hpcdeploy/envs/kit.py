@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdeploy.envs import host_install, lockfile
+from hpcdeploy.agent import install_environment
+from hpcdeploy.envs import lockfile
 from hpcdeploy.envs.lockfile import INSTALLER, Lock, Locked
 from hpcdeploy.envs.solve import install_order
 from hpcdeploy.state.resources import Download
@@ -43,7 +44,7 @@ class Kit:
         digests = {download.name: download.sha256 for download in self.downloads}
         manifest = {"installer": self.installer.name, "sha256": digests, "smoke": list(tests)}
         return {
-            "install.py": Path(host_install.__file__).read_text("utf-8"),
+            "install.py": Path(install_environment.__file__).read_text("utf-8"),
             "manifest.json": json.dumps(manifest, indent=1) + "\n",
             **self.files(),
             **tests,

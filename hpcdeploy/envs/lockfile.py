@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from hpcdeploy.problems import BadInput, Problem, newer_format
+from hpcdeploy.agent.problems import BadInput, Problem, newer_format
 from hpcdeploy.state.resources import Download
 
 # The category of the program that installs the rest. conda-lock and micromamba pass over it.

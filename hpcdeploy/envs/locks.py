@@ -8,11 +8,11 @@ from typing import Literal
 
 from rattler import BuildString, MatchSpec, PackageRecord
 
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.envs import audit, lockfile
 from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, Lock
 from hpcdeploy.envs.request import TOOLS, Request, Target, package_name, package_names, request
 from hpcdeploy.envs.solve import solve
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.cluster import Cluster
 
 Say = Callable[[str], None]

@@ -9,6 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 import rattler
 from rattler.exceptions import GatewayError, InvalidChannelError, SolverError
 
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import audit, cache, conflict
 from hpcdeploy.envs.lockfile import (
     INSTALLER,
@@ -21,7 +22,6 @@ from hpcdeploy.envs.lockfile import (
     size_key,
 )
 from hpcdeploy.envs.request import Request, Target, package_name
-from hpcdeploy.problems import BadInput, Failure, Problem
 
 Records = list[rattler.RepoDataRecord]
 

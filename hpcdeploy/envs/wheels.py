@@ -25,11 +25,11 @@ from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.envs.audit import FRAMEWORKS
 from hpcdeploy.envs.lockfile import Hashes, Locked
 from hpcdeploy.envs.request import Request, Target, package_name
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec.double_pins import pypi_name
 from hpcdeploy.spec.requirements import Pip, PipRequirement
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.envs import cache
 from hpcdeploy.images import templates
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 

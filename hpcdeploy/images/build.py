@@ -17,13 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpcdeploy.envs import cache, host_install, lockfile
+from hpcdeploy.agent import install_environment
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.envs import cache, lockfile
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.images import glibc, programs, sif, space, transfer
 from hpcdeploy.images.image import SBOM, SCRIPTS, Image
 from hpcdeploy.images.programs import Program
 from hpcdeploy.images.site import registry
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
@@ -245,7 +246,7 @@ class _Build:
         programs.stage(self._root / "opt", image.files, {})
         cache.fetch([image.kit.installer], lambda *_: None)
         installer = aside.submit(
-            host_install.unpack_installer, cache.path_of(image.kit.installer), staging
+            install_environment.unpack_installer, cache.path_of(image.kit.installer), staging
         )
         cache.fetch_aloud([entry.download for entry in image.kit.packages], self._progress)
         self._progress.say(f"Installing {len(image.kit.packages)} packages")

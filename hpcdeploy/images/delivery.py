@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.request import TOOLS
@@ -13,7 +14,6 @@ from hpcdeploy.images import programs, transfer
 from hpcdeploy.images.build import build
 from hpcdeploy.images.image import Image, describe
 from hpcdeploy.images.site import registry
-from hpcdeploy.problems import Problem
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.image_uri import Uri

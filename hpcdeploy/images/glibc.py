@@ -5,9 +5,9 @@ from the hosts.
 from dataclasses import replace
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.envs import locks
 from hpcdeploy.images.image import Image
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec.cluster import Cluster, groups_of
 
 

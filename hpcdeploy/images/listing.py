@@ -13,9 +13,9 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode, urljoin, urlsplit
 from urllib.request import Request, urlopen
 
+from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images.transfer import REGISTRY_REMEDY
-from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.image_uri import Uri
 

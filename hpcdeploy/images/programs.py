@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcdeploy.envs import cache, host_install, request
+from hpcdeploy.agent import install_environment
+from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.envs import cache, request
 from hpcdeploy.envs.kit import kit
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.solve import solve
-from hpcdeploy.problems import Failure, Problem
 from hpcdeploy.spec.text import Place
 from hpcdeploy.state.progress import Progress
 
@@ -88,7 +89,7 @@ def installed(lock: Lock, progress: Progress) -> Path:
     """The folder with the programs of that lock, which are installed into the cache the first time."""
     contents = kit(lock, require_platform(lock.metadata.platforms))
     prefix = cache.folder() / "tools" / contents.version
-    if not (prefix / host_install.MARKER).exists():
+    if not (prefix / install_environment.MARKER).exists():
         cache.fetch_aloud(contents.downloads, progress)
         staging = prefix.with_name(f".{prefix.name}.{os.getpid()}")
         try:
@@ -138,7 +139,7 @@ def apptainer(progress: Progress, lock: Lock | None = None, sites: str | None = 
     if found := shutil.which("apptainer") or (sites and shutil.which(sites)):
         return Program(Path(found).absolute(), progress)
     if not lock:
-        if earlier := sorted((cache.folder() / "tools").glob(f"*/{host_install.MARKER}")):
+        if earlier := sorted((cache.folder() / "tools").glob(f"*/{install_environment.MARKER}")):
             return Program(earlier[0].parents[2] / "bin/apptainer", progress)
         progress.say("Getting Apptainer from conda-forge")
         arch = platform.machine() if platform.machine() in request.PLATFORMS else "x86_64"

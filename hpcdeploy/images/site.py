@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hpcdeploy.jobs import site as job_site
-from hpcdeploy.problems import BadInput, Problem, newer_format
+from hpcdeploy.agent.jobs import site as job_site
+from hpcdeploy.agent.problems import BadInput, Problem, newer_format
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.image_uri import Uri
@@ -59,7 +59,7 @@ class SiteFile(BaseModel):
     apptainer: str
     registry: Registry | None
     images: list[SiteImage]
-    # Hosts read it without pydantic, as hpcdeploy.jobs.site.Site.
+    # Hosts read it without pydantic, as hpcdeploy.agent.jobs.site.Site.
     jobs: dict[str, Any] | None = None
 
     def text(self) -> str:

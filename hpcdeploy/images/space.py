@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images.image import Image
-from hpcdeploy.problems import Failure, Problem
 
 _BASE = 300 * 10**6
 _REMEDY = (

@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images import space
 from hpcdeploy.images.programs import Program
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.spec.image_uri import Uri
 from hpcdeploy.spec.text import read_text
 

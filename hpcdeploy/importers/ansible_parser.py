@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcdeploy.hostlist import MAX_HOSTS, MAX_NAMES
+from hpcdeploy.agent.hostlist import MAX_HOSTS, MAX_NAMES
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers.site import Site
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 

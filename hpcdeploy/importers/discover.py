@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from hpcdeploy.hostlist import brief
+from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.agent.problems import Failure
 from hpcdeploy.importers import found_hardware, found_scheduler, odd_hosts
 from hpcdeploy.importers.found_networks import add_networks
 from hpcdeploy.importers.found_storage import add_storage
@@ -10,7 +11,6 @@ from hpcdeploy.importers.reach import address_of, short_name
 from hpcdeploy.importers.site import Node, Site, is_host
 from hpcdeploy.importers.slurm_syntax import Files
 from hpcdeploy.importers.survey import Evidence, Survey
-from hpcdeploy.problems import Failure
 
 
 def discover(hosts: str, doing: Callable[[str], None]) -> Site:

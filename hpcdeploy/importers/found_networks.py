@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from hpcdeploy import catalog, hostlist
-from hpcdeploy.hostlist import brief
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.agent.probe.stock import StockAdapter
 from hpcdeploy.importers import odd_hosts
 from hpcdeploy.importers.site import Network, Site, unused
 from hpcdeploy.importers.survey import Evidence
-from hpcdeploy.probe.stock import StockAdapter
 from hpcdeploy.spec.values import IPAddress, IPNetwork
 
 # Bridges for containers and guests, and tunnels.

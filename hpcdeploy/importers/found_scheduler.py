@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Mapping
 
 from hpcdeploy import catalog
-from hpcdeploy.hostlist import brief
+from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import odd_hosts
 from hpcdeploy.importers.site import Layout, Node, Selection, Site
 from hpcdeploy.importers.slurm import read_site
 from hpcdeploy.importers.slurm_syntax import Files
 from hpcdeploy.importers.survey import Evidence
-from hpcdeploy.problems import BadInput
 from hpcdeploy.schedulers.slurm_conf import usable_mebibytes
 from hpcdeploy.spec.values import UNKNOWN_GPU
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.hostlist import brief
+from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import ansible_parser, reach
 from hpcdeploy.importers.ansible_parser import Inventory
 from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, unused
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models.base import Role
 from hpcdeploy.spec.text import Place, read_text

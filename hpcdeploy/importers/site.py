@@ -5,8 +5,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hpcdeploy import catalog, hostlist
-from hpcdeploy.problems import Problem
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.spec.models.base import Role
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, IPAddress, IPNetwork

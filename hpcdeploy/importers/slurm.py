@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.hostlist import natural
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import reach
 from hpcdeploy.importers.site import Node, Site, as_name, is_host
 from hpcdeploy.importers.slurm_files import read_side_files
@@ -12,7 +13,6 @@ from hpcdeploy.importers.slurm_nodes import Nodes
 from hpcdeploy.importers.slurm_partitions import Partitions
 from hpcdeploy.importers.slurm_settings import Table, Value, carried, is_secret, table
 from hpcdeploy.importers.slurm_syntax import Files, Line, LocalFiles, Reader
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec.text import Place, read_text
 
 # hpcdeploy gives these a value of its own, which would change how the site behaves.

@@ -5,7 +5,7 @@ shipped.
 import re
 from collections import Counter
 
-from hpcdeploy.hostlist import brief
+from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.importers.site import Node
 from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of
 from hpcdeploy.importers.slurm_settings import is_secret, table

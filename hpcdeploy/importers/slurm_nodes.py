@@ -3,13 +3,14 @@
 import dataclasses
 import re
 
-from hpcdeploy import catalog, hostlist
-from hpcdeploy.hostlist import brief
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
 from hpcdeploy.importers.slurm_settings import Table, Value, carried, take_number
 from hpcdeploy.importers.slurm_syntax import Reader
-from hpcdeploy.problems import BadInput
 from hpcdeploy.schedulers.slurm_conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU

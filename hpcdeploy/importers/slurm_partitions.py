@@ -6,8 +6,8 @@ They may stand before the nodes that they name, so they are resolved last.
 import re
 from typing import Any
 
-from hpcdeploy.durations import clock
-from hpcdeploy.hostlist import brief
+from hpcdeploy.agent.durations import clock
+from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.importers.site import Selection
 from hpcdeploy.importers.slurm_nodes import Nodes
 from hpcdeploy.importers.slurm_settings import Table, Value, carried

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from hpcdeploy import hostlist
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.importers.site import Site
-from hpcdeploy.problems import BadInput
-from hpcdeploy.spec.suggest import sentences
 from hpcdeploy.spec.text import MAX_BYTES, MAX_DEPTH, Place, read_text
 
 MAX_INCLUDES = 10_000

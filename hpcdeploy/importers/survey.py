@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy import hostlist
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.probe.stock import Stock, TakeStock
+from hpcdeploy.agent.probe.system import Describe, Machine, ReadFile
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.importers.slurm_files import SIDE_FILES
-from hpcdeploy.probe.command import Output, Run
-from hpcdeploy.probe.stock import Stock, TakeStock
-from hpcdeploy.probe.system import Describe, Machine, ReadFile
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.remote.ask import Unknown, ask, unreachable_problems
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.suggest import sentences
 from hpcdeploy.spec.text import Place
 
 GPUS = Run("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader", seconds=60)

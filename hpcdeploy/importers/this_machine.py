@@ -3,11 +3,11 @@
 import json
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.probe.system import Describe, Machine
 from hpcdeploy.importers.found_hardware import gpus_of, listed_gpus
 from hpcdeploy.importers.site import system_name
 from hpcdeploy.importers.survey import GPUS
 from hpcdeploy.importers.writer import SCHEMA_LINE
-from hpcdeploy.probe.system import Describe, Machine
 
 
 def describe_this_machine() -> str:

@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.agent.problems import Failure, Problem
 
 _ROOT = Path("/sys/fs/cgroup")
 

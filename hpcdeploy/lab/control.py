@@ -11,18 +11,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.components import COMPONENTS, desired_state
-from hpcdeploy.hostlist import fold
 from hpcdeploy.lab import cgroups, containers, dial, disk, machine, ports, repository, vms
 from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
-from hpcdeploy.probe.command import Run
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.remote.ask import ask
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.lab import LABS, VM_MARK, in_containers, lab_folder
-from hpcdeploy.spec.suggest import suggest
 
 MAX_HOSTS = 250
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

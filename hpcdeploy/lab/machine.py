@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from hpcdeploy.problems import Failure, Problem
+from hpcdeploy.agent.problems import Failure, Problem
 
 # Each program or file, with the Debian package that has it.
 _NEEDS = {

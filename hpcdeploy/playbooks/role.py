@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from hpcdeploy.onhost.steps import REVERT_SECONDS
+from hpcdeploy.agent.changes.steps import REVERT_SECONDS
 from hpcdeploy.playbooks.emit import to_yaml
 from hpcdeploy.state import resources as r
 

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from hpcdeploy.hostlist import fold
-from hpcdeploy.probe.command import Run
-from hpcdeploy.probe.question import Question
-from hpcdeploy.problems import Problem
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.problems import Problem
 from hpcdeploy.remote import transport
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec.cluster import Cluster

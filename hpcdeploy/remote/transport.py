@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from hpcdeploy.probe.question import AT_ONCE, MARKER, Question
+from hpcdeploy.agent.probe.question import AT_ONCE, MARKER, Question
 from hpcdeploy.remote.bundle import bundle
 from hpcdeploy.remote.route import SSH_ENVIRONMENT, gateway_of, route
 from hpcdeploy.spec.cluster import Cluster

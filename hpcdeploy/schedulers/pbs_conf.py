@@ -1,9 +1,9 @@
 """OpenPBS's files and objects, from the cluster file alone."""
 
-from hpcdeploy.durations import UNLIMITED, hours
+from hpcdeploy.agent.durations import UNLIMITED, hours
+from hpcdeploy.agent.schedulers.pbs import PREFIX, QUEUES
+from hpcdeploy.agent.schedulers.settings.engine import Objects
 from hpcdeploy.schedulers.gridengine_conf import overridden
-from hpcdeploy.schedulers.pbs import PREFIX, QUEUES
-from hpcdeploy.schedulers.settling.engine import Objects
 from hpcdeploy.schedulers.slurm_conf import usable_mebibytes
 from hpcdeploy.spec.cluster import Cluster, Host
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from hpcdeploy import catalog, hostlist
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
 from hpcdeploy.catalog import slurm as facts
 
 _PAIR = re.compile(r'(\w+)\s*\+?=\s*("[^"]*"|\S*)')

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 
-from hpcdeploy import catalog, hostlist
-from hpcdeploy.durations import clock
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.durations import clock
 from hpcdeploy.schedulers import slurm_accounts, slurm_hardware
 from hpcdeploy.schedulers.slurm_hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host

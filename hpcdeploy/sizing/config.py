@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent.problems import BadInput, Problem
 
 MAX_BYTES = 2**20
 _LARGEST = 10**8

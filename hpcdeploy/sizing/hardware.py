@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from hpcdeploy import catalog
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.state import measured
 
 # The rest is for the CUDA context, NCCL's buffers, temporary tensors and fragmentation.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.model import Model
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.suites.scheduler import idle_hosts
-from hpcdeploy.problems import BadInput, Failure, Problem
 from hpcdeploy.remote.ask import Unknown, unreachable_problems
-from hpcdeploy.schedulers import slurm
 from hpcdeploy.sizing import hardware, inference, source
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.inference import Serving

@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from hpcdeploy.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.sizing.config import Config
 from hpcdeploy.sizing.families import read_model
 from hpcdeploy.sizing.model import Model, from_size

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from hpcdeploy import catalog, hostlist
+from hpcdeploy import catalog
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models import ClusterFile
 from hpcdeploy.spec.models.base import Arch, Role, Section
 from hpcdeploy.spec.models.hosts import NodeGroup, Ssh
 from hpcdeploy.spec.models.scheduler import Partition
-from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.spec.values import IPAddress, Numbered
 
 LAB_STAND_IN = "debian-12"

@@ -12,12 +12,12 @@ from packaging.requirements import Requirement
 from rattler import MatchSpec
 from rattler.exceptions import InvalidMatchSpecError
 
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec import double_pins, platform_selectors, values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.requirements import Pip, PipRequirement, unsafe
-from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}

@@ -8,13 +8,13 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from hpcdeploy import hostlist
-from hpcdeploy.problems import BadInput, Problem, has_errors
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.problems import BadInput, Problem, has_errors
+from hpcdeploy.agent.suggest import closest, suggest
 from hpcdeploy.spec import rules
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.models import ClusterFile
-from hpcdeploy.spec.suggest import closest, suggest
 
 _EXPECTED = {
     "bool_parsing": ("A yes or no is expected here.", "Write true or false."),

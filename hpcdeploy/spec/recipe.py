@@ -9,13 +9,13 @@ from typing import Annotated, Literal
 
 from pydantic import ValidationError
 
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.catalog import recipes
-from hpcdeploy.problems import BadInput, Problem
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models.base import Model
-from hpcdeploy.spec.suggest import sentences, suggest
 from hpcdeploy.spec.text import read_text
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, NoReturn
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from hpcdeploy.problems import BadInput, Problem
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")

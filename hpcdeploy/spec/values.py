@@ -12,7 +12,8 @@ from typing import Annotated, Any, NamedTuple, NewType, TypeVar
 from pydantic import BeforeValidator, GetPydanticSchema
 from pydantic_core import core_schema
 
-from hpcdeploy import catalog, durations, hostlist
+from hpcdeploy import catalog
+from hpcdeploy.agent import durations, hostlist
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network

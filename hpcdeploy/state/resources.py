@@ -1,7 +1,7 @@
 """The kinds of thing that a host can be told to have.
 
 Scripts run under `sh -e`. A guard changes nothing: it exits 0 when there is nothing to do, or
-prints why and exits 1. Any other status means that it could not tell. `onhost.steps` has the words
+prints why and exits 1. Any other status means that it could not tell. `agent.changes.steps` has the words
 that it may print first.
 """
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from hpcdeploy.onhost.steps import NOT_APPLICABLE
+from hpcdeploy.agent.changes.steps import NOT_APPLICABLE
 
 Cost = Literal["live", "restart", "drain", "reboot"]
 

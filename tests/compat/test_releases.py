@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from hpcdeploy import __version__
+from hpcdeploy.agent.jobs.study import Study
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.records import read_records
-from hpcdeploy.jobs.study import Study
 from hpcdeploy.playbooks.tree import whole_tree
-from hpcdeploy.problems import BadInput
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec import loader
 from tests import surface

@@ -7,9 +7,9 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from hpcdeploy.probe import system
-from hpcdeploy.probe.command import Evaluate, Output, Run
-from hpcdeploy.probe.packages import HasDeb
+from hpcdeploy.agent.probe import system
+from hpcdeploy.agent.probe.command import Evaluate, Output, Run
+from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.state import resources as r
 
 # The processes of the services whose names differ from theirs.

@@ -181,7 +181,7 @@ def test_the_gloo_and_gpu_programs_compute_correctly_on_a_cpu(lab):
         ]
         == NODES[:2]
     )
-    program = (ROOT / "hpcdeploy/checks/programs/gpu.py").read_text()
+    program = (ROOT / "hpcdeploy/agent/loads/gpu.py").read_text()
     faulty = (
         "import torch; good = torch.Tensor.cpu; torch.Tensor.cpu = lambda t: good(t).triu(-250)"
     )

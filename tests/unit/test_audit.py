@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.envs import locks
 from hpcdeploy.envs.request import request
-from hpcdeploy.problems import BadInput
 from tests.channel import like_conda_forge, package, write_channel
 
 GPUS = "gpus: {model: h100-sxm}"

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.cli import app
 from hpcdeploy.importers.this_machine import cluster_file
-from hpcdeploy.probe.system import Machine
 from hpcdeploy.spec import loader
 from tests import surface
 from tests.support import BIN, NO_ROUTE, hpcdeploy, hpcdeploy_json, problem, run

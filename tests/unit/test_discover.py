@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
+from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.probe.stock import Stock, StockAdapter, TakeStock
+from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.importers import this_machine
 from hpcdeploy.importers.discover import site_of
 from hpcdeploy.importers.found_hardware import installed_memory
 from hpcdeploy.importers.survey import Evidence
-from hpcdeploy.probe.command import Output
-from hpcdeploy.probe.stock import Stock, StockAdapter, TakeStock
-from hpcdeploy.probe.system import Describe
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec import loader
 from tests.importing import meaning, rendered, said, written

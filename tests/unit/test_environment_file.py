@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.envs.request import request
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import environment_file, loader
 from tests.support import SAMPLES
 

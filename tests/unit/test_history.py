@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from hpcdeploy.agent.problems import BadInput, Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import history, snapshot
 from hpcdeploy.deploy.history import Entry
@@ -10,7 +11,6 @@ from hpcdeploy.deploy.lock import keepers, locked
 from hpcdeploy.deploy.rollback import earlier, target
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
-from hpcdeploy.problems import BadInput, Failure
 from tests.support import hpcdeploy, hpcdeploy_json, problem
 from tests.unit.test_desired_state import SITE
 

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.problems import Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.envs import locks
 from hpcdeploy.images import base, glibc, listing, space
 from hpcdeploy.images.image import _embedded, describe
 from hpcdeploy.images.programs import Program, apptainer
-from hpcdeploy.problems import Failure
 from hpcdeploy.spec import image_uri
 from tests.support import NO_ROUTE, hpcdeploy, hpcdeploy_json, problem, run
 

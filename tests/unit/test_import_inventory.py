@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers.inventory import from_inventory
-from hpcdeploy.problems import BadInput
 from hpcdeploy.remote.route import route
 from tests.importing import said, written
 from tests.support import NO_ROUTE, SAMPLES, hpcdeploy, hpcdeploy_json, problem

@@ -6,8 +6,8 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers.slurm import from_slurm
-from hpcdeploy.problems import BadInput
 from hpcdeploy.remote.route import route
 from tests.importing import SLURM_SAMPLES, meaning, rendered, said, slurm_sample, written
 from tests.support import NO_ROUTE, SAMPLES, hpcdeploy, hpcdeploy_json, problem

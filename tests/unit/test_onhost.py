@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from hpcdeploy import onhost
+from hpcdeploy.agent import changes as onhost
+from hpcdeploy.agent.changes import back_ends, driver, mig, rdma
+from hpcdeploy.agent.changes.links import Device, Goal, Wanted, goals, live_steps
+from hpcdeploy.agent.changes.steps import Refused, text_of, writing
+from hpcdeploy.agent.probe.command import Evaluate
 from hpcdeploy.components.program import modules, program
-from hpcdeploy.onhost import back_ends, driver, mig, rdma
-from hpcdeploy.onhost.links import Device, Goal, Wanted, goals, live_steps
-from hpcdeploy.onhost.steps import Refused, text_of, writing
-from hpcdeploy.probe.command import Evaluate
 from tests.support import SAMPLES, run
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from hpcdeploy import probe
-from hpcdeploy.envs import host_install
-from hpcdeploy.probe.command import Output, Run
-from hpcdeploy.probe.packages import HasDeb
-from hpcdeploy.probe.system import Describe, ReadFile
+from hpcdeploy.agent import install_environment, probe
+from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.probe.packages import HasDeb
+from hpcdeploy.agent.probe.system import Describe, ReadFile
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.remote.route import route
 
@@ -89,7 +88,7 @@ def test_content_stays_on_the_host_unless_it_is_asked_for(here, tmp_path):
 
 @pytest.mark.parametrize(
     "path",
-    [*Path(probe.__file__).parent.glob("*.py"), Path(host_install.__file__)],
+    [*Path(probe.__file__).parent.glob("*.py"), Path(install_environment.__file__)],
     ids=lambda p: p.name,
 )
 def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
@@ -100,8 +99,8 @@ def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
     imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert imported <= {
         *sys.stdlib_module_names,
-        "hpcdeploy.probe.question",
-        "hpcdeploy.probe.command",
+        "hpcdeploy.agent.probe.question",
+        "hpcdeploy.agent.probe.command",
     }
 
 

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcdeploy.jobs.launch import restore_variables
-from hpcdeploy.schedulers import parcels, pbs
-from hpcdeploy.schedulers.interface import Refused
-from hpcdeploy.schedulers.kinds import SCHEDULERS
+from hpcdeploy.agent.jobs.launch import restore_variables
+from hpcdeploy.agent.schedulers import long_values as parcels
+from hpcdeploy.agent.schedulers import pbs
+from hpcdeploy.agent.schedulers.interface import Refused
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from tests.standins import write_programs
 
 LONG = random.Random(0).randbytes(12_000).hex()

@@ -1,9 +1,9 @@
 import pytest
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.catalog import recipes
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
-from hpcdeploy.problems import BadInput
 
 RECIPE = (
     "version: 1\ndescription: Molecules\npackages: [python=3.10]\ncpu: gromacs\n"

@@ -5,9 +5,11 @@ import json
 
 import pytest
 
+from hpcdeploy.agent.problems import Failure
+from hpcdeploy.agent.schedulers.settings.engine import Settling, Store
+from hpcdeploy.agent.schedulers.slurm import Slurm, read_statuses
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import drains
-from hpcdeploy.problems import Failure
 from hpcdeploy.schedulers import (
     gridengine_conf,
     pbs_conf,
@@ -15,8 +17,6 @@ from hpcdeploy.schedulers import (
     slurm_changes,
     slurm_conf,
 )
-from hpcdeploy.schedulers.settling.engine import Settling, Store
-from hpcdeploy.schedulers.slurm import Slurm, read_statuses
 
 NODES = """\
 os: debian-12

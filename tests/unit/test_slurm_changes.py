@@ -7,13 +7,14 @@ from dataclasses import asdict
 
 import pytest
 
+from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import upgrades, workload
 from hpcdeploy.deploy.rollout import batches
 from hpcdeploy.deploy.workload import Harm, Workload
-from hpcdeploy.probe.command import Output
 from hpcdeploy.remote.ask import Answers
-from hpcdeploy.schedulers import slurm, slurm_changes, slurm_conf
+from hpcdeploy.schedulers import slurm_changes, slurm_conf
 
 SITE = """
     os: debian-12

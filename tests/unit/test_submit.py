@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcdeploy.agent.jobs.script import quoted
+from hpcdeploy.agent.jobs.study import Search, Study, parameter
+from hpcdeploy.agent.jobs.sweep import with_values
 from hpcdeploy.components import jobs
 from hpcdeploy.components.component import Site
-from hpcdeploy.jobs.script import quoted
-from hpcdeploy.jobs.study import Search, Study, parameter
-from hpcdeploy.jobs.sweep import with_values
 from hpcdeploy.remote.bundle import bundle
 from hpcdeploy.state.resources import File
 from tests.support import BIN, hpcdeploy, problem, run
@@ -231,7 +231,7 @@ def test_what_runs_on_hosts_works_with_python_3_9(user, tmp_path):
         "-IS",
         "-",
         input=bundle(
-            tuple(f"hpcdeploy.schedulers.settling.{m}" for m in ("qconf", "qmgr", "sacctmgr"))
+            tuple(f"hpcdeploy.agent.schedulers.settings.{m}" for m in ("qconf", "qmgr", "sacctmgr"))
         ),
     )
 

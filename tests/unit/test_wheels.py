@@ -8,8 +8,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.envs import cache, locks
-from hpcdeploy.problems import BadInput
 from tests.channel import like_conda_forge, package, write_channel, write_wheel
 
 GPUS = "gpus: {model: h100-sxm}"

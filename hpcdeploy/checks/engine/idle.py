@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.survey import Survey, text_of
-from hpcdeploy.probe.command import Run
 from hpcdeploy.spec.cluster import Host
 
 _GPU_WORK = Run("nvidia-smi --query-compute-apps=pid --format=csv,noheader", seconds=40)

@@ -14,15 +14,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcdeploy.agent import loads
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.engine.verdicts import grouped
 from hpcdeploy.envs.request import package_names, request
-from hpcdeploy.hostlist import fold
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
-from hpcdeploy.schedulers import slurm
 from hpcdeploy.spec.cluster import Cluster, Host
 
 ENVIRONMENT_PYTHON = '"$CONDA_PREFIX/bin/python"'
@@ -33,7 +34,7 @@ NO_TORCH = "the host has no environment with a PyTorch for it"
 
 
 def program(name: str, *arguments: object, python: str = ENVIRONMENT_PYTHON) -> str:
-    source = (Path(__file__).parents[1] / "programs" / f"{name}.py").read_text("utf-8")
+    source = Path(loads.__file__).with_name(f"{name}.py").read_text("utf-8")
     return f"{python} -c {shlex.join([source, *map(str, arguments)])}"
 
 

@@ -8,15 +8,15 @@ from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health.result import Result, folded, unanswered
+from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import Describe, Machine
+from hpcdeploy.agent.schedulers.interface import Node, Refused, Scheduler
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, Record
-from hpcdeploy.health.result import Result, folded, unanswered
-from hpcdeploy.probe.command import Output, Run
-from hpcdeploy.probe.question import Question
-from hpcdeploy.probe.system import Describe, Machine
 from hpcdeploy.remote.ask import Round, Unknown, answer_type, ask
-from hpcdeploy.schedulers.interface import Node, Refused, Scheduler
-from hpcdeploy.schedulers.kinds import SCHEDULERS
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
 

@@ -5,6 +5,8 @@ hosts.
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.search import (
     Team,
     Trial,
@@ -16,8 +18,6 @@ from hpcdeploy.checks.engine.search import (
     typical,
 )
 from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, rate_floor, short
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.hostlist import fold
 
 # A whole team is slow below this share of what its pairs achieve. It has further to go, and more
 # hosts to wait for.

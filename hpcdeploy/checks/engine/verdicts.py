@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from hpcdeploy.agent.health.result import Result, Status, folded
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Matrix
 from hpcdeploy.checks.engine.search import Floor, Trial, best_by_host, passes, sides, typical
-from hpcdeploy.health.result import Result, Status, folded
-from hpcdeploy.hostlist import fold
 from hpcdeploy.spec.cluster import Host
 
 _UNDECIDED = (

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hpcdeploy.agent.health.result import Result, Status
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.store.evidence import Record
-from hpcdeploy.health.result import Result, Status
 
 # From best to worst.
 STATUSES: tuple[Status, ...] = ("pass", "skip", "warn", "fail")

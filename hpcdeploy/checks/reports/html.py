@@ -11,11 +11,11 @@ from pathlib import Path
 
 import jinja2
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.engine.verdicts import short
 from hpcdeploy.checks.reports import STATUSES, Findings
-from hpcdeploy.health.result import Result
-from hpcdeploy.hostlist import fold
 
 _WIDTH, _HEIGHT = 440, 240
 # With more lines than this, those between the slowest and the fastest are left out.

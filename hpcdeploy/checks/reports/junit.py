@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.reports import Findings
-from hpcdeploy.health.result import Result
-from hpcdeploy.hostlist import fold
 
 
 def _line(result: Result) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.stream import Stream
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.launch import random_port
 from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
@@ -18,9 +21,6 @@ from hpcdeploy.checks.engine.verdicts import (
     rate_floor,
 )
 from hpcdeploy.checks.suites.network import Segment, segments
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.probe.command import Run
-from hpcdeploy.probe.stream import Stream
 from hpcdeploy.remote.ask import Unknown
 
 SPEEDS = Fact("net.speeds", Run("cd /sys/class/net; grep -sH . */speed || true"))

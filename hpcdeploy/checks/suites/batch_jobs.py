@@ -7,8 +7,8 @@ import secrets
 import shlex
 from collections.abc import Sequence
 
+from hpcdeploy.agent.schedulers import pbs
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
-from hpcdeploy.schedulers import pbs
 from hpcdeploy.spec.cluster import Host
 
 _SECONDS = 60

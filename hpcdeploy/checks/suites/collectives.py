@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
     MAX_DIRECT_TEAM,
@@ -32,8 +34,6 @@ from hpcdeploy.checks.engine.verdicts import (
 from hpcdeploy.checks.readers import nccl
 from hpcdeploy.checks.suites.bandwidth import TCP_CEILING
 from hpcdeploy.checks.suites.gpu_state import states, unloadable
-from hpcdeploy.health.result import Result, skipped
-from hpcdeploy.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster, Host
 
 _MIB = 2**20

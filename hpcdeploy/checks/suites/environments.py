@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Iterator
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
-from hpcdeploy.health.result import Result, skipped
-from hpcdeploy.probe.command import Output
 from hpcdeploy.spec.cluster import Host
 
 

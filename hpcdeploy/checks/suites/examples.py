@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.checks.engine.launch import ENVIRONMENT_PYTHON, Job, Launcher, random_port
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey
@@ -16,7 +17,6 @@ from hpcdeploy.checks.engine.verdicts import grouped
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.examples import examples
 from hpcdeploy.envs.request import request
-from hpcdeploy.health.result import Result, skipped
 from hpcdeploy.spec.cluster import Host
 
 _CHECK = "env.examples"

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health.result import Result, skipped, unanswered
+from hpcdeploy.agent.health.smi import Gpu, named
 from hpcdeploy.checks.engine.launch import Solos, program, run_alone, torch_environments
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings
 from hpcdeploy.checks.suites.gpu_state import states, unloadable
-from hpcdeploy.health.result import Result, skipped, unanswered
-from hpcdeploy.health.smi import Gpu, named
 from hpcdeploy.spec.cluster import Host
 
 # Shares of the catalogue's peak. Cards that draw their power from a slot or a cable throttle long

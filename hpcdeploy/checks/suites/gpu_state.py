@@ -5,8 +5,8 @@ Several checks read it, and it is asked once.
 
 from functools import lru_cache
 
+from hpcdeploy.agent.health import smi
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus
-from hpcdeploy.health import smi
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 

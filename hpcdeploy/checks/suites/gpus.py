@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health import driver as drivers
+from hpcdeploy.agent.health import gpus, smi
+from hpcdeploy.agent.health import xid as xids
+from hpcdeploy.agent.health.gpus import Declared
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.smi import Gpu
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus
 from hpcdeploy.checks.suites import gpu_loads
 from hpcdeploy.checks.suites.gpu_state import states
 from hpcdeploy.components.health import declared_gpus
-from hpcdeploy.health import driver as drivers
-from hpcdeploy.health import gpus, smi
-from hpcdeploy.health import xid as xids
-from hpcdeploy.health.gpus import Declared
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.health.smi import Gpu
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.hosts import NodeGroup
 from hpcdeploy.spec.values import UNKNOWN_GPU

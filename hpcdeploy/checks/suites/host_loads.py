@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
 from hpcdeploy.checks.engine.launch import (
     SYSTEM_PYTHON,
     Job,
@@ -11,7 +12,6 @@ from hpcdeploy.checks.engine.launch import (
 )
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings, short
-from hpcdeploy.health.result import Result, folded, skipped, unanswered
 from hpcdeploy.spec.cluster import Host
 
 _MEMORY_SHARE = 0.7

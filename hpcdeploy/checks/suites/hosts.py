@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from statistics import median_high, median_low
 
+from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.probe.clock import Clock
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.health.result import Result, folded
-from hpcdeploy.probe.clock import Clock
-from hpcdeploy.probe.command import Run
-from hpcdeploy.probe.system import Machine
 from hpcdeploy.schedulers.slurm_conf import USABLE_MEMORY
 from hpcdeploy.spec.cluster import Host
 

@@ -5,12 +5,12 @@ here computes.
 from collections.abc import Iterator
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
 from hpcdeploy.checks.suites.environments import reinstalling, taken_hosts
 from hpcdeploy.envs.request import request
-from hpcdeploy.health.result import Result, skipped
 from hpcdeploy.images import delivery
-from hpcdeploy.probe.command import Output
 from hpcdeploy.spec.cluster import Cluster, Host
 
 # What Apptainer says, and what to do about it.

@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result
 from hpcdeploy.checks.engine.launch import Job, Launcher, program
 from hpcdeploy.checks.engine.search import Team, Trial
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import Wording, grouped
 from hpcdeploy.envs.request import package_names
-from hpcdeploy.health.result import Result
 from hpcdeploy.spec.cluster import Host
 
 _IS_OPEN_MPI = '[ -e "$CONDA_PREFIX/bin/ompi_info" ]'

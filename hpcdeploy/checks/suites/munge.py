@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
-from hpcdeploy.health.result import Result, folded
-from hpcdeploy.probe.command import Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers import slurm_conf
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hpcdeploy.agent.health import links
+from hpcdeploy.agent.health.links import Link
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.probe.echo import LargestEcho
 from hpcdeploy.checks.engine.search import Pair, Trial, search
 from hpcdeploy.checks.engine.survey import Fact, Survey
 from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, matrix, short, usual_value
-from hpcdeploy.health import links
-from hpcdeploy.health.links import Link
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.probe.command import Output
-from hpcdeploy.probe.echo import LargestEcho
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 

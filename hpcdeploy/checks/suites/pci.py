@@ -6,10 +6,10 @@ traffic.
 
 from collections.abc import Callable, Iterator
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.survey import Fact, Survey
 from hpcdeploy.checks.readers.pci import read_devices
-from hpcdeploy.health.result import Result
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.spec.cluster import Host
 
 

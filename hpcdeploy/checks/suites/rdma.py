@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from hpcdeploy.agent.health.result import Result, Status, folded, unanswered
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.checks.engine.verdicts import (
     grouped,
@@ -11,8 +13,6 @@ from hpcdeploy.checks.engine.verdicts import (
 )
 from hpcdeploy.checks.readers.rdma import Port, read_ports
 from hpcdeploy.checks.suites.rdma_writes import writes
-from hpcdeploy.health.result import Result, Status, folded, unanswered
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.networks import Network

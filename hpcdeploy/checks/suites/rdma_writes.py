@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.launch import random_port
 from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
@@ -18,8 +20,6 @@ from hpcdeploy.checks.engine.verdicts import (
     rate_floor,
 )
 from hpcdeploy.checks.readers.rdma import Port, read_write_bandwidth
-from hpcdeploy.health.result import Result, skipped
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
 
 # The share of its port's rate that a rail must carry.

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.smi import State
+from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.agent.schedulers import slurm
+from hpcdeploy.agent.schedulers.interface import Node, Scheduler
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.checks.suites import batch_jobs, rdma
 from hpcdeploy.checks.suites.gpu_state import states
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.health.smi import State
-from hpcdeploy.probe.command import Output
-from hpcdeploy.probe.system import Machine
-from hpcdeploy.schedulers import slurm
-from hpcdeploy.schedulers.interface import Node, Scheduler
 from hpcdeploy.spec.cluster import Host
 
 # Limits are read inside the job. Those of an SSH login say nothing about them.

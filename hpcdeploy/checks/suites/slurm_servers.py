@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
-from hpcdeploy.health.result import Result
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers import slurm_accounts
 

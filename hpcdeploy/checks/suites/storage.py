@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from hpcdeploy.agent.health import mounts
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
-from hpcdeploy.health import mounts
-from hpcdeploy.health.result import Result, folded, skipped
-from hpcdeploy.hostlist import fold
-from hpcdeploy.probe.command import Output, Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.storage import Storage

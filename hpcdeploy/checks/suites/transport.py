@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.health.links import Link, read_links
+from hpcdeploy.agent.health.result import Result, Status, folded, skipped
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.launch import torch_environments
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus, text_of
 from hpcdeploy.checks.readers.nccl import Routes, read_routes
@@ -13,9 +16,6 @@ from hpcdeploy.checks.suites import rdma
 from hpcdeploy.checks.suites.collectives import across_gpus
 from hpcdeploy.checks.suites.network import LINKS
 from hpcdeploy.envs.request import own_variables, package_names
-from hpcdeploy.health.links import Link, read_links
-from hpcdeploy.health.result import Result, Status, folded, skipped
-from hpcdeploy.probe.command import Run
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.traffic import cluster_variables

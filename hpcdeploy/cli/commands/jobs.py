@@ -15,14 +15,14 @@ class _Unparsed(TyperCommand):
         return args
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
-        from hpcdeploy.cli.users.arguments import next_words
+        from hpcdeploy.agent.users.arguments import next_words
 
         words = next_words(ctx.info_name, ctx.args, incomplete)
         return [CompletionItem(word) for word in words if word.startswith(incomplete)]
 
 
 def _hand_over(context: Context) -> None:
-    from hpcdeploy.cli.users import main
+    from hpcdeploy.agent.users import main
 
     main.run(context.obj, [str(context.info_name), *context.args])
 

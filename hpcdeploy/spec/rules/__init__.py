@@ -1,6 +1,7 @@
 """Cross-checks: mistakes that span several keys, and that would otherwise show only on a host."""
 
-from hpcdeploy.problems import Problem
+from hpcdeploy.agent.problems import Problem
+from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules import (
@@ -18,7 +19,6 @@ from hpcdeploy.spec.rules import (
     users,
 )
 from hpcdeploy.spec.rules.rule import Rule
-from hpcdeploy.spec.suggest import sentences
 
 __all__ = ["check", "sentences"]
 

@@ -1,8 +1,8 @@
 """Rules for Slurm's accounts and qualities of service."""
 
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
-from hpcdeploy.spec.suggest import suggest
 
 
 @rule("scheduler.accounts", "scheduler.qos")

@@ -3,10 +3,10 @@
 import re
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
-from hpcdeploy.spec.suggest import sentences, suggest
 
 
 @rule("checks.*.min", "checks.*.skip")

@@ -1,11 +1,11 @@
 """Rules for GPUs and their driver."""
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.suggest import closest
 from hpcdeploy.spec import driver
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.cuda import known_gpus
 from hpcdeploy.spec.rules.rule import MANAGE, Finding, Findings, rule
-from hpcdeploy.spec.suggest import closest
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
 SOURCE_REMEDY = "Name NVIDIA's CUDA repositories, or your mirror of them, in `nvidia.repository`."

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from hpcdeploy import catalog
-from hpcdeploy.hostlist import fold
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule
-from hpcdeploy.spec.suggest import sentences
 
 
 @rule()

@@ -4,11 +4,11 @@ import graphlib
 from collections import defaultdict
 
 from hpcdeploy import catalog
-from hpcdeploy.hostlist import fold
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule
-from hpcdeploy.spec.suggest import suggest
 from hpcdeploy.spec.values import IPAddress, IPNetwork, Numbered
 
 

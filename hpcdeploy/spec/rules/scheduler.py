@@ -2,7 +2,7 @@
 
 import re
 
-from hpcdeploy.hostlist import fold
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.controllers import shared_by_controllers, shared_state
 from hpcdeploy.spec.document import KeyPath

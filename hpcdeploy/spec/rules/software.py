@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.catalog import recipes
-from hpcdeploy.problems import BadInput
 from hpcdeploy.spec import cuda, image_uri, values
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects
-from hpcdeploy.spec.suggest import sentences, suggest
 from hpcdeploy.spec.text import read_text
 
 

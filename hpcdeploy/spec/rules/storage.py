@@ -1,11 +1,11 @@
 """Rules for file systems and scratch space."""
 
-from hpcdeploy.hostlist import fold
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.models.storage import Storage
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects
-from hpcdeploy.spec.suggest import suggest
 
 # The keys that each kind needs, and those that it may have besides.
 _KEYS = {

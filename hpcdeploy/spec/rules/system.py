@@ -2,7 +2,7 @@
 
 import os
 
-from hpcdeploy.hostlist import fold
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects

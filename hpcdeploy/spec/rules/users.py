@@ -1,9 +1,9 @@
 """Rules for users."""
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
-from hpcdeploy.spec.suggest import suggest
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:

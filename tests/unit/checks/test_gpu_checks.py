@@ -2,12 +2,12 @@
 
 import pytest
 
+from hpcdeploy.agent.health import gpus, smi
+from hpcdeploy.agent.health.driver import driver
+from hpcdeploy.agent.health.xid import recent, xid
 from hpcdeploy.checks.suites import pci
 from hpcdeploy.checks.suites.gpus import judge_model
 from hpcdeploy.components.health import declared_gpus
-from hpcdeploy.health import gpus, smi
-from hpcdeploy.health.driver import driver
-from hpcdeploy.health.xid import recent, xid
 from tests.standins import driver_facts, nvlinks, printed, smi_xml, write_programs
 from tests.support import run
 

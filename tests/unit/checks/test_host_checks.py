@@ -5,16 +5,16 @@ from dataclasses import asdict
 
 import pytest
 
+from hpcdeploy.agent.health import mounts, smi
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.drain import culprits
 from hpcdeploy.checks.engine.launch import Job, Rank
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.store.evidence import Evidence, Record
 from hpcdeploy.checks.suites import host_loads, hosts, mpi, munge, scheduler, storage
-from hpcdeploy.health import mounts, smi
-from hpcdeploy.health.result import Result
-from hpcdeploy.probe.system import Machine
 from hpcdeploy.remote.ask import Unknown
-from hpcdeploy.schedulers import slurm
 from tests.standins import printed, smi_xml
 
 GIB = 2**30

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+from hpcdeploy.agent.health import gpus, smi, xid
+from hpcdeploy.agent.health.driver import driver
+from hpcdeploy.agent.health.gpus import Declared
 from hpcdeploy.checks.readers import nccl, rdma
 from hpcdeploy.checks.readers.pci import read_devices
 from hpcdeploy.checks.suites import pci, transport
-from hpcdeploy.health import gpus, smi, xid
-from hpcdeploy.health.driver import driver
-from hpcdeploy.health.gpus import Declared
 from tests.standins import driver_facts, printed
 from tests.support import SAMPLES, run
 

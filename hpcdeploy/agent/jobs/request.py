@@ -1,0 +1,296 @@
+"""What a user asks for, and the place on the cluster that can give it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from hpcdeploy.agent.durations import UNLIMITED, clock
+from hpcdeploy.agent.hostlist import brief, expand
+from hpcdeploy.agent.jobs.site import Alike, Partition, Site, Software
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.schedulers.direct import Direct
+from hpcdeploy.agent.schedulers.interface import Array, Refused, Runner, Scheduler, Shape, call
+from hpcdeploy.agent.suggest import suggest
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Sequence[str]
+    env: str | None = None
+    image: str | None = None
+    nodes: int = 1
+    gpus: int = 0
+    cpus: int | None = None
+    partition: str | None = None
+    hosts: Sequence[str] = ()
+    account: str | None = None
+    qos: str | None = None
+    seconds: int | None = None
+    name: str | None = None
+    mpi: bool = False
+    binds: Sequence[str] = ()
+    directives: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Placed:
+    request: Request
+    software: Software
+    shape: Shape
+    subnet: str | None
+
+
+def usage(message: str, remedy: str) -> BadInput:
+    return BadInput(Problem("usage", message, remedy))
+
+
+def place(site: Site, runner: Runner, request: Request, array: Array | None = None) -> Placed:
+    """In the partition that is named.
+
+    Otherwise in the default one or, failing that, the first where it fits.
+    """
+    software = _software(site, request)
+    _check_options(site, runner, request, software)
+    partitions = sorted(_with_live_facts(site, runner), key=lambda partition: not partition.default)
+    names = [partition.name for partition in partitions]
+    if request.partition and request.partition not in names:
+        raise usage(
+            f"There is no partition named {request.partition!r}.", suggest(request.partition, names)
+        )
+    known = {name for partition in partitions for group in partition.groups for name in group.names}
+    if strangers := [name for name in request.hosts if name not in known]:
+        raise usage(f"No compute host is named {brief(strangers)}.", f"Choose from {brief(known)}.")
+    usable = set(expand(software.hosts)).intersection(request.hosts or known)
+    offers = [_Offer(site, request, partition, usable) for partition in partitions]
+    asked = [offer for offer in offers if request.partition in (None, offer.partition.name)]
+    if not (offer := next((offer for offer in asked if not offer.lack()), None)):
+        others = [f"--partition {other.partition.name}" for other in offers if not other.lack()]
+        fits = others or [text for other in offers if (text := other.most())]
+        remedy = (
+            f"What would fit: {'; or '.join(fits)}."
+            if fits
+            else f"No such compute host has {software}."
+        )
+        reasons = "; ".join(offer.lack() for offer in asked) or "the cluster has no compute host"
+        raise BadInput(Problem("no-fit", f"This job could never start: {reasons}.", remedy))
+    return Placed(request, software, offer.shape(runner, array), offer.partition.subnet)
+
+
+def _software(site: Site, request: Request) -> Software:
+    image, name = request.env is None, request.env or request.image or ""
+    known = {found.name: found for found in site.software if found.image == image}
+    if image and name not in known and ("/" in name or name.endswith(".sif")):
+        return _own_image(site, name, known.values())
+    if name not in known:
+        message = f"{site.cluster} has no {'image' if image else 'environment'} named {name!r}."
+        raise usage(
+            message, suggest(name, known, f"It has none; use {'--env' if image else '--image'}.")
+        )
+    return known[name]
+
+
+def _own_image(site: Site, path: str, images: Iterable[Software]) -> Software:
+    """A file that the user pulled.
+
+    It runs wherever the site's images do, since those hosts have Apptainer.
+    """
+    if not (hosts := ",".join(filter(None, (image.hosts for image in images)))):
+        raise usage(
+            f"{site.cluster} has no images, and so no Apptainer.",
+            "Ask its admin to declare one, or use --env.",
+        )
+    if not os.path.isfile(path):
+        raise usage(f"There is no file {path}.", "Fetch it with `hpcdeploy image pull`.")
+    if site.shared and not site.shares(path):
+        raise usage(
+            f"The job's hosts cannot see {path}.", f"Move it below {' or '.join(site.shared)}."
+        )
+    return Software(os.path.abspath(path), True, hosts, None)
+
+
+def _check_options(site: Site, runner: Runner, request: Request, software: Software) -> None:
+    queued = {
+        "--partition": request.partition,
+        "--account": request.account,
+        "--directive": request.directives,
+    }
+    for flag, given in (*queued.items(), ("--qos", request.qos)):
+        if given and (site.scheduler == "none" or (flag == "--qos" and site.scheduler != "slurm")):
+            raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
+    if request.binds and not software.image:
+        raise usage("--bind is for an image. An environment sees all of the host.", "Leave it out.")
+    if request.mpi and not (software.may_have("openmpi") or software.may_have("mpich")):
+        raise usage(
+            f"--mpi needs Open MPI or MPICH, and {software} has neither.",
+            "Choose another, or leave it out.",
+        )
+    if request.mpi and site.scheduler == "pbs":
+        raise usage(
+            "--mpi does not work under PBS: mpiexec cannot start its daemons there.",
+            "Leave it out.",
+        )
+    if request.mpi and software.image and site.scheduler != "slurm":
+        raise usage("Only Slurm can start MPI ranks that are inside an image.", "Use --env.")
+
+
+def _with_live_facts(site: Site, runner: Runner) -> list[Partition]:
+    """A scheduler that someone else configures knows the hardware that the cluster file leaves out."""
+    unknown = any(
+        None in (group.cpus, group.gpus)
+        for partition in site.partitions
+        for group in partition.groups
+    )
+    if not unknown or not isinstance(runner, Scheduler) or site.managed:
+        return site.partitions
+    nodes = {}
+    with contextlib.suppress(Refused):
+        nodes = runner.read_nodes(call(["sh", "-ec", runner.nodes.script]))
+
+    def filled(group: Alike) -> Alike:
+        seen = [nodes[name] for name in group.names if name in nodes]
+        cpus, gpus = (
+            min((node.cpus for node in seen), default=0),
+            max((node.gpus for node in seen), default=0),
+        )
+        return replace(group, cpus=group.cpus or cpus or None, gpus=group.gpus or gpus or None)
+
+    return [
+        replace(partition, groups=list(map(filled, partition.groups)))
+        for partition in site.partitions
+    ]
+
+
+def _plural(count: int, what: str) -> str:
+    return f"{count} {what}{'s' * (count != 1)}"
+
+
+class _Offer:
+    """What one partition has for a request."""
+
+    def __init__(
+        self, site: Site, request: Request, partition: Partition, usable: set[str]
+    ) -> None:
+        self._request, self.partition, self._direct = request, partition, site.scheduler == "none"
+        self._all = {name: group for group in partition.groups for name in group.names}
+        self._usable = {name: group for name, group in self._all.items() if name in usable}
+        # mpiexec starts ranks itself, so outside Slurm nothing would keep two jobs off one GPU.
+        self._whole = request.mpi and bool(request.gpus) and site.scheduler != "slurm"
+        self._fitting = {name: group for name, group in self._usable.items() if self._fits(group)}
+
+    def _fits(self, group: Alike) -> bool:
+        gpus, cpus = self._request.gpus, (self._request.cpus or 0) * (self._request.gpus or 1)
+        enough = group.gpus is None or (group.gpus == gpus if self._whole else group.gpus >= gpus)
+        return enough and (group.cpus is None or group.cpus >= cpus)
+
+    def lack(self) -> str:
+        request, limit = self._request, self.partition.seconds
+        who = "the cluster" if self._direct else self.partition.name
+        if len(self._fitting) < request.nodes:
+            needs = [f"{'exactly ' * self._whole}{_plural(request.gpus, 'GPU')}"] * bool(
+                request.gpus
+            )
+            needs += [_plural(request.cpus * (request.gpus or 1), "CPU")] if request.cpus else []
+            needs += [request.env or request.image or ""] * (
+                len(self._usable) < len(self._all) and not request.hosts
+            )
+            kind = f"{' of those named' * bool(request.hosts)}{' with ' * bool(needs)}{' and '.join(needs)}"
+            return (
+                f"{who} has {_plural(len(self._fitting), 'host')}{kind}, "
+                f"and it needs {request.nodes}"
+            )
+        if limit and request.seconds and request.seconds > limit:
+            return f"{who} allows {clock(limit)}, and it needs {clock(request.seconds)}"
+        return ""
+
+    def most(self) -> str:
+        """The request, cut down to what is here."""
+        request, limit, groups = self._request, self.partition.seconds, list(self._usable.values())
+        if not groups:
+            return ""
+        gpus = max(request.gpus if group.gpus is None else group.gpus for group in groups)
+        gpus = gpus if self._whole else min(gpus, request.gpus)
+        groups = [group for group in groups if group.gpus is None or group.gpus >= gpus]
+        flags = [f"--partition {self.partition.name}"] * (not self._direct)
+        flags += [
+            f"--nodes {min(request.nodes, len(groups))}",
+            *[f"--gpus {gpus}"] * bool(request.gpus),
+        ]
+        if request.cpus and (
+            cpus := min(request.cpus, *((g.cpus or 2**20) // (gpus or 1) for g in groups))
+        ):
+            flags.append(f"--cpus {cpus}")
+        if request.seconds and limit:
+            flags.append(f"--time {clock(min(request.seconds, limit))}")
+        return " ".join(flags)
+
+    def _share(self, group: Alike) -> int:
+        """A GPU's part of the host's CPUs, in whole cores. 0 if there are fewer CPUs than GPUs."""
+        each = (
+            (group.cpus or 0) // (group.gpus or self._request.gpus)
+            if self._request.gpus
+            else group.cpus or 0
+        )
+        return each - each % group.threads if each >= group.threads else each
+
+    def shape(self, runner: Runner, array: Array | None) -> Shape:
+        request, groups = self._request, set(self._fitting.values())
+        known = all(group.cpus for group in groups)
+        cpus = request.cpus or (max(min(map(self._share, groups)), 1) if known else None)
+        crowded = known and any((group.cpus or 0) < request.gpus for group in groups)
+        hosts = list(self._fitting)
+        if isinstance(runner, Direct):
+            hosts = self._teams(runner, cpus)
+            array = array and replace(
+                array, at_once=min(array.at_once, len(hosts) // request.nodes)
+            )
+        # The scheduler passes over hosts that are too small by itself.
+        excluded = [
+            name
+            for name in self._all
+            if name not in (self._fitting if self._whole else self._usable)
+        ]
+        return Shape(
+            request.name or job_name(request.command),
+            self.partition.name,
+            request.nodes,
+            request.gpus,
+            cpus,
+            tuple(hosts),
+            tuple(excluded),
+            crowded,
+            None if request.seconds == UNLIMITED else request.seconds,
+            request.account,
+            request.qos,
+            tuple(request.directives),
+            array,
+        )
+
+    def _teams(self, runner: Direct, cpus: int | None) -> list[str]:
+        """The hosts that the user's jobs load least come first.
+
+        They come again for each further job that fits.
+        """
+        request, load = self._request, Counter(runner.busy_hosts())
+        hosts = sorted(self._fitting, key=load.__getitem__)
+        each = request.gpus or cpus
+        room = min(
+            ((g.gpus if request.gpus else g.cpus) or 0) // each if each else 1
+            for g in self._fitting.values()
+        )
+        return hosts[: len(hosts) - len(hosts) % request.nodes] * max(room, 1)
+
+
+def job_name(command: Sequence[str]) -> str:
+    """After the script or the program, in letters that every scheduler takes."""
+    script = next(
+        (word for word in command if re.fullmatch(r"[^\s=]+\.(py|sh|R|jl)", word)), command[0]
+    )
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", os.path.splitext(os.path.basename(script))[0]).strip(
+        "-"
+    )[:40]
+    return name if name[:1].isalpha() else f"job-{name}".strip("-")

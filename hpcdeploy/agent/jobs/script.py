@@ -1,0 +1,204 @@
+"""Writes a job's script. It says all that the job does, and runs without `submit`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hpcdeploy.agent.jobs.request import Placed
+from hpcdeploy.agent.jobs.site import GROUP_VARIABLES, Site
+from hpcdeploy.agent.schedulers.interface import Runner, Shape
+
+_WAYS = {"none": "ssh", "gridengine": "qrsh", "pbs": "tm"}
+# What srun and mpiexec call a rank, and its place on its host.
+_RANKS = {
+    "slurm": ("SLURM_PROCID", "SLURM_LOCALID"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "mpich": ("PMI_RANK", "MPI_LOCALRANKID"),
+}
+_SLURM_TASK = """\
+# srun puts any signal before any exit code, so the ranks that are then stopped exit with 1.
+# A rank that fails at once gives the others time to get as far as their traps.
+task() {
+  local rank_code=1
+  trap 'exit "$rank_code"' TERM
+  (rank)
+  rank_code=$?
+  if ((rank_code && WORLD_SIZE > 1 && SECONDS < 4)); then sleep 3; fi
+  exit "$rank_code"
+}"""
+
+
+def quoted(word: str) -> str:
+    """Always on one line, in printable text: Grid Engine reads `#$` on any line, and sbatch refuses
+    a CRLF.
+    """
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (c if c.isprintable() and c not in "\\'" else _escape(c) for c in word)
+    return f"$'{''.join(escaped)}'"
+
+
+def _escape(character: str) -> str:
+    named = {"\n": "\\n", "\t": "\\t", "\\": "\\\\", "'": "\\'"}
+    return named.get(character) or "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+
+
+class Script:
+    def __init__(self, site: Site, runner: Runner, placed: Placed) -> None:
+        self._site, self._runner, self._placed, self._shape = site, runner, placed, placed.shape
+        self._family = next(
+            (mpi for mpi in ("openmpi", "mpich") if mpi in (placed.software.packages or ())), None
+        )
+        self._by_mpiexec = placed.request.mpi and site.scheduler != "slurm"
+        self._for_tensorflow = placed.software.may_have("tensorflow")
+
+    def of_job(self) -> str:
+        return self.around([quoted(word) for word in self._placed.request.command], self.launch())
+
+    def around(self, words: Sequence[str], ending: Sequence[str]) -> str:
+        """`words` is the command, quoted for bash, and `ending` starts it."""
+        head = ["#!/bin/bash", *self._runner.directives(self._shape)]
+        head += [
+            f"# Written by hpcdeploy for {self._site.cluster}. "
+            f"Start it with: {self._runner.submitter} FILE"
+        ]
+        sections = ([*head, "set -eo pipefail"], self._meeting(), self._rank(words), ending)
+        return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+    def _meeting(self) -> list[str]:
+        shape = self._shape
+        # Below the ports that Linux hands out by itself, with room for one for each rank of a host.
+        port = f"$((20000 + {self._runner.number} % 600 * 20))"
+        lines = [
+            "# The ranks meet on the first host.",
+            *self._runner.find_hosts(self._by_address()),
+        ]
+        lines.append(
+            f"export MASTER_ADDR=${{hosts[0]}} MASTER_PORT={port} "
+            f"WORLD_SIZE={shape.nodes * shape.ranks}"
+        )
+        if self._for_tensorflow:
+            lines += [
+                "export TF_WORKERS=",
+                f'for host in "${{hosts[@]}}"; do for n in {{1..{shape.ranks}}}; do',
+                '  TF_WORKERS+="${TF_WORKERS:+, }\\"$host:$((MASTER_PORT + n))\\""',
+                "done; done",
+            ]
+        return lines
+
+    def _by_address(self) -> Shape:
+        return replace(
+            self._shape,
+            hosts=tuple(self._site.addresses.get(host, host) for host in self._shape.hosts),
+        )
+
+    def activation(self) -> str:
+        software = self._placed.software
+        if software.name.startswith("/"):
+            return (
+                f"source {self._site.prefix}/activate/apptainer; "
+                f"export HPCDEPLOY_IMAGE={quoted(software.name)}"
+            )
+        return f"source {self._site.prefix}/activate/{'image/' * software.image}{software.name}"
+
+    def inside(self, *options: str) -> list[str]:
+        """What goes before a command to run it in the image, if there is one."""
+        if not self._placed.software.image:
+            return []
+        binds = [word for bind in self._placed.request.binds for word in ("--bind", quoted(bind))]
+        return ["apptainer", "--quiet", "exec", "--no-eval", *options, *binds, '"$HPCDEPLOY_IMAGE"']
+
+    def _rank(self, words: Sequence[str]) -> list[str]:
+        site, shape, lines = self._site, self._shape, ["set -e"]
+        if site.group_variables and site.scheduler != "slurm":
+            lines.append(f"[ ! -e {GROUP_VARIABLES} ] || source {GROUP_VARIABLES}")
+        lines.append(self.activation())
+        if numbers := _RANKS.get((self._family or "") if self._by_mpiexec else site.scheduler):
+            lines.append(f"export RANK=${numbers[0]} LOCAL_RANK=${numbers[1]}")
+        threads = shape.cpus or ("$(nproc)" if site.scheduler == "none" else 1)
+        lines.append(
+            f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}"
+        )
+        if shape.gpus:
+            lines.append("export CUDA_DEVICE_ORDER=${CUDA_DEVICE_ORDER:-PCI_BUS_ID}")
+        if self._for_tensorflow:
+            config = """'{"cluster": {"worker": ['$TF_WORKERS']}, "task": {"type": "worker", "index": '$RANK'}}'"""
+            lines.append(f"export TF_CONFIG={config}")
+        lines += self._interfaces()
+        lines.append(" ".join(["exec", *self.inside(*["--nv"] * bool(shape.gpus)), *words]))
+        once = "once for each GPU" if shape.gpus else "once on each host"
+        return [f"# This runs {once}.", "rank() {", *(f"  {line}" for line in lines), "}"]
+
+    def _interfaces(self) -> list[str]:
+        if not (subnet := self._placed.subnet):
+            return []
+        lines = [
+            "# Traffic keeps to the cluster's network, unless you or the site chose another.",
+            f"link=$(PATH=$PATH:/usr/sbin ip -o address show to {subnet} | awk 'NR == 1 "
+            f"{{print $2}}')",
+            'if [ -n "$link" ]; then',
+            # After a first =, NCCL takes the name as whole and not as a prefix.
+            '  export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-=$link}"',
+            '  export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$link}"',
+        ]
+        if self._placed.software.may_have("openmpi"):
+            include = "OMPI_MCA_btl_tcp_if_include"
+            lines.append(
+                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$link'
+            )
+        if self._placed.software.may_have("mpich"):
+            lines.append('  export FI_TCP_IFACE="${FI_TCP_IFACE:-$link}"')
+        return [*lines, "fi"]
+
+    def launch(self, *passed: str) -> list[str]:
+        """The last line starts the ranks. `passed` are further variables that they need."""
+        site, shape, lines = (
+            self._site,
+            self._shape,
+            ["# One failed rank ends the job, which takes its exit code."],
+        )
+        if site.scheduler == "slurm":
+            each = 'bash -c "$(declare -f rank task); task"'
+            return [
+                *lines,
+                *_SLURM_TASK.splitlines(),
+                " ".join(["srun", *self._srun_options(), each]),
+            ]
+        words = [site.program, "launch", "--by", _WAYS[site.scheduler], "--hosts", '"${hosts[*]}"']
+        words += [f"--gpus {shape.gpus}"] * bool(shape.gpus) + [f"--cpus {shape.cpus}"] * bool(
+            shape.cpus
+        )
+        if self._by_mpiexec:
+            lines.append(self.activation())
+            words.append(f"--mpi {self._family}")
+        if shape.seconds and site.scheduler == "none":
+            words.insert(0, f"timeout --foreground {shape.seconds}")
+        # PBS gives a task on another host only the variables that the job started with.
+        names = [
+            "MASTER_ADDR",
+            "MASTER_PORT",
+            "WORLD_SIZE",
+            *["TF_WORKERS"] * self._for_tensorflow,
+            *passed,
+        ]
+        variables = f"declare -p {' '.join(names)}; " * (site.scheduler == "pbs")
+        return [*lines, f'{" ".join(words)} -- bash -c "$({variables}declare -f rank); rank"']
+
+    def _srun_options(self) -> list[str]:
+        shape, options = self._shape, ["--kill-on-bad-exit"]
+        # From 22.05 to 23.02, srun does not take the number of CPUs from the job.
+        options += (
+            ["--overcommit"]
+            if shape.crowded
+            else [f"--cpus-per-task={shape.cpus or 1}", "--cpu-bind=threads"]
+        )
+        # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for
+        # it.
+        if self._placed.request.mpi or (self._family and self._site.managed):
+            options.append(
+                f"--mpi=${{SLURM_MPI_TYPE:-{'pmi2' if self._family == 'mpich' else 'pmix'}}}"
+            )
+        return options

@@ -1,0 +1,134 @@
+"""Where the site file lies, and the part of it that jobs are made from."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hpcdeploy.agent.hostlist import expand
+from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+
+VARIABLE = "HPCDEPLOY_SITE"
+NAME = "site.json"
+SYSTEM_COPY = f"/etc/hpcdeploy/{NAME}"
+# The last two are the default prefix, and the one that `init` writes.
+_PLACES = (SYSTEM_COPY, f"/opt/hpcdeploy/{NAME}", f"~/.local/share/hpcdeploy/{NAME}")
+# Of a node group's variables, which its hosts give to logins.
+GROUP_VARIABLES = "/etc/profile.d/hpcdeploy-variables.sh"
+
+
+@dataclass(frozen=True)
+class Alike:
+    """Hosts with the same hardware. None is unknown."""
+
+    hosts: str
+    cpus: int | None
+    threads: int
+    gpus: int | None
+
+    @cached_property
+    def names(self) -> list[str]:
+        return expand(self.hosts)
+
+
+@dataclass(frozen=True)
+class Partition:
+    name: str
+    default: bool
+    seconds: int | None
+    # Of the fastest network that all its hosts are on.
+    subnet: str | None
+    groups: list[Alike]
+
+
+@dataclass(frozen=True)
+class Software:
+    name: str
+    image: bool
+    hosts: str
+    # Those that matter to a job. None for an image that was built elsewhere.
+    packages: list[str] | None
+
+    def __str__(self) -> str:
+        return f"the {'image' if self.image else 'environment'} {self.name}"
+
+    def may_have(self, package: str) -> bool:
+        return self.packages is None or package in self.packages
+
+
+@dataclass(frozen=True)
+class Site:
+    cluster: str
+    prefix: str
+    scheduler: str
+    # Whether hpcdeploy configures the scheduler, which then knows no more than this file does.
+    managed: bool
+    partitions: list[Partition]
+    software: list[Software]
+    # The paths of shared storage.
+    shared: list[str]
+    group_variables: bool
+    # For hosts whose names may not resolve.
+    addresses: dict[str, str]
+
+    @property
+    def program(self) -> str:
+        return f"{self.prefix}/bin/hpcdeploy"
+
+    def shares(self, path: str) -> bool:
+        return any(
+            f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(mount)}/")
+            for mount in self.shared
+        )
+
+
+def find(own: str | None = None) -> str | None:
+    """`own` is the file of the prefix that this program lies in."""
+    places = map(os.path.expanduser, [*filter(None, [own]), *_PLACES])
+    return os.environ.get(VARIABLE) or next(filter(os.path.exists, places), None)
+
+
+def load(own: str | None = None) -> Site:
+    if not (path := find(own)):
+        remedy = (
+            "Run this on a login host where `hpcdeploy apply` has been, "
+            f"or set {VARIABLE} to PREFIX/{NAME}."
+        )
+        raise BadInput(Problem("no-site", "There is no site file here.", remedy))
+    try:
+        with open(path, "rb") as file:
+            stored = json.load(file)
+        if stored["format"] != 1:
+            raise newer_format("The site file", stored["format"], path)
+        if not (jobs := stored.get("jobs")):
+            remedy = (
+                "Submit from a login host. "
+                "If this is one, `hpcdeploy apply` brings its file up to date."
+            )
+            raise BadInput(
+                Problem("no-site", "This host's site file says nothing of jobs.", remedy, file=path)
+            )
+        jobs["software"] = [_known(Software, row) for row in jobs["software"]]
+        jobs["partitions"] = [
+            _known(Partition, {**row, "groups": [_known(Alike, group) for group in row["groups"]]})
+            for row in jobs["partitions"]
+        ]
+        site: Site = _known(Site, jobs)
+    except OSError as error:
+        raise BadInput(
+            Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        remedy = "`hpcdeploy apply` writes it again."
+        raise BadInput(
+            Problem("bad-site", "The site file is damaged.", remedy, file=path)
+        ) from None
+    return site
+
+
+def _known(kind: Any, row: dict[str, Any]) -> Any:
+    """A later version may add keys within the format."""
+    return kind(**{name: row[name] for name in kind.__dataclass_fields__})

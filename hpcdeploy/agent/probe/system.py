@@ -1,0 +1,182 @@
+"""Questions about the machine, its files and its accounts."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import glob
+import grp
+import hashlib
+import os
+import pwd
+import shlex
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcdeploy.agent.probe.question import Question
+
+
+@dataclass(frozen=True)
+class Machine:
+    os_id: str
+    os_version: str
+    arch: str
+    cpus: int
+    memory: int
+    user: str
+    login: str
+    cgroups_writable: bool
+
+
+@dataclass(frozen=True)
+class Describe(Question[Machine]):
+    def answer(self) -> Machine:
+        release = dict(
+            word.split("=", 1)
+            for word in shlex.split(Path("/etc/os-release").read_text(), comments=True)
+        )
+        user = _user_name(os.getuid())
+        return Machine(
+            os_id=release.get("ID", "linux"),
+            os_version=release.get("VERSION_ID", ""),
+            arch=os.uname().machine,
+            cpus=os.sysconf("SC_NPROCESSORS_ONLN"),
+            memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            user=user,
+            login=os.environ.get("SUDO_USER", user),
+            # Version 2's root, or the version 1 controller that Slurm tracks processes with.
+            cgroups_writable=any(
+                os.access(f"/sys/fs/cgroup/{v}cgroup.procs", os.W_OK) for v in ("", "freezer/")
+            ),
+        )
+
+
+@dataclass(frozen=True)
+class FileState:
+    exists: bool = False
+    is_folder: bool = False
+    mode: int = 0
+    owner: str = ""
+    group: str = ""
+    sha256: str = ""
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class ReadFile(Question[FileState]):
+    path: str
+    with_text: bool = False
+    # The text stays on the host when it has this digest, because the asker knows it already.
+    known_sha256: str = ""
+
+    def answer(self) -> FileState:
+        try:
+            status = os.stat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return FileState()
+        content = Path(self.path).read_bytes() if stat.S_ISREG(status.st_mode) else b""
+        digest = hashlib.sha256(content).hexdigest()
+        return FileState(
+            exists=True,
+            is_folder=stat.S_ISDIR(status.st_mode),
+            mode=stat.S_IMODE(status.st_mode),
+            owner=_user_name(status.st_uid),
+            group=_group_name(status.st_gid),
+            sha256=digest,
+            text=content.decode(errors="replace")
+            if self.with_text and digest != self.known_sha256
+            else None,
+        )
+
+
+@dataclass(frozen=True)
+class ReadFiles(Question[dict[str, str]]):
+    pattern: str
+
+    def answer(self) -> dict[str, str]:
+        return {path: Path(path).read_text("utf-8", "replace") for path in glob.glob(self.pattern)}
+
+
+@dataclass(frozen=True)
+class ReadBytes(Question[str]):
+    """Gives base64."""
+
+    path: str
+
+    def answer(self) -> str:
+        return base64.b64encode(Path(self.path).read_bytes()).decode()
+
+
+@dataclass(frozen=True)
+class Running(Question[list[str]]):
+    """Those of these programs that run."""
+
+    names: tuple[str, ...]
+
+    def answer(self) -> list[str]:
+        found = set()
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as name:
+                found.add(name.read().strip())
+        return sorted(found.intersection(self.names))
+
+
+@dataclass(frozen=True)
+class Account:
+    uid: int
+    gid: int
+    home: str
+    shell: str
+    groups: list[str]
+    expiry_day: str
+
+
+@dataclass(frozen=True)
+class AccountState:
+    account: Account | None
+    own_group_gid: int | None
+    uid_holder: str | None
+    gid_holder: str | None
+
+
+@dataclass(frozen=True)
+class ReadAccount(Question[AccountState]):
+    name: str
+    uid: int
+    gid: int
+
+    def answer(self) -> AccountState:
+        account = own_group_gid = uid_holder = gid_holder = None
+        with contextlib.suppress(KeyError):
+            entry = pwd.getpwnam(self.name)
+            groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
+            account = Account(
+                entry.pw_uid, entry.pw_gid, entry.pw_dir, entry.pw_shell, groups, self._expiry_day()
+            )
+        with contextlib.suppress(KeyError):
+            own_group_gid = grp.getgrnam(self.name).gr_gid
+        with contextlib.suppress(KeyError):
+            uid_holder = pwd.getpwuid(self.uid).pw_name
+        with contextlib.suppress(KeyError):
+            gid_holder = grp.getgrgid(self.gid).gr_name
+        return AccountState(account, own_group_gid, uid_holder, gid_holder)
+
+    def _expiry_day(self) -> str:
+        with contextlib.suppress(OSError), open("/etc/shadow", errors="replace") as shadow:
+            return next(
+                (line.split(":")[7] for line in shadow if line.startswith(f"{self.name}:")), ""
+            )
+        return ""
+
+
+def _user_name(uid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
+
+
+def _group_name(gid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return grp.getgrgid(gid).gr_name
+    return str(gid)

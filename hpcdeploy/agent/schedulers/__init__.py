@@ -1,0 +1,1 @@
+"""The commands of each scheduler that submit, list and end jobs, and change its settings."""

@@ -1,0 +1,223 @@
+"""What every scheduler answers to. Its configuration is its component's work.
+
+This runs on login hosts too, as do the schedulers' modules: with Python 3.9 and its standard
+library.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.probe.command import Run
+
+
+@dataclass(frozen=True)
+class Node:
+    """States have Slurm's names, whatever the scheduler."""
+
+    partitions: frozenset[str]
+    state: str
+    reason: str
+    mib: int
+    cpus: int
+    gpus: int
+
+    @property
+    def idle(self) -> bool:
+        return self.state == "idle"
+
+    @property
+    def invalid(self) -> bool:
+        return self.state.startswith("inval")
+
+    @property
+    def parked(self) -> bool:
+        """Out of service with no job left on it."""
+        # In a reservation for maintenance, Slurm puts a $ after `drained` and `down`.
+        return self.state.rstrip("*$") in ("drained", "down", "inval", "maint", "fail")
+
+    @property
+    def healthy(self) -> bool:
+        # A trailing * means not responding; the other marks are for power saving, reboots and
+        # reservations.
+        usable = ("idle", "mixed", "allocated", "completing", "planned", "reserved")
+        return self.state.rstrip("~#!%$@^+-") in usable
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    partitions: tuple[str, ...]
+    nodes: frozenset[str]
+
+
+def job_list(ids: Collection[str]) -> str:
+    """For a message."""
+    first = ", ".join(sorted(ids, key=natural)[:10])
+    return f"job{'s' * (len(ids) > 1)} {first}{f' and {len(ids) - 10:,} more' * (len(ids) > 10)}"
+
+
+@dataclass(frozen=True)
+class Array:
+    tasks: int
+    at_once: int
+    # For the scheduler's logs.
+    folder: str
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a job asks for."""
+
+    name: str
+    partition: str
+    nodes: int
+    # On each host.
+    gpus: int
+    # For each rank. None where nobody knows what the hosts have.
+    cpus: int | None
+    # The hosts of the partition that it may have, and those that it may not.
+    hosts: tuple[str, ...]
+    excluded: tuple[str, ...] = ()
+    # Whether a host has fewer CPUs than ranks.
+    crowded: bool = False
+    seconds: int | None = None
+    account: str | None = None
+    qos: str | None = None
+    # The user's own directives.
+    extra: tuple[str, ...] = ()
+    array: Array | None = None
+
+    @property
+    def ranks(self) -> int:
+        """On each host."""
+        return self.gpus or 1
+
+    @property
+    def host_cpus(self) -> int:
+        return 1 if self.crowded else self.ranks * (self.cpus or 1)
+
+
+@dataclass(frozen=True)
+class Status:
+    # `unknown` is for a job that the scheduler never had, or has forgotten.
+    state: Literal["queued", "running", "ended", "unknown"]
+    code: int | None = None
+    detail: str = ""
+
+    @property
+    def over(self) -> bool:
+        return self.state in ("ended", "unknown")
+
+
+def summary(tasks: Sequence[Status]) -> Status:
+    """Of a job, from those of its array's tasks."""
+    order = ("ended", "queued", "running")
+    return max(
+        tasks, key=lambda task: (order.index(task.state), task.code or 0), default=Status("unknown")
+    )
+
+
+class Refused(Exception):
+    """A scheduler's command failed. The text is what it said."""
+
+    @property
+    def unanswered(self) -> bool:
+        """As against an answer that is no."""
+        signs = (
+            "unable to (contact|send)|cannot (connect|be read)|commlib|timed "
+            "out|authenticat|configuration|on the PATH"
+        )
+        return bool(re.search(signs, str(self), re.IGNORECASE)) and "node configuration" not in str(
+            self
+        )
+
+
+class Runner(ABC):
+    """Runs a user's jobs."""
+
+    title: str
+    # The command that starts a kept script.
+    submitter: str
+    # Shell arithmetic in a job: a number that other jobs are unlikely to have, and the task's place
+    # in its array.
+    number: str
+    task: str
+
+    @abstractmethod
+    def directives(self, shape: Shape) -> list[str]:
+        """The lines at the head of a script."""
+
+    @abstractmethod
+    def find_hosts(self, shape: Shape) -> list[str]:
+        """Lines of bash that put the job's hosts into the array `hosts`."""
+
+    @abstractmethod
+    def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
+        """Gives the job's id and, unless it is an array, its log."""
+
+    @abstractmethod
+    def poll(self, job: str) -> Status: ...
+
+    @abstractmethod
+    def cancel(self, job: str) -> None: ...
+
+
+class Scheduler(Runner):
+    """A runner with a queue, and with nodes that can be taken out of service."""
+
+    # As they are named among a host's processes. The last is there while a job runs.
+    server_daemon: str
+    node_daemon: str
+    job_daemon: str
+    # For remedies.
+    server_log: str
+    node_log: str
+    resume_by_hand: str
+    # The commands that list them. The jobs are those that are queued, running, suspended or ending.
+    nodes: Run
+    jobs: Run
+
+    @abstractmethod
+    def read_nodes(self, output: str) -> dict[str, Node]:
+        """This and `read_jobs` raise Refused for a broken listing, which must not pass for an empty
+        one.
+        """
+
+    @abstractmethod
+    def read_jobs(self, output: str) -> list[Job]: ...
+
+    @abstractmethod
+    def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
+        """Their running jobs go on."""
+
+    @abstractmethod
+    def resume(self, hosts: Sequence[str]) -> Iterator[Run]: ...
+
+
+def environment(dropped: Collection[str] = ()) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in dropped}
+
+
+def shell_functions() -> list[str]:
+    """The variables that hold them, such as Lmod's `module`. qsub mangles their line breaks."""
+    return [name for name in os.environ if name.startswith("BASH_FUNC_")]
+
+
+def call(words: Sequence[str], text: str = "", variables: dict[str, str] | None = None) -> str:
+    """What a command prints when it is given `text`, and `variables` in place of this process's."""
+    try:
+        done = subprocess.run(words, input=os.fsencode(text), capture_output=True, env=variables)
+    except FileNotFoundError:
+        raise Refused(f"{words[0]} is not on the PATH") from None
+    if done.returncode:
+        said = " ".join((done.stderr.strip() or done.stdout).decode(errors="replace").split())
+        raise Refused(said.rstrip(".") or f"{words[0]} gave exit status {done.returncode}")
+    return done.stdout.decode(errors="replace")

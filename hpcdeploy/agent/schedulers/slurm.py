@@ -1,0 +1,237 @@
+"""Slurm's commands, and the readers of its answers."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from hpcdeploy.agent.durations import clock
+from hpcdeploy.agent.hostlist import expand, ranges
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.schedulers.interface import (
+    Job,
+    Node,
+    Refused,
+    Scheduler,
+    Shape,
+    Status,
+    call,
+    environment,
+    summary,
+)
+
+# sbatch lets these variables overrule a script.
+_OVERRULING = {
+    "SBATCH_ACCOUNT": "account",
+    "SBATCH_GRES": "gres",
+    "SBATCH_JOB_NAME": "job-name",
+    "SBATCH_OUTPUT": "output",
+    "SBATCH_PARTITION": "partition",
+    "SBATCH_QOS": "qos",
+    "SBATCH_TIMELIMIT": "time",
+}
+_ENDS = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+_STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
+
+
+def read_nodes(output: str) -> dict[str, Node]:
+    nodes: dict[str, Node] = {}
+    for line in output.splitlines():
+        if len(fields := line.split("|", 6)) == 7:
+            name, partition, state, mib, cpus, gres, reason = fields
+            # As in `gpu:a100:4(S:0-1),shard:8`.
+            gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", gres)))
+            others = nodes[name].partitions if name in nodes else frozenset()
+            nodes[name] = Node(
+                others | {partition},
+                state,
+                "" if reason == "none" else reason,
+                int(mib),
+                int(cpus),
+                gpus,
+            )
+    return nodes
+
+
+def _update(
+    hosts: Sequence[str], state: Literal["DRAIN", "RESUME"], reason: str = ""
+) -> Iterator[Run]:
+    # In pieces, because the kernel limits the length of an argument.
+    for start in range(0, len(hosts), 1000):
+        words = [
+            "scontrol",
+            "update",
+            f"NodeName={','.join(hosts[start : start + 1000])}",
+            f"State={state}",
+        ]
+        yield Run(shlex.join([*words, *[f"Reason={reason}"] * bool(reason)]), seconds=30)
+
+
+def state_protocol(folder: str) -> Run:
+    """Prints the protocol number of the release that saved its state there.
+
+    It follows the text PROTOCOL_VERSION.
+    """
+    return Run(shlex.join(["od", "-An", "-tu1", "-j21", "-N1", "--", f"{folder}/node_state"]))
+
+
+def _allocation(partition: str, hosts: Sequence[str], minutes: int) -> list[str]:
+    options = [
+        "--job-name=hpcdeploy-check",
+        f"--partition={partition}",
+        f"--nodelist={','.join(hosts)}",
+    ]
+    return [
+        *options,
+        f"--nodes={len(hosts)}",
+        "--ntasks-per-node=1",
+        "--immediate=30",
+        f"--time={minutes}",
+    ]
+
+
+def srun(partition: str, hosts: Sequence[str]) -> str:
+    """The start of a command that runs one task on each host now, or gives up."""
+    return shlex.join(["srun", *_allocation(partition, hosts, 3), *_STEP])
+
+
+def srun_alone(partition: str, hosts: Sequence[str], minutes: int, gpus: int) -> str:
+    """The same with each host to itself.
+
+    `srun --exclusive` alone would leave the task only one of the CPUs.
+    """
+    whole = ["--exclusive", "--mem=0", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    return shlex.join(
+        ["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP]
+    )
+
+
+def never_started(error: str) -> bool:
+    """Whether srun or salloc said that the job did not get its nodes."""
+    return "Unable to allocate resources" in error or "Job submit/allocate failed" in error
+
+
+def _status(state: str, code: int, signal: int, why: str = "") -> Status:
+    if state not in _ENDS.split():
+        waits = state in ("PENDING", "REQUEUED", "REQUEUE_HOLD")
+        return Status("queued", detail=why.replace("None", "")) if waits else Status("running")
+    detail = "" if state in ("COMPLETED", "FAILED") else state.lower().replace("_", " ")
+    # A job that was cancelled in the queue has the code 0, and one that ran out of memory the
+    # signal 125.
+    return Status(
+        "ended", 128 + signal if 0 < signal < 65 else code or int(state != "COMPLETED"), detail
+    )
+
+
+def read_statuses(output: str) -> list[Status]:
+    """Of squeue's state, exit code and reason.
+
+    Older releases give the code as wait(2) does, newer as CODE:SIGNAL.
+    """
+    found = []
+    for state, code, signal, why in re.findall(r"(?m)^(\w+) +(\d+)(?::(\d+))? +(.*?) *$", output):
+        ending = (int(code), int(signal)) if signal else (int(code) >> 8 & 255, int(code) & 127)
+        found.append(_status(state, *ending, why))
+    return found
+
+
+class Slurm(Scheduler):
+    title, server_daemon, node_daemon, job_daemon = "Slurm", "slurmctld", "slurmd", "slurmstepd"
+    server_log, node_log = "`journalctl -u slurmctld -u munge`", "`journalctl -u slurmd -u munge`"
+    resume_by_hand = "scontrol update NodeName=NAME State=RESUME"
+    nodes = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
+    jobs = Run("squeue --all --noheader --format '%i|%P|%N'", seconds=30)
+    submitter, number, task = "sbatch", "SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID"
+
+    def read_nodes(self, output: str) -> dict[str, Node]:
+        return read_nodes(output)
+
+    def read_jobs(self, output: str) -> list[Job]:
+        rows = (fields for line in output.splitlines() if len(fields := line.split("|")) == 3)
+        return [
+            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)))
+            for id, partitions, nodes in rows
+        ]
+
+    def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
+        return _update(hosts, "DRAIN", reason)
+
+    def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
+        return _update(hosts, "RESUME")
+
+    def directives(self, shape: Shape) -> list[str]:
+        options = {
+            "job-name": shape.name,
+            "partition": shape.partition,
+            "nodes": shape.nodes,
+            "ntasks-per-node": shape.ranks,
+            "cpus-per-task": None if shape.crowded else shape.cpus,
+            "gres": shape.gpus and f"gpu:{shape.gpus}",
+            "exclude": ",".join(ranges(shape.excluded)),
+            "account": shape.account,
+            "qos": shape.qos,
+            "time": shape.seconds and clock(shape.seconds),
+            "array": shape.array and f"1-{shape.array.tasks}%{shape.array.at_once}",
+            "output": f"{shape.array.folder}/job-%A.%a.log"
+            if shape.array
+            else f"{shape.name}-%j.log",
+        }
+        own = [f"--{key}={value}" for key, value in options.items() if value]
+        # Appending keeps the first part of the log when a preempted job runs again.
+        own += ["--open-mode=append", *["--overcommit"] * shape.crowded]
+        return [f"#SBATCH {option}" for option in (*own, *shape.extra)]
+
+    def find_hosts(self, shape: Shape) -> list[str]:
+        return ['hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))']
+
+    def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
+        dropped = {
+            name for name, option in _OVERRULING.items() if f"\n#SBATCH --{option}=" in script
+        }
+        if "SLURM_JOB_ID" in os.environ:
+            # The new job's srun would take the size of this job for its own.
+            dropped |= {
+                name
+                for name in os.environ
+                if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")
+            }
+        job = call(["sbatch", "--parsable"], script, environment(dropped)).strip().partition(";")[0]
+        return job, f"{shape.name}-{job}.log"
+
+    def poll(self, job: str) -> Status:
+        unfiltered = environment([name for name in os.environ if name.startswith("SQUEUE_")])
+        fields = "--Format=State:30,exit_code:12,Reason:60"
+        try:
+            listed = call(
+                ["squeue", "--noheader", "--states=all", f"--jobs={job}", fields],
+                variables=unfiltered,
+            )
+        except Refused as error:
+            if "Invalid job id" not in str(error):
+                raise
+            listed = ""
+        return summary(read_statuses(listed) or self._accounted(job))
+
+    def _accounted(self, job: str) -> list[Status]:
+        """The controller forgets a job five minutes after its end."""
+        try:
+            listed = call(
+                [
+                    "sacct",
+                    "--noheader",
+                    "--parsable2",
+                    "-X",
+                    f"--jobs={job}",
+                    "--format=State,ExitCode",
+                ]
+            )
+        except Refused:
+            return []
+        rows = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)
+        return [_status(state, int(code), int(signal)) for state, code, signal in rows]
+
+    def cancel(self, job: str) -> None:
+        call(["scancel", job])

@@ -1,0 +1,264 @@
+"""Their flags. These are argparse's, because hosts have no Typer."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from hpcdeploy.agent.durations import parse
+from hpcdeploy.agent.hostlist import expand
+from hpcdeploy.agent.jobs.request import Request, usage
+from hpcdeploy.agent.jobs.study import parameter
+
+_ONLY_JOBS = (
+    "This copy has only submit, sweep and job. The other commands come with the hpcdeploy package."
+)
+_ABOUT = {
+    "submit": (
+        "Run a command once for each GPU, or once on each node, with its ranks and rendezvous set."
+    ),
+    "sweep": "Search hyperparameters with Optuna, on a job array. Run it again to resume.",
+    "job": "Show, wait for or cancel a job.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("argument COMMAND"):
+            raise usage("There is no such command here.", _ONLY_JOBS)
+        raise usage(f"{message[0].upper()}{message[1:].rstrip('.')}.", f"See `{self.prog} --help`.")
+
+
+def _told(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would replace the reason with one of its own."""
+
+    def told(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return told
+
+
+def _matching(pattern: str, what: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII) or not text.isprintable():
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+        return text
+
+    return read
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    check = _matching(
+        r"0*[1-9]\d{0,5}" if least else r"\d{1,9}", f"a whole number of {least} or more"
+    )
+    return lambda text: int(check(text))
+
+
+_NAME = _matching(r"\w[\w.-]{0,63}", "a name of letters, digits and . _ -")
+_JOB_NAME = _matching(
+    r"[A-Za-z][\w.-]{0,63}", "a name of letters, digits and . _ - that starts with a letter"
+)
+
+
+def _job_flags(parser: argparse.ArgumentParser) -> None:
+    one, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
+    one.add_argument("--env", metavar="NAME", type=_NAME, help="The environment to run in.")
+    image = _matching(".+", "a name or a file")
+    one.add_argument(
+        "--image",
+        metavar="NAME|FILE",
+        type=image,
+        help="The site's image to run in, or a SIF of your own.",
+    )
+    add("--nodes", metavar="N", type=_whole(1), default=1, help="How many hosts. Default: 1.")
+    add("--gpus", metavar="G", type=_whole(0), default=0, help="GPUs on each host, and so ranks.")
+    add(
+        "--cpus",
+        metavar="C",
+        type=_whole(1),
+        help="For each rank. Default: its GPU's share, or the host's.",
+    )
+    add(
+        "--partition",
+        metavar="P",
+        type=_NAME,
+        help="Default: the default one, or the first where it fits.",
+    )
+    add(
+        "--hosts",
+        metavar="RANGE",
+        type=_told(expand),
+        default=[],
+        help="Use only these, as gpu[01-08].",
+    )
+    add("--account", metavar="A", type=_NAME, help="The account to charge.")
+    add("--qos", metavar="Q", type=_NAME, help="Slurm's quality of service.")
+    add("--time", metavar="T", type=_told(parse), help="The longest run, as 30m or 12:00:00.")
+    add(
+        "--name",
+        metavar="NAME",
+        type=_JOB_NAME,
+        help="Of the job and its log. Default: the script's.",
+    )
+    add("--mpi", action="store_true", help="Start the ranks as one MPI world.")
+    add(
+        "--bind",
+        metavar="SRC[:DEST]",
+        action="append",
+        default=[],
+        help="A further folder for the image.",
+    )
+    native = _matching("-.+", "one line that starts with -")
+    add(
+        "--directive",
+        metavar="TEXT",
+        type=native,
+        action="append",
+        default=[],
+        help="As --directive=--mem=64G.",
+    )
+    add("--dry-run", action="store_true", help="Print the script, and submit nothing.")
+    add(
+        "command",
+        metavar="CMD",
+        nargs=argparse.REMAINDER,
+        help="After --, the command and its arguments.",
+    )
+
+
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="hpcdeploy", description="Run jobs on this cluster.", epilog=_ONLY_JOBS)
+    commands = top.add_subparsers(dest="which", metavar="COMMAND", required=True)
+
+    def command(name: str, example: str) -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name, help=_ABOUT[name], description=_ABOUT[name], epilog=f"Example: {example}"
+        )
+        made.add_argument("--json", action="store_true", help="Print one JSON document.")
+        return made
+
+    submit = command(
+        "submit", "hpcdeploy submit --env torch --nodes 2 --gpus 8 --wait -- python train.py"
+    )
+    _job_flags(submit)
+    submit.add_argument(
+        "--wait", action="store_true", help="Show the log, and exit with the job's exit code."
+    )
+
+    example = (
+        "hpcdeploy sweep --env torch --trials 12 --param lr=log:1e-4:0.1 -- python "
+        "train.py --lr {lr}"
+    )
+    _job_flags(sweep := command("sweep", example))
+    add, forms = (
+        sweep.add_argument,
+        "NAME=float:LOW:HIGH, or log or int; or NAME=choice:A,B. It fills {NAME} in CMD.",
+    )
+    add(
+        "--param",
+        metavar="SPACE",
+        type=_told(parameter),
+        action="append",
+        required=True,
+        help=forms,
+    )
+    add(
+        "--trials",
+        metavar="N",
+        type=_whole(1),
+        required=True,
+        help="In all, with those of earlier runs.",
+    )
+    add("--parallel", metavar="N", type=_whole(1), default=4, help="Trials at once. Default: 4.")
+    add(
+        "--metric",
+        metavar="NAME",
+        default="loss",
+        help="The last NAME=VALUE that CMD prints counts. Default: loss.",
+    )
+    add("--maximize", action="store_true", help="More is better.")
+    add("--seed", metavar="N", type=_whole(0), help="For the sampler.")
+    folder = _matching(r"[\w./][\w./+@-]*", "a path of letters, digits and . _ + @ - /")
+    add(
+        "--study",
+        metavar="DIR",
+        type=folder,
+        help="Its folder, on shared storage. Default: NAME.sweep.",
+    )
+
+    job = command("job", "hpcdeploy job wait 1234")
+    job.add_argument("action", choices=["status", "wait", "cancel"])
+    job.add_argument("id", metavar="ID", type=_matching(r"\d[\w.\[\]-]*", "a job id"))
+
+    # Scripts that users keep call these three, which have no help.
+    add = commands.add_parser("launch").add_argument
+    add("--by", choices=["ssh", "qrsh", "tm"], required=True)
+    add("--hosts", type=str.split, required=True)
+    add("--gpus", type=_whole(0), default=0)
+    add("--cpus", type=_whole(1))
+    add("--mpi", choices=["openmpi", "mpich"])
+    add("command", nargs=argparse.REMAINDER)
+    commands.add_parser("ranks").add_argument("order", nargs="?")
+    add = commands.add_parser("trial").add_argument
+    add("action", choices=["ask", "tell"])
+    add("study")
+    add("number", type=_whole(1))
+    return top
+
+
+def read(arguments: list[str]) -> argparse.Namespace:
+    # The command is cut off first: argparse would take a second `--` out of it.
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    given = parser().parse_args(arguments[:end])
+    if hasattr(given, "command"):
+        if given.command or not arguments[end + 1 :] or not arguments[end + 1]:
+            raise usage(
+                "The command is missing, or has no -- before it.",
+                "End the line as in `-- python train.py`.",
+            )
+        given.command = arguments[end + 1 :]
+    return given
+
+
+def next_words(command: str, typed: list[str], incomplete: str) -> list[str]:
+    """For shell completion. With none, the shell offers files."""
+    if "--" in typed:
+        return []
+    (commands,) = (
+        action for action in parser()._actions if isinstance(action, argparse._SubParsersAction)
+    )
+    actions = commands.choices[command]._actions
+    if incomplete.startswith("-"):
+        return [flag for action in actions for flag in action.option_strings]
+    return [] if typed else [choice for action in actions for choice in action.choices or ()]
+
+
+def request(given: argparse.Namespace) -> Request:
+    same = (
+        "command",
+        "env",
+        "image",
+        "nodes",
+        "gpus",
+        "cpus",
+        "partition",
+        "hosts",
+        "account",
+        "qos",
+        "name",
+        "mpi",
+    )
+    return Request(
+        **{name: getattr(given, name) for name in same},
+        seconds=given.time,
+        binds=given.bind,
+        directives=given.directive,
+    )

@@ -1,0 +1,79 @@
+"""Their entry point, for the hpcdeploy command and for the copy on hosts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import Namespace
+
+from hpcdeploy.agent.jobs.launch import launch, mpiexec, restore_variables, take_order
+from hpcdeploy.agent.jobs.request import usage
+from hpcdeploy.agent.jobs.site import NAME, load
+from hpcdeploy.agent.jobs.study import Study
+from hpcdeploy.agent.jobs.trial import ask, tell
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.report import Report
+from hpcdeploy.agent.schedulers.direct import Direct
+from hpcdeploy.agent.schedulers.interface import Refused
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.agent.users.arguments import read
+from hpcdeploy.agent.users.submitting import job, submit
+from hpcdeploy.agent.users.sweeping import sweep
+
+_COMMANDS = {"submit": submit, "sweep": sweep, "job": job}
+
+
+def run(report: Report, arguments: list[str], prefix: str | None = None) -> None:
+    given = read(arguments)
+    if given.which not in _COMMANDS:
+        return report.end_with(_inside_job(given))
+    site = load(prefix and f"{prefix}/{NAME}")
+    runner = SCHEDULERS.get(site.scheduler) or Direct(site.cluster)
+    try:
+        _COMMANDS[given.which](report, site, runner, given)
+    except Refused as error:
+        message = f"From {runner.title}: {error}."
+        if error.unanswered:
+            raise Failure(
+                Problem("scheduler", message, "Try again, or tell the cluster's admin.")
+            ) from None
+        raise BadInput(
+            Problem("refused", message, "Change the request, or ask the cluster's admin.")
+        ) from None
+
+
+def _inside_job(given: Namespace) -> int:
+    restore_variables()
+    if given.which == "ranks":
+        return take_order(given.order)
+    if given.which == "launch":
+        if given.mpi:
+            os.execvp(
+                "mpiexec", [*mpiexec(given.mpi, given.by, given.hosts, given.gpus), *given.command]
+            )
+        return launch(
+            os.path.abspath(sys.argv[0]),
+            given.by,
+            given.hosts,
+            given.gpus,
+            given.cpus,
+            given.command,
+        )
+    study = Study(given.study)
+    if not (search := study.search()):
+        raise usage(
+            f"{given.study} holds no sweep.", "Start it with `hpcdeploy sweep`, without --dry-run."
+        )
+    if given.action == "ask":
+        print(ask(study, search, given.number))
+    else:
+        tell(study, search, given.number)
+    return 0
+
+
+def main(prefix: str, arguments: list[str]) -> int:
+    """On hosts."""
+    report = Report.of(arguments)
+    with report.catching():
+        run(report, arguments, prefix)
+    return report.finish()
