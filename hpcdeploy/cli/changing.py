@@ -17,7 +17,7 @@ from hpcdeploy.cli import tables
 from hpcdeploy.cli.progress import Progress
 from hpcdeploy.cli.selection import duration
 from hpcdeploy.cli.tables import count
-from hpcdeploy.deploy import history
+from hpcdeploy.deploy import hindsight, history, identity
 from hpcdeploy.deploy.changes import Change, Plan, by_change, consequences, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.plan import make_plan
@@ -47,10 +47,14 @@ def look(
     parts: Sequence[Part],
     hosts: list[Host],
     adopt: Collection[str],
+    state: Snapshot | None = None,
 ) -> Plan:
+    """`state` is that of today's file, if the parts come from there."""
     with Progress() as progress:
         progress.doing(f"Reading {count(len(hosts), 'host')}")
         made = make_plan(cluster, parts, hosts, adopt)
+        if not made.refusals or all(problem.code == "adopt" for problem in made.refusals):
+            hindsight.review(cluster, made, state)
     report.fields["unreachable"] = list(made.unreachable)
     report.fields["consequences"] = consequences(made)
     report.add(made.problems)
@@ -82,9 +86,7 @@ def extent(changes: Changes) -> str:
 class Run(contextlib.ExitStack):
     """Holds the cluster's lock."""
 
-    def __init__(
-        self, report: Report, cluster: Cluster, command: history.Command, flags: Flags
-    ) -> None:
+    def __init__(self, report: Report, cluster: Cluster, command: str, flags: Flags) -> None:
         super().__init__()
         self._report, self._cluster, self._command, self.flags = report, cluster, command, flags
         self._wait = duration("--wait", flags.wait, math.inf)
@@ -106,7 +108,8 @@ class Run(contextlib.ExitStack):
         adopt: Collection[str] = (),
         restores: int | None = None,
     ) -> None:
-        report, made = self._report, look(self._report, cluster, parts, hosts, adopt)
+        report = self._report
+        made = look(report, cluster, parts, hosts, adopt, None if restores else state)
         changes = record(report, planned(made), "blocked")
         if made.refusals:
             raise BadInput(*made.refusals)
@@ -120,7 +123,7 @@ class Run(contextlib.ExitStack):
             else:
                 recorder.begin(state, ())
             report.fields["entry"] = recorder.entry and recorder.entry.id
-            recorder.end(all(change.status == "done" for change in changes))
+            recorder.end(_ending(changes, _missed(made, hosts)), _missed(made, hosts))
         done = {change: hosts for change, hosts in changes.items() if change.status == "done"}
         left = {change: hosts for change, hosts in changes.items() if change.status != "done"}
         said = f"Made {extent(done)}." if done else "Nothing changed."
@@ -150,6 +153,8 @@ class Run(contextlib.ExitStack):
             report.add(supplies.fetch(cluster, made, progress, stored=self._command == "rollback"))
             recorder.begin(state, (change.resource for change in changes))
             report.fields["entry"] = recorder.entry and recorder.entry.id
+            if recorder.entry and made.new_cluster_id:
+                recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
             pace, check = (
                 Pace(self.flags.batch, self._wait),
                 partial(self._failures, cluster, progress),
@@ -161,7 +166,9 @@ class Run(contextlib.ExitStack):
         if outcome.cut_short:
             if isinstance(outcome.cut_short, Failure):
                 with contextlib.suppress(Failure):
-                    recorder.end(done=False)
+                    recorder.end(
+                        "held" if outcome.cut_short.problems[0].code == "jobs-running" else "failed"
+                    )
             raise outcome.cut_short
         return changes
 
@@ -187,6 +194,19 @@ class Run(contextlib.ExitStack):
             from hpcdeploy.cli.validate import run_and_report
 
             run_and_report(self._report, cluster, hosts)
+
+
+def _missed(made: Plan, hosts: Sequence[Host]) -> set[str]:
+    return made.excluded & {host.name for host in hosts}
+
+
+def _ending(changes: Changes, missed: Collection[str]) -> history.Ending:
+    statuses = {change.status for change in changes}
+    if "failed" in statuses:
+        return "failed"
+    if "blocked" in statuses:
+        return "held"
+    return "partial" if missed else "done"
 
 
 def _confirm(made: Plan, may_ask: bool) -> None:

@@ -24,7 +24,9 @@ def plan(
     report.fields |= {"changes": [], "consequences": [], "unreachable": []}
     cluster = source.load(report)
     selected, sections = selected_hosts(cluster, limit), choices("--adopt", adopt, SECTIONS)
-    made = changing.look(report, cluster, _wanted(cluster, write_locks=False), selected, sections)
+    parts = _wanted(cluster, write_locks=False)
+    state = Snapshot(cluster.document.text, parts)
+    made = changing.look(report, cluster, parts, selected, sections, state)
     # What needs --adopt can still be shown.
     report.warn(problem for problem in made.refusals if problem.code == "adopt")
     changes = record(report, planned(made))
@@ -36,7 +38,7 @@ def plan(
         report.print(f"Not applicable on {hostlist.fold(hosts)}: {what}.")
     if refusals := [problem for problem in made.refusals if problem.code != "adopt"]:
         raise BadInput(*refusals)
-    unknown = " on the hosts that could be read" if made.problems else ""
+    unknown = " on the hosts that could be read" if made.excluded else ""
     report.print(
         f"{extent(changes)} to make{unknown}." if changes else f"Nothing differs{unknown}."
     )

@@ -28,6 +28,10 @@ _CONFIG_REMEDY = (
     "Mend what the journal names; native keys come from `settings` in the cluster file. "
     "Then apply again."
 )
+_FILE_REMEDY = (
+    "If Slurm names a key or a value, mend it under `settings` in the cluster file. "
+    f"Otherwise check that {FOLDER} can be written."
+)
 
 # Every Slurm command reads slurm.conf first, and stops at a mistake. This one needs no daemon.
 _TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
@@ -83,7 +87,13 @@ def _shipped(site: Site) -> tuple[File, ...]:
 def _configuration(site: Site) -> tuple[File, ...]:
     """slurm.conf comes first."""
     generated = [
-        File(name=f"{FOLDER}/{name}", content=text.encode(), precious=True, test=_TESTS.get(name))
+        File(
+            name=f"{FOLDER}/{name}",
+            content=text.encode(),
+            precious=True,
+            test=_TESTS.get(name),
+            remedy=_FILE_REMEDY,
+        )
         for name, text in slurm_conf.files(site.cluster).items()
     ]
     return tuple({file.name: file for file in (*generated, *_shipped(site))}.values())

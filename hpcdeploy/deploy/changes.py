@@ -47,6 +47,8 @@ class Pending:
     rolls: bool = False
     # On the controller: the nodes that are drained because Slurm's files change for them.
     redefines: frozenset[str] = frozenset()
+    # The files of ours whose content it replaces, each with the SHA-256 of what is there now.
+    overwrites: dict[str, str] = field(default_factory=dict)
 
     @property
     def follows_scheduler(self) -> bool:
@@ -70,6 +72,10 @@ class Plan:
     refusals: list[Problem] = field(default_factory=list)
     # What the admin has to agree to, besides the consequences of single changes.
     consequences: list[str] = field(default_factory=list)
+    # Whether the scheduler does not answer, and has saved no state that it could start from.
+    scheduler_state_is_missing: bool = False
+    # For a controller that has none yet.
+    new_cluster_id: str | None = None
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
     # Nodes that an earlier run drained. While Slurm is silent, there may be more.
     to_resume: list[str] = field(default_factory=list)

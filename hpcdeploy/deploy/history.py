@@ -3,12 +3,16 @@
 import base64
 import contextlib
 import json
+import posixpath
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.history import ReadStateGists, StateGist
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
 from hpcdeploy.agent.problems import Failure, Problem, newer_format
@@ -20,28 +24,47 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import state_folder
 
 FORMAT = 1
-Command = Literal["apply", "rollback", "rotate-key"]
+# `partial` is a run that missed a host, and `held` one that left a change for later to spare jobs.
+Ending = Literal["done", "partial", "held", "failed"]
+# Of how many states the files are compared with today's.
+_RECENT = 20
 
 
-class Entry(BaseModel, defer_build=True):
+class Entry(BaseModel, defer_build=True, extra="allow"):
+    """A later release may write other commands, statuses and keys."""
+
     format: int
     id: int
     time: str
     by: str
-    command: Command
-    # It is `unfinished` from before the first change, so that is what a killed run leaves.
-    status: Literal["unfinished", "done", "failed"]
+    command: str
+    # An `Ending`. It is `unfinished` from before the first change, which a killed run leaves.
+    status: str
     # The digest of the desired state. A new key has none.
-    state: str | None
+    state: str | None = None
     # The entry that a rollback went back to.
-    restores: int | None
-    limit: str | None
-    changes: list[str]
+    restores: int | None = None
+    limit: str | None = None
+    changes: list[str] = []
+    # The hosts that could not be reached or read.
+    missed: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        """On every host that could be reached."""
+        return self.status in ("done", "partial")
 
     @property
     def complete(self) -> bool:
         """Whether every host that could be reached had its state afterwards."""
-        return bool(self.state) and self.status == "done" and not self.limit
+        return bool(self.state) and self.succeeded and not self.limit
+
+
+@dataclass(frozen=True)
+class PastRun:
+    entry: Entry
+    # Only the recent ones have it.
+    gist: StateGist | None
 
 
 def pattern(cluster: Cluster) -> str:
@@ -62,20 +85,48 @@ def _entry(path: str, text: str) -> Entry | None:
     return None
 
 
-def _ask(cluster: Cluster, question: Question[A]) -> A:
-    (keeper, *_) = keepers(cluster) or [
+def _host(cluster: Cluster) -> str:
+    (host, *_) = keepers(cluster) or [
         (cluster.controller or next(iter(cluster.hosts.values()))).name
     ]
-    asked = ask(cluster, {keeper: [question]})
+    return host
+
+
+def _ask(cluster: Cluster, question: Question[A]) -> A:
+    host = _host(cluster)
+    asked = ask(cluster, {host: [question]})
     if asked.unreachable:
         raise Failure(*unreachable_problems(cluster, asked.unreachable))
     try:
-        return asked.answers[keeper][question]
+        return asked.answers[host][question]
     except Unknown as error:
-        message = f"The history on {keeper} cannot be read: {error}."
-        raise Failure(
-            Problem("history", message, "Restore it from a backup, or choose another entry.")
-        ) from None
+        raise _unreadable(host, error) from None
+
+
+def _unreadable(host: str, error: Unknown) -> Failure:
+    message = f"The history on {host} cannot be read: {error}."
+    return Failure(
+        Problem("history", message, "Restore it from a backup, or choose another entry.")
+    )
+
+
+def past_runs(cluster: Cluster, skip: Collection[str] = ()) -> list[PastRun]:
+    """Those that have a state, the oldest first. None are known while their host is out of reach."""
+    host = _host(cluster)
+    texts = ReadFiles(pattern(cluster))
+    gists = ReadStateGists(f"{state_folder(cluster)}/history/*.state.gz", _RECENT)
+    if host in skip or not (answers := ask(cluster, {host: [texts, gists]}).answers.get(host)):
+        return []
+    try:
+        found = [_entry(path, text) for path, text in sorted(answers[texts].items())]
+        recent = answers[gists]
+    except Unknown as error:
+        raise _unreadable(host, error) from None
+    return [
+        PastRun(entry, recent.get(_path(cluster, entry.id, "state.gz")))
+        for entry in found
+        if entry and entry.state
+    ]
 
 
 def entries(cluster: Cluster, problems: list[Problem]) -> list[Entry]:
@@ -109,60 +160,59 @@ def state_of(cluster: Cluster, entry: Entry) -> Snapshot:
 
 
 class Recorder:
-    """Writes the entry of one run."""
+    """Writes the entry of one run, if the host with the history holds the lock."""
 
     def __init__(
-        self,
-        cluster: Cluster,
-        lock: Lock,
-        command: Command,
-        limit: str | None,
-        restores: int | None,
+        self, cluster: Cluster, lock: Lock, command: str, limit: str | None, restores: int | None
     ) -> None:
-        self._cluster, self._lock = cluster, lock
-        self._fields = {
-            "format": FORMAT,
-            "by": admin(),
-            "command": command,
-            "limit": limit,
-            "restores": restores,
-        }
+        self._cluster = cluster
+        self._lock = lock
+        self._command = command
+        self._limit = limit
+        self._restores = restores
         self._last = _entry(*lock.last) if lock.last else None
         self.entry: Entry | None = None
 
     def begin(self, state: Snapshot | None, changes: Iterable[str]) -> None:
-        """A run with no change gets an entry only if it shows that a state is complete, and none
-        said so before.
-        """
-        changes, last = list(dict.fromkeys(changes)), self._last
-        known = (
-            last and state and (not last.state or (last.state == state.digest and last.complete))
-        )
-        if self._lock.host != keepers(self._cluster)[0] or (
-            not changes and (known or self._fields["limit"])
-        ):
+        changes = list(dict.fromkeys(changes))
+        if self._lock.host != keepers(self._cluster)[0] or not (changes or self._is_news(state)):
             return
-        name = self._lock.last[0].rpartition("/")[2].partition(".")[0] if self._lock.last else ""
-        place = {
-            "id": int(name) + 1 if name.isdecimal() else 1,
-            "time": time.strftime("%FT%TZ", time.gmtime()),
-        }
-        what = {"status": "unfinished", "state": state and state.digest, "changes": changes}
-        self.entry = Entry.model_validate({**self._fields, **place, **what})
-        if state:
-            self._store(_path(self._cluster, self.entry.id, "state.gz"), state.packed())
-        self._store(
-            _path(self._cluster, self.entry.id), self.entry.model_dump_json(indent=1).encode()
+        last_number = posixpath.basename(self._lock.last[0])[:-5] if self._lock.last else ""
+        self.entry = Entry(
+            format=FORMAT,
+            id=int(last_number) + 1 if last_number.isdecimal() else 1,
+            time=time.strftime("%FT%TZ", time.gmtime()),
+            by=admin(),
+            command=self._command,
+            status="unfinished",
+            state=state.digest if state else None,
+            restores=self._restores,
+            limit=self._limit,
+            changes=changes,
         )
+        if state:
+            self.store(_path(self._cluster, self.entry.id, "state.gz"), state.packed())
+        self._write(self.entry)
 
-    def end(self, done: bool) -> None:
+    def _is_news(self, state: Snapshot | None) -> bool:
+        """Whether a run with no change is the first to show that its state is complete."""
+        last = self._last
+        if self._limit:
+            return False
+        if not last or not state:
+            return True
+        return bool(last.state) and not (last.state == state.digest and last.complete)
+
+    def end(self, ending: Ending, missed: Collection[str] = ()) -> None:
         if self.entry:
-            self.entry.status = "done" if done else "failed"
-            self._store(
-                _path(self._cluster, self.entry.id), self.entry.model_dump_json(indent=1).encode()
-            )
+            self.entry.status = ending
+            self.entry.missed = fold(missed) or None
+            self._write(self.entry)
 
-    def _store(self, path: str, content: bytes) -> None:
+    def _write(self, entry: Entry) -> None:
+        self.store(_path(self._cluster, entry.id), entry.model_dump_json(indent=1).encode())
+
+    def store(self, path: str, content: bytes) -> None:
         if error := self._lock.store(path, content):
             message = f"The history on {self._lock.host} cannot be written: {error}."
             raise Failure(

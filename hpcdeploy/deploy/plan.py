@@ -3,6 +3,7 @@
 It writes nothing on any host.
 """
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -10,9 +11,9 @@ from typing import Any
 
 from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.probe.question import Question
-from hpcdeploy.agent.probe.system import Describe, ReadFiles
+from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.agent.problems import Problem
-from hpcdeploy.deploy import compare, drains, upgrades, workload
+from hpcdeploy.deploy import compare, drains, identity, upgrades, workload
 from hpcdeploy.deploy.changes import Change, Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
@@ -22,7 +23,16 @@ from hpcdeploy.schedulers import slurm_changes, slurm_conf
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
-from hpcdeploy.state.resources import OUTDATED, Command, File, Resource, Secret, Service, User
+from hpcdeploy.state.resources import (
+    OUTDATED,
+    Block,
+    Command,
+    File,
+    Resource,
+    Secret,
+    Service,
+    User,
+)
 
 _CONF, _GRES = f"{slurm_conf.FOLDER}/slurm.conf", f"{slurm_conf.FOLDER}/gres.conf"
 
@@ -45,9 +55,9 @@ def make_plan(
         if part.host in by_host and (part.host != outsider or part.stage == "controller"):
             by_host[part.host].append(part)
 
-    records = ReadFiles(ownership.records_pattern(state_folder(cluster)))
+    about_host: list[Question[Any]] = [Describe(), *identity.questions(cluster)]
     questions: dict[str, list[Question[Any]]] = {
-        host: [Describe(), records, *(compare.question(r) for part in own for r in part.resources)]
+        host: [*about_host, *(compare.question(r) for part in own for r in part.resources)]
         for host, own in by_host.items()
     }
     for host, own_questions in questions.items():
@@ -60,9 +70,7 @@ def make_plan(
     looked = ask(cluster, questions)
 
     running = Workload(cluster, looked.answers)
-    planner = _Planner(
-        cluster, parts, adopt, looked.answers.get(controller or ""), records, running
-    )
+    planner = _Planner(cluster, parts, adopt, looked.answers.get(controller or ""), running)
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
@@ -83,7 +91,25 @@ def make_plan(
         if any(item.part.host == outsider for item in plan.pending):
             plan.excluded.add(outsider)
         plan.pending = [item for item in plan.pending if item.part.host != outsider]
+    on_controller = looked.answers.get(controller or "")
+    plan.scheduler_state_is_missing = (
+        running.nodes is None and upgrades.saved_name(cluster, on_controller) == ""
+    )
+    identity.check(cluster, parts, looked.answers, adopt, plan)
+    if controller and controller not in plan.excluded:
+        plan.pending = [_with_the_controller(item) for item in plan.pending]
     return plan
+
+
+def _with_the_controller(item: Pending) -> Pending:
+    """A node whose key is not the controller's gets it before the scheduler there starts.
+
+    The scheduler would take the node for dead, and end its jobs.
+    """
+    for resource in item.part.resources:
+        if isinstance(resource, Secret) and item.changes[resource.id].action == "update":
+            return replace(item, part=replace(item.part, stage="controller"))
+    return item
 
 
 class _Planner:
@@ -93,15 +119,11 @@ class _Planner:
         parts: Sequence[Part],
         adopt: Collection[str],
         controller: Answers | None,
-        records: ReadFiles,
         running: Workload,
     ) -> None:
-        self._cluster, self._adopt, self._controller, self._records = (
-            cluster,
-            adopt,
-            controller,
-            records,
-        )
+        self._cluster = cluster
+        self._adopt = adopt
+        self._controller = controller
         self._folder = state_folder(cluster)
         self._shared = {
             resource.id for part in parts for resource in part.resources if resource.storage
@@ -169,7 +191,7 @@ class _Planner:
     def _pending(
         self, host: Host, part: Part, declared: set[str], answers: Answers
     ) -> Pending | None:
-        records = read_records(answers[self._records])
+        records = read_records(identity.own_records(self._cluster, answers))
         owned = {resource_id for record in records for resource_id in record.resources}
         own_records = [record for record in records if record.component == part.component]
         listed = dict.fromkeys(
@@ -179,7 +201,8 @@ class _Planner:
         gone = [
             id
             for id in listed
-            if id not in {*declared, *self._shared, f"user:{answers[Describe()].login}"}
+            if ownership.can_remove(id)
+            and id not in {*declared, *self._shared, f"user:{answers[Describe()].login}"}
         ]
         gone.sort(key=lambda resource_id: not resource_id.startswith("service:"))
 
@@ -233,6 +256,11 @@ class _Planner:
             held,
             rolls,
             redefines,
+            overwrites={
+                resource.name: digest
+                for resource, _, _ in differing
+                if resource.id in owned and (digest := _overwritten(resource, answers))
+            },
         )
 
     def _differences(
@@ -326,6 +354,17 @@ class _Planner:
         if resource.name == _GRES:
             return self._running.of_gres_conf(old, new)
         return self._running.of_slurm_conf(slurm_changes.read(old), slurm_changes.read(new))
+
+
+def _overwritten(resource: Resource, answers: Answers) -> str | None:
+    """The SHA-256 of the text that is lost when the resource is written."""
+    if not isinstance(resource, File | Block):
+        return None
+    found = answers[compare.question(resource)]
+    if isinstance(resource, File):
+        return found.sha256 if found.exists and found.sha256 != resource.sha256 else None
+    _, begun, rest = (found.text or "").partition(f"{Block.BEGIN}\n")
+    return hashlib.sha256(rest.partition(Block.END)[0].encode()).hexdigest() if begun else None
 
 
 def _texts(file: File, answers: Answers) -> tuple[str, str]:

@@ -27,7 +27,7 @@ def target(entries: Sequence[Entry], wanted: int | None) -> Entry:
     """By default, the last complete state that is not the latest one."""
     states = {entry.id: entry for entry in entries if entry.state}
     latest = next(reversed(states.values()), None)
-    if wanted is None and latest and latest.command == "rollback" and latest.status != "done":
+    if wanted is None and latest and latest.command == "rollback" and not latest.succeeded:
         wanted = latest.restores
     if wanted is not None and wanted not in states:
         message = f"The history has no entry {wanted} that holds a state."

@@ -4,6 +4,7 @@ Anything else is refused.
 """
 
 import contextlib
+import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent.probe.command import Run
@@ -23,12 +24,30 @@ def questions(cluster: Cluster) -> list[Run]:
         or not cluster.controller.manages("scheduler")
     ):
         return []
-    return [slurm.state_protocol(slurm_conf.setting(cluster, "StateSaveLocation"))]
+    folder = slurm_conf.setting(cluster, "StateSaveLocation")
+    return [slurm.state_protocol(folder), Run(shlex.join(["cat", "--", f"{folder}/clustername"]))]
+
+
+def saved_name(cluster: Cluster, controller: Answers | None) -> str | None:
+    """The cluster's name in the saved state: empty if there is no state, and None if not known."""
+    with contextlib.suppress(Unknown):
+        if controller and (asked := questions(cluster)):
+            # From 24.11 on, the cluster's id follows.
+            saved = controller[asked[1]]
+            return "" if saved.code else saved.out.partition("|")[0].strip()
+    return None
 
 
 def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
     if not (asked := questions(cluster)) or not cluster.controller:
         return
+    saved_as = saved_name(cluster, controller)
+    if saved_as and saved_as.lower() != cluster.name.lower():
+        message = (
+            f"Slurm's saved state is of the cluster {saved_as}, and starts under no other name."
+        )
+        remedy = f"Write `name: {saved_as}`."
+        yield cluster.document.problem(("name",), "other-cluster", message, remedy)
     if not (wanted := facts.release(slurm_conf.version(cluster, cluster.controller.group))):
         return
     key = (
@@ -52,7 +71,10 @@ def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
                 if steps
                 else "Slurm cannot go back. Keep the version"
             )
-            remedy += ", or empty the queue, stop slurmctld and move its StateSaveLocation aside."
+            remedy += (
+                ", or empty the queue, stop slurmctld, move its StateSaveLocation aside "
+                "and pass `--adopt scheduler`."
+            )
             yield cluster.document.problem(key, "slurm-upgrade", message, remedy)
     for name, group in cluster.groups.items():
         joins = "scheduler" in group.manage and {"compute", "login"} & set(group.spec.roles)

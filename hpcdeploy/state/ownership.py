@@ -6,6 +6,7 @@ killed, or that knows nothing of the host's past, can therefore only add to the 
 
 import hashlib
 import json
+import posixpath
 import shlex
 
 from hpcdeploy.state.parts import Part
@@ -18,6 +19,22 @@ DISTURBS = "# This disturbs jobs.\n"
 
 def records_pattern(folder: str) -> str:
     return f"{folder}/owned/*.json"
+
+
+def component_of(record_path: str) -> str:
+    return posixpath.basename(record_path).rpartition("-")[0]
+
+
+def can_remove(resource_id: str) -> bool:
+    """A later release may have recorded a kind that this one does not know."""
+    return resource_id.partition(":")[0] in (
+        "file",
+        "secret",
+        "block",
+        "user",
+        "service",
+        "command",
+    )
 
 
 def claim(part: Part, folder: str) -> Command | None:

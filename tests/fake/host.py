@@ -7,11 +7,14 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from hpcdeploy.probe import history
+
 from hpcdeploy.agent.probe import system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.state import resources as r
 
+SAVED_NAME = "/var/spool/slurmctld/clustername"
 # The processes of the services whose names differ from theirs.
 _DAEMONS = {"gridengine-master": "sge_qmaster", "gridengine-exec": "sge_execd"}
 
@@ -70,6 +73,9 @@ class FakeHost:
                 return {path: self.text(path) for path in self.glob(question.pattern)}
             case system.ReadBytes():
                 return base64.b64encode(self.files[question.path].content).decode()
+            case history.ReadStateGists():
+                recent = self.glob(question.pattern)[-question.count :]
+                return {path: history.gist(self.files[path].content) for path in recent}
             case system.Running():
                 return sorted(self._running().intersection(question.names))
             case system.ReadAccount():
@@ -115,6 +121,8 @@ class FakeHost:
         for guard, inputs in self.services.values():
             if script == guard and inputs == self._contents(inputs):
                 return Output(0, "", "")
+        if script.startswith("cat -- ") and (path := shlex.split(script)[2]) in self.files:
+            return Output(0, self.text(path), "")
         if script.startswith("rpm -q "):
             return Output(int(script.split()[-1] not in self.packages), "", "")
         if stopped := re.fullmatch(r"systemctl stop (\S+)", script):
@@ -153,6 +161,8 @@ class FakeHost:
             case r.Service():
                 self.services[resource.name] = (resource.guard, self._contents(resource.inputs))
                 self._site.scheduler.started(self, resource)
+                if resource.name == "slurmctld":
+                    self.write(SAVED_NAME, self._site.cluster.name)
             case r.Command():
                 self._command(resource)
 
@@ -162,7 +172,12 @@ class FakeHost:
     def _command(self, command):
         verb, _, rest = command.name.partition(" ")
         self.reboots += command.reboots
-        if verb == "record":
+        if command.name == "record the cluster's id":
+            *_, cluster_id, path = command.guard.split()
+            self.write(path, f"{cluster_id}\n")
+        elif command.name.startswith("keep the edited "):
+            self.files[command.guard.split()[-1]] = self.files[command.name.split()[-1]]
+        elif verb == "record":
             record = re.search(r"""printf "%s\\n" ('\{.*?\n\}')""", command.script, re.DOTALL)
             self.write(command.guard.split()[-1], shlex.split(record[1])[0])
         elif verb == "forget":

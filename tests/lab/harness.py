@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,6 +17,10 @@ SITE_FILES = {
     "file:/apps/hpcdeploy/site.json": ["head1"],
     "file:/etc/hpcdeploy/site.json": ["head1"],
 }
+_ONLY_UNDOES = re.compile(
+    r"The plan would undo entry \d+ of the history, by \S+ at \S+( and \d+ after it,)? "
+    r"and there is no terminal to ask at\."
+)
 
 
 class Started:
@@ -95,7 +100,14 @@ class Lab:
             self.file.write_text(original)
 
     def apply(self, *arguments, **options):
-        return self.json("apply", "--no-validate", *arguments, **options)
+        """Agrees to undo earlier entries, as tests put a shared lab back, and to nothing else."""
+        expected = options.pop("code", 0)
+        command = ("apply", self.file, "--no-validate", *arguments, "--json")
+        done = hpcdeploy(*command, code=None, **options)
+        if any(_ONLY_UNDOES.fullmatch(p["message"]) for p in json.loads(done.stdout)["problems"]):
+            done = hpcdeploy(*command, "--yes", code=None, **options)
+        assert expected in (None, done.returncode), done.stdout[-6000:] + done.stderr[-6000:]
+        return json.loads(done.stdout)
 
     @contextlib.contextmanager
     def started(self, command, *arguments, **options):

@@ -216,7 +216,7 @@ def test_a_host_comes_back_whole_after_a_reboot(small):
 @pytest.mark.slow
 def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
-    with small.started("apply") as started:
+    with small.started("apply", "--yes") as started:
         started.until("[base] node1: file:")
         started.process.send_signal(2)
         document = started.end(130)
@@ -244,7 +244,7 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     ):
         small.up()
         # The devices are stand-ins, which no driver lists.
-        assert checks(small.json("apply", code=1), "fail") == {
+        assert checks(small.json("apply", "--yes", code=1), "fail") == {
             "gpu.count": ["gpu1.lab"],
             "gpu.driver": ["gpu1.lab"],
         }

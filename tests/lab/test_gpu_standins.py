@@ -51,7 +51,7 @@ def test_the_host_on_sockets_and_the_host_with_a_slow_rail_are_named(tmp_path):
         "ib_write_bw": WRITE_BW,
     }
     with Lab(tmp_path, FILE) as lab:
-        lab.json("apply", "--no-validate")
+        lab.apply()
         for node in NODES:
             for name, script in programs.items():
                 lab.sh(

@@ -127,7 +127,7 @@ def test_without_the_controller_another_host_holds_the_lock_and_no_job_is_risked
 @pytest.mark.slow
 def test_the_lock_of_a_holder_that_falls_silent_frees_itself(small):
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
-    with small.started("apply", "--no-validate") as first:
+    with small.started("apply", "--yes", "--no-validate") as first:
         first.until("Applying")
         # As when a laptop is closed: the connection stays, and nothing more comes.
         first.process.send_signal(19)

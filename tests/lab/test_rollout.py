@@ -196,7 +196,7 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
         assert list(changes(small.apply())) == ["block:/etc/hosts"]
     small.apply()
     small.reinstall("node3")
-    assert checks(small.json("apply"), "pass")["scheduler.job"] == NODES
+    assert checks(small.json("apply", "--yes"), "pass")["scheduler.job"] == NODES
 
 
 @pytest.mark.slow
