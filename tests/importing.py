@@ -7,7 +7,7 @@ from pathlib import Path
 from ClusterShell.NodeSet import NodeSet
 
 from hpcdeploy.importers import writer
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec import loader
 from tests.support import SAMPLES
 

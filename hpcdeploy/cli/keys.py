@@ -11,9 +11,10 @@ from hpcdeploy.cli.selection import selected_hosts
 from hpcdeploy.cli.source import Source
 from hpcdeploy.cli.validate import Flags as Checks
 from hpcdeploy.cli.validate import run_and_report
-from hpcdeploy.components import desired_state, munge
+from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support
 from hpcdeploy.remote.ask import Unknown, run_on
+from hpcdeploy.schedulers.slurm import munge
 from hpcdeploy.spec.cluster import Cluster
 
 

@@ -3,7 +3,9 @@
 To add a component, write its module and list it here.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Literal
 
 from hpcdeploy.components import (
     clock,
@@ -12,22 +14,17 @@ from hpcdeploy.components import (
     extras,
     fabric,
     firewall,
-    gridengine,
     images,
     jobs,
     limits,
     links,
     lmod,
     monitoring,
-    munge,
     names,
     nfs,
     nvidia,
-    pbs,
     repositories,
     selinux,
-    slurm,
-    ssh_jobs,
     storage,
     sysctls,
     users,
@@ -36,10 +33,11 @@ from hpcdeploy.components import (
 from hpcdeploy.components.component import Component, Site
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.scheduler_folders import FOLDERS, scheduler_module
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Resource
 
-COMPONENTS = (
+COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
     repositories.repositories,
     fabric.rdma,
     links.links,
@@ -59,11 +57,7 @@ COMPONENTS = (
     users.users,
     directory.directory,
     nvidia.nvidia,
-    munge.munge,
-    slurm.slurm,
-    gridengine.gridengine,
-    pbs.pbs,
-    ssh_jobs.ssh_jobs,
+    "schedulers",
     environments.environments,
     images.images,
     jobs.jobs,
@@ -75,6 +69,17 @@ COMPONENTS = (
 )
 
 
+def all_components() -> Iterator[Component]:
+    """With those of every scheduler, so that a cluster which leaves one loses its daemons."""
+    for entry in COMPONENTS:
+        if isinstance(entry, Component):
+            yield entry
+            continue
+        for kind in FOLDERS:
+            for own in scheduler_module(kind, "components").COMPONENTS:
+                yield replace(own, scheduler=kind)
+
+
 def _each_once(resources: Iterable[Resource]) -> tuple[Resource, ...]:
     """Two volumes, say, may need the same package."""
     return tuple({resource.id: resource for resource in resources}.values())
@@ -84,7 +89,7 @@ def desired_state(
     cluster: Cluster,
     locks: Mapping[str, Lock],
     hosts: Iterable[Host],
-    components: Iterable[Component] = COMPONENTS,
+    components: Iterable[Component] | None = None,
 ) -> list[Part]:
     """A part for every component that a host may have changed.
 
@@ -97,9 +102,9 @@ def desired_state(
             component.name,
             component.section,
             component.stage(host),
-            _each_once(component.wants(site, host)),
+            _each_once(component.resources(site, host)),
         )
-        for component in components
+        for component in components or all_components()
         if component.is_declared(cluster)
         for host in hosts
         if host.manages(component.section)

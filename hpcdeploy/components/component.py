@@ -63,6 +63,11 @@ class Component:
     # The keys of the file that declare it, if not its section's. With none of them, it is left
     # alone.
     keys: tuple[str, ...] = ()
+    # The `scheduler.kind` that it belongs to. Under another, hosts need none of it.
+    scheduler: str | None = None
+
+    def resources(self, site: Site, host: Host) -> Iterable[Resource]:
+        return self.wants(site, host) if self.scheduler in (None, site.cluster.scheduler) else ()
 
     def stage(self, host: Host) -> Stage:
         return (
@@ -128,8 +133,10 @@ def _lua(text: str) -> str:
 
 @cache
 def _templates() -> jinja2.Environment:
+    package = Path(__file__).parents[1]
+    folders = [package / "components/templates", *package.glob("schedulers/*/templates")]
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
         trim_blocks=True,

@@ -14,7 +14,7 @@ from hpcdeploy.envs.request import TOOLS
 from hpcdeploy.images import delivery
 from hpcdeploy.images.site import SiteFile, registry
 from hpcdeploy.remote.bundle import bundle
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec.cluster import Cluster, Group, Host, groups_of
 from hpcdeploy.spec.models.hosts import Cpus
 from hpcdeploy.spec.traffic import fastest_network

@@ -13,13 +13,15 @@ from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.agent.problems import Problem
-from hpcdeploy.deploy import compare, drains, identity, upgrades, workload
+from hpcdeploy.deploy import compare, drains, identity, workload
 from hpcdeploy.deploy.changes import Change, Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
 from hpcdeploy.deploy.workload import Harm, Workload
 from hpcdeploy.remote.ask import Answers, Unknown, ask, unreachable_problems
-from hpcdeploy.schedulers import slurm_changes, slurm_conf
+from hpcdeploy.schedulers.slurm import changes as slurm_changes
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
+from hpcdeploy.schedulers.slurm import upgrades
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder

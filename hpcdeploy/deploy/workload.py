@@ -11,8 +11,8 @@ from hpcdeploy.agent.probe.system import Running
 from hpcdeploy.agent.schedulers.interface import Job, Node, Refused, job_list
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.remote.ask import Answers, Unknown
-from hpcdeploy.schedulers import slurm_changes
-from hpcdeploy.schedulers.slurm_changes import Conf
+from hpcdeploy.schedulers.slurm import changes as slurm_changes
+from hpcdeploy.schedulers.slurm.changes import Conf
 from hpcdeploy.spec.cluster import Cluster
 
 _DAEMONS = Running(

@@ -14,7 +14,7 @@ from hpcdeploy.importers.site import Layout, Node, Selection, Site
 from hpcdeploy.importers.slurm import read_site
 from hpcdeploy.importers.slurm_syntax import Files
 from hpcdeploy.importers.survey import Evidence
-from hpcdeploy.schedulers.slurm_conf import usable_mebibytes
+from hpcdeploy.schedulers.slurm.conf import usable_mebibytes
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
 _OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_execd")}

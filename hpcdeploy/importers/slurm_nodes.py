@@ -11,7 +11,7 @@ from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
 from hpcdeploy.importers.slurm_settings import Table, Value, carried, take_number
 from hpcdeploy.importers.slurm_syntax import Reader
-from hpcdeploy.schedulers.slurm_conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
+from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 

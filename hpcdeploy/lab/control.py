@@ -15,7 +15,7 @@ from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.suggest import suggest
-from hpcdeploy.components import COMPONENTS, desired_state
+from hpcdeploy.components import all_components, desired_state
 from hpcdeploy.lab import cgroups, containers, dial, disk, machine, ports, repository, vms
 from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
@@ -57,7 +57,7 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
         if vm:
             (lab / VM_MARK).touch()
         # Environments and images install no package of the system's.
-        components = [c for c in COMPONENTS if c.section not in ("environments", "images")]
+        components = [c for c in all_components() if c.section not in ("environments", "images")]
         repository.stock(
             cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say
         )

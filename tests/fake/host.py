@@ -7,9 +7,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from hpcdeploy.probe import history
-
-from hpcdeploy.agent.probe import system
+from hpcdeploy.agent.probe import history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.state import resources as r

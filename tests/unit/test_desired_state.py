@@ -4,7 +4,7 @@ import yaml
 from hpcdeploy import catalog
 from hpcdeploy.components import desired_state
 from hpcdeploy.playbooks.tree import whole_tree
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec import loader
 
 SITE = """

@@ -9,7 +9,7 @@ import pytest
 from hpcdeploy import catalog
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec import driver
 from hpcdeploy.state.resources import Command, Service
 from tests.support import NO_ROUTE, ansible_lint, hpcdeploy, run

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec import loader
 
 NET = "networks: {a: {subnet: 10.0.0.0/24}}\n"

@@ -10,13 +10,11 @@ from hpcdeploy.agent.schedulers.settings.engine import Settling, Store
 from hpcdeploy.agent.schedulers.slurm import Slurm, read_statuses
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import drains
-from hpcdeploy.schedulers import (
-    gridengine_conf,
-    pbs_conf,
-    slurm_accounts,
-    slurm_changes,
-    slurm_conf,
-)
+from hpcdeploy.schedulers.gridengine import conf as gridengine_conf
+from hpcdeploy.schedulers.pbs import conf as pbs_conf
+from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
+from hpcdeploy.schedulers.slurm import changes as slurm_changes
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 
 NODES = """\
 os: debian-12

@@ -10,11 +10,13 @@ import pytest
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import upgrades, workload
+from hpcdeploy.deploy import workload
 from hpcdeploy.deploy.rollout import batches
 from hpcdeploy.deploy.workload import Harm, Workload
 from hpcdeploy.remote.ask import Answers
-from hpcdeploy.schedulers import slurm_changes, slurm_conf
+from hpcdeploy.schedulers.slurm import changes as slurm_changes
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
+from hpcdeploy.schedulers.slurm import upgrades
 
 SITE = """
     os: debian-12

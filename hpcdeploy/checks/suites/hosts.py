@@ -8,7 +8,7 @@ from hpcdeploy.agent.probe.clock import Clock
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.schedulers.slurm_conf import USABLE_MEMORY
+from hpcdeploy.schedulers.slurm.conf import USABLE_MEMORY
 from hpcdeploy.spec.cluster import Host
 
 _SKEW_WARNS, _SKEW_FAILS = 2, 60

@@ -11,7 +11,7 @@ from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.remote.ask import Unknown
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 
 _REMEDIES = {
     "Invalid credential": (

@@ -7,7 +7,7 @@ from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.remote.ask import Unknown
-from hpcdeploy.schedulers import slurm_accounts
+from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 
 
 def _ask(survey: Survey, check: str, script: str) -> Output | Unknown:

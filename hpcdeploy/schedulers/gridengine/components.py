@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from hpcdeploy.agent.schedulers.settings.qconf import Qconf
 from hpcdeploy.components.component import Site, component, packages, template
-from hpcdeploy.components.settling import Settler
-from hpcdeploy.schedulers import gridengine_conf
+from hpcdeploy.schedulers.gridengine import conf as gridengine_conf
+from hpcdeploy.schedulers.settings import Settler
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Resource, Service
 
@@ -21,11 +21,7 @@ _REMEDY = (
 @component("scheduler", "controller")
 def gridengine(site: Site, host: Host) -> Iterator[Resource]:
     cluster, master = site.cluster, site.cluster.controller
-    if (
-        cluster.scheduler != "gridengine"
-        or not master
-        or not host.has("controller", "login", "compute")
-    ):
+    if not master or not host.has("controller", "login", "compute"):
         return
     # The packages keep their first answer for ever.
     yield Command(
@@ -67,3 +63,6 @@ def _service(site: Site, part: str, ready: str, *inputs: str) -> Service:
         "Every host's name must resolve."
     )
     return Service(name=name, stamp=site.stamp(name), inputs=inputs, ready=ready, remedy=remedy)
+
+
+COMPONENTS = (gridengine,)

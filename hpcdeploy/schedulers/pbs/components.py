@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from hpcdeploy.agent.schedulers.pbs import ON_PATH
 from hpcdeploy.agent.schedulers.settings.qmgr import Qmgr
 from hpcdeploy.components.component import Site, component, system_of, template
-from hpcdeploy.components.settling import Settler
-from hpcdeploy.schedulers import pbs_conf
-from hpcdeploy.schedulers.pbs_conf import HOME
+from hpcdeploy.schedulers.pbs import conf as pbs_conf
+from hpcdeploy.schedulers.pbs.conf import HOME
+from hpcdeploy.schedulers.settings import Settler
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Package, Resource, Service
 
@@ -22,7 +22,7 @@ _REMEDY = (
 @component("scheduler", "controller")
 def pbs(site: Site, host: Host) -> Iterator[Resource]:
     cluster, serves, computes = site.cluster, host.has("controller"), host.has("compute")
-    if cluster.scheduler != "pbs" or not host.has("controller", "login", "compute"):
+    if not host.has("controller", "login", "compute"):
         return
     assert cluster.spec.scheduler
     # Each of the three holds the next, and conflicts with it.
@@ -73,3 +73,6 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
             guard=template("pbs-resources.sh", **values, write=False),
             script=template("pbs-resources.sh", **values, write=True),
         )
+
+
+COMPONENTS = (pbs,)

@@ -12,7 +12,7 @@ from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.catalog import slurm as facts
 from hpcdeploy.remote.ask import Answers, Unknown
-from hpcdeploy.schedulers import slurm_conf
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec.cluster import Cluster
 
 

@@ -13,7 +13,7 @@ from hpcdeploy.state.resources import Command, Resource
 @component("scheduler", "software")
 def ssh_jobs(site: Site, host: Host) -> Iterator[Resource]:
     cluster = site.cluster
-    if cluster.scheduler != "none" or len(cluster.hosts) < 2 or not host.manages("users"):
+    if len(cluster.hosts) < 2 or not host.manages("users"):
         return
     for name, user in sorted(cluster.spec.users.items()):
         home = user.home_of(name)
@@ -47,3 +47,6 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
         storage=storage,
         remedy=f"Check that {name} owns {home} and may write there.",
     )
+
+
+COMPONENTS = (ssh_jobs,)

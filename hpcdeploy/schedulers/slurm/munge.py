@@ -23,11 +23,7 @@ def new_key(cluster: Cluster) -> Run:
 @component("scheduler", "controller")
 def munge(site: Site, host: Host) -> Iterator[Resource]:
     controller = site.cluster.controller
-    if (
-        site.cluster.scheduler != "slurm"
-        or not controller
-        or not host.has("controller", "login", "compute")
-    ):
+    if not controller or not host.has("controller", "login", "compute"):
         return
     source = _source(site.cluster)
     if host is controller:

@@ -5,8 +5,8 @@ them.
 from collections.abc import Iterator
 
 from hpcdeploy.components.component import Site, template
-from hpcdeploy.schedulers import slurm_hardware
-from hpcdeploy.schedulers.slurm_conf import FOLDER
+from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
+from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.spec.cluster import Group
 from hpcdeploy.spec.traffic import cluster_variables
 from hpcdeploy.state.resources import File

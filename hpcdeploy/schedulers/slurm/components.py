@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
-from hpcdeploy.components import slurm_accounting
 from hpcdeploy.components.component import (
     Site,
     component,
@@ -18,9 +17,13 @@ from hpcdeploy.components.component import (
     template,
 )
 from hpcdeploy.components.health import health_check
-from hpcdeploy.components.job_hooks import job_hooks
-from hpcdeploy.schedulers import slurm_accounts, slurm_changes, slurm_conf
-from hpcdeploy.schedulers.slurm_conf import FOLDER
+from hpcdeploy.schedulers.slurm import accounting as slurm_accounting
+from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
+from hpcdeploy.schedulers.slurm import changes as slurm_changes
+from hpcdeploy.schedulers.slurm import conf as slurm_conf
+from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
+from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
 
@@ -39,7 +42,7 @@ _TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
 
 @component("scheduler", "controller")
 def slurm(site: Site, host: Host) -> Iterator[Resource]:
-    if site.cluster.scheduler != "slurm" or not host.has("controller", "login", "compute"):
+    if not host.has("controller", "login", "compute"):
         return
     # Before the packages, which would choose an id that differs between systems.
     yield User(name="slurm", uid=catalog.SLURM_UID, gid=catalog.SLURM_UID)
@@ -169,3 +172,6 @@ def _revision(site: Site, group: Group) -> str:
     )
     others = [file.sha256 for file in _configuration(site)[1:]]
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
+
+
+COMPONENTS = (munge, slurm)

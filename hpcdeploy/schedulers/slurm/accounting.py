@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
-from hpcdeploy.components.settling import Settler
-from hpcdeploy.schedulers import slurm_accounts
-from hpcdeploy.schedulers.slurm_accounts import DATABASE
-from hpcdeploy.schedulers.slurm_conf import FOLDER
+from hpcdeploy.schedulers.settings import Settler
+from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
+from hpcdeploy.schedulers.slurm.accounts import DATABASE
+from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource, Service

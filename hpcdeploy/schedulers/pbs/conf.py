@@ -3,8 +3,8 @@
 from hpcdeploy.agent.durations import UNLIMITED, hours
 from hpcdeploy.agent.schedulers.pbs import PREFIX, QUEUES
 from hpcdeploy.agent.schedulers.settings.engine import Objects
-from hpcdeploy.schedulers.gridengine_conf import overridden
-from hpcdeploy.schedulers.slurm_conf import usable_mebibytes
+from hpcdeploy.schedulers.gridengine.conf import overridden
+from hpcdeploy.schedulers.slurm.conf import usable_mebibytes
 from hpcdeploy.spec.cluster import Cluster, Host
 
 HOME = "/var/spool/pbs"

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from hpcdeploy import catalog
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.durations import clock
-from hpcdeploy.schedulers import slurm_accounts, slurm_hardware
-from hpcdeploy.schedulers.slurm_hardware import compute_groups
+from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
+from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
+from hpcdeploy.schedulers.slurm.hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.spec.controllers import shared_state
 from hpcdeploy.spec.lab import in_containers

@@ -1,0 +1,1 @@
+"""No scheduler (`kind: none`): jobs reach their hosts over SSH."""

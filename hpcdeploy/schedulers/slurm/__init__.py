@@ -1,0 +1,1 @@
+"""Slurm, with munge and the accounting database."""
