@@ -88,7 +88,7 @@ def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     }
     return (
         file(name=f"{prefix}/bin/hpcdeploy", content=program.encode(), mode=0o755),
-        *[Folder(name=f"{prefix}/examples", owner=None, storage=storage)] * bool(found),
+        *([Folder(name=f"{prefix}/examples", owner=None, storage=storage)] if found else []),
         *(
             file(name=f"{prefix}/examples/{name}", content=path.read_bytes())
             for name, path in found.items()

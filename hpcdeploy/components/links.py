@@ -56,7 +56,7 @@ def _links(site: Site, names: tuple[str, ...], group: Group | None) -> tuple[Res
     )
     # Any of them may share a bond or a port with the one that carries SSH.
     remote = site.cluster.connection != "local"
-    undone = f" A change that cuts SSH is undone within {REVERT_SECONDS} s." * remote
+    undone = f" A change that cuts SSH is undone within {REVERT_SECONDS} s." if remote else ""
     return (
         program(
             live,

@@ -183,7 +183,7 @@ def _fabric_manager(
     lines = [
         f"# {NOTICE}",
         "[Service]",
-        f"ExecStartPre=/sbin/modprobe -a nvidia{' ib_umad' * over_infiniband}",
+        f"ExecStartPre=/sbin/modprobe -a nvidia{' ib_umad' if over_infiniband else ''}",
         "",
     ]
     yield from (
@@ -196,7 +196,7 @@ def _fabric_manager(
         inputs=(),
         # A virtual machine may leave the switches to its host.
         unless=NO_GPU
-        + excused("the host has no NVSwitch", _lacks("0x0680")) * (not over_infiniband),
+        + ("" if over_infiniband else excused("the host has no NVSwitch", _lacks("0x0680"))),
         disturbs_jobs=True,
         remedy=_LOAD_REMEDY,
     )

@@ -67,13 +67,17 @@ def _settings(site: Site, installer: str, names: tuple[str, ...]) -> tuple[Resou
             made.append(File(name=key, content=content, private=True))
         made.append(
             source(
-                site, installer, name, repository, key and ("file://" * (installer == "dnf") + key)
+                site,
+                installer,
+                name,
+                repository,
+                key and (("file://" if installer == "dnf" else "") + key),
             )
         )
     if installer == "dnf":
-        lines = [f"proxy={given.proxy}"] * bool(given.proxy) + [
-            f"reposdir={folder}"
-        ] * given.exclusive
+        lines = ([f"proxy={given.proxy}"] if given.proxy else []) + (
+            [f"reposdir={folder}"] if given.exclusive else []
+        )
         return (*made, *([Block(name="/etc/dnf/dnf.conf", text="\n".join(lines))] if lines else []))
     keys = (
         dict.fromkeys(("Acquire::http::Proxy", "Acquire::https::Proxy"), given.proxy)

@@ -96,7 +96,7 @@ def disks(site: Site, host: Host) -> Iterator[Resource]:
 @shared_by_hosts
 def _scratch(site: Site, path: str, on_its_disk: bool) -> Command:
     wanted = f'[ "$(stat -c %a%u {path} {path}/jobs 2>/dev/null | tr -d "\\n")" = 177707550 ]'
-    wanted += f" && mountpoint -q {path}" * on_its_disk
+    wanted += f" && mountpoint -q {path}" if on_its_disk else ""
     return Command(
         name=f"scratch in {path}",
         guard=f"{wanted} || ! echo 'is not open to all users, with a folder for jobs'",

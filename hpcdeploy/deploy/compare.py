@@ -193,9 +193,13 @@ def _user(user: r.User, found: AccountState) -> Difference | None:
         if new is not None and old != new
     ]
     replaces = bool(lines)
-    lines += [f"shell {account.shell} -> {user.shell}"] * (user.shell not in (None, account.shell))
+    lines += (
+        [f"shell {account.shell} -> {user.shell}"]
+        if user.shell not in (None, account.shell)
+        else []
+    )
     lines += [f"join {group}" for group in user.groups if group not in account.groups]
-    lines += ["unlock"] * is_locked(found)
+    lines += ["unlock"] if is_locked(found) else []
     return Difference("update", "\n".join(lines), replaces) if lines else None
 
 

@@ -111,7 +111,7 @@ def _not_undone(then: Cluster, parts: Sequence[Part], later: Sequence[Part]) -> 
         if part.host not in then.hosts:
             left = ["everything stays, because the earlier file does not have the host"]
         elif (ids := wanted.get((part.host, part.component))) is None:
-            left = [f"the section `{part.section}` stays as it is"] * bool(part.resources)
+            left = [f"the section `{part.section}` stays as it is"] if part.resources else []
         else:
             lasting = (r for r in part.resources if _lasts(r) and r.id not in ids)
             left = [f"{resource.id} stays" for resource in lasting]

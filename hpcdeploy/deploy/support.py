@@ -52,7 +52,7 @@ def _combinations(cluster: Cluster) -> Iterator[Problem]:
         if joins and controller and not controller.manages("scheduler"):
             message = "This version cannot join hosts to a controller that it does not manage."
             yield problem(("nodes", name), message, "Manage `scheduler` on both, or on neither.")
-        if group.spec.variables and not {"base", *["scheduler"] * slurm} <= group.manage:
+        if group.spec.variables and not {"base", *(["scheduler"] if slurm else [])} <= group.manage:
             message = (
                 "A group's variables reach jobs only where `base` and `scheduler` are managed."
             )

@@ -105,7 +105,7 @@ class Workload:
                 if h in self.nodes and (h in self._on or self._may_run(h, own.node_daemon))
             )
             return Harm(drains, frozenset(job for host in drains for job in self._on.get(host, ())))
-        signs = {own.job_daemon, *[own.node_daemon] * self._may_start_jobs}
+        signs = {own.job_daemon, *([own.node_daemon] if self._may_start_jobs else [])}
         if unsafe := [h for h in hosts if self._daemons.get(h, {own.node_daemon}) & signs]:
             remedy = (
                 f"Mend {own.title}, or stop {own.server_daemon} and wait until no {own.job_daemon} "

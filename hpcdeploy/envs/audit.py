@@ -134,7 +134,7 @@ def _wheel_faults(
                 "Ask for its CUDA extra, as jax[cuda12] or tensorflow[and-cuda], or use a recipe.",
             )
         return
-    listed = ", ".join(entry.name for entry in nvidia[:3]) + ", ..." * (len(nvidia) > 3)
+    listed = ", ".join(entry.name for entry in nvidia[:3]) + (", ..." if len(nvidia) > 3 else "")
     if not target.cuda_families:
         yield Fault(
             f"pip would bring CUDA libraries ({listed}), and the environment is for the CPU",

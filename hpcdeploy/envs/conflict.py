@@ -29,7 +29,7 @@ async def explain(
     origin = request.origins[specs[-1]] if specs else request.origin
     named = " and ".join(f"{spec!r} ({request.origins[spec]})" for spec in specs) or "CUDA"
     families = " or ".join(map(str, target.cuda_families))
-    lead = f"{named} cannot be installed{' together' * (len(specs) > 1)}"
+    lead = f"{named} cannot be installed{' together' if len(specs) > 1 else ''}"
     lead += f" for {f'CUDA {families}' if families else 'the CPU'} on {target.platform}"
     lead += "".join(f", since {rules[rule].what}" for rule in constraints[:1])
     if constraints:
@@ -51,6 +51,6 @@ async def explain(
         )
     else:
         keys = dict.fromkeys(str(request.origins[spec]) for spec in reversed(specs))
-        other = " Or check `cuda` and `nvidia.driver`." * ("cuda" in said and bool(families))
+        other = " Or check `cuda` and `nvidia.driver`." if "cuda" in said and bool(families) else ""
         remedy = f"Change {' or '.join(keys) or origin}.{other}"
     return origin.problem("unsolvable", f"{lead}.\n{said}", remedy)

@@ -58,7 +58,7 @@ def delivery(cluster: Cluster, name: str, locked: Mapping[str, Lock]) -> Deliver
     uri = image_uri.image(cluster.spec.images.pull[name])
     key, plain = (
         place and place.key_for(uri),
-        " --no-https" * bool(place and not place.https_for(uri)),
+        (" --no-https" if place and not place.https_for(uri) else ""),
     )
     lines = [
         'trap \'rm -f "$1.partial" "$1.pem"\' EXIT',

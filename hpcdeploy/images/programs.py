@@ -43,7 +43,7 @@ class Program:
         """Shows each line as it comes, from either stream, and gives back the last ones."""
         # What the caller's shell binds, sets or overlays for its own containers has no place in a
         # build.
-        settings = "AUTH|CACHEDIR|CONFIGDIR|TMPDIR" + "|DOCKER_" * self.logs_in
+        settings = "AUTH|CACHEDIR|CONFIGDIR|TMPDIR" + ("|DOCKER_" if self.logs_in else "")
         kept = re.compile(f"(?!APPTAINER|SINGULARITY)|APPTAINER_({settings})")
         environment = {
             "APPTAINER_CACHEDIR": str(cache.folder() / "apptainer"),
@@ -71,7 +71,7 @@ class Program:
                 for line in filter(None, map(str.strip, process.stdout or ())):
                     last.append(cache.without_credentials(line)[:1000])
                     # mksquashfs prints bare percentages.
-                    self.progress.doing(f"{doing}: {last[-1]}{'%' * line.isdecimal()}")
+                    self.progress.doing(f"{doing}: {last[-1]}{'%' if line.isdecimal() else ''}")
             except BaseException:
                 process.terminate()
                 raise

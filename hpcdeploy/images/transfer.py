@@ -29,7 +29,7 @@ def read_key(path: Path, kind: str) -> str:
         )
         message = (
             f"This is not a {kind.lower()} key in PEM "
-            f"form{', without a passphrase' * (kind == 'PRIVATE')}."
+            f"form{', without a passphrase' if kind == 'PRIVATE' else ''}."
         )
         raise BadInput(Problem("key", message, remedy, file=str(path)))
     return text

@@ -46,7 +46,9 @@ def site_of(
         node.target, node.ssh = target, {"user": user} if user else {}
         in_slurm = slurm.nodes.get(name) if slurm else None
         node.roles = set(in_slurm.roles) if in_slurm else set() if slurm else {"compute"}
-        node.remarks += ["It did not answer, so nothing here was seen."] * (name not in found)
+        node.remarks += (
+            ["It did not answer, so nothing here was seen."] if name not in found else []
+        )
         site.nodes[name] = node
     if not slurm:
         found_scheduler.add_other_scheduler(site, found)

@@ -127,7 +127,7 @@ def _names(group: Group) -> list[str]:
     )
     stems = {stem(node.name) for node in group.nodes}
     own = [as_name(stems.pop(), kind)[:32]] if len(stems) == 1 and len(group.nodes) > 1 else []
-    return [kind, *[f"{kind[:28]}-{memory}g"] * bool(memory), *own]
+    return [kind, *([f"{kind[:28]}-{memory}g"] if memory else []), *own]
 
 
 def _kind(node: Node) -> str:

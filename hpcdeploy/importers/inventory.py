@@ -123,7 +123,7 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
         settled.append((become, connection))
         for key in [
             *variables,
-            *["ansible_connection"] * (connection not in ("", "ssh", "smart", "local")),
+            *(["ansible_connection"] if connection not in ("", "ssh", "smart", "local") else []),
         ]:
             left.setdefault(key, []).append(name)
     if settled and all(become in ("false", "no", "0") for become, _ in settled):
@@ -146,7 +146,9 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
         )
         site.drop(place._replace(line=None), what, "`ssh` cannot say it", remedy)
     if others := sorted(key[:80] for key in left if not key.startswith("ansible_")):
-        names = ", ".join(others[:30]) + f" and {len(others) - 30} more" * (len(others) > 30)
+        names = ", ".join(others[:30]) + (
+            f" and {len(others) - 30} more" if len(others) > 30 else ""
+        )
         place = inventory.hosts[next(iter(site.nodes))].place._replace(line=None)
         site.drop(
             place,

@@ -252,7 +252,9 @@ class _Import:
         given = {key.lower() for key in settings}
         unset = [key for key in _LEFT_TO_SLURM if key.lower() not in given]
         if partitions and not any(key.startswith("defmemper") for key in given):
-            unset += ["DefMemPerCPU"] * all(
-                site.nodes[name].memory is not None for name in self._nodes.places
+            unset += (
+                ["DefMemPerCPU"]
+                if all(site.nodes[name].memory is not None for name in self._nodes.places)
+                else []
             )
         return settings | dict.fromkeys(unset, "")

@@ -88,7 +88,7 @@ class Partitions:
             if members is not None and value:
                 self._reader.count(len(members), value.place)
                 hosts.update(members)
-                sets += [name] * (name in self._site.sets)
+                sets += [name] if name in self._site.sets else []
             elif name in self._nodes.places:
                 hosts.add(name)
             else:

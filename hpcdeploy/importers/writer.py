@@ -63,7 +63,7 @@ def cluster_file(site: Site, files_folder: str) -> str:
         ]
     lines = [SCHEMA_LINE, *_comment(site.comments, "")]
     for key, value in _plain(data, groups).items():
-        lines += [""] * (isinstance(value, dict) and key != "ssh")
+        lines += [""] if isinstance(value, dict) and key != "ssh" else []
         lines += _entry((key,), value, comments)
     return "\n".join([*lines, *_left_behind(site)]) + "\n"
 
@@ -94,8 +94,10 @@ def _left_behind(site: Site) -> list[str]:
     dropped = list(
         dict.fromkeys(problem.message for problem in site.problems if problem.code == NOT_CARRIED)
     )
-    more = [f"And {len(dropped) - _MOST_LISTED} more, which `init` listed."] * (
-        len(dropped) > _MOST_LISTED
+    more = (
+        [f"And {len(dropped) - _MOST_LISTED} more, which `init` listed."]
+        if len(dropped) > _MOST_LISTED
+        else []
     )
     return ["", *_comment([*dropped[:_MOST_LISTED], *more], "")] if dropped else []
 

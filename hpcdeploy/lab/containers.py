@@ -27,7 +27,7 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
             link.plug,
         ]
         if link.preset:
-            address = f"{link.address}/{link.bridge.subnet.prefixlen}{' nodad' * (link.address.version == 6)}"
+            address = f"{link.address}/{link.bridge.subnet.prefixlen}{' nodad' if link.address.version == 6 else ''}"
             lines.append(f"ip -n {name} address add {address} dev {link.interface}")
             lines.append(f"ip -n {name} link set dev {link.interface} up")
     return "\n".join([*lines, disk.mount_script(folder, image)])

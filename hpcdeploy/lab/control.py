@@ -228,7 +228,7 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
             raise Failure(Problem("lab", f"Could not make the lab's namespaces: {said}.", remedy))
     lines = ["ip link set lo up"]
     for bridge in wiring.bridges.values():
-        address = f"{bridge.own_address}/{bridge.subnet.prefixlen}{' nodad' * (bridge.subnet.version == 6)}"
+        address = f"{bridge.own_address}/{bridge.subnet.prefixlen}{' nodad' if bridge.subnet.version == 6 else ''}"
         lines += [
             f"ip link show dev {bridge.name} >/dev/null 2>&1 || ip link add name "
             f"{bridge.name} type bridge",

@@ -18,7 +18,7 @@ def prepare(
     if not (folder / "work").exists():
         names = [f"{address} {name}" for name, address in wiring.unaddressed.items()]
         # As Debian's installer does, where the host has no name server to find it by.
-        names += [f"127.0.1.1 {host.name}"] * (host.name not in wiring.unaddressed)
+        names += [f"127.0.1.1 {host.name}"] if host.name not in wiring.unaddressed else []
         devices = ["c /dev/fuse 0666 - - - 10:229"]
         # Stand-ins, with the numbers of /dev/null's family, so that the scheduler has GPUs to hand
         # out.

@@ -39,7 +39,7 @@ def image(system: System, vm: bool, say: Callable[[str], None]) -> Path:
         *([f"--include={_KERNEL}", f"--setup-hook={_SMALL_INITRD}"] if vm else []),
     ]
     digest = hashlib.sha256(str([*options, REPOSITORY]).encode()).hexdigest()[:12]
-    tree = IMAGES / f"{system.name}{'-vm' * vm}-{digest}"
+    tree = IMAGES / f"{system.name}{'-vm' if vm else ''}-{digest}"
     if not tree.exists():
         with exclusive(system):
             if not tree.exists():

@@ -100,4 +100,6 @@ def flags(run: Training | Serving) -> str:
     text = f"--tp {run.tensor} --pp {run.pipeline}"
     if isinstance(run, Serving):
         return text
-    return f"--zero {run.zero} {text} --recompute {run.recompute}{' --offload' * run.offload}"
+    return (
+        f"--zero {run.zero} {text} --recompute {run.recompute}{' --offload' if run.offload else ''}"
+    )

@@ -66,7 +66,9 @@ def _llama_like(config: Config) -> Model:
         attention += model.attention_width // 2 + model.kv_values
     elif family in ("llama", "gemma2") and config.flag("attention_bias", False):
         attention += model.attention_width // 2 + model.kv_values + h
-    feed_forward = 3 * h * f + (2 * f + h) * (family == "llama" and config.flag("mlp_bias", False))
+    feed_forward = 3 * h * f + (
+        2 * f + h if family == "llama" and config.flag("mlp_bias", False) else 0
+    )
     saved = Saved(whole=4 * h, split=model.attention_width + model.kv_values + 4 * f, wide=2 * h)
     if family == "gemma2":
         # Four norms, computed wholly at 32 bits.
@@ -187,7 +189,7 @@ def _falcon(config: Config) -> Model:
     model = _with_attention(config, model, kv_heads, "num_kv_heads")
     f = config.number("ffn_hidden_size", 4 * model.hidden)
     model = _classic(
-        model, f, config.flag("bias", False), norms, 2, 2 * bool(config.get("hidden_dropout"))
+        model, f, config.flag("bias", False), norms, 2, (2 if config.get("hidden_dropout") else 0)
     )
     return model._replace(body=model.body + (model.layers * norms + 1) * 2 * model.hidden)
 
@@ -206,7 +208,7 @@ def _gpt2(config: Config) -> Model:
         True,
         2,
         tensors,
-        2 * bool(config.get("resid_pdrop", 0.1)),
+        (2 if config.get("resid_pdrop", 0.1) else 0),
     )
     body = model.body + (2 * model.layers + 1) * 2 * h
     return model._replace(
@@ -219,7 +221,7 @@ def _opt(config: Config) -> Model:
     model, h = _with_attention(config, model, model.heads, "num_attention_heads"), model.hidden
     # ReLU keeps its result alone, and that is the next layer's input too.
     tensors = 1 if config.get("activation_function", "relu") == "relu" else 2
-    bias, dropouts = config.flag("enable_bias", True), 2 * bool(config.get("dropout", 0.1))
+    bias, dropouts = config.flag("enable_bias", True), (2 if config.get("dropout", 0.1) else 0)
     model = _classic(model, config.number("ffn_dim"), bias, 2, tensors, dropouts)
     final_norm = config.flag("do_layer_norm_before", True) and not config.flag(
         "_remove_final_layer_norm", False
@@ -234,7 +236,7 @@ def _opt(config: Config) -> Model:
         # Positions start at 2.
         embedding=table + (config.number("max_position_embeddings") + 2) * h,
         head=table if model.head else 0,
-        body=model.body + norms + 2 * h * width * (width != h),
+        body=model.body + norms + (2 * h * width if width != h else 0),
     )
 
 

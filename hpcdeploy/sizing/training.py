@@ -59,13 +59,15 @@ def needs(model: Model, hardware: Hardware, run: Training) -> Needs:
 
     optimizer = held(state, 1)
     memory = Memory(
-        held(value, 3), held(value, 2), optimizer * (not run.offload), _activations(model, run)
+        held(value, 3), held(value, 2), (0 if run.offload else optimizer), _activations(model, run)
     )
     gathered = (
         2 * value * model.body / model.layers / run.tensor if run.zero == 3 and replicas > 1 else 0
     )
     return Needs(
-        memory, round(gathered), optimizer * run.offload * min(hardware.gpus, hardware.per_host)
+        memory,
+        round(gathered),
+        (optimizer if run.offload else 0) * min(hardware.gpus, hardware.per_host),
     )
 
 
@@ -74,14 +76,16 @@ def _activations(model: Model, run: Training) -> int:
     layer = value * (saved.whole + saved.split / run.tensor) + 4 * saved.wide + saved.masks
     if run.recompute == "none":
         # The softmax of the scores, and its 32-bit original where it has one.
-        score = value + 4 * (saved.wide_softmax and value < 4)
+        score = value + (4 if saved.wide_softmax and value < 4 else 0)
         layer += score * model.heads * run.context / run.tensor
     # The first stage has a micro-batch in flight for each stage, so it holds as many layers' worth
     # as the whole model.
     layers = model.stage(run.pipeline)[0] * model.layers * run.pipeline
     kept = layers * value * model.hidden + layer if run.recompute == "full" else layers * layer
     # The last norm, and the loss's log-probabilities at 32 bits.
-    ends = (2 * value + 4 * (saved.wide > 0)) * model.hidden + 4 * model.vocabulary / run.tensor
+    ends = (
+        2 * value + (4 if saved.wide > 0 else 0)
+    ) * model.hidden + 4 * model.vocabulary / run.tensor
     return round((kept + ends) * run.context * run.batch)
 
 
@@ -151,7 +155,7 @@ def smallest(model: Model, hardware: Hardware, run: Training) -> tuple[Hardware,
     given.
     """
     value, state = _BYTES[run.precision]
-    for grown in growing(hardware, model.parameters * (2 * value + state * (not run.offload))):
+    for grown in growing(hardware, model.parameters * (2 * value + (0 if run.offload else state))):
         if layout := simplest_layout(model, grown, run):
             return grown, layout
     return None

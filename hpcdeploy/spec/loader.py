@@ -84,9 +84,9 @@ def _check_whole_file(document: Document) -> None:
             )
         except ValueError:
             continue  # The model reports it, among the other problems.
-        hosts += count * (path[0] == "nodes")
+        hosts += count if path[0] == "nodes" else 0
         # A single list that is too long is refused later, by its name.
-        names += count * (count <= hostlist.MAX_HOSTS)
+        names += count if count <= hostlist.MAX_HOSTS else 0
         if hosts > hostlist.MAX_HOSTS:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
             raise BadInput(document.problem(path, "limit", message, "Check the ranges."))

@@ -25,7 +25,7 @@ def _path(cluster: Cluster, kind: str = "measured") -> Path:
     return (
         cluster.folder
         / ".hpcdeploy"
-        / f"{cluster.name}{'.lab' * (cluster.connection == 'lab')}.{kind}.json"
+        / f"{cluster.name}{'.lab' if cluster.connection == 'lab' else ''}.{kind}.json"
     )
 
 

@@ -79,7 +79,7 @@ def owners(names: Sequence[str]) -> dict[str, Owner]:
                 found[name] = (
                     Owner("netplan", stem[11:])
                     if netplan
-                    else Owner("networkd", stem * (_OWN not in stem))
+                    else Owner("networkd", (stem if _OWN not in stem else ""))
                 )
     if os.path.isdir("/run/NetworkManager") and is_active("NetworkManager"):
         for line in output(
@@ -88,7 +88,7 @@ def owners(names: Sequence[str]) -> dict[str, Owner]:
             name, state, uuid, profile = line.split(":", 3)
             # A profile that it made up for what it found is gone after a restart.
             if uuid and "externally" not in state:
-                own = Owner("NetworkManager", uuid * (not profile.startswith(_OWN)))
+                own = Owner("NetworkManager", ("" if profile.startswith(_OWN) else uuid))
                 found[name] = (
                     Owner("netplan", profile[8:]) if profile.startswith("netplan-") else own
                 )
@@ -199,7 +199,10 @@ def _ifupdown(goal: Goal, definition: str) -> Iterator[Setting]:
         text = f"#!/bin/sh -e\n{_NOTICE}" + "".join(f"{line}\n" for line in lines)
         yield _file(f"/etc/network/if-up.d/zz-{_ifupdown_name(name)}", text, 0o755)
         return
-    lines = [f"auto {name}", f"iface {name} inet{'6' * (':' in (goal.address or ''))} static"]
+    lines = [
+        f"auto {name}",
+        f"iface {name} inet{'6' if ':' in (goal.address or '') else ''} static",
+    ]
     lines += [
         f"  address {goal.address}",
         *(f"  pre-up {line}" for line in setting_lines(goal._replace(address=None))),

@@ -90,8 +90,8 @@ def _holding(driver: Driver, names: Iterable[str], hold: bool) -> str:
         return "true"
     if driver.installer == "apt":
         return f"apt-mark {'hold' if hold else 'unhold'} {listed}"
-    return (
-        f"dnf -q versionlock delete {listed} || true" + f"\ndnf -q versionlock add {listed}" * hold
+    return f"dnf -q versionlock delete {listed} || true" + (
+        f"\ndnf -q versionlock add {listed}" if hold else ""
     )
 
 
@@ -103,7 +103,7 @@ def _headers(driver: Driver) -> list[str]:
     running = f"linux-headers-{release}" if driver.installer == "apt" else f"kernel-devel-{release}"
     # Ubuntu's follow the kernel's flavour, as `generic` or `aws`.
     coming = driver.headers or (f"linux-headers-{re.sub('^[0-9.-]+', '', release)}",)
-    return [*coming, *[running] * (not os.path.exists(f"/lib/modules/{release}/build"))]
+    return [*coming, *([] if os.path.exists(f"/lib/modules/{release}/build") else [running])]
 
 
 def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) -> str:
@@ -133,7 +133,7 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
             f">&2; exit 1; }}"
         )
         return "\n".join([*lines, f"{_APT_INSTALL} {headers}", f"{_APT_INSTALL} {names}"])
-    pattern = f"-{driver.version}{'.*' * (driver.version.count('.') < 2)}"
+    pattern = f"-{driver.version}{'.*' if driver.version.count('.') < 2 else ''}"
     names = shlex.join(name + pattern for name in (driver.modules, *driver.others))
     lines = [
         f"dnf -qy install {headers}",

@@ -60,7 +60,7 @@ def _firewalld(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Open
 
 def _ufw(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Opening], str]]:
     def rule(source: str, port: int) -> str:
-        return f"allow from {source}" + f" to any port {port} proto tcp" * bool(port)
+        return f"allow from {source}" + (f" to any port {port} proto tcp" if port else "")
 
     added = {line.partition(" comment ")[0] for line in output("ufw", "show", "added").splitlines()}
     if due := [
@@ -94,7 +94,7 @@ def openings(verb: str, declared: Sequence[Opening], record: str) -> Iterator[St
         for due, script in firewall(verb, listed):
             if verb == "add":
                 yield Step("", writing(record, json.dumps(made := sorted({*made, *due}))))
-            named = ", ".join(source + f" to port {port}" * bool(port) for source, port in due)
+            named = ", ".join(source + (f" to port {port}" if port else "") for source, port in due)
             yield Step(
                 f"{name}: {'let in' if verb == 'add' else 'no longer let in'} {named}", script
             )

@@ -53,7 +53,7 @@ def layout_steps(layouts: Sequence[Sequence[str]]) -> Iterator[Step]:
         if (sorted(wanted), bool(wanted)) == (have, enabled):
             continue
         # Both fail where there is nothing to destroy. If an instance is in use, what follows fails.
-        lines = [f"{smi} -dci || true", f"{smi} -dgi || true"] * enabled
+        lines = [f"{smi} -dci || true", f"{smi} -dgi || true"] if enabled else []
         if enabled != bool(wanted):
             now = f"nvidia-smi -i {index} --query-gpu=mig.mode.current --format=csv,noheader"
             lines.append(f"nvidia-smi -i {index} -mig {int(bool(wanted))}")
@@ -61,7 +61,9 @@ def layout_steps(layouts: Sequence[Sequence[str]]) -> Iterator[Step]:
                 f'[ "$({now})" = {"Enabled" if wanted else "Disabled"} ] || nvidia-smi -i '
                 f"{index} --gpu-reset"
             )
-        lines += [f"{smi} -cgi {','.join(sorted(wanted, key=_creation_order))} -C"] * bool(wanted)
+        lines += (
+            [f"{smi} -cgi {','.join(sorted(wanted, key=_creation_order))} -C"] if wanted else []
+        )
         what = (
             f"GPU {index}: {', '.join(have) or 'whole'} -> {', '.join(sorted(wanted)) or 'whole'}"
         )

@@ -84,7 +84,7 @@ def _keep_the_way_in(mount: Mount) -> None:
 
 def _hiding(mount: Mount) -> Iterator[Step]:
     if names := sorted(os.listdir(mount.path)) if os.path.isdir(mount.path) else []:
-        more = f" and {len(names) - 3} more" * (len(names) > 3)
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         what = (
             f"the mount hides {', '.join(map(ascii, names[:3]))}{more} in {mount.path}; "
             "they stay on the disk"
@@ -132,8 +132,8 @@ def mounting(mount: Mount) -> Iterator[Step]:
         yield Step(re.sub(r"(?i)(pass\w*=)[^,\s]+", r"\1***", what), script, replaces=bool(theirs))
     if not in_place:
         # In the foreground and once, whatever fstab says for the boot.
-        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},") + "retry=0" * (
-            mount.kind == "nfs"
+        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},") + (
+            "retry=0" if mount.kind == "nfs" else ""
         )
         command = shlex.join(
             ["timeout", "120", "mount", "-t", mount.kind, "-o", options.strip(","), mount.source]

@@ -92,9 +92,14 @@ def _unconfirmed(name: str | None) -> bool:
 def _verdict(steps: list[Step], revert: str | None) -> tuple[int, str]:
     if not steps and _unconfirmed(revert):
         steps = [Step("the last change is not confirmed", "")]
-    replaces, harms = any(step.replaces for step in steps), any(step.harms_jobs for step in steps)
+    if not steps:
+        return 0, ""
     said = "\n".join(dict.fromkeys(step.what for step in steps if step.what))
-    return (1, THERE_FIRST * replaces + HARMLESS * (not harms) + said) if steps else (0, "")
+    if not any(step.harms_jobs for step in steps):
+        said = HARMLESS + said
+    if any(step.replaces for step in steps):
+        said = THERE_FIRST + said
+    return 1, said
 
 
 def _take(steps: Iterable[Step], revert: str | None) -> tuple[int, str]:

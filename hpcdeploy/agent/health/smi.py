@@ -150,7 +150,7 @@ def read_links(output: Output) -> dict[int, list[float]]:
 
 def named(indices: Iterable[int]) -> str:
     listed = sorted(indices)
-    return f"GPU{'s' * (len(listed) > 1)} {', '.join(map(str, listed))}"
+    return f"GPU{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed))}"
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

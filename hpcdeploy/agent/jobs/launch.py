@@ -36,7 +36,12 @@ def _ssh() -> list[str]:
         "ServerAliveInterval=30",
     ]
     key = os.path.expanduser(f"~/{KEY}")
-    return ["ssh", "-x", *(f"-o{option}" for option in options), *["-i", key] * os.path.exists(key)]
+    return [
+        "ssh",
+        "-x",
+        *(f"-o{option}" for option in options),
+        *(["-i", key] if os.path.exists(key) else []),
+    ]
 
 
 def _passed(variables: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -166,7 +166,7 @@ def _with_live_facts(site: Site, runner: Runner) -> list[Partition]:
 
 
 def _plural(count: int, what: str) -> str:
-    return f"{count} {what}{'s' * (count != 1)}"
+    return f"{count} {what}{'s' if count != 1 else ''}"
 
 
 class _Offer:
@@ -191,14 +191,16 @@ class _Offer:
         request, limit = self._request, self.partition.seconds
         who = "the cluster" if self._direct else self.partition.name
         if len(self._fitting) < request.nodes:
-            needs = [f"{'exactly ' * self._whole}{_plural(request.gpus, 'GPU')}"] * bool(
-                request.gpus
-            )
-            needs += [_plural(request.cpus * (request.gpus or 1), "CPU")] if request.cpus else []
-            needs += [request.env or request.image or ""] * (
-                len(self._usable) < len(self._all) and not request.hosts
-            )
-            kind = f"{' of those named' * bool(request.hosts)}{' with ' * bool(needs)}{' and '.join(needs)}"
+            needs = []
+            if request.gpus:
+                needs.append(("exactly " if self._whole else "") + _plural(request.gpus, "GPU"))
+            if request.cpus:
+                needs.append(_plural(request.cpus * (request.gpus or 1), "CPU"))
+            if len(self._usable) < len(self._all) and not request.hosts:
+                needs.append(request.env or request.image or "")
+            kind = " of those named" if request.hosts else ""
+            if needs:
+                kind += f" with {' and '.join(needs)}"
             return (
                 f"{who} has {_plural(len(self._fitting), 'host')}{kind}, "
                 f"and it needs {request.nodes}"
@@ -215,10 +217,10 @@ class _Offer:
         gpus = max(request.gpus if group.gpus is None else group.gpus for group in groups)
         gpus = gpus if self._whole else min(gpus, request.gpus)
         groups = [group for group in groups if group.gpus is None or group.gpus >= gpus]
-        flags = [f"--partition {self.partition.name}"] * (not self._direct)
+        flags = [] if self._direct else [f"--partition {self.partition.name}"]
         flags += [
             f"--nodes {min(request.nodes, len(groups))}",
-            *[f"--gpus {gpus}"] * bool(request.gpus),
+            *([f"--gpus {gpus}"] if request.gpus else []),
         ]
         if request.cpus and (
             cpus := min(request.cpus, *((g.cpus or 2**20) // (gpus or 1) for g in groups))

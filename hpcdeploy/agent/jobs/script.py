@@ -102,7 +102,7 @@ class Script:
                 f"source {self._site.prefix}/activate/apptainer; "
                 f"export HPCDEPLOY_IMAGE={quoted(software.name)}"
             )
-        return f"source {self._site.prefix}/activate/{'image/' * software.image}{software.name}"
+        return f"source {self._site.prefix}/activate/{'image/' if software.image else ''}{software.name}"
 
     def inside(self, *options: str) -> list[str]:
         """What goes before a command to run it in the image, if there is one."""
@@ -128,7 +128,7 @@ class Script:
             config = """'{"cluster": {"worker": ['$TF_WORKERS']}, "task": {"type": "worker", "index": '$RANK'}}'"""
             lines.append(f"export TF_CONFIG={config}")
         lines += self._interfaces()
-        lines.append(" ".join(["exec", *self.inside(*["--nv"] * bool(shape.gpus)), *words]))
+        lines.append(" ".join(["exec", *self.inside(*(["--nv"] if shape.gpus else [])), *words]))
         once = "once for each GPU" if shape.gpus else "once on each host"
         return [f"# This runs {once}.", "rank() {", *(f"  {line}" for line in lines), "}"]
 
@@ -168,9 +168,10 @@ class Script:
                 " ".join(["srun", *self._srun_options(), each]),
             ]
         words = [site.program, "launch", "--by", _WAYS[site.scheduler], "--hosts", '"${hosts[*]}"']
-        words += [f"--gpus {shape.gpus}"] * bool(shape.gpus) + [f"--cpus {shape.cpus}"] * bool(
-            shape.cpus
-        )
+        if shape.gpus:
+            words.append(f"--gpus {shape.gpus}")
+        if shape.cpus:
+            words.append(f"--cpus {shape.cpus}")
         if self._by_mpiexec:
             lines.append(self.activation())
             words.append(f"--mpi {self._family}")
@@ -181,10 +182,10 @@ class Script:
             "MASTER_ADDR",
             "MASTER_PORT",
             "WORLD_SIZE",
-            *["TF_WORKERS"] * self._for_tensorflow,
+            *(["TF_WORKERS"] if self._for_tensorflow else []),
             *passed,
         ]
-        variables = f"declare -p {' '.join(names)}; " * (site.scheduler == "pbs")
+        variables = f"declare -p {' '.join(names)}; " if site.scheduler == "pbs" else ""
         return [*lines, f'{" ".join(words)} -- bash -c "$({variables}declare -f rank); rank"']
 
     def _srun_options(self) -> list[str]:

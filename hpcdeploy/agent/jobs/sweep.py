@@ -48,7 +48,7 @@ def script(
         "TRIAL", *(f"TRIAL_{parameter.name}" for parameter in search.parameters)
     )
     # Apptainer binds the current folder by itself.
-    binds = ",".join([f"{site.prefix}/bin", *[folder] * folder.startswith("/")])
+    binds = ",".join([f"{site.prefix}/bin", *([folder] if folder.startswith("/") else [])])
     python = [*writer.inside("--bind", binds), "python", site.program]
     ending = [
         f"trials=({' '.join(map(str, trials))})",

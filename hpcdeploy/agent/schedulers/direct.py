@@ -116,7 +116,9 @@ class Direct(Runner):
             return Status("ended", code, "over its time" if code == 124 else "")
         if not alive:
             return Status("ended", 137, "killed")
-        return Status("running", detail=f"as far as is known outside {record['host']}" * elsewhere)
+        return Status(
+            "running", detail=(f"as far as is known outside {record['host']}" if elsewhere else "")
+        )
 
     def cancel(self, job: str) -> None:
         if not (record := self._record(job)) or self.poll(job).over:

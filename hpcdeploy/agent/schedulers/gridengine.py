@@ -161,7 +161,7 @@ class GridEngine(Scheduler):
             if shape.excluded
             else [shape.partition]
         )
-        resources = [f"ncpus={shape.host_cpus}", *[f"gpu={shape.gpus}"] * bool(shape.gpus)]
+        resources = [f"ncpus={shape.host_cpus}", *([f"gpu={shape.gpus}"] if shape.gpus else [])]
         resources += [f"h_rt={hours(shape.seconds)}"] if shape.seconds else []
         log = (
             f"{shape.array.folder}/job-$JOB_ID.$TASK_ID.log"
@@ -169,10 +169,13 @@ class GridEngine(Scheduler):
             else f"{shape.name}-$JOB_ID.log"
         )
         options = [f"-N {shape.name}", f"-q {','.join(queues)}", f"-pe {ENVIRONMENT} {shape.nodes}"]
-        options += [f"-l {','.join(resources)}", *[f"-A {shape.account}"] * bool(shape.account)]
+        options += [
+            f"-l {','.join(resources)}",
+            *([f"-A {shape.account}"] if shape.account else []),
+        ]
         options += [f"-t 1-{shape.array.tasks} -tc {shape.array.at_once}"] if shape.array else []
         # The reservation keeps small jobs from starving a wide one.
-        options += [f"-j y -o {log}", f"-S /bin/bash -cwd -V{' -R y' * (shape.nodes > 1)}"]
+        options += [f"-j y -o {log}", f"-S /bin/bash -cwd -V{' -R y' if shape.nodes > 1 else ''}"]
         return [f"#$ {option}" for option in (*options, *shape.extra)]
 
     def find_hosts(self, shape: Shape) -> list[str]:

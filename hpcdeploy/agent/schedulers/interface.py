@@ -61,7 +61,8 @@ class Job:
 def job_list(ids: Collection[str]) -> str:
     """For a message."""
     first = ", ".join(sorted(ids, key=natural)[:10])
-    return f"job{'s' * (len(ids) > 1)} {first}{f' and {len(ids) - 10:,} more' * (len(ids) > 10)}"
+    more = f" and {len(ids) - 10:,} more" if len(ids) > 10 else ""
+    return f"jobs {first}{more}" if len(ids) > 1 else f"job {first}"
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ class Pbs(Scheduler):
             )
 
     def directives(self, shape: Shape) -> list[str]:
-        chunk = f"ncpus={shape.host_cpus}{f':ngpus={shape.gpus}' * bool(shape.gpus)}"
+        chunk = f"ncpus={shape.host_cpus}{f':ngpus={shape.gpus}' if shape.gpus else ''}"
         # PBS sets OMP_NUM_THREADS itself, by default to all of the chunk's CPUs.
         own = os.environ.get("OMP_NUM_THREADS", "")
         chunk += f":ompthreads={own if own.isdigit() else shape.cpus or 1}"
@@ -131,10 +131,12 @@ class Pbs(Scheduler):
             "-l place=scatter",
         ]
         options += [f"-l walltime={hours(shape.seconds)}"] if shape.seconds else []
-        options += [f"-A {shape.account}"] * bool(shape.account)
+        options += [f"-A {shape.account}"] if shape.account else []
         if shape.array:
             # An array has two tasks or more.
-            options += [f"-J 1-{shape.array.tasks}%{shape.array.at_once}"] * (shape.array.tasks > 1)
+            options += (
+                [f"-J 1-{shape.array.tasks}%{shape.array.at_once}"] if shape.array.tasks > 1 else []
+            )
             options += [f"-o {shape.array.folder}/"]
         # `-k oed` writes the log in its place while the job runs.
         return [

@@ -67,7 +67,7 @@ def _update(
             f"NodeName={','.join(hosts[start : start + 1000])}",
             f"State={state}",
         ]
-        yield Run(shlex.join([*words, *[f"Reason={reason}"] * bool(reason)]), seconds=30)
+        yield Run(shlex.join([*words, *([f"Reason={reason}"] if reason else [])]), seconds=30)
 
 
 def state_protocol(folder: str) -> Run:
@@ -103,7 +103,7 @@ def srun_alone(partition: str, hosts: Sequence[str], minutes: int, gpus: int) ->
 
     `srun --exclusive` alone would leave the task only one of the CPUs.
     """
-    whole = ["--exclusive", "--mem=0", *[f"--gres=gpu:{gpus}"] * bool(gpus)]
+    whole = ["--exclusive", "--mem=0", *([f"--gres=gpu:{gpus}"] if gpus else [])]
     return shlex.join(
         ["salloc", "--quiet", *_allocation(partition, hosts, minutes), *whole, "srun", *_STEP]
     )
@@ -181,7 +181,7 @@ class Slurm(Scheduler):
         }
         own = [f"--{key}={value}" for key, value in options.items() if value]
         # Appending keeps the first part of the log when a preempted job runs again.
-        own += ["--open-mode=append", *["--overcommit"] * shape.crowded]
+        own += ["--open-mode=append", *(["--overcommit"] if shape.crowded else [])]
         return [f"#SBATCH {option}" for option in (*own, *shape.extra)]
 
     def find_hosts(self, shape: Shape) -> list[str]:

@@ -135,6 +135,6 @@ def job(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
     report.fields.update(state=status.state, exit_code=status.code)
     words = [
         status.state.replace("unknown", "ended"),
-        *[f"exit code {status.code}"] * (status.code is not None),
+        *([f"exit code {status.code}"] if status.code is not None else []),
     ]
     report.print(f"Job {given.id}: {', '.join(filter(None, [*words, status.detail]))}")

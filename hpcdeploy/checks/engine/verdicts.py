@@ -182,7 +182,7 @@ def judge_readings(
         figures = {reading.host: short(reading.value) for reading in members}
         lowest, limit = min(figures.values()), share * usual[family] if status == "warn" else floor
         verdict, advice = {
-            "pass": (" or more" * (len(readings) > 1), None),
+            "pass": ((" or more" if len(readings) > 1 else ""), None),
             "skip": (
                 ". There is no sibling or known peak to compare it with",
                 f"Give {check} a `min` under `checks`.",

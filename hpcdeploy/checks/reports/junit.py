@@ -14,7 +14,7 @@ def _line(result: Result) -> str:
             None,
             (
                 result.status.upper(),
-                f"{fold(result.hosts)}:" * bool(result.hosts),
+                (f"{fold(result.hosts)}:" if result.hosts else ""),
                 result.message,
                 result.remedy,
             ),

@@ -26,9 +26,11 @@ def smoke_tests(survey: Survey) -> Iterator[Result]:
         for host in (host for host in hosts if host.name not in taken):
             device = "cuda" if for_cuda and host.group.spec.gpus else "cpu"
             # With only the import test, an environment need not have a Python.
-            lines = [
-                '[ -e "$CONDA_PREFIX/bin/python" ] || { echo "loads, and has no Python"; exit; }'
-            ] * (len(programs) == 1)
+            lines = (
+                ['[ -e "$CONDA_PREFIX/bin/python" ] || { echo "loads, and has no Python"; exit; }']
+                if len(programs) == 1
+                else []
+            )
             lines += [
                 f'"$CONDA_PREFIX/bin/python" -c {shlex.quote(program)} {device}'
                 for program in programs
@@ -50,7 +52,7 @@ def taken_hosts(survey: Survey) -> dict[str, str]:
 
 
 def reinstalling(host: Host, folder: str) -> str:
-    driver = "If gpu.driver fails too, start there. " * has_gpus(host)
+    driver = "If gpu.driver fails too, start there. " if has_gpus(host) else ""
     return f"{driver}Run `apply`. If that changes nothing, delete {folder} under the prefix first."
 
 

@@ -105,7 +105,7 @@ def judge(environment: str, example: str, job: Job) -> Result:
             remedy=remedy,
             pinned=False,
         )
-    ranks = f"{len(job.ranks)} rank{'s' * (len(job.ranks) > 1)}"
+    ranks = f"{len(job.ranks)} rank{'s' if len(job.ranks) > 1 else ''}"
     return Result(
         _CHECK, "pass", job.hosts, f"{environment}: {example} reaches its goal on {ranks}."
     )

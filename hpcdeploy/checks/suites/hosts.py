@@ -141,7 +141,7 @@ def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]
     taken for skew.
     """
     # This machine breaks a tie, and is all that there is to compare a single host with.
-    voters = [*offsets.values(), *[(0.0, 0.0)] * (len(offsets) < 3)]
+    voters = [*offsets.values(), *([(0.0, 0.0)] if len(offsets) < 3 else [])]
     earliest, latest = median_low(low for low, _ in voters), median_high(high for _, high in voters)
     if len(offsets) == 1:
         earliest = latest = 0

@@ -271,5 +271,5 @@ def judge_transport(
         "nccl.transport",
         "pass",
         (),
-        f"NCCL uses {', '.join(networks)}{' with GPUDirect' * direct}.",
+        f"NCCL uses {', '.join(networks)}{' with GPUDirect' if direct else ''}.",
     )

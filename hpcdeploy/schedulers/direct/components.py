@@ -27,7 +27,7 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
         site.cluster.spec.users[name],
         sorted(str(n.subnet) for n in site.cluster.spec.networks.values()),
     )
-    options = ",".join(["restrict", *[f'from="{",".join(subnets)}"'] * bool(subnets)])
+    options = ",".join(["restrict", *([f'from="{",".join(subnets)}"'] if subnets else [])])
     values = {
         "home": home,
         "key": f"{home}/{KEY}",

@@ -29,7 +29,9 @@ def gridengine(site: Site, host: Host) -> Iterator[Resource]:
         guard=f"[ -e {_MASTER} ] || ! echo 'not installed yet'",
         script=template("gridengine-answers.sh", master=master.name),
     )
-    parts = ["master"] * (host is master) + ["exec"] * host.has("compute")
+    parts = ["master"] if host is master else []
+    if host.has("compute"):
+        parts.append("exec")
     # Before the packages, which would start their init scripts.
     yield from map(_unit, parts)
     yield from packages(host, *(f"gridengine-{part}" for part in ("client", *parts)))
@@ -48,7 +50,7 @@ def gridengine(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("compute"):
         # Its architecture is known once it has reported.
         reported = f'qhost -h "{HOST}" | grep -q " lx-"'
-        yield _service(site, "exec", reported, *[_MASTER] * (host is not master))
+        yield _service(site, "exec", reported, *([_MASTER] if host is not master else []))
 
 
 def _unit(part: str) -> File:

@@ -25,6 +25,7 @@ from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.spec.cluster import Group, Host
+from hpcdeploy.spec.models.base import Role
 from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
 
 _CONFIG_REMEDY = (
@@ -35,7 +36,7 @@ _FILE_REMEDY = (
     "If Slurm names a key or a value, mend it under `settings` in the cluster file. "
     f"Otherwise check that {FOLDER} can be written."
 )
-
+_DAEMONS: dict[Role, str] = {"controller": "slurmctld", "compute": "slurmd"}
 # Every Slurm command reads slurm.conf first, and stops at a mistake. This one needs no daemon.
 _TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
 
@@ -46,7 +47,7 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
         return
     # Before the packages, which would choose an id that differs between systems.
     yield User(name="slurm", uid=catalog.SLURM_UID, gid=catalog.SLURM_UID)
-    daemons = ["slurmctld"] * host.has("controller") + ["slurmd"] * host.has("compute")
+    daemons = [daemon for role, daemon in _DAEMONS.items() if host.has(role)]
     yield from packages(host, "slurm-client", *daemons)
     yield Folder(name=FOLDER)
     if host.has("compute") and not host.has("controller"):

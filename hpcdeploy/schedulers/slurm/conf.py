@@ -131,7 +131,7 @@ def files(cluster: Cluster) -> dict[str, str]:
         made["cgroup.conf"] = [
             "ConstrainCores=yes",
             "ConstrainDevices=yes",
-            *["ConstrainRAMSpace=yes"] * by_memory,
+            *(["ConstrainRAMSpace=yes"] if by_memory else []),
         ]
     return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
 

@@ -162,5 +162,9 @@ def main(store: Store, arguments: list[str]) -> int:
     except Refused as error:
         print(error, file=sys.stderr)
         return 1
-    print(*lines[:_SHOWN], *[f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN), sep="\n")
+    print(
+        *lines[:_SHOWN],
+        *([f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []),
+        sep="\n",
+    )
     return int(bool(lines))

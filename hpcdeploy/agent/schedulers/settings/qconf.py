@@ -64,7 +64,7 @@ def _show(name: str) -> dict[str, str]:
     kind, own = name.split()
     shown = {
         key: rest[0].strip()
-        for key, *rest in _lines(f"-s{_LETTERS[kind]}", *[own] * (own != "global"))
+        for key, *rest in _lines(f"-s{_LETTERS[kind]}", *([own] if own != "global" else []))
         if rest
     }
     # Measured, and not to be written back.

@@ -74,7 +74,7 @@ class Sacctmgr(Store):
 
     def _where(self, name: str) -> list[str]:
         kind, own, *account = name.split()
-        here = [self._here] * (kind not in ("qos", "cluster"))
+        here = [self._here] if kind not in ("qos", "cluster") else []
         return [
             kind.replace("member", "user"),
             f"name={own}",
@@ -94,7 +94,7 @@ class Sacctmgr(Store):
             key, _, resource = attribute.partition(":")
             unset = "" if key == "QOS" else "-1"
             pairs.setdefault(key.removesuffix("Name"), []).append(
-                f"{resource}{'=' * bool(resource)}{value or unset}"
+                f"{resource}{'=' if resource else ''}{value or unset}"
             )
         # sacctmgr moves an account in a command that does nothing else.
         for keys in ({"Parent"} & pairs.keys(), pairs.keys() - {"Parent"}):
