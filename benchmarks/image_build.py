@@ -28,10 +28,10 @@ images: {{build: {{torch: {{environment: torch, base: base}}}}}}
 """
 GET_APPTAINER = """
 from pathlib import Path
-from hpcdeploy.cli.progress import Progress
+from hpcdeploy.operations.listener import Listener
 from hpcdeploy.envs import lockfile
 from hpcdeploy.images import programs
-programs.installed(lockfile.read(Path("locks/bench/tools/apptainer.conda-lock.yml")), Progress())
+programs.installed(lockfile.read(Path("locks/bench/tools/apptainer.conda-lock.yml")), Listener())
 """
 
 

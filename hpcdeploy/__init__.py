@@ -3,6 +3,8 @@
 The names in `__all__` are the public API. Every module of the package is private.
 """
 
+# ruff: noqa: F405
+
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -18,27 +20,26 @@ __all__ = [
     "Problem",
     "Result",
     "apply",
+    "history",
+    "image_build",
+    "image_list",
+    "image_pull",
+    "image_push",
+    "lab_down",
+    "lab_exec",
+    "lab_up",
     "load",
     "lock",
     "plan",
     "render",
+    "rollback",
+    "rotate_key",
+    "schema",
     "validate",
 ]
 
 if TYPE_CHECKING:
-    from hpcdeploy.api import (
-        Change,
-        Check,
-        Cluster,
-        Lock,
-        Result,
-        apply,
-        load,
-        lock,
-        plan,
-        render,
-        validate,
-    )
+    from hpcdeploy.api import *  # noqa: F403
 else:
     # On first use, since every command starts by importing this file.
     def __getattr__(name: str) -> object:

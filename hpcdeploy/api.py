@@ -1,21 +1,38 @@
-"""The Python API. Each function runs the code of the command of its name, and gives what `--json`
-would print.
-"""
+"""The Python API. Each function runs the operation behind the command of its name."""
 
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from pydantic import TypeAdapter
-
+from hpcdeploy.agent.health.result import Result as _Check
+from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.report import Report
-from hpcdeploy.cli import changing, deploy, locking, rendering
-from hpcdeploy.cli import validate as validating
-from hpcdeploy.cli.source import Source
+from hpcdeploy.operations import apply as _apply
+from hpcdeploy.operations import history as _history
+from hpcdeploy.operations import images as _images
+from hpcdeploy.operations import lab as _lab
+from hpcdeploy.operations import lock as _lock
+from hpcdeploy.operations import plan as _plan
+from hpcdeploy.operations import render as _render
+from hpcdeploy.operations import rollback as _rollback
+from hpcdeploy.operations import rotate_key as _rotate_key
+from hpcdeploy.operations import validate as _validate
+from hpcdeploy.operations.changes import Change as Change
+from hpcdeploy.operations.changing import ChangeOptions
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.lock import Lock as Lock
+from hpcdeploy.operations.source import Source
 from hpcdeploy.spec import loader
+from hpcdeploy.spec.models import json_schema
+
+Check = _Check
+_File = str | PathLike[str]
+_Words = str | Sequence[str]
+_Request = TypeVar("_Request")
+_Outcome = TypeVar("_Outcome", bound=Outcome)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,42 +48,6 @@ class Cluster:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lock:
-    name: str
-    file: Path
-    status: Literal["current", "written", "missing", "stale"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Change:
-    hosts: tuple[str, ...]
-    component: str
-    resource: str
-    action: Literal["create", "update", "remove"]
-    cost: Literal["live", "restart", "drain", "reboot"]
-    diff: str
-    drains: tuple[str, ...]
-    jobs: tuple[str, ...]
-    consequence: str | None = None
-    # None in a plan.
-    status: Literal["done", "failed", "blocked"] | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Check:
-    id: str
-    status: Literal["pass", "warn", "fail", "skip"]
-    hosts: tuple[str, ...]
-    message: str
-    measured: float | str | None
-    expected: float | str | None
-    unit: str | None
-    remedy: str | None
-    by_host: Mapping[str, float]
-    pinned: bool
-
-
-@dataclass(frozen=True, kw_only=True)
 class Result:
     """What a function did and found. A field that does not apply to it is empty."""
 
@@ -79,12 +60,15 @@ class Result:
     unreachable: tuple[str, ...] = ()
     # Its id in the history.
     entry: int | None = None
+    restores: int | None = None
+    not_undone: tuple[str, ...] = ()
+    drained: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return self.ok
 
 
-def load(file: str | PathLike[str], *, lab: bool = False) -> Cluster:
+def load(file: _File, *, lab: bool = False) -> Cluster:
     """Reads and checks a cluster file. Raises BadInput with all its problems."""
     path = Path(file).absolute()
     found, warnings = loader.load(path, lab)
@@ -101,79 +85,164 @@ def load(file: str | PathLike[str], *, lab: bool = False) -> Cluster:
     )
 
 
+def schema() -> dict[str, Any]:
+    """The JSON Schema of cluster files."""
+    return json_schema()
+
+
 def lock(cluster: Cluster, *, update: bool = False, check: bool = False) -> Result:
     """Writes the locks that are missing or stale."""
-    return _run(locking.lock, cluster, update, check)
+    return _result(_run(_lock.lock, _lock.LockRequest(_source(cluster), update, check)))
 
 
-def render(cluster: Cluster, output: str | PathLike[str]) -> Result:
+def render(cluster: Cluster, output: _File) -> Result:
     """Writes the Ansible tree, the images' definitions and the locks into a folder."""
-    return _run(rendering.render, cluster, Path(output))
+    return _result(_run(_render.render, _render.RenderRequest(_source(cluster), Path(output))))
 
 
-def plan(
-    cluster: Cluster, *, limit: str | Sequence[str] | None = None, adopt: str | Sequence[str] = ()
-) -> Result:
+def plan(cluster: Cluster, *, limit: _Words | None = None, adopt: _Words = ()) -> Result:
     """Gives what differs on the hosts. Changes nothing."""
-    return _run(deploy.plan, cluster, _selector(limit), _words(adopt), False)
+    request = _plan.PlanRequest(_source(cluster), _selector(limit), _words(adopt))
+    return _result(_run(_plan.plan, request))
 
 
 def apply(
     cluster: Cluster,
     *,
     yes: bool = False,
-    limit: str | Sequence[str] | None = None,
-    adopt: str | Sequence[str] = (),
+    limit: _Words | None = None,
+    adopt: _Words = (),
     validate: bool = True,
     batch: int | None = None,
     wait: str | None = None,
 ) -> Result:
-    """Makes the hosts match, then checks them.
+    """Makes the hosts match, then checks them. Where the command would ask, it needs `yes`."""
+    options = ChangeOptions(yes, validate, batch, wait)
+    request = _apply.ApplyRequest(_source(cluster), _selector(limit), _words(adopt), options)
+    return _result(_run(_apply.apply, request))
 
-    It never asks: to drain, reboot or remove, it needs `yes`.
-    """
-    if batch is not None and batch < 1:
-        raise BadInput(
-            Problem("usage", f"{batch} is out of range.", "Give 1 or more.", path="--batch")
-        )
-    flags = changing.Flags(yes, validate, batch, wait, may_ask=False)
-    return _run(deploy.apply, cluster, _selector(limit), _words(adopt), flags)
+
+def history(cluster: Cluster, *, show: int | None = None) -> _history.HistoryResult:
+    """Lists the runs that changed the cluster."""
+    return _run(_history.history, _history.HistoryRequest(_source(cluster), show))
+
+
+def rollback(
+    cluster: Cluster,
+    *,
+    to: int | None = None,
+    yes: bool = False,
+    validate: bool = True,
+    batch: int | None = None,
+    wait: str | None = None,
+) -> Result:
+    """Applies an earlier state from the history."""
+    options = ChangeOptions(yes, validate, batch, wait)
+    request = _rollback.RollbackRequest(_source(cluster), to, options)
+    return _result(_run(_rollback.rollback, request))
+
+
+def rotate_key(cluster: Cluster) -> Result:
+    """Gives every host a new munge key."""
+    return _result(_run(_rotate_key.rotate_key, _source(cluster)))
 
 
 def validate(
     cluster: Cluster,
     *,
-    only: str | Sequence[str] = (),
+    only: _Words = (),
     level: Literal["quick", "full"] = "quick",
-    limit: str | Sequence[str] | None = None,
+    limit: _Words | None = None,
     user: str | None = None,
     time_limit: str | None = None,
     strict: bool = False,
+    drain: bool = False,
 ) -> Result:
     """Runs the checks. Changes no configuration."""
-    flags = validating.Flags(_words(only), level, user, time_limit, strict)
-    return _run(validating.validate, cluster, _selector(limit), flags)
+    options = _validate.CheckOptions(_words(only), level, user, time_limit, strict)
+    request = _validate.ValidateRequest(_source(cluster), _selector(limit), options, drain)
+    return _result(_run(_validate.validate, request))
 
 
-def _words(given: str | Sequence[str]) -> list[str]:
+def image_build(
+    cluster: Cluster, output: _File, *, name: str | None = None, https: bool = True
+) -> _images.ImagesResult:
+    """Builds and tests the images whose inputs have changed."""
+    return _run(_images.build, _images.BuildRequest(_source(cluster), Path(output), name, https))
+
+
+def image_push(
+    cluster: Cluster,
+    output: _File,
+    *,
+    name: str | None = None,
+    tag: str | None = None,
+    key: _File | None = None,
+    https: bool = True,
+) -> _images.ImagesResult:
+    """Builds what is missing, and pushes it to the file's registry."""
+    request = _images.PushRequest(_source(cluster), Path(output), name, https, tag, _path(key))
+    return _run(_images.push, request)
+
+
+def image_pull(
+    image: str, *, output: _File | None = None, key: _File | None = None, https: bool = True
+) -> _images.ImagesResult:
+    """Fetches an image of this site by its name, or any by its URI."""
+    return _run(_images.pull, _images.PullRequest(image, _path(output), _path(key), https))
+
+
+def image_list(uri: str | None = None, *, https: bool = True) -> _images.ImagesResult:
+    """Lists this site's images, or every tag in a registry."""
+    return _run(_images.list_images, _images.ListRequest(uri, https))
+
+
+def lab_up(file: _File, *, vm: bool = False) -> _lab.LabUpResult:
+    """Starts the file's hosts, bare, on this machine."""
+    return _run(_lab.up, _lab.LabUpRequest(Path(file), vm))
+
+
+def lab_down(file: _File) -> _lab.LabDownResult:
+    """Ends the file's lab, and deletes its hosts' disks."""
+    return _run(_lab.down, Path(file))
+
+
+def lab_exec(file: _File, host: str, command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    """Runs a command as root on a lab host."""
+    arguments, environment = _lab.exec_command(Path(file), host, command)
+    return subprocess.run(arguments, env=environment, input="", capture_output=True, text=True)
+
+
+def _source(cluster: Cluster) -> Source:
+    if not isinstance(cluster, Cluster):
+        raise TypeError(f"Give what hpcdeploy.load() returns, not a {type(cluster).__name__}.")
+    return cluster._source
+
+
+def _path(given: _File | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
+def _words(given: _Words) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _selector(given: str | Sequence[str] | None) -> str | None:
+def _selector(given: _Words | None) -> str | None:
     return None if given is None else ",".join(_words(given))
 
 
-def _run(command: Callable[..., None], cluster: Cluster, *arguments: Any) -> Result:
-    if not isinstance(cluster, Cluster):
-        raise TypeError(f"Give what hpcdeploy.load() returns, not a {type(cluster).__name__}.")
-    report = Report(as_json=True)
-    try:
-        command(report, cluster._source, *arguments)
-    except BadInput:
-        raise
-    except Failure as failure:
-        report.add(failure.problems)
-        report.fail(failure.exit_code)
-    return TypeAdapter(Result).validate_python(
-        {**report.fields, "ok": report.ok, "problems": report.problems}
-    )
+def _run(operation: Callable[[_Request, Listener], _Outcome], request: _Request) -> _Outcome:
+    with Listener() as listener:
+        outcome = operation(request, listener)
+    error = outcome.error
+    if error and (isinstance(error, BadInput) or not isinstance(error, Failure)):
+        raise error
+    return outcome
+
+
+def _result(outcome: Outcome) -> Result:
+    values: dict[str, Any] = {}
+    for name in (own.name for own in fields(Result)):
+        if (value := getattr(outcome, name, None)) is not None:
+            values[name] = tuple(value) if isinstance(value, list) else value
+    return Result(**values)

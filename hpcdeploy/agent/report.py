@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import json
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.agent.outcome import Outcome
 
 FORMAT = 1
 
 
-class Report:
+class Report(Outcome):
     def __init__(self, as_json: bool) -> None:
+        super().__init__()
         self.as_json = as_json
         self.fields: dict[str, Any] = {}
-        self.problems: list[Problem] = []
-        self.exit_code = 0
-        self._seen: set[Problem] = set()
         self._printed = 0
         self._passed_on: int | None = None
 
@@ -35,46 +31,9 @@ class Report:
             "--json" in (arguments[: arguments.index("--")] if "--" in arguments else arguments)
         )
 
-    @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
-        """Turns every failure into problems and an exit code."""
-        try:
-            yield
-        except Failure as failure:
-            self.add(failure.problems)
-            self.fail(failure.exit_code)
-        except KeyboardInterrupt:
-            self.add([Problem("interrupted", "Interrupted.", "Run the command again to finish.")])
-            self.fail(130)
-        except OSError as error:
-            message = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
-            self.add(
-                [Problem("os", message, "Check the path, its permissions and the free space.")]
-            )
-        sys.stdout.flush()
-
-    @property
-    def ok(self) -> bool:
-        return self.exit_code in (0, 3)
-
     def print(self, text: str) -> None:
         if not self.as_json:
             print(text, flush=True)
-
-    def add(self, problems: Iterable[Problem]) -> None:
-        """An error makes the exit code at least 1."""
-        for problem in problems:
-            if problem not in self._seen:
-                self._seen.add(problem)
-                self.problems.append(problem)
-            if problem.severity == "error":
-                self.fail(1)
-
-    def warn(self, problems: Iterable[Problem]) -> None:
-        self.add(problem._replace(severity="warning") for problem in problems)
-
-    def fail(self, exit_code: int) -> None:
-        self.exit_code = min(self.exit_code, exit_code, key=[130, 2, 1, 3, 0].index)
 
     def end_with(self, exit_code: int) -> None:
         """Passes on another program's, in place of one of ours."""
@@ -86,6 +45,7 @@ class Report:
         self._printed = len(self.problems)
 
     def finish(self) -> int:
+        sys.stdout.flush()
         self.print_problems()
         if self.as_json:
             problems = [problem._asdict() for problem in self.problems]

@@ -9,7 +9,7 @@ from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.cli import fit_report
-from hpcdeploy.cli.source import Source
+from hpcdeploy.operations.source import Source
 from hpcdeploy.sizing import answer, hardware, inference
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.inference import Serving
@@ -102,14 +102,14 @@ def fit(report: Report, name: str, flags: Flags) -> None:
 
     measured = None
     if flags.measure and cluster:
-        from hpcdeploy.cli.progress import Progress
+        from hpcdeploy.operations.listener import Listener
         from hpcdeploy.sizing.measure import measure
 
         environment, largest = (
             _environment(cluster, flags, model, context),
             flags.batch or inference.LARGEST_BATCH,
         )
-        with Progress() as progress:
+        with Listener() as progress:
             progress.doing(f"Running {name} in {environment}")
             measured = measure(
                 cluster,

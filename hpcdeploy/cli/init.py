@@ -8,9 +8,9 @@ from pathlib import Path
 
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.report import Report
-from hpcdeploy.cli import describe
 from hpcdeploy.importers import writer
 from hpcdeploy.importers.site import NOT_CARRIED, Site
+from hpcdeploy.operations.lint import summarise
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.models import json_schema
 
@@ -48,7 +48,8 @@ def init(
     report.print_problems()
     report.fields["file"] = str(output)
     report.print(f"Wrote {', '.join(map(str, sorted(files, key=lambda path: path != output)))}.")
-    report.print(describe.summarise(report, cluster))
+    report.fields["summary"] = vars(summarise(cluster))
+    report.print(str(summarise(cluster)))
     report.print(f"Next: hpcdeploy {'validate' if site else 'apply'} {shlex.quote(str(output))}")
 
 
@@ -62,10 +63,10 @@ def _site(slurm: Path | None, inventory: Path | None, hosts: str | None) -> Site
 
         return from_inventory(inventory)
     if hosts is not None:
-        from hpcdeploy.cli.progress import Progress
         from hpcdeploy.importers.discover import discover
+        from hpcdeploy.operations.listener import Listener
 
-        with Progress() as progress:
+        with Listener() as progress:
             return discover(hosts, progress.doing)
     return None
 

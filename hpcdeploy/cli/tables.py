@@ -1,7 +1,7 @@
 """Plans and check results as people read them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -10,23 +10,23 @@ from rich.text import Text
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.schedulers.interface import job_list
-from hpcdeploy.deploy.changes import Change
+from hpcdeploy.operations.changes import Change
 
 _MARKS = {"create": ("+", "green"), "update": ("~", "yellow"), "remove": ("-", "red")}
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
 _DIFF_LINES = 40
 
 
-def print_changes(changes: Mapping[Change, list[str]], stderr: bool = False) -> None:
+def print_changes(changes: Sequence[Change], stderr: bool = False) -> None:
     console = Console(highlight=False, soft_wrap=True, stderr=stderr)
-    for change, hosts in changes.items():
+    for change in changes:
         mark, style = _MARKS[change.action]
         notes = [f"{change.cost} {fold(change.drains)}".strip()] * (change.cost != "live")
         notes += [f"would disturb {job_list(change.jobs)}"] * bool(change.jobs)
         cost = f" ({'; '.join(notes)})" * bool(notes)
         console.print(
             Text.assemble(
-                (f"{mark} {change.resource}", style), f" on {fold(hosts)}", (cost, "bold")
+                (f"{mark} {change.resource}", style), f" on {fold(change.hosts)}", (cost, "bold")
             )
         )
         if change.consequence:
@@ -38,10 +38,6 @@ def print_changes(changes: Mapping[Change, list[str]], stderr: bool = False) -> 
             ]
         for line in lines:
             console.print(Text(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim")))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def print_checks(results: Sequence[Result]) -> None:

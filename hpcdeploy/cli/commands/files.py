@@ -1,13 +1,15 @@
 """Commands that write and read cluster files."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option, Typer
 
-from hpcdeploy.cli import describe
 from hpcdeploy.cli.commands.options import File, Json, Lab
-from hpcdeploy.cli.source import Source
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
+from hpcdeploy.spec.models import json_schema
 
 app = Typer()
 
@@ -49,10 +51,17 @@ def init(
 @app.command(epilog="Example: hpcdeploy lint cluster.yaml")
 def lint(context: Context, file: File, lab: Lab = False, as_json: Json = False) -> None:
     """Check a cluster file. Reaches no host."""
-    describe.lint(context.obj, Source(file, lab))
+    from hpcdeploy.operations.lint import LintResult, lint
+
+    def show(result: LintResult) -> None:
+        if result.summary:
+            print(f"{file} is valid. {result.summary}")
+
+    run(context, lint, Source(file, lab), show)
 
 
 @app.command(epilog="Example: hpcdeploy schema > cluster.schema.json")
 def schema(context: Context, as_json: Json = False) -> None:
     """Print the JSON Schema of cluster files."""
-    describe.schema(context.obj)
+    context.obj.fields["schema"] = json_schema()
+    context.obj.print(json.dumps(json_schema(), indent=2))

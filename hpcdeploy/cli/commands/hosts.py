@@ -6,13 +6,12 @@ from typing import Annotated
 from typer import Context, Option, Typer
 
 from hpcdeploy.cli.commands.options import Adopt, File, Json, Lab, Limit
-from hpcdeploy.cli.source import Source
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
 
 app = Typer()
 
-_Yes = Annotated[
-    bool, Option("--yes", "-y", help="Do not ask before draining or removing anything.")
-]
+_Yes = Annotated[bool, Option("--yes", "-y", help="Agree to all that the plan would ask about.")]
 _NoValidate = Annotated[
     bool, Option("--no-validate", help="Run no checks, afterwards or before resuming a node.")
 ]
@@ -36,9 +35,11 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show what differs on the hosts. Changes nothing."""
-    from hpcdeploy.cli import deploy
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.plan import PlanRequest, plan
 
-    deploy.plan(context.obj, Source(file, lab), limit, adopt or [], exit_code)
+    request = PlanRequest(Source(file, lab), limit, adopt or (), exit_code)
+    run(context, plan, request, show_hosts.plan)
 
 
 @app.command(epilog="Example: hpcdeploy apply cluster.yaml --limit 'gpu[01-04]'")
@@ -55,15 +56,13 @@ def apply(
     as_json: Json = False,
 ) -> None:
     """Make the hosts match the file, then check that they work."""
-    from hpcdeploy.cli import changing, deploy
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.apply import ApplyRequest, apply
+    from hpcdeploy.operations.changing import ChangeOptions
 
-    deploy.apply(
-        context.obj,
-        Source(file, lab),
-        limit,
-        adopt or [],
-        changing.Flags(yes, not no_validate, batch, wait),
-    )
+    options = ChangeOptions(yes, not no_validate, batch, wait)
+    request = ApplyRequest(Source(file, lab), limit, adopt or (), options)
+    run(context, apply, request, show_hosts.apply)
 
 
 @app.command(epilog="Example: hpcdeploy history cluster.yaml --show 12 > earlier.yaml")
@@ -77,9 +76,10 @@ def history(
     as_json: Json = False,
 ) -> None:
     """List the runs that changed the cluster."""
-    from hpcdeploy.cli import history
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.history import HistoryRequest, history
 
-    history.history(context.obj, Source(file, lab), show)
+    run(context, history, HistoryRequest(Source(file, lab), show), show_hosts.history)
 
 
 @app.command(epilog="Example: hpcdeploy rollback cluster.yaml --to 12")
@@ -87,7 +87,7 @@ def rollback(
     context: Context,
     file: File,
     to: Annotated[
-        int | None, Option(metavar="ID", help="Default: the last complete state before the latest.")
+        int | None, Option(metavar="ID", help="Default: one step back, to the last good state.")
     ] = None,
     yes: _Yes = False,
     no_validate: _NoValidate = False,
@@ -97,19 +97,21 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Apply an earlier state from the history. Lists what that cannot undo."""
-    from hpcdeploy.cli import changing, history
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.changing import ChangeOptions
+    from hpcdeploy.operations.rollback import RollbackRequest, rollback
 
-    history.rollback(
-        context.obj, Source(file, lab), to, changing.Flags(yes, not no_validate, batch, wait)
-    )
+    options = ChangeOptions(yes, not no_validate, batch, wait)
+    run(context, rollback, RollbackRequest(Source(file, lab), to, options), show_hosts.apply)
 
 
 @app.command("rotate-key", epilog="Example: hpcdeploy rotate-key cluster.yaml")
 def rotate_key(context: Context, file: File, lab: Lab = False, as_json: Json = False) -> None:
     """Give every host a new munge key."""
-    from hpcdeploy.cli import keys
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.rotate_key import rotate_key
 
-    keys.rotate_key(context.obj, Source(file, lab))
+    run(context, rotate_key, Source(file, lab), show_hosts.apply)
 
 
 @app.command(epilog="Example: hpcdeploy validate cluster.yaml --level full --html report.html")
@@ -154,7 +156,8 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check that the cluster works, and name the part that does not. Changes no configuration."""
-    from hpcdeploy.cli import validate
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.validate import CheckOptions, ValidateRequest, validate
 
     outputs = {
         "--html": html,
@@ -162,7 +165,6 @@ def validate(
         "--prometheus": prometheus,
         "--save-evidence": save_evidence,
     }
-    flags = validate.Flags(
-        only or (), level, user, time_limit, strict, drain, from_evidence, outputs
-    )
-    validate.validate(context.obj, Source(file, lab), limit, flags)
+    options = CheckOptions(only or (), level, user, time_limit, strict)
+    request = ValidateRequest(Source(file, lab), limit, options, drain, from_evidence, outputs)
+    run(context, validate, request, show_hosts.validate)

@@ -5,7 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
+from hpcdeploy.cli import show_software
 from hpcdeploy.cli.commands.options import File, Json
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
 
 app = Typer(
     name="image",
@@ -30,9 +33,10 @@ def image_build(
     as_json: Json = False,
 ) -> None:
     """Build and test the images whose inputs have changed. Needs no root."""
-    from hpcdeploy.cli import images
+    from hpcdeploy.operations import images
 
-    images.build(context.obj, file, name, output, not no_https)
+    request = images.BuildRequest(Source(file), output, name, not no_https)
+    run(context, images.build, request, show_software.images)
 
 
 @app.command(
@@ -51,9 +55,10 @@ def image_push(
     as_json: Json = False,
 ) -> None:
     """Build what is missing, and push it to `images.registry`."""
-    from hpcdeploy.cli import images
+    from hpcdeploy.operations import images
 
-    images.push(context.obj, file, name, output, not no_https, tag, key)
+    request = images.PushRequest(Source(file), output, name, not no_https, tag, key)
+    run(context, images.push, request, show_software.images)
 
 
 @app.command(
@@ -78,9 +83,10 @@ def image_pull(
     as_json: Json = False,
 ) -> None:
     """Fetch an image. One that does not verify leaves no file."""
-    from hpcdeploy.cli import images
+    from hpcdeploy.operations import images
 
-    images.pull(context.obj, source, output, not no_https, key)
+    request = images.PullRequest(source, output, key, not no_https)
+    run(context, images.pull, request, show_software.images)
 
 
 @app.command("list", epilog="Example: hpcdeploy image list oras://registry.example.org/lab")
@@ -93,6 +99,7 @@ def image_list(
     as_json: Json = False,
 ) -> None:
     """List this site's images, or every tag in a registry."""
-    from hpcdeploy.cli import images
+    from hpcdeploy.operations import images
 
-    images.show(context.obj, uri, not no_https)
+    request = images.ListRequest(uri, not no_https)
+    run(context, images.list_images, request, show_software.image_list)

@@ -1,10 +1,14 @@
 """Commands for the lab."""
 
+import os
+import shlex
 from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
+from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.cli.commands.options import File, Json
+from hpcdeploy.cli.terminal import run
 
 app = Typer(
     name="lab",
@@ -24,17 +28,26 @@ def lab_up(
     as_json: Json = False,
 ) -> None:
     """Start the file's hosts, bare, in namespaces on this machine."""
-    from hpcdeploy.cli import lab
+    from hpcdeploy.operations import lab
 
-    lab.up(context.obj, file, vm)
+    def show(result: lab.LabUpResult) -> None:
+        if result.hosts:
+            words = [str(file), "--lab"] if result.needs_lab_flag else [str(file)]
+            print(f"The lab is up: {fold(result.hosts)}. Next: hpcdeploy apply {shlex.join(words)}")
+
+    run(context, lab.up, lab.LabUpRequest(file, vm), show)
 
 
 @app.command("down", epilog="Example: hpcdeploy lab down inventories/lab.yaml")
 def lab_down(context: Context, file: File, as_json: Json = False) -> None:
     """End the file's lab, and delete its hosts' disks."""
-    from hpcdeploy.cli import lab
+    from hpcdeploy.operations import lab
 
-    lab.down(context.obj, file)
+    def show(result: lab.LabDownResult) -> None:
+        if result.ok:
+            print("The lab is down." if result.was_up else "No lab of this file was up.")
+
+    run(context, lab.down, file, show)
 
 
 @app.command("exec", epilog="Example: hpcdeploy lab exec inventories/lab.yaml head1 -- sinfo")
@@ -46,6 +59,7 @@ def lab_exec(
     ],
 ) -> None:
     """Run a command as root on a lab host."""
-    from hpcdeploy.cli import lab
+    from hpcdeploy.operations import lab
 
-    lab.execute(file, host, command)
+    arguments, environment = lab.exec_command(file, host, command)
+    os.execvpe(arguments[0], arguments, environment)

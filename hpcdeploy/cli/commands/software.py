@@ -5,8 +5,10 @@ from typing import Annotated
 
 from typer import Context, Option, Typer
 
+from hpcdeploy.cli import show_software
 from hpcdeploy.cli.commands.options import File, Json, Lab
-from hpcdeploy.cli.source import Source
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
 
 app = Typer()
 
@@ -25,9 +27,9 @@ def lock(
     as_json: Json = False,
 ) -> None:
     """Write the locks that are missing or stale. Reaches no host."""
-    from hpcdeploy.cli import locking
+    from hpcdeploy.operations.lock import LockRequest, lock
 
-    locking.lock(context.obj, Source(file, lab), update, check)
+    run(context, lock, LockRequest(Source(file, lab), update, check), show_software.lock)
 
 
 @app.command(epilog="Example: hpcdeploy render cluster.yaml -o out")
@@ -42,6 +44,6 @@ def render(
 
     The tree runs by itself. Reaches no host.
     """
-    from hpcdeploy.cli import rendering
+    from hpcdeploy.operations.render import RenderRequest, render
 
-    rendering.render(context.obj, Source(file, lab), output)
+    run(context, render, RenderRequest(Source(file, lab), output), show_software.render)

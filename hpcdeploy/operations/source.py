@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcdeploy.agent.report import Report
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.operations.listener import Listener
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 
@@ -14,8 +15,8 @@ class Source(NamedTuple):
     # Where the file has been read already.
     text: str | None = None
 
-    def load(self, report: Report) -> Cluster:
+    def load(self, result: Outcome, listener: Listener) -> Cluster:
         cluster, warnings = loader.load(self.file, self.lab, self.text)
-        report.add(warnings)
-        report.print_problems()
+        result.add(warnings)
+        listener.warn(warnings)
         return cluster

@@ -1,5 +1,7 @@
 """Flags that choose hosts, sections, groups of checks or a time limit."""
 
+from collections.abc import Sequence
+
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.suggest import sentences, suggest
@@ -7,7 +9,7 @@ from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
 
 
-def choices(flag: str, given: list[str], allowed: tuple[str, ...]) -> list[str]:
+def choices(flag: str, given: Sequence[str], allowed: tuple[str, ...]) -> list[str]:
     words = [word.strip() for value in given for word in value.split(",")]
     if unknown := [word for word in words if word not in allowed]:
         raise BadInput(

@@ -1,25 +1,44 @@
-"""render."""
+"""render: writes the Ansible tree, the images' definitions and the locks."""
 
 import posixpath
-import shlex
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.report import Report
-from hpcdeploy.cli.progress import Progress
-from hpcdeploy.cli.source import Source
 from hpcdeploy.components import desired_state, monitoring
 from hpcdeploy.deploy import support
 from hpcdeploy.envs import locks
 from hpcdeploy.images.image import describe
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.source import Source
 from hpcdeploy.playbooks.tree import Tree, whole_tree
+from hpcdeploy.spec.cluster import Cluster
 
 _MARK = ".hpcdeploy-rendered"
 
 
-def render(report: Report, source: Source, output: Path) -> None:
-    cluster = source.load(report)
+@dataclass(frozen=True)
+class RenderRequest:
+    source: Source
+    output: Path
+
+
+@dataclass
+class RenderResult(Outcome):
+    folder: Path | None = None
+
+
+def render(request: RenderRequest, listener: Listener) -> RenderResult:
+    result = RenderResult()
+    with result.catching():
+        _write(result, listener, request.source.load(result, listener), request.output)
+        result.folder = request.output
+    return result
+
+
+def _write(result: Outcome, listener: Listener, cluster: Cluster, output: Path) -> None:
     if problems := support.unknown_systems(cluster):
         raise BadInput(*problems)
     to_build = cluster.spec.images.build if cluster.spec.images else {}
@@ -30,9 +49,8 @@ def render(report: Report, source: Source, output: Path) -> None:
                 Problem("output", message, "Name another folder with -o.", file=str(folder))
             )
     remedy = "The tree leaves it out, and `apply` refuses the file."
-    report.warn(problem._replace(remedy=remedy) for problem in support.unsupported(cluster))
-    with Progress() as progress:
-        locked = locks.for_use(cluster, locks.names(cluster), progress.say)
+    result.warn(problem._replace(remedy=remedy) for problem in support.unsupported(cluster))
+    locked = locks.for_use(cluster, locks.names(cluster), listener.say)
 
     containers = {}
     for name, spec in to_build.items():
@@ -53,11 +71,6 @@ def render(report: Report, source: Source, output: Path) -> None:
         copy = output / "locks" / f"{name}.conda-lock.yml"
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(locks.lock_path(cluster, name), copy)
-    report.fields["folder"] = str(output)
-    report.print(
-        f"Wrote {output}. To run it: "
-        f"cd {shlex.quote(str(output / 'ansible'))} && ansible-playbook site.yml"
-    )
 
 
 def _replace(folder: Path, files: dict[str, bytes]) -> None:

@@ -1,0 +1,159 @@
+"""What the commands that change hosts have in common: lock, plan, ask, record and roll out."""
+
+import contextlib
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.deploy import history, identity
+from hpcdeploy.deploy.changes import Plan, planned, to_confirm
+from hpcdeploy.deploy.lock import locked
+from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.operations.changes import extent, folded
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.plan import PlanResult, look
+from hpcdeploy.operations.selection import duration
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state.parts import Part
+
+
+@dataclass(frozen=True)
+class ChangeOptions:
+    yes: bool = False
+    validate: bool = True
+    batch: int | None = None
+    wait: str | None = None
+
+
+@dataclass
+class ApplyResult(PlanResult):
+    checks: list[Result] = field(default_factory=list)
+    # Its id in the history.
+    entry: int | None = None
+
+
+class ChangeRun(contextlib.ExitStack):
+    """Holds the cluster's lock."""
+
+    def __init__(
+        self,
+        result: ApplyResult,
+        listener: Listener,
+        cluster: Cluster,
+        command: str,
+        options: ChangeOptions,
+    ) -> None:
+        super().__init__()
+        if options.batch is not None and options.batch < 1:
+            message = f"{options.batch} is out of range."
+            raise BadInput(Problem("usage", message, "Give 1 or more.", path="--batch"))
+        self._result = result
+        self._listener = listener
+        self._cluster = cluster
+        self._command = command
+        self._wait = duration("--wait", options.wait, math.inf)
+        self.options = options
+
+    def __enter__(self) -> Self:
+        problems: list[Problem] = []
+        self.lock = self.enter_context(
+            locked(self._cluster, self._command, history.pattern(self._cluster), problems)
+        )
+        self._result.add(problems)
+        return self
+
+    def make(
+        self,
+        cluster: Cluster,
+        parts: Sequence[Part],
+        hosts: list[Host],
+        state: Snapshot | None,
+        adopt: Collection[str] = (),
+        restores: int | None = None,
+    ) -> None:
+        result = self._result
+        todays = None if restores else state
+        made = look(result, self._listener, cluster, parts, hosts, adopt, todays)
+        result.changes = folded(planned(made), "blocked")
+        if made.refusals:
+            raise BadInput(*made.refusals)
+        if self.lock:
+            if not self.options.yes and (deeds := to_confirm(made)):
+                costly = [change for change in result.changes if change.needs_confirming]
+                self._listener.confirm(f"The plan {' and '.join(deeds)}", costly)
+            limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
+            recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
+            if result.changes:
+                self._carry_out(cluster, made, recorder, state)
+            else:
+                recorder.begin(state, ())
+            result.entry = recorder.entry.id if recorder.entry else None
+            recorder.end(_ending(result), result.unread)
+        if any(change.status != "done" for change in result.changes):
+            result.fail(1)
+
+    def _carry_out(
+        self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
+    ) -> None:
+        from hpcdeploy.deploy import supplies
+        from hpcdeploy.deploy.rollout import Pace, roll_out
+
+        assert self.lock
+        result = self._result
+        listener = self._listener
+        listener.say(f"Applying {extent(result.changes)}")
+        if cluster.connection == "lab":
+            from hpcdeploy.lab.repository import stock
+
+            stock(cluster, (item.part for item in made.pending), listener.say)
+        result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
+        recorder.begin(state, (change.resource for change in result.changes))
+        if recorder.entry:
+            result.entry = recorder.entry.id
+            if made.new_cluster_id:
+                recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
+        pace = Pace(self.options.batch, self._wait)
+        check = partial(self._failures, cluster)
+        outcome = roll_out(cluster, made, self.lock, pace, check, listener)
+        result.changes = folded(outcome.changes)
+        result.unreachable += outcome.unreachable
+        result.add(outcome.problems)
+        if outcome.cut_short:
+            if isinstance(outcome.cut_short, Failure):
+                spared_jobs = outcome.cut_short.problems[0].code == "jobs-running"
+                with contextlib.suppress(Failure):
+                    recorder.end("held" if spared_jobs else "failed")
+            raise outcome.cut_short
+
+    def _failures(self, cluster: Cluster, names: Sequence[str]) -> list[tuple[Sequence[str], str]]:
+        if not self.options.validate:
+            return []
+        from hpcdeploy.operations.validate import quick_results
+
+        self._listener.say(f"Checking {fold(names)}")
+        checks = quick_results(cluster, cluster.select(names), self._listener)
+        self._result.checks = [check for check in checks if check.status == "fail"]
+        return [
+            (check.hosts, f"{check.id}: {check.message} {check.remedy or ''}".strip())
+            for check in self._result.checks
+        ]
+
+    def validate(self, cluster: Cluster, hosts: list[Host]) -> None:
+        if self.options.validate:
+            from hpcdeploy.operations.validate import check_hosts
+
+            self._result.checks = check_hosts(self._result, self._listener, cluster, hosts)
+
+
+def _ending(result: ApplyResult) -> history.Ending:
+    statuses = {change.status for change in result.changes}
+    if "failed" in statuses:
+        return "failed"
+    if "blocked" in statuses:
+        return "held"
+    return "partial" if result.unread else "done"

@@ -1,0 +1,87 @@
+"""plan: what differs between the file and the hosts."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.components import desired_state
+from hpcdeploy.deploy import hindsight, support
+from hpcdeploy.deploy.changes import Plan, consequences, planned
+from hpcdeploy.deploy.plan import make_plan
+from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.envs import locks
+from hpcdeploy.operations.changes import Change, count, folded
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.selection import choices, selected_hosts
+from hpcdeploy.operations.source import Source
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.models.base import SECTIONS
+from hpcdeploy.state.parts import Part
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    source: Source
+    limit: str | None = None
+    adopt: Sequence[str] = ()
+    exit_code: bool = False
+
+
+@dataclass
+class PlanResult(Outcome):
+    changes: list[Change] = field(default_factory=list)
+    consequences: list[str] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+    # Those hosts, and the ones whose state cannot be read.
+    unread: list[str] = field(default_factory=list)
+    # The hosts that cannot have a resource, by the resource and the reason.
+    not_applicable: dict[str, list[str]] = field(default_factory=dict)
+
+
+def plan(request: PlanRequest, listener: Listener) -> PlanResult:
+    result = PlanResult()
+    with result.catching():
+        cluster = request.source.load(result, listener)
+        hosts = selected_hosts(cluster, request.limit)
+        adopt = choices("--adopt", request.adopt, SECTIONS)
+        state = wanted(cluster, listener, write_locks=False)
+        made = look(result, listener, cluster, state.parts, hosts, adopt, state)
+        result.changes = folded(planned(made))
+        # What needs --adopt can still be shown.
+        result.warn(problem for problem in made.refusals if problem.code == "adopt")
+        if refusals := [problem for problem in made.refusals if problem.code != "adopt"]:
+            raise BadInput(*refusals)
+        if result.changes and request.exit_code:
+            result.fail(3)
+    return result
+
+
+def wanted(cluster: Cluster, listener: Listener, write_locks: bool) -> Snapshot:
+    if problems := [*support.unsupported(cluster), *support.unknown_systems(cluster)]:
+        raise BadInput(*problems)
+    locked = locks.for_use(cluster, locks.deployed(cluster), listener.say, write_locks)
+    return Snapshot(cluster.document.text, desired_state(cluster, locked, cluster.hosts.values()))
+
+
+def look(
+    result: PlanResult,
+    listener: Listener,
+    cluster: Cluster,
+    parts: Sequence[Part],
+    hosts: Sequence[Host],
+    adopt: Collection[str] = (),
+    state: Snapshot | None = None,
+) -> Plan:
+    """`state` is that of today's file, if the parts come from there."""
+    listener.doing(f"Reading {count(len(hosts), 'host')}")
+    made = make_plan(cluster, parts, hosts, adopt)
+    if all(problem.code == "adopt" for problem in made.refusals):
+        hindsight.review(cluster, made, state)
+    result.consequences = consequences(made)
+    result.unreachable = list(made.unreachable)
+    result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)
+    result.not_applicable = made.not_applicable
+    result.add(made.problems)
+    return made

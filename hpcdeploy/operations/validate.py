@@ -1,0 +1,217 @@
+"""validate, and the checks that `apply` ends with."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from hpcdeploy import checks
+from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.checks.drain import drain
+from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
+from hpcdeploy.checks.reports import Findings
+from hpcdeploy.checks.reports.html import html
+from hpcdeploy.checks.reports.junit import junit
+from hpcdeploy.checks.reports.prometheus import prometheus
+from hpcdeploy.checks.store import evidence
+from hpcdeploy.checks.store.evidence import Evidence, Level, Record
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.selection import choices, duration, selected_hosts
+from hpcdeploy.operations.source import Source
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state import measured
+
+_MAX_TIME_LIMIT = 3600
+_WRITERS: dict[str, Callable[[Findings], str]] = {
+    "--junit": junit,
+    "--html": html,
+    "--prometheus": prometheus,
+    "--save-evidence": lambda findings: findings.record.model_dump_json(),
+}
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    only: Sequence[str] = ()
+    level: str | None = None
+    user: str | None = None
+    time_limit: str | None = None
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ValidateRequest:
+    source: Source
+    limit: str | None = None
+    options: CheckOptions = field(default_factory=CheckOptions)
+    drain: bool = False
+    from_evidence: Path | None = None
+    # By the flag that names each.
+    outputs: dict[str, Path | None] = field(default_factory=dict)
+
+
+@dataclass
+class ValidateResult(Outcome):
+    checks: list[Result] = field(default_factory=list)
+    # None unless draining was asked for.
+    drained: list[str] | None = None
+
+
+def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
+    result = ValidateResult()
+    with result.catching():
+        cluster = request.source.load(result, listener)
+        _refuse_bad_flags(cluster, request)
+        if request.from_evidence:
+            kept = _saved_evidence(cluster, request.from_evidence, request)
+            hosts = [cluster.hosts[name] for name in kept.record.hosts if name in cluster.hosts]
+        else:
+            hosts = selected_hosts(cluster, request.limit)
+            kept = _new_evidence(cluster, hosts, request.options)
+        survey, findings = _judge(result, listener, cluster, hosts, kept, request.options)
+        result.checks = list(findings.results)
+        if request.drain:
+            result.drained, problems = drain(survey, result.checks)
+            result.add(problems)
+        for flag, path in request.outputs.items():
+            if path:
+                _write(path, _WRITERS[flag](findings))
+    return result
+
+
+def check_hosts(
+    result: Outcome,
+    listener: Listener,
+    cluster: Cluster,
+    hosts: list[Host],
+    options: CheckOptions | None = None,
+) -> list[Result]:
+    """A check that fails also fails `result`."""
+    options = options or CheckOptions()
+    kept = _new_evidence(cluster, hosts, options)
+    return list(_judge(result, listener, cluster, hosts, kept, options)[1].results)
+
+
+def quick_results(cluster: Cluster, hosts: list[Host], listener: Listener) -> list[Result]:
+    kept = _new_evidence(cluster, hosts, CheckOptions())
+    return checks.run_checks(cluster, hosts, kept, listener.doing)[1]
+
+
+def _refuse_bad_flags(cluster: Cluster, request: ValidateRequest) -> None:
+    """Before the run, which may take long."""
+    if request.options.user and not cluster.spec.become:
+        message = "--as needs root, and the file has `become: false`."
+        raise BadInput(Problem("usage", message, "Leave it out."))
+    if request.drain and cluster.scheduler == "none":
+        message = "--drain needs a scheduler, and the file declares none."
+        raise BadInput(Problem("usage", message, "Leave it out."))
+    taken = {path.resolve() for path in (request.source.file, request.from_evidence) if path}
+    for flag, path in request.outputs.items():
+        if not path:
+            continue
+        if path.resolve() in taken or not _can_write(path):
+            message = f"{path} cannot be written, or is read or written under another flag."
+            remedy = "Name a file of its own, in a folder that exists."
+            raise BadInput(Problem("output", message, remedy, path=flag))
+        taken.add(path.resolve())
+
+
+def _saved_evidence(cluster: Cluster, file: Path, request: ValidateRequest) -> Evidence:
+    live = {
+        "--limit": request.limit,
+        "--level": request.options.level,
+        "--as": request.options.user,
+        "--time-limit": request.options.time_limit,
+        "--drain": request.drain,
+    }
+    if given := [flag for flag, value in live.items() if value]:
+        message = f"{given[0]} is for a run on the hosts."
+        raise BadInput(Problem("usage", message, "Leave it out with --from-evidence."))
+    record = evidence.read(file)
+    if record.cluster != cluster.name:
+        message = (
+            f"It is of the cluster {record.cluster!r}, and the file describes {cluster.name!r}."
+        )
+        remedy = "Give that cluster's file."
+        raise BadInput(Problem("bad-evidence", message, remedy, file=str(file)))
+    record.only = _only(request.options) or record.only
+    return Evidence(record, file)
+
+
+def _new_evidence(cluster: Cluster, hosts: list[Host], options: CheckOptions) -> Evidence:
+    level = choices("--level", [options.level or "quick"], get_args(Level))[-1]
+    names = [host.name for host in hosts]
+    fields = {
+        "cluster": cluster.name,
+        "level": level,
+        "only": _only(options),
+        "user": options.user,
+        "hosts": names,
+    }
+    return Evidence(Record.model_validate({"format": 1, **fields}))
+
+
+def _only(options: CheckOptions) -> list[str]:
+    return choices("--only", list(options.only), (*checks.GROUPS, *checks.CHECKS))
+
+
+def _seconds(text: str | None) -> float:
+    seconds = duration("--time-limit", text, TIME_LIMIT)
+    if not 0 < seconds <= _MAX_TIME_LIMIT:
+        raise BadInput(
+            Problem("usage", f"{text} is out of range.", "Give from 1s to 1h.", path="--time-limit")
+        )
+    return seconds
+
+
+def _judge(
+    result: Outcome,
+    listener: Listener,
+    cluster: Cluster,
+    hosts: list[Host],
+    kept: Evidence,
+    options: CheckOptions,
+) -> tuple[Survey, Findings]:
+    seconds = _seconds(options.time_limit)
+    names = hostlist.fold(host.name for host in hosts)
+    listener.say(f"Judging {names}" if kept.saved_in else f"Checking {names}")
+    survey, found = checks.run_checks(cluster, hosts, kept, listener.doing, seconds)
+    findings = Findings(kept.record, found, survey.charts, options.strict)
+    if any(map(findings.fails, found)):
+        result.fail(1)
+    if not kept.saved_in:
+        measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
+        # A folder that cannot be written is no reason to fail the checks.
+        with contextlib.suppress(OSError):
+            _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())
+    return survey, findings
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which must not be replaced."""
+    return path.is_char_device() or path.is_fifo()
+
+
+def _can_write(path: Path) -> bool:
+    return _is_stream(path) or (
+        not path.is_dir() and path.parent.is_dir() and os.access(path.parent, os.W_OK)
+    )
+
+
+def _write(path: Path, text: str) -> None:
+    """All at once, since a collector may read it at any moment."""
+    if _is_stream(path):
+        path.write_text(text, "utf-8")
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, "utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
