@@ -9,6 +9,7 @@ from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.cli import fit_report
+from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
 from hpcdeploy.sizing import answer, hardware, inference
 from hpcdeploy.sizing.hardware import Hardware
@@ -85,7 +86,7 @@ def fit(report: Report, name: str, flags: Flags) -> None:
     latency = _latency(flags.latency)
     if flags.plot:
         check_plot(flags.plot)
-    cluster = Source(flags.cluster, flags.lab).load(report) if flags.cluster else None
+    cluster = Source(flags.cluster, flags.lab).load(report, Listener()) if flags.cluster else None
     model, warnings = find_model(name)
     report.add(warnings)
     context = flags.context or min(model.longest_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
@@ -102,7 +103,6 @@ def fit(report: Report, name: str, flags: Flags) -> None:
 
     measured = None
     if flags.measure and cluster:
-        from hpcdeploy.operations.listener import Listener
         from hpcdeploy.sizing.measure import measure
 
         environment, largest = (
