@@ -17,7 +17,7 @@ _BEGIN, _END = "# BEGIN hpcdeploy\n", "# END hpcdeploy\n"
 
 class Rail(NamedTuple):
     subnet: str
-    # Without them, those of the interface in the subnet.
+    # Without them, the host finds its own.
     adapters: tuple[str, ...] = ()
 
 
@@ -44,6 +44,44 @@ def _port(adapter: str, root: str) -> str:
     return next((path.split("/")[-2] for path in states if "LinkUp" in (text_of(path) or "")), "1")
 
 
+def _attribute(adapter: str, name: str, root: str) -> str:
+    return (text_of(f"{root}/sys/class/infiniband/{adapter}/{name}") or "").strip()
+
+
+def _infiniband_rails(root: str) -> list[str]:
+    """The InfiniBand adapters of the model that the host has most of. Others are for storage.
+
+    It goes by nothing that a fault changes, so a rail that is down or slow stays in the list.
+    """
+    models: dict[str, list[str]] = {}
+    for folder in sorted(glob.glob(f"{root}/sys/class/infiniband/*")):
+        name = os.path.basename(folder)
+        is_virtual = os.path.exists(f"{folder}/device/physfn")
+        layer = _attribute(name, f"ports/{_port(name, root)}/link_layer", root)
+        if layer == "InfiniBand" and not is_virtual:
+            models.setdefault(_attribute(name, "device/device", root), []).append(name)
+    most = max(map(len, models.values()), default=0)
+    return [name for names in models.values() if len(names) == most for name in names]
+
+
+def _adapters(rails: Sequence[Rail], present: dict[str, Device], root: str) -> list[str]:
+    adapters: list[str] = []
+    addressed: list[str] = []
+    for rail in rails:
+        adapters += rail.adapters
+        for name, device in present.items():
+            if not rail.adapters and device_in(rail.subnet, {name: device}):
+                own = addressed if device.infiniband else adapters
+                own += _adapters_of(device, present, root)
+    # InfiniBand needs no address on a rail, and a site often gives one to the first alone. Where
+    # most have one, the rest are for something else.
+    if addressed and not any(rail.adapters for rail in rails):
+        every = _infiniband_rails(root)
+        if 2 * len(set(addressed).intersection(every)) <= len(every):
+            addressed = every or addressed
+    return list(dict.fromkeys([*addressed, *adapters]))
+
+
 def _marked(path: str, values: dict[str, str]) -> Iterator[Step]:
     """A key that the site has in the file stays the site's."""
     now = text_of(path) or ""
@@ -63,11 +101,7 @@ def _marked(path: str, values: dict[str, str]) -> Iterator[Step]:
 def choices(
     subnet: str, rails: Sequence[Rail], present: dict[str, Device], root: str = ""
 ) -> Iterator[Step]:
-    adapters: list[str] = []
-    for rail in rails:
-        device = device_in(rail.subnet, present)
-        adapters += rail.adapters or (_adapters_of(device, present, root) if device else ())
-    ports = [f"{adapter}:{_port(adapter, root)}" for adapter in dict.fromkeys(adapters)]
+    ports = [f"{adapter}:{_port(adapter, root)}" for adapter in _adapters(rails, present, root)]
     if not (device := device_in(subnet, present)):
         yield Step(f"no interface has an address in {subnet}", "exit 1")
         return
