@@ -253,6 +253,46 @@ def test_ranks_run_on_this_machine_and_the_one_that_fails_gives_the_exit_code(us
     assert not os.path.exists(f"/proc/{(tmp_path / 'pid').read_text().strip()}")
 
 
+def rank_variables(script, **given):
+    """What the script's `rank` gives a command, as srun would start it."""
+    function = script[script.index("rank() {") : script.index("\n}\n") + 3]
+    given |= {"PATH": "/usr/bin:/bin", "WORLD_SIZE": "8", "MASTER_PORT": "20020"}
+    printed = run("bash", "-c", f"{function}rank", env=given).stdout
+    return dict(line.split("=", 1) for line in printed.splitlines())
+
+
+def test_a_rank_on_the_second_node_has_torchruns_variables(user):
+    script = user(SITE)("submit --env torch --nodes 2 --gpus 4 --dry-run -- env")
+    found = rank_variables(script, SLURM_PROCID="6", SLURM_LOCALID="2")
+    wanted = {"NODE_RANK": "1", "GROUP_RANK": "1", "GROUP_WORLD_SIZE": "2", "ROLE_RANK": "6"}
+    assert wanted.items() <= found.items()
+    assert found["TORCHELASTIC_RUN_ID"]
+
+
+@pytest.mark.parametrize(
+    ("conf", "interface"),
+    [
+        ("NCCL_DEBUG=WARN\r\nNCCL_SOCKET_IFNAME=^docker,lo\r\n", "^docker,lo"),
+        ("# BEGIN hpcdeploy\nNCCL_SOCKET_IFNAME==eth0\n# END hpcdeploy\n", "=lo"),
+    ],
+)
+def test_an_interface_in_nccls_file_stays_unless_apply_wrote_it(user, tmp_path, conf, interface):
+    script = user(SITE)("submit --env torch --nodes 2 --gpus 4 --dry-run -- env")
+    (tmp_path / "nccl.conf").write_text(conf)
+    script = script.replace("/etc/nccl.conf", f"{tmp_path}/nccl.conf")
+    found = rank_variables(script.replace("10.1.0.0/24", "127.0.0.0/8"), SLURM_PROCID="0")
+    assert found["NCCL_SOCKET_IFNAME"] == interface
+
+
+def test_the_full_command_leaves_nothing_of_its_own_in_a_job(user, tmp_path):
+    user(HERE)
+    variables = {"HPCDEPLOY_SITE": f"{tmp_path}/prefix/site.json", "HOME": str(tmp_path)}
+    variables["PATH"] = "/usr/bin:/bin"
+    words = ("submit", "--env", "torch", "--wait", "--", "env")
+    printed = hpcdeploy(*words, env=variables, cwd=tmp_path).stdout
+    assert ("LOADED=torch" in printed, "PYDANTIC" in printed) == (True, False)
+
+
 def test_two_jobs_on_this_machine_get_different_gpus_and_can_be_cancelled(user, tmp_path):
     command, given = user(HERE), tmp_path / "given"
     given.touch()
@@ -331,6 +371,9 @@ def test_a_sweep_that_could_not_work_or_would_mix_two_searches_is_refused(
         ("loss=1\nloss=nan", 0, (None, "loss is nan")),
         ('{"loss": 1}\n{"loss": -Infinity}', 0, (None, "loss is -Infinity")),
         ("loss=0.5\nloss: InfoNCE", 0, (0.5, "")),
+        ("{'loss': '0.25', 'eval_loss': '9', 'epoch': '1'}", 0, (0.25, "")),
+        ("loss:\ttensor(1.5e-03, device='cuda:0')", 0, (0.0015, "")),
+        ("{'loss': np.float64(2.0)}", 0, (2, "")),
         ("accuracy=1", 0, (None, "it printed no `loss=VALUE`")),
         ("loss=1", 2, (None, "exit code 2")),
     ],

@@ -18,6 +18,15 @@ _RANKS = {
     "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "mpich": ("PMI_RANK", "MPI_LOCALRANKID"),
 }
+# The rest of torchrun's variables. Lightning goes by RANK only if TORCHELASTIC_RUN_ID is set.
+_AS_TORCHRUN = """\
+export NODE_RANK=$((RANK / LOCAL_WORLD_SIZE)) GROUP_WORLD_SIZE=$((WORLD_SIZE / LOCAL_WORLD_SIZE))
+export GROUP_RANK=$NODE_RANK ROLE_NAME=default ROLE_RANK=$RANK ROLE_WORLD_SIZE=$WORLD_SIZE
+export TORCHELASTIC_RUN_ID=$MASTER_PORT TORCHELASTIC_RESTART_COUNT=0 TORCHELASTIC_MAX_RESTARTS=0"""
+# NCCL lets a variable win over its files, so what the user or the site wrote there is passed on.
+_OWN_NCCL_INTERFACE = """\
+nccl_link=$(sed -sn '/^# BEGIN hpcdeploy/,/^# END hpcdeploy/d; s/^NCCL_SOCKET_IFNAME=//p' \\
+  "${NCCL_CONF_FILE:-$HOME/.nccl.conf}" /etc/nccl.conf 2>/dev/null | awk 'NR == 1' | tr -d '\\r')"""
 _SLURM_TASK = """\
 # srun puts any signal before any exit code, so the ranks that are then stopped exit with 1.
 # A rank that fails at once gives the others time to get as far as their traps.
@@ -122,11 +131,12 @@ class Script:
         lines.append(
             f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}"
         )
+        lines += _AS_TORCHRUN.splitlines()
         if shape.gpus:
             lines.append("export CUDA_DEVICE_ORDER=${CUDA_DEVICE_ORDER:-PCI_BUS_ID}")
         if self._for_tensorflow:
             config = """'{"cluster": {"worker": ['$TF_WORKERS']}, "task": {"type": "worker", "index": '$RANK'}}'"""
-            lines.append(f"export TF_CONFIG={config}")
+            lines.append(f"export TF_CONFIG={config}; unset TF_WORKERS")
         lines += self._interfaces()
         lines.append(" ".join(["exec", *self.inside(*(["--nv"] if shape.gpus else [])), *words]))
         once = "once for each GPU" if shape.gpus else "once on each host"
@@ -137,20 +147,21 @@ class Script:
             return []
         lines = [
             "# Traffic keeps to the cluster's network, unless you or the site chose another.",
-            f"link=$(PATH=$PATH:/usr/sbin ip -o address show to {subnet} | awk 'NR == 1 "
+            f"cluster_link=$(PATH=$PATH:/usr/sbin ip -o address show to {subnet} | awk 'NR == 1 "
             f"{{print $2}}')",
-            'if [ -n "$link" ]; then',
+            *_OWN_NCCL_INTERFACE.splitlines(),
+            'if [ -n "$cluster_link" ]; then',
             # After a first =, NCCL takes the name as whole and not as a prefix.
-            '  export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-=$link}"',
-            '  export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$link}"',
+            '  export NCCL_SOCKET_IFNAME="${NCCL_SOCKET_IFNAME:-${nccl_link:-=$cluster_link}}"',
+            '  export GLOO_SOCKET_IFNAME="${GLOO_SOCKET_IFNAME:-$cluster_link}"',
         ]
         if self._placed.software.may_have("openmpi"):
             include = "OMPI_MCA_btl_tcp_if_include"
             lines.append(
-                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$link'
+                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$cluster_link'
             )
         if self._placed.software.may_have("mpich"):
-            lines.append('  export FI_TCP_IFACE="${FI_TCP_IFACE:-$link}"')
+            lines.append('  export FI_TCP_IFACE="${FI_TCP_IFACE:-$cluster_link}"')
         return [*lines, "fi"]
 
     def launch(self, *passed: str) -> list[str]:

@@ -20,6 +20,8 @@ from hpcdeploy.agent.problems import BadInput, Problem
 
 FORMAT = 1
 _RANGES = ("float", "log", "int")
+# What may stand before a number: a quote, as from Hugging Face's Trainer, or a repr's name.
+_WRAPPING = r"(?:[\"']|(?:tensor|array|np\.float\d+)\()?"
 _VALUE = r"nan\b|-?inf(?:inity)?\b|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?"
 
 
@@ -144,7 +146,8 @@ class Study:
         """The last value in a trial's log, or why there is none."""
         if code := int((self.folder / f"{number}.exit").read_text()):
             return None, f"exit code {code}"
-        pattern = re.compile(rf"(?i)(?<![\w./-]){re.escape(metric)}[\"']? *[=:] *({_VALUE})")
+        name = rf"(?<![\w./-]){re.escape(metric)}[\"']?"
+        pattern = re.compile(rf"(?i){name}[ \t]*[=:][ \t]*{_WRAPPING}({_VALUE})")
         with (self.folder / f"{number}.log").open(errors="replace") as log:
             last = [found[-1] for found in map(pattern.findall, log) if found][-1:]
         with contextlib.suppress(ValueError):
