@@ -3,7 +3,7 @@
 import secrets
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hpcdeploy.agent.health import mounts
@@ -22,6 +22,8 @@ case $HOME/ in {path}/*) place=$HOME ;; *) place={path}/$USER; [ -d "$place" ] |
 echo "$place"
 mkdir -p -m 700 "$place/{folder}" && echo written > "$place/{folder}/{host}" && sync "$place/{folder}/{host}"
 """
+# The server and its folder. A disk's name has no colon, and is the same on many hosts.
+_SOURCE = "findmnt -n -o SOURCE -T {path} | tail -n 1 | grep :"
 
 
 @dataclass
@@ -33,7 +35,7 @@ class Attempt:
     place: str
     error: str
     # The first of the files, from all hosts, that this host then saw. Hosts that share the storage
-    # see the same.
+    # see the same. Where nobody could write, the server that it is mounted from.
     first_seen: str = ""
 
 
@@ -103,10 +105,14 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
             )
             for host, a in on_each(_WRITE, writers).items()
         }
-        if survey.cluster.spec.become and all(attempt.error for attempt in attempts.values()):
-            # No place for users, as on storage for software. Root can still show that it is shared.
-            writers = dict.fromkeys(writers, "root")
-            on_each(_WRITE, writers)
+        if all(attempt.error for attempt in attempts.values()):
+            # No place for this user, as on a project's share. One server shows that it is shared.
+            sources = {text_of(answer).strip() for answer in on_each(_SOURCE, writers).values()}
+            if len(sources) == 1 and (source := sources.pop()):
+                return {host: replace(own, first_seen=source) for host, own in attempts.items()}
+            if survey.cluster.spec.become:
+                writers = dict.fromkeys(writers, "root")
+                on_each(_WRITE, writers)
         for host, answer in on_each(
             f'{find_place}\nLC_ALL=C ls "$place/{{folder}}" | head -n 1', writers
         ).items():
@@ -136,15 +142,10 @@ def judge_writable(
             "storage.writable", "pass", (), f"{attempt.user} can write in {attempt.place}."
         )
     cause = attempt.error.rpartition(": ")[2]
-    if attempt.place == path and not works_elsewhere:
-        if for_software:
-            return None
-        if cause == "Permission denied":
-            message, remedy = (
-                f"{attempt.user} has no folder in {path}.",
-                "Name a user who has one, with --as.",
-            )
-            return Result("storage.writable", "skip", (), message, remedy=remedy)
+    # Storage for software or for one project is not meant for this user, so there is no verdict.
+    not_theirs = for_software or cause == "Permission denied"
+    if attempt.place == path and not works_elsewhere and not_theirs:
+        return None
     message = f"{attempt.user} cannot write in {attempt.place or path}: {cause}."
     return Result(
         "storage.writable",

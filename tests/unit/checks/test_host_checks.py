@@ -118,19 +118,15 @@ def test_only_a_mount_that_hangs_keeps_jobs_off_its_host_whatever_its_name(load)
 @pytest.mark.parametrize(
     ("place", "error", "elsewhere", "status"),
     [
-        ("/data", "mkdir: x: Permission denied", False, "skip"),
+        ("/data", "mkdir: x: Permission denied", False, None),
         ("/data", "mkdir: x: Permission denied", True, "fail"),
         ("/data/ada", "mkdir: x: Permission denied", False, "fail"),
         ("/data", "mkdir: x: Read-only file system", False, "fail"),
     ],
 )
 def test_a_user_without_a_folder_is_no_fault_of_the_storage(place, error, elsewhere, status):
-    assert (
-        storage.judge_writable(
-            "/data", storage.Attempt("ada", place, error), elsewhere, False
-        ).status
-        == status
-    )
+    result = storage.judge_writable("/data", storage.Attempt("ada", place, error), elsewhere, False)
+    assert (result and result.status) == status
 
 
 def test_storage_that_no_two_hosts_share_blames_neither():
