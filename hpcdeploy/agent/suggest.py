@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+# More than any section of the file has keys, and less than a large site has names.
+_MOST = 100
+
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
     import difflib
@@ -18,7 +21,8 @@ def suggest(word: str, choices: Iterable[str], otherwise: str = "Declare it firs
     choices = list(choices)
     if match := closest(word, choices):
         return f"Did you mean {match!r}?"
-    return f"Choose from {', '.join(choices[:24])}." if choices else otherwise
+    more = f" and {len(choices) - _MOST:,} more" if len(choices) > _MOST else ""
+    return f"Choose from {', '.join(choices[:_MOST])}{more}." if choices else otherwise
 
 
 def sentences(error: Exception) -> tuple[str, str]:
