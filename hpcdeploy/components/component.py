@@ -1,6 +1,7 @@
 """What a component is: a pure function from the cluster and a host to resources."""
 
 import shlex
+import stat
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, wraps
@@ -153,7 +154,16 @@ def template(name: str, /, **values: object) -> str:
 
 
 def site_file(site: Site, given: str) -> tuple[bytes, int]:
-    """The content of a file that the cluster file names, and its mode on hosts."""
+    """The content of a file that the cluster file names, and its mode on hosts.
+
+    Those who may not read the source get no right to the copy.
+    """
     path = site.cluster.local_path(given)
     content = path.read_bytes()
-    return content, 0o755 if path.stat().st_mode & 0o100 or content.startswith(b"#!") else 0o644
+    source = path.stat().st_mode
+    mode = 0o755 if source & stat.S_IXUSR or content.startswith(b"#!") else 0o644
+    if not source & stat.S_IRGRP:
+        mode &= ~stat.S_IRWXG
+    if not source & stat.S_IROTH:
+        mode &= ~stat.S_IRWXO
+    return content, mode

@@ -62,22 +62,22 @@ def _write(result: Outcome, listener: Listener, cluster: Cluster, output: Path) 
         }
     _replace(
         output / "ansible",
-        whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())).files,
+        whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())),
     )
-    _replace(output / "containers", containers)
+    _replace(output / "containers", Tree(containers, {}))
     if cluster.spec.monitoring:
         (output / posixpath.basename(monitoring.TARGETS)).write_bytes(monitoring.targets(cluster))
     for name in locked:
         copy = output / "locks" / f"{name}.conda-lock.yml"
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(locks.lock_path(cluster, name), copy)
+        copy.unlink(missing_ok=True)
+        shutil.copy(locks.lock_path(cluster, name), copy)
 
 
-def _replace(folder: Path, files: dict[str, bytes]) -> None:
+def _replace(folder: Path, tree: Tree) -> None:
     # Afresh, so that nothing of an earlier rendering stays behind.
     if (folder / _MARK).exists():
         shutil.rmtree(folder)
-    if files:
-        Tree({_MARK: b"`hpcdeploy render` replaces this folder whole.\n", **files}, {}).write(
-            folder
-        )
+    if tree.files:
+        mark = {_MARK: b"`hpcdeploy render` replaces this folder whole.\n"}
+        Tree(mark | tree.files, tree.roles).write(folder)

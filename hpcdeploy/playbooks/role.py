@@ -6,6 +6,7 @@ templates.
 
 import itertools
 import re
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, assert_never
@@ -53,6 +54,8 @@ class Role:
     def __init__(self, name: str, resources: Iterable[r.Resource]) -> None:
         self.name = name
         self.files: dict[str, bytes] = {}
+        # Those of `files` that only their owner may read.
+        self.private: set[str] = set()
         self.steps: dict[str, Step] = {}
         tasks: list[dict[str, Any]] = []
         for are_packages, run in itertools.groupby(
@@ -143,11 +146,10 @@ class Role:
                 "ansible.builtin.file": {"path": file.name, "state": "absent"},
             }
         # The suffix keeps linters from reading a shipped file as their own.
-        arguments = {
-            "src": self._add(f"{file.name}.txt", file.content),
-            "dest": file.name,
-            **_attributes(file),
-        }
+        source = self._add(f"{file.name}.txt", file.content)
+        if file.private or not file.mode & stat.S_IROTH:
+            self.private.add(f"files/{source}")
+        arguments = {"src": source, "dest": file.name, **_attributes(file)}
         arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})

@@ -41,8 +41,13 @@ class Tree:
     roles: dict[str, Role]
 
     def write(self, folder: Path) -> None:
+        private = {
+            f"roles/{name}/{path}" for name, role in self.roles.items() for path in role.private
+        }
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in private:
+                (folder / name).touch(0o600)
             (folder / name).write_bytes(content)
 
 

@@ -127,6 +127,31 @@ def test_a_job_has_a_private_scratch_folder_on_each_node_until_it_ends(lab):
         lab.wait_until(node, '[ -z "$(ls /local/jobs)" ]')
 
 
+def test_a_job_neither_gets_nor_deletes_a_folder_that_was_not_made_for_it(lab):
+    job = lab.as_ada("sbatch --parsable --hold -w node1 -o given --wrap 'echo [$JOB_SCRATCH]'")
+    folder = f"/local/jobs/{job}"
+    with lab.broken("node1", f"mkdir {folder}; echo kept > {folder}/data", f"rm -r {folder}"):
+        lab.as_ada(f"scontrol release {job}")
+        lab.wait_until("head1", '[ -z "$(squeue -h)" ]')
+        assert lab.as_ada("cat given") == "[]"
+        assert lab.sh("node1", f"stat -c %U {folder}; cat {folder}/data").split() == [
+            "root",
+            "kept",
+        ]
+
+
+def test_a_folder_with_data_is_not_made_scratch(lab):
+    lab.sh("node1", "install -d -m 750 /data; mkdir -p /data/jobs/2")
+    with lab.edited(("scratch: /local", "scratch: /data")):
+        refusal = problem(lab.apply("--yes", "--adopt", "storage", code=2), "conflict")
+    assert refusal["message"].startswith("node1: /data holds 'jobs/2'")
+    assert lab.sh("node1", "stat -c %a /data") == "750"
+
+
+def test_the_exporter_listens_only_on_the_clusters_network(lab):
+    assert lab.sh("node1", "ss -Hltn sport = :9100 | awk '{print $4}'") == "10.77.0.11:9100"
+
+
 def test_nccl_and_open_mpi_are_told_the_clusters_network_and_a_sites_own_key_wins(lab):
     assert "NCCL_SOCKET_IFNAME==eth0" in lab.sh("node1", "cat /etc/nccl.conf")
     assert lab.as_ada("srun printenv OMPI_MCA_btl_tcp_if_include") == "10.77.0.0/24"

@@ -68,9 +68,11 @@ def text_of(path: str) -> str | None:
 
 
 def writing(path: str, text: str | None, mode: int = 0o644) -> str:
-    """The script that gives a file this text, or removes it."""
+    """The script that gives a file this text, or removes it. No one gains a right to read it."""
     if text is None:
         return shlex.join(["rm", "-f", path])
+    if os.path.exists(path):
+        mode &= os.stat(path).st_mode | 0o700
     folder, new = shlex.quote(os.path.dirname(path)), shlex.quote(f"{path}.new~")
     return (
         f"(umask 022; mkdir -p {folder}; umask 077; printf %s {shlex.quote(text)} > {new}; "

@@ -5,9 +5,11 @@ files.
 import hashlib
 import json
 import shlex
+import stat
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.changes import folders
 from hpcdeploy.components.component import (
     Site,
     component,
@@ -17,6 +19,7 @@ from hpcdeploy.components.component import (
     template,
 )
 from hpcdeploy.components.health import health_check
+from hpcdeploy.components.program import program
 from hpcdeploy.schedulers.slurm import accounting as slurm_accounting
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
@@ -26,8 +29,11 @@ from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.models.base import Role
+from hpcdeploy.spec.slurm_files import is_read_by_users
 from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
 
+# Files by which a folder is known as that of slurmctld or slurmd.
+_SIGNS = ("clustername", "node_state", "heartbeat", "cred_state", "conf-cache")
 _CONFIG_REMEDY = (
     "Mend what the journal names; native keys come from `settings` in the cluster file. "
     "Then apply again."
@@ -81,10 +87,31 @@ def _shipped(site: Site) -> tuple[File, ...]:
             # It may hold a password, and goes to the database's host alone.
             continue
         content, mode = site_file(site, given)
+        if is_read_by_users(site.cluster.spec.scheduler, name):
+            mode |= 0o055 if mode & stat.S_IXUSR else 0o044
         files.append(
-            File(name=f"{FOLDER}/{name}", content=content, mode=mode, precious=True, private=True)
+            File(
+                name=f"{FOLDER}/{name}",
+                content=content,
+                mode=mode,
+                # slurmctld does not run as root.
+                owner="root" if mode & stat.S_IROTH else "slurm",
+                precious=True,
+                private=True,
+            )
         )
     return tuple(files)
+
+
+def _own_folder(site: Site, key: str, owner: str, mode: int) -> Iterator[Resource]:
+    """A daemon's folder. One that the site has named may hold something else."""
+    assert site.cluster.spec.scheduler
+    path = slurm_conf.setting(site.cluster, key)
+    if key.lower() in map(str.lower, site.cluster.spec.scheduler.settings):
+        remedy = f"Name a folder of its own in {key}."
+        name = f"nothing else in {path}"
+        yield program(folders.reserving, path, "Slurm", _SIGNS, name=name, remedy=remedy)
+    yield Folder(name=path, owner=owner, mode=mode)
 
 
 @shared_by_hosts
@@ -111,9 +138,7 @@ def _drop_in(daemon: str, options: str | None = None) -> tuple[Folder, File]:
 
 def _controller(site: Site) -> Iterator[Resource]:
     folder, drop_in = _drop_in("slurmctld")
-    yield Folder(
-        name=slurm_conf.setting(site.cluster, "StateSaveLocation"), owner="slurm", mode=0o700
-    )
+    yield from _own_folder(site, "StateSaveLocation", "slurm", 0o700)
     yield from (folder, drop_in)
     yield Service(
         name="slurmctld",
@@ -135,7 +160,7 @@ def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
     )
     folder, drop_in = _drop_in("slurmd", f"--conf-server {servers}")
     resources: list[Resource] = [
-        Folder(name=slurm_conf.setting(site.cluster, "SlurmdSpoolDir")),
+        *_own_folder(site, "SlurmdSpoolDir", "root", 0o755),
         folder,
         drop_in,
     ]

@@ -1,12 +1,14 @@
 """Rules for the scheduler."""
 
 import re
+import stat
 
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.controllers import shared_by_controllers, shared_state
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects
+from hpcdeploy.spec.slurm_files import is_read_by_users
 
 _OWNED_KEYS = {
     "clustername": "Set `name`.",
@@ -239,7 +241,9 @@ def no_scheduler_has_no_keys(cluster: Cluster) -> Findings:
 
 @rule()
 def shipped_files_exist(cluster: Cluster) -> Findings:
-    for name, path in cluster.spec.scheduler.files.items() if cluster.spec.scheduler else ():
+    if not (scheduler := cluster.spec.scheduler):
+        return
+    for name, path in scheduler.files.items():
         if name == "slurm.conf":
             message = "hpcdeploy writes slurm.conf itself."
             yield Finding(
@@ -250,3 +254,9 @@ def shipped_files_exist(cluster: Cluster) -> Findings:
             yield Finding(
                 ("scheduler", "files", name), "no-file", f"There is no file {path}.", remedy
             )
+        elif is_read_by_users(scheduler, name) and not (
+            cluster.local_path(path).stat().st_mode & stat.S_IROTH
+        ):
+            message = f"{path} is private here, but Slurm needs every user to read its copy."
+            remedy = "Take any secret out of it, and run `chmod o+r` on it."
+            yield Finding(("scheduler", "files", name), "conflict", message, remedy, "warning")
