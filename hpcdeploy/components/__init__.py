@@ -95,17 +95,21 @@ def desired_state(
 
     An empty one says that the host needs none of it.
     """
-    site, hosts = Site(cluster, locks), list(hosts)
-    return [
-        Part(
-            host.name,
-            component.name,
-            component.section,
-            component.stage(host),
-            _each_once(component.resources(site, host)),
-        )
-        for component in components or all_components()
-        if component.is_declared(cluster)
-        for host in hosts
-        if host.manages(component.section)
-    ]
+    site = Site(cluster, locks)
+    hosts = list(hosts)
+    parts = []
+    for component in components or all_components():
+        if component.is_declared(cluster):
+            own = [
+                Part(
+                    host.name,
+                    component.name,
+                    component.section,
+                    component.stage(host),
+                    _each_once(component.resources(site, host)),
+                )
+                for host in hosts
+                if host.manages(component.section)
+            ]
+            parts += nfs.left_to_writers(site, own)
+    return parts

@@ -3,8 +3,12 @@
 The server itself may be the site's too, so it is never restarted or stopped.
 """
 
+import json
 import posixpath
-from collections.abc import Iterator
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from hpcdeploy.components.component import (
     Site,
@@ -15,8 +19,12 @@ from hpcdeploy.components.component import (
     shared_by_hosts,
     template,
 )
+from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.storage import Storage
+from hpcdeploy.spec.squash import Export
+from hpcdeploy.state.ownership import records_pattern
+from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource, excused
 
 _NO_SERVER = excused("a container has no NFS server")
@@ -34,25 +42,84 @@ def nfs_address(cluster: Cluster, store: Storage, host: Host) -> str:
 
 
 @shared_by_hosts
-def _clients(site: Site, server: str) -> dict[str, dict[str, None]]:
-    """For each folder that the host serves."""
-    cluster, clients = site.cluster, dict[str, dict[str, None]]()
-    for _, store in sorted(cluster.spec.storage.items()):
+def _squashed(site: Site) -> dict[str, Export]:
+    return squash.exports(site.cluster)
+
+
+@shared_by_hosts
+def _clients(site: Site, server: str) -> dict[str, dict[str, bool]]:
+    """For each folder that the host serves: its clients, and whether their root stays root."""
+    cluster = site.cluster
+    clients: dict[str, dict[str, bool]] = {}
+    for name, store in sorted(cluster.spec.storage.items()):
         if store.kind == "nfs" and store.server == server:
-            others = (
-                nfs_address(cluster, store, host)
-                for host in cluster.select(store.nodes)
-                if host.name != server
-            )
-            clients.setdefault(store.export or store.path, {}).update(dict.fromkeys(others))
+            unsquashed = _squashed(site)[name].unsquashed()
+            own = clients.setdefault(store.export or store.path, {})
+            for host in cluster.select(store.nodes):
+                if host.name != server:
+                    address = nfs_address(cluster, store, host)
+                    own[address] = own.get(address, False) or host.name in unsquashed
     return clients
 
 
 def _exports(site: Site, host: Host) -> File:
-    # With no client at all, a line would export to the whole world.
-    clients = {path: own for path, own in _clients(site, host.name).items() if own}
-    content = template("exports", clients=clients).encode()
+    lines = []
+    for path, clients in _clients(site, host.name).items():
+        for option, stays_root in (("root_squash", False), ("no_root_squash", True)):
+            # With no client at all, a line would export to the whole world.
+            if addresses := [name for name, root in clients.items() if root == stays_root]:
+                lines.append((path, option, addresses))
+    content = template("exports", lines=lines).encode()
     return File(name=f"/etc/exports.d/hpcdeploy-{site.cluster.name}.exports", content=content)
+
+
+def _mount_points(cluster: Cluster, server: str) -> Iterator[str]:
+    """Those that lie in an export, where a client's root could not make them."""
+    stores = cluster.spec.storage.values()
+    for store in stores:
+        if store.kind == "nfs" and store.server == server:
+            for inner in stores:
+                if inner.kind != "external" and inner.path.startswith(f"{store.path}/"):
+                    yield (store.export or store.path) + inner.path.removeprefix(store.path)
+
+
+def left_to_writers(site: Site, parts: list[Part]) -> list[Part]:
+    """Moves what lies on an export to the host whose root may write there.
+
+    `parts` are those of one component.
+    """
+    if not (exports := _squashed(site)):
+        return parts
+    kept: dict[str, list[Resource]] = {part.host: [] for part in parts}
+    taken: dict[str, dict[str, Resource]] = defaultdict(dict)
+    for part in parts:
+        host = site.cluster.hosts[part.host]
+        for resource in part.resources:
+            export = exports.get(resource.storage or "")
+            writer = export.writer(host, part.section).name if export else part.host
+            if writer == part.host or writer not in kept:
+                kept[part.host].append(resource)
+            else:
+                taken[writer].setdefault(resource.id, resource)
+    for writer, resources in taken.items():
+        own = {resource.id: resource for resource in kept[writer]}
+        kept[writer] = [*(own | resources).values(), *_record(site, resources.values())]
+    return [replace(part, resources=tuple(kept[part.host])) for part in parts]
+
+
+def _record(site: Site, resources: Iterable[Resource]) -> Iterator[Command]:
+    """Makes a new writer list files that another host wrote, so that it can remove them later.
+
+    Any change writes its part's record first, so the script has nothing left to do.
+    """
+    if files := [resource for resource in resources if isinstance(resource, File)]:
+        records = records_pattern(state_folder(site.cluster))
+        listed = shlex.quote(json.dumps(files[-1].id, ensure_ascii=False))
+        yield Command(
+            name=f"look after {posixpath.dirname(files[-1].name)}",
+            guard=f"grep -qsF {listed} {records} || ! echo 'for the hosts whose root is squashed'",
+            script="true",
+        )
 
 
 def _has_run(stamp: str, digest: str) -> str:
@@ -69,7 +136,7 @@ def nfs(site: Site, host: Host) -> Iterator[Resource]:
         name="/etc/nfs.conf.d/hpcdeploy.conf", content=ini({"nfsd": {"threads": threads}})
     )
     yield from packages(host, "nfs-server")
-    yield from map(folder_if_missing, clients)
+    yield from map(folder_if_missing, [*clients, *_mount_points(site.cluster, host.name)])
     yield from (Folder(name=posixpath.dirname(file.name)) for file in (exports, settings))
     yield from (exports, settings)
     runs = "systemctl is-active -q nfs-server && systemctl is-enabled -q nfs-server"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes import folders
 from hpcdeploy.agent.changes.mounts import FSTAB, MARK, Mount, mounting
 from hpcdeploy.components.component import (
     Site,
@@ -29,6 +30,8 @@ _AT_BOOT = [
 ]
 # After systemd's own 90 s, a disk that is only late would stay unmounted.
 _DISK_AT_BOOT = ["x-systemd.device-timeout=10min", *_AT_BOOT]
+# A program or a device that root has left on one host gives nobody root on the others.
+_NO_PRIVILEGE = ["nosuid", "nodev"]
 _NO_SAN = excused("a container cannot log in to a SAN")
 
 
@@ -95,13 +98,12 @@ def disks(site: Site, host: Host) -> Iterator[Resource]:
 
 @shared_by_hosts
 def _scratch(site: Site, path: str, on_its_disk: bool) -> Command:
-    wanted = f'[ "$(stat -c %a%u {path} {path}/jobs 2>/dev/null | tr -d "\\n")" = 177707550 ]'
-    wanted += f" && mountpoint -q {path}" if on_its_disk else ""
-    return Command(
+    return program(
+        folders.scratch,
+        path,
+        on_its_disk,
         name=f"scratch in {path}",
-        guard=f"{wanted} || ! echo 'is not open to all users, with a folder for jobs'",
-        script=f"[ ! -L {path}/jobs ] || rm {path}/jobs\n"
-        f"install -d -m 755 -o root {path} {path}/jobs; chmod 1777 {path}",
+        remedy=f"Name a new folder in `scratch`, such as {path}/scratch, or move those files away.",
     )
 
 
@@ -157,11 +159,14 @@ def mounts(site: Site, host: Host) -> Iterator[Resource]:
             yield from _client_packages(host, store)
             yield _mount(site, _remote(site.cluster, store), name)
         elif store.export not in (None, store.path):
-            yield _mount(
-                site,
-                Mount(store.path, store.export or "", "none", ",".join(["bind", *_AT_BOOT])),
-                name,
-            )
+            options = ",".join(["bind", *_AT_BOOT, *_unprivileged(store)])
+            yield _mount(site, Mount(store.path, store.export or "", "none", options), name)
+
+
+def _unprivileged(store: Storage) -> list[str]:
+    """Without those that the site turns off with `suid` or `dev`."""
+    given = ",".join(store.options).split(",")
+    return [flag for flag in _NO_PRIVILEGE if flag.removeprefix("no") not in given]
 
 
 def _remote(cluster: Cluster, store: Storage) -> Mount:
@@ -182,4 +187,6 @@ def _remote(cluster: Cluster, store: Storage) -> Mount:
         source = f"{f'[{server}]' if ':' in server else server}:{store.export or store.path}"
         # `bg` keeps trying at boot, as after a power cut, when the server may be the last to start.
         options = ["hard", "bg", *options]
-    return Mount(store.path, source, store.kind, ",".join([*options, *store.options]))
+    return Mount(
+        store.path, source, store.kind, ",".join([*options, *_unprivileged(store), *store.options])
+    )

@@ -22,6 +22,7 @@ from hpcdeploy.remote.ask import Answers, Unknown, ask, unreachable_problems
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.schedulers.slurm import upgrades
+from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
@@ -130,6 +131,7 @@ class _Planner:
         self._shared = {
             resource.id for part in parts for resource in part.resources if resource.storage
         }
+        self._exports = squash.exports(cluster)
         self._running = running
         self._plan = Plan()
         # Each host and storage that is yet to be mounted. What lies at its path now says nothing of
@@ -264,6 +266,12 @@ class _Planner:
                 if resource.id in owned and (digest := _overwritten(resource, answers))
             },
         )
+
+    def _left_to_the_writer(self, host: Host, part: Part, resource_id: str) -> bool:
+        """Whether it is a file that this host once wrote, where its root is now squashed."""
+        path = resource_id.removeprefix("file:")
+        export = self._exports.get(self._cluster.storage_of(host, path) or "")
+        return bool(export and export.writer(host, part.section) is not host)
 
     def _differences(
         self, part: Part, owned: set[str], answers: Answers

@@ -63,7 +63,8 @@ def shares(cluster: Cluster, host: Host, lab: Path, kinds: tuple[str, ...]) -> d
     """
     found = {}
     for name, store in sorted(cluster.spec.storage.items(), key=lambda item: item[1].path):
-        if store.kind in kinds and host in cluster.select(store.nodes):
+        serves = store.server == host.name and store.export in (None, store.path)
+        if store.kind in kinds and (serves or host in cluster.select(store.nodes)):
             found[store.path] = lab / "storage" / name
             found[store.path].mkdir(parents=True, exist_ok=True)
     return found

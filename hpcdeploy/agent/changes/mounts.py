@@ -14,11 +14,14 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hpcdeploy.agent.changes.folders import contents, some_of
 from hpcdeploy.agent.changes.steps import Refused, Step, call, output, text_of, writing
 
 FSTAB = "/etc/fstab"
 # An option that mount ignores. It marks the lines that are ours.
 MARK = "x-hpcdeploy"
+# The options that a mount can take while it is in use.
+_LIVE_FLAGS = ("nosuid", "nodev")
 
 
 class Mount(NamedTuple):
@@ -30,22 +33,31 @@ class Mount(NamedTuple):
     disk: bool = False
 
 
-def _mounted(path: str) -> tuple[str, str] | None:
-    """The source and the device's number, from the kernel's table, which a dead server cannot hang."""
+class _Mounted(NamedTuple):
+    source: str
+    device: str
+    # Those of this one mount, such as `ro` and `nosuid`.
+    flags: list[str]
+
+
+def _mounted(path: str) -> _Mounted | None:
+    """From the kernel's table, which a dead server cannot hang."""
     rows = [line.split() for line in (text_of("/proc/self/mountinfo") or "").splitlines()]
     found = [
-        (row[row.index("-") + 2], row[2]) for row in rows if row[4] == path and "autofs" not in row
+        _Mounted(row[row.index("-") + 2], row[2], row[5].split(","))
+        for row in rows
+        if row[4] == path and "autofs" not in row
     ]
     return found[-1] if found else None
 
 
-def _is_it(mount: Mount, found: tuple[str, str]) -> bool:
+def _is_it(mount: Mount, found: _Mounted) -> bool:
     if mount.disk:
         number = os.stat(mount.source).st_rdev if os.path.exists(mount.source) else 0
-        return found[1] == f"{os.major(number)}:{os.minor(number)}"
+        return found.device == f"{os.major(number)}:{os.minor(number)}"
     if mount.kind == "none":
         return os.path.exists(mount.source) and os.path.samefile(mount.source, mount.path)
-    return found[0].rstrip("/") == mount.source.rstrip("/")
+    return found.source.rstrip("/") == mount.source.rstrip("/")
 
 
 def _formatting(mount: Mount) -> Iterator[Step]:
@@ -83,13 +95,22 @@ def _keep_the_way_in(mount: Mount) -> None:
 
 
 def _hiding(mount: Mount) -> Iterator[Step]:
-    if names := sorted(os.listdir(mount.path)) if os.path.isdir(mount.path) else []:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        what = (
-            f"the mount hides {', '.join(map(ascii, names[:3]))}{more} in {mount.path}; "
-            "they stay on the disk"
-        )
+    if names := contents(mount.path):
+        what = f"the mount hides {some_of(names)} in {mount.path}; they stay on the disk"
         yield Step(what, "true", harms_jobs=True, replaces=True)
+
+
+def _but_for_live_flags(line: str) -> list[str]:
+    return [word for word in re.split("[ ,]", line) if word not in _LIVE_FLAGS]
+
+
+def _restricting(mount: Mount, found: _Mounted) -> Iterator[Step]:
+    wanted = [flag for flag in _LIVE_FLAGS if flag in mount.options.split(",")]
+    if missing := [flag for flag in wanted if flag not in found.flags]:
+        # With `bind` only this mount's flags change, and the server is not asked.
+        flags = ",".join(["remount", "bind", *found.flags, *missing])
+        command = ["mount", "--internal-only", "-o", flags, "none", mount.path]
+        yield Step(f"set {','.join(missing)} while it stays mounted", shlex.join(command))
 
 
 def mounting(mount: Mount) -> Iterator[Step]:
@@ -113,16 +134,17 @@ def mounting(mount: Mount) -> Iterator[Step]:
     same_path = [
         old for old in lines if re.match(rf"\s*[^#\s]\S*\s+{re.escape(mount.path)}/?\s", old)
     ]
-    ours, theirs = (
-        [old for old in same_path if MARK in old],
-        [old for old in same_path if MARK not in old],
-    )
+    ours = [old for old in same_path if MARK in old]
+    theirs = [old for old in same_path if MARK not in old]
+    other_options = any(_but_for_live_flags(old) != _but_for_live_flags(line) for old in ours)
 
-    if found and (not in_place or ours not in ([], [line])):
-        what = "unmount it, for its new options" if in_place else f"unmount {found[0]}"
+    if found and (not in_place or other_options):
+        what = "unmount it, for its new options" if in_place else f"unmount {found.source}"
         yield Step(what, f"umount {path}", harms_jobs=True, replaces=not ours)
         in_place = False
-    elif not found:
+    elif found:
+        yield from _restricting(mount, found)
+    else:
         yield from _hiding(mount)
     if same_path != [line]:
         text = [f"# {old}" if old in theirs else old for old in lines if old not in ours]
@@ -132,9 +154,9 @@ def mounting(mount: Mount) -> Iterator[Step]:
         yield Step(re.sub(r"(?i)(pass\w*=)[^,\s]+", r"\1***", what), script, replaces=bool(theirs))
     if not in_place:
         # In the foreground and once, whatever fstab says for the boot.
-        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},") + (
-            "retry=0" if mount.kind == "nfs" else ""
-        )
+        options = re.sub(r"\b(bg|nofail),", "", f"{mount.options},")
+        if mount.kind == "nfs":
+            options += "retry=0"
         command = shlex.join(
             ["timeout", "120", "mount", "-t", mount.kind, "-o", options.strip(","), mount.source]
         )

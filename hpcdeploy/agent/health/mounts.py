@@ -9,11 +9,9 @@ from hpcdeploy.agent.probe.command import Output, Run
 
 
 def mount_of(path: str) -> Run:
-    # `cd` first, which makes an automounter mount it.
-    return Run(
-        f"cd {shlex.quote(path)}; stat -f . >/dev/null; findmnt -n -o TARGET -T . | tail -n 1",
-        seconds=15,
-    )
+    # stat makes an automounter mount it. Unlike `cd`, it works for a root that is squashed.
+    folder = shlex.quote(path)
+    return Run(f"stat -f {folder} >/dev/null; findmnt -n -o TARGET -T {folder} | tail -n 1", 15)
 
 
 def mounted(path: str, answer: Output | Exception) -> Result:

@@ -53,6 +53,13 @@ class Storage(Model):
             "The network to an NFS server of the cluster. By default, the one that carries SSH."
         ),
     )
+    no_root_squash: v.Selector = Field(
+        (),
+        description=(
+            "The clients whose root stays root on an NFS server of the cluster. "
+            "Root on one of them can become root on every host that uses these files."
+        ),
+    )
     options: v.Many[_Option] = Field((), description="Mount options, after the generated ones.")
     target: _Iqn | None = Field(None, description="The iSCSI target.")
     lun: Annotated[int, v.whole(0, 255)] = Field(

@@ -50,7 +50,9 @@ def selectors_name_known_hosts(cluster: Cluster) -> Findings:
     selectors: dict[KeyPath, tuple[str, ...]] = {
         ("sets", name): terms for name, terms in spec.sets.items()
     }
-    selectors |= {("storage", name, "nodes"): store.nodes for name, store in spec.storage.items()}
+    for name, store in spec.storage.items():
+        selectors["storage", name, "nodes"] = store.nodes
+        selectors["storage", name, "no_root_squash"] = store.no_root_squash
     selectors |= {
         ("environments", name, "nodes"): env.nodes or () for name, env in spec.environments.items()
     }

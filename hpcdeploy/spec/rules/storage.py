@@ -1,5 +1,7 @@
 """Rules for file systems and scratch space."""
 
+import posixpath
+
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
@@ -9,7 +11,7 @@ from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule
 
 # The keys that each kind needs, and those that it may have besides.
 _KEYS = {
-    "nfs": (("server",), ("export", "network", "options", "packages")),
+    "nfs": (("server",), ("export", "network", "no_root_squash", "options", "packages")),
     "iscsi": (("server", "target"), ("lun", "initiator", "filesystem", "options", "packages")),
     "lustre": (("server", "export"), ("options", "packages")),
     "beegfs": (("server",), ("options", "packages")),
@@ -23,6 +25,14 @@ _SYSTEM_FOLDERS = (
 
 def _is_below(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
+
+
+def _is_the_systems(path: str) -> bool:
+    path = "/" + posixpath.normpath(path).lstrip("/")
+    whole = ("/etc", "/root", "/boot", "/dev", "/proc", "/sys", "/var/lib/hpcdeploy")
+    # /usr/local is often shared on purpose.
+    tops = {"/", "/usr/bin", "/usr/sbin", "/usr/lib", *_SYSTEM_FOLDERS.split()} - {"/usr/local"}
+    return path in tops or any(_is_below(path, folder) for folder in whole)
 
 
 @rule("storage")
@@ -72,6 +82,21 @@ def _nfs(cluster: Cluster, path: KeyPath, store: Storage) -> Findings:
             "invalid",
             "An export is a full path.",
             f"Write it as /{store.export}.",
+        )
+    if inside and _is_the_systems(store.export or store.path):
+        yield Finding(
+            (*path, "export" if store.export else "path"),
+            "conflict",
+            f"{store.export or store.path} holds the server's own system, "
+            "which every client could then read.",
+            "Export a folder that holds only data, such as /srv/data.",
+        )
+    if store.no_root_squash and not inside:
+        yield Finding(
+            (*path, "no_root_squash"),
+            "conflict",
+            "The server is not one of the cluster's.",
+            "Remove `no_root_squash`, and set it on the server.",
         )
     if store.network and not inside:
         remedy = "Remove `network`, and give the server's address on it."
@@ -210,6 +235,18 @@ def no_mount_hides_the_way_in(cluster: Cluster) -> Findings:
                 yield Finding(key, "lockout", message, remedy)
 
 
+def _what_lies_in(cluster: Cluster, folder: str) -> str | None:
+    homes = [user.home_of(name) for name, user in cluster.spec.users.items()]
+    if folder in ("/home", *homes, *map(posixpath.dirname, homes)):
+        return "users' files"
+    if folder == cluster.prefix:
+        return "the cluster's software"
+    system = _is_the_systems(folder) and not _is_below(folder, "/dev/shm")
+    if system or folder in ("/opt", "/usr/local", "/var/log"):
+        return "the system's own files"
+    return None
+
+
 @rule("nodes.*.scratch", "storage", "scheduler.settings", *SELECTORS, *MANAGE)
 def scratch_is_local(cluster: Cluster) -> Findings:
     native = (
@@ -237,12 +274,12 @@ def scratch_is_local(cluster: Cluster) -> Findings:
                     "where the first node to finish would empty it for all."
                 )
                 yield Finding(path, "conflict", message, "Choose a folder on the hosts' own disks.")
-        if group.managed_scratch and scratch in _SYSTEM_FOLDERS.split():
+        if group.managed_scratch and (held := _what_lies_in(cluster, scratch)):
             yield Finding(
                 path,
                 "conflict",
-                f"{scratch} would be opened to all users.",
-                "Choose another folder.",
+                f"{scratch} holds {held}, and would be opened to all users.",
+                "Choose a folder of its own, such as /local.",
             )
         if group.managed_scratch and cluster.scheduler == "slurm":
             for key in (native[key] for key in ("prolog", "epilog", "taskprolog") if key in native):
