@@ -1,4 +1,9 @@
-"""What it takes to install a lock where there is no network."""
+"""What it takes to install a lock where there is no network.
+
+One shell script installs a lock: on hosts, in `image build`, in the definition and in the
+Dockerfile. They cannot then disagree, and a base needs no Python. It runs micromamba, which is one
+file and is pinned by the lock.
+"""
 
 import json
 from collections.abc import Sequence

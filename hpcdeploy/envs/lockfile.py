@@ -1,4 +1,8 @@
-"""Reads and writes version 1 of conda-lock's format."""
+"""Reads and writes version 1 of conda-lock's format.
+
+conda-lock itself takes over a second to import, and brings thirty dependencies. A test has it read
+what is written here.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,9 @@
-"""Finds Apptainer or gets it from a conda channel, and runs it."""
+"""Finds Apptainer or gets it from a conda channel, and runs it.
+
+Apptainer has a lock of its own, because mksquashfs's version decides an image's bytes, and hosts
+need Apptainer where their system has no package. It is called directly: spython cannot push, sign
+or verify, hides progress and does not raise.
+"""
 
 import os
 import platform

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hpcdeploy.agent.jobs import site as job_site
+from hpcdeploy.agent import site_file
 from hpcdeploy.agent.problems import BadInput, Problem, newer_format
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
@@ -74,13 +74,13 @@ def registry(cluster: Cluster) -> Registry | None:
 
 
 def find() -> SiteFile | None:
-    path = job_site.find()
+    path = site_file.find()
     return _read(Path(path)) if path else None
 
 
 def _read(path: Path) -> SiteFile:
     try:
-        return SiteFile.model_validate_json(read_text(path, f"Check {job_site.VARIABLE}."))
+        return SiteFile.model_validate_json(read_text(path, f"Check {site_file.VARIABLE}."))
     except ValidationError as invalid:
         first = invalid.errors()[0]
         if first["loc"] == ("format",) and re.fullmatch("[0-9]+", str(first["input"])):

@@ -1,4 +1,4 @@
-"""Where the site file lies, and the part of it that jobs are made from."""
+"""The part of the site file that jobs are made from."""
 
 from __future__ import annotations
 
@@ -10,12 +10,8 @@ from typing import Any
 
 from hpcdeploy.agent.hostlist import expand
 from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+from hpcdeploy.agent.site_file import NAME, VARIABLE, find
 
-VARIABLE = "HPCDEPLOY_SITE"
-NAME = "site.json"
-SYSTEM_COPY = f"/etc/hpcdeploy/{NAME}"
-# The last two are the default prefix, and the one that `init` writes.
-_PLACES = (SYSTEM_COPY, f"/opt/hpcdeploy/{NAME}", f"~/.local/share/hpcdeploy/{NAME}")
 # Of a node group's variables, which its hosts give to logins.
 GROUP_VARIABLES = "/etc/profile.d/hpcdeploy-variables.sh"
 
@@ -83,12 +79,6 @@ class Site:
             f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(mount)}/")
             for mount in self.shared
         )
-
-
-def find(own: str | None = None) -> str | None:
-    """`own` is the file of the prefix that this program lies in."""
-    places = map(os.path.expanduser, [*filter(None, [own]), *_PLACES])
-    return os.environ.get(VARIABLE) or next(filter(os.path.exists, places), None)
 
 
 def load(own: str | None = None) -> Site:

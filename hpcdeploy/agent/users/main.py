@@ -8,7 +8,7 @@ from argparse import Namespace
 
 from hpcdeploy.agent.jobs.launch import launch, mpiexec, restore_variables, take_order
 from hpcdeploy.agent.jobs.request import usage
-from hpcdeploy.agent.jobs.site import NAME, load
+from hpcdeploy.agent.jobs.site import load
 from hpcdeploy.agent.jobs.study import Study
 from hpcdeploy.agent.jobs.trial import ask, tell
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
@@ -16,6 +16,7 @@ from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import Refused
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.agent.site_file import NAME
 from hpcdeploy.agent.users.arguments import read
 from hpcdeploy.agent.users.submitting import job, submit
 from hpcdeploy.agent.users.sweeping import sweep
