@@ -7,15 +7,13 @@ import dataclasses
 import inspect
 import shlex
 
-import typer
-
 import hpcdeploy
 from hpcdeploy.agent.users import arguments
-from hpcdeploy.cli.app import app
+from hpcdeploy.cli.app import program
 from hpcdeploy.spec.models import json_schema
 
 REQUIRED = "(required)"
-_ROOT = typer.main.get_command(app)
+_ROOT = program()
 (_USERS,) = (action.choices for action in arguments.parser()._actions if action.choices)
 
 

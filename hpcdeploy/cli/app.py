@@ -2,19 +2,28 @@
 code.
 """
 
+import contextlib
+import sys
 from typing import Annotated, Any
 
 import typer
 from typer import Context, Option
 
 from hpcdeploy import __version__
+from hpcdeploy.agent.log import show_on_stderr
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.report import Report
 from hpcdeploy.cli.commands import files, hosts, images, jobs, labs, sizing, software
+from hpcdeploy.cli.run_log import RunLog
 
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (files, software, hosts, images, jobs, sizing, labs):
     app.add_typer(commands.app)
+
+
+def _be_verbose(wanted: bool) -> None:
+    if wanted:
+        show_on_stderr()
 
 
 @app.callback(
@@ -23,6 +32,16 @@ for commands in (files, software, hosts, images, jobs, sizing, labs):
 def hpcdeploy(
     context: Context,
     version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+    verbose: Annotated[
+        bool,
+        Option(
+            "--verbose",
+            "-v",
+            help="Show each command, its host and its time.",
+            callback=_be_verbose,
+            expose_value=False,
+        ),
+    ] = False,
 ) -> None:
     """One file describes a GPU cluster.
 
@@ -32,11 +51,25 @@ def hpcdeploy(
         print(f"hpcdeploy {__version__}" if version else context.get_help())
 
 
+def program() -> Any:
+    """Every command takes --verbose."""
+    root = typer.main.get_command(app)
+    (verbose,) = (option for option in root.params if option.name == "verbose")
+    commands = [root]
+    for command in commands:
+        commands += getattr(command, "commands", {}).values()
+        if command is not root:
+            command.params.append(verbose)
+    return root
+
+
 def run(arguments: list[str]) -> int:
     report = Report.of(arguments)
-    with report.catching():
+    with RunLog() as log, report.catching():
         try:
-            code: Any = app(arguments, prog_name="hpcdeploy", standalone_mode=False, obj=report)
+            code: Any = program()(
+                arguments, prog_name="hpcdeploy", standalone_mode=False, obj=report
+            )
         except typer.Abort:
             code = 130
         except typer.TyperException as error:
@@ -44,4 +77,15 @@ def run(arguments: list[str]) -> int:
             raise BadInput(Problem("usage", message, "See `hpcdeploy --help`.")) from None
         if code == 130:
             raise KeyboardInterrupt
+    if report.exit_code in (1, 130):
+        _name_the_log(report, log)
     return report.finish()
+
+
+def _name_the_log(report: Report, log: RunLog) -> None:
+    # A cache that cannot be written must not hide what went wrong.
+    with contextlib.suppress(OSError):
+        if file := log.save():
+            report.fields["run_log"] = str(file)
+            report.print_problems()
+            print(f"The log of this run is {file}", file=sys.stderr)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import ansible_runner
 
+from hpcdeploy.agent.log import LOG, line
 from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.playbooks.role import Step
 from hpcdeploy.playbooks.tree import Tree
@@ -49,6 +50,8 @@ def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
         if kind and role and (step := role.steps.get(data["task"])):
             heard = True
             said = _said(data.get("res") or {}) if kind in ("failed", "unreachable") else ""
+            if kind not in ("started", "item"):
+                LOG.debug("%s", line(data["host"], data["task"], data.get("duration") or 0, kind))
             on_event(Event(kind, data["host"], data["task"], step, said))
         elif event["event"] in ("verbose", "error"):
             output.append(event.get("stdout", ""))

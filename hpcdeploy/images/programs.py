@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdeploy.agent import install_environment
+from hpcdeploy.agent.log import running
 from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.envs import cache, request
 from hpcdeploy.envs.kit import kit
@@ -61,17 +62,20 @@ class Program:
         }
         last: deque[str] = deque(maxlen=_LINES_KEPT)
         self.progress.doing(doing)
-        with subprocess.Popen(
-            [self.path, *arguments],
-            cwd=self.folder,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            umask=0o022,
-        ) as process:
+        with (
+            running([self.path, *arguments]),
+            subprocess.Popen(
+                [self.path, *arguments],
+                cwd=self.folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+                umask=0o022,
+            ) as process,
+        ):
             try:
                 for line in filter(None, map(str.strip, process.stdout or ())):
                     last.append(cache.without_credentials(line)[:1000])

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from hpcdeploy.agent.log import running
 from hpcdeploy.agent.problems import Failure, Problem
 
 # Each program or file, with the Debian package that has it.
@@ -62,9 +63,15 @@ def require_programs(vm: bool = False) -> None:
 
 def run(command: list[str], doing: str, script: str | None = None) -> str:
     environment = {**os.environ, "PATH": search_path()}
-    done = subprocess.run(
-        command, input=script or "", env=environment, capture_output=True, text=True, umask=0o022
-    )
+    with running(command):
+        done = subprocess.run(
+            command,
+            input=script or "",
+            env=environment,
+            capture_output=True,
+            text=True,
+            umask=0o022,
+        )
     if done.returncode:
         said = "\n".join(f"    {line}" for line in done.stderr.strip().splitlines()[-12:])
         raise Failure(

@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.log import LOG
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.remote import transport
+from hpcdeploy.remote.logged import LoggedRound
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec.cluster import Cluster
 
@@ -74,6 +76,7 @@ def ask(
     asked = Round({}, {})
     for query in queries:
         reply = replies[query.host]
+        LOG.debug("%s", LoggedRound(query, reply))
         if isinstance(reply, str):
             asked.unreachable[query.host] = reply
         else:

@@ -49,7 +49,7 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    # A `value` or an `error` for each question, in their order.
+    # A `value` or an `error` for each question, in their order, with its `seconds` if it ended.
     answers: list[dict[str, Any]]
     # By this machine's clock.
     sent: float

@@ -35,10 +35,12 @@ def serve(questions: list[Question[Any]]) -> None:
     deadlines: dict[threading.Thread, float] = {}
 
     def work(index: int) -> None:
+        started = time.monotonic()
         try:
-            replies[index] = {"value": questions[index].answer()}
+            reply = {"value": questions[index].answer()}
         except Exception as error:
-            replies[index] = {"error": str(error) or type(error).__name__}
+            reply = {"error": str(error) or type(error).__name__}
+        replies[index] = {**reply, "seconds": round(time.monotonic() - started, 2)}
 
     def wait_until_fewer_than(count: int) -> None:
         while len(deadlines) >= count:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.log import running
 from hpcdeploy.agent.probe.command import Run
 
 
@@ -215,7 +216,10 @@ def shell_functions() -> list[str]:
 def call(words: Sequence[str], text: str = "", variables: dict[str, str] | None = None) -> str:
     """What a command prints when it is given `text`, and `variables` in place of this process's."""
     try:
-        done = subprocess.run(words, input=os.fsencode(text), capture_output=True, env=variables)
+        with running(words):
+            done = subprocess.run(
+                words, input=os.fsencode(text), capture_output=True, env=variables
+            )
     except FileNotFoundError:
         raise Refused(f"{words[0]} is not on the PATH") from None
     if done.returncode:

@@ -143,6 +143,7 @@ def parser() -> argparse.ArgumentParser:
             name, help=_ABOUT[name], description=_ABOUT[name], epilog=f"Example: {example}"
         )
         made.add_argument("--json", action="store_true", help="Print one JSON document.")
+        made.add_argument("-v", "--verbose", action="store_true", help="Show what is run.")
         return made
 
     submit = command(

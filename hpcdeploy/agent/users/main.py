@@ -11,6 +11,7 @@ from hpcdeploy.agent.jobs.request import usage
 from hpcdeploy.agent.jobs.site import load
 from hpcdeploy.agent.jobs.study import Study
 from hpcdeploy.agent.jobs.trial import ask, tell
+from hpcdeploy.agent.log import show_on_stderr
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.direct import Direct
@@ -28,6 +29,8 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
     given = read(arguments)
     if given.which not in _COMMANDS:
         return report.end_with(_inside_job(given))
+    if given.verbose:
+        show_on_stderr()
     site = load(prefix and f"{prefix}/{NAME}")
     runner = SCHEDULERS.get(site.scheduler) or Direct(site.cluster)
     try:
