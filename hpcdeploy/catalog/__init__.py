@@ -138,7 +138,3 @@ class Link(NamedTuple):
 
 def link(kind: str) -> Link:
     return Link(**table("links")[kind])
-
-
-def check_units() -> dict[str, str | None]:
-    return dict(table("checks"))

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from hpcdeploy import checks
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.checks.drain import drain
+from hpcdeploy.checks.engine.registry import GROUPS, all_checks
+from hpcdeploy.checks.engine.run import run_checks
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
 from hpcdeploy.checks.reports import Findings
 from hpcdeploy.checks.reports.html import html
@@ -99,7 +100,7 @@ def check_hosts(
 
 def quick_results(cluster: Cluster, hosts: list[Host], listener: Listener) -> list[Result]:
     kept = _new_evidence(cluster, hosts, CheckOptions())
-    return checks.run_checks(cluster, hosts, kept, listener.doing)[1]
+    return run_checks(cluster, hosts, kept, listener.doing)[1]
 
 
 def _refuse_bad_flags(cluster: Cluster, request: ValidateRequest) -> None:
@@ -157,7 +158,7 @@ def _new_evidence(cluster: Cluster, hosts: list[Host], options: CheckOptions) ->
 
 
 def _only(options: CheckOptions) -> list[str]:
-    return choices("--only", list(options.only), (*checks.GROUPS, *checks.CHECKS))
+    return choices("--only", list(options.only), (*GROUPS, *all_checks()))
 
 
 def _seconds(text: str | None) -> float:
@@ -180,7 +181,7 @@ def _judge(
     seconds = _seconds(options.time_limit)
     names = hostlist.fold(host.name for host in hosts)
     listener.say(f"Judging {names}" if kept.saved_in else f"Checking {names}")
-    survey, found = checks.run_checks(cluster, hosts, kept, listener.doing, seconds)
+    survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds)
     findings = Findings(kept.record, found, survey.charts, options.strict)
     if any(map(findings.fails, found)):
         result.fail(1)

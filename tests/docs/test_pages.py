@@ -3,8 +3,7 @@ import re
 import sys
 
 import hpcdeploy
-from hpcdeploy import catalog
-from hpcdeploy.checks import CHECKS
+from hpcdeploy.checks.engine.registry import all_checks
 from hpcdeploy.deploy import support
 from hpcdeploy.spec import loader
 from tests import surface
@@ -20,15 +19,14 @@ def test_the_reference_is_what_the_models_say():
     ).stdout
 
 
-def test_every_check_is_documented_and_can_be_overridden():
+def test_every_check_is_documented():
     documented = set(
         re.findall(
             r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env)\.[a-z.]+)`",
             (ROOT / "docs/checks.md").read_text(),
         )
     )
-    assert documented == {*CHECKS, "host.reachable"}
-    assert CHECKS.keys() <= catalog.check_units().keys()
+    assert documented == {*all_checks(), "host.reachable"}
 
 
 def test_the_walk_runs_every_block_of_commands():

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, folded, unanswered
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.question import Question
@@ -15,6 +14,7 @@ from hpcdeploy.agent.probe.system import Describe, Machine
 from hpcdeploy.agent.schedulers.interface import Node, Refused, Scheduler
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.checks.engine.charts import Curves, Matrix
+from hpcdeploy.checks.engine.registry import all_checks
 from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, Record
 from hpcdeploy.remote.ask import Round, Unknown, answer_type, ask
 from hpcdeploy.spec import values
@@ -100,7 +100,7 @@ class Survey:
         override = self.cluster.spec.checks.get(check)
         if not override or not override.min:
             return None
-        unit = catalog.check_units()[check] or ""
+        unit = all_checks()[check].unit or ""
         return (
             values.bandwidth(override.min) / 1e9
             if unit == "GB/s"

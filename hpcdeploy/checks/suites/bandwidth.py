@@ -10,6 +10,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.stream import Stream
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.launch import random_port
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.checks.engine.verdicts import (
@@ -20,7 +21,7 @@ from hpcdeploy.checks.engine.verdicts import (
     rate_fault,
     rate_floor,
 )
-from hpcdeploy.checks.suites.network import Segment, segments
+from hpcdeploy.checks.suites.network import LINKS, Segment, segments
 from hpcdeploy.remote.ask import Unknown
 
 SPEEDS = Fact("net.speeds", Run("cd /sys/class/net; grep -sH . */speed || true"))
@@ -52,6 +53,7 @@ def _expected_speeds(segment: Segment, speeds: Mapping[str, int]) -> dict[str, i
     }
 
 
+@check("net.speed", facts=[LINKS, SPEEDS])
 def link_speed(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         network, speeds = survey.cluster.spec.networks[segment.name], _link_speeds(survey, segment)
@@ -89,6 +91,7 @@ def judge_speed(network: str, speed: int, expected: int, declared: bool) -> Resu
     )
 
 
+@check("net.bandwidth", facts=[LINKS, SPEEDS], level="full", unit="GB/s")
 def bandwidth(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         speed = survey.cluster.spec.networks[segment.name].speed

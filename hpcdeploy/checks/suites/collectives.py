@@ -18,6 +18,7 @@ from hpcdeploy.checks.engine.launch import (
     program,
     torch_environments,
 )
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Team, Trial
 from hpcdeploy.checks.engine.survey import Survey, text_of
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
@@ -33,7 +34,7 @@ from hpcdeploy.checks.engine.verdicts import (
 )
 from hpcdeploy.checks.readers import nccl
 from hpcdeploy.checks.suites.bandwidth import TCP_CEILING
-from hpcdeploy.checks.suites.gpu_state import states, unloadable
+from hpcdeploy.checks.suites.gpu_state import STATE, states, unloadable
 from hpcdeploy.spec.cluster import Cluster, Host
 
 _MIB = 2**20
@@ -188,8 +189,9 @@ def _curve(trial: Trial) -> list[tuple[int, float]]:
     return sorted((int(size), rate) for size, rate in trial.detail.items())
 
 
+@check("nccl.allreduce.node", facts=[STATE], level="full", unit="GB/s")
 def node(survey: Survey) -> Iterator[Result]:
-    check, (hosts, unfit) = "nccl.allreduce.node", _gpu_hosts(survey)
+    check_id, (hosts, unfit) = "nccl.allreduce.node", _gpu_hosts(survey)
     by_name, hosts = survey.cluster.hosts, [host for host in hosts if host.group.spec.gpu_count > 1]
 
     def gather() -> Inquiries:
@@ -201,27 +203,27 @@ def node(survey: Survey) -> Iterator[Result]:
             [Inquiry(list(trial.hosts), trial) for trial in trials], runs.launcher.taken
         )
 
-    found = survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
+    found = survey.evidence.keep(check_id, Inquiries, gather) if hosts else Inquiries([], {})
     trials = {by_name[one.hosts[0]]: one.whole for one in found.inquiries if one.whole}
     readings = [
-        Reading(h.name, "", t.value, survey.minimum(check) or node_floor(h), hardware(h))
+        Reading(h.name, "", t.value, survey.minimum(check_id) or node_floor(h), hardware(h))
         for h, t in trials.items()
         if t.value
     ]
     remedy = "Look at `gpu.nvlink`, `gpu.acs`, `gpu.iommu` and `scheduler.shm`."
     yield from judge_readings(
-        check, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy
+        check_id, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy
     )
     for trial in (trial for trial in trials.values() if not trial.value):
         yield Result(
-            check,
+            check_id,
             "fail",
             trial.hosts,
             f"An all-reduce among the host's GPUs: {trial.note}.",
             remedy=remedy,
         )
     yield from skipped(
-        check,
+        check_id,
         found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1},
     )
     if readings:
@@ -233,13 +235,13 @@ def node(survey: Survey) -> Iterator[Result]:
         )
 
 
-def _lowest(survey: Survey, check: str, team: Sequence[str]) -> float:
-    return survey.minimum(check) or min(
+def _lowest(survey: Survey, check_id: str, team: Sequence[str]) -> float:
+    return survey.minimum(check_id) or min(
         cluster_floor(survey.cluster, survey.cluster.hosts[name]) for name in team
     )
 
 
-def _across(survey: Survey, check: str, hosts: list[Host], backend: str) -> Inquiries:
+def _across(survey: Survey, check_id: str, hosts: list[Host], backend: str) -> Inquiries:
     def gather() -> Inquiries:
         runs, inquiries = _Runs(survey, hosts, backend), []
         for pool in runs.pools:
@@ -255,18 +257,18 @@ def _across(survey: Survey, check: str, hosts: list[Host], backend: str) -> Inqu
             ):
                 inquiries.append(
                     investigate(
-                        team, runs.measure, runs.launcher.taken, _lowest(survey, check, team)
+                        team, runs.measure, runs.launcher.taken, _lowest(survey, check_id, team)
                     )
                 )
         return Inquiries(inquiries, runs.launcher.taken, runs.logs)
 
-    return survey.evidence.keep(check, Inquiries, gather) if hosts else Inquiries([], {})
+    return survey.evidence.keep(check_id, Inquiries, gather) if hosts else Inquiries([], {})
 
 
-def _judge_across(survey: Survey, check: str, what: str, found: Inquiries) -> Iterator[Result]:
+def _judge_across(survey: Survey, check_id: str, what: str, found: Inquiries) -> Iterator[Result]:
     def words(floor: float) -> Wording:
         return Wording(
-            check,
+            check_id,
             "GB/s",
             f"{what}: right sums at a bus bandwidth of {{:g}} GB/s".format,
             rate_fault(what, floor),
@@ -274,7 +276,7 @@ def _judge_across(survey: Survey, check: str, what: str, found: Inquiries) -> It
         )
 
     for one in (one for one in found.inquiries if one.hosts):
-        lowest = _lowest(survey, check, one.hosts)
+        lowest = _lowest(survey, check_id, one.hosts)
         floor = rate_floor(lowest)(one.pairs)
         if one.pairs:
             survey.charts.append(matrix(f"{what}, in pairs", "GB/s", one.hosts, one.pairs, floor))
@@ -285,7 +287,7 @@ def _judge_across(survey: Survey, check: str, what: str, found: Inquiries) -> It
             survey.charts.append(
                 Curves(what, {label: _curve(trial) for label, trial in shown.items()}, floor)
             )
-    return judge_inquiries(found, partial(_lowest, survey, check), words)
+    return judge_inquiries(found, partial(_lowest, survey, check_id), words)
 
 
 def across_gpus(survey: Survey) -> Inquiries:
@@ -296,12 +298,14 @@ def across_gpus(survey: Survey) -> Inquiries:
     return replace(found, taken=found.taken | unfit)
 
 
+@check("nccl.allreduce.cluster", facts=[STATE], level="full", unit="GB/s")
 def cluster(survey: Survey) -> Iterator[Result]:
     return _judge_across(
         survey, "nccl.allreduce.cluster", "An NCCL all-reduce", across_gpus(survey)
     )
 
 
+@check("mpi.collective", level="full", unit="GB/s")
 def without_gpus(survey: Survey) -> Iterator[Result]:
     hosts = [host for host in survey.hosts if host.has("compute") and not host.group.spec.gpus]
     return _judge_across(

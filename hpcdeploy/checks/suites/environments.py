@@ -7,12 +7,14 @@ from functools import partial
 from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.checks.engine.idle import idle
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
 from hpcdeploy.spec.cluster import Host
 
 
+@check("env.smoke")
 def smoke_tests(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.checks.engine.launch import ENVIRONMENT_PYTHON, Job, Launcher, random_port
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import grouped
@@ -29,6 +30,7 @@ class Runs:
     taken: dict[str, str]
 
 
+@check("env.examples", level="full")
 def workloads(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):

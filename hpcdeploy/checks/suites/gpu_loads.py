@@ -9,9 +9,10 @@ from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, skipped, unanswered
 from hpcdeploy.agent.health.smi import Gpu, named
 from hpcdeploy.checks.engine.launch import Solos, program, run_alone, torch_environments
+from hpcdeploy.checks.engine.registry import all_checks, check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings
-from hpcdeploy.checks.suites.gpu_state import states, unloadable
+from hpcdeploy.checks.suites.gpu_state import STATE, states, unloadable
 from hpcdeploy.spec.cluster import Host
 
 # Shares of the catalogue's peak. Cards that draw their power from a slot or a cable throttle long
@@ -63,7 +64,7 @@ def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Ho
 
 def _judge(
     survey: Survey,
-    check: str,
+    check_id: str,
     figure: str,
     what: str,
     floor: Callable[[catalog.Gpu, Gpu], float | None],
@@ -79,10 +80,10 @@ def _judge(
         records: dict[int, dict[str, Any]] = {record["index"]: record for record in job.records()}
         if missing := [gpu.index for gpu in state.gpus if gpu.index not in records]:
             cause = job.failure() or "a job does not see it"
-            yield replace(unanswered(check, f"at GPU {missing[0]}, {cause}"), hosts=job.hosts)
+            yield replace(unanswered(check_id, f"at GPU {missing[0]}, {cause}"), hosts=job.hosts)
         elif wrong := [index for index, record in records.items() if proof and not record[proof]]:
             yield Result(
-                check,
+                check_id,
                 "fail",
                 job.hosts,
                 f"{what} on {named(wrong)}: the result is wrong.",
@@ -91,7 +92,7 @@ def _judge(
         else:
             for gpu in state.gpus:
                 known = catalog.gpu(gpu.name)
-                lowest = survey.minimum(check) or (floor(known, gpu) if known else None)
+                lowest = survey.minimum(check_id) or (floor(known, gpu) if known else None)
                 # A GPU's way to the RAM is the host's, and the rest is its own.
                 family = (gpu.name, hardware(host)) if figure == "transfer" else gpu.name
                 readings.append(
@@ -100,11 +101,12 @@ def _judge(
                     )
                 )
     yield from judge_readings(
-        check, what, catalog.check_units()[check] or "", readings, share, remedy
+        check_id, what, all_checks()[check_id].unit or "", readings, share, remedy
     )
-    yield from skipped(check, solos.taken)
+    yield from skipped(check_id, solos.taken)
 
 
+@check("gpu.compute", facts=[STATE], level="full", unit="TFLOPS")
 def compute(survey: Survey) -> Iterator[Result]:
     def floor(model: catalog.Gpu, _: Gpu) -> float | None:
         return model.flops and model.flops / 1e12 * (
@@ -124,6 +126,7 @@ def compute(survey: Survey) -> Iterator[Result]:
     )
 
 
+@check("gpu.memory.bandwidth", facts=[STATE], level="full", unit="GB/s")
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
     def floor(model: catalog.Gpu, _: Gpu) -> float:
         return model.bandwidth / 1e9 * _MEMORY
@@ -141,6 +144,7 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
     )
 
 
+@check("gpu.transfer", facts=[STATE], level="full", unit="GB/s")
 def transfer(survey: Survey) -> Iterator[Result]:
     def floor(model: catalog.Gpu, gpu: Gpu) -> float:
         # The slot may be of an older generation than the GPU.

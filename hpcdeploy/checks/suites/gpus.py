@@ -9,9 +9,10 @@ from hpcdeploy.agent.health import xid as xids
 from hpcdeploy.agent.health.gpus import Declared
 from hpcdeploy.agent.health.result import Result, folded, skipped
 from hpcdeploy.agent.health.smi import Gpu
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus
 from hpcdeploy.checks.suites import gpu_loads
-from hpcdeploy.checks.suites.gpu_state import states
+from hpcdeploy.checks.suites.gpu_state import STATE, states
 from hpcdeploy.components.health import declared_gpus
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.hosts import NodeGroup
@@ -26,7 +27,7 @@ def _declared(survey: Survey, host: Host) -> Declared:
     return declared_gpus(survey.cluster, host.group)
 
 
-def _visible(survey: Survey, check: str) -> tuple[dict[Host, Sequence[Gpu]], Iterator[Result]]:
+def _visible(survey: Survey, check_id: str) -> tuple[dict[Host, Sequence[Gpu]], Iterator[Result]]:
     """The GPUs of each host that shows any, and a `skip` for the others."""
     found = states(survey)
     visible = {
@@ -35,10 +36,11 @@ def _visible(survey: Survey, check: str) -> tuple[dict[Host, Sequence[Gpu]], Ite
         if not isinstance(state, str) and state.gpus
     }
     return dict(visible), skipped(
-        check, {host.name: "no GPU is visible" for host in found if host not in visible}
+        check_id, {host.name: "no GPU is visible" for host in found if host not in visible}
     )
 
 
+@check("gpu.count", facts=[STATE])
 def count(survey: Survey) -> Iterator[Result]:
     return folded(
         {
@@ -48,6 +50,7 @@ def count(survey: Survey) -> Iterator[Result]:
     )
 
 
+@check("gpu.model", facts=[STATE])
 def model(survey: Survey) -> Iterator[Result]:
     visible, others = _visible(survey, "gpu.model")
     yield from folded(
@@ -75,6 +78,7 @@ def _canonical(name: str) -> str:
     return gpu.name if (gpu := catalog.gpu(name)) else catalog.gpu_key(name)
 
 
+@check("gpu.driver", facts=[STATE, DRIVER])
 def driver(survey: Survey) -> Iterator[Result]:
     found = states(survey)
     return survey.judge(
@@ -86,11 +90,11 @@ def driver(survey: Survey) -> Iterator[Result]:
 
 def _by_state(
     survey: Survey,
-    check: str,
+    check_id: str,
     judge: Callable[[Declared, Sequence[Gpu]], Result | None],
     under_load: bool = False,
 ) -> Iterator[Result]:
-    visible, others = _visible(survey, check)
+    visible, others = _visible(survey, check_id)
     if under_load and survey.evidence.record.level == "full":
         visible = gpu_loads.as_under_load(survey, visible)
     yield from folded(
@@ -99,18 +103,22 @@ def _by_state(
     yield from others
 
 
+@check("gpu.ecc", facts=[STATE])
 def ecc(survey: Survey) -> Iterator[Result]:
     return _by_state(survey, "gpu.ecc", gpus.ecc)
 
 
+@check("gpu.throttle", facts=[STATE])
 def throttle(survey: Survey) -> Iterator[Result]:
     return _by_state(survey, "gpu.throttle", gpus.throttle, under_load=True)
 
 
+@check("gpu.pcie", facts=[STATE])
 def pcie(survey: Survey) -> Iterator[Result]:
     return _by_state(survey, "gpu.pcie", gpus.pcie, under_load=True)
 
 
+@check("gpu.nvlink", facts=[STATE, NVLINKS])
 def nvlink(survey: Survey) -> Iterator[Result]:
     visible, others = _visible(survey, "gpu.nvlink")
     answers = {
@@ -124,5 +132,6 @@ def nvlink(survey: Survey) -> Iterator[Result]:
     yield from others
 
 
+@check("gpu.xid", facts=[XIDS])
 def xid(survey: Survey) -> Iterator[Result]:
     return survey.judge("gpu.xid", survey.fact(XIDS), lambda _, log: xids.xid(log))

@@ -10,6 +10,7 @@ from hpcdeploy.checks.engine.launch import (
     run_alone,
     torch_environments,
 )
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings, short
 from hpcdeploy.spec.cluster import Host
@@ -23,21 +24,22 @@ def _compute_hosts(survey: Survey) -> list[Host]:
     return [host for host in survey.hosts if host.has("compute")]
 
 
+@check("host.memory.bandwidth", level="full", unit="GB/s")
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
-    check, hosts = "host.memory.bandwidth", _compute_hosts(survey)
+    check_id, hosts = "host.memory.bandwidth", _compute_hosts(survey)
     command, remedy = (
         program("memory", python=SYSTEM_PYTHON),
         "Look for a missing or slow DIMM with `dmidecode -t 17`.",
     )
-    solos = run_alone(survey, check, hosts, dict.fromkeys(host.name for host in hosts), command)
+    solos = run_alone(survey, check_id, hosts, dict.fromkeys(host.name for host in hosts), command)
     rates = {job.hosts[0]: job.records()[0]["rate"] for job in solos.jobs if not job.failure()}
 
     def findings() -> list[Result]:
-        floor, by_name = survey.minimum(check), survey.cluster.hosts
+        floor, by_name = survey.minimum(check_id), survey.cluster.hosts
         readings = [
             Reading(name, "", rate, floor, hardware(by_name[name])) for name, rate in rates.items()
         ]
-        return list(judge_readings(check, "RAM copies", "GB/s", readings, _MEMORY_SHARE, remedy))
+        return list(judge_readings(check_id, "RAM copies", "GB/s", readings, _MEMORY_SHARE, remedy))
 
     # Anything else that runs slows it, so a low figure has to repeat.
     for attempt in ("second", "third"):
@@ -47,7 +49,7 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
             if result.status in ("warn", "fail")
             for h in result.hosts
         ]
-        if survey.evidence.can_give(name := f"{check} {attempt}"):
+        if survey.evidence.can_give(name := f"{check_id} {attempt}"):
             for job in run_alone(
                 survey, name, low, dict.fromkeys(host.name for host in low), command
             ).jobs:
@@ -56,11 +58,12 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
                 )
     yield from findings()
     yield from folded(
-        {job.hosts[0]: unanswered(check, job.failure()) for job in solos.jobs if job.failure()}
+        {job.hosts[0]: unanswered(check_id, job.failure()) for job in solos.jobs if job.failure()}
     )
-    yield from skipped(check, solos.taken)
+    yield from skipped(check_id, solos.taken)
 
 
+@check("host.openmp", level="full")
 def openmp(survey: Survey) -> Iterator[Result]:
     environments = torch_environments(survey.cluster, cuda=False)
     solos = run_alone(

@@ -7,6 +7,7 @@ from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.probe.clock import Clock
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.schedulers.slurm.conf import USABLE_MEMORY
 from hpcdeploy.spec.cluster import Host
@@ -14,18 +15,7 @@ from hpcdeploy.spec.cluster import Host
 _SKEW_WARNS, _SKEW_FAILS = 2, 60
 
 
-def reachable(survey: Survey) -> Iterator[Result]:
-    remedy = "Check that the host is up and that ssh reaches it."
-    results = {
-        host.name: Result("host.reachable", "pass", (), "Reachable.") for host in survey.hosts
-    }
-    for name, why in survey.unreachable.items():
-        results[name] = Result(
-            "host.reachable", "fail", (), f"Not reachable: {why.rstrip('.')}.", remedy=remedy
-        )
-    return folded(results)
-
-
+@check("host.os")
 def system(survey: Survey) -> Iterator[Result]:
     return folded(
         {host.name: judge_system(host, survey.machines[host.name]) for host in survey.hosts}
@@ -50,6 +40,7 @@ def judge_system(host: Host, machine: Machine) -> Result:
     )
 
 
+@check("host.cpus")
 def cpus(survey: Survey) -> Iterator[Result]:
     declared = {host.name: count for host in survey.hosts if (count := host.group.spec.cpu_count)}
     return folded(
@@ -73,6 +64,7 @@ def judge_cpus(declared: int, found: int) -> Result:
     )
 
 
+@check("host.memory")
 def memory(survey: Survey) -> Iterator[Result]:
     declared = {host.name: size for host in survey.hosts if (size := host.group.spec.memory)}
     return folded(
@@ -97,6 +89,7 @@ def judge_memory(declared: int, found: int) -> Result:
     )
 
 
+@check("host.users")
 def users(survey: Survey) -> Iterator[Result]:
     uids = {name: user.uid for name, user in sorted(survey.cluster.spec.users.items())}
     lookup = Run(f"getent passwd -- {' '.join(uids)} | cut -d: -f1,3", seconds=60)
@@ -122,6 +115,7 @@ def judge_users(uids: Mapping[str, int], listing: str) -> Result:
     return Result("host.users", "pass", (), "Every user has the declared uid.")
 
 
+@check("host.clock")
 def clock(survey: Survey) -> Iterator[Result]:
     def gather() -> dict[str, tuple[float, float]]:
         asked = survey.round({host.name: [Clock()] for host in survey.hosts})

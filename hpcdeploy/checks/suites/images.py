@@ -7,6 +7,7 @@ from functools import partial
 
 from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
 from hpcdeploy.checks.suites.environments import reinstalling, taken_hosts
 from hpcdeploy.envs.request import request
@@ -25,6 +26,7 @@ _REMEDIES = {
 }
 
 
+@check("env.image")
 def images(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in delivery.names(cluster):

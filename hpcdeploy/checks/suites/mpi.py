@@ -6,6 +6,7 @@ from functools import partial
 
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.checks.engine.launch import Job, Launcher, program
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Team, Trial
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
@@ -25,6 +26,7 @@ _ON_ONE_HOST = {
 _OUTSIDE_JOB = "unset $(env | grep -oE '^(SLURM|PMIX|PMI)_\\w*'); "
 
 
+@check("mpi.allreduce")
 def allreduce(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):

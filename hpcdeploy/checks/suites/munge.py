@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
@@ -29,6 +30,7 @@ class Exchange:
     errors: dict[str, str]
 
 
+@check("scheduler.munge", early=True)
 def munge(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     if (

@@ -10,6 +10,7 @@ from hpcdeploy.agent.health.links import Link
 from hpcdeploy.agent.health.result import Result, folded, skipped
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.echo import LargestEcho
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Pair, Trial, search
 from hpcdeploy.checks.engine.survey import Fact, Survey
 from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, matrix, short, usual_value
@@ -55,6 +56,7 @@ def segments(survey: Survey) -> Iterator[Segment]:
             )
 
 
+@check("net.mtu.link", facts=[LINKS])
 def link_mtu(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         outputs = survey.fact(LINKS)
@@ -113,6 +115,7 @@ def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterato
             yield Trial(pair, 0, str(echo))
 
 
+@check("net.mtu.path", facts=[LINKS])
 def path_mtu(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         echoes, names = _echoes(survey, segment), [host.name for host in segment.hosts]
@@ -180,6 +183,7 @@ def judge_path(
     )
 
 
+@check("net.latency", facts=[LINKS])
 def latency(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
         echoes, best = _echoes(survey, segment), dict[str, float]()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey
 from hpcdeploy.checks.readers.pci import read_devices
 from hpcdeploy.spec.cluster import Host
@@ -50,6 +51,7 @@ def _on_metal(
     )
 
 
+@check("gpu.acs", facts=[ACS])
 def acs(survey: Survey) -> Iterator[Result]:
     return _on_metal(survey, ACS, lambda _, output: judge_acs(output))
 
@@ -77,6 +79,7 @@ def judge_acs(output: Output) -> Result:
     )
 
 
+@check("gpu.iommu", facts=[IOMMU])
 def iommu(survey: Survey) -> Iterator[Result]:
     # NVIDIA's Arm systems are built to run with it on.
     return _on_metal(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hpcdeploy.agent.health.result import Result, Status, folded, unanswered
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.checks.engine.verdicts import (
     grouped,
@@ -92,6 +93,7 @@ def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
     return [port for port in active if (port.gbits or 0) == top]
 
 
+@check("net.rdma", facts=[PORTS], unit="GB/s")
 def rdma(survey: Survey) -> Iterator[Result]:
     for fabric in _fabrics(survey):
         answers = survey.fact(PORTS)

@@ -13,9 +13,11 @@ from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.checks.suites import batch_jobs, rdma
-from hpcdeploy.checks.suites.gpu_state import states
+from hpcdeploy.checks.suites.gpu_state import STATE, states
+from hpcdeploy.checks.suites.rdma import PORTS
 from hpcdeploy.spec.cluster import Host
 
 # Limits are read inside the job. Those of an SSH login say nothing about them.
@@ -35,6 +37,7 @@ def _queued(survey: Survey) -> list[Host]:
     return [host for host in survey.hosts if host in members]
 
 
+@check("scheduler.nodes")
 def nodes(survey: Survey) -> Iterator[Result]:
     if survey.cluster.scheduler == "none":
         return
@@ -78,6 +81,7 @@ def judge_node(node: Node | None, scheduler: Scheduler) -> Result:
     )
 
 
+@check("scheduler.resources", facts=[STATE])
 def resources(survey: Survey) -> Iterator[Result]:
     # Only Slurm takes a node out of service that has less than it expects.
     if survey.cluster.scheduler != "slurm" or not (hosts := _queued(survey)):
@@ -240,6 +244,7 @@ def read_inside(output: str) -> dict[str, Inside]:
     }
 
 
+@check("scheduler.job")
 def job(survey: Survey) -> Iterator[Result]:
     for partition, jobs in _jobs(survey).items():
         results = judge_jobs(partition, jobs, survey.scheduler)
@@ -271,7 +276,7 @@ def judge_jobs(partition: str, jobs: Jobs, scheduler: Scheduler) -> dict[str, Re
 
 
 def _inside(
-    survey: Survey, check: str, hosts: list[Host]
+    survey: Survey, check_id: str, hosts: list[Host]
 ) -> tuple[dict[str, Inside], Iterator[Result]]:
     seen = (
         {host: inside for jobs in _jobs(survey).values() for host, inside in jobs.ran.items()}
@@ -279,11 +284,12 @@ def _inside(
         else {}
     )
     others = skipped(
-        check, {host.name: "no test job ran there" for host in hosts if host.name not in seen}
+        check_id, {host.name: "no test job ran there" for host in hosts if host.name not in seen}
     )
     return {host.name: seen[host.name] for host in hosts if host.name in seen}, others
 
 
+@check("scheduler.shm")
 def shm(survey: Survey) -> Iterator[Result]:
     seen, others = _inside(survey, "scheduler.shm", _queued(survey))
     yield from folded({host: judge_shm(inside) for host, inside in seen.items()})
@@ -309,6 +315,7 @@ def judge_shm(inside: Inside) -> Result:
     )
 
 
+@check("scheduler.memlock", facts=[PORTS])
 def memlock(survey: Survey) -> Iterator[Result]:
     """Only RDMA needs it."""
     fabrics = {

@@ -10,6 +10,7 @@ from hpcdeploy.agent.health import mounts
 from hpcdeploy.agent.health.result import Result, folded, skipped
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
@@ -56,6 +57,7 @@ def _stores(survey: Survey) -> Iterator[tuple[str, Storage, dict[str, Result]]]:
         )
 
 
+@check("storage.mounted")
 def mounted(survey: Survey) -> Iterator[Result]:
     for _, store, results in _stores(survey):
         hangs = f"{store.path} hangs"
@@ -124,6 +126,7 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
     return attempts
 
 
+@check("storage.writable")
 def writable(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         anyone = not all(attempt.error for attempt in attempts.values())
@@ -156,6 +159,7 @@ def judge_writable(
     )
 
 
+@check("storage.shared")
 def shared(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         if len(survey.cluster.names(store.nodes) - {store.server}) > 1:

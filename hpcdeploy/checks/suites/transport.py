@@ -10,11 +10,14 @@ from hpcdeploy.agent.health.links import Link, read_links
 from hpcdeploy.agent.health.result import Result, Status, folded, skipped
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.launch import torch_environments
+from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus, text_of
 from hpcdeploy.checks.readers.nccl import Routes, read_routes
 from hpcdeploy.checks.suites import rdma
 from hpcdeploy.checks.suites.collectives import across_gpus
+from hpcdeploy.checks.suites.gpu_state import STATE
 from hpcdeploy.checks.suites.network import LINKS
+from hpcdeploy.checks.suites.rdma import PORTS
 from hpcdeploy.envs.request import own_variables, package_names
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Cluster
@@ -64,6 +67,7 @@ def _variables(cluster: Cluster, hosts: Mapping[str, str | None]) -> dict[str, d
     }
 
 
+@check("nccl.interface", facts=[LINKS, NCCL_CONF])
 def nccl_interface(survey: Survey) -> Iterator[Result]:
     if sum(map(has_gpus, survey.cluster.hosts.values())) < 2:
         return
@@ -117,6 +121,7 @@ def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: s
     return Result("nccl.interface", "pass", (), f"{how}, NCCL's ranks meet over {chosen[0].name}.")
 
 
+@check("mpi.interface", facts=[LINKS])
 def mpi_interface(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     users = [
@@ -186,6 +191,7 @@ def judge_mpi_interface(
     )
 
 
+@check("nccl.transport", facts=[STATE, PORTS], level="full")
 def transport(survey: Survey) -> Iterator[Result]:
     found, cluster = across_gpus(survey), survey.cluster
     results = {}

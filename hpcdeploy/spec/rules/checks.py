@@ -2,7 +2,6 @@
 
 import re
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.suggest import sentences, suggest
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
@@ -11,8 +10,14 @@ from hpcdeploy.spec.rules.rule import Finding, Findings, rule
 
 @rule("checks.*.min", "checks.*.skip")
 def overrides_fit_their_checks(cluster: Cluster) -> Findings:
+    if not cluster.spec.checks:
+        return
+    # Only the checks know their ids. They are slow to import, and most files override none.
+    from hpcdeploy.checks.engine.registry import all_checks
+
+    units = {check.id: check.unit for check in all_checks().values()}
     for name, override in cluster.spec.checks.items():
-        units, path = catalog.check_units(), ("checks", name)
+        path = ("checks", name)
         if name not in units:
             yield Finding(
                 path, "unknown-reference", f"No check is named {name!r}.", suggest(name, units)

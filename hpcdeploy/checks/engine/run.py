@@ -1,0 +1,89 @@
+"""Runs the checks that a record asks for, on hosts or on saved evidence."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.checks.engine.registry import LEVELS, Check, all_checks
+from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
+from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, Record
+from hpcdeploy.spec.cluster import Cluster, Host
+
+
+def run_checks(
+    cluster: Cluster,
+    selected: Sequence[Host],
+    evidence: Evidence,
+    doing: Callable[[str], None],
+    seconds: float = TIME_LIMIT,
+) -> tuple[Survey, list[Result]]:
+    chosen = _chosen(evidence.record)
+    facts = [fact for check in chosen for fact in check.facts]
+    survey = Survey(cluster, selected, evidence, facts, seconds)
+    results = list(_reachable(survey))
+    for check in chosen:
+        doing(f"Checking {check.id}")
+        results += _run(survey, check)
+    results += _silent(evidence.record.only, results)
+    return survey, [_tidy(result) for result in results]
+
+
+def _chosen(record: Record) -> list[Check]:
+    """A check that is named runs at any level."""
+    levels = LEVELS[: LEVELS.index(record.level) + 1]
+    return [
+        check
+        for check in all_checks().values()
+        if check.id in record.only
+        or (check.level in levels and (not record.only or check.group in record.only))
+    ]
+
+
+def _reachable(survey: Survey) -> Iterator[Result]:
+    reached = Result("host.reachable", "pass", (), "Reachable.")
+    results = {host.name: reached for host in survey.hosts}
+    remedy = "Check that the host is up and that ssh reaches it."
+    for name, why in survey.unreachable.items():
+        message = f"Not reachable: {why.rstrip('.')}."
+        results[name] = Result("host.reachable", "fail", (), message, remedy=remedy)
+    return folded(results)
+
+
+def _run(survey: Survey, check: Check) -> Iterator[Result]:
+    override = survey.cluster.spec.checks.get(check.id)
+    if override and override.skip:
+        yield Result(check.id, "skip", (), override.skip)
+        return
+    try:
+        yield from check.run(survey)
+    except NotRecorded:
+        yield Result(check.id, "skip", (), "The evidence does not hold what this needs.")
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        if not (path := survey.evidence.saved_in):
+            raise
+        message = f"It does not fit the cluster file, or was edited ({error!r})."
+        remedy = "Give both as they were then."
+        problem = Problem("bad-evidence", message, remedy, file=str(path), path=check.id)
+        raise BadInput(problem) from None
+
+
+def _silent(asked: Iterable[str], results: Sequence[Result]) -> list[Result]:
+    """What was asked for by name and has nothing to say must not pass in silence."""
+    heard = {name for result in results for name in (result.id, result.id.partition(".")[0])}
+    known = {name for check in all_checks().values() for name in (check.id, check.group)}
+    unneeded = "Nothing in the cluster file calls for it at this level."
+    # Evidence that another release saved may name one.
+    unknown = "This release of hpcdeploy has no such check."
+    return [
+        Result(name, "skip", (), unneeded if name in known else unknown)
+        for name in asked
+        if name not in heard
+    ]
+
+
+def _tidy(result: Result) -> Result:
+    """A host may say anything, and no terminal or XML parser is to act on it."""
+    message = "".join(letter if letter.isprintable() else " " for letter in result.message)
+    return replace(result, hosts=tuple(sorted(result.hosts, key=natural)), message=message)
