@@ -3,14 +3,19 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
+UNIT := tests/unit tests/compat tests/sizing tests/docs/test_pages.py
 
-.PHONY: demo test test-slow test-docs test-faults test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-docs test-faults test-vm test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
 
-test: $(VENV)/installed-dev lab-tools $(REGISTRY)
-	$(BIN)/pytest -m "not slow and not docs and not faults and not vm and not gpu"
+# Needs no root, no network and no lab.
+test-unit: $(VENV)/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m "not slow" $(UNIT)
+
+test: test-unit lab-tools $(REGISTRY)
+	$(BIN)/pytest -m "not slow and not faults" tests/install tests/lab
 
 test-slow: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m slow

@@ -60,6 +60,12 @@ def test_the_guides_file_is_valid_as_it_is_shown(tmp_path):
     assert (len(cluster.hosts), warnings, support.unsupported(cluster)) == (4, [], [])
 
 
+def test_the_readmes_file_is_valid_as_it_is_shown(tmp_path):
+    (tmp_path / "cluster.yaml").write_text(block("README", "name: cedar").text)
+    cluster, warnings = loader.load(tmp_path / "cluster.yaml")
+    assert (len(cluster.hosts), warnings, support.unsupported(cluster)) == (17, [], [])
+
+
 def test_the_api_page_gives_each_functions_real_signature():
     for function in filter(
         inspect.isfunction, (getattr(hpcdeploy, name) for name in hpcdeploy.__all__)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import BIN, changes, checks, needs_root, problem, run
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 HOSTS = ["head1", "node1", "node2", "node3"]
 SCAN = "ssh-keyscan 10.77.0.1 10.77.0.11 10.77.0.12 10.77.0.13"

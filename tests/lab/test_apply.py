@@ -7,7 +7,7 @@ import pytest
 from tests.lab.harness import SITE_FILES
 from tests.support import changes, checks, hpcdeploy, needs_root, problem, run
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 HOSTS = ["head1", "node1", "node2", "node3"]
 # Nothing here may be expanded by Ansible, Jinja, Lua or a shell.

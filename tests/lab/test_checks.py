@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import checks, finding, needs_root, problem
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 
 def test_a_healthy_lab_passes_strictly_with_a_job_in_every_partition(small):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import needs_root, problem
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.faults]
 
 HOSTS = ["head1", "node1", "node2", "node3"]
 EDITS = {
@@ -48,7 +48,6 @@ POINTS = [
     ("install", "secret:"),
     ("install", "user:slurm"),
 ]
-IN_CI = ("partition", "service:slurmctld")
 
 
 @pytest.fixture(scope="module")
@@ -107,10 +106,7 @@ def assert_the_next_apply_converges(lab, made):
     return document
 
 
-@pytest.mark.parametrize(
-    ("change", "cue"),
-    [pytest.param(*point, marks=[pytest.mark.faults] * (point != IN_CI)) for point in POINTS],
-)
+@pytest.mark.parametrize(("change", "cue"), POINTS)
 def test_apply_is_killed(small, changed, change, cue):
     toggle, made = changed
     with under_way(small, toggle, change, cue, POINTS.index((change, cue))) as started:
@@ -121,7 +117,6 @@ def test_apply_is_killed(small, changed, change, cue):
     assert f"process {started.process.pid}," in problem(document, "lock-recovered")["message"]
 
 
-@pytest.mark.faults
 @pytest.mark.parametrize(
     ("change", "cue"), [("restart", "service:slurmctld"), ("mtu", "Draining node2")]
 )

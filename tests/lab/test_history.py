@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import changes, checks, hpcdeploy, needs_root, problem
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 HOSTS = ["head1", "node1", "node2", "node3"]
 

@@ -11,7 +11,7 @@ from hpcdeploy.spec import loader
 from tests.importing import SLURM_SAMPLES, rendered, slurm_sample, written
 from tests.support import NO_ROUTE, SAMPLES, checks, hpcdeploy_json, needs_root, problem
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 HOSTS = "head1,node[1-3]"
 # Not the times of folders, in which checks make and remove their own files.

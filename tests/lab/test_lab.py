@@ -12,7 +12,7 @@ from hpcdeploy.spec.lab import lab_folder
 from tests.lab.harness import Lab
 from tests.support import changes, checks, hpcdeploy, needs_root, problem, run
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 PAIR = """\
 version: 1

@@ -10,7 +10,7 @@ import pytest
 from tests.lab.harness import Lab
 from tests.support import checks, finding, hpcdeploy_json, needs_root
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 NODES = [f"node{number}" for number in range(1, 7)]
 FILE = """\

@@ -8,7 +8,7 @@ import pytest
 from tests.lab.harness import SITE_FILES
 from tests.support import changes, checks, hpcdeploy, needs_root, problem
 
-pytestmark = needs_root
+pytestmark = [needs_root, pytest.mark.slow]
 
 NODES = ["node1", "node2", "node3"]
 IDLE = dict.fromkeys(NODES, "idle")

@@ -1,0 +1,76 @@
+"""A lab that the release deployed, taken over by today's code while a job runs."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.lab.harness import SMALL, Lab
+from tests.support import ROOT, checks, needs_root, run
+
+pytestmark = [needs_root, pytest.mark.slow]
+
+RELEASE = "de18cfc"
+FILE = (
+    SMALL.replace("name: small", "name: upgraded")
+    .replace("node[1-3]", "node[1-2]")
+    .replace("ada: {uid: 2001}", "ada: {uid: 2001, account: vision, groups: video, ssh_keys: KEY}")
+    .replace("scheduler:\n", "scheduler:\n  health_check: 5m\n  accounts: {vision: {}}\n")
+    .replace(", memory: 4GiB", ", memory: 4GiB, scratch: /scratch")
+)
+LOGIN = "ssh -i /root/key -o BatchMode=yes -o StrictHostKeyChecking=no ada@node2 id -un"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("upgrade")
+    if run("git", "cat-file", "-e", RELEASE, cwd=ROOT, code=None).returncode:
+        pytest.skip(f"this clone lacks the release's commit, {RELEASE}")
+    run("git", "archive", "-o", folder / "release.tar", "--prefix=release/", RELEASE, cwd=ROOT)
+    pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "release")
+    run(*pip, folder / "release.tar")
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
+    key = json.dumps((folder / "key.pub").read_text().strip())
+
+    def apply_with_the_release():
+        variables = os.environ | {"PYTHONPATH": str(folder / "release")}
+        command = (sys.executable, "-m", "hpcdeploy", "apply", lab.file, "--no-validate")
+        run(*command, cwd=folder, env=variables)
+
+    with Lab(folder, FILE.replace("KEY", key)) as lab:
+        apply_with_the_release()
+        lab.file.write_text(lab.file.read_text().replace("30m", "45m"))
+        apply_with_the_release()
+        # Only later releases write it.
+        lab.sh("head1", "test ! -e /var/lib/hpcdeploy/upgraded/id")
+        lab.sh("head1", "umask 077; cat > /root/key", input=(folder / "key").read_text())
+        yield lab
+
+
+def test_the_plan_drains_reboots_removes_and_asks_nothing(lab):
+    with lab.job("-w", "node1"):
+        plan = lab.json("plan")
+    assert (plan["consequences"], plan["problems"]) == ([], [])
+    assert {change["cost"] for change in plan["changes"]} <= {"live", "restart"}
+    assert [change for change in plan["changes"] if change["action"] == "remove"] == []
+
+
+def test_apply_passes_its_checks_while_a_job_goes_on_and_users_still_log_in(lab):
+    with lab.job("-w", "node1") as job:
+        assert "scheduler.job" in checks(lab.json("apply"), "pass")
+        lab.finish(job)
+    assert lab.sh("head1", LOGIN) == "ada"
+    lab.assert_in_step()
+
+
+def test_the_old_history_opens_and_rollback_goes_to_a_state_of_the_release(lab):
+    history = lab.json("history", "--show", "1")
+    assert [entry["status"] for entry in history["entries"][:2]] == ["done", "done"]
+    assert "max_time: 30m" in history["file"]
+    lab.json("rollback", "--to", "1", "--yes", "--no-validate")
+    assert lab.sh("head1", "sinfo -h -p short -o %l") == "30:00"
+    assert lab.sh("head1", LOGIN) == "ada"
+    assert lab.as_ada("srun -w node2 hostname") == "node2"
+    lab.json("apply", "--yes", "--no-validate")
+    lab.assert_in_step()
