@@ -9,7 +9,7 @@ from hpcdeploy.importers.found_networks import add_networks
 from hpcdeploy.importers.found_storage import add_storage
 from hpcdeploy.importers.reach import address_of, short_name
 from hpcdeploy.importers.site import Node, Site, is_host
-from hpcdeploy.importers.slurm_syntax import Files
+from hpcdeploy.importers.slurm_includes import Files
 from hpcdeploy.importers.survey import Evidence, Survey
 
 

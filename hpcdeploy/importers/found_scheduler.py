@@ -12,7 +12,7 @@ from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import odd_hosts
 from hpcdeploy.importers.site import Layout, Node, Selection, Site
 from hpcdeploy.importers.slurm import read_site
-from hpcdeploy.importers.slurm_syntax import Files
+from hpcdeploy.importers.slurm_includes import Files
 from hpcdeploy.importers.survey import Evidence
 from hpcdeploy.schedulers.slurm.conf import usable_mebibytes
 from hpcdeploy.spec.values import UNKNOWN_GPU

@@ -9,10 +9,11 @@ from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import reach
 from hpcdeploy.importers.site import Node, Site, as_name, is_host
 from hpcdeploy.importers.slurm_files import read_side_files
+from hpcdeploy.importers.slurm_includes import Files, LocalFiles, Reader
 from hpcdeploy.importers.slurm_nodes import Nodes
 from hpcdeploy.importers.slurm_partitions import Partitions
-from hpcdeploy.importers.slurm_settings import Table, Value, carried, is_secret, table
-from hpcdeploy.importers.slurm_syntax import Files, Line, LocalFiles, Reader
+from hpcdeploy.importers.slurm_settings import carried, is_secret
+from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value, records
 from hpcdeploy.spec.text import Place, read_text
 
 # hpcdeploy gives these a value of its own, which would change how the site behaves.
@@ -33,6 +34,10 @@ _ADDED = (
     "SlurmUser",
     "StateSaveLocation",
 )
+_NO_SUCH_LINE = {
+    "downnodes": "Set the state with `scontrol update`.",
+    "frontendname": "Do without it.",
+}
 # slurmctld 22.05 and later do not start with them.
 _REMOVED = (
     "accountingstorageloc",
@@ -73,8 +78,13 @@ class _Import:
         self._controllers: list[Value] = []
 
     def run(self, text: str) -> Site:
-        for line in self._reader.lines(self._reader.conf, text):
-            self._read(line)
+        secret = None
+        for record in records(self._reader.lines(self._reader.conf, text)):
+            # What follows a password on its line may be the rest of it.
+            if record.head.place != secret:
+                self._read(record)
+            if is_secret(record.head.key, record.head.text):
+                secret = record.head.place
         name = self._values.pop("clustername", None)
         if not (
             name or self._controllers or "controlmachine" in self._values or self._nodes.places
@@ -101,37 +111,25 @@ class _Import:
         }
         return self._site
 
-    def _read(self, line: Line) -> None:
-        records = {
-            "nodename": self._nodes.add,
-            "partitionname": self._partitions.add,
-            "nodeset": self._partitions.add_set,
-        }
-        for index, (key, text) in enumerate(line.pairs):
-            value = Value(key, text, line.place)
-            if add := records.get(key.lower()):
-                add(text, table(line.pairs[index + 1 :], line.place), line.place)
-                return
-            if key.lower() in ("downnodes", "frontendname"):
-                remedy = (
-                    "Set the state with `scontrol update`."
-                    if key.lower() == "downnodes"
-                    else "Do without it."
-                )
-                self._site.drop(
-                    line.place, f"{key}={text[:80]}", "the cluster file has no such line", remedy
-                )
-                return
-            if key.lower() == "slurmctldhost":
-                self._controllers.append(value)
-                continue
-            if (before := self._values.get(key.lower())) and before.text != text:
-                why = f"line {line.place.line} sets it again, and `settings` holds one value"
+    def _read(self, record: Record) -> None:
+        key, text, place = record.head
+        if record.kind == "nodename":
+            self._nodes.add(record)
+        elif record.kind == "partitionname":
+            self._partitions.add(record)
+        elif record.kind == "nodeset":
+            self._partitions.add_set(record)
+        elif record.kind == "slurmctldhost":
+            self._controllers.append(record.head)
+        elif remedy := _NO_SUCH_LINE.get(record.kind):
+            self._site.drop(
+                place, f"{key}={text[:80]}", "the cluster file has no such line", remedy
+            )
+        else:
+            if (before := self._values.get(record.kind)) and before.text != text:
+                why = f"line {place.line} sets it again, and `settings` holds one value"
                 self._site.drop(before.place, f"The first {key}", why, "Keep one.")
-            self._values[key.lower()] = value
-            if is_secret(key, text):
-                # What follows may be the rest of the password.
-                return
+            self._values[record.kind] = record.head
 
     def _add_controllers(self) -> None:
         for host_key, address_key in (

@@ -7,9 +7,10 @@ from collections import Counter
 
 from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.importers.site import Node
+from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of
-from hpcdeploy.importers.slurm_settings import is_secret, table
-from hpcdeploy.importers.slurm_syntax import Line, Reader
+from hpcdeploy.importers.slurm_settings import is_secret
+from hpcdeploy.schedulers.slurm.syntax import Line, table
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
@@ -50,7 +51,9 @@ def read_side_files(reader: Reader, nodes: Nodes) -> None:
             continue
         if name in _PARSED:
             lines[name] = list(reader.lines(path, text))
-            secret = any(is_secret(*pair) for line in lines[name] for pair in line.pairs)
+            secret = any(
+                is_secret(pair.key, pair.text) for line in lines[name] for pair in line.pairs
+            )
             text = "".join(f"{line.text}\n" for line in lines[name])
         else:
             secret, text = bool(_PASSWORD.search(text)), text.replace("\r\n", "\n")
@@ -85,7 +88,7 @@ def _gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     places: dict[str, Place] = {}
     says_more = detects = False
     for line in lines:
-        values = {key: value.text for key, value in table(line.pairs, line.place).items()}
+        values = {key: value.text for key, value in table(line.pairs).items()}
         is_gpu = values.get("name", "").lower() == "gpu"
         says_more |= not is_gpu or bool(values.keys() - {"nodename", "name", "type", "file"})
         detects |= values.get("autodetect", "off").lower() != "off"
@@ -150,7 +153,7 @@ def _learn_model(node: Node, kind: str) -> None:
 
 
 def _topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
-    tables = [table(line.pairs, line.place) for line in lines]
+    tables = [table(line.pairs) for line in lines]
     switches = {values["switchname"].text for values in tables if "switchname" in values}
     placed: set[str] = set()
     for values in tables:

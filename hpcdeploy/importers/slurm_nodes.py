@@ -9,9 +9,10 @@ from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
-from hpcdeploy.importers.slurm_settings import Table, Value, carried, take_number
-from hpcdeploy.importers.slurm_syntax import Reader
+from hpcdeploy.importers.slurm_includes import Reader
+from hpcdeploy.importers.slurm_settings import carried, take_number
 from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
+from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 
@@ -61,7 +62,6 @@ _GPU = re.compile(
 class Nodes:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._site = reader, reader.site
-        self._defaults: Table = {}
         self._lower: set[str] = set()
         self.places: dict[str, Place] = {}
         self.with_feature: dict[str, set[str]] = {}
@@ -69,15 +69,13 @@ class Nodes:
         # cannot say it.
         self.gres: dict[str, str] = {}
 
-    def add(self, hosts: str, own: Table, place: Place) -> None:
-        own = {
+    def add(self, record: Record) -> None:
+        _, hosts, place = record.head
+        values = {
             (key := _SYNONYMS.get(k, k)): v._replace(key=_SPELLINGS.get(key, v.key))
-            for k, v in own.items()
+            for k, v in record.values.items()
+            if v.text.strip()
         }
-        if hosts.lower() == "default":
-            self._defaults |= own
-            return
-        values = {key: value for key, value in (self._defaults | own).items() if value.text.strip()}
         names = self._reader.names(hosts, place)
         if len(self.places) + len(names) > hostlist.MAX_HOSTS:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."

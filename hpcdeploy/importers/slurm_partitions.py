@@ -9,9 +9,10 @@ from typing import Any
 from hpcdeploy.agent.durations import clock
 from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.importers.site import Selection
+from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_nodes import Nodes
-from hpcdeploy.importers.slurm_settings import Table, Value, carried
-from hpcdeploy.importers.slurm_syntax import Reader
+from hpcdeploy.importers.slurm_settings import carried
+from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.text import Place
 
@@ -21,22 +22,19 @@ _YES = ("yes", "up", "true", "1")
 class Partitions:
     def __init__(self, reader: Reader, nodes: Nodes) -> None:
         self._reader, self._site, self._nodes = reader, reader.site, nodes
-        self._defaults: Table = {}
         self._partitions: dict[str, tuple[Table, Place]] = {}
         self._set_lines: dict[str, tuple[Table, Place]] = {}
         self._sets: dict[str, frozenset[str]] = {}
 
-    def add(self, name: str, own: Table, place: Place) -> None:
-        if name.lower() == "default":
-            self._defaults |= own
-            return
+    def add(self, record: Record) -> None:
+        _, name, place = record.head
         if name in self._partitions:
             message = f"The partition {name} is defined again. The last definition is kept."
             self._site.warn(place, "inconsistent", message, "Remove one.")
-        self._partitions[name] = self._defaults | own, place
+        self._partitions[name] = record.values, place
 
-    def add_set(self, name: str, own: Table, place: Place) -> None:
-        self._set_lines[name] = own, place
+    def add_set(self, record: Record) -> None:
+        self._set_lines[record.head.text] = record.values, record.head.place
 
     def resolve(self) -> dict[str, dict[str, Any]]:
         """The value of `scheduler.partitions`. Node sets become the site's sets."""

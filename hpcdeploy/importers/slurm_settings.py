@@ -2,30 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from hpcdeploy.importers.site import Site
+from hpcdeploy.schedulers.slurm.syntax import Table, Value
 from hpcdeploy.spec.rules.scheduler import setting_fault
-from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import SETTING_NAME
 
 _SECRET_KEY = re.compile(r"(pass|passwd|password|secret|token)$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"(pass|passwd|password|secret|token)\s*=|://[^/\s]*@", re.IGNORECASE)
-
-
-class Value(NamedTuple):
-    # As the file spells it.
-    key: str
-    text: str
-    place: Place
-
-
-# By the key in lower case.
-Table = dict[str, Value]
-
-
-def table(pairs: Iterable[tuple[str, str]], place: Place) -> Table:
-    return {key.lower(): Value(key, text, place) for key, text in pairs}
 
 
 def is_secret(key: str, text: str) -> bool:

@@ -3,16 +3,13 @@ an empty queue.
 """
 
 import contextlib
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hpcdeploy import catalog
 from hpcdeploy.agent import hostlist
 from hpcdeploy.catalog import slurm as facts
-
-_PAIR = re.compile(r'(\w+)\s*\+?=\s*("[^"]*"|\S*)')
-_COMMENT = re.compile(r"(?<!\\)#.*")
+from hpcdeploy.schedulers.slurm import syntax
 
 
 @dataclass
@@ -24,12 +21,6 @@ class Conf:
     partitions: set[str] = field(default_factory=set)
 
 
-def _lines(text: str) -> Iterator[dict[str, str]]:
-    for line in _COMMENT.sub("", text).replace("\\\n", " ").splitlines():
-        if pairs := {key.lower(): value for key, value in _PAIR.findall(line)}:
-            yield pairs
-
-
 def _names(text: str) -> list[str]:
     # The file that is being replaced may be broken.
     with contextlib.suppress(ValueError):
@@ -38,22 +29,17 @@ def _names(text: str) -> list[str]:
 
 
 def read(text: str) -> Conf:
-    conf, defaults, harmless = Conf(), dict[str, str](), facts.keys("harmless_on_nodes")
-    for pairs in _lines(text):
-        if (names := pairs.pop("nodename", None)) is not None:
-            definition = defaults | {
-                key: value for key, value in pairs.items() if key not in harmless
-            }
-            if names.upper() == "DEFAULT":
-                defaults = definition
-            else:
-                conf.nodes |= dict.fromkeys(_names(names), definition)
-        elif "partitionname" in pairs:
-            conf.partitions.add(pairs["partitionname"])
-        elif "slurmctldhost" in pairs and "slurmctldhost" in conf.settings:
-            conf.settings["slurmctldhost"] += f" {pairs['slurmctldhost']}"
+    conf, harmless = Conf(), facts.keys("harmless_on_nodes")
+    for kind, head, _, values in syntax.records(syntax.lines(text, skip_broken=True)):
+        if kind == "nodename":
+            definition = {key: v.text for key, v in values.items() if key not in harmless}
+            conf.nodes |= dict.fromkeys(_names(head.text), definition)
+        elif kind == "partitionname":
+            conf.partitions.add(head.text)
+        elif kind == "slurmctldhost" and kind in conf.settings:
+            conf.settings[kind] += f" {head.text}"
         else:
-            conf.settings |= pairs
+            conf.settings[kind] = head.text
     return conf
 
 
@@ -77,7 +63,8 @@ def other_devices(old: str, new: str, known: Collection[str]) -> frozenset[str]:
 
     def by_node(text: str) -> dict[str, list[dict[str, str]]]:
         found: dict[str, list[dict[str, str]]] = {name: [] for name in known}
-        for pairs in _lines(text):
+        for line in syntax.lines(text, skip_broken=True):
+            pairs = {value.key.lower(): value.text for value in line.pairs}
             for name in _names(pairs.pop("nodename")) if "nodename" in pairs else known:
                 found.get(name, []).append(pairs)
         return found

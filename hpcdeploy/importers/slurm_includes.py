@@ -1,23 +1,20 @@
-"""Reads Slurm's configuration syntax as Slurm does: comments, continuations, escapes, includes and
-key=value.
-"""
+"""Finds the files that Slurm's configuration includes, also in a copy of a site's folder."""
 
 import os
 import posixpath
-import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.importers.site import Site
+from hpcdeploy.schedulers.slurm import syntax
+from hpcdeploy.schedulers.slurm.syntax import Line
 from hpcdeploy.spec.text import MAX_BYTES, MAX_DEPTH, Place, read_text
 
 MAX_INCLUDES = 10_000
-_PAIR = re.compile(r'\s*([A-Za-z0-9_.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+)|$)(?:\s|$)', re.ASCII)
-_BEFORE_COMMENT = re.compile(r"(?:[^\\#]+|\\.?)*+")
 _USUAL_FOLDERS = ("/etc/slurm/", "/etc/slurm-llnl/")
 
 
@@ -38,12 +35,6 @@ class LocalFiles:
         return path
 
 
-class Line(NamedTuple):
-    pairs: list[tuple[str, str]]
-    text: str
-    place: Place
-
-
 class Reader:
     """Reads slurm.conf and the files beside it, and holds them all to the limits."""
 
@@ -57,19 +48,14 @@ class Reader:
         return posixpath.join(self.folder, name)
 
     def lines(self, path: str, text: str, within: tuple[str, ...] = ()) -> Iterator[Line]:
-        label = self.files.label(path)
-        for number, line in _logical_lines(text):
-            place = Place(label, number)
-            if include := re.fullmatch(
-                r"\s*include\s+([^\s=]\S*)\s*", _unescaped(line), re.IGNORECASE
-            ):
-                yield from self._included(include[1], place, (*within, posixpath.normpath(path)))
+        for line in syntax.lines(text, self.files.label(path)):
+            if line.include:
+                inner = (*within, posixpath.normpath(path))
+                yield from self._included(line.include, line.place, inner)
                 continue
-            pairs = _pairs(_unescaped(line), place)
-            self._cluster = next(
-                (value for key, value in pairs if key.lower() == "clustername"), self._cluster
-            )
-            yield Line(pairs, line.strip(), place)
+            if name := syntax.table(line.pairs).get("clustername"):
+                self._cluster = name.text
+            yield line
 
     def names(self, text: str, place: Place) -> list[str]:
         """Expands a list of hosts, addresses or devices."""
@@ -127,51 +113,3 @@ class Reader:
             _USUAL_FOLDERS
         )
         return [*copies, name] if is_copy else [name, *copies]
-
-
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines without comments and with their continuations, each under the number of its first."""
-    parts: list[str] = []
-    for number, raw in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
-        line = found[0].rstrip() if (found := _BEFORE_COMMENT.match(raw)) else ""
-        continues = (len(line) - len(line.rstrip("\\"))) % 2
-        parts.append(line[:-1] if continues else line)
-        if not continues:
-            if (joined := "".join(parts)).strip():
-                yield number - len(parts) + 1, joined
-            parts = []
-
-
-def _unescaped(line: str) -> str:
-    return re.sub(r"\\(.)", r"\1", line)
-
-
-def _pairs(line: str, place: Place) -> list[tuple[str, str]]:
-    pairs: list[tuple[str, str]] = []
-    position, line = 0, line.rstrip()
-    if re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]", line):
-        raise BadInput(place.problem("syntax", "The line holds a control character.", "Delete it."))
-    if "\xa0" in line:
-        message = "The line holds a no-break space, as text from a web page does."
-        raise BadInput(place.problem("syntax", message, "Replace it with a plain space."))
-    while position < len(line):
-        if not (pair := _PAIR.match(line, position)):
-            raise BadInput(place.problem("syntax", *_why_not(line, pairs[0][0] if pairs else None)))
-        pairs.append((pair[1], pair[2] or pair[3] or ""))
-        position = pair.end()
-    return pairs
-
-
-def _why_not(line: str, first_key: str | None) -> tuple[str, str]:
-    # The line itself stays out of the message, since it may hold a password.
-    if "{{" in line or "{%" in line:
-        return (
-            "The line is part of a template.",
-            "Give the file that the template made, from a host's /etc/slurm.",
-        )
-    if line.lstrip().startswith("```"):
-        return "The line is a Markdown fence.", "Delete it."
-    if first_key:
-        message = f"The line of {first_key} has a word that is not `Key=value`."
-        return message, "Put quotes around a value with spaces, and # before a comment."
-    return "Slurm cannot read this line.", "Write it as `Key=value`, or put # before a comment."
