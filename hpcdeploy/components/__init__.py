@@ -54,6 +54,7 @@ COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
     nfs.nfs,
     storage.mounts,
     selinux.selinux,
+    users.groups,
     users.users,
     directory.directory,
     nvidia.nvidia,

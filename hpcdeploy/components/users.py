@@ -1,40 +1,146 @@
-"""Accounts with the same ids everywhere, their homes and their SSH keys."""
+"""Groups and accounts with the same ids everywhere, their folders, their keys and their sudo."""
 
+import posixpath
 from collections.abc import Iterator
+from datetime import date
 
-from hpcdeploy.components.component import Site, component, shared_by_hosts, template
+from hpcdeploy.agent.changes.sshd import further_keys
+from hpcdeploy.components.component import (
+    NOTICE,
+    Site,
+    component,
+    folder_if_missing,
+    named_packages,
+    shared_by_hosts,
+    template,
+)
+from hpcdeploy.components.program import program
 from hpcdeploy.spec.cluster import Host
-from hpcdeploy.state.resources import Block, Command, Resource, User
+from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
+from hpcdeploy.state.resources import Block, Command, File, Folder, Resource, User, UserGroup
+
+_EPOCH = date(1970, 1, 1)
+
+
+@component("users", "mounts", keys=("groups",))
+def groups(site: Site, host: Host) -> Iterator[Resource]:
+    declared = sorted(site.cluster.spec.groups.items())
+    yield from (UserGroup(name=name, gid=group.gid) for name, group in declared)
+    for name, group in declared:
+        if group.folder:
+            yield from _project_folder(site, host, name, group.folder)
 
 
 @component("users", "mounts")
 def users(site: Site, host: Host) -> Iterator[Resource]:
-    for name, user in sorted(site.cluster.spec.users.items()):
-        home = user.home_of(name)
-        yield from _user(site, name, home, site.cluster.storage_of(host, home))
+    cluster = site.cluster
+    declared = sorted(cluster.spec.users.items())
+    yield from _joined(site)
+    yield from _accounts(site)
+    if any(user.sudo for _, user in declared):
+        if host.group.system:
+            yield from named_packages(host, ["sudo"])
+        yield from _sudoers(site)
+    for name, user in declared:
+        yield from _home(site, name, cluster.storage_of(host, user.home_of(name)))
 
 
 @shared_by_hosts
-def _user(site: Site, name: str, home: str, storage: str | None) -> tuple[Resource, ...]:
+def _joined(site: Site) -> tuple[UserGroup, ...]:
+    """The users' own groups that other users join, who may be made first."""
+    declared = site.cluster.spec.users
+    joined = {group for name, user in declared.items() for group in user.groups if group != name}
+    return tuple(
+        UserGroup(name=name, gid=declared[name].gid or declared[name].uid)
+        for name in sorted(joined & declared.keys())
+    )
+
+
+@shared_by_hosts
+def _accounts(site: Site) -> tuple[Resource, ...]:
+    declared = sorted(site.cluster.spec.users.items())
+    resources: list[Resource] = [Folder(name=KEYS_FOLDER)] if declared else []
+    for name, user in declared:
+        resources.append(
+            User(
+                name=name,
+                uid=user.uid,
+                gid=user.gid or user.uid,
+                home=user.home_of(name),
+                shell=user.shell,
+                groups=tuple(group for group in user.groups if group != name),
+                full_name=user.full_name,
+                expiry_day=(user.expires - _EPOCH).days if user.expires else None,
+            )
+        )
+        # Outside the home, where nothing that the user does can keep a key from being revoked.
+        keys = "".join(f"{key}\n" for key in user.ssh_keys)
+        resources.append(File(name=keys_file(name), content=keys.encode()))
+    if any(user.ssh_keys for _, user in declared):
+        resources.append(
+            program(
+                further_keys,
+                keys_file("%u"),
+                site.stamp("sshd"),
+                name="sshd reads the declared keys",
+                isolated=True,
+                remedy="Mend what `sshd -t` says of the host's own settings, and apply again.",
+            )
+        )
+    return tuple(resources)
+
+
+@shared_by_hosts
+def _sudoers(site: Site) -> tuple[File, ...]:
+    return tuple(
+        File(
+            name=sudo_file(name),
+            # In quotes, or a name in capitals would be an alias.
+            content=f'# {NOTICE}\n"{name}" ALL=(ALL:ALL) NOPASSWD: ALL\n'.encode(),
+            mode=0o440,
+            test="/usr/sbin/visudo -cf %s",
+        )
+        for name, user in sorted(site.cluster.spec.users.items())
+        if user.sudo
+    )
+
+
+@shared_by_hosts
+def _home(site: Site, name: str, storage: str | None) -> tuple[Command, ...]:
     user = site.cluster.spec.users[name]
-    gid = user.gid or user.uid
-    keys = "\n".join([Block.BEGIN, *user.ssh_keys, Block.END]) if user.ssh_keys else ""
-    values = {"name": name, "home": home, "uid": user.uid, "gid": gid, "keys": keys, "block": Block}
+    home = user.home_of(name)
+    values = {"home": home, "uid": user.uid, "gid": user.gid or user.uid}
+    keys = {"keys": "\n".join(user.ssh_keys), "block": Block}
     return (
-        User(name=name, uid=user.uid, gid=gid, home=home, shell=user.shell, groups=user.groups),
         # Apart from the account, because hosts that share a home would race to make it.
         Command(
             name=f"home of {name}",
             guard=f"[ -d {home} ] || {{ echo '{home} does not exist'; exit 1; }}",
             script=template("home.sh", **values),
             storage=storage,
+            isolated=True,
             remedy=f"Check that root may create {home}.",
         ),
         Command(
-            name=f"ssh keys of {name}",
-            guard=template("ssh-keys.sh", **values, write=False),
-            script=template("ssh-keys.sh", **values, write=True),
+            name=f"keys in the home of {name}",
+            guard=template("old-keys.sh", **values, **keys, write=False),
+            script=template("old-keys.sh", **values, **keys, write=True),
             storage=storage,
-            remedy=f"Check that {name} owns {home} and may write there.",
+            isolated=True,
+            remedy=f"Let {name} write in {home}/.ssh, and apply again. Until then the key works.",
         ),
     )
+
+
+def _project_folder(site: Site, host: Host, group: str, path: str) -> Iterator[Resource]:
+    cluster = site.cluster
+    storage = cluster.storage_of(host, path)
+    if not storage and any(
+        f"{path}/".startswith(f"{s.path}/") for s in cluster.spec.storage.values()
+    ):
+        # It lies on storage that this host does not mount.
+        return
+    # Ansible would give missing parents the group and the mode too.
+    parent = posixpath.dirname(path)
+    yield folder_if_missing(parent, cluster.storage_of(host, parent))
+    yield Folder(name=path, group=group, mode=0o2770, storage=storage, precious=True)

@@ -5,6 +5,7 @@ wanted.
 import difflib
 import re
 from dataclasses import dataclass
+from datetime import date, timedelta
 from typing import Any, Literal, assert_never
 
 from hpcdeploy.agent.changes.steps import (
@@ -17,7 +18,15 @@ from hpcdeploy.agent.changes.steps import (
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.question import Question
-from hpcdeploy.agent.probe.system import AccountState, FileState, ReadAccount, ReadFile
+from hpcdeploy.agent.probe.system import (
+    Account,
+    AccountState,
+    FileState,
+    GroupState,
+    ReadAccount,
+    ReadFile,
+    ReadGroup,
+)
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.state import resources as r
 
@@ -60,7 +69,11 @@ def question(resource: r.Resource) -> Question[Any]:
         case r.Folder() | r.Secret():
             return ReadFile(resource.name)
         case r.User():
-            return ReadAccount(resource.name, resource.uid, resource.gid)
+            return ReadAccount(
+                resource.name, resource.uid, resource.gid, resource.home, resource.groups
+            )
+        case r.UserGroup():
+            return ReadGroup(resource.name, resource.gid)
         case r.Command(python=True):
             return Evaluate(resource.guard)
         case r.Command() | r.Service():
@@ -119,6 +132,8 @@ def compare(
             )
         case r.User():
             return _user(resource, found)
+        case r.UserGroup():
+            return _group(resource, found)
         case r.Command() | r.Service():
             if found.code:
                 return _by_guard(found.out.strip() or found.gist())
@@ -168,9 +183,12 @@ def _path(
     lines = [content] if content else []
     if found.mode != resource.mode:
         lines.append(f"mode {found.mode:04o} -> {resource.mode:04o}")
-    if resource.owner and (found.owner, found.group) != (resource.owner, resource.owner):
-        lines.append(f"owner {found.owner}:{found.group} -> {resource.owner}:{resource.owner}")
-    return Difference("update", "\n".join(lines), replaces=bool(content)) if lines else None
+    group = resource.group or resource.owner
+    if resource.owner and (found.owner, found.group) != (resource.owner, group):
+        lines.append(f"owner {found.owner}:{found.group} -> {resource.owner}:{group}")
+    # A folder that passes to another group is lost to those who used it.
+    replaces = bool(content) or resource.group not in (None, found.group)
+    return Difference("update", "\n".join(lines), replaces) if lines else None
 
 
 def _user(user: r.User, found: AccountState) -> Difference | None:
@@ -178,29 +196,47 @@ def _user(user: r.User, found: AccountState) -> Difference | None:
         raise Conflict(f"uid {user.uid} of {user.name} belongs to {found.uid_holder}")
     if found.gid_holder not in (None, user.name):
         raise Conflict(f"gid {user.gid} of {user.name} belongs to the group {found.gid_holder}")
-    if not (account := found.account):
-        return Difference(
-            "create", f"uid {user.uid}", replaces=found.own_group_gid not in (None, user.gid)
-        )
+    account = found.account
+    lines = moves(user, account) if account else [f"uid {user.uid}"]
+    replaces = bool(lines) if account else found.own_group_gid not in (None, user.gid)
+    if account and user.shell not in (None, account.shell):
+        lines.append(f"shell {account.shell} -> {user.shell}")
+    if user.full_name and not (account and account.full_name == user.full_name):
+        lines.append(f"full name {user.full_name}")
+    lines += [
+        f"join {group}" for group in user.groups if not account or group not in account.groups
+    ]
+    if user.expiry_day and not (account and account.expiry_day == str(user.expiry_day)):
+        lines.append(f"expires {date(1970, 1, 1) + timedelta(user.expiry_day)}")
+    if is_locked(found):
+        lines.append("unlock")
+    action: Action = "update" if account else "create"
+    return Difference(action, "\n".join(lines), replaces) if lines else None
+
+
+def moves(user: r.User, account: Account) -> list[str]:
+    """The changes that part an account from its files."""
     pairs = {
         "uid": (account.uid, user.uid),
         "gid": (account.gid, user.gid),
         "home": (account.home, user.home),
     }
-    lines = [
-        f"{key} {old} -> {new}"
-        for key, (old, new) in pairs.items()
-        if new is not None and old != new
-    ]
-    replaces = bool(lines)
-    lines += (
-        [f"shell {account.shell} -> {user.shell}"]
-        if user.shell not in (None, account.shell)
-        else []
-    )
-    lines += [f"join {group}" for group in user.groups if group not in account.groups]
-    lines += ["unlock"] if is_locked(found) else []
-    return Difference("update", "\n".join(lines), replaces) if lines else None
+    return [f"{key} {old} -> {new}" for key, (old, new) in pairs.items() if new not in (None, old)]
+
+
+def _group(group: r.UserGroup, found: GroupState) -> Difference | None:
+    if found.gid_holder not in (None, group.name):
+        raise Conflict(f"gid {group.gid} of {group.name} belongs to the group {found.gid_holder}")
+    if found.gid is None:
+        return Difference("create", f"gid {group.gid}" if group.gid else "")
+    if group.gid not in (None, found.gid):
+        return Difference("update", f"gid {found.gid} -> {group.gid}", replaces=True)
+    return None
+
+
+def is_internal(resource: r.Resource, difference: Difference) -> bool:
+    is_content = difference.action == "create" or difference.replaces
+    return isinstance(resource, r.File | r.Folder) and resource.internal and is_content
 
 
 def is_locked(found: AccountState) -> bool:

@@ -14,6 +14,7 @@ from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy import compare, drains, identity, workload
+from hpcdeploy.deploy.access import Access
 from hpcdeploy.deploy.changes import Change, Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
@@ -35,6 +36,7 @@ from hpcdeploy.state.resources import (
     Secret,
     Service,
     User,
+    UserGroup,
 )
 
 _CONF, _GRES = f"{slurm_conf.FOLDER}/slurm.conf", f"{slurm_conf.FOLDER}/gres.conf"
@@ -86,6 +88,7 @@ def make_plan(
     plan.problems += unreachable_problems(cluster, looked.unreachable)
     plan.refusals += upgrades.refusals(cluster, looked.answers.get(controller or ""))
     plan.read = {host.name for host in selected if host.group.manage} - plan.excluded
+    plan.refusals += planner.access.refusals(plan)
     plan.to_resume = sorted(drains.ours(running.nodes) & plan.read, key=natural)
     plan.slurm_was_silent = running.nodes is None and any(
         "service:slurmctld" in i.changes for i in plan.pending
@@ -139,6 +142,8 @@ class _Planner:
         self._unmounted: set[tuple[str, str]] = set()
         self._refusals: dict[tuple[str, str, str], list[str]] = defaultdict(list)
         self._problems: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        self._warnings: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+        self.access = Access(cluster, running.jobs, adopt, self._refusals, self._warnings)
 
     def finish(self) -> Plan:
         for found, problems in (
@@ -149,6 +154,10 @@ class _Planner:
                 Problem(code, f"{fold(hosts)}: {what}.", fix)
                 for (code, what, fix), hosts in found.items()
             ]
+        self._plan.problems += [
+            Problem(code, f"{fold(hosts)}: {what}.", fix, "warning")
+            for (code, what, fix), hosts in self._warnings.items()
+        ]
         return self._plan
 
     def add(self, host: Host, parts: list[Part], answers: Answers) -> None:
@@ -156,7 +165,7 @@ class _Planner:
             if refusal := self._unfit(host, answers):
                 self._refusals[refusal].append(host.name)
                 return
-            declared = {resource.id for part in parts for resource in part.resources}
+            declared = {id for part in parts for r in part.resources for id in ownership.ids(r)}
             self._plan.pending += [
                 item for part in parts if (item := self._pending(host, part, declared, answers))
             ]
@@ -201,13 +210,17 @@ class _Planner:
         listed = dict.fromkeys(
             resource_id for record in own_records for resource_id in reversed(record.resources)
         )
-        # Never the account that is used to reach the host.
+        unrecorded = self.access.unrecorded(part, owned, answers)
+        owned.update(unrecorded)
+        undeclared = [id for id in listed | dict.fromkeys(unrecorded) if id not in declared]
         gone = [
             id
-            for id in listed
+            for id in undeclared
             if ownership.can_remove(id)
-            and id not in {*declared, *self._shared, f"user:{answers[Describe()].login}"}
+            and id not in self._shared
+            and self.access.may_take(host, id, answers)
         ]
+        kept = sorted(set(undeclared) - set(gone) - self._shared)
         gone.sort(key=lambda resource_id: not resource_id.startswith("service:"))
 
         undo = {
@@ -215,17 +228,17 @@ class _Planner:
             for record in own_records
             for resource_id, script in record.undo.items()
         }
-        found = [
-            (ownership.removal(id, self._folder, undo.get(id)), id, Difference("remove", ""))
-            for id in gone
-        ]
+        found = list(self.access.removals(host, gone, undo))
         differing = [
-            (r, r.id, difference) for r, difference in self._differences(part, owned, answers)
+            (r, r.id, difference)
+            for r, difference in self._differences(part, owned, declared, answers)
         ]
-        if not found and not differing:
+        if not found and all(compare.is_internal(r, difference) for r, _, difference in differing):
             return None
         changes, held, rolls, redefines = {}, False, False, frozenset[str]()
         for resource, name, difference in (*found, *differing):
+            if compare.is_internal(resource, difference):
+                continue
             if resource.disturbs_jobs and not difference.harmless:
                 harm = self._running.of_stopping([host.name])
                 rolls |= bool(harm.drains)
@@ -246,12 +259,12 @@ class _Planner:
         # The new record is written before the old ones go, and those go only after what they list.
         outdated = [record.path for record in own_records if set(gone) & set(record.resources)]
         claim, forget = (
-            ownership.claim(part, self._folder),
+            ownership.claim(part, self._folder, kept),
             ownership.forget(outdated, self._folder, gone),
         )
         resources = [
-            *([claim] if claim else []),
             *(r for r, _, _ in found),
+            *([claim] if claim else []),
             *([forget] if gone else []),
         ]
         return Pending(
@@ -274,7 +287,7 @@ class _Planner:
         return bool(export and export.writer(host, part.section) is not host)
 
     def _differences(
-        self, part: Part, owned: set[str], answers: Answers
+        self, part: Part, owned: set[str], declared: set[str], answers: Answers
     ) -> Iterator[tuple[Resource, Difference]]:
         changed: list[str] = []
         for resource in part.resources:
@@ -295,6 +308,10 @@ class _Planner:
                     part.host
                 )
                 continue
+            if isinstance(resource, User | UserGroup):
+                resource, result = self.access.review(
+                    part, resource, result, owned, declared, answers
+                )
             if (
                 not result
                 and isinstance(resource, Service)
@@ -329,10 +346,6 @@ class _Planner:
                     f"or leave `{part.section}` out of `manage`."
                 )
                 self._refusals["adopt", what, remedy].append(part.host)
-            if isinstance(resource, User) and compare.is_locked(
-                answers[compare.question(resource)]
-            ):
-                resource = replace(resource, unlock=True)
             if isinstance(resource, Command) and resource.mounts:
                 self._unmounted.add((part.host, resource.mounts))
             changed.append(resource.name)

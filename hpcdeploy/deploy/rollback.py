@@ -49,7 +49,8 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
     then = _as_reached_today(stored.file, cluster)
     since = [other for other in entries if other.id > entry.id]
     distinct = {other.state: other for other in since if other.state not in (None, entry.state)}
-    later = [part for other in distinct.values() for part in history.state_of(cluster, other).parts]
+    states = [history.state_of(cluster, other) for other in distinct.values()]
+    later = [part for state in states for part in state.parts]
 
     parts = {(part.host, part.component): _without_playbooks(part) for part in stored.parts}
     for part in later:
@@ -67,9 +68,21 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
         if p.host not in cluster.hosts or cluster.hosts[p.host].manages(p.section)
     ]
     notes = _not_undone(then, allowed, later)
+    deleted = {
+        name
+        for state in states
+        for name in _accounts(then) - _accounts(_as_reached_today(state.file, cluster))
+    }
+    notes += [
+        f"the account {name} has no usage from before its deletion" for name in sorted(deleted)
+    ]
     if any(other.command == "rotate-key" for other in since):
         notes.append("the munge key stays the newest")
     return Earlier(entry, stored, then, allowed, notes)
+
+
+def _accounts(cluster: Cluster) -> set[str]:
+    return set(cluster.spec.scheduler.accounts) if cluster.spec.scheduler else set()
 
 
 def _as_reached_today(text: str, now: Cluster) -> Cluster:

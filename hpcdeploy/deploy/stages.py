@@ -105,7 +105,12 @@ class Stages:
     def unfinished(self, hosts: Collection[str]) -> set[str]:
         """Those that lack a change. What is left to clean up does not count."""
         changes = self.changes(stage for stage in STAGES if stage != "cleanup")
-        return {host for host, change in changes if host in hosts and change.status != "done"}
+        aside = {key for run in self._runs.values() for key in run.isolated}
+        return {
+            host
+            for host, change in changes
+            if host in hosts and change.status != "done" and (host, change.resource) not in aside
+        }
 
     def changes(self, stages: Iterable[Stage] = STAGES) -> list[tuple[str, Change]]:
         return [
@@ -116,7 +121,11 @@ class Stages:
         ]
 
     def _failures(self) -> list[Failed]:
-        return [failed for run in self._runs.values() for failed in run.failures.values()]
+        return [
+            failed
+            for run in self._runs.values()
+            for failed in (*run.failures.values(), *run.isolated.values())
+        ]
 
     def lost(self) -> list[str]:
         return [failed.host for failed in self._failures() if failed.unreachable]
@@ -149,6 +158,8 @@ class _StageRun:
     def __init__(self, cluster: Cluster, stage: Stage, progress: Progress) -> None:
         self._cluster, self._stage, self._progress = cluster, stage, progress
         self.failures: dict[str, Failed] = {}
+        # Failures that stop nothing else, by host and resource.
+        self.isolated: dict[tuple[str, str], Failed] = {}
         self._done: set[tuple[str, str]] = set()
         self._visible: set[tuple[str, str]] = set()
         self._working: dict[str, str] = {}
@@ -158,6 +169,8 @@ class _StageRun:
     def status(self, host: str, resource_id: str) -> Status:
         if (host, resource_id) in self._done:
             return "done"
+        if (host, resource_id) in self.isolated:
+            return "failed"
         failed = self.failures.get(host)
         return (
             "failed"
@@ -193,7 +206,11 @@ class _StageRun:
                 return
 
     def _unfinished(self, item: Pending) -> tuple[Resource, ...]:
-        return tuple(r for r in item.part.resources if (item.part.host, r.id) not in self._done)
+        return tuple(
+            resource
+            for resource in item.part.resources
+            if (key := (item.part.host, resource.id)) not in self._done and key not in self.isolated
+        )
 
     def _on_event(self, event: runner.Event) -> None:
         if event.kind == "started":
@@ -228,7 +245,11 @@ class _StageRun:
             self._flush()
 
     def _fail(self, failed: Failed) -> None:
-        self.failures[failed.host] = failed
+        resource = failed.resources[0]
+        if isinstance(resource, Command) and resource.isolated and not failed.unreachable:
+            self.isolated[failed.host, resource.id] = failed
+        else:
+            self.failures[failed.host] = failed
         self._progress.say(f"[{self._stage}] {failed.host}: FAILED {failed.task}")
 
     def _flush(self) -> None:

@@ -49,7 +49,7 @@ class Workload:
         self._daemons: dict[str, set[str]] = {}
         # None where the scheduler does not answer.
         self.nodes: dict[str, Node] | None = None
-        self._jobs: list[Job] = []
+        self.jobs: list[Job] = []
         self._on: dict[str, set[str]] = {}
         for host, own in answers.items() if cluster.spec.become else ():
             with contextlib.suppress(Unknown):
@@ -68,11 +68,11 @@ class Workload:
             ):
                 nodes, jobs = said[scheduler.nodes], said[scheduler.jobs]
                 if not nodes.code and not jobs.code:
-                    self.nodes, self._jobs = (
+                    self.nodes, self.jobs = (
                         scheduler.read_nodes(nodes.out),
                         scheduler.read_jobs(jobs.out),
                     )
-        for job in self._jobs:
+        for job in self.jobs:
             for name in job.nodes:
                 self._on.setdefault(name, set()).add(job.id)
 
@@ -117,10 +117,10 @@ class Workload:
 
     def of_slurm_conf(self, old: Conf, new: Conf) -> Harm:
         if keys := slurm_changes.changed(old, new, "empty_queue"):
-            lost, what = self._jobs, f"another {keys[0]} makes Slurm forget"
+            lost, what = self.jobs, f"another {keys[0]} makes Slurm forget"
             remedy = "Let the queue run empty, and apply again."
         else:
-            lost = [job for job in self._jobs if not set(job.partitions) <= new.partitions]
+            lost = [job for job in self.jobs if not set(job.partitions) <= new.partitions]
             gone = sorted({name for job in lost for name in job.partitions} - new.partitions)
             what = f"without the partition {', '.join(gone)} Slurm cancels"
             remedy = (

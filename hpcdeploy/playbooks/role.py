@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, assert_never
 
 from hpcdeploy.agent.changes.steps import REVERT_SECONDS
-from hpcdeploy.playbooks.emit import to_yaml
+from hpcdeploy.playbooks.emit import Literal, to_yaml
 from hpcdeploy.state import resources as r
 
 _SECRET_SCRIPT = """\
@@ -81,6 +81,12 @@ class Role:
                 return [self._block(resource)]
             case r.User():
                 return _user(resource)
+            case r.UserGroup():
+                number = {"gid": resource.gid} if resource.gid else {"system": True}
+                group = {"name": resource.name, **number}
+                return [
+                    {"name": f"Set up the group {resource.name}", "ansible.builtin.group": group}
+                ]
             case r.Secret():
                 return self._secret(resource)
             case r.Command():
@@ -207,6 +213,8 @@ class Role:
                 }
             )
         script = self._script(f"Apply {command.name}", command.name, command.script, command.python)
+        if command.isolated:
+            script |= {"register": f"{self.name}_isolated", "ignore_errors": True}
         tasks.append(script | {"changed_when": True})
         if not command.confirm:
             return [guard, *(task if "run_once" in task else task | needed for task in tasks)]
@@ -330,7 +338,11 @@ class Role:
 
 
 def _attributes(resource: r.File | r.Folder) -> dict[str, str]:
-    owners = {"owner": resource.owner, "group": resource.owner} if resource.owner else {}
+    owners = (
+        {"owner": resource.owner, "group": resource.group or resource.owner}
+        if resource.owner
+        else {}
+    )
     return {**owners, "mode": f"{resource.mode:04o}"}
 
 
@@ -361,7 +373,12 @@ def _user(user: r.User) -> list[dict[str, Any]]:
     )
     arguments.setdefault("shell", "/usr/sbin/nologin")
     arguments |= {"groups": list(user.groups), "append": True} if user.groups else {}
-    arguments |= {"expires": -1} if user.unlock else {}
+    if user.full_name:
+        arguments["comment"] = Literal(user.full_name)
+    if user.expiry_day is not None:
+        arguments["expires"] = user.expiry_day * 86400
+    elif user.unlock:
+        arguments["expires"] = -1
     return [
         {
             "name": f"Create the group {user.name}",

@@ -80,7 +80,7 @@ class Query:
         if code is None:
             return f"no answer in {self.seconds:.0f} s"
         # Login scripts may print before the probe does.
-        _, found, reply = out.rpartition(MARKER.encode())
+        _, found, reply = out.rpartition(f"\n{MARKER}".encode())
         if code or not found:
             return _cause(err, code)
         return Reply(json.loads(reply.partition(b"\n")[0]), sent, received)

@@ -1,6 +1,8 @@
 """The resources that bring a scheduler's own database into line with the cluster file."""
 
+import base64
 import json
+import zlib
 from collections.abc import Iterator
 
 from hpcdeploy.agent.schedulers.settings import engine
@@ -17,29 +19,30 @@ class Settler:
         self._folder = f"{state_folder(site.cluster)}/{site.cluster.scheduler}"
         start = f"sys.exit(main({store.__name__}(*{arguments!r}), sys.argv[1:]))"
         program = f"{template('system-python.sh')}{bundle((store.__module__,))}\n{start}\n"
-        # An object to a line, so that a plan's diff names the one that changes.
         rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(own)}" for name, own in objects.items())
         wanted = f'{{"format": {engine.FORMAT}, "objects": {{\n{rows}\n}}}}\n'
+        self._program = program
+        self._wanted = base64.b64encode(zlib.compress(wanted.encode())).decode()
         self._files = (
-            File(name=f"{self._folder}/settle", content=program.encode(), mode=0o755, private=True),
-            File(name=f"{self._folder}/wanted.json", content=wanted.encode()),
+            File(
+                name=f"{self._folder}/settle",
+                content=program.encode(),
+                mode=0o755,
+                private=True,
+                internal=True,
+            ),
+            File(name=f"{self._folder}/wanted.json", content=wanted.encode(), internal=True),
         )
 
     def files(self) -> Iterator[Resource]:
-        yield Folder(name=self._folder)
+        yield Folder(name=self._folder, internal=True)
         yield from self._files
 
     def command(self, name: str, remedy: str, option: str = "") -> Command:
-        # A plan is made before the files are written.
-        sums = " ".join(f"'{file.sha256}  {file.name}'" for file in self._files)
+        # The guard brings its own copy of the program, since a plan is made before that is written.
         guard = (
-            f"printf '%s\\n' {sums} | sha256sum --check --status || {{ echo 'as in wanted.json'; "
-            f"exit 1; }}\n"
+            f"/usr/bin/python3 -I - check {self._folder} {self._wanted} {option} <<'END_OF_PROGRAM'\n"
+            f"{self._program}END_OF_PROGRAM\n"
         )
-        program = f"{self._folder}/settle"
-        return Command(
-            name=name,
-            guard=f"{guard}{program} check {option}",
-            script=f"{program} apply {option}",
-            remedy=remedy,
-        )
+        script = f"{self._folder}/settle apply {option}"
+        return Command(name=name, guard=guard, script=script, remedy=remedy)

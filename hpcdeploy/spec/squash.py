@@ -74,7 +74,10 @@ class Export:
     def _has_work(self, writer: Host, section: Section) -> bool:
         spec = self._cluster.spec
         paths = {
-            "users": [user.home_of(name) for name, user in spec.users.items()],
+            "users": [
+                *(user.home_of(name) for name, user in spec.users.items()),
+                *(group.folder for group in spec.groups.values() if group.folder),
+            ],
             "base": [path for extra in spec.extras.values() for path in extra.files],
             "environments": [self._cluster.prefix] if spec.environments else [],
             "images": [self._cluster.prefix] if spec.images else [],

@@ -3,10 +3,12 @@
 A parser's ValueError is two sentences: what is wrong, then the remedy.
 """
 
+import contextlib
 import ipaddress
 import posixpath
 import re
 from collections.abc import Callable
+from datetime import date
 from typing import Annotated, Any, NamedTuple, NewType, TypeVar
 
 from pydantic import BeforeValidator, GetPydanticSchema
@@ -220,6 +222,14 @@ def _mode(value: Any) -> int:
     return int(word, 8)
 
 
+def _date(value: Any) -> date:
+    word = _word(value)
+    if re.fullmatch(r"2[0-9]{3}-[0-9]{2}-[0-9]{2}", word):
+        with contextlib.suppress(ValueError):
+            return date.fromisoformat(word)
+    raise ValueError(f"{word[:80]!r} is not a date. Give year, month and day, as 2030-06-30.")
+
+
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
@@ -247,6 +257,8 @@ UserName = Annotated[
         "Use up to 32 letters, digits and . _ -.",
     ),
 ]
+FullName = Annotated[str, matching(r"[^:\t]{1,200}", "a person's name", "Leave out any colon.")]
+Date = Annotated[date, parsed(_date, {"type": "string", "format": "date"})]
 VariableName = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable name", "Use letters, digits and _.")
 ]

@@ -8,9 +8,21 @@ import hashlib
 import json
 import posixpath
 import shlex
+from collections.abc import Sequence
 
+from hpcdeploy.state import grants
 from hpcdeploy.state.parts import Part
-from hpcdeploy.state.resources import LOCKED_DAY, Block, Command, File, Secret, Service, User
+from hpcdeploy.state.resources import (
+    LOCKED_DAY,
+    Block,
+    Command,
+    File,
+    Resource,
+    Secret,
+    Service,
+    User,
+    UserGroup,
+)
 
 FORMAT = 1
 # The first line of an `undo` that running jobs would not survive.
@@ -34,23 +46,37 @@ def can_remove(resource_id: str) -> bool:
         "user",
         "service",
         "command",
+        "membership",
+        "expiry",
     )
 
 
-def claim(part: Part, folder: str) -> Command | None:
-    """Keeps the originals of the files that the part takes over, then records the part."""
+def ids(resource: Resource) -> list[str]:
+    """Its own, and those of what comes with it."""
+    if isinstance(resource, User):
+        return [resource.id, *grants.of(resource), *grants.numbers(resource)]
+    if isinstance(resource, UserGroup):
+        return [resource.id, *grants.numbers(resource)]
+    return [resource.id]
+
+
+def claim(part: Part, folder: str, kept: Sequence[str] = ()) -> Command | None:
+    """Keeps the originals of the files that the part takes over, then records the part.
+
+    `kept` are the ids of earlier records that are neither declared nor removed.
+    """
     undo = {r.id: r.undo for r in part.resources if isinstance(r, Command) and r.undo}
     owned = [
         r
         for r in part.resources
-        if isinstance(r, File | Secret | Block | User | Service) or r.id in undo
+        if isinstance(r, File | Secret | Block | User | UserGroup | Service) or r.id in undo
     ]
-    if not owned:
+    if not owned and not kept:
         return None
     content = {
         "format": FORMAT,
         "component": part.component,
-        "resources": [resource.id for resource in owned],
+        "resources": [*(id for resource in owned for id in ids(resource)), *kept],
     }
     text = json.dumps(content | ({"undo": undo} if undo else {}), ensure_ascii=False, indent=1)
     record = (
@@ -60,7 +86,7 @@ def claim(part: Part, folder: str) -> Command | None:
     keep = "".join(
         f"keep {r.kind} {r.name}\n"
         for r in owned
-        if isinstance(r, File | Secret | Block) and not r.storage
+        if isinstance(r, File | Secret | Block) and not r.storage and not grants.holder(r.id)
     )
     script = (
         f"umask 022; mkdir -p {folder}/owned\n"
@@ -85,7 +111,13 @@ def removal(resource_id: str, folder: str, undo: str | None = None) -> Command:
         f"if [ -e {original} ] || [ -L {original} ]; "
         f"then cp -aT --remove-destination {original} {target}"
     )
+    user, _, group = map(shlex.quote, name.partition(":"))
     script = {
+        "membership": (
+            f"if grep ^{group}: /etc/group | cut -d: -f4 | tr , '\\n' | grep -qxF {user}; "
+            f"then gpasswd -d {user} {group}; fi"
+        ),
+        "expiry": f"! id {target} >/dev/null 2>&1 || usermod --expiredate '' {target}",
         "block": f"[ ! -e {target} ] || sed -i '/^{Block.BEGIN}$/,/^{Block.END}$/d' {target}",
         "user": f"! id {target} >/dev/null 2>&1 || usermod --expiredate {LOCKED_DAY} {target}",
         "service": f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}",

@@ -65,6 +65,10 @@ class _Path(_Resource):
     mode: int = 0o644
     # Also the group. None leaves both to the file system, as a prefix without root needs.
     owner: str | None = "root"
+    # Where it is not the owner's.
+    group: str | None = None
+    # Whether a plan leaves its content to a command of its part, whose guard tells what changes.
+    internal: bool = False
     remedy: str = "Check that the file system is mounted, writable and not full."
 
 
@@ -122,12 +126,25 @@ class User(_Resource):
     home: str | None = None
     shell: str | None = None
     groups: tuple[str, ...] = ()
+    # Without one, what the host has stays.
+    full_name: str | None = None
+    # In days since 1970.
+    expiry_day: int | None = None
     unlock: bool = False
     precious: bool = True
     remedy: str = (
         "Check that the user's groups exist, "
         "and that the user is logged out if an id or the home changes."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserGroup(_Resource):
+    """It is never removed, since files may have its gid. Without `gid` the host chooses one."""
+
+    kind = "group"
+    gid: int | None
+    precious: bool = True
 
 
 @dataclass(frozen=True)
@@ -191,6 +208,8 @@ class Command(_Resource):
     playbook: str | None = None
     # Whether the host is rebooted before the script.
     reboots: bool = False
+    # Whether the host's other changes go on if it fails, as when it works in one user's home.
+    isolated: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,4 +272,4 @@ class Service(_Resource):
         )
 
 
-Resource = Package | Folder | File | Secret | Block | User | Command | Service
+Resource = Package | Folder | File | Secret | Block | User | UserGroup | Command | Service

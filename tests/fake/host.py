@@ -38,6 +38,10 @@ class FakeHost:
         self.files = {}
         self.packages = set()
         self.accounts = {}
+        # The gid of each group that is not a user's own.
+        self.groups = {"sudo": 27, "video": 44}
+        # The users who have processes.
+        self.logged_in = set()
         # The guard of each command that is in place, by the command's name.
         self.commands = {}
         # The guard of each service that runs and what its inputs held when it started, by its name.
@@ -78,6 +82,9 @@ class FakeHost:
                 return sorted(self._running().intersection(question.names))
             case system.ReadAccount():
                 return self._read_account(question)
+            case system.ReadGroup():
+                gids = {gid: name for name, gid in self.groups.items()}
+                return system.GroupState(self.groups.get(question.name), gids.get(question.gid))
             case HasDeb():
                 return question.name in self.packages
             case Run(script=script) | Evaluate(source=script):
@@ -107,7 +114,12 @@ class FakeHost:
         uids = {other.uid: name for name, other in self.accounts.items()}
         gids = {other.gid: name for name, other in self.accounts.items()}
         return system.AccountState(
-            account, account and account.gid, uids.get(question.uid), gids.get(question.gid)
+            account,
+            account and account.gid,
+            uids.get(question.uid),
+            gids.get(question.gid),
+            [group for group in question.groups if group not in self.groups],
+            question.name in self.logged_in,
         )
 
     def _run(self, script):
@@ -147,14 +159,18 @@ class FakeHost:
                 self._store(resource, source.content)
             case r.Block():
                 self.write(resource.name, f"{resource.BEGIN}\n{resource.text}\n{resource.END}\n")
+            case r.UserGroup():
+                self.groups[resource.name] = resource.gid or 999
             case r.User():
+                before = self.accounts.get(resource.name)
                 self.accounts[resource.name] = system.Account(
                     resource.uid,
                     resource.gid,
                     resource.home or "/nonexistent",
                     resource.shell or "/usr/sbin/nologin",
-                    [resource.name, *resource.groups],
-                    "",
+                    sorted({resource.name, *resource.groups, *(before.groups if before else ())}),
+                    str(resource.expiry_day or ""),
+                    resource.full_name or "",
                 )
             case r.Service():
                 self.services[resource.name] = (resource.guard, self._contents(resource.inputs))
@@ -194,5 +210,8 @@ class FakeHost:
         if kind == "user":
             fields = vars(self.accounts[name]) | {"expiry_day": r.LOCKED_DAY}
             self.accounts[name] = system.Account(**fields)
+        elif kind == "membership":
+            user, _, group = name.partition(":")
+            self.accounts[user].groups.remove(group)
         else:
             {"command": self.commands, "service": self.services}.get(kind, self.files).pop(name, 0)

@@ -158,7 +158,7 @@ class FakeSite:
                     if host not in stopped:
                         kind, said = self._take(self.hosts[host], step.resources)
                         on_event(runner.Event(kind, host, task, step, said))
-                        if kind != "ok":
+                        if kind != "ok" and not getattr(step.resources[0], "isolated", False):
                             stopped.add(host)
 
     def _take(self, host, resources):

@@ -1,7 +1,6 @@
 """What each scheduler is told, and what it cannot be."""
 
 import copy
-import json
 
 import pytest
 
@@ -244,23 +243,28 @@ def test_settling_converges_after_a_kill_and_takes_back_only_its_own(tmp_path, l
     store = Memory()
     original = store.read(())
 
+    def settling(objects):
+        made = Settling(store, tmp_path, objects)
+        made.read()
+        return made
+
     def settle(objects):
-        (tmp_path / "wanted.json").write_text(json.dumps({"objects": objects}))
         store.life = life
         try:
-            Settling(store, tmp_path).settle(early=False)
+            settling(objects).settle(early=False)
         except KeyboardInterrupt:
-            Settling(store, tmp_path).settle(early=False)
-        assert list(Settling(store, tmp_path).differences(early=False)) == []
+            settling(objects).settle(early=False)
+        assert list(settling(objects).differences(late=False)) == []
 
-    settle({"server": {"a": "1", "b": "2"}, "queue new": {"time": "1h"}})
+    wanted = {"server": {"a": "1", "b": "2"}, "queue new": {"time": "1h"}}
+    settle(wanted)
     assert store.objects == {
         "server": {"a": "1", "b": "2"},
         "queue own": {},
         "queue new": {"time": "3600"},
     }
     store.objects["queue new"]["time"] = "60"
-    assert list(Settling(store, tmp_path).differences(early=False)) == ["queue new: time 60 -> 1h"]
+    assert list(settling(wanted).differences(late=False)) == ["queue new: time 60 -> 1h"]
     settle({})
     assert store.objects == original
 

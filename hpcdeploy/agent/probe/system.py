@@ -11,7 +11,7 @@ import os
 import pwd
 import shlex
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdeploy.agent.probe.question import Question
@@ -130,6 +130,7 @@ class Account:
     shell: str
     groups: list[str]
     expiry_day: str
+    full_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,29 @@ class AccountState:
     own_group_gid: int | None
     uid_holder: str | None
     gid_holder: str | None
+    missing_groups: list[str] = field(default_factory=list)
+    # Whether it has processes. That is only looked at if its ids or its home are to change.
+    is_busy: bool = False
+
+
+@dataclass(frozen=True)
+class GroupState:
+    gid: int | None
+    gid_holder: str | None
+
+
+@dataclass(frozen=True)
+class ReadGroup(Question[GroupState]):
+    name: str
+    gid: int | None = None
+
+    def answer(self) -> GroupState:
+        gid = gid_holder = None
+        with contextlib.suppress(KeyError):
+            gid = grp.getgrnam(self.name).gr_gid
+        with contextlib.suppress(KeyError):
+            gid_holder = grp.getgrgid(self.gid).gr_name if self.gid else None
+        return GroupState(gid, gid_holder)
 
 
 @dataclass(frozen=True)
@@ -145,22 +169,37 @@ class ReadAccount(Question[AccountState]):
     name: str
     uid: int
     gid: int
+    home: str | None = None
+    groups: tuple[str, ...] = ()
 
     def answer(self) -> AccountState:
-        account = own_group_gid = uid_holder = gid_holder = None
+        account = uid_holder = None
         with contextlib.suppress(KeyError):
-            entry = pwd.getpwnam(self.name)
-            groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
-            account = Account(
-                entry.pw_uid, entry.pw_gid, entry.pw_dir, entry.pw_shell, groups, self._expiry_day()
-            )
-        with contextlib.suppress(KeyError):
-            own_group_gid = grp.getgrnam(self.name).gr_gid
+            account = self._account()
         with contextlib.suppress(KeyError):
             uid_holder = pwd.getpwuid(self.uid).pw_name
-        with contextlib.suppress(KeyError):
-            gid_holder = grp.getgrgid(self.gid).gr_name
-        return AccountState(account, own_group_gid, uid_holder, gid_holder)
+        own_group = ReadGroup(self.name, self.gid).answer()
+        missing = [name for name in self.groups if ReadGroup(name).answer().gid is None]
+        is_busy = False
+        if account:
+            wanted = (self.uid, self.gid, self.home or account.home)
+            is_busy = (account.uid, account.gid, account.home) != wanted and _runs(account.uid)
+        return AccountState(
+            account, own_group.gid, uid_holder, own_group.gid_holder, missing, is_busy
+        )
+
+    def _account(self) -> Account:
+        entry = pwd.getpwnam(self.name)
+        groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
+        return Account(
+            entry.pw_uid,
+            entry.pw_gid,
+            entry.pw_dir,
+            entry.pw_shell,
+            groups,
+            self._expiry_day(),
+            entry.pw_gecos,
+        )
 
     def _expiry_day(self) -> str:
         with contextlib.suppress(OSError), open("/etc/shadow", errors="replace") as shadow:
@@ -168,6 +207,15 @@ class ReadAccount(Question[AccountState]):
                 (line.split(":")[7] for line in shadow if line.startswith(f"{self.name}:")), ""
             )
         return ""
+
+
+def _runs(uid: int) -> bool:
+    """As usermod tells it: by any of a process's user ids."""
+    for path in glob.glob("/proc/[0-9]*/status"):
+        with contextlib.suppress(OSError), open(path, errors="replace") as status:
+            if any(line.startswith("Uid:") and str(uid) in line.split() for line in status):
+                return True
+    return False
 
 
 def _user_name(uid: int) -> str:

@@ -130,13 +130,20 @@ class GridEngine(Scheduler):
         for job in tree.iterfind("job_info/job_list"):
             asked = ((queue.text or "").partition("@")[0] for queue in job.iter("hard_req_queue"))
             queues.setdefault(job.findtext("JB_job_number", ""), set()).update(asked)
+        owners = {
+            job.findtext("JB_job_number", ""): job.findtext("JB_owner", "")
+            for job in tree.iter("job_list")
+        }
         return [
-            Job(job, tuple(sorted(names)), frozenset(hosts.get(job, ())))
+            Job(job, tuple(sorted(names)), frozenset(hosts.get(job, ())), owners[job])
             for job, names in queues.items()
         ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return self._switch(hosts, "-d", quote(reason, safe=""))
+
+    def hold(self, user: str) -> str:
+        return f"qhold -h o -u {user}"
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
         return self._switch(hosts, "-e", "NONE")

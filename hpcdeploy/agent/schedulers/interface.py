@@ -57,6 +57,7 @@ class Job:
     id: str
     partitions: tuple[str, ...]
     nodes: frozenset[str]
+    user: str = ""
 
 
 def job_list(ids: Collection[str]) -> str:
@@ -199,6 +200,10 @@ class Scheduler(Runner):
     @abstractmethod
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         """Their running jobs go on."""
+
+    @abstractmethod
+    def hold(self, user: str) -> str:
+        """A script that holds the user's waiting jobs, until an admin releases them."""
 
     @abstractmethod
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]: ...

@@ -83,7 +83,7 @@ class Pbs(Scheduler):
     nodes = Run(f"{ON_PATH}; qstat -B >/dev/null; pbsnodes -a -F json || true", seconds=30)
     jobs = Run(
         f'{ON_PATH}; all=$(qstat -f -w -t); echo "$all" | sed -n \'/^Job Id/p; /^ *queue =/p; '
-        "/^ *exec_host =/p'"
+        "/^ *exec_host =/p; /^ *Job_Owner =/p'"
     )
     submitter, number, task = (
         "qsub",
@@ -100,12 +100,17 @@ class Pbs(Scheduler):
             return frozenset(re.findall(r"(?:^|\+)([^./]+)", own.get("exec_host", "")))
 
         return [
-            Job(job, (own.get("queue", ""),), hosts(own))
+            Job(
+                job, (own.get("queue", ""),), hosts(own), own.get("Job_Owner", "").partition("@")[0]
+            )
             for job, own in _attributes(output).items()
         ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return self._mark(hosts, "-o", reason[:_LONGEST_COMMENT])
+
+    def hold(self, user: str) -> str:
+        return f"{ON_PATH}; qselect -u {user} -s QWHB | xargs -rn1 qhold -h o"
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
         return self._mark(hosts, "-r", "")

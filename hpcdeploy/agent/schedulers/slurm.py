@@ -143,21 +143,25 @@ class Slurm(Scheduler):
     server_log, node_log = "`journalctl -u slurmctld -u munge`", "`journalctl -u slurmd -u munge`"
     resume_by_hand = "scontrol update NodeName=NAME State=RESUME"
     nodes = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
-    jobs = Run("squeue --all --noheader --format '%i|%P|%N'", seconds=30)
+    jobs = Run("squeue --all --noheader --format '%i|%P|%N|%u'", seconds=30)
     submitter, number, task = "sbatch", "SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID"
 
     def read_nodes(self, output: str) -> dict[str, Node]:
         return read_nodes(output)
 
     def read_jobs(self, output: str) -> list[Job]:
-        rows = (fields for line in output.splitlines() if len(fields := line.split("|")) == 3)
+        rows = (fields for line in output.splitlines() if len(fields := line.split("|")) >= 3)
         return [
-            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)))
-            for id, partitions, nodes in rows
+            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)), *user[:1])
+            for id, partitions, nodes, *user in rows
         ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
         return _update(hosts, "DRAIN", reason)
+
+    def hold(self, user: str) -> str:
+        waiting = f"squeue --all --noheader --user={user} --states=PENDING --format=%A"
+        return f"{waiting} | xargs -rn1 scontrol hold"
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
         return _update(hosts, "RESUME")

@@ -45,6 +45,7 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
             "~/.ssh/authorized_keys' || true"
         ),
         storage=storage,
+        isolated=True,
         remedy=f"Check that {name} owns {home} and may write there.",
     )
 

@@ -15,10 +15,7 @@ from hpcdeploy.state.resources import Command, File, Folder, Resource, Service
 _TUNING = {"apt": "/etc/mysql/conf.d/hpcdeploy.cnf", "dnf": "/etc/my.cnf.d/hpcdeploy.cnf"}
 _DROP_INS = "/etc/systemd/system/slurmdbd.service.d"
 _ANSWERS = "timeout 10 sacctmgr --noheader show cluster"
-_REMEDY = (
-    "Slurm keeps an account or a membership that has jobs. "
-    "Otherwise look at `journalctl -u slurmdbd`."
-)
+_REMEDY = "Look at `journalctl -u slurmdbd`."
 
 
 def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
@@ -35,7 +32,7 @@ def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
 def after_slurmctld(site: Site) -> Iterator[Resource]:
     objects = slurm_accounts.objects(site.cluster) if slurm_accounts.enforced(site.cluster) else {}
     if any(key.endswith(":gres/gpu") for own in objects.values() for key in own):
-        yield _settler(site).command("limits on GPUs", _REMEDY)
+        yield _settler(site).command("limits on GPUs", _REMEDY, "--late")
 
 
 def _settler(site: Site) -> Settler:

@@ -4,6 +4,7 @@ from hpcdeploy.agent.durations import UNLIMITED, clock
 from hpcdeploy.agent.schedulers.settings.engine import Objects
 from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.models.scheduler import Account, Scheduler
+from hpcdeploy.spec.models.users import User
 
 DATABASE = "slurm_acct_db"
 # For the users who are in no other.
@@ -58,6 +59,14 @@ def settings(cluster: Cluster, cgroups: bool) -> dict[str, str]:
         if _scheduler(cluster).qos:
             # One step of a QoS's priority then outweighs the other two.
             keys |= {"PriorityFlags": "MAX_TRES,NO_NORMAL_QOS", "PriorityWeightQOS": "200000"}
+    if any(account.gpu_hours for account in _scheduler(cluster).accounts.values()):
+        keys |= {
+            # Without `safe`, Slurm kills the running jobs when a budget is spent.
+            "AccountingStorageEnforce": "associations,limits,qos,safe",
+            # Usage that decays would refill a budget.
+            "PriorityDecayHalfLife": "0",
+            "PriorityUsageResetPeriod": _scheduler(cluster).budget_period.upper(),
+        }
     return keys
 
 
@@ -134,8 +143,19 @@ def _account(account: Account) -> dict[str, str]:
         MaxWall=account.max_time,
         GrpTRES_cpu=account.max_cpus,
         GrpTRES_gpu=account.max_gpus,
+        GrpTRESMins_gpu=account.gpu_hours and account.gpu_hours * 60,
     )
     return own | {"QOS": ",".join(qos), "DefaultQOS": qos[0]} | limits
+
+
+def _member(user: User) -> dict[str, str]:
+    return _limits(
+        Fairshare=user.share,
+        GrpJobs=user.max_jobs,
+        MaxWall=user.max_time,
+        GrpTRES_cpu=user.max_cpus,
+        GrpTRES_gpu=user.max_gpus,
+    )
 
 
 def objects(cluster: Cluster) -> Objects:
@@ -164,8 +184,11 @@ def objects(cluster: Cluster) -> Objects:
 
     for name in sorted(by_account, key=depth):
         found[f"account {name}"] = _account(declared.get(name) or Account.model_construct())
+    own = {name.lower(): _member(user) for name, user in cluster.spec.users.items()}
     found |= {
-        f"member {user} {account}": {} for account, users in by_account.items() for user in users
+        f"member {user} {account}": own.get(user, {})
+        for account, users in by_account.items()
+        for user in users
     }
     defaults = {user: account for account, users in reversed(by_account.items()) for user in users}
     defaults |= {

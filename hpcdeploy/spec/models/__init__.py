@@ -11,10 +11,11 @@ from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import SECTIONS, Arch, Model, Section, Sysctls, Variables
 from hpcdeploy.spec.models.hosts import NodeGroup, Nvidia, Ssh
 from hpcdeploy.spec.models.networks import Network, Switch
-from hpcdeploy.spec.models.scheduler import Scheduler, User
+from hpcdeploy.spec.models.scheduler import Scheduler
 from hpcdeploy.spec.models.software import Environment, Images, Software
 from hpcdeploy.spec.models.storage import Storage
 from hpcdeploy.spec.models.system import Directory, Extra, Monitoring, Packages, Time
+from hpcdeploy.spec.models.users import User, UserGroup
 
 
 class CheckOverride(Model):
@@ -55,6 +56,7 @@ class ClusterFile(Model):
     software: Software = Field(
         default_factory=Software.model_construct, description="The software's place."
     )
+    groups: dict[v.UserName, UserGroup] = Field({}, description="Groups of users by name.")
     users: dict[v.UserName, User] = Field({}, description="Users by login name.")
     directory: Directory | None = Field(None, description="Further users, from LDAP.")
     scheduler: Scheduler | None = Field(None, description="The batch scheduler.")

@@ -8,28 +8,6 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import Model, Settings
 
-
-class User(Model):
-    """A local account with the same ids on every host."""
-
-    uid: v.Id = Field(description="The user id.")
-    gid: v.Id | None = Field(
-        None, description="The id of the user's own group. By default, the uid."
-    )
-    home: v.HostPath | None = Field(None, description="By default, `/home/NAME`.")
-    shell: v.HostPath = Field("/bin/bash", description="The login shell.")
-    groups: v.Many[v.UserName] = Field((), description="Existing groups to join.")
-    ssh_keys: v.Many[v.PublicKey] = Field(
-        (), description="Public keys. Keys that the user added are kept."
-    )
-    account: v.Name | None = Field(
-        None, description="The scheduler account that the user's jobs are charged to."
-    )
-
-    def home_of(self, name: str) -> str:
-        return self.home or f"/home/{name}"
-
-
 _PATTERN = 'Write it as "openpbs-{part}".'
 _Rank = Annotated[int, v.whole(0, 1023)]
 
@@ -51,6 +29,9 @@ class Account(Model):
     max_cpus: v.Count | None = Field(None, description="CPUs in use at once.")
     max_jobs: v.Count | None = Field(None, description="Jobs running at once.")
     max_time: v.Duration | None = Field(None, description="The longest job.")
+    gpu_hours: Annotated[int, v.whole(1, 10**9)] | None = Field(
+        None, description="Its budget for each `budget_period`. A job waits if it could exceed it."
+    )
 
 
 class Qos(Model):
@@ -136,6 +117,9 @@ class Scheduler(Model):
         False, description="Whether slurmdbd records jobs. `accounts` and `qos` turn it on too."
     )
     accounts: dict[v.Name, Account] = Field({}, description="Accounts, for fair share and limits.")
+    budget_period: Literal["weekly", "monthly", "quarterly", "yearly"] = Field(
+        "monthly", description="How often accounts' `gpu_hours` start afresh."
+    )
     qos: dict[v.Name, Qos] = Field(
         {}, description="Qualities of service. `normal` is always there."
     )

@@ -2,6 +2,7 @@
 
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
 
 
@@ -72,12 +73,13 @@ def limits_have_something_to_count(cluster: Cluster) -> Findings:
             "Remove this.",
         )
     has_gpus = any(host.group.spec.gpus for host in cluster.with_role("compute"))
-    for key in ("accounts", "qos") if not has_gpus else ():
-        for name in (name for name, entry in getattr(scheduler, key).items() if entry.max_gpus):
-            message = "No compute host declares GPUs, so Slurm has none to count."
-            yield Finding(
-                ("scheduler", key, name, "max_gpus"),
-                "conflict",
-                message,
-                "Remove it, or declare `gpus`.",
-            )
+    if has_gpus:
+        return
+    entries: dict[KeyPath, object] = {("users", n): user for n, user in cluster.spec.users.items()}
+    entries |= {("scheduler", "accounts", name): one for name, one in scheduler.accounts.items()}
+    entries |= {("scheduler", "qos", name): one for name, one in scheduler.qos.items()}
+    for path, entry in entries.items():
+        for key in ("max_gpus", "gpu_hours"):
+            if getattr(entry, key, None):
+                message = "No compute host declares GPUs, so Slurm has none to count."
+                yield Finding((*path, key), "conflict", message, "Remove it, or declare `gpus`.")

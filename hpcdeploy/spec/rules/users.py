@@ -1,9 +1,16 @@
 """Rules for users."""
 
+import re
+
 from hpcdeploy import catalog
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
+
+_SYSTEM_ACCOUNTS = ("root", "nobody", "slurm", "munge")
+_SYSTEM_FOLDER = re.compile(
+    r"/(home|mnt|opt|root|srv|tmp|var(/\w+)?)|/(s?bin|boot|dev|etc|lib\w*|proc|run|sys|usr)(/.*)?"
+)
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:
@@ -17,7 +24,7 @@ def names_uids_and_homes_are_unique(cluster: Cluster) -> Findings:
     uids, homes = _system_ids(cluster), dict[str, str]()
     for name, user in cluster.spec.users.items():
         path = ("users", name, "uid")
-        if name in ("root", "nobody", "slurm", "munge"):
+        if name in _SYSTEM_ACCOUNTS:
             yield Finding(
                 ("users", name),
                 "name-clash",
@@ -54,6 +61,65 @@ def gids_are_unique(cluster: Cluster) -> Findings:
                 message,
                 "Choose another; share through `groups`.",
             )
+
+
+@rule("users", "groups.*.gid")
+def groups_are_told_apart(cluster: Cluster) -> Findings:
+    users = cluster.spec.users
+    gids = _system_ids(cluster) | {user.gid or user.uid: name for name, user in users.items()}
+    for name, group in cluster.spec.groups.items():
+        if name in (*users, *_SYSTEM_ACCOUNTS):
+            message = f"The account {name} has a group of this name."
+            yield Finding(("groups", name), "name-clash", message, "Choose another name.")
+        elif group.gid and (other := gids.setdefault(group.gid, name)) != name:
+            message = f"The group {other} has gid {group.gid} too."
+            yield Finding(("groups", name, "gid"), "duplicate-gid", message, "Choose another.")
+        elif group.folder and not group.gid:
+            message = "Its files need the same gid on every host."
+            yield Finding(("groups", name, "folder"), "conflict", message, "Set `gid`.")
+
+
+@rule("storage", "users.*.home", "software")
+def project_folders_are_their_groups_alone(cluster: Cluster) -> Findings:
+    spec = cluster.spec
+    needed = {user.home_of(name): f"the home of {name}" for name, user in spec.users.items()}
+    needed[cluster.prefix] = "the software's prefix"
+    for name, group in spec.groups.items():
+        if not group.folder:
+            continue
+        here = ("groups", name, "folder")
+        inside = [
+            what for path, what in needed.items() if f"{path}/".startswith(f"{group.folder}/")
+        ]
+        shared = any(f"{group.folder}/".startswith(f"{s.path}/") for s in spec.storage.values())
+        if inside or _SYSTEM_FOLDER.fullmatch(group.folder):
+            message = f"This would close {inside[0] if inside else group.folder} to everyone else."
+            yield Finding(here, "conflict", message, f"Give it its own, as /projects/{name}.")
+        elif not shared and len(cluster.hosts) > 1:
+            message = "It is on no shared storage, so each host would have one of its own."
+            yield Finding(here, "not-shared", message, "Put it under a `storage` path.", "warning")
+        needed[group.folder] = f"the folder of {name}"
+
+
+@rule()
+def the_ssh_user_does_not_expire(cluster: Cluster) -> Findings:
+    logins = {group.ssh.user for group in cluster.groups.values()}
+    for name, user in cluster.spec.users.items():
+        if user.expires and name in logins:
+            message = f"hpcdeploy logs in as {name}, and would be locked out."
+            yield Finding(("users", name, "expires"), "conflict", message, "Remove this.")
+
+
+@rule("scheduler")
+def limits_have_accounts(cluster: Cluster) -> Findings:
+    scheduler = cluster.spec.scheduler
+    if scheduler and (scheduler.accounts or scheduler.qos):
+        return
+    for name, user in cluster.spec.users.items():
+        for key in user.limits:
+            message = "Only Slurm's accounts can hold a user's share or limit."
+            remedy = "Declare one, as `accounts: {users: {}}` under `scheduler`."
+            yield Finding(("users", name, key), "conflict", message, remedy)
 
 
 @rule("scheduler.accounts")

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 import re
 import sys
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from hpcdeploy.agent.changes.steps import CONSEQUENCE
 from hpcdeploy.agent.schedulers.interface import Refused
 
 FORMAT = 1
 # Attributes by object. An object is named by its kind and its name, as `queue batch`.
 Objects = dict[str, dict[str, str]]
-_SHOWN = 20
 
 
 class Store(ABC):
@@ -35,9 +37,28 @@ class Store(ABC):
     @abstractmethod
     def delete(self, name: str) -> None: ...
 
-    def postponed(self, attribute: str) -> bool:
-        """Whether it cannot be set yet."""
+    def needs_server(self, attribute: str) -> bool:
+        """Whether it can only be set once the scheduler has started."""
         return False
+
+    def closing(self, name: str, wanted: Collection[str]) -> dict[str, str] | None:
+        """If jobs keep it from being deleted: the attributes that let no more of them in."""
+        return None
+
+    def loss(self, name: str) -> str | None:
+        """What goes with it that no file can bring back. It goes on from "The plan"."""
+        return None
+
+    def title(self, name: str) -> str | None:
+        """The object in the cluster file's words. None if nobody needs to see it come or go."""
+        return name
+
+    def key(self, attribute: str) -> str:
+        """The attribute in the cluster file's words."""
+        return attribute
+
+    def value(self, attribute: str, value: str) -> str:
+        return value
 
 
 def _plain(value: str | None) -> list[str]:
@@ -52,14 +73,31 @@ class Settling:
     know for its own.
     """
 
-    def __init__(self, store: Store, folder: Path) -> None:
-        self._store, self._path = store, folder / "record.json"
-        self._wanted: Objects = json.loads((folder / "wanted.json").read_bytes())["objects"]
+    def __init__(self, store: Store, folder: Path, wanted: Objects) -> None:
+        self._store = store
+        self._path = folder / "record.json"
+        self._wanted = dict(wanted)
         empty: dict[str, Any] = {"format": FORMAT, "made": [], "before": {}, "shown": {}}
         self._record = dict(json.loads(self._path.read_bytes())) if self._path.exists() else empty
         if self._record["format"] != FORMAT:
             raise Refused(f"{self._path} was written by a newer hpcdeploy")
-        self._found = store.read({*self._wanted, *self._record["made"], *self._record["before"]})
+        self._found: Objects = {}
+        # Those that are to go, and still have jobs.
+        self._closing: list[str] = []
+
+    def read(self) -> None:
+        record = self._record
+        self._found = self._store.read({*self._wanted, *record["made"], *record["before"]})
+        declared = set(self._wanted)
+        for name in self._gone():
+            closed = self._store.closing(name, declared) if name in self._found else None
+            if closed is not None:
+                found = self._found[name]
+                as_it_is = {
+                    key: found[key] for key in record["before"].get(name, {}) if key in found
+                }
+                self._wanted[name] = as_it_is | closed
+                self._closing.append(name)
 
     def _save(self) -> None:
         self._path.with_suffix(".new").write_text(json.dumps(self._record))
@@ -86,18 +124,53 @@ class Settling:
         )
         return list(dict.fromkeys([*self._wanted, *released]))
 
-    def differences(self, early: bool) -> Iterator[str]:
+    def differences(self, late: bool) -> Iterator[str]:
+        """With `late` the attributes that need the scheduler to run, and without it all else."""
+        store = self._store
         for name in self._kept():
-            if name not in self._found:
-                yield f"create {name}"
-                continue
-            for key, value in self._changes(name).items():
-                if not (early and self._store.postponed(key)):
-                    yield (
-                        f"{name}: {key} {self._found[name].get(key) or 'unset'} -> "
-                        f"{value or 'unset'}"
-                    )
-        yield from (f"remove {name}" for name in self._gone() if name in self._found)
+            title = store.title(name)
+            is_new = name not in self._found
+            changes = self._wanted[name] if is_new else self._changes(name)
+            said = [
+                self._said(name, key, value)
+                for key, value in changes.items()
+                if late == bool(value and store.needs_server(key))
+            ]
+            if name in self._closing:
+                if said:
+                    yield f"close {title}, which goes at an `apply` after its jobs have ended"
+                    yield from self._loss(name)
+            elif is_new and not late:
+                if title:
+                    again = " again, with no usage" if name in self._record.get("lost", ()) else ""
+                    yield f"create {title}{again}{': ' if said else ''}{', '.join(said)}"
+            else:
+                yield from (f"{title or name}: {change}" for change in said)
+        for name in self._gone():
+            if name in self._found and not late and store.title(name):
+                yield f"remove {store.title(name)}"
+                yield from self._loss(name)
+
+    def unread(self, late: bool, why: str) -> Iterator[str]:
+        """What the record alone can tell, while the scheduler does not answer."""
+        if not self._record["made"]:
+            yield from self.differences(late)
+            return
+        yield f"cannot be read now: {why}"
+        for name in self._gone():
+            yield from self._loss(name)
+
+    def _said(self, name: str, key: str, value: str | None) -> str:
+        store = self._store
+        new = store.value(key, value) if value else "unset"
+        if name not in self._found:
+            return f"{store.key(key)} {new}"
+        old = self._found[name].get(key)
+        return f"{store.key(key)} {store.value(key, old) if old else 'unset'} -> {new}"
+
+    def _loss(self, name: str) -> Iterator[str]:
+        if loss := self._store.loss(name):
+            yield CONSEQUENCE + loss
 
     def settle(self, early: bool) -> None:
         record, store = self._record, self._store
@@ -113,7 +186,7 @@ class Settling:
             name: {
                 key: value
                 for key, value in self._changes(name).items()
-                if not (early and store.postponed(key))
+                if not (early and value and store.needs_server(key))
             }
             for name in self._kept()
         }
@@ -128,6 +201,8 @@ class Settling:
         self._note(changes, store.read(list(changes)))
         for name in self._gone():
             if name in self._found:
+                if store.loss(name):
+                    record["lost"] = sorted({*record.get("lost", ()), name})
                 store.delete(name)
             record["made"].remove(name)
             record["before"].pop(name, None)
@@ -147,24 +222,34 @@ class Settling:
         self._save()
 
 
-def main(store: Store, arguments: list[str]) -> int:
-    """`check` is a guard, and `apply` its script.
-
-    With `--early`, what cannot be set yet is left.
-    """
-    early = "--early" in arguments
+def _check(settling: Settling, late: bool) -> int:
     try:
-        settling = Settling(store, Path(sys.argv[0]).parent)
-        if arguments[0] == "apply":
-            settling.settle(early)
-            return 0
-        lines = list(settling.differences(early))
+        settling.read()
+    except Refused as error:
+        print(*settling.unread(late, str(error)), sep="\n")
+        return 1
+    lines = list(settling.differences(late))
+    print(*lines, sep="\n")
+    return int(bool(lines))
+
+
+def main(store: Store, arguments: list[str]) -> int:
+    """`check FOLDER WANTED` is a guard, and `apply` its script.
+
+    A plan is made before the files are written, so the guard is given what wanted.json is to hold.
+    `--early` leaves out what needs the scheduler to run, and `--late` checks that alone.
+    """
+    try:
+        if arguments[0] == "check":
+            wanted = json.loads(zlib.decompress(base64.b64decode(arguments[2])))["objects"]
+            return _check(Settling(store, Path(arguments[1]), wanted), "--late" in arguments)
+        folder = Path(sys.argv[0]).parent
+        settling = Settling(
+            store, folder, json.loads((folder / "wanted.json").read_bytes())["objects"]
+        )
+        settling.read()
+        settling.settle("--early" in arguments)
     except Refused as error:
         print(error, file=sys.stderr)
         return 1
-    print(
-        *lines[:_SHOWN],
-        *([f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []),
-        sep="\n",
-    )
-    return int(bool(lines))
+    return 0

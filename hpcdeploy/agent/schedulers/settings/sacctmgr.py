@@ -13,7 +13,36 @@ from hpcdeploy.agent.schedulers.interface import Refused, call
 from hpcdeploy.agent.schedulers.settings.engine import Objects, Store
 
 _QOS = ("Priority", "Flags", "MaxJobsPerUser", "MaxSubmitJobsPerUser", "MaxWall", "MaxTRESPerUser")
-_ACCOUNT = ("ParentName", "Fairshare", "GrpJobs", "MaxWall", "GrpTRES", "QOS", "DefaultQOS")
+_ACCOUNT = (
+    "ParentName",
+    "Fairshare",
+    "GrpJobs",
+    "GrpSubmitJobs",
+    "MaxWall",
+    "GrpTRES",
+    "GrpTRESMins",
+    "QOS",
+    "DefaultQOS",
+)
+_BUDGET = "GrpTRESMins:gres/gpu"
+_DECLARED_AS = {
+    "ParentName": "parent",
+    "Fairshare": "share",
+    "Priority": "priority",
+    "GrpJobs": "max_jobs",
+    "MaxJobsPerUser": "max_jobs",
+    "MaxSubmitJobsPerUser": "max_queued",
+    "GrpSubmitJobs": "max_queued",
+    "MaxWall": "max_time",
+    "GrpTRES:cpu": "max_cpus",
+    "MaxTRESPerUser:cpu": "max_cpus",
+    "GrpTRES:gres/gpu": "max_gpus",
+    "MaxTRESPerUser:gres/gpu": "max_gpus",
+    _BUDGET: "gpu_hours",
+    "QOS": "qos",
+    "DefaultQOS": "default qos",
+    "DefaultAccount": "account",
+}
 
 
 def _rows(what: str, fields: tuple[str, ...], *conditions: str) -> Iterator[dict[str, str]]:
@@ -64,13 +93,76 @@ class Sacctmgr(Store):
             for row in _rows("user", ("User", "DefaultAccount"), self._here)
         }
 
-    @cached_property
-    def _knows_gpus(self) -> bool:
-        return {"Type": "gres", "Name": "gpu"} in _rows("tres", ("Type", "Name"))
-
-    def postponed(self, attribute: str) -> bool:
+    def needs_server(self, attribute: str) -> bool:
         # Only slurmctld can tell the database of a resource.
-        return attribute.endswith(":gres/gpu") and not self._knows_gpus
+        return attribute.endswith(":gres/gpu")
+
+    def title(self, name: str) -> str | None:
+        kind, own, *account = name.split()
+        if kind == "member":
+            return f"user {own} in {account[0]}"
+        return None if kind in ("user", "cluster") else name
+
+    def key(self, attribute: str) -> str:
+        return _DECLARED_AS.get(attribute, attribute)
+
+    def value(self, attribute: str, value: str) -> str:
+        return f"{int(value) / 60:.10g}" if attribute == _BUDGET and value.isdigit() else value
+
+    @cached_property
+    def _jobs(self) -> list[list[str]] | None:
+        """The user, account and QoS of each. None while slurmctld does not answer."""
+        try:
+            listed = call(["squeue", "--all", "--noheader", "--format=%u|%a|%q"])
+        except Refused:
+            return None
+        return [line.lower().split("|") for line in set(listed.splitlines())]
+
+    @cached_property
+    def _parents(self) -> dict[str, str]:
+        rows = _rows("association", ("Account", "ParentName"), self._here)
+        return {row["Account"]: row["ParentName"] for row in rows if "ParentName" in row}
+
+    def _has_jobs(self, name: str, wanted: Collection[str]) -> bool:
+        kind, own, *where = name.split()
+        if self._jobs is None:
+            return True
+        if kind == "qos":
+            return any(qos == own for _, _, qos in self._jobs)
+        if kind == "account":
+            # Deleting an account deletes those below it.
+            below = [f"account {child}" for child, parent in self._parents.items() if parent == own]
+            return any(account == own for _, account, _ in self._jobs) or any(
+                self._has_jobs(child, wanted) for child in below if child not in wanted
+            )
+        # Slurm keeps a user's default account while the user has another.
+        is_leaving = f"user {own}" not in wanted
+        return any(user == own and (is_leaving or [a] == where) for user, a, _ in self._jobs)
+
+    def closing(self, name: str, wanted: Collection[str]) -> dict[str, str] | None:
+        if not self.title(name) or not self._has_jobs(name, wanted):
+            return None
+        # Not MaxSubmitJobs, which a QoS's own limit would overrule. No account lists such a QoS.
+        return {} if name.startswith("qos ") else {"GrpSubmitJobs": "0"}
+
+    def loss(self, name: str) -> str | None:
+        kind, own, *_ = name.split()
+        if kind != "account" or not self._was_used(own):
+            return None
+        return f"deletes the account {own} and its usage, which fair share and budgets count"
+
+    def _was_used(self, account: str) -> bool:
+        options = ["--noheader", "--parsable2", f"--accounts={account}"]
+        try:
+            usage = call(["sshare", *options, "--format=RawUsage"]).split()
+            if any(int(amount) for amount in usage):
+                return True
+            # sshare lags by minutes.
+            return bool(
+                call(["sacct", *options, "-aX", "--starttime=now-1days", "-oJobID"]).strip()
+            )
+        except Refused:
+            return True
 
     def _where(self, name: str) -> list[str]:
         kind, own, *account = name.split()

@@ -1,0 +1,171 @@
+"""Users' groups, keys, ids and removal, on simulated hosts."""
+
+import json
+
+import pytest
+
+from tests.fake.site import CLUSTER
+from tests.support import changes, problem
+
+HOSTS = ["head1", "node1", "node2", "node3"]
+KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKey ada@laptop"
+KEYS = "/etc/ssh/hpcdeploy-keys/ada"
+ADA = f"  ada: {{uid: 2001, groups: [video, sudo], ssh_keys: {KEY}}}\n"
+FILE = CLUSTER.replace("  ada: {uid: 2001}\n", f"{ADA}  lin: {{uid: 2002}}\n")
+
+
+@pytest.fixture
+def site(fake):
+    return fake(FILE).deployed()
+
+
+def groups_of_ada(site):
+    return {tuple(host.accounts["ada"].groups) for host in site.hosts.values()}
+
+
+def as_the_first_release_recorded(site):
+    for host in site.hosts.values():
+        (path,) = host.glob("*/owned/users-*.json")
+        record = json.loads(host.text(path)) | {"resources": ["user:ada", "user:lin"]}
+        del host.files[path], host.files[KEYS]
+        host.write(path.replace("users-", "users-0"), json.dumps(record))
+
+
+def test_a_new_users_groups_are_in_the_plan(fake):
+    (change,) = (c for c in fake(FILE).run("plan")["changes"] if c["resource"] == "user:ada")
+    assert change["diff"] == "uid 2001\njoin video\njoin sudo"
+
+
+def test_a_group_that_the_file_takes_away_is_left_and_one_given_by_hand_stays(site):
+    site.hosts["head1"].accounts["ada"].groups.append("docker")
+    site.edit(("[video, sudo]", "[video]"))
+    assert changes(site.apply("--yes"), action="remove") == {"membership:ada:sudo": HOSTS}
+    assert groups_of_ada(site) == {("ada", "video"), ("ada", "video", "docker")}
+    assert site.run("plan")["changes"] == []
+
+
+def test_a_group_given_by_hand_and_then_declared_can_be_taken_away(site):
+    for host in site.hosts.values():
+        host.accounts["lin"].groups.append("sudo")
+    for edit in (("2002}", "2002, groups: sudo}"), (", groups: sudo}", "}")):
+        site.edit(edit)
+        site.apply("--yes")
+    assert site.hosts["node1"].accounts["lin"].groups == ["lin"]
+
+
+def test_a_group_that_the_first_release_gave_is_found_in_the_history(site):
+    as_the_first_release_recorded(site)
+    assert changes(site.run("plan"), action="remove") == {}
+    site.edit(("[video, sudo]", "[video]"))
+    site.apply("--yes")
+    assert groups_of_ada(site) == {("ada", "video")}
+
+
+def test_a_group_that_is_not_there_is_refused_until_it_is_declared(site):
+    site.edit(("[video, sudo]", "[video, sudo, vision]"))
+    found = problem(site.run("plan", code=2), "no-group")
+    assert found["message"] == "head1,node[1-3]: there is no group vision for ada to join."
+    site.edit(("users:", "groups: {vision: {gid: 3001}}\nusers:"))
+    site.apply()
+    assert groups_of_ada(site) == {("ada", "sudo", "video", "vision")}
+
+
+def test_keys_are_revoked_outside_the_home_with_no_question(site):
+    assert site.hosts["node1"].text(KEYS) == f"{KEY}\n"
+    site.edit((f", ssh_keys: {KEY}", ""))
+    site.apply()
+    assert {host.text(KEYS) for host in site.hosts.values()} == {""}
+
+
+def test_a_failure_in_one_users_home_holds_back_nothing_else(site):
+    for host in site.hosts.values():
+        host.remove("command:keys in the home of ada")
+        host.remove("command:home of lin")
+        host.failing["command:keys in the home of ada"] = "Permission denied"
+    site.edit(("max_time: 30m", "max_time: 45m"))
+    document = site.apply(code=1)
+    assert changes(document, status="failed") == {"command:keys in the home of ada": HOSTS}
+    assert changes(document, status="blocked") == {}
+    assert "Permission denied" in problem(document, "failed")["message"]
+    assert "00:45:00" in site.hosts["head1"].text("/etc/slurm/slurm.conf")
+
+
+@pytest.mark.parametrize("moved", ["uid: 2005", "uid: 2002, gid: 2005", "uid: 2002, home: /u/lin"])
+def test_another_uid_gid_or_home_needs_adopt_and_is_asked_about(site, moved):
+    site.edit(("uid: 2002", moved))
+    assert "--adopt users" in problem(site.apply("--yes", code=2), "adopt")["remedy"]
+    assert "gives lin " in problem(site.apply("--adopt", "users", code=2), "confirm")["message"]
+    assert site.log == []
+    assert changes(site.apply("--adopt", "users", "--yes"))["user:lin"] == HOSTS
+
+
+def test_another_uid_comes_to_all_hosts_or_to_none(site):
+    def refusal(code, *flags):
+        return problem(site.apply("--adopt", "users", "--yes", *flags, code=2), code)["message"]
+
+    site.edit(("uid: 2002", "uid: 2005"))
+    assert "leaves out node[2-3]" in refusal("all-or-none", "--limit", "head1,node1")
+    site.hosts["node3"].reachable = False
+    assert "leaves out node3" in refusal("all-or-none")
+    site.hosts["node3"].reachable = True
+    site.hosts["head1"].logged_in.add("lin")
+    assert refusal("user-busy").startswith("head1: lin has processes")
+    site.hosts["head1"].logged_in.clear()
+    site.scheduler.start_job(user="lin")
+    assert "lin has job 1" in refusal("user-busy")
+    assert site.log == []
+
+
+def test_a_uid_that_was_someones_is_not_given_out_unasked(site):
+    for edit in (("uid: 2002", "uid: 2005"), ("[video, sudo]", "[video]")):
+        site.edit(edit)
+        site.apply("--adopt", "users", "--yes")
+    site.edit(("users:\n", "users:\n  sam: {uid: 2002}\n"))
+    assert (
+        "gives sam the uid 2002 that lin had" in problem(site.apply(code=2), "confirm")["message"]
+    )
+
+
+@pytest.mark.parametrize("kind", ["slurm", "pbs", "gridengine"])
+def test_removing_a_user_names_her_jobs_and_takes_all_that_she_was_given(fake, kind):
+    site = fake(FILE.replace("kind: slurm", f"kind: {kind}").replace("2001,", "2001, sudo: true,"))
+    site.deployed()
+    site.scheduler.start_job("node1", user="lin")
+    site.scheduler.start_job("node2", user="ada")
+    site.edit((ADA.replace("2001,", "2001, sudo: true,"), ""))
+    scripts = {}
+    site.before_applying = lambda host, r: scripts.setdefault((host, r.name), vars(r).get("script"))
+    assert "locks ada, who has job 2:" in problem(site.apply(code=2), "confirm")["message"]
+    assert list(changes(site.apply("--yes"), action="remove")) == ["user:ada"]
+    on_head, on_node = (scripts[host, "remove user:ada"] for host in ("head1", "node2"))
+    for taken in ("gpasswd -d ada sudo", f"rm -f {KEYS}", "rm -f /etc/sudoers.d/hpcdeploy-ada"):
+        assert taken in on_node
+    assert ("hold" in on_head, "terminate-user" in on_head) == (True, True)
+    assert "terminate-user" not in on_node
+
+
+def test_a_removed_user_is_not_let_back_in_unasked(site):
+    site.edit((ADA, ""))
+    site.apply("--yes")
+    site.edit(("users:\n", "users:\n  ada: {uid: 2001}\n"))
+    assert "lets ada log in again" in problem(site.apply(code=2), "confirm")["message"]
+
+
+def test_nothing_is_taken_from_the_account_that_logs_in_until_another_does(site):
+    machines = {name: host.machine for name, host in site.hosts.items()}
+    for host in site.hosts.values():
+        host.machine = type(host.machine)(**vars(host.machine) | {"login": "ada"})
+    site.edit((ADA, ""), ("  lin: {uid: 2002}\n", "  sam: {uid: 2003}\n"))
+    document = site.apply("--yes")
+    assert list(changes(document, action="remove")) == ["user:lin"]
+    assert problem(document, "own-account")["severity"] == "warning"
+    for name, host in site.hosts.items():
+        host.machine = machines[name]
+    assert list(changes(site.apply("--yes"), action="remove")) == ["user:ada"]
+
+
+def test_a_folder_that_is_there_passes_to_a_group_only_with_adopt(site):
+    site.hosts["head1"].write("/projects/vision", None, 0o755)
+    site.edit(("users:", "groups: {vision: {gid: 3001, folder: /projects/vision}}\nusers:"))
+    found = problem(site.apply("--yes", code=2), "adopt")
+    assert found["message"].startswith("head1: folder:/projects/vision was there first")
