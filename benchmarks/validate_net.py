@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcdeploy.checks.engine.search import Pair, Trial, search, sides
+from hpcdeploy.checks.engine.search import Measurement, Pair, search, sides
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec import loader
 
@@ -74,9 +74,9 @@ def rounds_to_find(seed: int) -> float:
     hosts, rounds = [f"n{number}" for number in range(4096)], []
     bad = set(random.Random(seed).sample(hosts, 5))
 
-    def measure(pairs: list[Pair]) -> list[Trial]:
+    def measure(pairs: list[Pair]) -> list[Measurement]:
         rounds.append(len(pairs))
-        return [Trial(pair, 1500 if bad.intersection(pair) else 9000) for pair in pairs]
+        return [Measurement(pair, 1500 if bad.intersection(pair) else 9000) for pair in pairs]
 
     found = sides(hosts, search(hosts, measure, lambda _: 9000), 9000)
     return len(rounds) if sorted(found[1:]) == sorted([host] for host in bad) else float("inf")

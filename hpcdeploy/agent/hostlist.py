@@ -87,13 +87,21 @@ def _spans(text: str) -> list[tuple[range, int]]:
 
 
 def fold(names: Iterable[str]) -> str:
-    from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
-
-    return str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP))
+    """As `node[1-4]`, or `rack[1-2]node[1-4]` where the last two numbers both vary."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for term in compact(set(names)):
+        inner, bracket, rest = term.partition("[")
+        if bracket and (outer := _LAST_NUMBER.fullmatch(inner)):
+            alike.setdefault((outer[1], f"{outer[3]}[{rest}"), []).append(f"n{outer[2]}")
+        else:
+            alike[term, ""] = []
+    return ",".join(
+        stem + "".join(compact(numbers))[1:] + tail for (stem, tail), numbers in alike.items()
+    )
 
 
 def ranges(names: Iterable[str], inside: bool = False) -> list[str]:
-    """Ranges that expand to the names in their order. Unlike `fold`, it takes linear time.
+    """Ranges that expand to the names in their order.
 
     Only a name's last number is folded, and only at its end unless `inside`.
     """

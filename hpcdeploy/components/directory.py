@@ -55,7 +55,7 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
     main = {"domains": _DOMAIN, "services": "nss, pam" if installer == "dnf" else None}
     content = ini({"sssd": main, f"domain/{_DOMAIN}": domain}, " = ")
     files: list[Resource] = [
-        File(name=_CONF, content=content, mode=0o600, precious=True, private=True)
+        File(name=_CONF, content=content, mode=0o600, needs_adopt=True, private=True)
     ]
     if wanted.ca_file:
         files.append(File(name=_CA, content=cluster.local_path(wanted.ca_file).read_bytes()))

@@ -66,7 +66,8 @@ def installation(
         script=f"python3 -I {staging}/install.py {folder} || {installed}",
         payload=Payload(staging, files, contents.downloads),
         storage=storage,
-        remedy=f"Check the free space under {parent}, and the packages of {name}.",
+        remedy=f"If a smoke test failed, change the packages of {name} and lock again. "
+        f"If a file could not be written, check the free space under {parent}.",
     )
 
 

@@ -92,7 +92,7 @@ def _manager(site: Site, host: Host, kind: str, mtu: int) -> Iterator[Resource]:
         yield File(
             name=f"{folder}/partitions.conf",
             content=content,
-            precious=system_of(host).installer == "apt",
+            needs_adopt=system_of(host).installer == "apt",
         )
         inputs.append(f"{folder}/partitions.conf")
     name = (

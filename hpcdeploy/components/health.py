@@ -1,10 +1,9 @@
-"""The program that Slurm runs on each compute node to see whether it is still fit for jobs."""
+"""What the checks on a node are to expect of it."""
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.health import node
+from hpcdeploy.agent.health import disks
 from hpcdeploy.agent.health.gpus import Declared
-from hpcdeploy.components.component import NOTICE
-from hpcdeploy.remote.bundle import bundle
+from hpcdeploy.agent.health.local import Expected
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 
@@ -22,18 +21,19 @@ def declared_gpus(cluster: Cluster, group: Group) -> Declared:
     )
 
 
-def health_check(cluster: Cluster, host: Host) -> bytes:
-    scheduler, networks = cluster.spec.scheduler, cluster.spec.networks
-    assert scheduler and scheduler.health_check
+def local_folders(host: Host) -> tuple[str, ...]:
+    return (*disks.FOLDERS, *filter(None, [host.group.spec.scratch]))
+
+
+def expected_of(cluster: Cluster, host: Host) -> Expected:
+    networks = cluster.spec.networks
     mounted = (
         store for store in cluster.spec.storage.values() if cluster.storage_of(host, store.path)
     )
-    duties = node.Duties(
+    return Expected(
         declared_gpus(cluster, host.group) if host.group.spec.gpus else None,
         tuple(sorted(store.path for store in mounted if store.server != host.name)),
         tuple((name, str(networks[name].subnet), networks[name].mtu) for name in host.addresses),
+        local_folders(host),
         tuple(sorted(name for name, override in cluster.spec.checks.items() if override.skip)),
-        2 * scheduler.health_check,
     )
-    header = f"#!/usr/bin/python3 -I\n# {NOTICE}\n"
-    return f"{header}{bundle((node.__name__,))}\nsys.exit(main({duties!r}))\n".encode()

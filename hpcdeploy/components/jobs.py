@@ -14,10 +14,10 @@ from hpcdeploy.envs.examples import examples
 from hpcdeploy.envs.request import TOOLS
 from hpcdeploy.images import delivery
 from hpcdeploy.images.site import SiteFile, registry
-from hpcdeploy.remote.bundle import bundle
-from hpcdeploy.schedulers.slurm import conf as slurm_conf
+from hpcdeploy.remote.packer import pack
 from hpcdeploy.spec.cluster import Cluster, Group, Host, groups_of
 from hpcdeploy.spec.models.hosts import Cpus
+from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.spec.traffic import fastest_network
 from hpcdeploy.spec.values import UNLIMITED
 from hpcdeploy.state.resources import File, Folder, Resource
@@ -67,7 +67,7 @@ def _for_users(site: Site, host: Host) -> Iterator[Resource]:
         yield _site_file(site, submits)
     if cluster.spec.become and submits:
         launcher = template("hpcdeploy.sh", prefix=cluster.prefix).encode()
-        yield File(name=_ON_PATH, content=launcher, mode=0o755, precious=True)
+        yield File(name=_ON_PATH, content=launcher, mode=0o755, needs_adopt=True)
 
 
 @shared_by_hosts
@@ -79,7 +79,7 @@ def _has_submit_hosts(site: Site) -> bool:
 def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     prefix = site.cluster.prefix
     start = f"sys.exit(main({prefix!r}, sys.argv[1:]))"
-    program = f"{template('system-python.sh')}{bundle(('hpcdeploy.agent.users.main',))}\n{start}\n"
+    program = f"{template('system-python.sh')}{pack('hpcdeploy.agent.users.main')}{start}\n"
     # Private only to keep them out of a plan's diffs.
     file = partial(File, owner=None, storage=storage, private=True)
     found = {
@@ -113,15 +113,11 @@ def _site_file(site: Site, with_jobs: bool) -> File:
 
 
 def _manages_scheduler(cluster: Cluster) -> bool:
-    return bool(
-        cluster.scheduler != "none"
-        and cluster.controller
-        and cluster.controller.manages("scheduler")
-    )
+    return bool(cluster.queue and cluster.controller and cluster.controller.manages("scheduler"))
 
 
-def describe(site: Site) -> job_site.Site:
-    cluster, direct = site.cluster, site.cluster.scheduler == "none"
+def describe(site: Site) -> job_site.JobSite:
+    cluster = site.cluster
     compute = cluster.with_role("compute")
     managed = _manages_scheduler(cluster)
     queues = {name: cluster.partition_hosts(name) for name in cluster.partitions} or {
@@ -140,9 +136,9 @@ def describe(site: Site) -> job_site.Site:
     unnamed = {
         h.name: str(h.ssh_address)
         for h in compute
-        if direct and h.ssh_address and not h.manages("base")
+        if not cluster.queue and h.ssh_address and not h.manages("base")
     }
-    return job_site.Site(
+    return job_site.JobSite(
         cluster.name,
         cluster.prefix,
         cluster.scheduler,
@@ -189,14 +185,12 @@ def _alike(cluster: Cluster, hosts: list[Host], managed: bool) -> list[Alike]:
 
 def _hardware(cluster: Cluster, group: Group, managed: bool) -> tuple[int | None, int, int | None]:
     spec = group.spec
-    cpus = slurm_conf.cpus_for_jobs(group) if cluster.scheduler == "slurm" else spec.cpu_count
+    cpus = setup_of(cluster).cpus_for_jobs(group)
     threads = spec.cpus.threads if isinstance(spec.cpus, Cpus) else 1
     gpus = sum(entry.count * (len(entry.mig) or 1) for entry in spec.gpus)
     # Someone else's scheduler may have GPUs that the file leaves out, and a native key may give
     # them.
-    unknown = "gres" in map(str.lower, spec.settings) or not (
-        gpus or managed or cluster.scheduler == "none"
-    )
+    unknown = "gres" in map(str.lower, spec.settings) or not (gpus or managed or not cluster.queue)
     return cpus, threads, None if unknown else gpus
 
 

@@ -4,20 +4,18 @@ from collections.abc import Iterator
 
 from hpcdeploy.agent.changes.driver import Driver, driver_steps
 from hpcdeploy.agent.changes.mig import layout_steps
-from hpcdeploy.agent.changes.steps import REFUSED
 from hpcdeploy.catalog import System, cuda_families
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
     component,
     shared_by_hosts,
-    system_of,
     template,
 )
 from hpcdeploy.components.program import program
 from hpcdeploy.components.repositories import source, sources_folder
 from hpcdeploy.spec import driver
-from hpcdeploy.spec.cluster import Group, Host
+from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.spec.cuda import known_gpus
 from hpcdeploy.spec.models.system import Repository
 from hpcdeploy.state.ownership import DISTURBS
@@ -46,16 +44,24 @@ _LOAD_REMEDY = (
 )
 
 
+def driver_of(cluster: Cluster, group: Group) -> driver.Choice | None:
+    """None if the group gets no driver, or cannot have its packages."""
+    if not driver.gets_driver(cluster, group) or not cluster.spec.nvidia or not group.system:
+        return None
+    rehearsal = cluster.connection != cluster.spec.connection
+    if driver.obstacle(cluster, group, group.system) or (
+        rehearsal and cluster.spec.nvidia.repository
+    ):
+        return None
+    return driver.choice(cluster, group, group.system)
+
+
 @component("nvidia", "drivers")
 def nvidia(site: Site, host: Host) -> Iterator[Resource]:
     cluster, group = site.cluster, host.group
     if not driver.gets_driver(cluster, group):
         return
-    assert cluster.spec.nvidia
-    rehearsal = cluster.connection != cluster.spec.connection
-    if driver.obstacle(cluster, group, system_of(host)) or (
-        rehearsal and cluster.spec.nvidia.repository
-    ):
+    if not driver_of(cluster, group):
         # Outside a lab, deploy.support has refused it.
         yield Command(
             name="NVIDIA driver",
@@ -64,18 +70,18 @@ def nvidia(site: Site, host: Host) -> Iterator[Resource]:
         )
         return
     on_fabric = any(cluster.spec.networks[name].kind != "ethernet" for name in host.addresses)
-    yield from _resources(site, group, on_fabric, host.has("compute"))
+    yield from _resources(site, group, on_fabric)
 
 
 @shared_by_hosts
-def _resources(site: Site, group: Group, on_fabric: bool, compute: bool) -> tuple[Resource, ...]:
+def _resources(site: Site, group: Group, on_fabric: bool) -> tuple[Resource, ...]:
     assert group.system
     choice = driver.choice(site.cluster, group, group.system)
     return (
         *_packages(site, group, group.system, choice),
         _reboot(site, choice),
         *_fabric_manager(site, group, group.system, choice),
-        *_mig(site, group, choice, compute),
+        *_mig(site, group),
         *_devices(site, group, on_fabric),
         *_dcgm(site, group.system, choice),
     )
@@ -132,8 +138,9 @@ def _packages(
             f"{sources_folder(site, 'apt')}/hpcdeploy-non-free.list" if from_debian else None,
         ),
         name="NVIDIA driver",
-        precious=True,
+        needs_adopt=True,
         disturbs_jobs=True,
+        uses_gpus=True,
         installs=(*choice.headers, choice.modules, *choice.others) if from_debian else (),
         # The packages stay, and so do their holds: without those, an upgrade would move them under
         # running jobs.
@@ -162,6 +169,7 @@ def _reboot(site: Site, choice: driver.Choice) -> Command:
         reboots=reboots,
         cost="reboot",
         disturbs_jobs=True,
+        uses_gpus=True,
         remedy="Rebuild the initrd, which may hold the old module, and apply again."
         if reboots
         else "Reboot this machine, and apply again.",
@@ -198,40 +206,23 @@ def _fabric_manager(
         unless=NO_GPU
         + ("" if over_infiniband else excused("the host has no NVSwitch", _lacks("0x0680"))),
         disturbs_jobs=True,
+        uses_gpus=True,
         remedy=_LOAD_REMEDY,
     )
 
 
-def _mig(site: Site, group: Group, choice: driver.Choice, compute: bool) -> Iterator[Resource]:
+def _mig(site: Site, group: Group) -> Iterator[Resource]:
     if not group.spec.has_mig:
         return
-    if compute and site.cluster.scheduler == "slurm" and "scheduler" in group.manage:
-        if choice.nvml_plugin:
-            yield Package(name=choice.nvml_plugin, installer="apt")
-        else:
-            found = (
-                "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so "
-                "/usr/local/lib/slurm/gpu_nvml.so"
-            )
-            lacks = f"{REFUSED}its Slurm was built without NVML, and so cannot see MIG instances"
-            check = (
-                f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . "
-                f"|| ! echo '{lacks}'"
-            )
-            yield Command(
-                name="NVML in Slurm",
-                guard=check,
-                script=check,
-                remedy="Install a Slurm that has it.",
-            )
     layouts = [entry.mig for entry in group.spec.gpus for _ in range(entry.count)]
     undo = "nvidia-smi mig -dci || true; nvidia-smi mig -dgi || true; nvidia-smi -mig 0"
     split = program(
         layout_steps,
         layouts,
         name="MIG instances",
-        precious=True,
+        needs_adopt=True,
         disturbs_jobs=True,
+        uses_gpus=True,
         undo=DISTURBS + undo,
         remedy="End what uses the GPUs, or reboot. `nvidia-smi mig -lgip` lists their profiles.",
     )

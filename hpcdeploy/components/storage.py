@@ -69,7 +69,7 @@ def _mount(site: Site, mount: Mount, name: str | None) -> Command:
         mount,
         name=f"mount {mount.path}",
         mounts=name,
-        precious=True,
+        needs_adopt=True,
         disturbs_jobs=True,
         undo=DISTURBS + template("unmount.sh", path=mount.path, fstab=FSTAB, mark=MARK),
         remedy=f"Check {mount.source}, and that nothing else lies at or uses {mount.path}.",

@@ -14,7 +14,7 @@ Status = Literal["done", "failed", "blocked"]
 
 
 @dataclass(frozen=True)
-class Change:
+class ResourceChange:
     component: str
     resource: str
     action: Action
@@ -29,8 +29,8 @@ class Change:
     jobs: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-RESUME = Change(
-    "slurm", "command:check and resume", "update", "live", "an earlier run left it drained"
+RESUME = ResourceChange(
+    "scheduler", "command:check and resume", "update", "live", "an earlier run left it drained"
 )
 
 
@@ -40,12 +40,12 @@ class Pending:
 
     part: Part
     # By the id of the resource that makes the change. Bookkeeping has none.
-    changes: dict[str, Change]
+    changes: dict[str, ResourceChange]
     # Whether it would harm jobs in a way that draining cannot prevent.
     held: bool = False
     # Whether its host is drained for it.
     rolls: bool = False
-    # On the controller: the nodes that are drained because Slurm's files change for them.
+    # On the controller: the nodes that are drained because the scheduler's files change for them.
     redefines: frozenset[str] = frozenset()
     # The files of ours whose content it replaces, each with the SHA-256 of what is there now.
     overwrites: dict[str, str] = field(default_factory=dict)
@@ -77,9 +77,11 @@ class Plan:
     # For a controller that has none yet.
     new_cluster_id: str | None = None
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
-    # Nodes that an earlier run drained. While Slurm is silent, there may be more.
+    # Nodes that an earlier run drained. While the scheduler is silent, there may be more.
     to_resume: list[str] = field(default_factory=list)
-    slurm_was_silent: bool = False
+    scheduler_was_silent: bool = False
+    # The reasons of nodes that an admin has set down, and not drained.
+    down_by_hand: dict[str, str] = field(default_factory=dict)
 
 
 def once(pending: list[Pending]) -> list[Pending]:
@@ -91,7 +93,7 @@ def once(pending: list[Pending]) -> list[Pending]:
     return kept
 
 
-def planned(plan: Plan) -> list[tuple[str, Change]]:
+def planned(plan: Plan) -> list[tuple[str, ResourceChange]]:
     pending = once(sorted(plan.pending, key=lambda item: STAGES.index(item.part.stage)))
     resumes = [(host, RESUME) for host in plan.to_resume]
     return [
@@ -116,8 +118,8 @@ def to_confirm(plan: Plan) -> list[str]:
     return [*consequences(plan), *(f"{verb} {what}" for verb, what in deeds.items() if what)]
 
 
-def by_change(changes: Iterable[tuple[str, Change]]) -> dict[Change, list[str]]:
-    alike: dict[Change, dict[str, Change]] = {}
+def by_change(changes: Iterable[tuple[str, ResourceChange]]) -> dict[ResourceChange, list[str]]:
+    alike: dict[ResourceChange, dict[str, ResourceChange]] = {}
     for host, change in changes:
         alike.setdefault(change, {})[host] = change
     return {

@@ -19,13 +19,13 @@ from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import (
-    Account,
     AccountState,
     FileState,
     GroupState,
     ReadAccount,
     ReadFile,
     ReadGroup,
+    UnixAccount,
 )
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.state import resources as r
@@ -214,7 +214,7 @@ def _user(user: r.User, found: AccountState) -> Difference | None:
     return Difference(action, "\n".join(lines), replaces) if lines else None
 
 
-def moves(user: r.User, account: Account) -> list[str]:
+def moves(user: r.User, account: UnixAccount) -> list[str]:
     """The changes that part an account from its files."""
     pairs = {
         "uid": (account.uid, user.uid),

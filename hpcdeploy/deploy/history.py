@@ -17,7 +17,7 @@ from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
 from hpcdeploy.agent.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
-from hpcdeploy.deploy.lock import Lock, admin, keepers
+from hpcdeploy.deploy.lock import ClusterLock, admin, lock_hosts
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.remote.ask import A, Unknown, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster
@@ -86,7 +86,7 @@ def _entry(path: str, text: str) -> Entry | None:
 
 
 def _host(cluster: Cluster) -> str:
-    (host, *_) = keepers(cluster) or [
+    (host, *_) = lock_hosts(cluster) or [
         (cluster.controller or next(iter(cluster.hosts.values()))).name
     ]
     return host
@@ -163,7 +163,12 @@ class Recorder:
     """Writes the entry of one run, if the host with the history holds the lock."""
 
     def __init__(
-        self, cluster: Cluster, lock: Lock, command: str, limit: str | None, restores: int | None
+        self,
+        cluster: Cluster,
+        lock: ClusterLock,
+        command: str,
+        limit: str | None,
+        restores: int | None,
     ) -> None:
         self._cluster = cluster
         self._lock = lock
@@ -175,7 +180,7 @@ class Recorder:
 
     def begin(self, state: Snapshot | None, changes: Iterable[str]) -> None:
         changes = list(dict.fromkeys(changes))
-        if self._lock.host != keepers(self._cluster)[0] or not (changes or self._is_news(state)):
+        if self._lock.host != lock_hosts(self._cluster)[0] or not (changes or self._is_news(state)):
             return
         last_number = posixpath.basename(self._lock.last[0])[:-5] if self._lock.last else ""
         self.entry = Entry(

@@ -18,7 +18,7 @@ from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.system import ReadFiles
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy.changes import Plan
-from hpcdeploy.deploy.lock import keepers
+from hpcdeploy.deploy.lock import lock_hosts
 from hpcdeploy.remote.ask import Answers, Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state import ownership
@@ -79,9 +79,9 @@ def check(
 ) -> None:
     """Refuses hosts that are not this cluster's, and has the plan give the others its id."""
     # Without root, only the user's own prefix is written.
-    if not cluster.spec.become or not keepers(cluster):
+    if not cluster.spec.become or not lock_hosts(cluster):
         return
-    controller = keepers(cluster)[0]
+    controller = lock_hosts(cluster)[0]
     members = _memberships(cluster, answers)
     plan.refusals += _of_other_clusters(cluster, members)
 

@@ -21,7 +21,7 @@ from hpcdeploy.state.parts import state_folder
 _CANDIDATES = 3
 
 
-def keepers(cluster: Cluster) -> list[str]:
+def lock_hosts(cluster: Cluster) -> list[str]:
     """The host with the lock and the history, then those that hold the lock while it is down.
 
     All may be written to.
@@ -39,7 +39,7 @@ def admin() -> str:
     return f"uid {os.getuid()}@{socket.gethostname()}"
 
 
-class Lock:
+class ClusterLock:
     def __init__(self, cluster: Cluster, host: str, command: str, pattern: str) -> None:
         """Raises Unreachable, or Failure if someone else holds it."""
         self.host = host
@@ -117,14 +117,14 @@ class Lock:
 @contextlib.contextmanager
 def locked(
     cluster: Cluster, command: str, pattern: str, problems: list[Problem]
-) -> Iterator[Lock | None]:
+) -> Iterator[ClusterLock | None]:
     """Gives None where nothing may be changed: if nothing is managed, or, with an error in
     `problems`, none answers.
     """
     lock, silent = None, {}
-    for host in keepers(cluster):
+    for host in lock_hosts(cluster):
         try:
-            lock = Lock(cluster, host, command, pattern)
+            lock = ClusterLock(cluster, host, command, pattern)
             break
         except Unreachable as error:
             silent[host] = str(error)

@@ -9,22 +9,23 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from hpcdeploy.agent.health import policy
 from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.agent.problems import Problem
-from hpcdeploy.deploy import compare, drains, identity, workload
+from hpcdeploy.deploy import compare, identity, workload
 from hpcdeploy.deploy.access import Access
-from hpcdeploy.deploy.changes import Change, Pending, Plan
+from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.records import read_records
-from hpcdeploy.deploy.workload import Harm, Workload
+from hpcdeploy.deploy.workload import Workload
+from hpcdeploy.maintenance.drains import drained_for
 from hpcdeploy.remote.ask import Answers, Unknown, ask, unreachable_problems
-from hpcdeploy.schedulers.slurm import changes as slurm_changes
-from hpcdeploy.schedulers.slurm import conf as slurm_conf
-from hpcdeploy.schedulers.slurm import upgrades
+from hpcdeploy.schedulers.interface import Edit, Impact
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import (
@@ -38,8 +39,6 @@ from hpcdeploy.state.resources import (
     User,
     UserGroup,
 )
-
-_CONF, _GRES = f"{slurm_conf.FOLDER}/slurm.conf", f"{slurm_conf.FOLDER}/gres.conf"
 
 
 def make_plan(
@@ -60,6 +59,7 @@ def make_plan(
         if part.host in by_host and (part.host != outsider or part.stage == "controller"):
             by_host[part.host].append(part)
 
+    setup = setup_of(cluster)
     about_host: list[Question[Any]] = [Describe(), *identity.questions(cluster)]
     questions: dict[str, list[Question[Any]]] = {
         host: [*about_host, *(compare.question(r) for part in own for r in part.resources)]
@@ -69,7 +69,7 @@ def make_plan(
         own_questions += workload.questions(cluster, host)
     if controller:
         questions[controller] += [
-            *upgrades.questions(cluster),
+            *setup.questions(cluster),
             *(q for s in secrets for q in compare.source_questions(s)),
         ]
     looked = ask(cluster, questions)
@@ -86,20 +86,25 @@ def make_plan(
     plan.unreachable = list(looked.unreachable)
     plan.excluded |= set(looked.unreachable)
     plan.problems += unreachable_problems(cluster, looked.unreachable)
-    plan.refusals += upgrades.refusals(cluster, looked.answers.get(controller or ""))
+    plan.refusals += setup.refusals(cluster, looked.answers.get(controller or ""))
     plan.read = {host.name for host in selected if host.group.manage} - plan.excluded
     plan.refusals += planner.access.refusals(plan)
-    plan.to_resume = sorted(drains.ours(running.nodes) & plan.read, key=natural)
-    plan.slurm_was_silent = running.nodes is None and any(
-        "service:slurmctld" in i.changes for i in plan.pending
+    plan.to_resume = sorted(drained_for(policy.APPLY, running.nodes) & plan.read, key=natural)
+    plan.scheduler_was_silent = running.nodes is None and any(
+        f"service:{setup.server_unit}" in i.changes for i in plan.pending
     )
+    plan.down_by_hand = {
+        name: node.reason
+        for name, node in (running.nodes or {}).items()
+        if plan.pending and not node.drained and not policy.may_drain(node)
+    }
     if outsider:
         if any(item.part.host == outsider for item in plan.pending):
             plan.excluded.add(outsider)
         plan.pending = [item for item in plan.pending if item.part.host != outsider]
     on_controller = looked.answers.get(controller or "")
-    plan.scheduler_state_is_missing = (
-        running.nodes is None and upgrades.saved_name(cluster, on_controller) == ""
+    plan.scheduler_state_is_missing = running.nodes is None and setup.has_no_state(
+        cluster, on_controller
     )
     identity.check(cluster, parts, looked.answers, adopt, plan)
     if controller and controller not in plan.excluded:
@@ -136,6 +141,7 @@ class _Planner:
         }
         self._exports = squash.exports(cluster)
         self._running = running
+        self._setup = setup_of(cluster)
         self._plan = Plan()
         # Each host and storage that is yet to be mounted. What lies at its path now says nothing of
         # it.
@@ -190,15 +196,8 @@ class _Planner:
             )
         if machine.arch != host.group.arch:
             return "wrong-arch", f"is {machine.arch}, not {host.group.arch}", "Correct `arch`."
-        runs_slurmd = (
-            self._cluster.scheduler == "slurm" and host.has("compute") and host.manages("scheduler")
-        )
-        if runs_slurmd and slurm_conf.uses_cgroups(self._cluster) and not machine.cgroups_writable:
-            return (
-                "no-cgroups",
-                "has no cgroups that Slurm could use",
-                "Set `scheduler.cgroups: false`.",
-            )
+        if problem := self._setup.unfit(self._cluster, host, machine):
+            return problem.code, problem.message, problem.remedy
         return None
 
     def _pending(
@@ -235,25 +234,32 @@ class _Planner:
         ]
         if not found and all(compare.is_internal(r, difference) for r, _, difference in differing):
             return None
-        changes, held, rolls, redefines = {}, False, False, frozenset[str]()
+        changes = {}
+        held = rolls = False
+        redefines = frozenset[str]()
+        differs_in_files = any(resource.name in self._setup.files for resource, _, _ in differing)
         for resource, name, difference in (*found, *differing):
             if compare.is_internal(resource, difference):
                 continue
             if resource.disturbs_jobs and not difference.harmless:
-                harm = self._running.of_stopping([host.name])
-                rolls |= bool(harm.drains)
+                impact = self._running.of_stopping([host.name])
+                # A host that no scheduler has cannot be drained, but still takes its turn.
+                rolls |= bool(impact.drains) or (resource.uses_gpus and not impact.held)
+            elif resource.id == f"service:{self._setup.server_unit}" and not differs_in_files:
+                # It drops what was made by hand, such as a partition with its jobs.
+                impact = self._of_rereading(part)
             else:
-                harm = self._of_slurm_file(host, resource, answers)
-                redefines |= harm.drains
-            if harm.held:
+                impact = self._of_file(host, resource, answers)
+                redefines |= impact.drains
+            if impact.held:
                 held = True
                 self._problems[
-                    "jobs-running", f"changing {name} {harm.held[0]}", harm.held[1]
+                    "jobs-running", f"changing {name} {impact.held[0]}", impact.held[1]
                 ].append(host.name)
-            cost = "drain" if harm != Harm() and resource.cost != "reboot" else resource.cost
-            change = Change(part.component, name, difference.action, cost, difference.diff)
+            cost = "drain" if impact != Impact() and resource.cost != "reboot" else resource.cost
+            change = ResourceChange(part.component, name, difference.action, cost, difference.diff)
             changes[resource.id] = replace(
-                change, consequence=difference.consequence, drains=harm.drains, jobs=harm.jobs
+                change, consequence=difference.consequence, drains=impact.drains, jobs=impact.jobs
             )
 
         # The new record is written before the old ones go, and those go only after what they list.
@@ -317,11 +323,11 @@ class _Planner:
                 and isinstance(resource, Service)
                 and (inputs := set(changed) & set(resource.inputs))
             ):
-                if inputs == {_CONF} and self._can_reconfigure(part, answers):
+                if resource.reload and self._takes_reload(part, inputs, answers):
                     resource = replace(resource, reloading=True, cost="live")
                 how = "reconfigure" if resource.reloading else "restart"
                 result = Difference("update", f"{how} for {', '.join(sorted(inputs))}")
-            elif result and isinstance(resource, Service) and result.diff == OUTDATED:
+            elif result and isinstance(resource, Service) and result.diff.endswith(OUTDATED):
                 resource = (
                     replace(resource, reloading=True, cost="live")
                     if set(changed).isdisjoint(resource.inputs)
@@ -331,7 +337,7 @@ class _Planner:
                 continue
             if (
                 result.replaces
-                and resource.precious
+                and resource.needs_adopt
                 and resource.id not in owned
                 and part.section not in self._adopt
             ):
@@ -351,32 +357,32 @@ class _Planner:
             changed.append(resource.name)
             yield resource, result
 
-    def _can_reconfigure(self, part: Part, answers: Answers) -> bool:
-        """Whether a slurmctld that runs on the host's present slurm.conf can take the new one
-        without a restart.
-        """
-        (file,) = (
-            resource
-            for resource in part.resources
-            if isinstance(resource, File) and resource.name == _CONF
+    def _takes_reload(self, part: Part, inputs: set[str], answers: Answers) -> bool:
+        """Whether the scheduler's daemon can take these changed files without a restart."""
+        files = [r for r in part.resources if isinstance(r, File) and r.name in inputs]
+        host = self._cluster.hosts[part.host]
+        return inputs <= set(self._setup.files) and all(
+            self._setup.takes_reload(self._cluster, host, _edit(file, answers)) for file in files
         )
-        old, new = map(slurm_changes.read, _texts(file, answers))
-        version = slurm_conf.version(self._cluster, self._cluster.hosts[part.host].group)
-        return slurm_changes.takes_reconfigure(old, new, version)
 
-    def _of_slurm_file(self, host: Host, resource: Resource, answers: Answers) -> Harm:
-        if (
-            not host.has("controller")
-            or not isinstance(resource, File)
-            or resource.name not in (_CONF, _GRES)
-        ):
-            return Harm()
-        old, new = _texts(resource, answers)
-        if old == new or not answers[compare.question(resource)].exists:
-            return Harm()
-        if resource.name == _GRES:
-            return self._running.of_gres_conf(old, new)
-        return self._running.of_slurm_conf(slurm_changes.read(old), slurm_changes.read(new))
+    def _of_rereading(self, part: Part) -> Impact:
+        main, *_ = (
+            r for r in part.resources if isinstance(r, File) and r.name in self._setup.files
+        )
+        text = (main.content or b"").decode(errors="replace")
+        impact = self._running.of_edit(Edit(main.name, text, text))
+        return (
+            Impact(jobs=impact.jobs, held=impact.held) if impact.held and impact.jobs else Impact()
+        )
+
+    def _of_file(self, host: Host, resource: Resource, answers: Answers) -> Impact:
+        is_judged = host.has("controller") and resource.name in self._setup.files
+        if not is_judged or not isinstance(resource, File):
+            return Impact()
+        edit = _edit(resource, answers)
+        if edit.old == edit.new or not answers[compare.question(resource)].exists:
+            return Impact()
+        return self._running.of_edit(edit)
 
 
 def _overwritten(resource: Resource, answers: Answers) -> str | None:
@@ -390,7 +396,7 @@ def _overwritten(resource: Resource, answers: Answers) -> str | None:
     return hashlib.sha256(rest.partition(Block.END)[0].encode()).hexdigest() if begun else None
 
 
-def _texts(file: File, answers: Answers) -> tuple[str, str]:
-    """What the host has, and what it is to have."""
-    found, new = answers[compare.question(file)], (file.content or b"").decode(errors="replace")
-    return new if found.sha256 == file.sha256 else found.text or "", new
+def _edit(file: File, answers: Answers) -> Edit:
+    found = answers[compare.question(file)]
+    new = (file.content or b"").decode(errors="replace")
+    return Edit(file.name, new if found.sha256 == file.sha256 else found.text or "", new)

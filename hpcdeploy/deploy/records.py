@@ -16,7 +16,7 @@ class _Stored(BaseModel):
 
 
 @dataclass(frozen=True)
-class Record:
+class OwnershipRecord:
     path: str
     component: str
     resources: list[str]
@@ -24,7 +24,7 @@ class Record:
     undo: dict[str, str]
 
 
-def read_records(texts: dict[str, str]) -> list[Record]:
+def read_records(texts: dict[str, str]) -> list[OwnershipRecord]:
     records = []
     for path, text in sorted(texts.items()):
         try:
@@ -33,5 +33,5 @@ def read_records(texts: dict[str, str]) -> list[Record]:
             raise Unknown(f"{path} is damaged") from None
         if stored.format > FORMAT:
             raise Unknown(f"{path} was written by a newer hpcdeploy")
-        records.append(Record(path, stored.component, stored.resources, stored.undo))
+        records.append(OwnershipRecord(path, stored.component, stored.resources, stored.undo))
     return records

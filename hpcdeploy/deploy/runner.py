@@ -14,7 +14,7 @@ import ansible_runner
 
 from hpcdeploy.agent.log import LOG, line
 from hpcdeploy.agent.problems import Failure, Problem
-from hpcdeploy.playbooks.role import Step
+from hpcdeploy.playbooks.role import RoleTask
 from hpcdeploy.playbooks.tree import Tree
 from hpcdeploy.remote.route import SSH_ENVIRONMENT
 
@@ -30,15 +30,15 @@ _KINDS: dict[str, Kind] = {
 
 
 @dataclass(frozen=True)
-class Event:
+class TaskEvent:
     kind: Kind
     host: str
     task: str
-    step: Step
+    step: RoleTask
     said: str
 
 
-def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
+def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
     """Raises Failure if Ansible itself fails, and KeyboardInterrupt if it is interrupted."""
     output: list[str] = []
     heard = False
@@ -52,7 +52,7 @@ def run(tree: Tree, on_event: Callable[[Event], None]) -> None:
             said = _said(data.get("res") or {}) if kind in ("failed", "unreachable") else ""
             if kind not in ("started", "item"):
                 LOG.debug("%s", line(data["host"], data["task"], data.get("duration") or 0, kind))
-            on_event(Event(kind, data["host"], data["task"], step, said))
+            on_event(TaskEvent(kind, data["host"], data["task"], step, said))
         elif event["event"] in ("verbose", "error"):
             output.append(event.get("stdout", ""))
         return False  # Keeps the event off the disk.

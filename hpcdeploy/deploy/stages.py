@@ -8,7 +8,7 @@ from dataclasses import replace
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy import runner
-from hpcdeploy.deploy.changes import Change, Pending, Plan, Status, once
+from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange, Status, once
 from hpcdeploy.deploy.failures import Failed, explain
 from hpcdeploy.playbooks.tree import tree
 from hpcdeploy.spec.cluster import Cluster
@@ -112,7 +112,7 @@ class Stages:
             if host in hosts and change.status != "done" and (host, change.resource) not in aside
         }
 
-    def changes(self, stages: Iterable[Stage] = STAGES) -> list[tuple[str, Change]]:
+    def changes(self, stages: Iterable[Stage] = STAGES) -> list[tuple[str, ResourceChange]]:
         return [
             (item.part.host, replace(change, status=self._runs[stage].status(item.part.host, key)))
             for stage in stages
@@ -212,7 +212,7 @@ class _StageRun:
             if (key := (item.part.host, resource.id)) not in self._done and key not in self.isolated
         )
 
-    def _on_event(self, event: runner.Event) -> None:
+    def _on_event(self, event: runner.TaskEvent) -> None:
         if event.kind == "started":
             self._working[event.host] = event.task
         elif event.kind == "item":

@@ -46,13 +46,14 @@ def _combinations(cluster: Cluster) -> Iterator[Problem]:
     def problem(path: KeyPath, message: str, remedy: str) -> Problem:
         return cluster.document.problem(path, "unsupported", message, remedy)
 
-    slurm, controller = cluster.scheduler == "slurm", cluster.controller
+    controller = cluster.controller
+    needed = {"base", "scheduler"} if cluster.queue and cluster.queue.starts_ranks else {"base"}
     for name, group in cluster.groups.items():
-        joins = cluster.scheduler != "none" and "scheduler" in group.manage
+        joins = cluster.queue and "scheduler" in group.manage
         if joins and controller and not controller.manages("scheduler"):
             message = "This version cannot join hosts to a controller that it does not manage."
             yield problem(("nodes", name), message, "Manage `scheduler` on both, or on neither.")
-        if group.spec.variables and not {"base", *(["scheduler"] if slurm else [])} <= group.manage:
+        if group.spec.variables and not needed <= group.manage:
             message = (
                 "A group's variables reach jobs only where `base` and `scheduler` are managed."
             )

@@ -2,18 +2,17 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Running
-from hpcdeploy.agent.schedulers.interface import Job, Node, Refused, job_list
+from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.remote.ask import Answers, Unknown
-from hpcdeploy.schedulers.slurm import changes as slurm_changes
-from hpcdeploy.schedulers.slurm.changes import Conf
+from hpcdeploy.schedulers.interface import Edit, Impact
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.scheduler_folders import setup_of
 
 _DAEMONS = Running(
     tuple(
@@ -22,18 +21,6 @@ _DAEMONS = Running(
         )
     )
 )
-
-
-@dataclass(frozen=True)
-class Harm:
-    # The nodes that must be empty first.
-    drains: frozenset[str] = frozenset()
-    jobs: frozenset[str] = frozenset()
-    # Why the change cannot be made safe, and the remedy.
-    held: tuple[str, str] | None = None
-
-    def __or__(self, other: "Harm") -> "Harm":
-        return Harm(self.drains | other.drains, self.jobs | other.jobs, self.held or other.held)
 
 
 def questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
@@ -50,6 +37,7 @@ class Workload:
         # None where the scheduler does not answer.
         self.nodes: dict[str, Node] | None = None
         self.jobs: list[Job] = []
+        self._setup = setup_of(cluster)
         self._on: dict[str, set[str]] = {}
         for host, own in answers.items() if cluster.spec.become else ():
             with contextlib.suppress(Unknown):
@@ -59,7 +47,7 @@ class Workload:
         self._may_start_jobs = any(
             scheduler and self._may_run(host.name, scheduler.server_daemon) for host in servers
         )
-        with contextlib.suppress(Unknown, Refused):
+        with contextlib.suppress(Unknown, SchedulerError):
             if (
                 scheduler
                 and controller
@@ -79,12 +67,11 @@ class Workload:
     def _may_run(self, host: str, daemon: str) -> bool:
         return daemon in self._daemons.get(host, {daemon})
 
-    def of_stopping(self, hosts: Collection[str]) -> Harm:
+    def of_stopping(self, hosts: Collection[str]) -> Impact:
         """Of a change that no job on these hosts survives."""
         own = self._scheduler
         for other in (other for other in SCHEDULERS.values() if other is not own):
-            # A slurmd alone is what a cluster has that is leaving Slurm.
-            sign = other.job_daemon if other is SCHEDULERS["slurm"] else other.node_daemon
+            sign = other.job_daemon if other.idles_after_leaving else other.node_daemon
             if busy := [host for host in hosts if sign in self._daemons.get(host, ())]:
                 remedy = (
                     "Take the hosts out of service, stop their daemon once they are empty, "
@@ -94,9 +81,9 @@ class Workload:
                     f"would harm jobs on {fold(busy)}, "
                     f"and {other.title} is not the cluster file's scheduler"
                 )
-                return Harm(held=(what, remedy))
+                return Impact(held=(what, remedy))
         if not own:
-            return Harm()
+            return Impact()
         if self.nodes is not None:
             # No job can come to a node whose daemon does not run.
             drains = frozenset(
@@ -104,7 +91,9 @@ class Workload:
                 for h in hosts
                 if h in self.nodes and (h in self._on or self._may_run(h, own.node_daemon))
             )
-            return Harm(drains, frozenset(job for host in drains for job in self._on.get(host, ())))
+            return Impact(
+                drains, frozenset(job for host in drains for job in self._on.get(host, ()))
+            )
         signs = {own.job_daemon, *([own.node_daemon] if self._may_start_jobs else [])}
         if unsafe := [h for h in hosts if self._daemons.get(h, {own.node_daemon}) & signs]:
             remedy = (
@@ -112,29 +101,11 @@ class Workload:
                 "is left there."
             )
             what = f"may harm jobs on {fold(unsafe)}, and {own.title} does not answer"
-            return Harm(held=(what, f"{remedy} Then apply again."))
-        return Harm()
+            return Impact(held=(what, f"{remedy} Then apply again."))
+        return Impact()
 
-    def of_slurm_conf(self, old: Conf, new: Conf) -> Harm:
-        if keys := slurm_changes.changed(old, new, "empty_queue"):
-            lost, what = self.jobs, f"another {keys[0]} makes Slurm forget"
-            remedy = "Let the queue run empty, and apply again."
-        else:
-            lost = [job for job in self.jobs if not set(job.partitions) <= new.partitions]
-            gone = sorted({name for job in lost for name in job.partitions} - new.partitions)
-            what = f"without the partition {', '.join(gone)} Slurm cancels"
-            remedy = (
-                "Close it with `scontrol update PartitionName=NAME State=DRAIN`, wait for them, "
-                "and apply again."
-            )
-        harm = self.of_stopping(slurm_changes.redefined(old, new, self.nodes or ()))
-        if lost:
-            ids = [job.id for job in lost]
-            return (
-                Harm(jobs=frozenset(ids), held=(f"must wait: {what} {job_list(ids)}", remedy))
-                | harm
-            )
-        return harm
-
-    def of_gres_conf(self, old: str, new: str) -> Harm:
-        return self.of_stopping(slurm_changes.other_devices(old, new, self.nodes or self._daemons))
+    def of_edit(self, edit: Edit) -> Impact:
+        """Of a change to one of the scheduler's files on the controller."""
+        own = self._setup.impact(edit, self.jobs, self.nodes or self._daemons)
+        stopping = self.of_stopping(own.drains)
+        return Impact(stopping.drains, own.jobs | stopping.jobs, own.held or stopping.held)

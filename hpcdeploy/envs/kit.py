@@ -14,6 +14,7 @@ from hpcdeploy.agent import install_environment
 from hpcdeploy.envs import lockfile
 from hpcdeploy.envs.lockfile import INSTALLER, Lock, Locked
 from hpcdeploy.envs.solve import install_order
+from hpcdeploy.remote import packer
 from hpcdeploy.state.resources import Download
 
 
@@ -49,7 +50,7 @@ class Kit:
         digests = {download.name: download.sha256 for download in self.downloads}
         manifest = {"installer": self.installer.name, "sha256": digests, "smoke": list(tests)}
         return {
-            "install.py": Path(install_environment.__file__).read_text("utf-8"),
+            "install.py": packer.source(install_environment.__name__),
             "manifest.json": json.dumps(manifest, indent=1) + "\n",
             **self.files(),
             **tests,

@@ -259,7 +259,7 @@ class _Build:
         remedy = "Check the free space, and the environment's packages."
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
 
-    def _describe(self) -> list[sif.Part]:
+    def _describe(self) -> list[sif.SifObject]:
         """Write what `apptainer build` makes of a definition's sections, and give the copies that a
         SIF holds.
         """
@@ -284,7 +284,9 @@ class _Build:
         attributes["environment"] = {f"/{_META}/{name}": text for name, text in environment.items()}
         metadata = json.dumps({"data": {"attributes": attributes}, "type": "container"})
         return [
-            sif.Part(sif.DEFINITION, "", image.portable_definition.encode()),
-            sif.Part(sif.JSON, "inspect-metadata.json", metadata.encode()),
-            sif.Part(sif.SBOM, Path(SBOM).name, image.files[SBOM].encode(), sif.CYCLONEDX_JSON),
+            sif.SifObject(sif.DEFINITION, "", image.portable_definition.encode()),
+            sif.SifObject(sif.JSON, "inspect-metadata.json", metadata.encode()),
+            sif.SifObject(
+                sif.SBOM, Path(SBOM).name, image.files[SBOM].encode(), sif.CYCLONEDX_JSON
+            ),
         ]

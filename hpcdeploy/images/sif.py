@@ -26,14 +26,14 @@ _ARCHITECTURES = {"x86_64": b"02", "aarch64": b"04"}
 _SQUASHFS, _PRIMARY_SYSTEM = 1, 2
 
 
-class Part(NamedTuple):
+class SifObject(NamedTuple):
     kind: int
     name: str
     content: bytes
     extra: bytes = b""
 
 
-def file_system_offset(parts: Sequence[Part]) -> int:
+def file_system_offset(parts: Sequence[SifObject]) -> int:
     return -(-(_DATA_AT + sum(len(part.content) for part in parts)) // 4096) * 4096
 
 
@@ -57,7 +57,7 @@ def find_file_system(path: Path) -> int | None:
     return int(partitions[0][0])
 
 
-def write_front(path: Path, parts: Sequence[Part], arch: str) -> None:
+def write_front(path: Path, parts: Sequence[SifObject], arch: str) -> None:
     start, end, code = file_system_offset(parts), path.stat().st_size, _ARCHITECTURES[arch]
     rows, offset = [], _DATA_AT
     for part in parts:

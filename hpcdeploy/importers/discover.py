@@ -10,11 +10,11 @@ from hpcdeploy.importers.found_storage import add_storage
 from hpcdeploy.importers.reach import address_of, short_name
 from hpcdeploy.importers.site import Node, Site, is_host
 from hpcdeploy.importers.slurm_includes import Files
-from hpcdeploy.importers.survey import Evidence, Survey
+from hpcdeploy.importers.survey import Discovery, Evidence
 
 
 def discover(hosts: str, doing: Callable[[str], None]) -> Site:
-    survey = Survey(hosts)
+    survey = Discovery(hosts)
     doing(f"Looking at {brief(survey.hosts)}")
     found, problems = survey.gather()
     if not found:

@@ -21,6 +21,7 @@ _LEFT_TO_SLURM = (
     "MpiDefault",
     "ProctrackType",
     "PropagateResourceLimitsExcept",
+    "ReconfigFlags",
     "ReturnToService",
     "SlurmctldSyslogDebug",
     "SlurmdSyslogDebug",

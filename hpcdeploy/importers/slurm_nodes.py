@@ -11,8 +11,9 @@ from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_settings import carried, take_number
-from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, USABLE_MEMORY, usable_mebibytes
+from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, usable_mebibytes
 from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value
+from hpcdeploy.spec.models.hosts import USABLE_MEMORY
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from hpcdeploy.importers.site import Site
+from hpcdeploy.schedulers.slurm.rules import setting_fault
 from hpcdeploy.schedulers.slurm.syntax import Table, Value
-from hpcdeploy.spec.rules.scheduler import setting_fault
 from hpcdeploy.spec.values import SETTING_NAME
 
 _SECRET_KEY = re.compile(r"(pass|passwd|password|secret|token)$", re.IGNORECASE)

@@ -40,7 +40,7 @@ class Evidence:
     slurm_version: str
 
 
-class Survey:
+class Discovery:
     def __init__(self, text: str) -> None:
         """`text` is [USER@]HOSTS."""
         user, _, hosts = text.strip().rpartition("@")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hpcdeploy.lab import disk, repository
 from hpcdeploy.lab.image import REPOSITORY
-from hpcdeploy.lab.wiring import Link, Wiring
+from hpcdeploy.lab.wiring import Cable, Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
 
 _MOST_MEMORY, _USUAL_MEMORY = 4 * 2**30, 2**30
@@ -35,7 +35,7 @@ def accelerated() -> bool:
     )
 
 
-def _mac(link: Link) -> str:
+def _mac(link: Cable) -> str:
     return "52:" + hashlib.sha256(link.port.encode()).digest()[:5].hex(":")
 
 

@@ -24,7 +24,7 @@ class Bridge:
 
 
 @dataclass(frozen=True)
-class Link:
+class Cable:
     bridge: Bridge
     port: str
     interface: str
@@ -86,7 +86,7 @@ class Wiring:
                     offset += 1
                 used.add(self.unaddressed.setdefault(name, subnet[offset]))
 
-    def links(self, host: Host) -> list[Link]:
+    def links(self, host: Host) -> list[Cable]:
         """The first carries SSH, and its port is named after the host."""
         first = (host.group.ssh_network or "") if host.ssh_address else ""
         links = []
@@ -97,7 +97,7 @@ class Wiring:
             port = _device(f"{host.name}-{name}" if index else host.name)
             preset = not (index and declared and host.manages("network"))
             links.append(
-                Link(self.bridges[name], port, declared or f"eth{index}", address, name, preset)
+                Cable(self.bridges[name], port, declared or f"eth{index}", address, name, preset)
             )
         return links
 

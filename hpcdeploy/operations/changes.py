@@ -32,7 +32,7 @@ class Change:
 
 
 def folded(
-    by_host: Iterable[tuple[str, changes.Change]], status: Status | None = None
+    by_host: Iterable[tuple[str, changes.ResourceChange]], status: Status | None = None
 ) -> list[Change]:
     """`status` is for those that have none yet."""
     return [

@@ -56,7 +56,7 @@ class ChangeRun(contextlib.ExitStack):
         self._listener = listener
         self._cluster = cluster
         self._command = command
-        self._wait = duration("--wait", options.wait, math.inf)
+        self.wait = duration("--wait", options.wait, math.inf)
         self.options = options
 
     def __enter__(self) -> Self:
@@ -101,7 +101,8 @@ class ChangeRun(contextlib.ExitStack):
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
     ) -> None:
         from hpcdeploy.deploy import supplies
-        from hpcdeploy.deploy.rollout import Pace, roll_out
+        from hpcdeploy.deploy.rollout import roll_out
+        from hpcdeploy.maintenance.rolling import Pace
 
         assert self.lock
         result = self._result
@@ -117,8 +118,8 @@ class ChangeRun(contextlib.ExitStack):
             result.entry = recorder.entry.id
             if made.new_cluster_id:
                 recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
-        pace = Pace(self.options.batch, self._wait)
-        check = partial(self._failures, cluster)
+        pace = Pace(self.options.batch, self.wait)
+        check = partial(self.failures, cluster)
         outcome = roll_out(cluster, made, self.lock, pace, check, listener)
         result.changes = folded(outcome.changes)
         result.unreachable += outcome.unreachable
@@ -130,7 +131,7 @@ class ChangeRun(contextlib.ExitStack):
                     recorder.end("held" if spared_jobs else "failed")
             raise outcome.cut_short
 
-    def _failures(self, cluster: Cluster, names: Sequence[str]) -> list[tuple[Sequence[str], str]]:
+    def failures(self, cluster: Cluster, names: Sequence[str]) -> list[Result]:
         if not self.options.validate:
             return []
         from hpcdeploy.operations.validate import quick_results
@@ -138,10 +139,7 @@ class ChangeRun(contextlib.ExitStack):
         self._listener.say(f"Checking {fold(names)}")
         checks = quick_results(cluster, cluster.select(names), self._listener)
         self._result.checks = [check for check in checks if check.status == "fail"]
-        return [
-            (check.hosts, f"{check.id}: {check.message} {check.remedy or ''}".strip())
-            for check in self._result.checks
-        ]
+        return self._result.checks
 
     def validate(self, cluster: Cluster, hosts: list[Host]) -> None:
         if self.options.validate:

@@ -7,7 +7,7 @@ from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import hindsight, support
+from hpcdeploy.deploy import support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -78,7 +78,7 @@ def look(
     listener.doing(f"Reading {count(len(hosts), 'host')}")
     made = make_plan(cluster, parts, hosts, adopt)
     if all(problem.code == "adopt" for problem in made.refusals):
-        hindsight.review(cluster, made, state)
+        undoing.review(cluster, made, state)
     result.consequences = consequences(made)
     result.unreachable = list(made.unreachable)
     result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)

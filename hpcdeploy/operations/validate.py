@@ -10,17 +10,17 @@ from typing import get_args
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.checks.drain import drain
-from hpcdeploy.checks.engine.registry import GROUPS, all_checks
-from hpcdeploy.checks.engine.run import run_checks
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.checks.engine.run import run_checks, selectable
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
 from hpcdeploy.checks.reports import Findings
 from hpcdeploy.checks.reports.html import html
 from hpcdeploy.checks.reports.junit import junit
 from hpcdeploy.checks.reports.prometheus import prometheus
 from hpcdeploy.checks.store import evidence
-from hpcdeploy.checks.store.evidence import Evidence, Level, Record
+from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
+from hpcdeploy.maintenance.culprits import culprits, drain_culprits
+from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import choices, duration, selected_hosts
 from hpcdeploy.operations.source import Source
@@ -77,12 +77,24 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         survey, findings = _judge(result, listener, cluster, hosts, kept, request.options)
         result.checks = list(findings.results)
         if request.drain:
-            result.drained, problems = drain(survey, result.checks)
-            result.add(problems)
+            result.drained = _drain(result, survey)
         for flag, path in request.outputs.items():
             if path:
                 _write(path, _WRITERS[flag](findings))
     return result
+
+
+def _drain(result: ValidateResult, survey: Survey) -> list[str]:
+    """The reports are still written if this fails."""
+    cluster = survey.cluster
+    faults, warnings = culprits(result.checks, {h.name for h in cluster.with_role("compute")})
+    result.add(warnings)
+    try:
+        if survey.submit_host:
+            return list(drain_culprits(Drains(cluster, survey.submit_host.name), faults))
+    except Failure as failure:
+        result.add(failure.problems)
+    return []
 
 
 def check_hosts(
@@ -108,7 +120,7 @@ def _refuse_bad_flags(cluster: Cluster, request: ValidateRequest) -> None:
     if request.options.user and not cluster.spec.become:
         message = "--as needs root, and the file has `become: false`."
         raise BadInput(Problem("usage", message, "Leave it out."))
-    if request.drain and cluster.scheduler == "none":
+    if request.drain and not cluster.queue:
         message = "--drain needs a scheduler, and the file declares none."
         raise BadInput(Problem("usage", message, "Leave it out."))
     taken = {path.resolve() for path in (request.source.file, request.from_evidence) if path}
@@ -154,11 +166,11 @@ def _new_evidence(cluster: Cluster, hosts: list[Host], options: CheckOptions) ->
         "user": options.user,
         "hosts": names,
     }
-    return Evidence(Record.model_validate({"format": 1, **fields}))
+    return Evidence(StoredEvidence.model_validate({"format": 1, **fields}))
 
 
 def _only(options: CheckOptions) -> list[str]:
-    return choices("--only", list(options.only), (*GROUPS, *all_checks()))
+    return choices("--only", list(options.only), selectable())
 
 
 def _seconds(text: str | None) -> float:

@@ -43,7 +43,7 @@ apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-a
 
 
 @dataclass(frozen=True)
-class Step:
+class RoleTask:
     """What a task is for. After the task that `completes` them, its resources are in place."""
 
     resources: tuple[r.Resource, ...]
@@ -56,14 +56,14 @@ class Role:
         self.files: dict[str, bytes] = {}
         # Those of `files` that only their owner may read.
         self.private: set[str] = set()
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, RoleTask] = {}
         tasks: list[dict[str, Any]] = []
         for are_packages, run in itertools.groupby(
             resources, lambda resource: isinstance(resource, r.Package)
         ):
             for batch in [tuple(run)] if are_packages else [(resource,) for resource in run]:
                 made = self._tasks(batch)
-                self.steps |= {task["name"]: Step(batch, task is made[-1]) for task in made}
+                self.steps |= {task["name"]: RoleTask(batch, task is made[-1]) for task in made}
                 tasks += made
         self.files["tasks/main.yml"] = to_yaml(tasks)
 
@@ -314,7 +314,7 @@ class Role:
 
     def _service(self, service: r.Service) -> list[dict[str, Any]]:
         if service.reloading:
-            script = f"{service.reload}\n{service.await_ready}"
+            script = f"{service.before}{service.reload}\n{service.await_ready}"
             return [
                 self._script(f"Reload {service.name}", f"{service.name}.reload", script)
                 | {"changed_when": True}
@@ -329,8 +329,13 @@ class Role:
         ready = self._script(
             f"Wait for {service.name}", f"{service.name}.ready", service.await_ready
         )
+        before = []
+        if service.before:
+            task = self._script(f"Prepare {service.name}", f"{service.name}.before", service.before)
+            before.append(task | {"changed_when": False} | needed)
         return [
             guard,
+            *before,
             {"name": f"Start {service.name}", "ansible.builtin.systemd_service": arguments}
             | needed,
             ready | {"changed_when": True} | needed,

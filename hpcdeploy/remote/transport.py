@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpcdeploy.agent.probe.question import AT_ONCE, MARKER, Question
-from hpcdeploy.remote.bundle import bundle
+from hpcdeploy.remote.packer import pack
 from hpcdeploy.remote.route import SSH_ENVIRONMENT, gateway_of, route
 from hpcdeploy.spec.cluster import Cluster
 
@@ -72,7 +72,7 @@ class Query:
     def program(self) -> bytes:
         modules = {Question.__module__, *(type(question).__module__ for question in self.questions)}
         last = f"os.environ['HPCDEPLOY_HOST'] = {self.host!r}\nserve({self.questions!r})"
-        return f"{bundle(tuple(sorted(modules)))}\n{last}\n".encode()
+        return f"{pack(*sorted(modules))}{last}\n".encode()
 
     def read(
         self, code: int | None, out: bytes, err: bytes, sent: float, received: float
@@ -162,7 +162,7 @@ class Transport:
     ) -> Session:
         """Calls a function of the probe on a host."""
         session = Session(_python_command(cluster, host, "-c", _READ_PROGRAM))
-        source = f"{bundle((function.__module__,))}\n{function.__name__}(*{arguments!r})"
+        source = f"{pack(function.__module__)}{function.__name__}(*{arguments!r})"
         session.send(json.dumps(source))
         return session
 

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 from hpcdeploy.agent.schedulers.settings import engine
 from hpcdeploy.components.component import Site, template
-from hpcdeploy.remote.bundle import bundle
+from hpcdeploy.remote.packer import pack
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource
 
 
-class Settler:
+class SettingsSync:
     def __init__(
         self, site: Site, objects: engine.Objects, store: type[engine.Store], *arguments: str
     ) -> None:
         self._folder = f"{state_folder(site.cluster)}/{site.cluster.scheduler}"
         start = f"sys.exit(main({store.__name__}(*{arguments!r}), sys.argv[1:]))"
-        program = f"{template('system-python.sh')}{bundle((store.__module__,))}\n{start}\n"
+        program = f"{template('system-python.sh')}{pack(store.__module__)}{start}\n"
         rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(own)}" for name, own in objects.items())
         wanted = f'{{"format": {engine.FORMAT}, "objects": {{\n{rows}\n}}}}\n'
         self._program = program

@@ -155,7 +155,7 @@ def _free_host(survey: Survey, partition: str | None) -> Host:
     cluster, hosts = survey.cluster, survey.hosts
     if not hosts and survey.unreachable:
         raise Failure(*unreachable_problems(cluster, survey.unreachable))
-    if partition and cluster.scheduler != "slurm":
+    if partition and not survey.scheduler.starts_ranks:
         raise BadInput(
             Problem(
                 "unsupported", f"This version cannot submit to {cluster.scheduler}.", "Use Slurm."

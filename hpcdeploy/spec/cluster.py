@@ -9,6 +9,8 @@ from pathlib import Path
 
 from hpcdeploy import catalog
 from hpcdeploy.agent import hostlist
+from hpcdeploy.agent.schedulers.interface import Scheduler
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models import ClusterFile
@@ -43,7 +45,7 @@ class Group:
             s for s in allowed if file.become or s in ("environments", "images")
         )
         self.managed_scratch = self.spec.scratch if "storage" in self.manage else None
-        has_scheduler = file.scheduler is not None and file.scheduler.kind != "none"
+        has_scheduler = file.scheduler is not None and file.scheduler.kind in SCHEDULERS
         installing = {
             "base": True,
             "scheduler": has_scheduler,
@@ -159,9 +161,14 @@ class Cluster:
     def scheduler(self) -> str:
         return self.spec.scheduler.kind if self.spec.scheduler else "none"
 
+    @property
+    def queue(self) -> Scheduler | None:
+        """The scheduler's commands, if there is one."""
+        return SCHEDULERS.get(self.scheduler)
+
     @cached_property
     def partitions(self) -> dict[str, Partition]:
-        if not self.spec.scheduler or self.scheduler == "none":
+        if not self.spec.scheduler or not self.queue:
             return {}
         return dict(sorted(self.spec.scheduler.partitions.items())) or {
             "batch": Partition.model_construct()

@@ -6,8 +6,8 @@ can, else a controller, whose root rules the nodes anyway, and only then another
 
 from hpcdeploy import catalog
 from hpcdeploy.spec.cluster import Cluster, Host, groups_of
-from hpcdeploy.spec.controllers import shared_state
 from hpcdeploy.spec.models.base import Arch, Section
+from hpcdeploy.spec.scheduler_folders import setup_of
 
 _SOFTWARE: tuple[Section, ...] = ("environments", "images")
 # The sections that write to shared storage as root.
@@ -41,7 +41,7 @@ class Export:
             # A controller stays with nothing to write: it may have something to remove.
             if writer and (writer.has("controller") or self._has_work(writer, section)):
                 names.add(writer.name)
-        if self._holds_slurms_state():
+        if self._holds_the_schedulers_state():
             names.update(host.name for host in self._cluster.with_role("controller"))
         return names - {self._server.name}
 
@@ -84,15 +84,11 @@ class Export:
         }[section]
         return any(self._cluster.storage_of(writer, path) == self._name for path in paths)
 
-    def _holds_slurms_state(self) -> bool:
+    def _holds_the_schedulers_state(self) -> bool:
         cluster = self._cluster
-        if not (cluster.spec.scheduler and cluster.scheduler == "slurm" and cluster.controller):
+        if not cluster.controller or not (folder := setup_of(cluster).shared_folder(cluster)):
             return False
-        settings = {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
-        folder = settings.get("statesavelocation")
-        if not folder and len(cluster.with_role("controller")) > 1:
-            folder = shared_state(cluster)
-        return cluster.storage_of(cluster.controller, str(folder)) == self._name
+        return cluster.storage_of(cluster.controller, folder) == self._name
 
 
 def _glibc(host: Host) -> tuple[int, ...]:

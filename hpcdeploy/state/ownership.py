@@ -122,7 +122,8 @@ def removal(resource_id: str, folder: str, undo: str | None = None) -> Command:
         "user": f"! id {target} >/dev/null 2>&1 || usermod --expiredate {LOCKED_DAY} {target}",
         "service": f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}",
     }.get(kind, f"{restore}; else rm -f {target}; fi")
-    disturbs = kind == "service" or bool(undo and undo.startswith(DISTURBS))
+    is_daemon = kind == "service" and not name.endswith(".timer")
+    disturbs = is_daemon or bool(undo and undo.startswith(DISTURBS))
     return Command(
         name=f"remove {resource_id}", guard="false", script=undo or script, disturbs_jobs=disturbs
     )

@@ -18,7 +18,7 @@ Cost = Literal["live", "restart", "drain", "reboot"]
 # In a script, the name that the cluster file gives the host. Hosts can then share one script.
 HOST = "$HPCDEPLOY_HOST"
 # What a service's guard prints if only `current` fails.
-OUTDATED = "has not fetched its new configuration"
+OUTDATED = "runs with other settings than its files have"
 # The day on which a locked user's account expired.
 LOCKED_DAY = "1"
 
@@ -38,9 +38,11 @@ class _Resource:
     # The shared storage that it lies on. One host writes it for all.
     storage: str | None = None
     # Whether replacing one that hpcdeploy did not make needs --adopt.
-    precious: bool = False
+    needs_adopt: bool = False
     # Whether changing it harms jobs that run on the host.
     disturbs_jobs: bool = False
+    # Whether it then harms any work on the GPUs, also where no scheduler knows of that work.
+    uses_gpus: bool = False
     # Whether it tells users what the scheduler has, and so must not change before the scheduler
     # does.
     follows_scheduler: bool = False
@@ -131,7 +133,7 @@ class User(_Resource):
     # In days since 1970.
     expiry_day: int | None = None
     unlock: bool = False
-    precious: bool = True
+    needs_adopt: bool = True
     remedy: str = (
         "Check that the user's groups exist, "
         "and that the user is logged out if an id or the home changes."
@@ -144,7 +146,7 @@ class UserGroup(_Resource):
 
     kind = "group"
     gid: int | None
-    precious: bool = True
+    needs_adopt: bool = True
 
 
 @dataclass(frozen=True)
@@ -228,12 +230,15 @@ class Service(_Resource):
     revision: str = ""
     # Succeeds once the daemon answers.
     ready: str = "true"
-    # Succeeds if the daemon has what it fetches from elsewhere while it runs.
+    # Succeeds if the daemon runs with what its files say. It may print what differs.
     current: str | None = None
     # Makes the running daemon take its inputs. Only a plan can know that this is enough, and then
     # sets `reloading`.
     reload: str | None = None
     reloading: bool = False
+    # Scripts around each start and reload.
+    before: str = ""
+    after: str = ""
     # From `excused`, if it cannot run on every host.
     unless: str = ""
     remedy: str = "Mend what the journal names, and apply again."
@@ -268,6 +273,7 @@ class Service(_Resource):
             "  sleep 0.5\n"
             "done\n"
             f"mkdir -p {self.stamp.rpartition('/')[0]}\n"
+            f"{self.after}"
             f"umask 077; echo {self._digest} > {self.stamp}\n"
         )
 

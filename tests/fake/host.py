@@ -163,7 +163,7 @@ class FakeHost:
                 self.groups[resource.name] = resource.gid or 999
             case r.User():
                 before = self.accounts.get(resource.name)
-                self.accounts[resource.name] = system.Account(
+                self.accounts[resource.name] = system.UnixAccount(
                     resource.uid,
                     resource.gid,
                     resource.home or "/nonexistent",
@@ -209,7 +209,7 @@ class FakeHost:
         kind, _, name = resource_id.partition(":")
         if kind == "user":
             fields = vars(self.accounts[name]) | {"expiry_day": r.LOCKED_DAY}
-            self.accounts[name] = system.Account(**fields)
+            self.accounts[name] = system.UnixAccount(**fields)
         elif kind == "membership":
             user, _, group = name.partition(":")
             self.accounts[user].groups.remove(group)

@@ -36,6 +36,8 @@ class FakeScheduler:
         self.nodes = {}
         # The hosts of each.
         self.partitions = {}
+        # The state of each that is not up.
+        self.closed = {}
         self._jobs = []
 
     @property
@@ -106,6 +108,8 @@ class FakeSlurm(FakeScheduler):
         return "".join(re.sub(r"%(\w)", lambda m, row=row: row[m[1]], form) + "\n" for row in rows)
 
     def _sinfo(self, script):
+        if "%a" in script:
+            return "".join(f"{name} {state}\n" for name, state in self.closed.items())
         hardware = {"m": "1000", "c": "2", "G": "(null)"}
         rows = [
             {"N": name, "R": partition, "T": self._state(name), **hardware}

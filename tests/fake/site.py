@@ -7,7 +7,8 @@ import io
 import json
 
 from hpcdeploy.cli import app
-from hpcdeploy.deploy import drains, runner
+from hpcdeploy.deploy import runner
+from hpcdeploy.maintenance import drains, waiting
 from hpcdeploy.remote import transport
 from hpcdeploy.spec import loader
 from tests.fake.host import FakeHost
@@ -95,6 +96,7 @@ class FakeSite:
         monkeypatch.setattr(transport, "current", self)
         monkeypatch.setattr(runner, "run", self._play)
         monkeypatch.setattr(drains, "time", self.clock)
+        monkeypatch.setattr(waiting, "time", self.clock)
         # Writing YAML would take most of a test's time.
         for module in ("hpcdeploy.playbooks.role", "hpcdeploy.playbooks.tree"):
             monkeypatch.setattr(f"{module}.to_yaml", lambda data: json.dumps(data).encode())
@@ -118,7 +120,7 @@ class FakeSite:
             ended = app.run([command, str(self.file), *arguments, "--json"])
         self.said = err.getvalue()
         document = json.loads(out.getvalue())
-        assert ended == code, f"{command} gave {ended}: {document['problems']}\n{self.said}"
+        assert code in (None, ended), f"{command} gave {ended}: {document['problems']}\n{self.said}"
         return document
 
     def apply(self, *arguments, code=0):
@@ -157,7 +159,7 @@ class FakeSite:
                 for host in hosts if step.completes else ():
                     if host not in stopped:
                         kind, said = self._take(self.hosts[host], step.resources)
-                        on_event(runner.Event(kind, host, task, step, said))
+                        on_event(runner.TaskEvent(kind, host, task, step, said))
                         if kind != "ok" and not getattr(step.resources[0], "isolated", False):
                             stopped.add(host)
 

@@ -128,6 +128,7 @@ def test_a_shared_home_is_made_by_one_host(load):
                 "limits",
                 "users",
                 "munge",
+                "job_hooks",
                 "slurm",
             },
         ),

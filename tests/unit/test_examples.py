@@ -42,14 +42,19 @@ def test_the_schema_accepts_them_and_refuses_an_unknown_key():
     )
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_it_renders_the_same_bytes_twice_and_passes_ansible_lint(name, tmp_path, channel):
+def with_local_channel(name, tmp_path):
     # With no route, the locks come from a channel on disk.
     text = (INVENTORIES / f"{name}.yaml").read_text()
     prefix = re.search(r"prefix: [^}\n]+", text)
     text = re.sub(r"(?m)^software:.*\n(  .*\n)*", "", text)
     file = tmp_path / "cluster.yaml"
     file.write_text(f"{text}\nsoftware: {{channels: ./channel, {prefix[0] if prefix else ''}}}\n")
+    return file
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_renders_the_same_bytes_twice(name, tmp_path, channel):
+    file = with_local_channel(name, tmp_path)
     trees = []
     for folder in (tmp_path / "first", tmp_path / "second"):
         hpcdeploy("render", file, "-o", folder, prefix=NO_ROUTE)
@@ -62,9 +67,15 @@ def test_it_renders_the_same_bytes_twice_and_passes_ansible_lint(name, tmp_path,
         )
     assert trees[0] == trees[1]
     assert len(list(folder.glob("locks/*.conda-lock.yml"))) == len(
-        yaml.safe_load(text)["environments"]
+        yaml.safe_load(file.read_text())["environments"]
     )
-    ansible_lint(folder / "ansible")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_its_tree_passes_ansible_lint(name, tmp_path, channel):
+    hpcdeploy("render", with_local_channel(name, tmp_path), "-o", tmp_path / "out", prefix=NO_ROUTE)
+    ansible_lint(tmp_path / "out/ansible")
 
 
 def test_apply_refuses_managed_nodes_under_an_unmanaged_controller(write):

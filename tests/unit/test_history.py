@@ -7,7 +7,7 @@ from hpcdeploy.agent.problems import BadInput, Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import history, snapshot
 from hpcdeploy.deploy.history import Entry
-from hpcdeploy.deploy.lock import keepers, locked
+from hpcdeploy.deploy.lock import lock_hosts, locked
 from hpcdeploy.deploy.rollback import earlier, target
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
@@ -126,8 +126,8 @@ def test_the_lock_and_the_history_lie_only_on_hosts_that_may_be_written_to(load)
         "os: debian-12\nnodes: {a: {hosts: 'a[1-9]'}, z: {hosts: z, roles: controller, "
         "manage: users}}"
     )
-    assert keepers(load(text)) == ["z", "a1", "a2"]
-    assert keepers(load(text.replace("manage: users", "manage: []"))) == ["a1", "a2", "a3"]
+    assert lock_hosts(load(text)) == ["z", "a1", "a2"]
+    assert lock_hosts(load(text.replace("manage: users", "manage: []"))) == ["a1", "a2", "a3"]
 
 
 def test_the_second_admin_is_told_who_holds_the_lock(load, monkeypatch):

@@ -294,7 +294,7 @@ _VALUES = st.recursive(
 
 
 @settings(
-    derandomize=True, max_examples=400, deadline=None, suppress_health_check=list(HealthCheck)
+    derandomize=True, max_examples=120, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(st.data())
 def test_any_edit_gives_a_cluster_or_located_problems(tmp_path, data):

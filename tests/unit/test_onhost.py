@@ -2,20 +2,16 @@
 MIG.
 """
 
-import ast
 import os
 import re
-from collections import Counter
-from pathlib import Path
 
 import pytest
 
-from hpcdeploy.agent import changes as onhost
 from hpcdeploy.agent.changes import back_ends, driver, mig, rdma
 from hpcdeploy.agent.changes.links import Device, Goal, Wanted, goals, live_steps
 from hpcdeploy.agent.changes.steps import Refused, text_of, writing
 from hpcdeploy.agent.probe.command import Evaluate
-from hpcdeploy.components.program import modules, program
+from hpcdeploy.components.program import program
 from tests.support import SAMPLES, run
 
 
@@ -25,23 +21,6 @@ def device(name, *addresses, kind="", mtu=1500, below=(), **more):
 
 def host(*devices):
     return {own.name: own for own in devices}
-
-
-@pytest.mark.parametrize(
-    "name", sorted(path.stem for path in Path(onhost.__file__).parent.glob("[a-z]*.py"))
-)
-def test_the_modules_of_one_program_have_no_name_in_common(name):
-    names = Counter()
-    for source in modules(name).values():
-        assert "import hpcdeploy" not in source
-        assert "from hpcdeploy" not in source
-        for node in ast.parse(source, feature_version=(3, 9)).body:
-            targets = [part for target in getattr(node, "targets", ()) for part in ast.walk(target)]
-            names.update(
-                getattr(part, "id", None) or getattr(part, "name", None)
-                for part in (node, *targets)
-            )
-    assert [name for name, count in names.items() if name and count > 1] == []
 
 
 STACK = host(

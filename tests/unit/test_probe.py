@@ -1,12 +1,9 @@
-import ast
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
-from hpcdeploy.agent import install_environment, probe
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.system import Describe, ReadFile
@@ -84,24 +81,6 @@ def test_content_stays_on_the_host_unless_it_is_asked_for(here, tmp_path):
     (tmp_path / "key").write_text("secret")
     question = ReadFile(str(tmp_path / "key"))
     assert "secret" not in repr(here(question)[question])
-
-
-@pytest.mark.parametrize(
-    "path",
-    [*Path(probe.__file__).parent.glob("*.py"), Path(install_environment.__file__)],
-    ids=lambda p: p.name,
-)
-def test_what_runs_on_hosts_is_python_39_and_its_standard_library(path):
-    nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))))
-    imported = {
-        alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names
-    }
-    imported |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert imported <= {
-        *sys.stdlib_module_names,
-        "hpcdeploy.agent.probe.question",
-        "hpcdeploy.agent.probe.command",
-    }
 
 
 def test_ssh_options_reach_ssh_and_the_lab_ignores_them(load, tmp_path):

@@ -11,9 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcdeploy.agent.jobs.launch import restore_variables
-from hpcdeploy.agent.schedulers import long_values as parcels
-from hpcdeploy.agent.schedulers import pbs
-from hpcdeploy.agent.schedulers.interface import Refused
+from hpcdeploy.agent.schedulers import long_values, pbs
+from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from tests.standins import write_programs
 
@@ -46,14 +45,14 @@ def submit(tmp_path, monkeypatch):
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.binary(max_size=20).filter(lambda value: b"\0" not in value).map(os.fsdecode))
-def test_any_value_comes_out_of_parcels_as_it_went_in(value):
+def test_any_value_comes_out_of_chunks_as_it_went_in(value):
     mine = {"MINE": value, "LONG": LONG}
-    assert in_job(parcels.packed(mine)) == mine
+    assert in_job(long_values.packed(mine)) == mine
 
 
-def test_a_job_of_a_job_gets_nothing_from_the_first_ones_parcels():
-    first = parcels.packed({"LONG": LONG * 2 + LONG[::-1]})
-    restored = in_job(first | parcels.packed(first | {"MINE": "new"}))
+def test_a_job_of_a_job_gets_nothing_from_the_first_ones_chunks():
+    first = long_values.packed({"LONG": LONG * 2 + LONG[::-1]})
+    restored = in_job(first | long_values.packed(first | {"MINE": "new"}))
     assert (restored["MINE"], "LONG" in restored) == ("new", False)
 
 
@@ -69,7 +68,7 @@ def test_pbs_needs_only_the_variables_that_are_named_to_it_and_keeps_its_own(sub
 @pytest.mark.parametrize("directive", ["-v A=1", "-m n -vA=1"])
 def test_a_directive_that_pbs_would_ignore_is_refused(submit, directive):
     submit("pbs", "-N my-version")
-    with pytest.raises(Refused, match="in your shell"):
+    with pytest.raises(SchedulerError, match="in your shell"):
         submit("pbs", directive)
 
 

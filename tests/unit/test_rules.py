@@ -149,7 +149,7 @@ MISTAKES = [
     (
         HEAD.replace("cpus: 1", "gpus: {model: h100-sxm, mig: 7g.80gb}") + "scheduler: {kind: pbs}",
         "nodes.h.gpus",
-        "OpenPBS cannot be given MIG",
+        "PBS cannot be given MIG",
     ),
     (
         HEAD + "scheduler: {health_check: 65534s}",

@@ -5,10 +5,10 @@ import copy
 import pytest
 
 from hpcdeploy.agent.problems import Failure
-from hpcdeploy.agent.schedulers.settings.engine import Settling, Store
+from hpcdeploy.agent.schedulers.settings.engine import Reconciler, Store
 from hpcdeploy.agent.schedulers.slurm import Slurm, read_statuses
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import drains
+from hpcdeploy.maintenance import drains
 from hpcdeploy.schedulers.gridengine import conf as gridengine_conf
 from hpcdeploy.schedulers.pbs import conf as pbs_conf
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
@@ -37,7 +37,7 @@ BOTH = "storage: {home: {kind: external, path: /home}, apps: {kind: external, pa
         (
             NODES + "scheduler: {kind: pbs, accounting: true}",
             "scheduler.accounting",
-            "OpenPBS cannot",
+            "PBS cannot",
         ),
         (NODES + "scheduler: {kind: pbs, cgroups: true}", "scheduler.cgroups", "cgroups"),
         (
@@ -239,33 +239,33 @@ class Memory(Store):
 
 
 @pytest.mark.parametrize("life", [1, 2, 3, 99])
-def test_settling_converges_after_a_kill_and_takes_back_only_its_own(tmp_path, life):
+def test_reconciling_converges_after_a_kill_and_takes_back_only_its_own(tmp_path, life):
     store = Memory()
     original = store.read(())
 
-    def settling(objects):
-        made = Settling(store, tmp_path, objects)
+    def reconciler(objects):
+        made = Reconciler(store, tmp_path, objects)
         made.read()
         return made
 
-    def settle(objects):
+    def reconcile(objects):
         store.life = life
         try:
-            settling(objects).settle(early=False)
+            reconciler(objects).reconcile(early=False)
         except KeyboardInterrupt:
-            settling(objects).settle(early=False)
-        assert list(settling(objects).differences(late=False)) == []
+            reconciler(objects).reconcile(early=False)
+        assert list(reconciler(objects).differences(late=False)) == []
 
     wanted = {"server": {"a": "1", "b": "2"}, "queue new": {"time": "1h"}}
-    settle(wanted)
+    reconcile(wanted)
     assert store.objects == {
         "server": {"a": "1", "b": "2"},
         "queue own": {},
         "queue new": {"time": "3600"},
     }
     store.objects["queue new"]["time"] = "60"
-    assert list(settling(wanted).differences(late=False)) == ["queue new: time 60 -> 1h"]
-    settle({})
+    assert list(reconciler(wanted).differences(late=False)) == ["queue new: time 60 -> 1h"]
+    reconcile({})
     assert store.objects == original
 
 
@@ -295,8 +295,8 @@ def test_a_node_in_a_reservation_for_maintenance_is_parked_once_its_jobs_have_en
 @pytest.mark.parametrize(
     ("kind", "cut", "ask"),
     [
-        ("gridengine", "<job_info><queue_info>", lambda nodes: nodes.wait(["g1"], 0, bool)),
-        ("pbs", '{"nodes": {"g1": ', lambda nodes: nodes.drain(["g1"])),
+        ("gridengine", "<job_info><queue_info>", lambda nodes: nodes.jobs()),
+        ("pbs", '{"nodes": {"g1": ', lambda nodes: nodes.nodes()),
     ],
 )
 def test_a_listing_that_is_cut_short_does_not_pass_for_an_empty_one(

@@ -11,9 +11,10 @@ from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import workload
-from hpcdeploy.deploy.rollout import batches
-from hpcdeploy.deploy.workload import Harm, Workload
+from hpcdeploy.deploy.workload import Workload
+from hpcdeploy.maintenance.rolling import batches
 from hpcdeploy.remote.ask import Answers
+from hpcdeploy.schedulers.interface import Edit, Impact
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.schedulers.slurm import upgrades
@@ -52,6 +53,11 @@ def running(cluster, slurm_answers=True, **daemons):
     return Workload(cluster, said)
 
 
+def edit(old, new, name="slurm.conf"):
+    texts = [one if isinstance(one, str) else slurm_conf.files(one)[name] for one in (old, new)]
+    return Edit(f"/etc/slurm/{name}", *texts)
+
+
 def conf(cluster):
     return slurm_changes.read(slurm_conf.files(cluster)["slurm.conf"])
 
@@ -63,7 +69,7 @@ def conf(cluster):
         ("MinJobAge: 300", "MinJobAge: 600", []),
         ("g1, cpus: 4", "g1, settings: {Weight: 5}, cpus: 4", []),
         ("MinJobAge: 300", "maxjobcount: 300", ["22.05"]),
-        ("c[1-2]", "c[1-3]", ["22.05", "23.11"]),  # Report 2.
+        ("c[1-2]", "c[1-3]", ["22.05", "23.11"]),
         ("c[1-2]", "c1", ["22.05", "23.11", "24.11"]),
         ("MinJobAge: 300", "SlurmdPort: 7000", ["22.05", "23.11", "24.11"]),
     ],
@@ -107,16 +113,16 @@ def test_a_new_node_restarts_the_other_slurmds_only_where_slurm_needs_it(load, v
             '2]", settings: {CpuSpecList: 0}, cpus: 4',
             {"c1", "c2"},
             {"7"},
-        ),  # Report 3.
-        ("count: 4", "count: 3", {"g1"}, {"7", "8_2"}),  # Report 4.
-        ("MinJobAge: 300", "SlurmdSpoolDir: /var/spool/other", EVERY, {"7", "8_2"}),  # Report 9.
+        ),
+        ("count: 4", "count: 3", {"g1"}, {"7", "8_2"}),
+        ("MinJobAge: 300", "SlurmdSpoolDir: /var/spool/other", EVERY, {"7", "8_2"}),
     ],
 )
 def test_only_the_nodes_that_a_change_harms_are_drained(load, old, new, drains, jobs):
     cluster = load(SITE)
-    assert running(cluster).of_slurm_conf(
-        conf(cluster), conf(load(SITE.replace(old, new)))
-    ) == Harm(drains, jobs)
+    assert running(cluster).of_edit(edit(cluster, load(SITE.replace(old, new)))) == Impact(
+        drains, jobs
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,10 +138,7 @@ def test_only_the_nodes_that_a_change_harms_are_drained(load, old, new, drains, 
 )
 def test_what_would_lose_queued_jobs_is_held(load, old, new, said):
     cluster = load(SITE)
-    assert (
-        said
-        in running(cluster).of_slurm_conf(conf(cluster), conf(load(SITE.replace(old, new)))).held[0]
-    )
+    assert said in running(cluster).of_edit(edit(cluster, load(SITE.replace(old, new)))).held[0]
 
 
 def test_a_sites_own_file_is_read_with_its_defaults_and_what_it_includes_counts_as_changed(load):
@@ -146,31 +149,33 @@ def test_a_sites_own_file_is_read_with_its_defaults_and_what_it_includes_counts_
         f"{settings}nodename=DEFAULT cpus=4 # CPUs=8\nNodeName=c1,c2 \\\n Weight=3\n"
         "Include gpus.conf\n"
     )
-    assert running(cluster).of_slurm_conf(slurm_changes.read(theirs), conf(cluster)).drains == {
-        "g1"
-    }
+    assert running(cluster).of_edit(edit(theirs, cluster)).drains == {"g1"}
 
 
 def test_other_device_files_drain_their_node(load):
     cluster = load(SITE)
     gres = slurm_conf.files(cluster)["gres.conf"]
     assert (
-        running(cluster).of_gres_conf(gres, f"{gres}NodeName=g2 Name=gpu File=/dev/nvidia0")
-        == Harm()
+        running(cluster).of_edit(
+            edit(gres, f"{gres}NodeName=g2 Name=gpu File=/dev/nvidia0", "gres.conf")
+        )
+        == Impact()
     )
-    assert running(cluster).of_gres_conf(gres, gres.replace("[0-3]", "[4-7]")).drains == {"g1"}
+    assert running(cluster).of_edit(
+        edit(gres, gres.replace("[0-3]", "[4-7]"), "gres.conf")
+    ).drains == {"g1"}
 
 
 def test_a_node_is_drained_if_it_has_a_job_or_could_get_one(load):
     now = running(load(SITE), c1="slurmstepd", c2="")
-    assert now.of_stopping(["head", "c1", "c2", "g1"]) == Harm({"c1", "g1"}, {"7", "8_2"})
+    assert now.of_stopping(["head", "c1", "c2", "g1"]) == Impact({"c1", "g1"}, {"7", "8_2"})
 
 
 @pytest.mark.parametrize(("controller", "held"), [("", "on c1,"), ("slurmctld", "on c[1-2],")])
 def test_while_slurm_is_silent_the_hosts_processes_decide(load, controller, held):
     now = running(load(SITE), slurm_answers=False, head=controller, c1="slurmstepd", g1="")
     assert held in now.of_stopping(EVERY).held[0]
-    assert now.of_stopping(["g1"]) == Harm()
+    assert now.of_stopping(["g1"]) == Impact()
 
 
 def test_a_host_of_another_scheduler_is_held(load):
@@ -185,13 +190,13 @@ def test_the_canary_is_a_node_that_is_empty_and_will_be_resumed():
     nodes = slurm.read_nodes(
         "\n".join(f"n{number}|p|{state}" for number, state in enumerate(states))
     )
-    assert list(batches(nodes, nodes, None)) == [
+    assert list(batches(nodes, nodes, "ours", None)) == [
         ["n2"],
         ["n3", "n4", "n5"],
         ["n6", "n7", "n8"],
         ["n1", "n0"],
     ]
-    assert [len(batch) for batch in batches(nodes, nodes, 100)] == [1, 8]
+    assert [len(batch) for batch in batches(nodes, nodes, "ours", 100)] == [1, 8]
 
 
 @pytest.mark.parametrize(
@@ -206,16 +211,15 @@ def test_the_canary_is_a_node_that_is_empty_and_will_be_resumed():
     ],
 )
 def test_an_upgrade_outside_the_window_is_refused(load, protocol, system, remedy):
-    """Report 8."""
     cluster = load(SITE.replace("debian-12", system))
-    said = answers({upgrades.questions(cluster)[0]: Output(0, f"  {protocol}\n", "")})
+    outputs = (Output(0, f"  {protocol}\n", ""), Output(0, "test", ""))
+    said = answers(dict(zip(upgrades.questions(cluster), outputs, strict=True)))
     assert [found.remedy[: len(remedy)] for found in upgrades.refusals(cluster, said)] == [
         remedy
     ] * bool(remedy)
 
 
 def test_nodes_may_not_be_newer_than_their_controller(load):
-    """Report 8."""
     (found,) = upgrades.refusals(load(SITE.replace("g1,", "g1, os: ubuntu-24.04,")), None)
     assert (found.path, found.message) == (
         "nodes.gpu.os",
@@ -224,7 +228,6 @@ def test_nodes_may_not_be_newer_than_their_controller(load):
 
 
 def test_a_hosts_files_do_not_depend_on_which_hosts_are_in_the_run(load):
-    """Reports 1 and 10."""
     cluster = load(SITE)
     alone = desired_state(cluster, {}, [cluster.hosts["c2"]])
     assert alone == [

@@ -19,7 +19,7 @@ from hpcdeploy.agent.jobs.study import Search, Study, parameter
 from hpcdeploy.agent.jobs.sweep import with_values
 from hpcdeploy.components import jobs
 from hpcdeploy.components.component import Site
-from hpcdeploy.remote.bundle import bundle
+from hpcdeploy.remote.packer import pack
 from hpcdeploy.state.resources import File
 from tests.support import BIN, hpcdeploy, problem, run
 
@@ -230,8 +230,8 @@ def test_what_runs_on_hosts_works_with_python_3_9(user, tmp_path):
         python,
         "-IS",
         "-",
-        input=bundle(
-            tuple(f"hpcdeploy.agent.schedulers.settings.{m}" for m in ("qconf", "qmgr", "sacctmgr"))
+        input=pack(
+            *(f"hpcdeploy.agent.schedulers.settings.{m}" for m in ("qconf", "qmgr", "sacctmgr"))
         ),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hpcdeploy.agent.health.result import Result, Status
-from hpcdeploy.agent.health.smi import Gpu, State, named, read_links
+from hpcdeploy.agent.health.smi import GpuState, State, named, read_links
 from hpcdeploy.agent.probe.command import Output
 
 _SLOWDOWNS = {
@@ -56,12 +56,12 @@ def count(declared: Declared, state: State | str) -> Result:
     )
 
 
-def _which(gpus: Sequence[Gpu], holds: Callable[[Gpu], object]) -> str:
+def _which(gpus: Sequence[GpuState], holds: Callable[[GpuState], object]) -> str:
     indices = [gpu.index for gpu in gpus if holds(gpu)]
     return named(indices) if indices else ""
 
 
-def ecc(declared: Declared, gpus: Sequence[Gpu]) -> Result | None:
+def ecc(declared: Declared, gpus: Sequence[GpuState]) -> Result | None:
     if which := _which(gpus, lambda gpu: gpu.beyond_repair):
         return Result(
             "gpu.ecc",
@@ -106,7 +106,7 @@ def ecc(declared: Declared, gpus: Sequence[Gpu]) -> Result | None:
     )
 
 
-def throttle(declared: Declared, gpus: Sequence[Gpu]) -> Result:
+def throttle(declared: Declared, gpus: Sequence[GpuState]) -> Result:
     """Reaching the power limit is how a loaded GPU normally runs, and is no finding."""
     causes = {gpu.index: _cause(gpu) for gpu in gpus}
     by_cause = {
@@ -124,13 +124,13 @@ def throttle(declared: Declared, gpus: Sequence[Gpu]) -> Result:
     return Result("gpu.throttle", "pass", (), "No GPU is slowed by heat or by the power brake.")
 
 
-def _cause(gpu: Gpu) -> str | None:
+def _cause(gpu: GpuState) -> str | None:
     return next(
         (words for reason, words in _SLOWDOWNS.items() if reason in (gpu.slowed_by or ())), None
     )
 
 
-def pcie(declared: Declared, gpus: Sequence[Gpu]) -> Result:
+def pcie(declared: Declared, gpus: Sequence[GpuState]) -> Result:
     remedy = "Reseat the GPU, and check the slot's settings in the firmware."
     if which := _which(gpus, lambda gpu: not (gpu.lanes and gpu.top_lanes)):
         return Result("gpu.pcie", "skip", (), f"{which}: nvidia-smi gives no link state.")
@@ -165,7 +165,7 @@ def pcie(declared: Declared, gpus: Sequence[Gpu]) -> Result:
     return Result("gpu.pcie", "pass", (), f"Every link has its full {what}.")
 
 
-def nvlink(declared: Declared, gpus: Sequence[Gpu], output: Output) -> Result | None:
+def nvlink(declared: Declared, gpus: Sequence[GpuState], output: Output) -> Result | None:
     listed = read_links(output)
     links = {gpu.index: listed.get(gpu.index, []) for gpu in gpus if gpu.mig is None}
     up = {index: sum(map(bool, speeds)) for index, speeds in links.items()}

@@ -30,7 +30,7 @@ _EXIT_CODES = {
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuState:
     index: int
     bus: str
     name: str
@@ -61,7 +61,7 @@ class Gpu:
 @dataclass(frozen=True)
 class State:
     driver: str
-    gpus: tuple[Gpu, ...]
+    gpus: tuple[GpuState, ...]
 
 
 def read_state(output: Output) -> State | str:
@@ -83,7 +83,7 @@ def read_state(output: Output) -> State | str:
     )
 
 
-def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
+def read_gpu(index: int, gpu: ElementTree.Element) -> GpuState:
     def says_yes(*tags: str) -> bool:
         return any(_text(gpu, f".//{tag}") == "Yes" for tag in tags)
 
@@ -95,7 +95,7 @@ def read_gpu(index: int, gpu: ElementTree.Element) -> Gpu:
         e.tag: _number(e, "total" if len(e) else ".") or 0
         for e in gpu.findall("ecc_errors/volatile/*")
     }
-    return Gpu(
+    return GpuState(
         index=index,
         bus=gpu.get("id", "").lower()[-12:],
         name=_text(gpu, "product_name") or "unknown",

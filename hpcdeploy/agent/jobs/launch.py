@@ -18,7 +18,7 @@ from dataclasses import asdict
 from functools import partial
 
 from hpcdeploy.agent.jobs.ranks import GRACE, Order, await_all, await_first_failure, exit_code, run
-from hpcdeploy.agent.schedulers.long_values import open_parcels
+from hpcdeploy.agent.schedulers.long_values import unpacked
 from hpcdeploy.agent.schedulers.pbs import program
 
 # The key that `apply` gives users of a cluster that has no scheduler, from their homes.
@@ -49,8 +49,8 @@ def _passed(variables: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 
 def restore_variables() -> None:
-    """Gives this process the user's variables that came in parcels."""
-    os.environ.update(_passed(open_parcels()))
+    """Gives this process the user's variables that came in chunks."""
+    os.environ.update(_passed(unpacked()))
 
 
 def _is_here(host: str) -> bool:

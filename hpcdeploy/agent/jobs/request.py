@@ -11,10 +11,17 @@ from dataclasses import dataclass, replace
 
 from hpcdeploy.agent.durations import UNLIMITED, clock
 from hpcdeploy.agent.hostlist import brief, expand
-from hpcdeploy.agent.jobs.site import Alike, Partition, Site, Software
+from hpcdeploy.agent.jobs.site import Alike, JobSite, Partition, Software
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.schedulers.direct import Direct
-from hpcdeploy.agent.schedulers.interface import Array, Refused, Runner, Scheduler, Shape, call
+from hpcdeploy.agent.schedulers.interface import (
+    Array,
+    Runner,
+    Scheduler,
+    SchedulerError,
+    Shape,
+    call,
+)
 from hpcdeploy.agent.suggest import suggest
 
 
@@ -49,7 +56,7 @@ def usage(message: str, remedy: str) -> BadInput:
     return BadInput(Problem("usage", message, remedy))
 
 
-def place(site: Site, runner: Runner, request: Request, array: Array | None = None) -> Placed:
+def place(site: JobSite, runner: Runner, request: Request, array: Array | None = None) -> Placed:
     """In the partition that is named.
 
     Otherwise in the default one or, failing that, the first where it fits.
@@ -66,7 +73,7 @@ def place(site: Site, runner: Runner, request: Request, array: Array | None = No
     if strangers := [name for name in request.hosts if name not in known]:
         raise usage(f"No compute host is named {brief(strangers)}.", f"Choose from {brief(known)}.")
     usable = set(expand(software.hosts)).intersection(request.hosts or known)
-    offers = [_Offer(site, request, partition, usable) for partition in partitions]
+    offers = [_Offer(runner, request, partition, usable) for partition in partitions]
     asked = [offer for offer in offers if request.partition in (None, offer.partition.name)]
     if not (offer := next((offer for offer in asked if not offer.lack()), None)):
         others = [f"--partition {other.partition.name}" for other in offers if not other.lack()]
@@ -81,7 +88,7 @@ def place(site: Site, runner: Runner, request: Request, array: Array | None = No
     return Placed(request, software, offer.shape(runner, array), offer.partition.subnet)
 
 
-def _software(site: Site, request: Request) -> Software:
+def _software(site: JobSite, request: Request) -> Software:
     image, name = request.env is None, request.env or request.image or ""
     known = {found.name: found for found in site.software if found.image == image}
     if image and name not in known and ("/" in name or name.endswith(".sif")):
@@ -94,7 +101,7 @@ def _software(site: Site, request: Request) -> Software:
     return known[name]
 
 
-def _own_image(site: Site, path: str, images: Iterable[Software]) -> Software:
+def _own_image(site: JobSite, path: str, images: Iterable[Software]) -> Software:
     """A file that the user pulled.
 
     It runs wherever the site's images do, since those hosts have Apptainer.
@@ -113,14 +120,14 @@ def _own_image(site: Site, path: str, images: Iterable[Software]) -> Software:
     return Software(os.path.abspath(path), True, hosts, None)
 
 
-def _check_options(site: Site, runner: Runner, request: Request, software: Software) -> None:
+def _check_options(site: JobSite, runner: Runner, request: Request, software: Software) -> None:
     queued = {
         "--partition": request.partition,
         "--account": request.account,
         "--directive": request.directives,
     }
     for flag, given in (*queued.items(), ("--qos", request.qos)):
-        if given and (site.scheduler == "none" or (flag == "--qos" and site.scheduler != "slurm")):
+        if given and not (runner.has_qos if flag == "--qos" else isinstance(runner, Scheduler)):
             raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
     if request.binds and not software.image:
         raise usage("--bind is for an image. An environment sees all of the host.", "Leave it out.")
@@ -129,16 +136,16 @@ def _check_options(site: Site, runner: Runner, request: Request, software: Softw
             f"--mpi needs Open MPI or MPICH, and {software} has neither.",
             "Choose another, or leave it out.",
         )
-    if request.mpi and site.scheduler == "pbs":
+    if request.mpi and not runner.runs_mpiexec:
         raise usage(
-            "--mpi does not work under PBS: mpiexec cannot start its daemons there.",
+            f"--mpi does not work under {runner.title}: mpiexec cannot start its daemons there.",
             "Leave it out.",
         )
-    if request.mpi and software.image and site.scheduler != "slurm":
+    if request.mpi and software.image and not runner.starts_ranks:
         raise usage("Only Slurm can start MPI ranks that are inside an image.", "Use --env.")
 
 
-def _with_live_facts(site: Site, runner: Runner) -> list[Partition]:
+def _with_live_facts(site: JobSite, runner: Runner) -> list[Partition]:
     """A scheduler that someone else configures knows the hardware that the cluster file leaves out."""
     unknown = any(
         None in (group.cpus, group.gpus)
@@ -148,7 +155,7 @@ def _with_live_facts(site: Site, runner: Runner) -> list[Partition]:
     if not unknown or not isinstance(runner, Scheduler) or site.managed:
         return site.partitions
     nodes = {}
-    with contextlib.suppress(Refused):
+    with contextlib.suppress(SchedulerError):
         nodes = runner.read_nodes(call(["sh", "-ec", runner.nodes.script]))
 
     def filled(group: Alike) -> Alike:
@@ -173,13 +180,15 @@ class _Offer:
     """What one partition has for a request."""
 
     def __init__(
-        self, site: Site, request: Request, partition: Partition, usable: set[str]
+        self, runner: Runner, request: Request, partition: Partition, usable: set[str]
     ) -> None:
-        self._request, self.partition, self._direct = request, partition, site.scheduler == "none"
+        self._request = request
+        self.partition = partition
+        self._direct = isinstance(runner, Direct)
         self._all = {name: group for group in partition.groups for name in group.names}
         self._usable = {name: group for name, group in self._all.items() if name in usable}
         # mpiexec starts ranks itself, so outside Slurm nothing would keep two jobs off one GPU.
-        self._whole = request.mpi and bool(request.gpus) and site.scheduler != "slurm"
+        self._whole = request.mpi and bool(request.gpus) and not runner.starts_ranks
         self._fitting = {name: group for name, group in self._usable.items() if self._fits(group)}
 
     def _fits(self, group: Alike) -> bool:

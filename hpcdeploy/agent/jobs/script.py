@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hpcdeploy.agent.jobs.request import Placed
-from hpcdeploy.agent.jobs.site import GROUP_VARIABLES, Site
+from hpcdeploy.agent.jobs.site import GROUP_VARIABLES, JobSite
+from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import Runner, Shape
 
-_WAYS = {"none": "ssh", "gridengine": "qrsh", "pbs": "tm"}
 # What srun and mpiexec call a rank, and its place on its host.
 _RANKS = {
-    "slurm": ("SLURM_PROCID", "SLURM_LOCALID"),
+    "srun": ("SLURM_PROCID", "SLURM_LOCALID"),
     "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "mpich": ("PMI_RANK", "MPI_LOCALRANKID"),
 }
@@ -56,12 +56,12 @@ def _escape(character: str) -> str:
 
 
 class Script:
-    def __init__(self, site: Site, runner: Runner, placed: Placed) -> None:
+    def __init__(self, site: JobSite, runner: Runner, placed: Placed) -> None:
         self._site, self._runner, self._placed, self._shape = site, runner, placed, placed.shape
         self._family = next(
             (mpi for mpi in ("openmpi", "mpich") if mpi in (placed.software.packages or ())), None
         )
-        self._by_mpiexec = placed.request.mpi and site.scheduler != "slurm"
+        self._by_mpiexec = placed.request.mpi and not runner.starts_ranks
         self._for_tensorflow = placed.software.may_have("tensorflow")
 
     def of_job(self) -> str:
@@ -122,12 +122,13 @@ class Script:
 
     def _rank(self, words: Sequence[str]) -> list[str]:
         site, shape, lines = self._site, self._shape, ["set -e"]
-        if site.group_variables and site.scheduler != "slurm":
+        if site.group_variables and not self._runner.starts_ranks:
             lines.append(f"[ ! -e {GROUP_VARIABLES} ] || source {GROUP_VARIABLES}")
         lines.append(self.activation())
-        if numbers := _RANKS.get((self._family or "") if self._by_mpiexec else site.scheduler):
+        starter = "srun" if self._runner.starts_ranks else self._by_mpiexec and self._family
+        if numbers := _RANKS.get(starter or ""):
             lines.append(f"export RANK=${numbers[0]} LOCAL_RANK=${numbers[1]}")
-        threads = shape.cpus or ("$(nproc)" if site.scheduler == "none" else 1)
+        threads = shape.cpus or ("$(nproc)" if isinstance(self._runner, Direct) else 1)
         lines.append(
             f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}"
         )
@@ -171,14 +172,21 @@ class Script:
             self._shape,
             ["# One failed rank ends the job, which takes its exit code."],
         )
-        if site.scheduler == "slurm":
+        if self._runner.starts_ranks:
             each = 'bash -c "$(declare -f rank task); task"'
             return [
                 *lines,
                 *_SLURM_TASK.splitlines(),
                 " ".join(["srun", *self._srun_options(), each]),
             ]
-        words = [site.program, "launch", "--by", _WAYS[site.scheduler], "--hosts", '"${hosts[*]}"']
+        words = [
+            site.program,
+            "launch",
+            "--by",
+            self._runner.remote_shell,
+            "--hosts",
+            '"${hosts[*]}"',
+        ]
         if shape.gpus:
             words.append(f"--gpus {shape.gpus}")
         if shape.cpus:
@@ -186,7 +194,7 @@ class Script:
         if self._by_mpiexec:
             lines.append(self.activation())
             words.append(f"--mpi {self._family}")
-        if shape.seconds and site.scheduler == "none":
+        if shape.seconds and isinstance(self._runner, Direct):
             words.insert(0, f"timeout --foreground {shape.seconds}")
         # PBS gives a task on another host only the variables that the job started with.
         names = [
@@ -196,7 +204,7 @@ class Script:
             *(["TF_WORKERS"] if self._for_tensorflow else []),
             *passed,
         ]
-        variables = f"declare -p {' '.join(names)}; " if site.scheduler == "pbs" else ""
+        variables = "" if self._runner.passes_variables else f"declare -p {' '.join(names)}; "
         return [*lines, f'{" ".join(words)} -- bash -c "$({variables}declare -f rank); rank"']
 
     def _srun_options(self) -> list[str]:

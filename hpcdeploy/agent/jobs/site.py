@@ -56,7 +56,7 @@ class Software:
 
 
 @dataclass(frozen=True)
-class Site:
+class JobSite:
     cluster: str
     prefix: str
     scheduler: str
@@ -81,7 +81,7 @@ class Site:
         )
 
 
-def load(own: str | None = None) -> Site:
+def load(own: str | None = None) -> JobSite:
     if not (path := find(own)):
         remedy = (
             "Run this on a login host where `hpcdeploy apply` has been, "
@@ -106,7 +106,7 @@ def load(own: str | None = None) -> Site:
             _known(Partition, {**row, "groups": [_known(Alike, group) for group in row["groups"]]})
             for row in jobs["partitions"]
         ]
-        site: Site = _known(Site, jobs)
+        site: JobSite = _known(JobSite, jobs)
     except OSError as error:
         raise BadInput(
             Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hpcdeploy.agent.jobs.request import Placed, usage
 from hpcdeploy.agent.jobs.script import Script, quoted
-from hpcdeploy.agent.jobs.site import Site
+from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.study import Search
 from hpcdeploy.agent.schedulers.interface import Runner
 
@@ -40,7 +40,7 @@ def with_values(search: Search) -> list[str]:
 
 
 def script(
-    site: Site, runner: Runner, placed: Placed, search: Search, trials: Sequence[int]
+    site: JobSite, runner: Runner, placed: Placed, search: Search, trials: Sequence[int]
 ) -> str:
     assert placed.shape.array
     writer, folder = Script(site, runner, placed), placed.shape.array.folder

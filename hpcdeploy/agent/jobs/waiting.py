@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from hpcdeploy.agent.schedulers.interface import Refused, Runner, Status
+from hpcdeploy.agent.schedulers.interface import Runner, SchedulerError, Status
 
 # A controller may be away for this long, as when a backup takes over.
 _SILENCE_SECONDS = 600
@@ -26,7 +26,7 @@ def wait(runner: Runner, job: str, meanwhile: Callable[[Status], None]) -> Statu
             asked = now
             try:
                 status, heard = runner.poll(job), now
-            except Refused:
+            except SchedulerError:
                 if now - heard > _SILENCE_SECONDS:
                     raise
         meanwhile(status)

@@ -123,7 +123,7 @@ class Running(Question[list[str]]):
 
 
 @dataclass(frozen=True)
-class Account:
+class UnixAccount:
     uid: int
     gid: int
     home: str
@@ -135,7 +135,7 @@ class Account:
 
 @dataclass(frozen=True)
 class AccountState:
-    account: Account | None
+    account: UnixAccount | None
     own_group_gid: int | None
     uid_holder: str | None
     gid_holder: str | None
@@ -188,10 +188,10 @@ class ReadAccount(Question[AccountState]):
             account, own_group.gid, uid_holder, own_group.gid_holder, missing, is_busy
         )
 
-    def _account(self) -> Account:
+    def _account(self) -> UnixAccount:
         entry = pwd.getpwnam(self.name)
         groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
-        return Account(
+        return UnixAccount(
             entry.pw_uid,
             entry.pw_gid,
             entry.pw_dir,

@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.schedulers.interface import Refused, Runner, Shape, Status
+from hpcdeploy.agent.schedulers.interface import Runner, SchedulerError, Shape, Status
 
 FORMAT = 1
 # The trap lets it outlive a cancel, and write the exit code.
@@ -36,6 +36,7 @@ def _birth(pid: int) -> str | None:
 
 class Direct(Runner):
     title, submitter, number, task = "this cluster", "bash", "RANDOM", "HPCDEPLOY_TASK"
+    remote_shell = "ssh"
 
     def __init__(self, cluster: str) -> None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -61,7 +62,7 @@ class Direct(Runner):
         log = f"{array.folder}/job-{job}.log" if array else f"{shape.name}-{job}.log"
         with open(log, "ab") as output:
             words = ["bash", "-c", _KEEPER.format(run=run), str(folder)]
-            keeper = subprocess.Popen(
+            supervisor = subprocess.Popen(
                 words,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -71,8 +72,8 @@ class Direct(Runner):
         record = {
             "format": FORMAT,
             "host": os.uname().nodename,
-            "pid": keeper.pid,
-            "birth": _birth(keeper.pid),
+            "pid": supervisor.pid,
+            "birth": _birth(supervisor.pid),
         }
         hosts = shape.hosts[: shape.nodes * (array.at_once if array else 1)]
         (folder / "job.json").write_text(json.dumps({**record, "hosts": hosts}))
@@ -98,7 +99,7 @@ class Direct(Runner):
         except (OSError, ValueError):
             return None
         if record["format"] != FORMAT:
-            raise Refused(f"job {job} was started by a newer hpcdeploy")
+            raise SchedulerError(f"job {job} was started by a newer hpcdeploy")
         return record
 
     def busy_hosts(self) -> list[str]:
@@ -124,7 +125,7 @@ class Direct(Runner):
         if not (record := self._record(job)) or self.poll(job).over:
             return
         if record["host"] != os.uname().nodename:
-            raise Refused(
+            raise SchedulerError(
                 f"job {job} can be cancelled only on {record['host']}, where it was submitted"
             )
         with contextlib.suppress(ProcessLookupError):

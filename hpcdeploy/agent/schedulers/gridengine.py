@@ -19,8 +19,8 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import (
     Job,
     Node,
-    Refused,
     Scheduler,
+    SchedulerError,
     Shape,
     Status,
     call,
@@ -41,7 +41,7 @@ def _tree(output: str) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(output.strip() or "<job_info/>")
     except ElementTree.ParseError as error:
-        raise Refused(f"qstat's answer cannot be read: {error}") from None
+        raise SchedulerError(f"qstat's answer cannot be read: {error}") from None
 
 
 def _short(name: str) -> str:
@@ -81,7 +81,9 @@ def _node(instances: dict[str, ElementTree.Element]) -> Node:
     mib = int(float(memory[1]) * _BYTES[memory[2]]) >> 20 if memory else 0
     cpus = max(int(instance.findtext("slots_total", "0")) for instance in instances.values())
     # It lists the GPUs that are free, which are all only on an idle host.
-    return Node(frozenset(instances), state, reason, mib, cpus, int(float(has.get("gpu", 0))))
+    return Node(
+        frozenset(instances), state, reason, mib, cpus, int(float(has.get("gpu", 0))), disabled
+    )
 
 
 def _variables() -> dict[str, str]:
@@ -105,7 +107,10 @@ class GridEngine(Scheduler):
         "/var/spool/gridengine/qmaster/messages",
         "/var/spool/gridengine/execd/*/messages",
     )
-    resume_by_hand = "qmod -e '*@NAME'"
+    open_by_hand = "qmod -e {}"
+    # A queue has no state but that of its instances, which the nodes' states show.
+    closed_partitions = Run("true")
+    remote_shell = "qrsh"
     nodes, jobs = Run(f"{_LISTING} -F", seconds=30), Run(f"{_LISTING} -r", seconds=30)
     # A job that is no array has SGE_TASK_ID=undefined, which counts as 0.
     submitter, number, task = "qsub", "(JOB_ID * 31 + SGE_TASK_ID)", "SGE_TASK_ID"
@@ -147,6 +152,9 @@ class GridEngine(Scheduler):
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
         return self._switch(hosts, "-e", "NONE")
+
+    def test_job(self, partition: str, host: str) -> str:
+        return f"qsub -terse -q {partition}@{host} -l h_rt=60 -wd /tmp -j y"
 
     def _switch(self, hosts: Sequence[str], option: str, reason: str) -> Iterator[Run]:
         for start in range(0, len(hosts), 500):
@@ -208,7 +216,7 @@ class GridEngine(Scheduler):
             qsub.stdin.write(os.fsencode(script))
         if not (job := qsub.stdout.readline().decode().strip()).isdigit():
             qsub.kill()
-            raise Refused(
+            raise SchedulerError(
                 " ".join(f"{job} {qsub.stderr.read().decode(errors='replace')}".split()).rstrip(".")
             )
         self._waiting[job] = qsub
@@ -237,7 +245,7 @@ class GridEngine(Scheduler):
             return _ended(qsub)
         try:
             codes = re.findall(r"(?m)^exit_status +(\d+)", call(["qacct", "-j", job]))
-        except Refused:
+        except SchedulerError:
             codes = []
         return summary([Status("ended", int(code)) for code in codes])
 

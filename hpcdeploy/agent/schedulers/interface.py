@@ -29,6 +29,12 @@ class Node:
     mib: int
     cpus: int
     gpus: int
+    # Whether it is marked so. A node may also be down for a reason, and not be drained.
+    drained: bool = False
+
+    @property
+    def answers(self) -> bool:
+        return not self.state.endswith("*")
 
     @property
     def idle(self) -> bool:
@@ -128,7 +134,7 @@ def summary(tasks: Sequence[Status]) -> Status:
     )
 
 
-class Refused(Exception):
+class SchedulerError(Exception):
     """A scheduler's command failed. The text is what it said."""
 
     @property
@@ -153,6 +159,14 @@ class Runner(ABC):
     # in its array.
     number: str
     task: str
+    # Whether it starts a job's ranks itself, and gives them their GPUs and their group's variables.
+    starts_ranks = False
+    # Otherwise, how `launch` reaches the job's other hosts.
+    remote_shell = ""
+    # Whether a rank there gets the variables that the job's script has set.
+    passes_variables = True
+    runs_mpiexec = True
+    has_qos = False
 
     @abstractmethod
     def directives(self, shape: Shape) -> list[str]:
@@ -183,10 +197,15 @@ class Scheduler(Runner):
     # For remedies.
     server_log: str
     node_log: str
-    resume_by_hand: str
+    open_by_hand: str
     # The commands that list them. The jobs are those that are queued, running, suspended or ending.
     nodes: Run
     jobs: Run
+    # Prints a line for each partition that takes or starts no jobs: its name and its state.
+    closed_partitions: Run
+    # Whether a node's daemon may still run, with no job, on a host that has left this scheduler.
+    idles_after_leaving = False
+    places_by_switches = False
 
     @abstractmethod
     def read_nodes(self, output: str) -> dict[str, Node]:
@@ -208,6 +227,14 @@ class Scheduler(Runner):
     @abstractmethod
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]: ...
 
+    def test_job(self, partition: str, host: str) -> str:
+        """Without `starts_ranks`: the command that submits its input to one host, for a minute."""
+        raise NotImplementedError
+
+    def command(self, script: str) -> str:
+        """A script that calls the scheduler's programs, made to find them."""
+        return script
+
 
 def environment(dropped: Collection[str] = ()) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in dropped}
@@ -226,8 +253,8 @@ def call(words: Sequence[str], text: str = "", variables: dict[str, str] | None 
                 words, input=os.fsencode(text), capture_output=True, env=variables
             )
     except FileNotFoundError:
-        raise Refused(f"{words[0]} is not on the PATH") from None
+        raise SchedulerError(f"{words[0]} is not on the PATH") from None
     if done.returncode:
         said = " ".join((done.stderr.strip() or done.stdout).decode(errors="replace").split())
-        raise Refused(said.rstrip(".") or f"{words[0]} gave exit status {done.returncode}")
+        raise SchedulerError(said.rstrip(".") or f"{words[0]} gave exit status {done.returncode}")
     return done.stdout.decode(errors="replace")

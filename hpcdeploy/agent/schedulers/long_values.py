@@ -17,7 +17,7 @@ _NAME = "HPCDEPLOY_PARCEL_"
 
 
 def packed(variables: Mapping[str, str]) -> dict[str, str]:
-    """The last parcel is a dot, since a job that is submitted by another job may have more of them
+    """The last chunk is a dot, since a job that is submitted by another job may have more of them
     left.
     """
     own = {name: value for name, value in variables.items() if not name.startswith(_NAME)}
@@ -26,8 +26,8 @@ def packed(variables: Mapping[str, str]) -> dict[str, str]:
     return {f"{_NAME}{number}": part for number, part in enumerate([*parts, "."])}
 
 
-def open_parcels() -> dict[str, str]:
-    """The variables in this process's parcels, which it then no longer has."""
+def unpacked() -> dict[str, str]:
+    """The variables in this process's chunks, which it then no longer has."""
     text = "".join(
         takewhile(".".__ne__, (os.environ.pop(f"{_NAME}{number}", ".") for number in count()))
     )

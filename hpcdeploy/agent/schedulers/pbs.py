@@ -15,8 +15,8 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import (
     Job,
     Node,
-    Refused,
     Scheduler,
+    SchedulerError,
     Shape,
     Status,
     call,
@@ -44,7 +44,7 @@ def _listed(output: str, key: str) -> dict[str, dict[str, Any]]:
     try:
         return dict(json.loads(output.strip() or "{}", strict=False).get(key, {}))
     except ValueError as error:
-        raise Refused(f"pbsnodes' answer cannot be read: {error}") from None
+        raise SchedulerError(f"pbsnodes' answer cannot be read: {error}") from None
 
 
 def _node(entry: dict[str, Any]) -> Node:
@@ -63,7 +63,15 @@ def _node(entry: dict[str, Any]) -> Node:
     memory = re.fullmatch(r"([0-9]+)([kmgt]b)", str(has.get("mem", "")))
     queues = frozenset(filter(None, str(has.get(QUEUES) or entry.get("queue", "")).split(",")))
     mib = int(int(memory[1]) * _MIB[memory[2]]) if memory else 0
-    return Node(queues, state, reason, mib, int(has.get("ncpus", 0)), int(has.get("ngpus", 0)))
+    return Node(
+        queues,
+        state,
+        reason,
+        mib,
+        int(has.get("ncpus", 0)),
+        int(has.get("ngpus", 0)),
+        "offline" in states,
+    )
 
 
 def _attributes(output: str) -> dict[str, dict[str, str]]:
@@ -78,7 +86,15 @@ def _attributes(output: str) -> dict[str, dict[str, str]]:
 class Pbs(Scheduler):
     title, server_daemon, node_daemon, job_daemon = "PBS", "pbs_server.bin", "pbs_mom", "pbs_mom"
     server_log, node_log = "/var/spool/pbs/server_logs", "/var/spool/pbs/mom_logs"
-    resume_by_hand = "pbsnodes -r NAME"
+    open_by_hand = "qmgr -c 'set queue {} enabled = true, started = true'"
+    closed_partitions = Run(
+        f'{ON_PATH}; all=$(qstat -Q -f); echo "$all" | awk \'/^Queue:/ {{ name = $2 }}\n'
+        '/enabled = False/ { print name, "disabled" } /started = False/ { print name, "stopped" }\'',
+        seconds=30,
+    )
+    remote_shell = "tm"
+    passes_variables = False
+    runs_mpiexec = False
     # pbsnodes fails where there is no node yet.
     nodes = Run(f"{ON_PATH}; qstat -B >/dev/null; pbsnodes -a -F json || true", seconds=30)
     jobs = Run(
@@ -114,6 +130,12 @@ class Pbs(Scheduler):
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
         return self._mark(hosts, "-r", "")
+
+    def test_job(self, partition: str, host: str) -> str:
+        return f"qsub -q {partition} -l select=1:vnode={host},walltime=60 -j oe"
+
+    def command(self, script: str) -> str:
+        return f"{ON_PATH}; {script}"
 
     def _mark(self, hosts: Sequence[str], option: str, comment: str) -> Iterator[Run]:
         for start in range(0, len(hosts), 500):
@@ -154,19 +176,19 @@ class Pbs(Scheduler):
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
         # qsub heeds only one -v.
         if any(re.search(r"(^|\s)-v", directive) for directive in shape.extra):
-            raise Refused(
+            raise SchedulerError(
                 "a directive cannot have -v. Set the variable in your shell, and the job gets it"
             )
         # -V passes nothing in 23.06.06, and -v does not keep the quotes in a value.
-        parcels = packed(environment(_SET_BY_PBS))
-        variables = environment(shell_functions()) | parcels
-        job = call([program("qsub"), "-v", ",".join(parcels), "-"], script, variables).strip()
+        chunks = packed(environment(_SET_BY_PBS))
+        variables = environment(shell_functions()) | chunks
+        job = call([program("qsub"), "-v", ",".join(chunks), "-"], script, variables).strip()
         return job, f"{shape.name}.o{job.partition('.')[0]}"
 
     def poll(self, job: str) -> Status:
         try:
             (own,) = _attributes(call([program("qstat"), "-x", "-f", "-w", job])).values()
-        except Refused as error:
+        except SchedulerError as error:
             if not re.search("Unknown Job Id|illegally formed", str(error)):
                 raise
             return Status("unknown")

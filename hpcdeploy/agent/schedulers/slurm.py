@@ -14,8 +14,8 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import (
     Job,
     Node,
-    Refused,
     Scheduler,
+    SchedulerError,
     Shape,
     Status,
     call,
@@ -52,6 +52,7 @@ def read_nodes(output: str) -> dict[str, Node]:
                 int(mib),
                 int(cpus),
                 gpus,
+                state.startswith(("drain", "fail", "inval")),
             )
     return nodes
 
@@ -141,7 +142,14 @@ def read_statuses(output: str) -> list[Status]:
 class Slurm(Scheduler):
     title, server_daemon, node_daemon, job_daemon = "Slurm", "slurmctld", "slurmd", "slurmstepd"
     server_log, node_log = "`journalctl -u slurmctld -u munge`", "`journalctl -u slurmd -u munge`"
-    resume_by_hand = "scontrol update NodeName=NAME State=RESUME"
+    open_by_hand = "scontrol update PartitionName={} State=UP"
+    closed_partitions = Run(
+        "all=$(sinfo --all --noheader --format '%R %a'); echo \"$all\" | sed '/ up$/d'", seconds=30
+    )
+    starts_ranks = True
+    has_qos = True
+    idles_after_leaving = True
+    places_by_switches = True
     nodes = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
     jobs = Run("squeue --all --noheader --format '%i|%P|%N|%u'", seconds=30)
     submitter, number, task = "sbatch", "SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID"
@@ -213,7 +221,7 @@ class Slurm(Scheduler):
                 ["squeue", "--noheader", "--states=all", f"--jobs={job}", fields],
                 variables=unfiltered,
             )
-        except Refused as error:
+        except SchedulerError as error:
             if "Invalid job id" not in str(error):
                 raise
             listed = ""
@@ -232,7 +240,7 @@ class Slurm(Scheduler):
                     "--format=State,ExitCode",
                 ]
             )
-        except Refused:
+        except SchedulerError:
             return []
         rows = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)
         return [_status(state, int(code), int(signal)) for state, code, signal in rows]

@@ -15,7 +15,7 @@ from hpcdeploy.agent.log import show_on_stderr
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.direct import Direct
-from hpcdeploy.agent.schedulers.interface import Refused
+from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.site_file import NAME
 from hpcdeploy.agent.users.arguments import read
@@ -35,7 +35,7 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
     runner = SCHEDULERS.get(site.scheduler) or Direct(site.cluster)
     try:
         _COMMANDS[given.which](report, site, runner, given)
-    except Refused as error:
+    except SchedulerError as error:
         message = f"From {runner.title}: {error}."
         if error.unanswered:
             raise Failure(

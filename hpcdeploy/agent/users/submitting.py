@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from hpcdeploy.agent.jobs.request import place
 from hpcdeploy.agent.jobs.script import Script
-from hpcdeploy.agent.jobs.site import Site
+from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower, wait
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.report import Report
@@ -29,7 +29,7 @@ def show_script(report: Report, script: str) -> None:
     report.print(script.rstrip("\n"))
 
 
-def submit(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
+def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
     report.fields.update(job_id=None, log=None)
     placed = place(site, runner, request(given))
     script = Script(site, runner, placed).of_job()
@@ -113,7 +113,7 @@ def end(report: Report, job: str, status: Status, remedy: str) -> None:
         report.end_with(status.code)
 
 
-def job(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
+def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
     report.fields["job_id"] = given.id
     status = runner.poll(given.id)
     if status.state == "unknown":

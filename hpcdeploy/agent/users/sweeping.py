@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from hpcdeploy.agent.jobs.request import job_name, place, usage
-from hpcdeploy.agent.jobs.site import Site
+from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.study import Search, Study, Trial
 from hpcdeploy.agent.jobs.sweep import script
 from hpcdeploy.agent.problems import Problem
@@ -26,7 +26,7 @@ _MOST_TASKS = 1000
 _LOOK_SECONDS = 3
 
 
-def sweep(report: Report, site: Site, runner: Runner, given: Namespace) -> None:
+def sweep(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
     folder = os.path.normpath(given.study or f"{given.name or job_name(given.command)}.sweep")
     report.fields.update(job_id=None, study=os.path.abspath(folder), trials=[], best=None)
     search = Search(

@@ -24,9 +24,9 @@ class Idle:
 
 def idle(survey: Survey, hosts: Iterable[Host]) -> Idle:
     """As things are now, so it belongs inside what is gathered."""
-    kind, hosts = survey.cluster.scheduler, list(hosts)
+    hosts = list(hosts)
     found = Idle(dict.fromkeys(host.name for host in hosts))
-    queued = [host.name for host in hosts if host.has("compute") and kind != "none"]
+    queued = [host.name for host in hosts if host.has("compute") and survey.cluster.queue]
     nodes = survey.nodes() if queued else {}
     if isinstance(nodes, str):
         found.taken = dict.fromkeys(queued, f"it is not known whether jobs are running ({nodes})")
@@ -40,7 +40,7 @@ def idle(survey: Survey, hosts: Iterable[Host]) -> Idle:
             for partition in node.partitions & declared
         )
         for name, node in known.items():
-            if node.idle and kind == "slurm" and (own := node.partitions & declared):
+            if node.idle and survey.scheduler.starts_ranks and (own := node.partitions & declared):
                 # The largest, so that as many hosts as possible can be in one job.
                 found.free[name], found.gpus[name] = (
                     max(sorted(own), key=sizes.__getitem__),

@@ -11,7 +11,6 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from hpcdeploy.agent import loads
@@ -23,6 +22,7 @@ from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.engine.verdicts import grouped
 from hpcdeploy.envs.request import package_names, request
+from hpcdeploy.remote import packer
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Cluster, Host
 
@@ -34,7 +34,7 @@ NO_TORCH = "the host has no environment with a PyTorch for it"
 
 
 def program(name: str, *arguments: object, python: str = ENVIRONMENT_PYTHON) -> str:
-    source = Path(loads.__file__).with_name(f"{name}.py").read_text("utf-8")
+    source = packer.source(f"{loads.__name__}.{name}")
     return f"{python} -c {shlex.join([source, *map(str, arguments)])}"
 
 
@@ -65,7 +65,7 @@ class Rank:
 
 
 @dataclass
-class Job:
+class Launched:
     hosts: Team
     ranks: list[Rank]
     # Why some host gave no account of its ranks.
@@ -110,7 +110,7 @@ class Launcher:
         variables: Mapping[str, str] | None = None,
         keep: str = r"^\{",
         srun_options: str = "",
-    ) -> list[Job]:
+    ) -> list[Launched]:
         """The teams are disjoint, and run at the same time.
 
         One that the scheduler will not start has no job.
@@ -152,7 +152,7 @@ class Launcher:
             "--cpu-bind=none"
         )
 
-    def _set_aside(self, refused: list[Job]) -> None:
+    def _set_aside(self, refused: list[Launched]) -> None:
         taken = idle(
             self._survey, (self._survey.cluster.hosts[n] for job in refused for n in job.hosts)
         ).taken
@@ -161,7 +161,7 @@ class Launcher:
             self.taken |= busy or dict.fromkeys(job.hosts, job.problem)
 
 
-def read_job(team: Team, answers: Sequence[Output | Unknown]) -> Job:
+def read_job(team: Team, answers: Sequence[Output | Unknown]) -> Launched:
     ranks: dict[tuple[str, str], Rank] = {}
     printed = "".join(answer.out for answer in answers if not isinstance(answer, Unknown))
     for host, local, kind, text in re.findall(
@@ -177,14 +177,14 @@ def read_job(team: Team, answers: Sequence[Output | Unknown]) -> Job:
     problem = (
         "" if not silent else reason(failed[0]) if failed else f"nothing ran on {fold(silent)}"
     )
-    return Job(team, list(ranks.values()), problem)
+    return Launched(team, list(ranks.values()), problem)
 
 
 @dataclass
 class Solos:
     """One job on each host that could be loaded."""
 
-    jobs: list[Job]
+    jobs: list[Launched]
     taken: dict[str, str]
 
 

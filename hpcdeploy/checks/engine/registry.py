@@ -3,12 +3,13 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args
 
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.checks.store.evidence import Level
+from hpcdeploy.spec.scheduler_folders import FOLDERS, scheduler_modules
 
 if TYPE_CHECKING:
     from hpcdeploy.checks.engine.survey import Fact, Survey
@@ -28,6 +29,8 @@ class Check:
     level: Level
     unit: str | None
     early: bool
+    # The `scheduler.kind` that it is for, if it is in that one's folder.
+    scheduler: str | None = None
 
     @property
     def group(self) -> str:
@@ -66,6 +69,11 @@ def all_checks() -> dict[str, Check]:
     suites = importlib.import_module("hpcdeploy.checks.suites")
     for module in pkgutil.iter_modules(suites.__path__, f"{suites.__name__}."):
         importlib.import_module(module.name)
+    for kind in FOLDERS:
+        own = {module.__name__ for module in scheduler_modules(kind, "checks", "*_check")}
+        for one in list(_declared.values()):
+            if one.run.__module__ in own:
+                _declared[one.id] = replace(one, scheduler=kind)
     return {one.id: one for one in sorted(_declared.values(), key=_turn)}
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.checks.engine.registry import LEVELS, Check, all_checks
+from hpcdeploy.checks.engine.registry import GROUPS, LEVELS, Check, all_checks
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
-from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, Record
+from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, StoredEvidence
 from hpcdeploy.spec.cluster import Cluster, Host
 
 
@@ -19,7 +19,7 @@ def run_checks(
     doing: Callable[[str], None],
     seconds: float = TIME_LIMIT,
 ) -> tuple[Survey, list[Result]]:
-    chosen = _chosen(evidence.record)
+    chosen = [c for c in _chosen(evidence.record) if c.scheduler in (None, cluster.scheduler)]
     facts = [fact for check in chosen for fact in check.facts]
     survey = Survey(cluster, selected, evidence, facts, seconds)
     results = list(_reachable(survey))
@@ -30,13 +30,24 @@ def run_checks(
     return survey, [_tidy(result) for result in results]
 
 
-def _chosen(record: Record) -> list[Check]:
+def _stems(check_id: str) -> list[str]:
+    """What `--only` may name it by: `net`, `net.mtu` and `net.mtu.path`."""
+    words = check_id.split(".")
+    return [".".join(words[:end]) for end in range(1, len(words) + 1)]
+
+
+def selectable() -> list[str]:
+    ids = ("host.reachable", *all_checks())
+    return list(dict.fromkeys([*GROUPS, *(stem for one in ids for stem in _stems(one))]))
+
+
+def _chosen(record: StoredEvidence) -> list[Check]:
     """A check that is named runs at any level."""
     levels = LEVELS[: LEVELS.index(record.level) + 1]
     return [
         check
         for check in all_checks().values()
-        if check.id in record.only
+        if not set(record.only).isdisjoint(_stems(check.id)[1:])
         or (check.level in levels and (not record.only or check.group in record.only))
     ]
 
@@ -71,8 +82,8 @@ def _run(survey: Survey, check: Check) -> Iterator[Result]:
 
 def _silent(asked: Iterable[str], results: Sequence[Result]) -> list[Result]:
     """What was asked for by name and has nothing to say must not pass in silence."""
-    heard = {name for result in results for name in (result.id, result.id.partition(".")[0])}
-    known = {name for check in all_checks().values() for name in (check.id, check.group)}
+    heard = {name for result in results for name in _stems(result.id)}
+    known = selectable()
     unneeded = "Nothing in the cluster file calls for it at this level."
     # Evidence that another release saved may name one.
     unknown = "This release of hpcdeploy has no such check."

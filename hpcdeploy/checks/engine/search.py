@@ -16,7 +16,7 @@ Team = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measurement:
     hosts: Team
     # More is better. 0 says that the test failed outright, and `note` then says how.
     value: float
@@ -30,7 +30,7 @@ class Pool:
     """Hosts that should be equally fast, and the trials of a search among them."""
 
     hosts: list[str]
-    trials: list[Trial]
+    trials: list[Measurement]
 
 
 @dataclass
@@ -40,12 +40,12 @@ class Pools:
     taken: dict[str, str]
 
 
-T = TypeVar("T", bound=Trial)
+T = TypeVar("T", bound=Measurement)
 # The lowest value that passes, which may depend on all that has been measured so far.
-Floor = Callable[[Sequence[Trial]], float]
+Floor = Callable[[Sequence[Measurement]], float]
 
 
-def passes(trial: Trial, floor: float) -> bool:
+def passes(trial: Measurement, floor: float) -> bool:
     return trial.value > 0 and trial.value >= floor
 
 
@@ -60,7 +60,7 @@ def best_by_host(trials: Iterable[T]) -> dict[str, T]:
     return best
 
 
-def typical(trials: Sequence[Trial]) -> float:
+def typical(trials: Sequence[Measurement]) -> float:
     """What a healthy pair achieves: the upper quartile of the hosts' best, as a bad host spoils its
     partners too.
     """
@@ -68,7 +68,7 @@ def typical(trials: Sequence[Trial]) -> float:
     return values[len(values) * 3 // 4] if values else 0
 
 
-def sides(hosts: Sequence[str], trials: Iterable[Trial], floor: float) -> list[list[str]]:
+def sides(hosts: Sequence[str], trials: Iterable[Measurement], floor: float) -> list[list[str]]:
     """The largest comes first, and is taken for the healthy one."""
     leader = {host: host for host in hosts}
 
@@ -127,7 +127,7 @@ def search(
     return trials
 
 
-def _retests(found: list[list[str]], trials: Sequence[Trial], floor: float) -> list[Pair]:
+def _retests(found: list[list[str]], trials: Sequence[Measurement], floor: float) -> list[Pair]:
     """Pairs that join sides which have not yet failed together often enough.
 
     Each side meets the largest first.

@@ -11,11 +11,11 @@ from hpcdeploy.agent.health.result import Result, folded, unanswered
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe, Machine
-from hpcdeploy.agent.schedulers.interface import Node, Refused, Scheduler
+from hpcdeploy.agent.schedulers.interface import Node, Scheduler, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.engine.registry import all_checks
-from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, Record
+from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, StoredEvidence
 from hpcdeploy.remote.ask import Round, Unknown, answer_type, ask
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -52,7 +52,9 @@ class Survey:
     ) -> None:
         self.cluster, self.seconds = cluster, seconds
         self.evidence = evidence or Evidence(
-            Record(format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[])
+            StoredEvidence(
+                format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[]
+            )
         )
         self.charts: list[Matrix | Curves] = []
         # Hosts that an earlier check found unable to run jobs, with the reason. No load is put on
@@ -235,7 +237,7 @@ class Survey:
             return reason(answer)
         try:
             return self.scheduler.read_nodes(answer.out)
-        except Refused as error:
+        except SchedulerError as error:
             return str(error)
 
 

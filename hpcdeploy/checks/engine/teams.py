@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from hpcdeploy.agent.health.result import Result, folded, skipped
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.search import (
+    Measurement,
     Team,
-    Trial,
     bisect,
     passes,
     search,
@@ -28,9 +28,9 @@ _SHARE_OF_PAIRS = 0.25
 class Inquiry:
     hosts: list[str]
     # None if the scheduler would not start it.
-    whole: Trial | None
-    pairs: list[Trial] = field(default_factory=list)
-    halves: list[Trial] = field(default_factory=list)
+    whole: Measurement | None
+    pairs: list[Measurement] = field(default_factory=list)
+    halves: list[Measurement] = field(default_factory=list)
 
     def whole_floor(self, lowest: float) -> float:
         return max(lowest, typical(self.pairs) * _SHARE_OF_PAIRS)
@@ -46,7 +46,7 @@ class Inquiries:
 
 def investigate(
     team: Team,
-    measure: Callable[[Sequence[Team]], list[Trial]],
+    measure: Callable[[Sequence[Team]], list[Measurement]],
     lost: Container[str],
     lowest: float | None,
 ) -> Inquiry:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hpcdeploy.agent.health.result import Result, Status, folded
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Matrix
-from hpcdeploy.checks.engine.search import Floor, Trial, best_by_host, passes, sides, typical
+from hpcdeploy.checks.engine.search import Floor, Measurement, best_by_host, passes, sides, typical
 from hpcdeploy.spec.cluster import Host
 
 _UNDECIDED = (
@@ -48,12 +48,12 @@ class Wording:
     check: str
     unit: str | None
     figure: Callable[[float], str]
-    fault: Callable[[Trial], str]
+    fault: Callable[[Measurement], str]
     remedy: str
 
 
 def judge_pairs(
-    hosts: Sequence[str], trials: Sequence[Trial], floor: float, words: Wording
+    hosts: Sequence[str], trials: Sequence[Measurement], floor: float, words: Wording
 ) -> Iterator[Result]:
     best = best_by_host(trials)
     found = sides([host for host in hosts if host in best], trials, floor)
@@ -62,7 +62,7 @@ def judge_pairs(
     expected = short(floor) if words.unit and floor else None
 
     def failure(
-        culprits: Sequence[str], trial: Trial, after: str, remedy: str, pinned: bool
+        culprits: Sequence[str], trial: Measurement, after: str, remedy: str, pinned: bool
     ) -> Result:
         measured, message = (
             short(trial.value) if words.unit else None,
@@ -118,8 +118,8 @@ def judge_pairs(
     yield from folded(alone)
 
 
-def rate_fault(what: str, floor: float) -> Callable[[Trial], str]:
-    def fault(trial: Trial) -> str:
+def rate_fault(what: str, floor: float) -> Callable[[Measurement], str]:
+    def fault(trial: Measurement) -> str:
         if not trial.value:
             return f"{what}: {trial.note}"
         return f"{what}: {short(trial.value):g} GB/s, under the floor of {short(floor):g}"
@@ -133,7 +133,7 @@ def rate_floor(lowest: float | None) -> Floor:
 
 
 def matrix(
-    title: str, unit: str, hosts: Sequence[str], trials: Iterable[Trial], floor: float
+    title: str, unit: str, hosts: Sequence[str], trials: Iterable[Measurement], floor: float
 ) -> Matrix:
     cells = {(t.hosts[0], t.hosts[1]): (short(t.value), passes(t, floor)) for t in trials}
     return Matrix(title, unit, list(hosts), cells)

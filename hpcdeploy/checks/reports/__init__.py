@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hpcdeploy.agent.health.result import Result, Status
 from hpcdeploy.checks.engine.charts import Curves, Matrix
-from hpcdeploy.checks.store.evidence import Record
+from hpcdeploy.checks.store.evidence import StoredEvidence
 
 # From best to worst.
 STATUSES: tuple[Status, ...] = ("pass", "skip", "warn", "fail")
@@ -13,7 +13,7 @@ STATUSES: tuple[Status, ...] = ("pass", "skip", "warn", "fail")
 
 @dataclass(frozen=True)
 class Findings:
-    record: Record
+    record: StoredEvidence
     results: Sequence[Result]
     charts: Sequence[Matrix | Curves]
     strict: bool

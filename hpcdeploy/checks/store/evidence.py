@@ -23,7 +23,7 @@ class NotRecorded(Exception):
     """Saved evidence lacks what a check needs."""
 
 
-class Record(BaseModel):
+class StoredEvidence(BaseModel):
     """The stored form. It holds answers only, and never the scripts, which may have the site's
     variables in them.
     """
@@ -38,10 +38,10 @@ class Record(BaseModel):
     pieces: dict[str, Any] = {}
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> StoredEvidence:
     remedy = "Give a file that `hpcdeploy validate` saved."
     try:
-        return Record.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
+        return StoredEvidence.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
     except OSError as error:
         raise BadInput(
             Problem("bad-evidence", f"{error.strerror}.", remedy, file=str(path))
@@ -57,7 +57,7 @@ def read(path: Path) -> Record:
 
 
 class Evidence:
-    def __init__(self, record: Record, saved_in: Path | None = None) -> None:
+    def __init__(self, record: StoredEvidence, saved_in: Path | None = None) -> None:
         self.record, self.saved_in = record, saved_in
         self._read: dict[str, Any] = {}
 

@@ -11,7 +11,7 @@ from hpcdeploy.agent.probe.stream import Stream
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.launch import random_port
 from hpcdeploy.checks.engine.registry import check
-from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
+from hpcdeploy.checks.engine.search import Measurement, Pair, Pool, Pools, search
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.checks.engine.verdicts import (
     Wording,
@@ -149,7 +149,7 @@ def _gather(survey: Survey, segment: Segment, lowest: float | None) -> Pools:
     )
 
 
-def _measure(survey: Survey, network: str, pairs: list[Pair]) -> Iterator[Trial]:
+def _measure(survey: Survey, network: str, pairs: list[Pair]) -> Iterator[Measurement]:
     port, token, hosts = random_port(), secrets.token_hex(8), survey.cluster.hosts
     questions = {
         h: Stream(str(hosts[pair[0]].addresses[network]), port, token, h == pair[0])
@@ -169,7 +169,7 @@ def _measure(survey: Survey, network: str, pairs: list[Pair]) -> Iterator[Trial]
             None,
         )
         yield (
-            Trial(pair, 0, error)
+            Measurement(pair, 0, error)
             if error
-            else Trial(pair, min(rates) / 1e9, "" if min(rates) else "no data gets through")
+            else Measurement(pair, min(rates) / 1e9, "" if min(rates) else "no data gets through")
         )

@@ -7,15 +7,10 @@ import secrets
 import shlex
 from collections.abc import Sequence
 
-from hpcdeploy.agent.schedulers import pbs
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.spec.cluster import Host
 
 _SECONDS = 60
-_OPTIONS = {
-    "gridengine": "-terse -q {partition}@{host} -l h_rt=60 -wd /tmp -j y",
-    "pbs": "-q {partition} -l select=1:vnode={host},walltime=60 -j oe",
-}
 
 
 def run_everywhere(
@@ -26,14 +21,13 @@ def run_everywhere(
     It finds the host's name in $NODE.
     """
     cluster, file = survey.cluster, f"/tmp/hpcdeploy-check-{secrets.token_hex(8)}"
-    on_path = f"{pbs.ON_PATH}; " if cluster.scheduler == "pbs" else ""
+    scheduler = survey.scheduler
 
     def start(host: str) -> str:
         job = shlex.quote(f"export NODE={host}; set -C; {report} > {file}")
-        options = _OPTIONS[cluster.scheduler].format(partition=partition, host=host)
-        return (
-            f"{on_path}printf '%s\\n' {job} | qsub -N hpcdeploy-check -S /bin/sh -o "
-            f"/dev/null {options}"
+        submit_to = scheduler.test_job(partition, host)
+        return scheduler.command(
+            f"printf '%s\\n' {job} | {submit_to} -N hpcdeploy-check -S /bin/sh -o /dev/null"
         )
 
     answers = survey.ask_many(
@@ -58,7 +52,11 @@ def run_everywhere(
     }
     if stuck := [ids[host] for host, text in said.items() if not text]:
         survey.ask(
-            {submit.name: survey.as_user(submit, f"{on_path}{shlex.join(['qdel', *stuck])}", 60)}
+            {
+                submit.name: survey.as_user(
+                    submit, scheduler.command(shlex.join(["qdel", *stuck])), 60
+                )
+            }
         )
     if own := [ids[host] for host, text in said.items() if text]:
         # The next checks use only idle hosts, and a scheduler takes a moment to see that a job has
@@ -67,6 +65,6 @@ def run_everywhere(
             "qstat 2>/dev/null | grep -qE '^ "
             f"*({'|'.join(job.partition('.')[0] for job in own)})[ .]'"
         )
-        linger = f"{on_path}for try in $(seq 60); do {listed} || break; sleep 0.25; done"
-        survey.ask({submit.name: survey.as_user(submit, linger, 60)})
+        linger = f"for try in $(seq 60); do {listed} || break; sleep 0.25; done"
+        survey.ask({submit.name: survey.as_user(submit, scheduler.command(linger), 60)})
     return said, failed

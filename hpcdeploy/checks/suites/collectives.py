@@ -13,13 +13,13 @@ from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
     MAX_DIRECT_TEAM,
     NO_TORCH,
-    Job,
+    Launched,
     Launcher,
     program,
     torch_environments,
 )
 from hpcdeploy.checks.engine.registry import check
-from hpcdeploy.checks.engine.search import Team, Trial
+from hpcdeploy.checks.engine.search import Measurement, Team
 from hpcdeploy.checks.engine.survey import Survey, text_of
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import (
@@ -80,10 +80,10 @@ def cluster_floor(cluster: Cluster, host: Host) -> float:
     return max(rates)
 
 
-def read_allreduce(job: Job, ranks: int) -> Trial:
+def read_allreduce(job: Launched, ranks: int) -> Measurement:
     """Its value is the bus bandwidth at the largest size in GB/s, and its detail that at each size."""
     if failure := job.failure():
-        return Trial(job.hosts, 0, failure)
+        return Measurement(job.hosts, 0, failure)
     factor = 2 * (ranks - 1) / ranks
     if records := job.records():
         curve = {
@@ -111,8 +111,8 @@ def read_allreduce(job: Job, ranks: int) -> Trial:
             if curve
             else "it gave no result"
         )
-        return Trial(job.hosts, 0, note)
-    return Trial(job.hosts, curve[max(curve, key=int)], "", curve)
+        return Measurement(job.hosts, 0, note)
+    return Measurement(job.hosts, curve[max(curve, key=int)], "", curve)
 
 
 class _Runs:
@@ -147,7 +147,7 @@ class _Runs:
         """nccl-tests need MPI to span hosts, which only the scheduler starts."""
         return host.name in self._environments or bool(self.launcher.partition(host))
 
-    def measure(self, teams: Sequence[Team]) -> list[Trial]:
+    def measure(self, teams: Sequence[Team]) -> list[Measurement]:
         if not teams:
             return []
         first, sizes = self._survey.cluster.hosts[teams[0][0]], _SIZES[self._backend]
@@ -185,7 +185,7 @@ def _gpu_hosts(survey: Survey) -> tuple[list[Host], dict[str, str]]:
     return [host for host in states(survey) if host.name not in unfit], unfit
 
 
-def _curve(trial: Trial) -> list[tuple[int, float]]:
+def _curve(trial: Measurement) -> list[tuple[int, float]]:
     return sorted((int(size), rate) for size, rate in trial.detail.items())
 
 
@@ -280,7 +280,7 @@ def _judge_across(survey: Survey, check_id: str, what: str, found: Inquiries) ->
         floor = rate_floor(lowest)(one.pairs)
         if one.pairs:
             survey.charts.append(matrix(f"{what}, in pairs", "GB/s", one.hosts, one.pairs, floor))
-        shown: Mapping[str, Trial] = {
+        shown: Mapping[str, Measurement] = {
             fold(t.hosts): t for t in [*one.pairs, *filter(None, [one.whole])] if t.value
         }
         if shown:

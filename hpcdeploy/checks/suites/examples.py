@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from hpcdeploy.agent.health.result import Result, skipped
-from hpcdeploy.checks.engine.launch import ENVIRONMENT_PYTHON, Job, Launcher, random_port
+from hpcdeploy.checks.engine.launch import ENVIRONMENT_PYTHON, Launched, Launcher, random_port
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey
@@ -26,7 +26,7 @@ _CHECK = "env.examples"
 @dataclass
 class Runs:
     # By the example's name.
-    jobs: dict[str, Job]
+    jobs: dict[str, Launched]
     taken: dict[str, str]
 
 
@@ -51,7 +51,7 @@ def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) 
     on_gpu = f"{ENVIRONMENT_PYTHON} -c {shlex.quote(smoke.programs(survey.cluster, name)[-1])} cuda"
 
     @cache
-    def blind(team: Team) -> list[Job]:
+    def blind(team: Team) -> list[Launched]:
         """A framework whose job sees no GPU trains on the CPU without a word.
 
         The recipe's smoke test fails instead.
@@ -92,7 +92,7 @@ def _tf_config(team: list[Host], ranks: int) -> str:
     return f'{shlex.quote(before)}"$RANK"{shlex.quote(after)}'
 
 
-def judge(environment: str, example: str, job: Job) -> Result:
+def judge(environment: str, example: str, job: Launched) -> Result:
     if failure := job.failure():
         remedy = (
             f"Run it with `hpcdeploy submit --env {environment}`, from examples/ under the prefix, "

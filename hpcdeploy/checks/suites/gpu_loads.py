@@ -7,7 +7,7 @@ from typing import Any
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, skipped, unanswered
-from hpcdeploy.agent.health.smi import Gpu, named
+from hpcdeploy.agent.health.smi import GpuState, named
 from hpcdeploy.checks.engine.launch import Solos, program, run_alone, torch_environments
 from hpcdeploy.checks.engine.registry import all_checks, check
 from hpcdeploy.checks.engine.survey import Survey
@@ -40,7 +40,9 @@ def _load(survey: Survey) -> Solos:
     return Solos([job for job in solos.jobs if job.hosts[0] not in unfit], solos.taken | unfit)
 
 
-def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Host, Sequence[Gpu]]:
+def as_under_load(
+    survey: Survey, idle: Mapping[Host, Sequence[GpuState]]
+) -> dict[Host, Sequence[GpuState]]:
     """The GPUs with the link speed and the clock reasons that they showed while loaded."""
     seen = {
         (job.hosts[0], record["index"]): record["under_load"]
@@ -48,7 +50,7 @@ def as_under_load(survey: Survey, idle: Mapping[Host, Sequence[Gpu]]) -> dict[Ho
         for record in job.records()
     }
 
-    def loaded(host: Host, gpu: Gpu) -> Gpu:
+    def loaded(host: Host, gpu: GpuState) -> GpuState:
         if not (match := re.fullmatch(r"(\d+), (0x\w+)", seen.get((host.name, gpu.index), ""))):
             return gpu
         reasons = {reason for bit, reason in _REASON_BITS.items() if int(match[2], 16) & bit}
@@ -67,7 +69,7 @@ def _judge(
     check_id: str,
     figure: str,
     what: str,
-    floor: Callable[[catalog.Gpu, Gpu], float | None],
+    floor: Callable[[catalog.Gpu, GpuState], float | None],
     share: float,
     remedy: str,
     proof: str | None = None,
@@ -108,7 +110,7 @@ def _judge(
 
 @check("gpu.compute", facts=[STATE], level="full", unit="TFLOPS")
 def compute(survey: Survey) -> Iterator[Result]:
-    def floor(model: catalog.Gpu, _: Gpu) -> float | None:
+    def floor(model: catalog.Gpu, _: GpuState) -> float | None:
         return model.flops and model.flops / 1e12 * (
             _COMPUTE_ON_BOARD if model.nvlink else _COMPUTE_IN_SLOT
         )
@@ -128,7 +130,7 @@ def compute(survey: Survey) -> Iterator[Result]:
 
 @check("gpu.memory.bandwidth", facts=[STATE], level="full", unit="GB/s")
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
-    def floor(model: catalog.Gpu, _: Gpu) -> float:
+    def floor(model: catalog.Gpu, _: GpuState) -> float:
         return model.bandwidth / 1e9 * _MEMORY
 
     remedy = "Look at the memory clock, and at `gpu.ecc`."
@@ -146,7 +148,7 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
 
 @check("gpu.transfer", facts=[STATE], level="full", unit="GB/s")
 def transfer(survey: Survey) -> Iterator[Result]:
-    def floor(model: catalog.Gpu, gpu: Gpu) -> float:
+    def floor(model: catalog.Gpu, gpu: GpuState) -> float:
         # The slot may be of an older generation than the GPU.
         slot = catalog.pcie_bandwidth(gpu.top_generation) if gpu.top_generation else model.pcie
         return min(model.pcie, slot) / 1e9 * model.lanes / 16 * _TRANSFER

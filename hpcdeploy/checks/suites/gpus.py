@@ -8,7 +8,7 @@ from hpcdeploy.agent.health import gpus, smi
 from hpcdeploy.agent.health import xid as xids
 from hpcdeploy.agent.health.gpus import Declared
 from hpcdeploy.agent.health.result import Result, folded, skipped
-from hpcdeploy.agent.health.smi import Gpu
+from hpcdeploy.agent.health.smi import GpuState
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus
 from hpcdeploy.checks.suites import gpu_loads
@@ -27,7 +27,9 @@ def _declared(survey: Survey, host: Host) -> Declared:
     return declared_gpus(survey.cluster, host.group)
 
 
-def _visible(survey: Survey, check_id: str) -> tuple[dict[Host, Sequence[Gpu]], Iterator[Result]]:
+def _visible(
+    survey: Survey, check_id: str
+) -> tuple[dict[Host, Sequence[GpuState]], Iterator[Result]]:
     """The GPUs of each host that shows any, and a `skip` for the others."""
     found = states(survey)
     visible = {
@@ -59,7 +61,7 @@ def model(survey: Survey) -> Iterator[Result]:
     yield from others
 
 
-def judge_model(group: NodeGroup, found: Sequence[Gpu]) -> Result:
+def judge_model(group: NodeGroup, found: Sequence[GpuState]) -> Result:
     models, declared = (
         {_canonical(gpu.name) for gpu in found},
         {_canonical(entry.model) for entry in group.gpus},
@@ -91,7 +93,7 @@ def driver(survey: Survey) -> Iterator[Result]:
 def _by_state(
     survey: Survey,
     check_id: str,
-    judge: Callable[[Declared, Sequence[Gpu]], Result | None],
+    judge: Callable[[Declared, Sequence[GpuState]], Result | None],
     under_load: bool = False,
 ) -> Iterator[Result]:
     visible, others = _visible(survey, check_id)

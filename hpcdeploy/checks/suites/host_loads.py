@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
 from hpcdeploy.checks.engine.launch import (
     SYSTEM_PYTHON,
-    Job,
+    Launched,
     program,
     run_alone,
     torch_environments,
@@ -85,7 +85,7 @@ def openmp(survey: Survey) -> Iterator[Result]:
     yield from skipped("host.openmp", solos.taken)
 
 
-def judge_openmp(cpus: int, job: Job) -> Result:
+def judge_openmp(cpus: int, job: Launched) -> Result:
     if failure := job.failure():
         return unanswered("host.openmp", failure)
     record = job.records()[0]

@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Mapping
 from statistics import median_high, median_low
 
+from hpcdeploy.agent.health import disks
 from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.probe.clock import Clock
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.schedulers.slurm.conf import USABLE_MEMORY
+from hpcdeploy.components.health import local_folders
 from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.models.hosts import USABLE_MEMORY
 
 _SKEW_WARNS, _SKEW_FAILS = 2, 60
 
@@ -87,6 +89,14 @@ def judge_memory(declared: int, found: int) -> Result:
         "GiB",
         "Look for a failed DIMM, or correct `memory`.",
     )
+
+
+@check("host.disk")
+def disk(survey: Survey) -> Iterator[Result]:
+    questions = {host.name: disks.space(local_folders(host)) for host in survey.hosts}
+    if survey.evidence.can_give("host.disk"):
+        answers = survey.recorded("host.disk", questions)
+        yield from survey.judge("host.disk", answers, lambda _, output: disks.disk(output))
 
 
 @check("host.users")

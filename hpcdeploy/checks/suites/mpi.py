@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.checks.engine.launch import Job, Launcher, program
+from hpcdeploy.checks.engine.launch import Launched, Launcher, program
 from hpcdeploy.checks.engine.registry import check
-from hpcdeploy.checks.engine.search import Team, Trial
+from hpcdeploy.checks.engine.search import Measurement, Team
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import Wording, grouped
@@ -38,7 +38,7 @@ def allreduce(survey: Survey) -> Iterator[Result]:
                 f"mpi.allreduce {name}", Inquiries, partial(_gather, survey, name, hosts)
             )
             yield from judge_inquiries(found, lambda _: 0, partial(_words, name))
-            if cluster.scheduler != "slurm" and len(hosts) > 1:
+            if not (cluster.queue and cluster.queue.starts_ranks) and len(hosts) > 1:
                 message = f"{name}: this check starts MPI across hosts only through Slurm."
                 yield Result("mpi.allreduce", "skip", tuple(host.name for host in hosts), message)
 
@@ -60,7 +60,7 @@ def _words(name: str, _floor: float) -> Wording:
 def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
     launcher = Launcher(survey, hosts)
 
-    def across(teams: Sequence[Team]) -> list[Trial]:
+    def across(teams: Sequence[Team]) -> list[Measurement]:
         return [
             read_sums(job, len(job.hosts))
             for job in launcher.run(teams, program("mpi_sum"), name, srun_options=_PMI)
@@ -88,17 +88,17 @@ def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
     return Inquiries(inquiries, launcher.taken)
 
 
-def read_sums(job: Job, ranks: int) -> Trial:
+def read_sums(job: Launched, ranks: int) -> Measurement:
     records, expected = job.records(), ranks * (ranks + 1) // 2
     if failure := job.failure():
-        return Trial(job.hosts, 0, failure)
+        return Measurement(job.hosts, 0, failure)
     if sorted((record["rank"], record["world"]) for record in records) != [
         (rank, ranks) for rank in range(ranks)
     ]:
         sizes = ", ".join(map(str, sorted({record["world"] for record in records}))) or "none"
-        return Trial(
+        return Measurement(
             job.hosts, 0, f"{len(records)} of {ranks} ranks answered, with world size {sizes}"
         )
     if wrong := [total for record in records for total in record["sums"] if total != expected]:
-        return Trial(job.hosts, 0, f"the sum is {wrong[0]:g}, not {expected}")
-    return Trial(job.hosts, 1)
+        return Measurement(job.hosts, 0, f"the sum is {wrong[0]:g}, not {expected}")
+    return Measurement(job.hosts, 1)

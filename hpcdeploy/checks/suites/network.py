@@ -11,7 +11,7 @@ from hpcdeploy.agent.health.result import Result, folded, skipped
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.echo import LargestEcho
 from hpcdeploy.checks.engine.registry import check
-from hpcdeploy.checks.engine.search import Pair, Trial, search
+from hpcdeploy.checks.engine.search import Measurement, Pair, search
 from hpcdeploy.checks.engine.survey import Fact, Survey
 from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, matrix, short, usual_value
 from hpcdeploy.remote.ask import Unknown
@@ -71,7 +71,7 @@ def _judge_link(segment: Segment, host: Host, output: Output) -> Result:
 @dataclass
 class Echoes:
     size: int
-    trials: list[Trial]
+    trials: list[Measurement]
     # Why no test frame could be sent, if so.
     refusal: str = ""
 
@@ -98,7 +98,7 @@ def _echoes(survey: Survey, segment: Segment) -> Echoes:
     )
 
 
-def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterator[Trial]:
+def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterator[Measurement]:
     hosts = survey.cluster.hosts
     answers = survey.ask(
         {
@@ -108,11 +108,13 @@ def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterato
     )
     for pair in pairs:
         if not isinstance(echo := answers[pair[0]], Unknown):
-            yield Trial(pair, echo.size, detail={"ms": echo.seconds * 1000} if echo.size else {})
+            yield Measurement(
+                pair, echo.size, detail={"ms": echo.seconds * 1000} if echo.size else {}
+            )
         elif "Errno 13" in str(echo):
             raise PermissionError
         else:
-            yield Trial(pair, 0, str(echo))
+            yield Measurement(pair, 0, str(echo))
 
 
 @check("net.mtu.path", facts=[LINKS])
@@ -136,9 +138,9 @@ def path_mtu(survey: Survey) -> Iterator[Result]:
 
 
 def judge_path(
-    network: str, mtu: int, hosts: list[str], trials: list[Trial], own: dict[str, int]
+    network: str, mtu: int, hosts: list[str], trials: list[Measurement], own: dict[str, int]
 ) -> Iterator[Result]:
-    def fault(trial: Trial) -> str:
+    def fault(trial: Measurement) -> str:
         if not trial.value:
             return f"Even small frames are lost on {network}"
         return f"{mtu}-byte frames are lost on {network}, {trial.value:.0f} pass"

@@ -9,7 +9,7 @@ from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.launch import random_port
-from hpcdeploy.checks.engine.search import Pair, Pool, Pools, Trial, search
+from hpcdeploy.checks.engine.search import Measurement, Pair, Pool, Pools, search
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.checks.engine.verdicts import (
     Wording,
@@ -65,7 +65,7 @@ def writes(
     for pool in found.pools:
         floor = rate_floor(lowest(pool.hosts))(pool.trials)
 
-        def fault(trial: Trial, floor: float = floor) -> str:
+        def fault(trial: Measurement, floor: float = floor) -> str:
             return rate_fault(
                 f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor
             )(trial)
@@ -84,7 +84,7 @@ def writes(
 
 def _measure(
     survey: Survey, fabric: str, own: Mapping[str, list[Port]], pairs: list[Pair]
-) -> Iterator[Trial]:
+) -> Iterator[Measurement]:
     first_port, questions = random_port(), {}
     for server, client in pairs:
         host = survey.cluster.hosts[server]
@@ -107,7 +107,7 @@ def _measure(
         yield read_writes(pair, own[pair[1]], answers[pair[1]])
 
 
-def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> Trial:
+def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> Measurement:
     """From what the client printed.
 
     An adapter with two ports in the fabric counts by the slower one.
@@ -120,7 +120,7 @@ def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> 
         rates[port.adapter] = min(rate, rates.get(port.adapter, rate))
         if not rate and not note:
             note = _complaint(text) if text else reason(answer)
-    return Trial(pair, min(rates.values()), note, rates)
+    return Measurement(pair, min(rates.values()), note, rates)
 
 
 def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:

@@ -1,6 +1,4 @@
-"""The scheduler has its nodes as they really are, and runs an ordinary user's job in every
-partition.
-"""
+"""The scheduler runs an ordinary user's job in every partition."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,137 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from hpcdeploy.agent.health.result import Result, folded, skipped
-from hpcdeploy.agent.health.smi import State
-from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.checks.suites import batch_jobs, rdma
-from hpcdeploy.checks.suites.gpu_state import STATE, states
+from hpcdeploy.checks.suites.nodes import closed_partitions, queued
 from hpcdeploy.checks.suites.rdma import PORTS
 from hpcdeploy.spec.cluster import Host
 
 # Limits are read inside the job. Those of an SSH login say nothing about them.
 _REPORT = """sh -c 'echo "ran ${SLURMD_NODENAME:-$NODE} $(id -un) $(ulimit -l) $(stat -f -c "%a %S" /dev/shm)"'"""
 _SHM_MIB = 1024
-
-
-def _nodes(survey: Survey) -> dict[str, Node] | str:
-    return survey.read_nodes(
-        survey.evidence.answers("scheduler.nodes", Output, lambda: {"": survey.ask_scheduler()})[""]
-    )
-
-
-def _queued(survey: Survey) -> list[Host]:
-    cluster = survey.cluster
-    members = {host for name in cluster.partitions for host in cluster.partition_hosts(name)}
-    return [host for host in survey.hosts if host in members]
-
-
-@check("scheduler.nodes")
-def nodes(survey: Survey) -> Iterator[Result]:
-    if survey.cluster.scheduler == "none":
-        return
-    scheduler = survey.scheduler
-    if isinstance(found := _nodes(survey), str):
-        controllers = tuple(host.name for host in survey.cluster.with_role("controller"))
-        remedy = f"Look at {scheduler.server_log} on the controller."
-        yield Result(
-            "scheduler.nodes",
-            "fail",
-            controllers,
-            f"{scheduler.title} does not answer: {found}.",
-            remedy=remedy,
-            pinned=False,
-        )
-        return
-    yield from folded(
-        {host.name: judge_node(found.get(host.name), scheduler) for host in _queued(survey)}
-    )
-
-
-def judge_node(node: Node | None, scheduler: Scheduler) -> Result:
-    if not node:
-        message = f"{scheduler.title} has no such node in any partition."
-        return Result("scheduler.nodes", "fail", (), message, remedy="Run `apply`.")
-    if node.healthy:
-        return Result("scheduler.nodes", "pass", (), "In service.")
-    message = (
-        f"{scheduler.title} has it as {node.state}{f': {node.reason}' if node.reason else ''}."
-    )
-    if node.state.rstrip("$") in ("drained", "draining", "maint"):
-        remedy = f"When it is mended, run `{scheduler.resume_by_hand}`."
-        return Result("scheduler.nodes", "warn", (), message, node.state, remedy=remedy)
-    return Result(
-        "scheduler.nodes",
-        "fail",
-        (),
-        message,
-        node.state,
-        remedy=f"Look at {scheduler.node_log} there.",
-    )
-
-
-@check("scheduler.resources", facts=[STATE])
-def resources(survey: Survey) -> Iterator[Result]:
-    # Only Slurm takes a node out of service that has less than it expects.
-    if survey.cluster.scheduler != "slurm" or not (hosts := _queued(survey)):
-        return
-    if isinstance(found := _nodes(survey), str):
-        yield from skipped(
-            "scheduler.resources", {host.name: "Slurm does not answer" for host in hosts}
-        )
-        return
-    gpus = states(survey)
-    yield from folded(
-        {
-            h.name: judge_resources(found[h.name], survey.machines[h.name], gpus.get(h))
-            for h in hosts
-            if h.name in found
-        }
-    )
-
-
-def judge_resources(node: Node, machine: Machine, gpus: State | str | None) -> Result:
-    def finding(what: str, found: int, configured: int, unit: str) -> Result:
-        message = f"Slurm expects {configured} {what}, and the host has {found}."
-        remedy = (
-            "Make the node's definition match. Slurm takes a node that has less out of service."
-        )
-        return Result(
-            "scheduler.resources",
-            "fail" if found < configured else "warn",
-            (),
-            message,
-            found,
-            configured,
-            unit,
-            remedy,
-        )
-
-    mib = machine.memory // 2**20
-    devices = (
-        sum(1 if gpu.mig is None else gpu.mig for gpu in gpus.gpus)
-        if isinstance(gpus, State)
-        else node.gpus
-    )
-    if machine.cpus < node.cpus:
-        return finding("CPUs", machine.cpus, node.cpus, "CPUs")
-    if devices < node.gpus:
-        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
-    # What the kernel leaves differs a little from boot to boot.
-    if mib * 0.995 < node.mib:
-        return finding(
-            "MiB of memory, which leaves no margin" if mib >= node.mib else "MiB of memory",
-            mib,
-            node.mib,
-            "MiB",
-        )
-    if devices > node.gpus:
-        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
-    return Result("scheduler.resources", "pass", (), "The host has what Slurm expects of it.")
 
 
 def idle_hosts(survey: Survey, found: Mapping[str, Node], partition: str) -> list[str]:
@@ -186,6 +66,8 @@ def _run_jobs(survey: Survey, partition: str) -> Jobs:
                 members, f"{survey.scheduler.title} does not answer, so no job ran in {partition}"
             ),
         )
+    if state := closed_partitions(survey).get(partition):
+        return Jobs("", {}, {}, dict.fromkeys(members, f"{partition} is {state}"))
     jobs = Jobs(
         survey.user_on(submit),
         {},
@@ -197,7 +79,7 @@ def _run_jobs(survey: Survey, partition: str) -> Jobs:
     jobs.taken = {
         host: f"it is not idle in {partition}" for host in members if host not in free
     } | jobs.taken
-    if survey.cluster.scheduler != "slurm":
+    if not survey.scheduler.starts_ranks:
         said, jobs.failed = batch_jobs.run_everywhere(survey, submit, partition, idle, _REPORT)
         jobs.ran = read_inside("".join(said.values()))
         return jobs
@@ -291,7 +173,7 @@ def _inside(
 
 @check("scheduler.shm")
 def shm(survey: Survey) -> Iterator[Result]:
-    seen, others = _inside(survey, "scheduler.shm", _queued(survey))
+    seen, others = _inside(survey, "scheduler.shm", queued(survey))
     yield from folded({host: judge_shm(inside) for host, inside in seen.items()})
     yield from others
 
@@ -323,7 +205,7 @@ def memlock(survey: Survey) -> Iterator[Result]:
     }
     hosts = [
         host
-        for host in _queued(survey)
+        for host in queued(survey)
         if fabrics & host.addresses.keys() or rdma.active_ports(survey, host)
     ]
     seen, others = _inside(survey, "scheduler.memlock", hosts)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hpcdeploy.agent.schedulers.settings.qconf import Qconf
 from hpcdeploy.components.component import Site, component, packages, template
 from hpcdeploy.schedulers.gridengine import conf as gridengine_conf
-from hpcdeploy.schedulers.settings import Settler
+from hpcdeploy.schedulers.settings import SettingsSync
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Resource, Service
 
@@ -37,15 +37,15 @@ def gridengine(site: Site, host: Host) -> Iterator[Resource]:
     yield from packages(host, *(f"gridengine-{part}" for part in ("client", *parts)))
     # A host that has this file already has a Grid Engine of its own, which then needs --adopt.
     lines = ["SGE_ROOT=/var/lib/gridengine", "SGE_CELL=default"]
-    yield File(name=_DEFAULTS, content=template("lines", lines=lines).encode(), precious=True)
+    yield File(name=_DEFAULTS, content=template("lines", lines=lines).encode(), needs_adopt=True)
     if host is master:
         yield _service(site, "master", "qconf -sh")
-        settler = Settler(site, gridengine_conf.objects(cluster), Qconf)
-        yield from (*settler.files(), settler.command("queues and hosts", _REMEDY))
+        sync = SettingsSync(site, gridengine_conf.objects(cluster), Qconf)
+        yield from (*sync.files(), sync.command("queues and hosts", _REMEDY))
     else:
         # The master writes its own, with the name that the resolver gives it.
         yield File(
-            name=_MASTER, content=f"{master.name}\n".encode(), owner="sgeadmin", precious=True
+            name=_MASTER, content=f"{master.name}\n".encode(), owner="sgeadmin", needs_adopt=True
         )
     if host.has("compute"):
         # Its architecture is known once it has reported.

@@ -7,7 +7,7 @@ from hpcdeploy.agent.schedulers.settings.qmgr import Qmgr
 from hpcdeploy.components.component import Site, component, system_of, template
 from hpcdeploy.schedulers.pbs import conf as pbs_conf
 from hpcdeploy.schedulers.pbs.conf import HOME
-from hpcdeploy.schedulers.settings import Settler
+from hpcdeploy.schedulers.settings import SettingsSync
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import HOST, Command, File, Package, Resource, Service
 
@@ -43,7 +43,7 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
         yield File(
             name=path,
             content=template("lines", lines=lines).encode(),
-            precious=True,
+            needs_adopt=True,
             disturbs_jobs=computes,
         )
     if not serves and not computes:
@@ -65,8 +65,8 @@ def pbs(site: Site, host: Host) -> Iterator[Resource]:
         remedy=remedy,
     )
     if serves:
-        settler = Settler(site, pbs_conf.objects(cluster), Qmgr)
-        yield from (*settler.files(), settler.command("queues and nodes", _REMEDY))
+        sync = SettingsSync(site, pbs_conf.objects(cluster), Qmgr)
+        yield from (*sync.files(), sync.command("queues and nodes", _REMEDY))
         values = {"home": HOME, "resources": list(pbs_conf.RESOURCES)}
         yield Command(
             name="resources of the PBS scheduler",

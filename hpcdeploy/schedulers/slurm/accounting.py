@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
-from hpcdeploy.schedulers.settings import Settler
+from hpcdeploy.schedulers.settings import SettingsSync
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm.accounts import DATABASE
 from hpcdeploy.schedulers.slurm.conf import FOLDER
@@ -25,18 +25,20 @@ def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
         yield from _daemon(site)
     if slurm_accounts.enforced(site.cluster):
         # A slurmctld that starts without them holds the queued jobs.
-        yield from _settler(site).files()
-        yield _settler(site).command("accounts", _REMEDY, "--early")
+        yield from _sync(site).files()
+        yield _sync(site).command("accounts", _REMEDY, "--early")
 
 
 def after_slurmctld(site: Site) -> Iterator[Resource]:
     objects = slurm_accounts.objects(site.cluster) if slurm_accounts.enforced(site.cluster) else {}
     if any(key.endswith(":gres/gpu") for own in objects.values() for key in own):
-        yield _settler(site).command("limits on GPUs", _REMEDY, "--late")
+        yield _sync(site).command("limits on GPUs", _REMEDY, "--late")
 
 
-def _settler(site: Site) -> Settler:
-    return Settler(site, slurm_accounts.objects(site.cluster), Sacctmgr, site.cluster.name.lower())
+def _sync(site: Site) -> SettingsSync:
+    return SettingsSync(
+        site, slurm_accounts.objects(site.cluster), Sacctmgr, site.cluster.name.lower()
+    )
 
 
 def _database(site: Site, host: Host) -> Iterator[Resource]:
@@ -79,7 +81,7 @@ def _daemon(site: Site) -> Iterator[Resource]:
             content=lines,
             owner="slurm",
             mode=0o600,
-            precious=True,
+            needs_adopt=True,
             private=bool(own),
         ),
         File(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.changes import folders
+from hpcdeploy.agent.changes.steps import REFUSED
 from hpcdeploy.components.component import (
     Site,
     component,
@@ -18,19 +19,21 @@ from hpcdeploy.components.component import (
     site_file,
     template,
 )
-from hpcdeploy.components.health import health_check
+from hpcdeploy.components.nvidia import driver_of
 from hpcdeploy.components.program import program
 from hpcdeploy.schedulers.slurm import accounting as slurm_accounting
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
+from hpcdeploy.schedulers.slurm import live_partitions
 from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
+from hpcdeploy.schedulers.slurm.user_files import is_read_by_users
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.models.base import Role
-from hpcdeploy.spec.slurm_files import is_read_by_users
-from hpcdeploy.state.resources import HOST, File, Folder, Resource, Service, User
+from hpcdeploy.state.resources import HOST, Command, File, Folder, Package, Resource, Service, User
 
 # Files by which a folder is known as that of slurmctld or slurmd.
 _SIGNS = ("clustername", "node_state", "heartbeat", "cred_state", "conf-cache")
@@ -58,22 +61,18 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     yield Folder(name=FOLDER)
     if host.has("compute") and not host.has("controller"):
         # Slurm's commands would prefer a local slurm.conf to the one that slurmd fetches.
-        yield File(name=f"{FOLDER}/slurm.conf", content=None, precious=True)
+        yield File(name=f"{FOLDER}/slurm.conf", content=None, needs_adopt=True)
         yield from _shipped(site)
     else:
         yield from _configuration(site)
     if host is site.cluster.controller:
         yield from slurm_accounting.before_slurmctld(site, host)
-        yield from _controller(site)
+        yield from _controller(site, primary=True)
         yield from slurm_accounting.after_slurmctld(site)
     elif host.has("controller"):
-        yield from _controller(site)
+        yield from _controller(site, primary=False)
     if host.has("compute"):
-        assert site.cluster.spec.scheduler
-        if site.cluster.spec.scheduler.health_check:
-            yield File(
-                name=f"{FOLDER}/health-check", content=health_check(site.cluster, host), mode=0o755
-            )
+        yield from _mig_support(site, host.group)
         yield from _compute(site, host.group)
 
 
@@ -96,7 +95,7 @@ def _shipped(site: Site) -> tuple[File, ...]:
                 mode=mode,
                 # slurmctld does not run as root.
                 owner="root" if mode & stat.S_IROTH else "slurm",
-                precious=True,
+                needs_adopt=True,
                 private=True,
             )
         )
@@ -121,7 +120,7 @@ def _configuration(site: Site) -> tuple[File, ...]:
         File(
             name=f"{FOLDER}/{name}",
             content=text.encode(),
-            precious=True,
+            needs_adopt=True,
             test=_TESTS.get(name),
             remedy=_FILE_REMEDY,
         )
@@ -136,11 +135,11 @@ def _drop_in(daemon: str, options: str | None = None) -> tuple[Folder, File]:
     return Folder(name=folder), File(name=f"{folder}/hpcdeploy.conf", content=content)
 
 
-def _controller(site: Site) -> Iterator[Resource]:
+def _controller(site: Site, primary: bool) -> Iterator[Resource]:
     folder, drop_in = _drop_in("slurmctld")
     yield from _own_folder(site, "StateSaveLocation", "slurm", 0o700)
     yield from (folder, drop_in)
-    yield Service(
+    service = Service(
         name="slurmctld",
         stamp=site.stamp("slurmctld"),
         inputs=(drop_in.name, *(file.name for file in _configuration(site))),
@@ -148,6 +147,25 @@ def _controller(site: Site) -> Iterator[Resource]:
         ready="timeout 3 sinfo --noheader",
         reload="scontrol reconfigure",
         remedy=_CONFIG_REMEDY,
+    )
+    yield live_partitions.watched(site, service) if primary else service
+
+
+def _mig_support(site: Site, group: Group) -> Iterator[Resource]:
+    """Slurm sees MIG instances only through NVML."""
+    if not group.spec.has_mig or not (choice := driver_of(site.cluster, group)):
+        return
+    if choice.nvml_plugin:
+        yield Package(name=choice.nvml_plugin, installer="apt")
+        return
+    found = (
+        "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so "
+        "/usr/local/lib/slurm/gpu_nvml.so"
+    )
+    lacks = f"{REFUSED}its Slurm was built without NVML, and so cannot see MIG instances"
+    check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! echo '{lacks}'"
+    yield Command(
+        name="NVML in Slurm", guard=check, script=check, remedy="Install a Slurm that has it."
     )
 
 
@@ -164,7 +182,6 @@ def _compute(site: Site, group: Group) -> tuple[Resource, ...]:
         folder,
         drop_in,
     ]
-    resources += job_hooks(site, group)
     fetched = shlex.quote(f"{slurm_conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf")
     current = f'[ "$(sha256sum < {fetched})" = "{_configuration(site)[0].sha256}  -" ]'
     service = Service(
@@ -200,4 +217,4 @@ def _revision(site: Site, group: Group) -> str:
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
-COMPONENTS = (munge, slurm)
+COMPONENTS = (munge, job_hooks, slurm, healing)

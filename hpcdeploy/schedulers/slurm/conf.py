@@ -8,16 +8,14 @@ from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.durations import clock
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
+from hpcdeploy.schedulers.slurm.controllers import shared_state
 from hpcdeploy.schedulers.slurm.hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host
-from hpcdeploy.spec.controllers import shared_state
 from hpcdeploy.spec.lab import in_containers
-from hpcdeploy.spec.models.hosts import Cpus
+from hpcdeploy.spec.models.hosts import USABLE_MEMORY, Cpus
 
 FOLDER = "/etc/slurm"
-# The kernel keeps some RAM, not the same amount at each boot, and Slurm drains a node that has less
-# than declared.
-USABLE_MEMORY = 0.95
+HEALTH_CHECK = f"{FOLDER}/health-check"
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
 _HEADER = "# Written by hpcdeploy from the cluster file. Edits here are undone.\n"
@@ -35,8 +33,7 @@ def settings(cluster: Cluster) -> dict[str, str]:
         "SlurmctldHost": _controller(cluster.controller),
         "SlurmUser": "slurm",
         "SlurmctldParameters": "enable_configless",
-        "StateSaveLocation": (len(controllers) > 1 and shared_state(cluster))
-        or "/var/spool/slurmctld",
+        "StateSaveLocation": state_folder(cluster),
         "SlurmdSpoolDir": "/var/spool/slurmd",
         "SlurmctldPidFile": "/run/slurmctld.pid",
         "SlurmdPidFile": "/run/slurmd.pid",
@@ -46,10 +43,12 @@ def settings(cluster: Cluster) -> dict[str, str]:
         "TaskPlugin": "task/cgroup,task/affinity" if cgroups else "task/none",
         "MpiDefault": "pmix",
         "ReturnToService": "2",
+        # A partition that an admin has closed stays so.
+        "ReconfigFlags": "KeepPartState",
         # Otherwise jobs get the login shell's small limit, and RDMA cannot register memory.
         "PropagateResourceLimitsExcept": "MEMLOCK",
     }
-    own = {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
+    own = site_settings(cluster)
     for daemon in ("slurmctld", "slurmd"):
         # Under systemd, 22.05 drops most of what it would write to standard error, even why it
         # stops.
@@ -59,14 +58,14 @@ def settings(cluster: Cluster) -> dict[str, str]:
         generated["GresTypes"] = "gpu"
     if cluster.spec.switches:
         generated["TopologyPlugin"] = "topology/tree"
-    generated |= {key: f"{FOLDER}/{name}" for key, name in slurm_hardware.hooks(cluster).items()}
-    if "Prolog" in generated:
-        # On every node of a job when it starts, and not only at its first step there.
-        generated["PrologFlags"] = "Alloc"
+    if has_task_prolog(cluster):
+        generated["TaskProlog"] = f"{FOLDER}/task-variables"
     if interval := cluster.spec.scheduler.health_check:
-        generated["HealthCheckProgram"] = f"{FOLDER}/health-check"
+        generated["HealthCheckProgram"] = HEALTH_CHECK
         generated["HealthCheckInterval"] = str(interval)
         generated["HealthCheckNodeState"] = "ANY"
+        # A node that crashed stays out until it has passed the check.
+        generated["ReturnToService"] = "1"
     if len(controllers) > 1:
         # How long a backup waits before it takes over.
         generated["SlurmctldTimeout"] = "30"
@@ -78,7 +77,46 @@ def settings(cluster: Cluster) -> dict[str, str]:
     if cluster.connection == "lab":
         # Lab hosts stand in for hardware that this machine does not have.
         generated["SlurmdParameters"] = "config_overrides"
-    return _overridden(generated, cluster.spec.scheduler.settings)
+    return _overridden(_overridden(generated, cluster.spec.scheduler.settings), _hooks(cluster))
+
+
+def site_settings(cluster: Cluster) -> dict[str, str]:
+    """By their keys in lower case."""
+    assert cluster.spec.scheduler
+    return {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
+
+
+def has_task_prolog(cluster: Cluster) -> bool:
+    return any(group.managed_scratch or group.spec.variables for group in compute_groups(cluster))
+
+
+def _hooks(cluster: Cluster) -> dict[str, str]:
+    """These keys take in what the site has set: our prolog and epilog call the site's."""
+    assert cluster.spec.scheduler
+    own = site_settings(cluster)
+    checked = cluster.spec.scheduler.health_check
+    if not checked and not any(group.managed_scratch for group in compute_groups(cluster)):
+        return {}
+    keys = {"Prolog": f"{FOLDER}/job-prolog", "Epilog": f"{FOLDER}/job-epilog"}
+    # On every node of a job when it starts, and not only at its first step there.
+    keys["PrologFlags"] = _with_flag(own.get("prologflags"), "Alloc")
+    if checked:
+        # Otherwise a job that was requeued from a bad node is held.
+        flags = own.get("schedulerparameters")
+        keys["SchedulerParameters"] = _with_flag(flags, "nohold_on_prolog_fail")
+    return keys
+
+
+def _with_flag(flags: str | None, flag: str) -> str:
+    given = flags.split(",") if flags else []
+    return ",".join(given if flag.lower() in map(str.lower, given) else [*given, flag])
+
+
+def state_folder(cluster: Cluster) -> str:
+    assert cluster.spec.scheduler
+    own = site_settings(cluster)
+    shared = shared_state(cluster) if len(cluster.with_role("controller")) > 1 else None
+    return own.get("statesavelocation") or shared or "/var/spool/slurmctld"
 
 
 def _controller(host: Host) -> str:

@@ -1,4 +1,4 @@
-"""What Slurm is told of GPUs, switches and scratch space."""
+"""What Slurm is told of GPUs and switches."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -64,15 +64,3 @@ def topology(cluster: Cluster) -> list[tuple[str, str, tuple[str, ...]]]:
     lower = {name for _, key, own in lines if key == "Switches" for name in own}
     roots = tuple(name for name, _, _ in lines if name not in lower)
     return [*lines, (_TOP, "Switches", roots)] if len(roots) > 1 else lines
-
-
-def hooks(cluster: Cluster) -> dict[str, str]:
-    """The programs that Slurm runs around jobs, by their key in slurm.conf."""
-    groups = compute_groups(cluster)
-    scratch = any(group.managed_scratch for group in groups)
-    task = (
-        {"TaskProlog": "task-variables"}
-        if scratch or any(group.spec.variables for group in groups)
-        else {}
-    )
-    return task | ({"Prolog": "scratch-prolog", "Epilog": "scratch-epilog"} if scratch else {})

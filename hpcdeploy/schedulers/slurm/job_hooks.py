@@ -1,28 +1,56 @@
-"""The programs that Slurm runs around a job. slurm.conf names them for all nodes, so every node has
-them.
-"""
+"""The programs that Slurm runs on a node around each job, and at intervals."""
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import Site, template
-from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
-from hpcdeploy.schedulers.slurm.conf import FOLDER
-from hpcdeploy.spec.cluster import Group
+from hpcdeploy.components.component import Site, component, shared_by_hosts, template
+from hpcdeploy.schedulers.slurm import conf
+from hpcdeploy.schedulers.slurm.conf import FOLDER, HEALTH_CHECK
+from hpcdeploy.schedulers.slurm.healing import health_check
+from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.traffic import cluster_variables
-from hpcdeploy.state.resources import File
+from hpcdeploy.state.resources import File, Folder, Resource
 
 
-def job_hooks(site: Site, group: Group) -> Iterator[File]:
-    values = {
-        "own": group.spec.variables,
-        "inherited": _inherited(site),
-        "scratch": group.managed_scratch,
-    }
-    for key, name in slurm_hardware.hooks(site.cluster).items():
-        content = template(f"{name}.sh", **values).encode()
-        yield File(
-            name=f"{FOLDER}/{name}", content=content, mode=0o755, private=key == "TaskProlog"
+@component("scheduler")
+def job_hooks(site: Site, host: Host) -> Iterator[Resource]:
+    """They are in place before slurm.conf names them: Slurm drains a node that lacks one."""
+    if host.has("compute"):
+        yield Folder(name=FOLDER)
+        yield from health_check(site, host)
+        yield from _scripts(site, host.group)
+
+
+@shared_by_hosts
+def _scripts(site: Site, group: Group) -> tuple[File, ...]:
+    scheduler = site.cluster.spec.scheduler
+    assert scheduler
+    scratch = group.managed_scratch
+    scripts = {}
+    before = []
+    after = []
+    if scheduler.health_check:
+        before.append(f"{HEALTH_CHECK} before-job")
+    if conf.has_task_prolog(site.cluster):
+        values = {"own": group.spec.variables, "inherited": _inherited(site), "scratch": scratch}
+        for name in ("task-variables", "scratch-prolog", "scratch-epilog"):
+            scripts[name] = template(f"{name}.sh", **values)
+    if scratch:
+        before.append(f"{FOLDER}/scratch-prolog")
+        after.append(f"{FOLDER}/scratch-epilog")
+    if scheduler.health_check:
+        after.append(f"{HEALTH_CHECK} after-job")
+    own = conf.site_settings(site.cluster)
+    scripts["job-prolog"] = template("job-hook.sh", first=before, own=own.get("prolog"), last=[])
+    scripts["job-epilog"] = template("job-hook.sh", first=[], own=own.get("epilog"), last=after)
+    return tuple(
+        File(
+            name=f"{FOLDER}/{name}",
+            content=text.encode(),
+            mode=0o755,
+            private=name == "task-variables",
         )
+        for name, text in scripts.items()
+    )
 
 
 def _inherited(site: Site) -> dict[str, list[str]]:

@@ -41,7 +41,7 @@ def munge(site: Site, host: Host) -> Iterator[Resource]:
         source=source,
         owner="munge",
         mode=0o400,
-        precious=True,
+        needs_adopt=True,
     )
     yield Service(
         name="munge", stamp=site.stamp("munge"), inputs=(_KEY,), ready="munge -n | unmunge"

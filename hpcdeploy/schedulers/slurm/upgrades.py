@@ -18,11 +18,7 @@ from hpcdeploy.spec.cluster import Cluster
 
 def questions(cluster: Cluster) -> list[Run]:
     """For the controller."""
-    if (
-        cluster.scheduler != "slurm"
-        or not cluster.controller
-        or not cluster.controller.manages("scheduler")
-    ):
+    if not cluster.controller or not cluster.controller.manages("scheduler"):
         return []
     folder = slurm_conf.setting(cluster, "StateSaveLocation")
     return [slurm.state_protocol(folder), Run(shlex.join(["cat", "--", f"{folder}/clustername"]))]

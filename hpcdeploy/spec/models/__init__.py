@@ -11,7 +11,7 @@ from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import SECTIONS, Arch, Model, Section, Sysctls, Variables
 from hpcdeploy.spec.models.hosts import NodeGroup, Nvidia, Ssh
 from hpcdeploy.spec.models.networks import Network, Switch
-from hpcdeploy.spec.models.scheduler import Scheduler
+from hpcdeploy.spec.models.scheduler import Healing, Scheduler
 from hpcdeploy.spec.models.software import Environment, Images, Software
 from hpcdeploy.spec.models.storage import Storage
 from hpcdeploy.spec.models.system import Directory, Extra, Monitoring, Packages, Time
@@ -60,6 +60,9 @@ class ClusterFile(Model):
     users: dict[v.UserName, User] = Field({}, description="Users by login name.")
     directory: Directory | None = Field(None, description="Further users, from LDAP.")
     scheduler: Scheduler | None = Field(None, description="The batch scheduler.")
+    healing: Healing = Field(
+        default_factory=Healing.model_construct, description="The limits of self-healing."
+    )
     environments: dict[v.Name, Environment] = Field({}, description="Environments by name.")
     images: Images | None = Field(None, description="Apptainer images.")
     monitoring: Monitoring | None = Field(None, description="Prometheus exporters.")

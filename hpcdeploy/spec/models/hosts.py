@@ -8,6 +8,8 @@ from pydantic_core import core_schema
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import Arch, Model, Role, Section, Settings, Sysctls, Variables
 
+# The kernel keeps some of a host's RAM, and not the same amount at each boot.
+USABLE_MEMORY = 0.95
 _Login = Annotated[
     str, v.matching(r"\w[\w.@-]*", "a login name", "Use letters, digits and . _ @ - only.")
 ]

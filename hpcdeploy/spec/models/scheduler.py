@@ -107,7 +107,8 @@ class Scheduler(Model):
     health_check: v.Duration | None = Field(
         None,
         description=(
-            "How often each node runs the quick local checks, and drains itself if one fails."
+            "How often each node runs the quick local checks. "
+            "One that fails is drained, and returns when it passes."
         ),
     )
     partitions: dict[v.Name, Partition] = Field(
@@ -143,3 +144,22 @@ class Scheduler(Model):
             "Further files for its configuration folder: paths, or a map from name to path."
         ),
     )
+
+
+class Healing(Model):
+    """What is done with no person behind it, when `scheduler.health_check` finds a fault."""
+
+    max_out: Annotated[
+        str, v.matching(r"[1-9][0-9]{0,4}|([1-9][0-9]?|100) ?%", "a share", "Write it as 10% or 4.")
+    ] = Field(
+        "10%",
+        description="The brake: how many nodes may be out for failed checks. It is at least one.",
+    )
+    reboot: bool = Field(
+        False, description="Whether a node gets one reboot for a GPU fault that a reset may cure."
+    )
+
+    def most_nodes(self, nodes: int) -> int:
+        if self.max_out.endswith("%"):
+            return max(nodes * int(self.max_out.removesuffix("%")) // 100, 1)
+        return int(self.max_out)

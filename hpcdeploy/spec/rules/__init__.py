@@ -1,17 +1,17 @@
 """Cross-checks: mistakes that span several keys, and that would otherwise show only on a host."""
 
+from types import ModuleType
+
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules import (
-    accounts,
     checks,
     environment_files,
     gpus,
     hosts,
     networks,
-    other_schedulers,
     scheduler,
     software,
     storage,
@@ -19,6 +19,7 @@ from hpcdeploy.spec.rules import (
     users,
 )
 from hpcdeploy.spec.rules.rule import Rule
+from hpcdeploy.spec.scheduler_folders import scheduler_modules
 
 __all__ = ["check", "sentences"]
 
@@ -35,8 +36,7 @@ def check(cluster: Cluster, damaged: list[KeyPath]) -> list[Problem]:
             system,
             users,
             scheduler,
-            accounts,
-            other_schedulers,
+            *(() if _kind_is_unknown(damaged) else _schedulers_own(cluster)),
             software,
             environment_files,
             checks,
@@ -45,3 +45,11 @@ def check(cluster: Cluster, damaged: list[KeyPath]) -> list[Problem]:
         if isinstance(rule, Rule) and not any(rule.reads(path) for path in damaged)
         for finding in rule.run(cluster)
     ]
+
+
+def _kind_is_unknown(damaged: list[KeyPath]) -> bool:
+    return ("scheduler", "kind") in damaged
+
+
+def _schedulers_own(cluster: Cluster) -> list[ModuleType]:
+    return scheduler_modules(cluster.scheduler, "rules", "*_rules")

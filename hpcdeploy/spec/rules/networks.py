@@ -141,7 +141,7 @@ def an_interface_is_on_one_network(cluster: Cluster) -> Findings:
 @rule("switches", "scheduler.kind", *SELECTORS)
 def switches_form_a_tree(cluster: Cluster) -> Findings:
     switches = cluster.spec.switches
-    if switches and cluster.scheduler != "slurm":
+    if switches and not (cluster.queue and cluster.queue.places_by_switches):
         yield Finding(
             ("switches",),
             "conflict",

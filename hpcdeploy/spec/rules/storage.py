@@ -249,11 +249,6 @@ def _what_lies_in(cluster: Cluster, folder: str) -> str | None:
 
 @rule("nodes.*.scratch", "storage", "scheduler.settings", *SELECTORS, *MANAGE)
 def scratch_is_local(cluster: Cluster) -> Findings:
-    native = (
-        {key.lower(): key for key in cluster.spec.scheduler.settings}
-        if cluster.spec.scheduler
-        else {}
-    )
     for name, group in cluster.groups.items():
         path, scratch = ("nodes", name, "scratch"), group.spec.scratch
         if group.spec.scratch_device and not scratch:
@@ -281,15 +276,3 @@ def scratch_is_local(cluster: Cluster) -> Findings:
                 f"{scratch} holds {held}, and would be opened to all users.",
                 "Choose a folder of its own, such as /local.",
             )
-        if group.managed_scratch and cluster.scheduler == "slurm":
-            for key in (native[key] for key in ("prolog", "epilog", "taskprolog") if key in native):
-                message = (
-                    f"It takes the place of the one that gives jobs their folder in {scratch}."
-                )
-                remedy = (
-                    "Call hpcdeploy's from yours: /etc/slurm/scratch-prolog, "
-                    "scratch-epilog and task-variables."
-                )
-                yield Finding(
-                    ("scheduler", "settings", key), "conflict", message, remedy, "warning"
-                )

@@ -2,10 +2,10 @@
 
 import re
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
+from hpcdeploy.spec.scheduler_folders import setup_of
 
 _SYSTEM_ACCOUNTS = ("root", "nobody", "slurm", "munge")
 _SYSTEM_FOLDER = re.compile(
@@ -14,9 +14,7 @@ _SYSTEM_FOLDER = re.compile(
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:
-    return {65534: "nobody"} | (
-        {catalog.SLURM_UID: "slurm"} if cluster.scheduler == "slurm" else {}
-    )
+    return {65534: "nobody"} | (dict(setup_of(cluster).accounts))
 
 
 @rule()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hpcdeploy.checks.engine.search import Trial, search
+from hpcdeploy.checks.engine.search import Measurement, search
 from hpcdeploy.checks.engine.teams import Inquiries, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import Wording, judge_pairs, rate_fault, rate_floor
 
@@ -25,7 +25,7 @@ def find(hosts, value, floor, relative=False):
         tested = [host for pair in pairs for host in pair]
         assert len(tested) == len(set(tested)), "the pairs of a round are disjoint"
         rounds.append(pairs)
-        return [Trial(pair, value(*pair)) for pair in pairs]
+        return [Measurement(pair, value(*pair)) for pair in pairs]
 
     trials = search(hosts, measure, floor, relative)
     results = list(judge_pairs(hosts, trials, floor(trials), words(floor(trials))))
@@ -114,7 +114,7 @@ def collective(hosts, value, lowest=0, lost=None):
 
     def measure(teams):
         return [
-            Trial(team, value(set(team)), "it hangs")
+            Measurement(team, value(set(team)), "it hangs")
             for team in teams
             if lost.keys().isdisjoint(team)
         ]

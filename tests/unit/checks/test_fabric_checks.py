@@ -5,8 +5,8 @@ import json
 import pytest
 
 from hpcdeploy.agent.health.links import Link
-from hpcdeploy.checks.engine.launch import Job, Rank
-from hpcdeploy.checks.engine.search import Trial
+from hpcdeploy.checks.engine.launch import Launched, Rank
+from hpcdeploy.checks.engine.search import Measurement
 from hpcdeploy.checks.readers.nccl import read_routes
 from hpcdeploy.checks.readers.rdma import Port, read_ports
 from hpcdeploy.checks.suites import bandwidth, collectives, network, rdma, rdma_writes, transport
@@ -16,7 +16,7 @@ from tests.unit.checks.test_host_checks import by_host, replayed, said
 
 def test_of_two_hosts_only_the_one_that_is_set_too_low_is_blamed():
     results = network.judge_path(
-        "x", 9000, ["a", "b"], [Trial(("a", "b"), 1500)], {"a": 9000, "b": 1500}
+        "x", 9000, ["a", "b"], [Measurement(("a", "b"), 1500)], {"a": 9000, "b": 1500}
     )
     assert {result.status: result.hosts for result in results} == {"fail": ("b",), "skip": ("a",)}
 
@@ -101,7 +101,7 @@ def test_an_adapters_second_port_does_not_hide_a_bad_first_one(first, value, not
         f"=====\nBW average[Gb/sec]\n{row}\n" for row in (first, "65536 1000 0.00 48.00 0.09")
     )
     trial = rdma_writes.read_writes(("a", "b"), rails, printed(text))
-    assert trial == Trial(("a", "b"), value, note, {"mlx4_0": value})
+    assert trial == Measurement(("a", "b"), value, note, {"mlx4_0": value})
 
 
 def link(name, address):
@@ -212,7 +212,7 @@ def test_bus_bandwidth_follows_nccl_tests_definition():
     def trial(**changed):
         record = {"world": 8, "bytes": 8589934592, "seconds": 0.063896, "wrong": 0} | changed
         return collectives.read_allreduce(
-            Job(("a",), [Rank("a", [str(record).replace("'", '"')], end="0")]), 8
+            Launched(("a",), [Rank("a", [str(record).replace("'", '"')], end="0")]), 8
         )
 
     assert trial().value == pytest.approx(235.26, abs=0.01)

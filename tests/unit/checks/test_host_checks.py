@@ -5,16 +5,19 @@ from dataclasses import asdict
 
 import pytest
 
-from hpcdeploy.agent.health import mounts, smi
+from hpcdeploy.agent.health import mounts, policy, smi
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
-from hpcdeploy.checks.drain import culprits
-from hpcdeploy.checks.engine.launch import Job, Rank
+from hpcdeploy.checks.engine.launch import Launched, Rank
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.checks.store.evidence import Evidence, Record
-from hpcdeploy.checks.suites import host_loads, hosts, mpi, munge, scheduler, storage
+from hpcdeploy.checks.store.evidence import Evidence, StoredEvidence
+from hpcdeploy.checks.suites import host_loads, hosts, mpi, scheduler, storage
+from hpcdeploy.checks.suites.nodes import judge_node
+from hpcdeploy.maintenance.culprits import culprits
 from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.schedulers.slurm import checks as slurm_checks
+from hpcdeploy.schedulers.slurm import munge_check
 from tests.standins import printed, smi_xml
 
 GIB = 2**30
@@ -32,7 +35,7 @@ def node(state="idle", mib=400000, cpus=96, gres="(null)"):
 def replayed(cluster, pieces):
     """A survey of saved evidence, which reaches no host."""
     pieces = {"host": {name: {"value": asdict(MACHINE)} for name in cluster.hosts}, **pieces}
-    record = Record(
+    record = StoredEvidence(
         format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[], pieces=pieces
     )
     return Survey(
@@ -45,7 +48,7 @@ def said(text):
 
 
 def job(*records):
-    return Job(("a", "b"), [Rank("a", [json.dumps(record)], end="0") for record in records])
+    return Launched(("a", "b"), [Rank("a", [json.dumps(record)], end="0") for record in records])
 
 
 def test_less_hardware_than_declared_fails_and_the_kernels_share_does_not():
@@ -147,7 +150,7 @@ def test_storage_that_no_two_hosts_share_blames_neither():
     ],
 )
 def test_node_states(state, status):
-    assert scheduler.judge_node(node(state), slurm.Slurm()).status == status
+    assert judge_node(node(state), slurm.Slurm()).status == status
 
 
 @pytest.mark.parametrize(
@@ -169,13 +172,13 @@ def test_gres(gres, count):
     [({}, "pass"), ({"mib": 443596}, "fail"), ({"mib": 435161}, "warn"), ({"cpus": 192}, "fail")],
 )
 def test_slurm_must_not_expect_more_than_the_host_has(configured, status):
-    assert scheduler.judge_resources(node(**configured), MACHINE, None).status == status
+    assert slurm_checks.judge_resources(node(**configured), MACHINE, None).status == status
 
 
 def test_slurm_must_expect_as_many_mig_instances_as_there_are():
     three = smi.read_state(printed(smi_xml(1, mig="Enabled", instances="<mig_device/>" * 3)))
     statuses = [
-        scheduler.judge_resources(node(gres=f"gpu:1g.5gb:{n}"), MACHINE, three).status
+        slurm_checks.judge_resources(node(gres=f"gpu:1g.5gb:{n}"), MACHINE, three).status
         for n in (4, 3, 2)
     ]
     assert statuses == ["fail", "pass", "warn"]
@@ -194,7 +197,9 @@ def test_a_job_must_run_as_the_user_and_its_own_limits_count():
 
 def test_a_credential_that_no_one_accepts_is_pinned_on_its_maker():
     refused = "unmunge: Error: Invalid credential"
-    results = munge.judge_exchange(munge.Exchange("head", {"head": "", "a": refused, "b": refused}))
+    results = munge_check.judge_exchange(
+        munge_check.Exchange("head", {"head": "", "a": refused, "b": refused})
+    )
     assert {host: result.status for host, result in results.items()} == {
         "head": "fail",
         "a": "skip",
@@ -224,5 +229,7 @@ def test_only_nodes_that_a_check_singles_out_are_drained():
         Result("net.mtu.path", "fail", ("c",), "A split.", pinned=False),
     ]
     reasons, warnings = culprits(results, {"a", "b", "c"})
-    assert reasons == {"a": "hpcdeploy: gpu.ecc: Bad 'memory'. Two lines."}
+    assert {name: policy.reason(*fault) for name, fault in reasons.items()} == {
+        "a": "gpu.ecc (hpcdeploy): Bad 'memory'. Two lines."
+    }
     assert [warning.message.split()[0] for warning in warnings] == ["gpu.count", "net.mtu.path"]

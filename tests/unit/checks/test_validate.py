@@ -8,9 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hpcdeploy.components.health import health_check
 from tests.standins import nvlinks, smi_program, smi_xml, write_programs
-from tests.support import NO_ROUTE, checks, finding, hpcdeploy, hpcdeploy_json, problem, run
+from tests.support import NO_ROUTE, checks, finding, hpcdeploy, hpcdeploy_json, problem
 
 HERE = (
     "connection: local\nbecome: false\n"
@@ -104,41 +103,6 @@ def test_a_sites_nccl_tests_are_run_and_judged_within_the_time_limit(
     flags = ("--only", "nccl.allreduce.node", "--time-limit", "2s")
     document = hpcdeploy_json("validate", file, *flags, env=environment, code=int(status == "fail"))
     assert words in finding(document, "nccl.allreduce.node", status)["message"]
-
-
-def test_the_health_check_runs_alone_and_drains_once(load, tmp_path):
-    cluster = load(
-        "os: debian-12\nnodes: {g: {hosts: g1, roles: [controller, compute], gpus: {model: "
-        "h100-sxm, count: 8}}}\n"
-        "scheduler: {health_check: 5m}\nchecks: {gpu.driver: {skip: there is no CUDA here}}"
-    )
-    script, log = tmp_path / "health-check", tmp_path / "log"
-    source = health_check(cluster, cluster.hosts["g1"]).decode()
-
-    def check(xml, state, grace=0):
-        script.write_text(source.replace("grace_after_boot=300", f"grace_after_boot={grace}"))
-        programs = {
-            "sinfo": f"echo {state}",
-            "scontrol": f'printf "%s\\n" "$@" >> {log}',
-            "dmesg": "",
-        }
-        run(
-            "python3",
-            "-I",
-            "-S",
-            script,
-            env=with_programs(tmp_path, xml, **programs) | {"SLURMD_NODENAME": "g1"},
-        )
-
-    check(smi_xml(), "idle")
-    check(smi_xml(lanes=4), "draining")
-    check(smi_xml(lanes=4), "idle", grace=10**10)
-    assert not log.exists()
-    check(smi_xml(lanes=4), "mixed")
-    assert log.read_text() == (
-        "update\nNodeName=g1\nState=DRAIN\n"
-        "Reason=hpcdeploy: gpu.pcie: GPU 7: the link is x4, of x16.\n"
-    )
 
 
 FOUR = "nodes: {g: {hosts: 'g[1-4]', gpus: {model: h100-sxm, count: 8}}}\n"

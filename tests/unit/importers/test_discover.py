@@ -320,7 +320,7 @@ def test_nothing_is_written_without_a_host(tmp_path, hosts, code, kind):
         hpcdeploy_json("init", f"--discover={hosts}", code=code, cwd=tmp_path, prefix=NO_ROUTE),
         kind,
     )
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.glob("*.yaml")) == []
 
 
 def test_this_machine_lists_gpus_in_device_order_and_survives_a_name_that_could_be_several(

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcdeploy.agent.changes.steps import CONSEQUENCE
-from hpcdeploy.agent.schedulers.interface import Refused
+from hpcdeploy.agent.schedulers.interface import SchedulerError
 
 FORMAT = 1
 # Attributes by object. An object is named by its kind and its name, as `queue batch`.
@@ -65,7 +65,7 @@ def _plain(value: str | None) -> list[str]:
     return sorted(re.findall(r"[^\s,]+", (value or "").lower()))
 
 
-class Settling:
+class Reconciler:
     """Its record says which objects it made, and for each attribute that it set what was there
     before.
 
@@ -80,7 +80,7 @@ class Settling:
         empty: dict[str, Any] = {"format": FORMAT, "made": [], "before": {}, "shown": {}}
         self._record = dict(json.loads(self._path.read_bytes())) if self._path.exists() else empty
         if self._record["format"] != FORMAT:
-            raise Refused(f"{self._path} was written by a newer hpcdeploy")
+            raise SchedulerError(f"{self._path} was written by a newer hpcdeploy")
         self._found: Objects = {}
         # Those that are to go, and still have jobs.
         self._closing: list[str] = []
@@ -172,7 +172,7 @@ class Settling:
         if loss := self._store.loss(name):
             yield CONSEQUENCE + loss
 
-    def settle(self, early: bool) -> None:
+    def reconcile(self, early: bool) -> None:
         record, store = self._record, self._store
         if missing := [name for name in self._wanted if name not in self._found]:
             record["made"] = list(dict.fromkeys([*record["made"], *missing]))
@@ -181,7 +181,7 @@ class Settling:
                 store.create(name, self._wanted[name])
             self._found = store.read(self._kept() + self._gone())
         if lost := [name for name in self._wanted if name not in self._found]:
-            raise Refused(f"{lost[0]} was created, and is not listed under that name")
+            raise SchedulerError(f"{lost[0]} was created, and is not listed under that name")
         changes = {
             name: {
                 key: value
@@ -222,13 +222,13 @@ class Settling:
         self._save()
 
 
-def _check(settling: Settling, late: bool) -> int:
+def _check(reconciler: Reconciler, late: bool) -> int:
     try:
-        settling.read()
-    except Refused as error:
-        print(*settling.unread(late, str(error)), sep="\n")
+        reconciler.read()
+    except SchedulerError as error:
+        print(*reconciler.unread(late, str(error)), sep="\n")
         return 1
-    lines = list(settling.differences(late))
+    lines = list(reconciler.differences(late))
     print(*lines, sep="\n")
     return int(bool(lines))
 
@@ -242,14 +242,14 @@ def main(store: Store, arguments: list[str]) -> int:
     try:
         if arguments[0] == "check":
             wanted = json.loads(zlib.decompress(base64.b64decode(arguments[2])))["objects"]
-            return _check(Settling(store, Path(arguments[1]), wanted), "--late" in arguments)
+            return _check(Reconciler(store, Path(arguments[1]), wanted), "--late" in arguments)
         folder = Path(sys.argv[0]).parent
-        settling = Settling(
+        reconciler = Reconciler(
             store, folder, json.loads((folder / "wanted.json").read_bytes())["objects"]
         )
-        settling.read()
-        settling.settle("--early" in arguments)
-    except Refused as error:
+        reconciler.read()
+        reconciler.reconcile("--early" in arguments)
+    except SchedulerError as error:
         print(error, file=sys.stderr)
         return 1
     return 0

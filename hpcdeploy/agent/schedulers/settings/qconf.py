@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hpcdeploy.agent.schedulers.interface import Refused, call
+from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.settings.engine import Objects, Store
 
 _COLUMNS = ("shortcut", "type", "relop", "requestable", "consumable", "default", "urgency")
@@ -48,7 +48,7 @@ _ENVIRONMENT = {
 def _lines(*options: str) -> list[list[str]]:
     try:
         printed = call(["qconf", *options])
-    except Refused as error:
+    except SchedulerError as error:
         # As in `no submit host defined`.
         if not str(error).endswith(" defined"):
             raise

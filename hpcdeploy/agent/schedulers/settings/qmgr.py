@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
-from hpcdeploy.agent.schedulers.interface import Refused, call
+from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.pbs import program
 from hpcdeploy.agent.schedulers.settings.engine import Objects, Store
 
@@ -15,10 +15,10 @@ _SET = re.compile(r"(?m)^set (server|(?:resource|queue|node) \S+) (\S+) (\+?)= (
 def _qmgr(directive: str) -> str:
     try:
         return call([program("qmgr"), "-c", directive])
-    except Refused as error:
+    except SchedulerError as error:
         if re.search("No Active Nodes|Server has no node list", str(error)):
             return ""
-        raise Refused(f"{directive[:200]}: {error}") from None
+        raise SchedulerError(f"{directive[:200]}: {error}") from None
 
 
 class Qmgr(Store):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
-from hpcdeploy.agent.schedulers.interface import Refused, call
+from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.settings.engine import Objects, Store
 
 _QOS = ("Priority", "Flags", "MaxJobsPerUser", "MaxSubmitJobsPerUser", "MaxWall", "MaxTRESPerUser")
@@ -74,9 +74,9 @@ class Sacctmgr(Store):
     def _do(self, *words: str) -> None:
         try:
             call(["sacctmgr", "--immediate", *words])
-        except Refused as error:
+        except SchedulerError as error:
             if "Nothing" not in str(error):
-                raise Refused(f"sacctmgr {' '.join(words)}: {error}") from None
+                raise SchedulerError(f"sacctmgr {' '.join(words)}: {error}") from None
 
     def read(self, names: Collection[str]) -> Objects:
         found: Objects = {f"cluster {row['Cluster']}": {} for row in _rows("cluster", ("Cluster",))}
@@ -114,7 +114,7 @@ class Sacctmgr(Store):
         """The user, account and QoS of each. None while slurmctld does not answer."""
         try:
             listed = call(["squeue", "--all", "--noheader", "--format=%u|%a|%q"])
-        except Refused:
+        except SchedulerError:
             return None
         return [line.lower().split("|") for line in set(listed.splitlines())]
 
@@ -161,7 +161,7 @@ class Sacctmgr(Store):
             return bool(
                 call(["sacct", *options, "-aX", "--starttime=now-1days", "-oJobID"]).strip()
             )
-        except Refused:
+        except SchedulerError:
             return True
 
     def _where(self, name: str) -> list[str]:

@@ -59,7 +59,7 @@ def slurm_tells_the_names_apart(cluster: Cluster) -> Findings:
 
 @rule("scheduler.kind", "nodes")
 def limits_have_something_to_count(cluster: Cluster) -> Findings:
-    if not (scheduler := cluster.spec.scheduler) or cluster.scheduler != "slurm":
+    if not (scheduler := cluster.spec.scheduler):
         return
     if (
         "accounting" in scheduler.model_fields_set

@@ -1,12 +1,17 @@
-"""Slurm's further servers answer. Jobs run without them, so nothing else shows that one is down."""
+"""Slurm's further servers answer, and its nodes have what it expects of them."""
 
 import re
 from collections.abc import Iterator
 
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.smi import State
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
+from hpcdeploy.checks.suites.gpu_state import STATE, states
+from hpcdeploy.checks.suites.nodes import queued, recorded_nodes
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 
@@ -20,11 +25,7 @@ def _ask(survey: Survey, check_id: str, script: str) -> Output | Unknown:
 @check("scheduler.accounting")
 def accounting(survey: Survey) -> Iterator[Result]:
     cluster, check_id = survey.cluster, "scheduler.accounting"
-    if (
-        cluster.scheduler != "slurm"
-        or not cluster.controller
-        or not slurm_accounts.enabled(cluster)
-    ):
+    if not cluster.controller or not slurm_accounts.enabled(cluster):
         return
     listing = f"sacctmgr -nP show association cluster={cluster.name.lower()} format=Account,User"
     answer, hosts = _ask(survey, check_id, listing), (cluster.controller.name,)
@@ -57,7 +58,7 @@ def accounting(survey: Survey) -> Iterator[Result]:
 @check("scheduler.controllers")
 def controllers(survey: Survey) -> Iterator[Result]:
     hosts, check_id = survey.cluster.with_role("controller"), "scheduler.controllers"
-    if survey.cluster.scheduler != "slurm" or len(hosts) < 2:
+    if len(hosts) < 2:
         return
     pinged = text_of(_ask(survey, check_id, "scontrol ping || true"))
     up = {
@@ -71,3 +72,62 @@ def controllers(survey: Survey) -> Iterator[Result]:
         )
     if others := tuple(host.name for host in hosts if host.name not in down):
         yield Result(check_id, "pass", others, "Its slurmctld answers.")
+
+
+@check("scheduler.resources", facts=[STATE])
+def resources(survey: Survey) -> Iterator[Result]:
+    if not (hosts := queued(survey)):
+        return
+    if isinstance(found := recorded_nodes(survey), str):
+        yield from skipped(
+            "scheduler.resources", {host.name: "Slurm does not answer" for host in hosts}
+        )
+        return
+    gpus = states(survey)
+    yield from folded(
+        {
+            h.name: judge_resources(found[h.name], survey.machines[h.name], gpus.get(h))
+            for h in hosts
+            if h.name in found
+        }
+    )
+
+
+def judge_resources(node: Node, machine: Machine, gpus: State | str | None) -> Result:
+    def finding(what: str, found: int, configured: int, unit: str) -> Result:
+        message = f"Slurm expects {configured} {what}, and the host has {found}."
+        remedy = (
+            "Make the node's definition match. Slurm takes a node that has less out of service."
+        )
+        return Result(
+            "scheduler.resources",
+            "fail" if found < configured else "warn",
+            (),
+            message,
+            found,
+            configured,
+            unit,
+            remedy,
+        )
+
+    mib = machine.memory // 2**20
+    devices = (
+        sum(1 if gpu.mig is None else gpu.mig for gpu in gpus.gpus)
+        if isinstance(gpus, State)
+        else node.gpus
+    )
+    if machine.cpus < node.cpus:
+        return finding("CPUs", machine.cpus, node.cpus, "CPUs")
+    if devices < node.gpus:
+        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
+    # What the kernel leaves differs a little from boot to boot.
+    if mib * 0.995 < node.mib:
+        return finding(
+            "MiB of memory, which leaves no margin" if mib >= node.mib else "MiB of memory",
+            mib,
+            node.mib,
+            "MiB",
+        )
+    if devices > node.gpus:
+        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
+    return Result("scheduler.resources", "pass", (), "The host has what Slurm expects of it.")

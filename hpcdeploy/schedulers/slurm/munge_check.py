@@ -33,11 +33,7 @@ class Exchange:
 @check("scheduler.munge", early=True)
 def munge(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
-    if (
-        cluster.scheduler != "slurm"
-        or not cluster.controller
-        or "auth/slurm" in slurm_conf.setting(cluster, "AuthType")
-    ):
+    if not cluster.controller or "auth/slurm" in slurm_conf.setting(cluster, "AuthType"):
         return
     hosts = [
         host.name for host in survey.among(cluster.with_role("controller", "login", "compute"))

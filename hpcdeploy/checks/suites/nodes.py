@@ -1,0 +1,120 @@
+"""The scheduler has its nodes in service, and a job can run in every partition."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.probe.system import Running
+from hpcdeploy.agent.schedulers.interface import Node, Scheduler
+from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.checks.engine.registry import check
+from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
+from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.spec.cluster import Host
+
+DAEMONS = Fact(
+    "scheduler.daemons",
+    Running(tuple(sorted(scheduler.node_daemon for scheduler in SCHEDULERS.values()))),
+    lambda host: host.has("compute"),
+)
+
+
+def recorded_nodes(survey: Survey) -> dict[str, Node] | str:
+    return survey.read_nodes(
+        survey.evidence.answers("scheduler.nodes", Output, lambda: {"": survey.ask_scheduler()})[""]
+    )
+
+
+def queued(survey: Survey) -> list[Host]:
+    cluster = survey.cluster
+    members = {host for name in cluster.partitions for host in cluster.partition_hosts(name)}
+    return [host for host in survey.hosts if host in members]
+
+
+def closed_partitions(survey: Survey) -> dict[str, str]:
+    """The state of each."""
+    if not survey.submit_host or not survey.evidence.can_give("scheduler.partitions"):
+        return {}
+    question = {survey.submit_host.name: survey.scheduler.closed_partitions}
+    (answer,) = survey.recorded("scheduler.partitions", question).values()
+    rows = (line.split() for line in text_of(answer).splitlines())
+    return {row[0]: row[1] for row in rows if len(row) == 2}
+
+
+def _without_daemon(survey: Survey) -> set[str]:
+    """The scheduler takes minutes to miss one. Only root is sure to see all processes."""
+    if not survey.cluster.spec.become or not survey.evidence.can_give(DAEMONS.name):
+        return set()
+    return {
+        name
+        for name, running in survey.fact(DAEMONS).items()
+        if not isinstance(running, Unknown) and survey.scheduler.node_daemon not in running
+    }
+
+
+@check("scheduler.nodes", facts=[DAEMONS])
+def nodes(survey: Survey) -> Iterator[Result]:
+    if not (scheduler := survey.cluster.queue):
+        return
+    if isinstance(found := recorded_nodes(survey), str):
+        controllers = tuple(host.name for host in survey.cluster.with_role("controller"))
+        message = f"{scheduler.title} does not answer: {found}."
+        remedy = f"Look at {scheduler.server_log} on the controller."
+        yield Result("scheduler.nodes", "fail", controllers, message, remedy=remedy, pinned=False)
+        return
+    results = {host.name: judge_node(found.get(host.name), scheduler) for host in queued(survey)}
+    for name in _without_daemon(survey) & results.keys() & found.keys():
+        if found[name].healthy:
+            survey.unfit[name] = f"{scheduler.node_daemon} is not running"
+            remedy = f"Look at {scheduler.node_log} there. `apply` starts it again."
+            message = f"{survey.unfit[name]}."
+            results[name] = Result("scheduler.nodes", "fail", (), message, remedy=remedy)
+    for result in folded(results):
+        if result.status == "warn":
+            command = f"hpcdeploy node resume {survey.cluster.document.path} '{fold(result.hosts)}'"
+            result = replace(result, remedy=f"When it is mended, run `{command}`.")
+        yield result
+
+
+def judge_node(node: Node | None, scheduler: Scheduler) -> Result:
+    if not node:
+        message = f"{scheduler.title} has no such node in any partition."
+        return Result("scheduler.nodes", "fail", (), message, remedy="Run `apply`.")
+    if node.healthy:
+        return Result("scheduler.nodes", "pass", (), "In service.")
+    reason = f": {node.reason.rstrip('.')}" if node.reason else ""
+    message = f"{scheduler.title} has it as {node.state}{reason}."
+    if node.state.rstrip("$") in ("drained", "draining", "maint"):
+        return Result("scheduler.nodes", "warn", (), message, node.state)
+    remedy = f"Look at {scheduler.node_log} there."
+    return Result("scheduler.nodes", "fail", (), message, node.state, remedy=remedy)
+
+
+@check("scheduler.partitions")
+def partitions(survey: Survey) -> Iterator[Result]:
+    cluster = survey.cluster
+    if not cluster.queue or isinstance(found := recorded_nodes(survey), str):
+        return
+    closed = closed_partitions(survey)
+    for name in cluster.partitions:
+        members = cluster.partition_hosts(name)
+        if tested := tuple(host.name for host in survey.among(members)):
+            own = {h.name: found[h.name] for h in members if h.name in found}
+            result = judge_partition(name, closed.get(name), own, cluster.queue)
+            yield replace(result, hosts=tested, pinned=False)
+
+
+def judge_partition(
+    name: str, closed: str | None, nodes: Mapping[str, Node], scheduler: Scheduler
+) -> Result:
+    if closed:
+        message = f"No new job can run in {name}, which is {closed}."
+        remedy = f"Open it with `{scheduler.open_by_hand.format(name)}`."
+        return Result("scheduler.partitions", "fail", (), message, remedy=remedy)
+    if not any(node.healthy for node in nodes.values()):
+        message = f"No job can run in {name}: all its nodes are out of service."
+        remedy = "Mend what `scheduler.nodes` names."
+        return Result("scheduler.partitions", "fail", (), message, remedy=remedy)
+    return Result("scheduler.partitions", "pass", (), f"{name} takes jobs.")

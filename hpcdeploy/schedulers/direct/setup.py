@@ -1,0 +1,3 @@
+from hpcdeploy.schedulers.interface import Setup
+
+SETUP = Setup()

@@ -1,0 +1,80 @@
+"""What the rest of hpcdeploy has to know of a scheduler's configuration."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.agent.problems import Problem
+from hpcdeploy.agent.schedulers.interface import Job
+from hpcdeploy.spec.cluster import Cluster, Group, Host
+
+if TYPE_CHECKING:
+    from hpcdeploy.components.component import Component
+    from hpcdeploy.remote.ask import Answers
+
+
+@dataclass(frozen=True)
+class Impact:
+    """What a change does to jobs."""
+
+    # The nodes that must be empty first.
+    drains: frozenset[str] = frozenset()
+    jobs: frozenset[str] = frozenset()
+    # Why the change cannot be made safe, and the remedy.
+    held: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A file on the controller that is about to change."""
+
+    path: str
+    old: str
+    new: str
+
+
+class Setup:
+    """As it is, it suits a scheduler that keeps its configuration in a database of its own."""
+
+    # The accounts that its daemons run as, by uid.
+    accounts: ClassVar[Mapping[int, str]] = {}
+    # The files on the controller that `impact` and `takes_reload` judge.
+    files: ClassVar[Collection[str]] = ()
+    # The units of the controller's daemon and of a node's, if a change of `files` concerns them.
+    server_unit = ""
+    node_unit = ""
+
+    def cpus_for_jobs(self, group: Group) -> int | None:
+        return group.spec.cpu_count
+
+    def shared_folder(self, cluster: Cluster) -> str | None:
+        """Where its controllers keep their state, if that may be on shared storage."""
+        return None
+
+    def unfit(self, cluster: Cluster, host: Host, machine: Machine) -> Problem | None:
+        """Why the host cannot run it. The message goes on from the host's name."""
+        return None
+
+    def questions(self, cluster: Cluster) -> Sequence[Run]:
+        """What `refusals` and `has_no_state` need to know of the controller."""
+        return ()
+
+    def refusals(self, cluster: Cluster, controller: "Answers | None") -> Iterable[Problem]:
+        return ()
+
+    def has_no_state(self, cluster: Cluster, controller: "Answers | None") -> bool:
+        """Whether it would start with an empty queue."""
+        return False
+
+    def impact(self, edit: Edit, jobs: Sequence[Job], nodes: Collection[str]) -> Impact:
+        return Impact()
+
+    def takes_reload(self, cluster: Cluster, host: Host, edit: Edit) -> bool:
+        """Whether the running daemon can take the edit without a restart."""
+        return False
+
+    def shared_key(self, cluster: Cluster) -> "tuple[Component, Run] | None":
+        """If its hosts share a key: what installs it, and what makes a new one."""
+        return None

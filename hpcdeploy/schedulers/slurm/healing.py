@@ -1,0 +1,75 @@
+"""The health check on each node, and the timer on the controller that acts on its reports."""
+
+from collections.abc import Iterator
+
+from hpcdeploy.agent.health import healer, local, node
+from hpcdeploy.components.component import NOTICE, Site, component, template
+from hpcdeploy.components.health import expected_of
+from hpcdeploy.remote.packer import pack
+from hpcdeploy.schedulers.slurm import conf
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.parts import state_folder
+from hpcdeploy.state.resources import File, Resource, Service
+
+# The most seconds between two looks at the reports. A prolog waits for one.
+_LONGEST_TICK = 15
+
+
+def _program(path: str, call: str, *modules: str) -> File:
+    text = f"#!/usr/bin/python3 -IS\n# {NOTICE}\n{pack(*modules)}sys.exit({call})\n"
+    return File(name=path, content=text.encode(), mode=0o755)
+
+
+def health_check(site: Site, host: Host) -> Iterator[File]:
+    assert site.cluster.spec.scheduler
+    if interval := site.cluster.spec.scheduler.health_check:
+        call = f"main({expected_of(site.cluster, host)!r}, {interval}, sys.argv[1:])"
+        yield _program(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
+
+
+def _timer(site: Site, name: str, seconds: int, **service: object) -> Iterator[Resource]:
+    units = f"/etc/systemd/system/{name}"
+    yield File(name=f"{units}.service", content=template("healing.service", **service).encode())
+    yield File(name=f"{units}.timer", content=template("healing.timer", seconds=seconds).encode())
+    inputs = (f"{units}.service", f"{units}.timer")
+    yield Service(name=f"{name}.timer", stamp=site.stamp(name), inputs=inputs, cost="live")
+
+
+@component("scheduler", "site")
+def healing(site: Site, host: Host) -> Iterator[Resource]:
+    cluster = site.cluster
+    assert cluster.spec.scheduler
+    if not (interval := cluster.spec.scheduler.health_check):
+        return
+    if host is cluster.controller:
+        servers = {store.server for store in cluster.spec.storage.values()}
+        nodes = cluster.with_role("compute")
+        rules = healer.Rules(
+            state_folder(cluster),
+            cluster.spec.healing.most_nodes(len(nodes)),
+            cluster.spec.healing.reboot,
+            tuple(n.name for n in nodes if n.has("controller", "login") or n.name in servers),
+        )
+        program = _program(f"{conf.FOLDER}/heal", f"main({rules!r})", healer.__name__)
+        yield program
+        yield from _timer(
+            site,
+            "hpcdeploy-heal",
+            max(min(interval // 2, _LONGEST_TICK), 1),
+            what="Drain and resume nodes by their health checks",
+            condition="systemctl is-active --quiet slurmctld",
+            command=program.name,
+        )
+    if host.has("compute"):
+        # Slurm's commands find the fetched configuration through a link that goes with slurmd.
+        fetched = f"{conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf"
+        own = f"{conf.FOLDER}/slurm.conf" if host.has("controller") else fetched
+        yield from _timer(
+            site,
+            "hpcdeploy-watch-slurmd",
+            max(interval // 2, 1),
+            what="Report that slurmd is not running",
+            condition="sh -c '! systemctl is-active --quiet slurmd'",
+            command=f"env SLURMD_NODENAME={host.name} SLURM_CONF={own} "
+            f"{conf.HEALTH_CHECK} without-slurmd",
+        )

@@ -1,0 +1,82 @@
+"""Slurm's answers to `schedulers.interface`."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from hpcdeploy import catalog
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.system import Machine
+from hpcdeploy.agent.problems import Problem
+from hpcdeploy.agent.schedulers.interface import Job, job_list
+from hpcdeploy.schedulers.interface import Edit, Impact, Setup
+from hpcdeploy.schedulers.slurm import changes, conf, upgrades
+from hpcdeploy.spec.cluster import Cluster, Group, Host
+
+if TYPE_CHECKING:
+    from hpcdeploy.components.component import Component
+    from hpcdeploy.remote.ask import Answers
+
+_CONF = f"{conf.FOLDER}/slurm.conf"
+_GRES = f"{conf.FOLDER}/gres.conf"
+
+
+class SlurmSetup(Setup):
+    accounts: ClassVar[Mapping[int, str]] = {catalog.SLURM_UID: "slurm"}
+    files = (_CONF, _GRES)
+    server_unit = "slurmctld"
+    node_unit = "slurmd"
+
+    def cpus_for_jobs(self, group: Group) -> int | None:
+        return conf.cpus_for_jobs(group)
+
+    def shared_folder(self, cluster: Cluster) -> str | None:
+        return conf.state_folder(cluster)
+
+    def unfit(self, cluster: Cluster, host: Host, machine: Machine) -> Problem | None:
+        runs_slurmd = host.has("compute") and host.manages("scheduler")
+        if runs_slurmd and conf.uses_cgroups(cluster) and not machine.cgroups_writable:
+            remedy = "Set `scheduler.cgroups: false`."
+            return Problem("no-cgroups", "has no cgroups that Slurm could use", remedy)
+        return None
+
+    def questions(self, cluster: Cluster) -> Sequence[Run]:
+        return upgrades.questions(cluster)
+
+    def refusals(self, cluster: Cluster, controller: "Answers | None") -> Iterable[Problem]:
+        return upgrades.refusals(cluster, controller)
+
+    def has_no_state(self, cluster: Cluster, controller: "Answers | None") -> bool:
+        return upgrades.saved_name(cluster, controller) == ""
+
+    def impact(self, edit: Edit, jobs: Sequence[Job], nodes: Collection[str]) -> Impact:
+        if edit.path == _GRES:
+            return Impact(changes.other_devices(edit.old, edit.new, nodes))
+        old = changes.read(edit.old)
+        new = changes.read(edit.new)
+        drains = changes.redefined(old, new, nodes)
+        if keys := changes.changed(old, new, "empty_queue"):
+            lost = list(jobs)
+            what = f"another {keys[0]} makes Slurm forget"
+            remedy = "Let the queue run empty, and apply again."
+        else:
+            lost = [job for job in jobs if not set(job.partitions) <= new.partitions]
+            gone = sorted({name for job in lost for name in job.partitions} - new.partitions)
+            what = f"without the partition {', '.join(gone)} Slurm cancels"
+            closing = "; ".join(f"scontrol update PartitionName={n} State=DRAIN" for n in gone)
+            remedy = f"Close it with `{closing}`, wait for them, and apply again."
+        ids = [job.id for job in lost]
+        held = (f"must wait: {what} {job_list(ids)}", remedy) if lost else None
+        return Impact(drains, frozenset(ids), held)
+
+    def takes_reload(self, cluster: Cluster, host: Host, edit: Edit) -> bool:
+        return edit.path == _CONF and changes.takes_reconfigure(
+            changes.read(edit.old), changes.read(edit.new), conf.version(cluster, host.group)
+        )
+
+    def shared_key(self, cluster: Cluster) -> "tuple[Component, Run] | None":
+        from hpcdeploy.schedulers.slurm import munge
+
+        return munge.munge, munge.new_key(cluster)
+
+
+SETUP = SlurmSetup()
