@@ -1,5 +1,6 @@
 """The Python API. Each function runs the operation behind the command of its name."""
 
+import shlex
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -11,14 +12,19 @@ from hpcdeploy.agent.health.result import Result as _Check
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.operations import apply as _apply
+from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import history as _history
 from hpcdeploy.operations import images as _images
 from hpcdeploy.operations import lab as _lab
 from hpcdeploy.operations import lock as _lock
+from hpcdeploy.operations import nodes as _nodes
 from hpcdeploy.operations import plan as _plan
 from hpcdeploy.operations import render as _render
 from hpcdeploy.operations import rollback as _rollback
 from hpcdeploy.operations import rotate_key as _rotate_key
+from hpcdeploy.operations import run as _running
+from hpcdeploy.operations import servicing as _servicing
+from hpcdeploy.operations import status as _status
 from hpcdeploy.operations import validate as _validate
 from hpcdeploy.operations.changes import Change as Change
 from hpcdeploy.operations.changing import ChangeOptions
@@ -164,6 +170,80 @@ def validate(
     return _result(_run(_validate.validate, request))
 
 
+def status(cluster: Cluster) -> _status.StatusResult:
+    """Gives the nodes' states, the GPUs in use, the queue and any drift."""
+    return _run(_status.status, _source(cluster))
+
+
+def run(
+    cluster: Cluster, command: _Words, *, limit: _Words | None = None, time_limit: str | None = None
+) -> _running.RunResult:
+    """Runs a line for the shell, or a list of words, on the hosts."""
+    words = [command if isinstance(command, str) else shlex.join(command)]
+    request = _running.RunRequest(_source(cluster), words, _selector(limit), time_limit)
+    return _run(_running.run, request)
+
+
+def node_drain(cluster: Cluster, hosts: _Words, *, reason: str) -> _nodes.DrainResult:
+    """Takes nodes out of service."""
+    return _run(_nodes.drain, _nodes.DrainRequest(_source(cluster), _joined(hosts), reason))
+
+
+def node_resume(cluster: Cluster, hosts: _Words, *, force: bool = False) -> _nodes.ResumeResult:
+    """Checks nodes that are out of service, and brings back those that pass."""
+    return _run(_nodes.resume, _nodes.ResumeRequest(_source(cluster), _joined(hosts), force))
+
+
+def node_reboot(
+    cluster: Cluster,
+    hosts: _Words,
+    *,
+    yes: bool = False,
+    validate: bool = True,
+    batch: int | None = None,
+    wait: str | None = None,
+) -> _servicing.ServiceResult:
+    """Reboots hosts a few at a time, each once its jobs have ended."""
+    options = ChangeOptions(yes, validate, batch, wait)
+    return _run(
+        _servicing.reboot, _servicing.ServiceRequest(_source(cluster), _joined(hosts), options)
+    )
+
+
+def node_update(
+    cluster: Cluster,
+    hosts: _Words,
+    *,
+    yes: bool = False,
+    validate: bool = True,
+    batch: int | None = None,
+    wait: str | None = None,
+) -> _servicing.ServiceResult:
+    """Installs the system's updates in the same way."""
+    options = ChangeOptions(yes, validate, batch, wait)
+    return _run(
+        _servicing.update, _servicing.ServiceRequest(_source(cluster), _joined(hosts), options)
+    )
+
+
+def node_history(cluster: Cluster, hosts: _Words | None = None) -> _nodes.NodeHistoryResult:
+    """Lists what failed, when, and what was done about it."""
+    return _run(_nodes.history, _nodes.NodeHistoryRequest(_source(cluster), _selector(hosts)))
+
+
+def backup(cluster: Cluster, output: _File) -> _backup.BackupResult:
+    """Saves what only the controller has."""
+    return _run(_backup.backup, _backup.BackupRequest(_source(cluster), Path(output)))
+
+
+def restore(
+    cluster: Cluster, archive: _File, *, yes: bool = False, validate: bool = True
+) -> _backup.RestoreResult:
+    """Puts a backup on the controller, then applies the file."""
+    request = _backup.RestoreRequest(_source(cluster), Path(archive), ChangeOptions(yes, validate))
+    return _run(_backup.restore, request)
+
+
 def image_build(
     cluster: Cluster, output: _File, *, name: str | None = None, https: bool = True
 ) -> _images.ImagesResult:
@@ -227,8 +307,12 @@ def _words(given: _Words) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
+def _joined(given: _Words) -> str:
+    return ",".join(_words(given))
+
+
 def _selector(given: _Words | None) -> str | None:
-    return None if given is None else ",".join(_words(given))
+    return None if given is None else _joined(given)
 
 
 def _run(operation: Callable[[_Request, Listener], _Outcome], request: _Request) -> _Outcome:

@@ -13,11 +13,21 @@ from hpcdeploy import __version__
 from hpcdeploy.agent.log import show_on_stderr
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.report import Report
-from hpcdeploy.cli.commands import files, hosts, images, jobs, labs, sizing, software
+from hpcdeploy.cli.commands import (
+    files,
+    hosts,
+    images,
+    jobs,
+    labs,
+    nodes,
+    operating,
+    sizing,
+    software,
+)
 from hpcdeploy.cli.run_log import RunLog
 
 app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (files, software, hosts, images, jobs, sizing, labs):
+for commands in (files, software, hosts, operating, nodes, images, jobs, sizing, labs):
     app.add_typer(commands.app)
 
 

@@ -1,11 +1,12 @@
-"""Commands whose guard and script are a function of `agent.changes`."""
+"""Resources that run code of `agent` on a host."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from hpcdeploy.agent.changes.steps import Step
+from hpcdeploy.components.component import NOTICE
 from hpcdeploy.remote.packer import pack
-from hpcdeploy.state.resources import Command
+from hpcdeploy.state.resources import Command, File
 
 _END = """
 if __name__ == "__main__":
@@ -34,3 +35,9 @@ def program(
     return Command(
         guard=text("guard"), script=text("script"), confirm=confirm, python=True, **fields
     )
+
+
+def program_file(path: str, call: str, *modules: str) -> File:
+    """A program that exits with what `call` gives."""
+    text = f"#!/usr/bin/python3 -IS\n# {NOTICE}\n{pack(*modules)}sys.exit({call})\n"
+    return File(name=path, content=text.encode(), mode=0o755)

@@ -7,6 +7,7 @@ from typing import Literal
 from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy.compare import Action
+from hpcdeploy.remote.ask import Round
 from hpcdeploy.state.parts import STAGES, Part, write_once
 from hpcdeploy.state.resources import Cost
 
@@ -65,6 +66,7 @@ class Plan:
     # The selected hosts whose state is known.
     read: set[str] = field(default_factory=set)
     unreachable: list[str] = field(default_factory=list)
+    looked: Round = field(default_factory=lambda: Round({}, {}))
     # Hosts that will be left alone, and so hold back what depends on them.
     excluded: set[str] = field(default_factory=set)
     problems: list[Problem] = field(default_factory=list)

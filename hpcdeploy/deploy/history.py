@@ -17,10 +17,11 @@ from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
 from hpcdeploy.agent.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
-from hpcdeploy.deploy.lock import ClusterLock, admin, lock_hosts
+from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.remote.ask import A, Unknown, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.lock_hosts import admin, lock_hosts
 from hpcdeploy.state.parts import state_folder
 
 FORMAT = 1

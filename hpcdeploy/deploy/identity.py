@@ -18,10 +18,10 @@ from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.system import ReadFiles
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy.changes import Plan
-from hpcdeploy.deploy.lock import lock_hosts
 from hpcdeploy.remote.ask import Answers, Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state import ownership
+from hpcdeploy.state.lock_hosts import lock_hosts
 from hpcdeploy.state.parts import STAGES, Part, state_folder
 from hpcdeploy.state.resources import Command
 

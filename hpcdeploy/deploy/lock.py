@@ -2,10 +2,8 @@
 
 import base64
 import contextlib
-import getpass
 import json
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -16,27 +14,8 @@ from hpcdeploy.remote import transport
 from hpcdeploy.remote.ask import unreachable_problems
 from hpcdeploy.remote.transport import Unreachable
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.lock_hosts import admin, lock_hosts
 from hpcdeploy.state.parts import state_folder
-
-_CANDIDATES = 3
-
-
-def lock_hosts(cluster: Cluster) -> list[str]:
-    """The host with the lock and the history, then those that hold the lock while it is down.
-
-    All may be written to.
-    """
-    managed = [host for host in cluster.hosts.values() if host.group.manage]
-    return [
-        host.name
-        for host in sorted(managed, key=lambda host: not host.has("controller"))[:_CANDIDATES]
-    ]
-
-
-def admin() -> str:
-    with contextlib.suppress(KeyError, OSError):
-        return f"{os.environ.get('SUDO_USER') or getpass.getuser()}@{socket.gethostname()}"
-    return f"uid {os.getuid()}@{socket.gethostname()}"
 
 
 class ClusterLock:

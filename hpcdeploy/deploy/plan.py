@@ -5,7 +5,7 @@ It writes nothing on any host.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,9 +42,16 @@ from hpcdeploy.state.resources import (
 
 
 def make_plan(
-    cluster: Cluster, parts: Sequence[Part], selected: Sequence[Host], adopt: Collection[str]
+    cluster: Cluster,
+    parts: Sequence[Part],
+    selected: Sequence[Host],
+    adopt: Collection[str],
+    also: Callable[[str], Iterable[Question[Any]]] = lambda host: (),
 ) -> Plan:
-    """`parts` is the desired state of every host, and `selected` are those to plan for."""
+    """`parts` is the desired state of every host, and `selected` are those to plan for.
+
+    `also` gives a host's further questions, which go in the same round trip.
+    """
     by_host: dict[str, list[Part]] = {host.name: [] for host in selected}
     # The controller is always read: it has the secrets, and knows where jobs run.
     secrets = {r for part in parts for r in part.resources if isinstance(r, Secret)}
@@ -66,7 +73,7 @@ def make_plan(
         for host, own in by_host.items()
     }
     for host, own_questions in questions.items():
-        own_questions += workload.questions(cluster, host)
+        own_questions += [*workload.questions(cluster, host), *also(host)]
     if controller:
         questions[controller] += [
             *setup.questions(cluster),
@@ -79,6 +86,7 @@ def make_plan(
     for host, answers in looked.answers.items():
         planner.add(cluster.hosts[host], by_host[host], answers)
     plan = planner.finish()
+    plan.looked = looked
     # Component by component, as `parts` is: hosts that share a play must reach it in the same
     # order.
     order = {(part.host, part.component): index for index, part in enumerate(parts)}

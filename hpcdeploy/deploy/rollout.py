@@ -12,7 +12,7 @@ from hpcdeploy.deploy.changes import RESUME, Pending, Plan, ResourceChange
 from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.stages import Stages
 from hpcdeploy.maintenance.rolling import Check, Pace, Rolling
-from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.remote.ask import run_on_each
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state.parts import NEEDS
@@ -147,15 +147,7 @@ class _Rollout:
         stages.run(lambda item: item.follows_scheduler and not self._waits(item))
 
     def _stop(self, unit: str, hosts: Collection[str]) -> None:
-        stop = Run(f"systemctl stop {unit}", 60)
-        asked = ask(self._cluster, {host: [stop] for host in hosts})
-        failed = {}
-        for host in hosts:
-            try:
-                if (output := asked.of(host)[stop]).code:
-                    failed[host] = output.gist()
-            except Unknown as error:
-                failed[host] = str(error)
+        _, failed = run_on_each(self._cluster, hosts, Run(f"systemctl stop {unit}", 60))
         if failed:
             message = f"{unit} cannot be stopped on {fold(failed)}: {failed[min(failed)]}."
             raise Failure(Problem("rollout", message, self.remedy))

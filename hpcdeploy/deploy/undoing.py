@@ -14,10 +14,10 @@ from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.history import Entry, PastRun
-from hpcdeploy.deploy.lock import admin
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document
+from hpcdeploy.state.lock_hosts import admin
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command
 

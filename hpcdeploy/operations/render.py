@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.components import desired_state, monitoring
+from hpcdeploy.components import desired_state, monitoring, prometheus
 from hpcdeploy.deploy import support
 from hpcdeploy.envs import locks
 from hpcdeploy.images.image import describe
@@ -67,6 +67,8 @@ def _write(result: Outcome, listener: Listener, cluster: Cluster, output: Path) 
     _replace(output / "containers", Tree(containers, {}))
     if cluster.spec.monitoring:
         (output / posixpath.basename(monitoring.TARGETS)).write_bytes(monitoring.targets(cluster))
+        (output / "prometheus-rules.yml").write_bytes(prometheus.alert_rules(cluster))
+        (output / "grafana-dashboard.json").write_bytes(prometheus.dashboard(cluster))
     for name in locked:
         copy = output / "locks" / f"{name}.conda-lock.yml"
         copy.parent.mkdir(parents=True, exist_ok=True)

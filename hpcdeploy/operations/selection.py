@@ -29,7 +29,7 @@ def duration(flag: str, given: str | None, default: float) -> float:
         raise BadInput(Problem("usage", *sentences(error), path=flag)) from None
 
 
-def selected_hosts(cluster: Cluster, limit: str | None) -> list[Host]:
+def selected_hosts(cluster: Cluster, limit: str | None, flag: str = "--limit") -> list[Host]:
     if not cluster.hosts:
         raise BadInput(
             cluster.document.problem(
@@ -39,9 +39,9 @@ def selected_hosts(cluster: Cluster, limit: str | None) -> list[Host]:
     try:
         hosts = cluster.select(["all"] if limit is None else hostlist.terms(limit))
     except ValueError as error:
-        raise BadInput(Problem("usage", *sentences(error), path="--limit")) from None
+        raise BadInput(Problem("usage", *sentences(error), path=flag)) from None
     if not hosts:
         raise BadInput(
-            Problem("usage", "It selects no host.", "Name groups, sets or hosts.", path="--limit")
+            Problem("usage", "It selects no host.", "Name groups, sets or hosts.", path=flag)
         )
     return hosts

@@ -11,14 +11,16 @@ from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.checks.engine.registry import GROUPS, all_checks
 from hpcdeploy.checks.engine.run import run_checks, selectable
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
 from hpcdeploy.checks.reports import Findings
 from hpcdeploy.checks.reports.html import html
 from hpcdeploy.checks.reports.junit import junit
 from hpcdeploy.checks.reports.prometheus import prometheus
-from hpcdeploy.checks.store import evidence
+from hpcdeploy.checks.store import evidence, last_checks
 from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
+from hpcdeploy.maintenance import node_history
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.operations.listener import Listener
@@ -91,7 +93,14 @@ def _drain(result: ValidateResult, survey: Survey) -> list[str]:
     result.add(warnings)
     try:
         if survey.submit_host:
-            return list(drain_culprits(Drains(cluster, survey.submit_host.name), faults))
+            drained = drain_culprits(Drains(cluster, survey.submit_host.name), faults)
+            events = [
+                node_history.by_admin(name, event, fault.message, fault.check)
+                for name, fault in drained.items()
+                for event in ("failed", "drained")
+            ]
+            result.add(node_history.record(cluster, events))
+            return list(drained)
     except Failure as failure:
         result.add(failure.problems)
     return []
@@ -110,8 +119,12 @@ def check_hosts(
     return list(_judge(result, listener, cluster, hosts, kept, options)[1].results)
 
 
-def quick_results(cluster: Cluster, hosts: list[Host], listener: Listener) -> list[Result]:
-    kept = _new_evidence(cluster, hosts, CheckOptions())
+def quick_results(
+    cluster: Cluster, hosts: list[Host], listener: Listener, also: Sequence[str] = ()
+) -> list[Result]:
+    """`also` names checks of a higher level."""
+    only = [*GROUPS, *(check for check in also if check in all_checks())] if also else []
+    kept = _new_evidence(cluster, hosts, CheckOptions(only))
     return run_checks(cluster, hosts, kept, listener.doing)[1]
 
 
@@ -170,7 +183,7 @@ def _new_evidence(cluster: Cluster, hosts: list[Host], options: CheckOptions) ->
 
 
 def _only(options: CheckOptions) -> list[str]:
-    return choices("--only", list(options.only), selectable())
+    return choices("--only", list(options.only), tuple(selectable()))
 
 
 def _seconds(text: str | None) -> float:
@@ -199,6 +212,7 @@ def _judge(
         result.fail(1)
     if not kept.saved_in:
         measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
+        last_checks.save(cluster, kept.record.level, found)
         # A folder that cannot be written is no reason to fail the checks.
         with contextlib.suppress(OSError):
             _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())

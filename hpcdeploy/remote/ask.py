@@ -2,7 +2,7 @@
 
 import shlex
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -92,6 +92,24 @@ def run_on(cluster: Cluster, host: str, *commands: Run) -> list[str]:
     if failed := [output for output in outputs if output.code]:
         raise Unknown(failed[0].gist())
     return [output.out for output in outputs]
+
+
+def run_on_each(
+    cluster: Cluster, hosts: Collection[str], command: Run
+) -> tuple[dict[str, str], dict[str, str]]:
+    """What it printed where it succeeded, and why it failed elsewhere."""
+    asked = ask(cluster, {host: [command] for host in hosts})
+    printed = {}
+    failed = {}
+    for host in hosts:
+        try:
+            output = asked.of(host)[command]
+            if output.code:
+                raise Unknown(output.gist())
+            printed[host] = output.out.strip()
+        except Unknown as error:
+            failed[host] = str(error)
+    return printed, failed
 
 
 def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> list[Problem]:

@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 from hpcdeploy.agent.probe.question import AT_ONCE, MARKER, Question
 from hpcdeploy.remote.packer import pack
@@ -165,6 +166,37 @@ class Transport:
         source = f"{pack(function.__module__)}{function.__name__}(*{arguments!r})"
         session.send(json.dumps(source))
         return session
+
+    def stream(
+        self,
+        cluster: Cluster,
+        host: str,
+        function: Callable[..., None],
+        *arguments: str,
+        source: BinaryIO | None = None,
+        sink: BinaryIO | None = None,
+    ) -> None:
+        """Calls a function that reads `source`, or that writes to `sink` after a marker's line.
+
+        Raises Unreachable if it fails.
+        """
+        program = f"{pack(function.__module__)}{function.__name__}(*{arguments!r})"
+        command = _python_command(cluster, host, "-c", _READ_PROGRAM)
+        variables = os.environ | SSH_ENVIRONMENT
+        with tempfile.TemporaryFile() as errors:
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            with subprocess.Popen(command, **pipes, stderr=errors, env=variables) as process:
+                assert process.stdin and process.stdout
+                with contextlib.suppress(BrokenPipeError), process.stdin:
+                    process.stdin.write(f"{json.dumps(program)}\n".encode())
+                    if source:
+                        shutil.copyfileobj(source, process.stdin)
+                # Login scripts may print before it does.
+                if any(line.startswith(MARKER.encode()) for line in process.stdout) and sink:
+                    shutil.copyfileobj(process.stdout, sink)
+            if process.returncode:
+                errors.seek(0)
+                raise Unreachable(_cause(errors.read(), process.returncode))
 
 
 current = Transport()

@@ -35,6 +35,17 @@ class Edit:
     new: str
 
 
+@dataclass(frozen=True)
+class Saved:
+    """What a backup holds of the scheduler."""
+
+    folder: str
+    # Prints its database, if it has one of ours.
+    dump: str
+    # Stops the daemons that would write there.
+    stop: str
+
+
 class Setup:
     """As it is, it suits a scheduler that keeps its configuration in a database of its own."""
 
@@ -74,6 +85,9 @@ class Setup:
     def takes_reload(self, cluster: Cluster, host: Host, edit: Edit) -> bool:
         """Whether the running daemon can take the edit without a restart."""
         return False
+
+    def saved(self, cluster: Cluster) -> Saved | None:
+        return None
 
     def shared_key(self, cluster: Cluster) -> "tuple[Component, Run] | None":
         """If its hosts share a key: what installs it, and what makes a new one."""

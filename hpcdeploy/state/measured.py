@@ -21,7 +21,7 @@ class Measurement(NamedTuple):
     date: str
 
 
-def _path(cluster: Cluster, kind: str = "measured") -> Path:
+def cache_path(cluster: Cluster, kind: str = "measured") -> Path:
     return (
         cluster.folder
         / ".hpcdeploy"
@@ -31,7 +31,7 @@ def _path(cluster: Cluster, kind: str = "measured") -> Path:
 
 def cache_file(cluster: Cluster, kind: str) -> Path:
     """Where to keep something about the cluster. Its folder is made, and ignores itself in git."""
-    path = _path(cluster, kind)
+    path = cache_path(cluster, kind)
     path.parent.mkdir(exist_ok=True)
     (path.parent / ".gitignore").write_text("*\n")
     return path
@@ -39,7 +39,7 @@ def cache_file(cluster: Cluster, kind: str) -> Path:
 
 def _read(cluster: Cluster) -> dict[str, dict[str, Any]]:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(_path(cluster).read_bytes())
+        stored = json.loads(cache_path(cluster).read_bytes())
         if stored["format"] == _FORMAT:
             return dict(stored["checks"])
     return {}

@@ -7,10 +7,11 @@ from hpcdeploy.agent.problems import BadInput, Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import history, snapshot
 from hpcdeploy.deploy.history import Entry
-from hpcdeploy.deploy.lock import lock_hosts, locked
+from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.rollback import earlier, target
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
+from hpcdeploy.state.lock_hosts import lock_hosts
 from tests.support import hpcdeploy, hpcdeploy_json, problem
 from tests.unit.test_desired_state import SITE
 

@@ -19,6 +19,8 @@ MAX_BYTES = 4 * 2**20
 # A node that has this many faults in a week is a repeat offender.
 MOST_STRIKES = 3
 _WEEK = 7 * 86400
+# In `by`, where no person acted.
+HEALER = "health check"
 # In place of a check's id.
 CRASH = "host.crash"
 
@@ -39,14 +41,27 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 def strikes(own: Sequence[Event], now: float) -> int:
-    """How often a check or a crash took a node out in the last week."""
+    """How often a check or a crash took a node out: in the last week, and since a person last
+    resumed it.
+    """
     since = timestamp(now - _WEEK)
-    return sum(
-        event.time >= since
-        and (event.check == CRASH if event.event == "failed" else event.event == "drained")
-        and event.check is not None
-        for event in own
-    )
+    count = 0
+    for event in own:
+        crashed = (event.event, event.check) == ("failed", CRASH)
+        if event.event == "resumed" and event.by != HEALER:
+            count = 0
+        elif event.time >= since and (crashed or (event.event == "drained" and event.check)):
+            count += 1
+    return count
+
+
+def offenders(events: Sequence[Event], now: float) -> dict[str, int]:
+    """The repeat offenders, each with its number of faults."""
+    by_host: dict[str, list[Event]] = {}
+    for event in events:
+        by_host.setdefault(event.host, []).append(event)
+    counts = {host: strikes(own, now) for host, own in by_host.items()}
+    return {host: count for host, count in counts.items() if count >= MOST_STRIKES}
 
 
 def read(folder: str) -> list[Event]:
@@ -94,3 +109,11 @@ class RecordEvents(Question[None]):
 
     def answer(self) -> None:
         append(self.folder, self.events)
+
+
+@dataclass(frozen=True)
+class Offenders(Question[dict[str, int]]):
+    folder: str
+
+    def answer(self) -> dict[str, int]:
+        return offenders(read(self.folder), time.time())

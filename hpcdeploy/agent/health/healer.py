@@ -14,7 +14,6 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import Slurm
 
-BY = "health check"
 _CURED_BY_A_RESET = ("gpu.count", "gpu.driver", "gpu.xid", "gpu.ecc", "gpu.nvlink")
 
 
@@ -125,7 +124,8 @@ def _carry_out(decision: Decision, extra: ExtraField, folder: str) -> None:
     # Before the report changes, so that a reboot is never ordered and not recorded.
     now = events.timestamp()
     events.append(
-        folder, [Event(now, host, e, check, BY, text) for e, check, text in decision.events]
+        folder,
+        [Event(now, host, e, check, events.HEALER, text) for e, check, text in decision.events],
     )
     if decision.report is not None:
         _run(reports.writing(host, ExtraField(extra.foreign, decision.report)))

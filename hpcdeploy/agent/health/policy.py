@@ -13,6 +13,8 @@ from typing import NamedTuple
 from hpcdeploy.agent.schedulers.interface import Node
 
 APPLY = "hpcdeploy apply is changing it"
+REBOOT = "hpcdeploy is rebooting it"
+UPDATE = "hpcdeploy is updating it"
 CRASHED = "Node unexpectedly rebooted"
 # What Slurm writes when it has lost sight of a node. Nobody chose these.
 _AUTOMATIC = ("Not responding", CRASHED, "ResumeTimeout reached")
@@ -63,6 +65,12 @@ def awaits_retest(node: Node) -> bool:
     if not fault:
         return node.reason == CRASHED
     return fault.check in _LOCAL_CHECKS or fault.check.startswith("site.")
+
+
+def is_an_admins(text: str) -> bool:
+    """Whether nothing will resume or drain again a node that has this reason."""
+    others = ("", "none", APPLY, REBOOT, UPDATE, *_AUTOMATIC)
+    return text not in others and _MARK not in text and not _FAULT.fullmatch(text)
 
 
 def may_drain(node: Node) -> bool:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from hpcdeploy.agent.health.policy import one_line
+from hpcdeploy.agent.health.policy import may_drain, one_line
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.schedulers.interface import Node
 
 # A node in service fails a check.
 FAILS = "fails"
@@ -59,3 +61,12 @@ def writing(node: str, extra: ExtraField) -> Run:
     ours = one_line(_MARK + " ".join(extra.report)) if extra.report.kind else ""
     text = f"{extra.foreign} {ours}".strip()
     return Run(shlex.join(["scontrol", "update", f"NodeName={node}", f"Extra={text}"]), seconds=10)
+
+
+def held(extras: Mapping[str, ExtraField], nodes: Mapping[str, Node]) -> dict[str, NodeReport]:
+    """The reports of nodes that fail, and are still in service."""
+    return {
+        name: extra.report
+        for name, extra in extras.items()
+        if extra.report.kind == FAILS and name in nodes and may_drain(nodes[name])
+    }

@@ -57,6 +57,13 @@ class Node:
         usable = ("idle", "mixed", "allocated", "completing", "planned", "reserved")
         return self.state.rstrip("~#!%$@^+-") in usable
 
+    def plain_state(self, has_jobs: bool) -> Literal["idle", "busy", "draining", "drained", "down"]:
+        if self.drained:
+            return "draining" if has_jobs else "drained"
+        if not self.healthy:
+            return "down"
+        return "busy" if has_jobs else "idle"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -203,6 +210,8 @@ class Scheduler(Runner):
     jobs: Run
     # Prints a line for each partition that takes or starts no jobs: its name and its state.
     closed_partitions: Run
+    # Prints NAME|SINCE|GRES for each node: when it got its reason, and what its jobs hold.
+    node_details: Run | None = None
     # Whether a node's daemon may still run, with no job, on a host that has left this scheduler.
     idles_after_leaving = False
     places_by_switches = False

@@ -37,13 +37,17 @@ _ENDS = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY P
 _STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
 
 
+def count_gpus(gres: str) -> int:
+    """As in `gpu:a100:4(S:0-1),shard:8`, or `gpu:(null):2(IDX:0,3)`."""
+    untyped = gres.replace("(null):", "")
+    return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", untyped)))
+
+
 def read_nodes(output: str) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     for line in output.splitlines():
         if len(fields := line.split("|", 6)) == 7:
             name, partition, state, mib, cpus, gres, reason = fields
-            # As in `gpu:a100:4(S:0-1),shard:8`.
-            gpus = sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", gres)))
             others = nodes[name].partitions if name in nodes else frozenset()
             nodes[name] = Node(
                 others | {partition},
@@ -51,7 +55,7 @@ def read_nodes(output: str) -> dict[str, Node]:
                 "" if reason == "none" else reason,
                 int(mib),
                 int(cpus),
-                gpus,
+                count_gpus(gres),
                 state.startswith(("drain", "fail", "inval")),
             )
     return nodes
@@ -145,6 +149,11 @@ class Slurm(Scheduler):
     open_by_hand = "scontrol update PartitionName={} State=UP"
     closed_partitions = Run(
         "all=$(sinfo --all --noheader --format '%R %a'); echo \"$all\" | sed '/ up$/d'", seconds=30
+    )
+    node_details = Run(
+        "TZ=UTC SLURM_TIME_FORMAT=%FT%TZ sinfo --all --noheader --Node "
+        "--Format 'NodeList:0|,TimeStamp:0|,GresUsed:0'",
+        seconds=30,
     )
     starts_ranks = True
     has_qos = True

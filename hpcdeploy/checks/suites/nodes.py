@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from hpcdeploy.agent.health.events import Offenders
 from hpcdeploy.agent.health.result import Result, folded
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output
@@ -13,6 +14,8 @@ from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.lock_hosts import lock_hosts
+from hpcdeploy.state.parts import state_folder
 
 DAEMONS = Fact(
     "scheduler.daemons",
@@ -118,3 +121,32 @@ def judge_partition(
         remedy = "Mend what `scheduler.nodes` names."
         return Result("scheduler.partitions", "fail", (), message, remedy=remedy)
     return Result("scheduler.partitions", "pass", (), f"{name} takes jobs.")
+
+
+@check("host.faults")
+def faults(survey: Survey) -> Iterator[Result]:
+    cluster = survey.cluster
+    controllers = [host for host in lock_hosts(cluster)[:1] if host in survey.machines]
+    if not cluster.queue or not controllers or not survey.evidence.can_give("host.faults"):
+        return
+    (counts,) = survey.recorded(
+        "host.faults", {controllers[0]: Offenders(state_folder(cluster))}
+    ).values()
+    if isinstance(counts, Unknown):
+        yield Result("host.faults", "skip", (), f"The nodes' history cannot be read: {counts}.")
+        return
+    remedy = "Look at `hpcdeploy node history`, and have it repaired."
+    yield from folded(
+        {
+            host.name: Result(
+                "host.faults",
+                "warn",
+                (),
+                f"A repeat offender: {count} faults in a week.",
+                remedy=remedy,
+            )
+            if (count := counts.get(host.name))
+            else Result("host.faults", "pass", (), "No repeat offender.")
+            for host in queued(survey)
+        }
+    )

@@ -5,23 +5,21 @@ from typing import Annotated
 
 from typer import Context, Option, Typer
 
-from hpcdeploy.cli.commands.options import Adopt, File, Json, Lab, Limit
+from hpcdeploy.cli.commands.options import (
+    Adopt,
+    Batch,
+    File,
+    Json,
+    Lab,
+    Limit,
+    NoValidate,
+    Wait,
+    Yes,
+)
 from hpcdeploy.cli.terminal import run
 from hpcdeploy.operations.source import Source
 
 app = Typer()
-
-_Yes = Annotated[bool, Option("--yes", "-y", help="Agree to all that the plan would ask about.")]
-_NoValidate = Annotated[
-    bool, Option("--no-validate", help="Run no checks, afterwards or before resuming a node.")
-]
-_Batch = Annotated[
-    int | None, Option(metavar="N", min=1, help="Nodes to drain at a time. Default: a quarter.")
-]
-_Wait = Annotated[
-    str | None,
-    Option(metavar="TIME", help="How long to wait for a batch's jobs. Default: no limit."),
-]
 
 
 @app.command(epilog="Example: hpcdeploy plan cluster.yaml --exit-code")
@@ -46,12 +44,12 @@ def plan(
 def apply(
     context: Context,
     file: File,
-    yes: _Yes = False,
+    yes: Yes = False,
     limit: Limit = None,
     adopt: Adopt = None,
-    no_validate: _NoValidate = False,
-    batch: _Batch = None,
-    wait: _Wait = None,
+    no_validate: NoValidate = False,
+    batch: Batch = None,
+    wait: Wait = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
@@ -89,10 +87,10 @@ def rollback(
     to: Annotated[
         int | None, Option(metavar="ID", help="Default: one step back, to the last good state.")
     ] = None,
-    yes: _Yes = False,
-    no_validate: _NoValidate = False,
-    batch: _Batch = None,
-    wait: _Wait = None,
+    yes: Yes = False,
+    no_validate: NoValidate = False,
+    batch: Batch = None,
+    wait: Wait = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:

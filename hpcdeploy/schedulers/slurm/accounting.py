@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent import archive
 from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
 from hpcdeploy.schedulers.settings import SettingsSync
@@ -53,6 +54,15 @@ def _database(site: Site, host: Host) -> Iterator[Resource]:
         stamp=site.stamp("mariadb"),
         inputs=(tuning.name,),
         ready="mariadb -e 'SELECT 1'",
+    )
+    restored = f"{state_folder(site.cluster)}/{archive.DUMP}"
+    yield Command(
+        name="restored accounting database",
+        guard=f"[ ! -e {restored} ] || ! echo 'is yet to be loaded'",
+        script=template(
+            "load-database.sh", file=restored, database=DATABASE, dump=slurm_accounts.DUMP
+        ),
+        remedy=f"Look at what MariaDB says of {restored}.",
     )
     yield Command(
         name="accounting database",

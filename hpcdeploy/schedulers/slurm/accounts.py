@@ -7,6 +7,7 @@ from hpcdeploy.spec.models.scheduler import Account, Scheduler
 from hpcdeploy.spec.models.users import User
 
 DATABASE = "slurm_acct_db"
+DUMP = f"mariadb-dump --single-transaction --routines --add-drop-database --databases {DATABASE}"
 # For the users who are in no other.
 COMMON_ACCOUNT = "users"
 

@@ -3,36 +3,24 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.health import healer, local, node
-from hpcdeploy.components.component import NOTICE, Site, component, template
+from hpcdeploy.components.component import Site, component
 from hpcdeploy.components.health import expected_of
-from hpcdeploy.remote.packer import pack
+from hpcdeploy.components.program import program_file
+from hpcdeploy.components.timer import timer
 from hpcdeploy.schedulers.slurm import conf
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.parts import state_folder
-from hpcdeploy.state.resources import File, Resource, Service
+from hpcdeploy.state.resources import File, Resource
 
 # The most seconds between two looks at the reports. A prolog waits for one.
 _LONGEST_TICK = 15
-
-
-def _program(path: str, call: str, *modules: str) -> File:
-    text = f"#!/usr/bin/python3 -IS\n# {NOTICE}\n{pack(*modules)}sys.exit({call})\n"
-    return File(name=path, content=text.encode(), mode=0o755)
 
 
 def health_check(site: Site, host: Host) -> Iterator[File]:
     assert site.cluster.spec.scheduler
     if interval := site.cluster.spec.scheduler.health_check:
         call = f"main({expected_of(site.cluster, host)!r}, {interval}, sys.argv[1:])"
-        yield _program(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
-
-
-def _timer(site: Site, name: str, seconds: int, **service: object) -> Iterator[Resource]:
-    units = f"/etc/systemd/system/{name}"
-    yield File(name=f"{units}.service", content=template("healing.service", **service).encode())
-    yield File(name=f"{units}.timer", content=template("healing.timer", seconds=seconds).encode())
-    inputs = (f"{units}.service", f"{units}.timer")
-    yield Service(name=f"{name}.timer", stamp=site.stamp(name), inputs=inputs, cost="live")
+        yield program_file(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
 
 
 @component("scheduler", "site")
@@ -50,9 +38,9 @@ def healing(site: Site, host: Host) -> Iterator[Resource]:
             cluster.spec.healing.reboot,
             tuple(n.name for n in nodes if n.has("controller", "login") or n.name in servers),
         )
-        program = _program(f"{conf.FOLDER}/heal", f"main({rules!r})", healer.__name__)
+        program = program_file(f"{conf.FOLDER}/heal", f"main({rules!r})", healer.__name__)
         yield program
-        yield from _timer(
+        yield from timer(
             site,
             "hpcdeploy-heal",
             max(min(interval // 2, _LONGEST_TICK), 1),
@@ -64,7 +52,7 @@ def healing(site: Site, host: Host) -> Iterator[Resource]:
         # Slurm's commands find the fetched configuration through a link that goes with slurmd.
         fetched = f"{conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf"
         own = f"{conf.FOLDER}/slurm.conf" if host.has("controller") else fetched
-        yield from _timer(
+        yield from timer(
             site,
             "hpcdeploy-watch-slurmd",
             max(interval // 2, 1),

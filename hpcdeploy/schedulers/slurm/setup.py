@@ -8,8 +8,8 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers.interface import Job, job_list
-from hpcdeploy.schedulers.interface import Edit, Impact, Setup
-from hpcdeploy.schedulers.slurm import changes, conf, upgrades
+from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
+from hpcdeploy.schedulers.slurm import accounts, changes, conf, upgrades
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:
@@ -72,6 +72,12 @@ class SlurmSetup(Setup):
         return edit.path == _CONF and changes.takes_reconfigure(
             changes.read(edit.old), changes.read(edit.new), conf.version(cluster, host.group)
         )
+
+    def saved(self, cluster: Cluster) -> Saved:
+        dump = accounts.DUMP if accounts.own_database(cluster) else ""
+        stop = "! systemctl is-active -q {0} || systemctl stop {0}\n"
+        units = "".join(map(stop.format, ("slurmctld", "slurmdbd")))
+        return Saved(conf.state_folder(cluster), dump, units)
 
     def shared_key(self, cluster: Cluster) -> "tuple[Component, Run] | None":
         from hpcdeploy.schedulers.slurm import munge

@@ -65,7 +65,9 @@ class ClusterFile(Model):
     )
     environments: dict[v.Name, Environment] = Field({}, description="Environments by name.")
     images: Images | None = Field(None, description="Apptainer images.")
-    monitoring: Monitoring | None = Field(None, description="Prometheus exporters.")
+    monitoring: Monitoring | None = Field(
+        None, description="Prometheus, its exporters and its alerts."
+    )
     extras: dict[v.Name, Extra] = Field(
         {}, description="The site's own packages, files and playbooks, by name."
     )

@@ -76,9 +76,31 @@ class Directory(Model):
     )
 
 
-class Monitoring(Model):
-    """Exporters for the site's Prometheus."""
+class Mail(Model):
+    """Alerts by mail."""
 
+    to: v.Many[v.Text] = Field(description="The addresses that get them.")
+    sender: v.Text = Field(description="The address that they come from.")
+    server: Annotated[
+        str, v.matching(r"(\w[\w.-]*|\[[0-9a-fA-F:]+\]):[0-9]{1,5}", "a server", "Write HOST:PORT.")
+    ] = Field(description="The SMTP server, as `mail.example.org:587`.")
+    tls: bool = Field(True, description="Whether STARTTLS is required.")
+    user: v.Text | None = Field(None, description="The login there.")
+    password_file: v.HostPath | None = Field(
+        None, description="The file on the controller that holds its password."
+    )
+
+
+class Monitoring(Model):
+    """Exporters, and a Prometheus that alerts."""
+
+    server: v.Server | None = Field(
+        None, description="The host that runs Prometheus and Alertmanager."
+    )
+    webhook_file: v.HostPath | None = Field(
+        None, description="The file on the controller that holds the URL which gets alerts."
+    )
+    mail: Mail | None = Field(None, description="Alerts by mail.")
     node_exporter: bool = Field(
         True, description="Whether every host exports its own metrics, on port 9100."
     )

@@ -3,9 +3,10 @@
 import os
 
 from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
-from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects
+from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -118,3 +119,32 @@ def a_file_has_one_source(cluster: Cluster) -> Findings:
                         "Narrow `nodes` on one of them.",
                     )
             earlier[path].append(name)
+
+
+@rule("monitoring", "networks", "nodes.*.addresses", *SELECTORS, *MANAGE)
+def alerts_have_a_server_and_a_source(cluster: Cluster) -> Findings:
+    if not (wanted := cluster.spec.monitoring):
+        return
+    path = ("monitoring", "server")
+    if not wanted.server:
+        if wanted.mail or wanted.webhook_file:
+            yield Finding(("monitoring",), "missing", "Alerts need a `server`.", "Name a host.")
+        return
+    server = cluster.hosts.get(wanted.server)
+    if not server:
+        message = f"No host is named {wanted.server!r}."
+        yield Finding(path, "unknown-reference", message, suggest(wanted.server, cluster.hosts))
+    elif not server.manages("base") or not wanted.node_exporter:
+        message = "It needs `node_exporter`, and a host whose `base` is managed."
+        yield Finding(path, "conflict", message, "Allow both.")
+    elif not wanted.scrapers and (
+        mute := [h.name for h in cluster.hosts.values() if not h.addresses]
+    ):
+        message = (
+            f"The exporters on {fold(mute)} would not answer it, as the file gives no address."
+        )
+        yield Finding(path, "missing", message, "Give them `addresses`, or list it in `scrapers`.")
+    has_secret = wanted.webhook_file or (wanted.mail and wanted.mail.password_file)
+    if has_secret and not cluster.controller:
+        message = "The secret is copied from the controller, and there is none."
+        yield Finding(("monitoring",), "missing", message, "Give a host the role `controller`.")

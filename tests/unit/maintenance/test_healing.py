@@ -37,7 +37,7 @@ def one(state, reason="none"):
 
 def past(*kinds, days=0):
     when = events.timestamp(time.time() - days * 86400)
-    return [Event(when, "n1", kind, "gpu.ecc", healer.BY, "") for kind in kinds]
+    return [Event(when, "n1", kind, "gpu.ecc", events.HEALER, "") for kind in kinds]
 
 
 def decided(nodes, reported, history=(), rules=RULES):

@@ -1,0 +1,52 @@
+"""Writes Alertmanager's configuration as it starts, since that holds secrets which only hosts have.
+
+Every user of the host can reach its port, and could read the webhook's URL there or silence an
+alert. So it asks for a password.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import string
+from pathlib import Path
+from typing import Any
+
+USER = "prometheus"
+
+
+def _write(path: Path, text: str) -> None:
+    with open(
+        path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)
+    ) as file:
+        file.write(text)
+    shutil.chown(path, USER)
+
+
+def _bcrypt(password: str) -> str:
+    crypt = ctypes.CDLL("libcrypt.so.1").crypt
+    crypt.restype = ctypes.c_char_p
+    salt = "".join(secrets.choice(string.ascii_letters) for _ in range(22))
+    hashed: bytes = crypt(password.encode(), f"$2b$05${salt}".encode())
+    return hashed.decode()
+
+
+def main(folder: str, mail: dict[str, Any] | None, has_webhook: bool) -> int:
+    here = Path(folder)
+    if not (here / "password").exists():
+        _write(here / "password", secrets.token_hex(16))
+    users = {USER: _bcrypt((here / "password").read_text())}
+    _write(here / "web.yml", json.dumps({"basic_auth_users": users}))
+    receiver: dict[str, Any] = {"name": "admins"}
+    if has_webhook:
+        receiver["webhook_configs"] = [{"url": (here / "webhook").read_text("utf-8-sig").strip()}]
+    if mail:
+        if "auth_username" in mail:
+            mail["auth_password"] = (here / "mail-password").read_text("utf-8-sig").strip("\r\n")
+        receiver["email_configs"] = [{**mail, "send_resolved": True}]
+    route = {"receiver": "admins", "group_by": ["alertname"], "group_wait": "20s"}
+    _write(here / "alertmanager.yml", json.dumps({"route": route, "receivers": [receiver]}))
+    return 0

@@ -1,0 +1,56 @@
+# Prometheus's rules. `needs` names the part of the cluster file that gives a rule its metrics.
+- alert: HostDown
+  expr: up{job="node"} == 0
+  for: 1m
+  severity: critical
+  summary: "{{ $labels.instance }} does not answer."
+- alert: DiskFull
+  expr: >-
+    node_filesystem_avail_bytes{fstype!~"tmpfs|squashfs|ramfs|fuse.*"} / node_filesystem_size_bytes < 0.05
+    and node_filesystem_readonly == 0
+  for: 5m
+  severity: warning
+  summary: "{{ $labels.mountpoint }} on {{ $labels.instance }} has less than 5% free."
+- alert: CheckFailed
+  expr: hpcdeploy_check_status == 3 or hpcdeploy_node_fault == 1
+  severity: warning
+  summary: "{{ $labels.check }} fails on {{ $labels.host }}."
+- alert: PortErrors
+  expr: >-
+    increase(node_infiniband_link_downed_total[1h]) > 0
+    or increase(node_infiniband_symbol_error_total[1h]) > 100
+    or increase(node_infiniband_port_errors_received_total[1h]) > 100
+    or increase(node_network_receive_errs_total[1h]) > 100
+  severity: warning
+  summary: "{{ $labels.device }} on {{ $labels.instance }} has errors, or has lost its link."
+- alert: SchedulerDown
+  needs: scheduler
+  expr: hpcdeploy_scheduler_up == 0 or time() - hpcdeploy_scheduler_timestamp_seconds > 300
+  for: 2m
+  severity: critical
+  summary: The scheduler does not answer.
+- alert: NodeOutOfService
+  needs: scheduler
+  expr: hpcdeploy_node_state{state=~"down|drained|draining"} == 1
+  for: 15m
+  severity: warning
+  summary: "{{ $labels.host }} is {{ $labels.state }}."
+- alert: BrakeOn
+  needs: health_check
+  expr: hpcdeploy_healing_held_nodes > 0
+  for: 1m
+  severity: critical
+  summary: "{{ $value }} failing nodes stay in service, because too many are out already."
+- alert: GpuHot
+  needs: gpus
+  expr: DCGM_FI_DEV_GPU_TEMP > 87 or hpcdeploy_node_fault{check="gpu.throttle"} == 1
+  for: 5m
+  severity: warning
+  summary: "A GPU of {{ or $labels.host $labels.instance }} is too hot."
+- alert: GpuMemoryErrors
+  needs: gpus
+  expr: >-
+    increase(DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS[1h]) > 0 or DCGM_FI_DEV_ROW_REMAP_FAILURE > 0
+    or hpcdeploy_node_fault{check="gpu.ecc"} == 1
+  severity: critical
+  summary: "A GPU of {{ or $labels.host $labels.instance }} has uncorrectable memory errors."

@@ -1,0 +1,105 @@
+"""Commands that take nodes out of service, and bring them back."""
+
+from typing import Annotated
+
+from typer import Argument, Context, Option, Typer
+
+from hpcdeploy.cli.commands.options import Batch, File, Json, Lab, NoValidate, Wait, Yes
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
+
+app = Typer(
+    name="node",
+    help="Drain, resume, reboot or update nodes, or see what happened to them.",
+    epilog="Example: hpcdeploy node resume cluster.yaml gpu07",
+)
+_Hosts = Annotated[str, Argument(metavar="SEL", help="Groups, sets or hosts.")]
+
+
+@app.command(epilog="Example: hpcdeploy node drain cluster.yaml gpu07 --reason 'new fan'")
+def drain(
+    context: Context,
+    file: File,
+    hosts: _Hosts,
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the other admins.")],
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Take nodes out of service. Their running jobs go on."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.nodes import DrainRequest, drain
+
+    run(context, drain, DrainRequest(Source(file, lab), hosts, reason), show_operating.drain)
+
+
+@app.command(epilog="Example: hpcdeploy node resume cluster.yaml gpu07")
+def resume(
+    context: Context,
+    file: File,
+    hosts: _Hosts,
+    force: Annotated[bool, Option("--force", help="Resume them with no checks.")] = False,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Check nodes that are out of service, and bring back those that pass."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.nodes import ResumeRequest, resume
+
+    run(context, resume, ResumeRequest(Source(file, lab), hosts, force), show_operating.resume)
+
+
+@app.command(epilog="Example: hpcdeploy node reboot cluster.yaml h100 --batch 4")
+def reboot(
+    context: Context,
+    file: File,
+    hosts: _Hosts,
+    yes: Yes = False,
+    no_validate: NoValidate = False,
+    batch: Batch = None,
+    wait: Wait = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Reboot hosts a few at a time, each once its jobs have ended."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.changing import ChangeOptions
+    from hpcdeploy.operations.servicing import ServiceRequest, reboot
+
+    options = ChangeOptions(yes, not no_validate, batch, wait)
+    run(context, reboot, ServiceRequest(Source(file, lab), hosts, options), show_operating.service)
+
+
+@app.command(epilog="Example: hpcdeploy node update cluster.yaml h100 --batch 4")
+def update(
+    context: Context,
+    file: File,
+    hosts: _Hosts,
+    yes: Yes = False,
+    no_validate: NoValidate = False,
+    batch: Batch = None,
+    wait: Wait = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Install the system's updates a few hosts at a time, and reboot where that is needed."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.changing import ChangeOptions
+    from hpcdeploy.operations.servicing import ServiceRequest, update
+
+    options = ChangeOptions(yes, not no_validate, batch, wait)
+    run(context, update, ServiceRequest(Source(file, lab), hosts, options), show_operating.service)
+
+
+@app.command(epilog="Example: hpcdeploy node history cluster.yaml gpu07")
+def history(
+    context: Context,
+    file: File,
+    hosts: Annotated[str | None, Argument(metavar="[SEL]", help="Default: all.")] = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """List what failed, when, and what was done about it."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.nodes import NodeHistoryRequest, history
+
+    run(context, history, NodeHistoryRequest(Source(file, lab), hosts), show_operating.history)

@@ -1,0 +1,80 @@
+"""Commands for a cluster that is in service."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option, Typer
+
+from hpcdeploy.cli.commands.options import File, Json, Lab, Limit, NoValidate, Yes
+from hpcdeploy.cli.terminal import run
+from hpcdeploy.operations.source import Source
+
+app = Typer()
+
+
+@app.command(epilog="Example: hpcdeploy status cluster.yaml")
+def status(context: Context, file: File, lab: Lab = False, as_json: Json = False) -> None:
+    """Show the nodes, the GPUs, the queue and any drift. Exits 1 if a node is out of service."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.status import status
+
+    run(context, status, Source(file, lab), show_operating.status)
+
+
+@app.command("run", epilog="Example: hpcdeploy run cluster.yaml --limit h100 -- uname -r")
+def run_command(
+    context: Context,
+    file: File,
+    command: Annotated[
+        list[str], Argument(metavar="-- CMD", help="A command's words, or one line for the shell.")
+    ],
+    limit: Limit = None,
+    time_limit: Annotated[str | None, Option(metavar="TIME", help="Default: 10m.")] = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Run a command on hosts, and fold equal output."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations import run as operation
+
+    request = operation.RunRequest(Source(file, lab), command, limit, time_limit)
+    run(context, operation.run, request, show_operating.run)
+
+
+@app.command(epilog="Example: hpcdeploy backup cluster.yaml -o monday.tar.gz")
+def backup(
+    context: Context,
+    file: File,
+    output: Annotated[Path, Option("-o", "--output", metavar="ARCHIVE", help="A new file.")],
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Save what only the controller has: keys, histories, the queue and the accounts."""
+    from hpcdeploy.operations.backup import BackupRequest, BackupResult, backup
+
+    def show(result: BackupResult) -> None:
+        if result.archive:
+            print(f"Wrote {result.archive}. It holds the cluster's keys, so keep it private.")
+
+    run(context, backup, BackupRequest(Source(file, lab), output), show)
+
+
+@app.command(epilog="Example: hpcdeploy restore cluster.yaml monday.tar.gz")
+def restore(
+    context: Context,
+    file: File,
+    archive: Annotated[
+        Path, Argument(metavar="ARCHIVE", help="What `backup` wrote.", readable=False)
+    ],
+    yes: Yes = False,
+    no_validate: NoValidate = False,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Put a backup on the controller, then apply the file."""
+    from hpcdeploy.cli import show_hosts
+    from hpcdeploy.operations.backup import RestoreRequest, restore
+    from hpcdeploy.operations.changing import ChangeOptions
+
+    request = RestoreRequest(Source(file, lab), archive, ChangeOptions(yes, not no_validate))
+    run(context, restore, request, show_hosts.apply)

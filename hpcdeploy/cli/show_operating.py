@@ -1,0 +1,114 @@
+"""What the commands for a cluster in service print for people."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from hpcdeploy.agent.hostlist import brief, fold
+from hpcdeploy.agent.schedulers.interface import job_list
+from hpcdeploy.operations.changes import count
+
+if TYPE_CHECKING:
+    from hpcdeploy.operations.nodes import DrainResult, NodeHistoryResult, ResumeResult
+    from hpcdeploy.operations.run import RunResult
+    from hpcdeploy.operations.servicing import ServiceResult
+    from hpcdeploy.operations.status import NodeStatus, StatusResult
+
+_STATES = ("idle", "busy", "draining", "drained", "down", "unreachable")
+# For each state, so that a large cluster fits one screen.
+_MOST_REASONS = 3
+
+
+def _plain(text: str) -> str:
+    """A host may say anything, and the terminal is not to act on it."""
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else " " for letter in text)
+
+
+def _reasons(nodes: list["NodeStatus"]) -> Iterator[str]:
+    alike: dict[str, list[NodeStatus]] = {}
+    for node in nodes:
+        alike.setdefault(node.reason or "", []).append(node)
+    ordered = sorted(alike.items(), key=lambda item: -len(item[1]))
+    for reason, own in ordered[:_MOST_REASONS]:
+        since = min(filter(None, (node.since for node in own)), default=None)
+        line = brief(node.host for node in own)
+        yield line + (f": {reason}" if reason else "") + (f" (since {since})" if since else "")
+    if rest := [node.host for _, own in ordered[_MOST_REASONS:] for node in own]:
+        yield f"{brief(rest)}: other reasons, which --json shows"
+
+
+def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
+    if (gpus := result.gpus) and gpus.total:
+        yield "GPUs", f"{gpus.used} used, {gpus.free} free, {gpus.total} in all"
+    if queue := result.queue:
+        closed = "".join(f"; {name} is {state}" for name, state in queue.closed.items())
+        yield "Queue", f"{queue.running} running, {queue.waiting} waiting{closed}"
+    if brake := result.brake:
+        allowed = f"{count(brake.max_out, 'node')} may be out for failed checks"
+        yield "Healing", f"the brake is {'on' if brake.on else 'off'}: {allowed}"
+        by_check: dict[str, list[str]] = {}
+        for fault in brake.held:
+            by_check.setdefault(fault.check, []).append(fault.host)
+        for check, hosts in list(by_check.items())[:_MOST_REASONS]:
+            yield "", f"still in service, though {check} fails: {brief(hosts)}"
+    if result.repeat_offenders:
+        yield "Offenders", f"{brief(result.repeat_offenders)} failed again and again"
+    if drift := result.drift:
+        differs = f"{count(drift.changes, 'change')} on {brief(drift.hosts)}; see `plan`"
+        yield "Drift", differs if drift.changes else "none"
+    if last := result.last_checks:
+        failed = f"{', '.join(last.failed)} failed" if last.failed else "none failed"
+        yield "Checks", f"{last.passed} passed and {failed}, at level {last.level}, {last.time}"
+
+
+def status(result: "StatusResult") -> None:
+    for state in _STATES:
+        own = [node for node in result.nodes if node.state == state]
+        for index, line in enumerate(_reasons(own)):
+            head = "" if index else f"{state:11} {len(own):5}"
+            print(_plain(f"{head:17}  {line}"))
+    for label, text in _summary(result):
+        print(_plain(f"{label:17}  {text}"))
+
+
+def run(result: "RunResult") -> None:
+    for output in result.outputs:
+        ending = {0: "", None: ", did not end"}.get(output.exit_code, f", exit {output.exit_code}")
+        print(f"=== {fold(output.hosts)} ({len(output.hosts)}{ending})")
+        if output.output:
+            print(_plain(output.output.removesuffix("\n")))
+
+
+def drain(result: "DrainResult") -> None:
+    if result.drained:
+        going = f" Still running there: {job_list(result.jobs)}." if result.jobs else ""
+        print(f"Drained {fold(result.drained)}.{going}")
+
+
+def resume(result: "ResumeResult") -> None:
+    from hpcdeploy.cli.tables import print_checks
+
+    if result.checks:
+        print_checks(result.checks)
+    if result.resumed:
+        print(f"Resumed {fold(result.resumed)}.")
+    elif result.ok:
+        print("None of them is out of service.")
+
+
+def service(result: "ServiceResult") -> None:
+    if result.updated:
+        print(f"Updated {fold(result.updated)}.")
+    if result.rebooted:
+        print(f"Rebooted {fold(result.rebooted)}.")
+    if result.ok and not result.updated and not result.rebooted:
+        print("Nothing was left to do.")
+
+
+def history(result: "NodeHistoryResult") -> None:
+    width = max((len(event.host) for event in result.events), default=0)
+    for event in result.events:
+        is_named = not event.check or event.message.startswith(event.check)
+        said = event.message if is_named else f"{event.check}: {event.message}"
+        print(_plain(f"{event.time}  {event.host:{width}}  {event.event:8}  {said} [{event.by}]"))
+    if result.ok and not result.events:
+        print("Nothing has happened to them.")

@@ -1,0 +1,33 @@
+"""Reboots hosts, and waits until they are back."""
+
+import time
+from collections.abc import Collection
+
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.remote.ask import run_on_each
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.progress import Progress
+
+BOOT_ID = Run("cat /proc/sys/kernel/random/boot_id")
+# Later, so that the answer still gets out.
+_REBOOT = Run("systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
+_STARTED = Run("timeout 590 systemctl is-system-running --wait || true", 600)
+# A server with terabytes of memory takes a quarter of an hour.
+_RETURN_SECONDS = 1800
+
+
+def reboot(cluster: Cluster, hosts: Collection[str], progress: Progress) -> dict[str, str]:
+    """Gives those that failed, each with the reason."""
+    before, failed = run_on_each(cluster, hosts, BOOT_ID)
+    progress.say(f"Rebooting {fold(before)}")
+    away, refused = run_on_each(cluster, before, _REBOOT)
+    deadline = time.monotonic() + _RETURN_SECONDS
+    while away and time.monotonic() < deadline:
+        progress.doing(f"Waiting for {fold(away)} to come back")
+        time.sleep(2)
+        now, _ = run_on_each(cluster, away, BOOT_ID)
+        away = {host: "" for host in away if now.get(host, before[host]) == before[host]}
+    failed |= refused | dict.fromkeys(away, f"it is not back after {_RETURN_SECONDS // 60} minutes")
+    run_on_each(cluster, before.keys() - failed.keys(), _STARTED)
+    return failed

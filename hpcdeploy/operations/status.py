@@ -1,0 +1,259 @@
+"""status: what is in service, what runs, and what differs. It takes one round trip to each host."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from hpcdeploy.agent.health import events, policy, reports
+from hpcdeploy.agent.health.events import Event
+from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
+from hpcdeploy.agent.schedulers.slurm import count_gpus
+from hpcdeploy.checks.store import last_checks
+from hpcdeploy.checks.store.last_checks import LastChecks
+from hpcdeploy.deploy.changes import Plan, planned
+from hpcdeploy.deploy.plan import make_plan
+from hpcdeploy.envs import locks
+from hpcdeploy.maintenance import node_history
+from hpcdeploy.maintenance.drains import scheduler_host
+from hpcdeploy.operations.changes import folded
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.plan import wanted
+from hpcdeploy.operations.selection import selected_hosts
+from hpcdeploy.operations.source import Source
+from hpcdeploy.remote.ask import Round, Unknown
+from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.parts import Part
+
+State = Literal["idle", "busy", "draining", "drained", "down", "unreachable"]
+_GPUS_AT_WORK = Run("nvidia-smi --query-compute-apps=gpu_uuid --format=csv,noheader", 10)
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    host: str
+    state: State
+    reason: str | None
+    since: str | None
+    jobs: list[str]
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    total: int
+    used: int
+    # On nodes that are in service.
+    free: int
+
+
+@dataclass(frozen=True)
+class Queue:
+    running: int
+    waiting: int
+    # The state of each partition that is not up.
+    closed: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Drift:
+    changes: int
+    hosts: list[str]
+
+
+@dataclass(frozen=True)
+class HeldFault:
+    host: str
+    check: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Brake:
+    on: bool
+    max_out: int
+    # The faults of nodes that are still in service.
+    held: list[HeldFault]
+
+
+@dataclass
+class StatusResult(Outcome):
+    nodes: list[NodeStatus] = field(default_factory=list)
+    gpus: GpuUse | None = None
+    queue: Queue | None = None
+    drift: Drift | None = None
+    last_checks: LastChecks | None = None
+    brake: Brake | None = None
+    repeat_offenders: list[str] = field(default_factory=list)
+
+
+def status(source: Source, listener: Listener) -> StatusResult:
+    result = StatusResult()
+    with result.catching():
+        cluster = source.load(result, listener)
+        hosts = selected_hosts(cluster, None)
+        parts = _desired(result, listener, cluster)
+        plan = make_plan(cluster, parts or [], hosts, (), partial(_questions, cluster))
+        result.add(problem for problem in plan.problems if problem.code == "unreachable")
+        if parts is not None and any(host.group.manage for host in hosts):
+            result.drift = _drift(plan)
+        result.last_checks = last_checks.read(cluster)
+        _Reading(cluster, plan.looked, result).fill()
+        out = any(node.state not in ("idle", "busy") for node in result.nodes)
+        if out or (result.queue and result.queue.closed) or (result.brake and result.brake.held):
+            result.fail(1)
+    return result
+
+
+def _desired(result: Outcome, listener: Listener, cluster: Cluster) -> list[Part] | None:
+    """None where it would take solving a lock, or where `plan` would refuse the file."""
+    try:
+        if any(not locks.lock_path(cluster, name).exists() for name in locks.deployed(cluster)):
+            message = "Drift is not shown, because a lock is missing."
+            raise Failure(Problem("missing-lock", message, "Run `hpcdeploy lock`."))
+        return list(wanted(cluster, listener, write_locks=False).parts)
+    except Failure as failure:
+        result.warn(failure.problems)
+        return None
+
+
+def _drift(plan: Plan) -> Drift:
+    changes = planned(plan)
+    return Drift(len(folded(changes)), sorted({host for host, _ in changes}, key=natural))
+
+
+def _questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
+    scheduler = cluster.queue
+    if host == node_history.keeping_host(cluster):
+        yield node_history.question(cluster)
+    if scheduler and host == scheduler_host(cluster):
+        yield from (scheduler.nodes, scheduler.jobs, scheduler.closed_partitions)
+        if scheduler.node_details:
+            yield scheduler.node_details
+        if cluster.spec.scheduler and cluster.spec.scheduler.health_check:
+            yield reports.listing()
+    if cluster.hosts[host].group.spec.gpus and not (scheduler and scheduler.node_details):
+        yield _GPUS_AT_WORK
+
+
+class _Reading:
+    def __init__(self, cluster: Cluster, looked: Round, result: StatusResult) -> None:
+        self._cluster = cluster
+        self._looked = looked
+        self._result = result
+        self._nodes: dict[str, Node] = {}
+        self._jobs: dict[str, list[Job]] = {}
+        self._since: dict[str, str] = {}
+        self._used: dict[str, int] = {}
+        self._events: dict[str, list[Event]] = {}
+
+    def fill(self) -> None:
+        cluster = self._cluster
+        result = self._result
+        if controller := node_history.keeping_host(cluster):
+            with contextlib.suppress(Unknown):
+                for event in self._looked.of(controller)[node_history.question(cluster)]:
+                    self._events.setdefault(event.host, []).append(event)
+        silent = None
+        if host := scheduler_host(cluster):
+            try:
+                self._read_scheduler(host)
+            except (Unknown, SchedulerError) as error:
+                silent = "the scheduler does not answer"
+                message = f"The scheduler on {host} does not answer: {str(error).rstrip('.')}."
+                result.add([Problem("scheduler", message, "Run `validate --only scheduler`.")])
+        result.nodes = [
+            self._node(name, silent)
+            for name, own in cluster.hosts.items()
+            if own.has("compute") or name in self._looked.unreachable
+        ]
+        result.gpus = self._gpus()
+        result.repeat_offenders = [
+            name
+            for name in cluster.hosts
+            if (name in self._nodes and policy.is_offender(self._nodes[name]))
+            or events.strikes(self._events.get(name, ()), time.time()) >= events.MOST_STRIKES
+        ]
+
+    def _text(self, host: str, question: Run) -> str:
+        output = self._looked.of(host)[question]
+        if output.code:
+            raise Unknown(output.gist())
+        return output.out
+
+    def _read_scheduler(self, host: str) -> None:
+        cluster = self._cluster
+        scheduler = cluster.queue
+        assert scheduler and cluster.spec.scheduler
+        self._nodes = scheduler.read_nodes(self._text(host, scheduler.nodes))
+        jobs = scheduler.read_jobs(self._text(host, scheduler.jobs))
+        for job in jobs:
+            for name in job.nodes:
+                self._jobs.setdefault(name, []).append(job)
+        running = sum(bool(job.nodes) for job in jobs)
+        rows = map(str.split, self._text(host, scheduler.closed_partitions).splitlines())
+        closed = {row[0]: row[1] for row in rows if len(row) == 2}
+        self._result.queue = Queue(running, len(jobs) - running, closed)
+        if scheduler.node_details:
+            for line in self._text(host, scheduler.node_details).splitlines():
+                name, since, gres = line.split("|", 2)
+                self._used[name] = count_gpus(gres)
+                if since[:1].isdigit():
+                    self._since[name] = since
+        if cluster.spec.scheduler.health_check:
+            self._result.brake = self._brake(reports.read(self._text(host, reports.listing())))
+
+    def _brake(self, extras: dict[str, reports.ExtraField]) -> Brake:
+        most = self._cluster.spec.healing.most_nodes(len(self._cluster.with_role("compute")))
+        held = [
+            HeldFault(name, report.check, report.message)
+            for name, report in reports.held(extras, self._nodes).items()
+        ]
+        return Brake(not policy.room(self._nodes.values(), most), most, held)
+
+    def _gpus_used(self, name: str) -> int:
+        if name not in self._used:
+            self._used[name] = 0
+            with contextlib.suppress(Unknown, KeyError):
+                self._used[name] = len(set(self._text(name, _GPUS_AT_WORK).split()))
+        return self._used[name]
+
+    def _node(self, name: str, silent: str | None) -> NodeStatus:
+        node = self._nodes.get(name)
+        jobs = [job.id for job in self._jobs.get(name, ())]
+        reason = node.reason if node else None
+        state: State = "busy" if jobs or self._gpus_used(name) else "idle"
+        if name in self._looked.unreachable:
+            state = "unreachable"
+            reason = reason or self._looked.unreachable[name]
+        elif node:
+            state = node.plain_state(state == "busy")
+            reason = reason or node.state
+        elif self._cluster.queue:
+            state = "down"
+            reason = silent or "it is in no partition of the scheduler"
+        if state in ("idle", "busy"):
+            return NodeStatus(name, state, None, None, jobs)
+        own = self._events.get(name)
+        recorded = own[-1].time if own and own[-1].event == "drained" else None
+        return NodeStatus(name, state, reason or None, self._since.get(name, recorded), jobs)
+
+    def _gpus(self) -> GpuUse:
+        total = used = free = 0
+        for node in self._result.nodes:
+            host = self._cluster.hosts[node.host]
+            if host.has("compute"):
+                known = self._nodes.get(node.host)
+                # The scheduler counts MIG instances.
+                own = known.gpus if known and known.gpus else host.group.spec.gpu_count
+                total += own
+                used += self._gpus_used(node.host)
+                if node.state in ("idle", "busy"):
+                    free += max(own - self._gpus_used(node.host), 0)
+        return GpuUse(total, used, free)
