@@ -1,5 +1,6 @@
 """Runs hpcdeploy as its users do."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -27,10 +28,18 @@ def run(*command, code=0, **options):
     options.setdefault("timeout", 1500)
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     if code is not None:
-        assert done.returncode == code, (
-            f"{command} gave {done.returncode}:\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
-        )
+        assert done.returncode == code, f"{command} gave {done.returncode}:\n{gist(done)}"
     return done
+
+
+def gist(done):
+    """What a command said. Of a JSON document, what went wrong."""
+    said = done.stdout[-6000:]
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        document = json.loads(done.stdout)
+        failed = [check for check in document.get("checks", ()) if check["status"] == "fail"]
+        said = "\n".join(map(str, [*document["problems"], *failed])) or said[-2000:]
+    return f"{said}\n{done.stderr[-2000:]}"
 
 
 def hpcdeploy(*arguments, prefix=(), **options):

@@ -131,7 +131,9 @@ def _server(site: Site, host: Host) -> Iterator[Resource]:
         f"--web.listen-address={_ALERTMANAGER} --cluster.listen-address=",
         prepare.name,
     )
-    yield from (*secrets, prepare, *own, *alerting, *packages(host, "prometheus"))
+    yield from secrets
+    yield from (prepare, *own, *alerting)
+    yield from packages(host, "prometheus")
     for unit, address, inputs in (
         ("prometheus-alertmanager", _ALERTMANAGER, (*secrets, prepare, alerting[1])),
         ("prometheus", _PROMETHEUS, (*files, own[1])),

@@ -10,7 +10,7 @@ import time
 
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.lab import lab_folder
-from tests.support import BIN, hpcdeploy, hpcdeploy_json
+from tests.support import BIN, gist, hpcdeploy, hpcdeploy_json
 
 # As changes in the small lab.
 SITE_FILES = {
@@ -106,7 +106,7 @@ class Lab:
         done = hpcdeploy(*command, code=None, **options)
         if any(_ONLY_UNDOES.fullmatch(p["message"]) for p in json.loads(done.stdout)["problems"]):
             done = hpcdeploy(*command, "--yes", code=None, **options)
-        assert expected in (None, done.returncode), done.stdout[-6000:] + done.stderr[-6000:]
+        assert expected in (None, done.returncode), gist(done)
         return json.loads(done.stdout)
 
     @contextlib.contextmanager

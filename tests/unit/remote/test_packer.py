@@ -5,6 +5,7 @@ import pytest
 
 from hpcdeploy.remote.packer import pack
 from tests.support import ROOT, run
+from hpcdeploy.components import desired_state
 
 AGENT = sorted((ROOT / "hpcdeploy/agent").rglob("[a-z]*.py"))
 
@@ -24,3 +25,12 @@ def test_a_packed_program_needs_no_installed_package(folder):
     ]
     program = pack(*modules) + "print(hasattr(sys.modules['hpcdeploy'], '__file__'))"
     assert run(sys.executable, "-IS", "-", input=program).stdout == "False\n"
+
+
+def test_the_program_for_accounts_runs_as_it_is_installed(load, tmp_path):
+    nodes = "nodes: {a: {hosts: a, roles: [controller, compute], cpus: 1}}"
+    cluster = load(f"os: debian-12\n{nodes}\nscheduler: {{accounts: {{vision: {{}}}}}}")
+    parts = desired_state(cluster, {}, cluster.hosts.values())
+    (guard,) = [r.guard for part in parts for r in part.resources if r.name == "accounts"]
+    done = run("sh", "-ec", guard, code=1)
+    assert ("create account vision" in done.stdout, done.stderr) == (True, "")
