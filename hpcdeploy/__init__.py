@@ -28,6 +28,7 @@ __all__ = [
     "image_push",
     "lab_down",
     "lab_exec",
+    "lab_fault",
     "lab_up",
     "load",
     "lock",

@@ -157,15 +157,19 @@ def validate(
     cluster: Cluster,
     *,
     only: _Words = (),
-    level: Literal["quick", "full"] = "quick",
+    level: Literal["quick", "full", "burn-in"] = "quick",
     limit: _Words | None = None,
     user: str | None = None,
     time_limit: str | None = None,
     strict: bool = False,
     drain: bool = False,
+    python: str | None = None,
+    burn_for: str | None = None,
 ) -> Result:
     """Runs the checks. Changes no configuration."""
-    options = _validate.CheckOptions(_words(only), level, user, time_limit, strict)
+    options = _validate.CheckOptions(
+        _words(only), level, user, time_limit, strict, python, burn_for
+    )
     request = _validate.ValidateRequest(_source(cluster), _selector(limit), options, drain)
     return _result(_run(_validate.validate, request))
 
@@ -285,6 +289,11 @@ def lab_up(file: _File, *, vm: bool = False) -> _lab.LabUpResult:
 def lab_down(file: _File) -> _lab.LabDownResult:
     """Ends the file's lab, and deletes its hosts' disks."""
     return _run(_lab.down, Path(file))
+
+
+def lab_fault(file: _File, kind: str, host: str, *, clear: bool = False) -> Result:
+    """Breaks a lab host in a named way, or mends it."""
+    return _result(_run(_lab.fault, _lab.LabFaultRequest(Path(file), kind, host, clear)))
 
 
 def lab_exec(file: _File, host: str, command: Sequence[str]) -> subprocess.CompletedProcess[str]:

@@ -1,8 +1,10 @@
 """Facts as data: GPUs, CUDA, operating systems and links."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import yaml
@@ -71,6 +73,17 @@ class Gpu(NamedTuple):
     last_driver: int | None = None
     # The GB in the names of its MIG profiles.
     mig: tuple[int, ...] = ()
+    # To the RAM, where that is not over PCIe.
+    to_cpu: float | None = None
+    # What healthy hosts were seen to give, in GB/s: `allreduce` among eight, `memory`, `transfer`.
+    published: Mapping[str, float] = MappingProxyType({})
+
+    @property
+    def host_link(self) -> float:
+        return self.to_cpu or self.pcie * self.lanes / 16
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 def pcie_bandwidth(generation: int) -> float:
@@ -106,6 +119,8 @@ def gpus() -> dict[str, Gpu]:
             first_driver=cuda["driver"],
             last_driver=cuda.get("last_driver"),
             mig=tuple(row.get("mig", ())),
+            to_cpu=row.get("c2c", 0) * 1e9 or None,
+            published=row.get("published", {}),
         )
         found |= {gpu_key(alias): entry for alias in (name, *row["names"])}
     return found

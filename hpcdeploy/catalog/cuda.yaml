@@ -10,3 +10,5 @@ capabilities:
   "8.9": {first: "11.8", driver: 520}
   "9.0": {first: "11.8", driver: 520}
   "10.0": {first: "12.8", driver: 570}
+  "10.3": {first: "12.9", driver: 580}
+  "12.0": {first: "12.8", driver: 570}

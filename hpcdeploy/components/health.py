@@ -18,7 +18,13 @@ def declared_gpus(cluster: Cluster, group: Group) -> Declared:
         cluster.spec.nvidia.driver if cluster.spec.nvidia else None,
         min(model.lanes for model in models) if known else None,
         models[0].nvlinks if whole_board else None,
+        known and len(models) == 1 and bool(models[0].nvlinks),
     )
+
+
+def is_client(cluster: Cluster, host: Host) -> bool:
+    """Whether shared storage has to come from another host."""
+    return len(cluster.hosts) > 1 and not host.has("controller", "login", "storage")
 
 
 def local_folders(host: Host) -> tuple[str, ...]:
@@ -36,4 +42,10 @@ def expected_of(cluster: Cluster, host: Host) -> Expected:
         tuple((name, str(networks[name].subnet), networks[name].mtu) for name in host.addresses),
         local_folders(host),
         tuple(sorted(name for name, override in cluster.spec.checks.items() if override.skip)),
+        is_client(cluster, host),
+        tuple(
+            (network.adapters or (), "ethernet" if network.kind == "roce" else "infiniband")
+            for network in map(networks.__getitem__, host.addresses)
+            if network.kind != "ethernet"
+        ),
     )

@@ -4,7 +4,7 @@ import hashlib
 import shlex
 from pathlib import Path
 
-from hpcdeploy.lab import disk, repository
+from hpcdeploy.lab import disk, hardware, repository
 from hpcdeploy.lab.image import REPOSITORY
 from hpcdeploy.lab.wiring import Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -50,6 +50,8 @@ def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: 
     command += ["--resolv-conf=off", "--timezone=off"]
     command += ["--capability=CAP_NET_ADMIN", "--drop-capability=CAP_SYS_TIME"]
     command.append(f"--bind-ro={repository.pool(image)}:{REPOSITORY}")
+    if hardware.adapters(cluster, host):
+        command.append(f"--bind-ro={hardware.simulator(image)}:{hardware.TOOLS}")
     # A container mounts nothing over the network, so every kind is a shared folder.
     shares = disk.shares(cluster, host, lab, ("external", "nfs", "iscsi", "lustre", "beegfs"))
     command += [f"--bind={folder}:{path}" for path, folder in shares.items()]

@@ -16,7 +16,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.components import all_components, desired_state
-from hpcdeploy.lab import cgroups, containers, dial, disk, machine, ports, repository, vms
+from hpcdeploy.lab import cgroups, containers, dial, disk, hardware, machine, ports, repository, vms
 from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
 from hpcdeploy.remote.ask import ask
@@ -61,6 +61,9 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
         repository.stock(
             cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say
         )
+        for host in cluster.hosts.values():
+            if not vm and hardware.adapters(cluster, host):
+                hardware.stock(images[host.group.name], say)
         with contextlib.suppress(FileExistsError):
             (lab / "cluster-file").symlink_to(cluster.document.path.resolve())
         switch = _start_switch(lab, wiring)
@@ -70,9 +73,12 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
         for name, host in cluster.hosts.items():
             folder = lab / "hosts" / name
             files = vms.files(cluster, host, wiring, lab) if vm else {}
+            is_new = not (folder / "work").exists()
             known.append(f"{name} {disk.prepare(folder, host, wiring, key, files)}\n")
             if not (cgroups.processes if vm else cgroups.first_process)(lab.name, _member(name)):
                 cgroups.destroy(lab.name, _member(name))
+                if not vm and is_new:
+                    hardware.install(cluster, host, folder / "disk", images[host.group.name])
                 script = kind.wire_script(host, wiring, folder, images[host.group.name])
                 machine.run([*_enter(switch), "sh", "-e"], f"wire {name}", script)
                 boot = kind.boot_script(cluster, host, wiring, lab, images[host.group.name])

@@ -14,6 +14,7 @@ _NEEDS = {
     "apt-get": "apt",
     "dpkg-scanpackages": "dpkg-dev",
     "systemd-nspawn": "systemd-container",
+    "ld": "binutils",
     "ip": "iproute2",
     "nsenter": "util-linux",
     "unshare": "util-linux",

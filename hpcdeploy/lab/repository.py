@@ -34,10 +34,10 @@ def stock(cluster: Cluster, parts: Iterable[Part], say: Callable[[str], None]) -
         assert group.system
         tree = image.image(group.system, not in_containers(cluster), say)
         with image.exclusive(group.system):
-            _fetch(tree, wanted[name], say)
+            fetch(tree, wanted[name], say)
 
 
-def _fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> None:
+def fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> None:
     folder = pool(tree).parent
     listed = folder / "fetched"
     have = set(listed.read_text().split()) if listed.exists() else set()

@@ -1,12 +1,13 @@
-"""lab up, lab down and lab exec."""
+"""lab up, lab down, lab exec and lab fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput
-from hpcdeploy.lab import control
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.lab import control, faults, machine
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec import loader
@@ -65,3 +66,27 @@ def down(file: Path, listener: Listener) -> LabDownResult:
 def exec_command(file: Path, host: str, command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The arguments and the environment that run the command on a lab host."""
     return control.exec_command(loader.load(file, lab=True)[0], host, list(command))
+
+
+@dataclass(frozen=True)
+class LabFaultRequest:
+    file: Path
+    kind: str
+    host: str
+    clear: bool = False
+
+
+def fault(request: LabFaultRequest, listener: Listener) -> Outcome:
+    result = Outcome()
+    with result.catching():
+        cluster = Source(request.file, lab=True).load(result, listener)
+        if not (host := cluster.hosts.get(request.host)):
+            message = f"No host is named {request.host!r}."
+            raise BadInput(
+                Problem("unknown-reference", message, suggest(request.host, cluster.hosts))
+            )
+        script = faults.script(cluster, request.kind, host, request.clear)
+        arguments, environment = control.exec_command(cluster, host.name, ["sh", "-ec", script])
+        variables = (f"{name}={value}" for name, value in environment.items())
+        machine.run(["env", "-i", *variables, *arguments], f"change {host.name}")
+    return result

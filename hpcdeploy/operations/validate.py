@@ -20,6 +20,7 @@ from hpcdeploy.checks.reports.junit import junit
 from hpcdeploy.checks.reports.prometheus import prometheus
 from hpcdeploy.checks.store import evidence, last_checks
 from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
+from hpcdeploy.checks.suites.parts import failed_parts
 from hpcdeploy.maintenance import node_history
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
@@ -45,6 +46,9 @@ class CheckOptions:
     user: str | None = None
     time_limit: str | None = None
     strict: bool = False
+    python: str | None = None
+    # How long a burn-in loads the hosts.
+    burn_for: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,22 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         for flag, path in request.outputs.items():
             if path:
                 _write(path, _WRITERS[flag](findings))
+        result.add(_unloaded(survey, findings.results))
+        if survey.stopped:
+            message = "The burn-in was stopped. The findings are of the rounds that ended."
+            result.add([Problem("interrupted", message, "Run it again for the whole time.")])
+            result.fail(130)
     return result
+
+
+def _unloaded(survey: Survey, results: Sequence[Result]) -> list[Problem]:
+    """Skipped loads must not pass for working GPUs."""
+    loads = [result for result in results if result.id == "gpu.compute" and result.hosts]
+    if not loads or any(result.status != "skip" or result.measured for result in loads):
+        return []
+    why = loads[0].message.removeprefix("Not tested: ").partition(". ")[0].rstrip(".")
+    remedy = "Name a Python with CUDA PyTorch in --python, or run it when the hosts are idle."
+    return [Problem("no-gpu-loaded", f"No GPU was loaded: {why}.", remedy)]
 
 
 def _drain(result: ValidateResult, survey: Survey) -> list[str]:
@@ -154,6 +173,8 @@ def _saved_evidence(cluster: Cluster, file: Path, request: ValidateRequest) -> E
         "--as": request.options.user,
         "--time-limit": request.options.time_limit,
         "--drain": request.drain,
+        "--python": request.options.python,
+        "--for": request.options.burn_for,
     }
     if given := [flag for flag, value in live.items() if value]:
         message = f"{given[0]} is for a run on the hosts."
@@ -178,8 +199,23 @@ def _new_evidence(cluster: Cluster, hosts: list[Host], options: CheckOptions) ->
         "only": _only(options),
         "user": options.user,
         "hosts": names,
+        "python": options.python,
+        "burn_seconds": _burn_seconds(level, options.burn_for),
     }
     return Evidence(StoredEvidence.model_validate({"format": 1, **fields}))
+
+
+def _burn_seconds(level: str, text: str | None) -> float:
+    seconds = duration("--for", text, 3600)
+    if text and level != "burn-in":
+        raise BadInput(
+            Problem("usage", "It is for a burn-in.", "Add --level burn-in.", path="--for")
+        )
+    if not 10 <= seconds <= 7 * 86400:
+        raise BadInput(
+            Problem("usage", f"{text} is out of range.", "Give from 10s to 7d.", path="--for")
+        )
+    return seconds
 
 
 def _only(options: CheckOptions) -> list[str]:
@@ -206,16 +242,22 @@ def _judge(
     seconds = _seconds(options.time_limit)
     names = hostlist.fold(host.name for host in hosts)
     listener.say(f"Judging {names}" if kept.saved_in else f"Checking {names}")
-    survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds)
-    findings = Findings(kept.record, found, survey.charts, options.strict)
+
+    def save() -> None:
+        # A folder that cannot be written is no reason to fail the checks.
+        with contextlib.suppress(OSError):
+            if not kept.saved_in:
+                _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())
+
+    survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds, save)
+    parts = failed_parts(survey, found)
+    findings = Findings(kept.record, found, survey.charts, options.strict, parts)
     if any(map(findings.fails, found)):
         result.fail(1)
     if not kept.saved_in:
         measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
         last_checks.save(cluster, kept.record.level, found)
-        # A folder that cannot be written is no reason to fail the checks.
-        with contextlib.suppress(OSError):
-            _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())
+    save()
     return survey, findings
 
 

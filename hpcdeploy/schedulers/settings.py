@@ -18,7 +18,9 @@ class SettingsSync:
     ) -> None:
         self._folder = f"{state_folder(site.cluster)}/{site.cluster.scheduler}"
         start = f"sys.exit(main({store.__name__}(*{arguments!r}), sys.argv[1:]))"
-        program = f"{template('system-python.sh')}{pack(engine.__name__, store.__module__)}{start}\n"
+        program = (
+            f"{template('system-python.sh')}{pack(engine.__name__, store.__module__)}{start}\n"
+        )
         rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(own)}" for name, own in objects.items())
         wanted = f'{{"format": {engine.FORMAT}, "objects": {{\n{rows}\n}}}}\n'
         self._program = program

@@ -44,7 +44,7 @@ def has_switches(cluster: Cluster, group: Group) -> bool:
     if cluster.spec.nvidia.fabric_manager is not None:
         return cluster.spec.nvidia.fabric_manager
     links = max((gpu.nvlinks or 0 for _, gpu in known_gpus([group])), default=0)
-    return bool(links) and group.spec.gpu_count >= (8 if links >= 12 else 16)
+    return bool(links) and group.spec.gpu_count >= (8 if links >= 8 else 16)
 
 
 def obstacle(cluster: Cluster, group: Group, system: catalog.System) -> str | None:

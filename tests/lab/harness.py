@@ -123,7 +123,7 @@ class Lab:
             "env",
             "--default-signal=INT",
             BIN / "hpcdeploy",
-            command,
+            *([command] if isinstance(command, str) else command),
             self.file,
             *arguments,
             "--json",

@@ -20,7 +20,7 @@ library=$(readlink -f "$(ldconfig -p | awk '/libnvidia-ml.so.1 .*64[,)]/ {{print
 echo "library ${{library##*.so.}}"
 echo "switches $(ls /proc/driver/nvidia-nvswitch/devices | wc -l)"
 echo "manager $(nv-fabricmanager --version | sed -n 's/.*version is *: *//p')"
-echo "service $(systemctl is-active nvidia-fabricmanager)"
+echo "service $(grep -qsx nv-fabricmanage /proc/[0-9]*/comm && echo active || systemctl is-active nvidia-fabricmanager)"
 if command -v unattended-upgrade >/dev/null && apt-config dump APT::Periodic::Unattended-Upgrade | grep -q '"[1-9a]' &&
   package=$(dpkg -S "$library") && ! apt-mark showhold | grep -qxF "${{package%%:*}}" &&
   ! apt-config dump Unattended-Upgrade::Package-Blacklist | grep -q nvidia
@@ -82,9 +82,12 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
     remedy = f"Install Fabric Manager {loaded}, and look at `journalctl -u nvidia-fabricmanager`."
     has_switches, manager = facts.get("switches", "0") != "0", facts.get("manager")
     # A virtual machine has a fabric, and may leave the switches and their manager to its host.
-    if (has_switches or any(gpu.fabric for gpu in gpus)) and manager and manager != loaded:
+    is_running = facts.get("service") == "active"
+    if (has_switches or is_running) and manager and manager != loaded:
         return failure(f"Fabric Manager is {manager}, and the driver {loaded}.", remedy)
-    if has_switches and facts.get("service") != "active":
+    # A container sees the switches too, and CUDA starts only once some manager has set them up.
+    is_elsewhere = not manager and facts.get("cuda") == "0"
+    if has_switches and not is_running and not is_elsewhere:
         return failure("The host has NVSwitches, and Fabric Manager is not running.", remedy)
     if outside := [
         gpu for gpu in gpus if gpu.fabric not in ("", "Completed, Success", "Not Supported")

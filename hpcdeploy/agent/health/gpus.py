@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ _SLOWDOWNS = {
 }
 # A bare hw_slowdown is also set for a moment while the clocks change.
 _CERTAIN = frozenset({"hw_power_brake_slowdown", "hw_thermal_slowdown"})
+_MANY_REPLAYS = 1000
 _RESET = "Drain the host and reset the GPU (`nvidia-smi -r`), or reboot."
 
 
@@ -32,6 +34,8 @@ class Declared:
     lanes: int | None = None
     # The NVLinks that each GPU must have up, where the board fixes that.
     nvlinks: int | None = None
+    # Whether the GPUs sit on one board, which links them all.
+    on_board: bool = False
 
 
 def count(declared: Declared, state: State | str) -> Result:
@@ -134,14 +138,15 @@ def pcie(declared: Declared, gpus: Sequence[GpuState]) -> Result:
     remedy = "Reseat the GPU, and check the slot's settings in the firmware."
     if which := _which(gpus, lambda gpu: not (gpu.lanes and gpu.top_lanes)):
         return Result("gpu.pcie", "skip", (), f"{which}: nvidia-smi gives no link state.")
-    if narrow := [
-        gpu for gpu in gpus if (gpu.lanes or 0) < min(gpu.top_lanes or 0, declared.lanes or 16)
-    ]:
+    narrow = [g for g in gpus if (g.lanes or 0) < min(g.top_lanes or 0, declared.lanes or 16)]
+    # Many servers and clouds give each card half of its lanes.
+    halved = {gpu.lanes for gpu in gpus} == {8}
+    if narrow and not (halved and gpus[0].virtual):
         lanes, top = min((gpu.lanes, gpu.top_lanes) for gpu in narrow)
         message = f"{named(gpu.index for gpu in narrow)}: the link is x{lanes}, of x{top}."
         return Result(
             "gpu.pcie",
-            "fail" if declared.lanes else "warn",
+            "fail" if declared.lanes and (declared.on_board or not halved) else "warn",
             (),
             message,
             lanes,
@@ -159,13 +164,41 @@ def pcie(declared: Declared, gpus: Sequence[GpuState]) -> Result:
             f"under load the link runs at gen {generation}, of {top}."
         )
         return Result("gpu.pcie", "fail", (), message, generation, top, remedy=remedy)
+    # Healthy hosts show some hundreds.
+    usual = statistics.median_low(gpu.replays for gpu in gpus)
+    if noisy := [gpu for gpu in gpus if gpu.replays > max(10 * usual, _MANY_REPLAYS)]:
+        most = max(gpu.replays for gpu in noisy)
+        message = f"{named(g.index for g in noisy)}: {most} PCIe replays, and the others {usual}."
+        status: Status = "fail" if most > 10 * _MANY_REPLAYS else "warn"
+        return Result("gpu.pcie", status, (), message, most, usual, remedy=remedy)
     what = (
         "width and speed" if len(loaded) == len(gpus) else "width. Speed is judged only under load"
     )
     return Result("gpu.pcie", "pass", (), f"Every link has its full {what}.")
 
 
+def power(declared: Declared, gpus: Sequence[GpuState]) -> Result | None:
+    """A limit that all share is the site's choice."""
+    highest: dict[str, int] = {}
+    for gpu in gpus:
+        highest[gpu.name] = max(gpu.watts or 0, highest.get(gpu.name, 0))
+    if low := [gpu for gpu in gpus if gpu.watts and gpu.watts < 0.95 * highest[gpu.name]]:
+        watts, top = low[0].watts, highest[low[0].name]
+        message = f"{named(g.index for g in low)}: limited to {watts} W, and the others to {top}."
+        remedy = f"It holds every job back. Run `nvidia-smi -pl {top}`, and check its power cables."
+        return Result("gpu.power", "fail", (), message, watts, top, "W", remedy)
+    if len(gpus) > 1 and any(highest.values()):
+        return Result("gpu.power", "pass", (), "The GPUs have the same power limit.")
+    return None
+
+
 def nvlink(declared: Declared, gpus: Sequence[GpuState], output: Output) -> Result | None:
+    if unwell := [gpu for gpu in gpus if gpu.fabric_faults]:
+        said = ", ".join(unwell[0].fabric_faults)
+        message = (
+            f"{named(gpu.index for gpu in unwell)}: the NVLink fabric is not healthy ({said})."
+        )
+        return Result("gpu.nvlink", "fail", (), message, remedy="Look in Fabric Manager's log.")
     listed = read_links(output)
     links = {gpu.index: listed.get(gpu.index, []) for gpu in gpus if gpu.mig is None}
     up = {index: sum(map(bool, speeds)) for index, speeds in links.items()}
@@ -179,9 +212,10 @@ def nvlink(declared: Declared, gpus: Sequence[GpuState], output: Output) -> Resu
         return None
     remedy = "Reset the GPUs. If the links stay down, have the board or the bridge looked at."
     # Where bridges are optional, a GPU with no link at all may just have none.
-    if short := {index: n for index, n in up.items() if n < expected and (n or declared.nvlinks)}:
+    is_wired = bool(declared.nvlinks or declared.on_board)
+    if short := {index: n for index, n in up.items() if n < expected and (n or is_wired)}:
         message = f"{_counts(short)} of {expected} NVLinks up."
-        status: Status = "fail" if declared.nvlinks else "warn"
+        status: Status = "fail" if declared.nvlinks or not min(short.values()) else "warn"
         return Result(
             "gpu.nvlink", status, (), message, min(short.values()), expected, "links", remedy
         )

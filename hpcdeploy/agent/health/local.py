@@ -12,6 +12,8 @@ from hpcdeploy.agent.health.driver import FACTS, driver
 from hpcdeploy.agent.health.gpus import Declared, count, ecc, nvlink, pcie, throttle
 from hpcdeploy.agent.health.links import LINKS, link_mtu
 from hpcdeploy.agent.health.mounts import mount_of, mounted
+from hpcdeploy.agent.health.port_counters import COUNTERS, lately
+from hpcdeploy.agent.health.ports import LISTING, rails_up
 from hpcdeploy.agent.health.result import Result, unanswered
 from hpcdeploy.agent.health.smi import LINKS as NVLINKS
 from hpcdeploy.agent.health.smi import STATE, read_state
@@ -29,6 +31,9 @@ class Expected:
     networks: tuple[tuple[str, str, int | None], ...]
     local_folders: tuple[str, ...]
     skip: tuple[str, ...]
+    is_client: bool = False
+    # The adapters, if they are named, and the link layer of each RDMA network.
+    fabrics: tuple[tuple[tuple[str, ...], str], ...] = ()
 
 
 def findings(expected: Expected, xid_seconds: int) -> list[Result]:
@@ -37,6 +42,8 @@ def findings(expected: Expected, xid_seconds: int) -> list[Result]:
     questions = [LINKS, space(expected.local_folders), *map(mount_of, expected.mounts)]
     if expected.gpus:
         questions += [STATE, NVLINKS, FACTS, log]
+    if expected.fabrics:
+        questions += [LISTING, COUNTERS]
     # All at once, since Slurm ends a health check after 60 s.
     with ThreadPoolExecutor(len(questions)) as pool:
         answers = dict(zip(questions, pool.map(_answer, questions)))
@@ -62,9 +69,14 @@ def _judge(
 
     yield judged("host.disk", space(expected.local_folders), disk)
     for path in expected.mounts:
-        yield mounted(path, answers[mount_of(path)])
+        yield mounted(path, answers[mount_of(path)], expected.is_client)
     for network in expected.networks:
         yield judged("net.mtu.link", LINKS, partial(link_mtu, *network))
+    gpus = expected.gpus.count if expected.gpus else 0
+    for adapters, layer in expected.fabrics:
+        yield judged("net.rdma", LISTING, partial(rails_up, adapters, layer, gpus))
+    if expected.fabrics:
+        yield judged("net.rdma.errors", COUNTERS, partial(lately, "/run/hpcdeploy-port-counters"))
     if declared := expected.gpus:
         answer = answers[STATE]
         state = (

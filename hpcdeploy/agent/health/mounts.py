@@ -11,10 +11,15 @@ from hpcdeploy.agent.probe.command import Output, Run
 def mount_of(path: str) -> Run:
     # stat makes an automounter mount it. Unlike `cd`, it works for a root that is squashed.
     folder = shlex.quote(path)
-    return Run(f"stat -f {folder} >/dev/null; findmnt -n -o TARGET -T {folder} | tail -n 1", 15)
+    return Run(
+        f"stat -f {folder} >/dev/null; findmnt -n -o TARGET -T {folder} | tail -n 1\n"
+        "[ ! -s /var/lib/nfs/etab ] || echo exports",
+        15,
+    )
 
 
-def mounted(path: str, answer: Output | Exception) -> Result:
+def mounted(path: str, answer: Output | Exception, is_client: bool = False) -> Result:
+    """`is_client` says that the host has no role in which it might be the server."""
     if isinstance(answer, Exception):
         return Result(
             "storage.mounted",
@@ -31,7 +36,10 @@ def mounted(path: str, answer: Output | Exception) -> Result:
             f"{path} is missing or cannot be entered.",
             remedy="Mount it.",
         )
-    if answer.out.strip() == "/":
+    if answer.out.strip() == "/" and is_client:
+        message = f"{path} is not mounted: it lies on the host's root file system."
+        return Result("storage.mounted", "fail", (), message, remedy="Mount it.")
+    if answer.out.partition("\n")[0] == "/":
         remedy = "Mount it, unless this host is the one that serves it."
         return Result(
             "storage.mounted",

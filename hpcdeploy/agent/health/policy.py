@@ -25,7 +25,14 @@ _FAULT = re.compile(r"(\w+\.[\w.]+) \(hpcdeploy\): (.*)|hpcdeploy: (\w+\.[\w.]+)
 
 # Those that a node can repeat on its own.
 _LOCAL_CHECKS = (
-    *("host.disk", "storage.mounted", "net.mtu.link", "scheduler.nodes"),
+    *(
+        "host.disk",
+        "storage.mounted",
+        "net.mtu.link",
+        "net.rdma",
+        "net.rdma.errors",
+        "scheduler.nodes",
+    ),
     *("gpu.count", "gpu.driver", "gpu.xid", "gpu.ecc", "gpu.throttle", "gpu.pcie", "gpu.nvlink"),
 )
 
@@ -64,7 +71,9 @@ def awaits_retest(node: Node) -> bool:
     fault = fault_of(node)
     if not fault:
         return node.reason == CRASHED
-    return fault.check in _LOCAL_CHECKS or fault.check.startswith("site.")
+    # A rail that is up, and was found slow, takes a second host to test.
+    needs_a_peer = fault.message.startswith("RDMA writes")
+    return (fault.check in _LOCAL_CHECKS and not needs_a_peer) or fault.check.startswith("site.")
 
 
 def is_an_admins(text: str) -> bool:

@@ -17,6 +17,11 @@ STATE = Run(
 )
 LINKS = Run("nvidia-smi nvlink -s", seconds=40)
 
+# nvidia-smi passes on the names of processes as they are.
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&(?!(?:lt|gt|amp|quot|apos);)")
+_UNHEALTHY = re.compile(
+    r"Unhealthy|Limited|Degraded|True|Incorrect|Incompatible|Insufficient|Invalid"
+)
 _AT_FULL_POWER = ("P0", "P1", "P2")
 _EXIT_CODES = {
     4: "no permission",
@@ -56,6 +61,15 @@ class GpuState:
     mig: int | None
     fabric: str
     unreadable: tuple[str, ...]
+    # What the NVLink fabric says is wrong with it.
+    fabric_faults: tuple[str, ...]
+    watts: int | None
+    replays: int
+    # Whether the host is a virtual machine.
+    virtual: bool
+    serial: str
+    # Its place on the board.
+    module: str
 
 
 @dataclass(frozen=True)
@@ -72,7 +86,7 @@ def read_state(output: Output) -> State | str:
         meaning = f" ({_EXIT_CODES[output.code]})" if output.code in _EXIT_CODES else ""
         return f"nvidia-smi fails{meaning}: {output.gist()}"
     try:
-        root = ElementTree.fromstring(output.out.strip())
+        root = ElementTree.fromstring(_NOT_XML.sub("?", output.out.strip()))
     except ElementTree.ParseError:
         return "the output of nvidia-smi is incomplete"
     gpus, attached = root.findall("gpu"), _number(root, "attached_gpus")
@@ -134,6 +148,17 @@ def read_gpu(index: int, gpu: ElementTree.Element) -> GpuState:
         else None,
         fabric=", ".join(filter(None, (_text(gpu, "fabric/state"), _text(gpu, "fabric/status")))),
         unreadable=tuple(e.tag for e in gpu.iter() if "Unknown Error" in (e.text or "")),
+        fabric_faults=tuple(
+            f"{e.tag.replace('_', ' ')}: {e.text}"
+            for e in gpu.findall("fabric/health/*")
+            if _UNHEALTHY.match(e.text or "") and e.tag != "partition_assigned"
+        ),
+        watts=_number(gpu, "gpu_power_readings/current_power_limit")
+        or _number(gpu, "power_readings/enforced_power_limit"),
+        replays=_number(gpu, "pci/replay_counter") or 0,
+        virtual=_text(gpu, ".//virtualization_mode").upper() in ("PASS-THROUGH", "VGPU"),
+        serial=_text(gpu, "serial") or _text(gpu, "uuid"),
+        module=_text(gpu, ".//module_id") or _text(gpu, "gpu_module_id"),
     )
 
 

@@ -4,46 +4,48 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.result import Result, Status
+from hpcdeploy.agent.health.xid_codes import REMEDIES, XIDS, Action
 from hpcdeploy.agent.probe.command import Output, Run
 
-_SERIOUS = {
-    48: "a double-bit memory error",
-    54: "auxiliary power is missing",
-    62: "the controller halted",
-    64: "a row could not be remapped",
-    74: "an NVLink error",
-    79: "the GPU fell off the bus",
-    95: "an uncontained memory error",
-    119: "the firmware timed out",
-    120: "a firmware error",
-    140: "an unrecovered memory error",
-    143: "the GPU did not initialise",
-}
-_WORTH_WATCHING = {
-    63: "a row was marked for remapping",
-    92: "many single-bit errors",
-    94: "a contained memory error",
-    109: "a context switch timed out",
-    **dict.fromkeys((136, 144, 145, 149, 150), "an NVLink event"),
-}
-# Faults of the program that ran, and notices that come with another Xid.
-_HARMLESS = (13, 31, 32, 43, 45, 69, 154)
+_FATAL = re.compile(r"(?<![\w-])Fatal\b")
 
 
 def recent(seconds: int) -> Run:
     return Run(
         f"log=$(dmesg); since=$(($(cut -d. -f1 /proc/uptime) - {seconds}))\n"
         """printf '%s\\n' "$log" | awk -F '[][]' -v since=$since """
-        """'/NVRM: Xid/ && ($2 !~ /^[ 0-9.]+$/ || $2 + 0 >= since)'"""
+        """'/Xid \\(/ && ($2 !~ /^[ 0-9.]+$/ || $2 + 0 >= since)'"""
     )
 
 
-def read_xids(log: str) -> Counter[tuple[str, int]]:
-    """How often each code came from each PCI address."""
-    found = re.findall(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:]+)[^)]*\): (\d+)", log)
-    return Counter((bus.lower(), int(code)) for bus, code in found)
+class XidEvent(NamedTuple):
+    bus: str
+    code: int
+    # Xid for a GPU, and SXid for an NVSwitch.
+    kind: str
+    action: Action
+    meaning: str
+
+
+def read_events(log: str) -> Iterator[XidEvent]:
+    lines = re.findall(r"\b(S?Xid) \((?:PCI:)?([0-9a-fA-F:]+)[^)]*\): (\d+)(.*)", log)
+    for kind, bus, number, text in lines:
+        code = int(number)
+        action, meaning = XIDS.get(code, ("watch", "not in the catalogue"))
+        if kind == "SXid":
+            # A further line of the same error has neither word.
+            action = "reboot" if _FATAL.search(text) else "watch" if "fatal" in text else "none"
+            meaning = "an NVSwitch error"
+        elif code == 154:
+            asked = text.rpartition(" to ")[2]
+            action = "reboot" if "Reboot" in asked else "reset" if "Reset" in asked else "none"
+        elif action == "by_text":
+            action = "reset" if _FATAL.search(text) else "watch"
+        yield XidEvent(bus.lower(), code, kind, action, meaning)
 
 
 def xid(output: Output) -> Result:
@@ -55,27 +57,14 @@ def xid(output: Output) -> Result:
             f"The kernel's log cannot be read: {output.gist()}.",
             remedy="Use root.",
         )
-    counts = {key: times for key, times in read_xids(output.out).items() if key[1] not in _HARMLESS}
+    counts = Counter(event for event in read_events(output.out) if event.action != "none")
     if not counts:
         return Result("gpu.xid", "pass", (), "No recent Xid points at the hardware.")
-    meanings = {**_SERIOUS, **_WORTH_WATCHING}
-    order = sorted(counts, key=lambda key: (key[1] not in _SERIOUS, key))
+    order = sorted(counts, key=lambda event: (list(REMEDIES).index(event.action), event))
     message = "; ".join(
-        f"Xid {code} on {bus} ({meanings.get(code, 'not in the catalogue')}, {counts[bus, code]}x)"
-        for bus, code in order[:4]
+        f"{event.kind} {event.code} on {event.bus} ({event.meaning}, {counts[event]}x)"
+        for event in order[:4]
     )
-    if order[0][1] in _SERIOUS:
-        return Result(
-            "gpu.xid",
-            "fail",
-            (),
-            f"{message}.",
-            remedy="Reboot the host. If it comes back, replace the GPU.",
-        )
-    return Result(
-        "gpu.xid",
-        "warn",
-        (),
-        f"{message}.",
-        remedy="Watch the GPU, and look at `gpu.ecc` and `gpu.nvlink`.",
-    )
+    worst = order[0].action
+    status: Status = "warn" if worst == "watch" else "fail"
+    return Result("gpu.xid", status, (), f"{message}.", remedy=REMEDIES[worst])

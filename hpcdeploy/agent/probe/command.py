@@ -13,6 +13,7 @@ from typing import Any
 from hpcdeploy.agent.probe.question import Question
 
 _GRACE = 5
+_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Evaluate(Question[Output]):
 
 @dataclass(frozen=True)
 class Run(Question[Output]):
-    """Runs under `sh -e`. With `user`, it gets that user's ids and a fresh environment."""
+    """Runs under `sh -e`. With `user`, it gets that user's ids and a fresh environment, but
+    for the paths of programs and libraries.
+    """
 
     script: str
     seconds: float = 20
@@ -64,16 +67,16 @@ class Run(Question[Output]):
         return self.seconds + 2 * _GRACE
 
     def answer(self) -> Output:
-        path = f"{os.environ.get('PATH', os.defpath)}:/usr/local/sbin:/usr/sbin:/sbin"
+        path = f"{os.environ.get('PATH', _PATH)}:/usr/local/sbin:/usr/sbin:/sbin"
         options: dict[str, Any] = {"env": {**os.environ, "PATH": path, "LC_ALL": "C"}}
         if self.user:
             try:
                 entry = pwd.getpwnam(self.user)
             except KeyError:
                 raise LookupError(f"there is no user {self.user}") from None
-            path = "/usr/local/bin:/usr/bin:/bin"
             options["env"] = {
-                "PATH": path,
+                "PATH": os.environ.get("PATH", _PATH),
+                **{name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 "HOME": entry.pw_dir,
                 "USER": self.user,
                 "LOGNAME": self.user,

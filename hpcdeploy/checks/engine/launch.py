@@ -9,7 +9,7 @@ import math
 import random
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,19 +18,17 @@ from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.idle import idle
+from hpcdeploy.checks.engine.pythons import ENVIRONMENT_PYTHON, NO_TORCH, SYSTEM_PYTHON, Python
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.engine.verdicts import grouped
-from hpcdeploy.envs.request import package_names, request
 from hpcdeploy.remote import packer
 from hpcdeploy.remote.ask import Unknown
-from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.cluster import Host
 
-ENVIRONMENT_PYTHON = '"$CONDA_PREFIX/bin/python"'
-SYSTEM_PYTHON = '"$(command -v /usr/bin/python3 || command -v python3)" -I'
 # A team without a scheduler needs an ssh process for each host at the same time.
 MAX_DIRECT_TEAM = 256
-NO_TORCH = "the host has no environment with a PyTorch for it"
+_NCCL_CAUSE = re.compile(r"NCCL WARN .*|Test (NCCL|CUDA) failure .*")
 
 
 def program(name: str, *arguments: object, python: str = ENVIRONMENT_PYTHON) -> str:
@@ -41,17 +39,6 @@ def program(name: str, *arguments: object, python: str = ENVIRONMENT_PYTHON) -> 
 def random_port() -> int:
     """Likely to be free, since it lies below the ports that Linux hands out by itself."""
     return random.randrange(20000, 30000)
-
-
-def torch_environments(cluster: Cluster, cuda: bool) -> dict[str, str]:
-    """For each host that has one, the first environment with PyTorch."""
-    return {
-        host.name: name
-        for name in sorted(cluster.spec.environments, reverse=True)
-        if "pytorch" in package_names(cluster, name)
-        and (not cuda or request(cluster, name).targets[0].cuda_families)
-        for host in cluster.environment_hosts(name)
-    }
 
 
 @dataclass
@@ -85,6 +72,10 @@ class Launched:
             said = [
                 line for line in crashed.err if re.search("(?i)error|fail|not found", line)
             ] or crashed.err
+            # PyTorch says only that NCCL failed. NCCL's first warning says why.
+            ranks = sorted(self.ranks, key=lambda rank: rank is not crashed)
+            own = (_NCCL_CAUSE.search(line) for rank in ranks for line in (*rank.out, *rank.err))
+            said = [*said, *[found[0] for found in own if found][:1]]
             cause = said[-1].strip()[:300].rstrip(".") if said else f"exit status {crashed.end}"
             return f"the rank on {crashed.host} fails: {cause}"
         late = any(rank.end == "late" for rank in self.ranks)
@@ -110,6 +101,7 @@ class Launcher:
         variables: Mapping[str, str] | None = None,
         keep: str = r"^\{",
         srun_options: str = "",
+        seconds: float | None = None,
     ) -> list[Launched]:
         """The teams are disjoint, and run at the same time.
 
@@ -117,6 +109,7 @@ class Launcher:
         """
         survey, hosts = self._survey, self._survey.cluster.hosts
         teams = [team for team in teams if self.taken.keys().isdisjoint(team)]
+        seconds = seconds or survey.seconds
         questions: dict[str, Run] = {}
         for team in teams:
             master = "127.0.0.1" if len(team) == 1 else str(hosts[team[0]].ssh_address or team[0])
@@ -125,17 +118,15 @@ class Launcher:
                 "MASTER_PORT": str(random_port()),
                 "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             }
-            job = {"hosts": team, "per_host": per_host, "seconds": survey.seconds, "keep": keep}
+            job = {"hosts": team, "per_host": per_host, "seconds": seconds, "keep": keep}
             job |= {"command": f"exec {command}", "variables": {**meeting, **(variables or {})}}
             partition = self._idle.free[team[0]]
             # srun runs on one of the team, which is sure to have the environment.
             for name in team[:1] if partition else team:
                 script = program("ranks", json.dumps({**job, "here": name}), python=SYSTEM_PYTHON)
                 if partition:
-                    script = f"{self._srun(partition, team)} {srun_options} {script}"
-                questions[name] = survey.as_user(
-                    hosts[name], script, survey.seconds + 60, environment
-                )
+                    script = f"{self._srun(partition, team, seconds)} {srun_options} {script}"
+                questions[name] = survey.as_user(hosts[name], script, seconds + 60, environment)
         together = max((len(team) for team in teams if not self._idle.free[team[0]]), default=1)
         answers = survey.ask(questions, together)
         jobs = [
@@ -145,10 +136,10 @@ class Launcher:
         self._set_aside(refused)
         return [job for job in jobs if job not in refused]
 
-    def _srun(self, partition: str, team: Team) -> str:
+    def _srun(self, partition: str, team: Team, seconds: float) -> str:
         gpus = min(self._idle.gpus[name] for name in team)
         return (
-            f"{slurm.srun_alone(partition, team, math.ceil(self._survey.seconds / 60) + 1, gpus)} "
+            f"{slurm.srun_alone(partition, team, math.ceil(seconds / 60) + 1, gpus)} "
             "--cpu-bind=none"
         )
 
@@ -192,29 +183,24 @@ def run_alone(
     survey: Survey,
     name: str,
     hosts: Sequence[Host],
-    environments: Mapping[str, str | None],
-    command: str,
+    find: Callable[[Sequence[Host]], Mapping[str, Python]],
+    load: str,
+    *arguments: object,
 ) -> Solos:
-    """Runs `command` on each host, in the environment named for it, and keeps the outcome as
-    evidence.
-    """
+    """Runs a load on each host with the Python that `find` gives, and keeps that as evidence."""
 
     def gather() -> Solos:
-        launcher = Launcher(survey, (host for host in hosts if host.name in environments))
+        pythons = find(hosts)
+        able = [host for host in hosts if host.name in pythons]
+        launcher = Launcher(survey, able)
         # Lab hosts share one machine's CPUs and memory, so they take turns.
-        batches = grouped(
-            (host for host in hosts if host.name in environments),
-            lambda host: host if survey.cluster.connection == "lab" else environments[host.name],
-        )
-        runs = (
-            launcher.run([(h.name,) for h in batch], command, environments[batch[0].name])
-            for batch in batches
-        )
-        jobs = [job for run in runs for job in run]
-        return Solos(
-            jobs,
-            launcher.taken
-            | {host.name: NO_TORCH for host in hosts if host.name not in environments},
-        )
+        is_lab = survey.cluster.connection == "lab"
+        jobs = []
+        for batch in grouped(able, lambda host: host if is_lab else pythons[host.name]):
+            python = pythons[batch[0].name]
+            command = program(load, *arguments, python=python.command)
+            jobs += launcher.run([(host.name,) for host in batch], command, python.environment)
+        unable = {host.name: NO_TORCH for host in hosts if host.name not in pythons}
+        return Solos(jobs, launcher.taken | unable)
 
     return survey.evidence.keep(name, Solos, gather) if hosts else Solos([], {})

@@ -18,10 +18,13 @@ def run_checks(
     evidence: Evidence,
     doing: Callable[[str], None],
     seconds: float = TIME_LIMIT,
+    checkpoint: Callable[[], None] = lambda: None,
 ) -> tuple[Survey, list[Result]]:
     chosen = [c for c in _chosen(evidence.record) if c.scheduler in (None, cluster.scheduler)]
     facts = [fact for check in chosen for fact in check.facts]
     survey = Survey(cluster, selected, evidence, facts, seconds)
+    survey.doing = doing
+    survey.checkpoint = checkpoint
     results = list(_reachable(survey))
     for check in chosen:
         doing(f"Checking {check.id}")
@@ -47,8 +50,8 @@ def _chosen(record: StoredEvidence) -> list[Check]:
     return [
         check
         for check in all_checks().values()
-        if not set(record.only).isdisjoint(_stems(check.id)[1:])
-        or (check.level in levels and (not record.only or check.group in record.only))
+        if check.id in record.only
+        or (check.level in levels and (not record.only or {*record.only} & {*_stems(check.id)}))
     ]
 
 

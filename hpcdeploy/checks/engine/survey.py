@@ -23,6 +23,11 @@ from hpcdeploy.spec.cluster import Cluster, Host
 A = TypeVar("A")
 TIME_LIMIT = 180
 _EPILOG_SECONDS = 20
+_PROFILE = (
+    "first=$PATH; { . /etc/profile; all=$PATH; set -a; . /etc/environment; set +a; } >/dev/null 2>&1\n"
+    "PATH=$(printf %s \"$first:$PATH:$all\" | awk -v RS=: -v ORS=: '!seen[$0]++'); PATH=${PATH%:}"
+)
+_OWN_PROFILE = "{ . ~/.bash_profile || . ~/.profile; } >/dev/null 2>&1"
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,11 @@ class Survey:
                 format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[]
             )
         )
+        self.doing: Callable[[str], None] = lambda line: None
+        # Saves the evidence so far.
+        self.checkpoint: Callable[[], None] = lambda: None
+        # Whether a person has cut the burn-in short.
+        self.stopped = False
         self.charts: list[Matrix | Curves] = []
         # Hosts that an earlier check found unable to run jobs, with the reason. No load is put on
         # them.
@@ -90,6 +100,10 @@ class Survey:
             if isinstance(a, Unknown) and h in self._selected
         }
         self.hosts = [host for host in selected if host.name in self.machines]
+
+    @property
+    def loads(self) -> bool:
+        return self.evidence.record.level != "quick"
 
     def among(self, hosts: Iterable[Host]) -> list[Host]:
         """Those that are under test and reachable."""
@@ -186,12 +200,13 @@ class Survey:
         self, host: Host, script: str, seconds: float, environment: str | None = None
     ) -> Run:
         """Runs `script` as a user would: with the cluster's variables, and the environment loaded."""
-        lines = [
-            f"export {name}={shlex.quote(value)}"
-            for name, value in self.cluster.spec.variables.items()
-        ]
+        lines = []
         if self.cluster.spec.become:
-            lines.append(". /etc/profile >/dev/null 2>&1")
+            # sudo has dropped what the login had, and /etc/profile would drop the PATH.
+            is_login = self.user_on(host) == self.machines[host.name].login
+            lines += [_PROFILE, *([_OWN_PROFILE] if is_login else [])]
+        variables = self.cluster.spec.variables | host.group.spec.variables
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
         if environment:
             source = f". {self.cluster.prefix}/activate/{environment}"
             # Where hpcdeploy installed Lmod, the module is what users get, so the module is what is

@@ -5,6 +5,7 @@ siblings.
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hpcdeploy.agent.health.result import Result, Status, folded
 from hpcdeploy.agent.hostlist import fold
@@ -12,6 +13,7 @@ from hpcdeploy.checks.engine.charts import Matrix
 from hpcdeploy.checks.engine.search import Floor, Measurement, best_by_host, passes, sides, typical
 from hpcdeploy.spec.cluster import Host
 
+SHARE_OF_PUBLISHED = 0.85
 _UNDECIDED = (
     "Too many hosts fail for these to have met a healthy one. Mend the others, and check again."
 )
@@ -148,58 +150,66 @@ class Reading:
     floor: float | None
     # Readings with an equal one are compared with each other.
     family: Hashable
+    # What healthy hardware of the kind is known to give.
+    published: float | None = None
+
+
+class _Verdict(NamedTuple):
+    status: Status
+    limit: float | None
+    words: str
 
 
 def judge_readings(
     check: str, what: str, unit: str, readings: Sequence[Reading], share: float, remedy: str
 ) -> Iterator[Result]:
-    """Below its floor a reading fails. Below `share` of its siblings' median it is a warning."""
+    """Below its floor a reading fails.
+
+    It is a warning below `share` of its siblings' median, or well below a published figure.
+    """
     families: dict[Hashable, list[float]] = {}
     by_host: dict[str, list[Reading]] = {}
     for reading in readings:
         families.setdefault(reading.family, []).append(reading.value)
         by_host.setdefault(reading.host, []).append(reading)
     usual = {family: statistics.median_high(values) for family, values in families.items()}
+
+    def verdict(reading: Reading) -> _Verdict:
+        siblings = usual[reading.family]
+        if reading.floor and reading.value < reading.floor:
+            return _Verdict("fail", reading.floor, f", under the floor of {short(reading.floor):g}")
+        if reading.value < share * siblings:
+            return _Verdict("warn", share * siblings, f", where siblings give {short(siblings):g}")
+        if reading.value < (limit := SHARE_OF_PUBLISHED * (reading.published or 0)):
+            return _Verdict("warn", limit, f", where healthy hosts give {reading.published:g}")
+        if reading.floor:
+            return _Verdict("pass", reading.floor, " or more" if len(readings) > 1 else "")
+        if len(families[reading.family]) > 1:
+            return _Verdict("pass", None, " or more, as its siblings. There is no floor for it")
+        return _Verdict("skip", None, ". There is no sibling or known peak to compare it with")
+
     # The worst reading of each host, with the hosts of which the same can be said.
-    alike: dict[tuple[Status, Hashable, str, float | None], list[Reading]] = {}
+    alike: dict[tuple[_Verdict, Hashable, str], list[Reading]] = {}
+    order = ("fail", "warn", "pass", "skip")
     for own in by_host.values():
-        status: Status = "fail"
-        if not (low := [r for r in own if r.value < (r.floor or 0)]):
-            low = [r for r in own if r.value < share * usual[r.family]]
-            status = (
-                "warn"
-                if low
-                else "pass"
-                if own[0].floor or len(families[own[0].family]) > 1
-                else "skip"
-            )
-        worst, devices = (
-            min(low or own, key=lambda r: r.value),
-            ", ".join(filter(None, (r.device for r in low))),
-        )
-        alike.setdefault((status, worst.family, devices, worst.floor), []).append(worst)
-    for (status, family, devices, floor), members in alike.items():
+        worst = min(own, key=lambda one: (order.index(verdict(one).status), one.value))
+        said = verdict(worst)
+        low = [r for r in own if said.status in order[:2] and verdict(r).status == said.status]
+        devices = ", ".join(filter(None, (reading.device for reading in low)))
+        alike.setdefault((said, worst.family, devices), []).append(worst)
+    advice = {"pass": None, "skip": f"Give {check} a `min` under `checks`."}
+    for (said, _, devices), members in alike.items():
         figures = {reading.host: short(reading.value) for reading in members}
-        lowest, limit = min(figures.values()), share * usual[family] if status == "warn" else floor
-        verdict, advice = {
-            "pass": ((" or more" if len(readings) > 1 else ""), None),
-            "skip": (
-                ". There is no sibling or known peak to compare it with",
-                f"Give {check} a `min` under `checks`.",
-            ),
-            "warn": (f", where siblings give {short(usual[family]):g}", remedy),
-            "fail": (f", under the floor of {short(floor or 0):g}", remedy),
-        }[status]
-        message = f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{verdict}."
+        lowest = min(figures.values())
         yield Result(
             check,
-            status,
+            said.status,
             tuple(figures),
-            message,
+            f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{said.words}.",
             lowest,
-            limit and short(limit),
+            said.limit and short(said.limit),
             unit,
-            advice,
+            advice.get(said.status, remedy),
             figures,
         )
 

@@ -65,6 +65,8 @@ class Routes:
     adapters: frozenset[str]
     bootstrap: frozenset[str]
     sockets: frozenset[str]
+    # Whether NVLink joins the hosts.
+    over_nvlink: bool = False
 
 
 def read_routes(log: str) -> Routes:
@@ -82,7 +84,9 @@ def read_routes(log: str) -> Routes:
     ]
     return Routes(
         channels,
-        used("NET/IB", r"\[\d+\]([\w.-]+):\d"),
+        # An adapter's direct path to a GPU is listed as a device of its own.
+        frozenset(name.removesuffix("_dma") for name in used("NET/IB", r"\[\d+\]([\w.-]+):\d")),
         used("Bootstrap", interface),
         used("NET/Socket", interface),
+        " via P2P/MNNVL" in log,
     )

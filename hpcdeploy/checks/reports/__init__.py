@@ -12,11 +12,23 @@ STATUSES: tuple[Status, ...] = ("pass", "skip", "warn", "fail")
 
 
 @dataclass(frozen=True)
+class FailedPart:
+    host: str
+    host_serial: str
+    # Empty where the finding is of the whole host.
+    part: str
+    slot: str
+    serial: str
+    finding: Result
+
+
+@dataclass(frozen=True)
 class Findings:
     record: StoredEvidence
     results: Sequence[Result]
     charts: Sequence[Matrix | Curves]
     strict: bool
+    parts: Sequence[FailedPart] = ()
 
     def fails(self, result: Result) -> bool:
         return result.status == "fail" or (self.strict and result.status != "pass")

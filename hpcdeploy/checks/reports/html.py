@@ -86,6 +86,7 @@ def html(findings: Findings) -> str:
         counts=Counter(result.status for result in findings.results),
         results=findings.worst_first(),
         by_host=by_host,
+        parts=findings.parts,
         matrices=[chart for chart in findings.charts if isinstance(chart, Matrix) and chart.cells],
         plots=[_plot(chart) for chart in findings.charts if isinstance(chart, Curves)],
         width=_WIDTH,

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 from hpcdeploy.agent.problems import BadInput, Problem, newer_format
 from hpcdeploy.remote.ask import Unknown, adapter
 
-Level = Literal["quick", "full"]
+Level = Literal["quick", "full", "burn-in"]
 T = TypeVar("T")
 
 
@@ -35,6 +35,8 @@ class StoredEvidence(BaseModel):
     only: list[str]
     user: str | None
     hosts: list[str]
+    python: str | None = Field(default=None, exclude=True)
+    burn_seconds: float = 3600
     pieces: dict[str, Any] = {}
 
 

@@ -39,6 +39,13 @@ def _link_speeds(survey: Survey, segment: Segment) -> dict[str, int]:
     return speeds
 
 
+def _negotiated(survey: Survey, segment: Segment) -> float | None:
+    """The slowest link's bytes a second. A lab's links claim a rate that they do not have."""
+    if survey.cluster.connection == "lab" or not survey.evidence.can_give(SPEEDS.name):
+        return None
+    return min(_link_speeds(survey, segment).values(), default=0) * 1e6 / 8 or None
+
+
 def _expected_speeds(segment: Segment, speeds: Mapping[str, int]) -> dict[str, int]:
     """The fastest link of each host's node group.
 
@@ -94,7 +101,7 @@ def judge_speed(network: str, speed: int, expected: int, declared: bool) -> Resu
 @check("net.bandwidth", facts=[LINKS, SPEEDS], level="full", unit="GB/s")
 def bandwidth(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
-        speed = survey.cluster.spec.networks[segment.name].speed
+        speed = survey.cluster.spec.networks[segment.name].speed or _negotiated(survey, segment)
         lowest = survey.minimum("net.bandwidth") or (speed and min(speed / 1e9, TCP_CEILING) / 2)
         found = survey.evidence.keep(
             f"net.bandwidth {segment.name}", Pools, partial(_gather, survey, segment, lowest)

@@ -6,18 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
     MAX_DIRECT_TEAM,
-    NO_TORCH,
     Launched,
     Launcher,
     program,
-    torch_environments,
 )
+from hpcdeploy.checks.engine.pythons import NO_TORCH, with_torch
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Measurement, Team
 from hpcdeploy.checks.engine.survey import Survey, text_of
@@ -33,9 +31,10 @@ from hpcdeploy.checks.engine.verdicts import (
     rate_floor,
 )
 from hpcdeploy.checks.readers import nccl
-from hpcdeploy.checks.suites.bandwidth import TCP_CEILING
+from hpcdeploy.checks.suites import floors
 from hpcdeploy.checks.suites.gpu_state import STATE, states, unloadable
-from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.checks.suites.rdma import PORTS
+from hpcdeploy.spec.cluster import Host
 
 _MIB = 2**20
 _SIZES = {
@@ -43,41 +42,11 @@ _SIZES = {
     "gloo": [_MIB // 16 * 4**power for power in range(5)],
 }
 _LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
-_KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}"
+_KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}|NCCL WARN|Test CUDA failure"
 _REMEDY = (
     "Look at the host's net, gpu and nccl.transport findings, "
     "and for processes that are stuck there."
 )
-
-
-def node_floor(host: Host) -> float | None:
-    """Half of NVLink's rate on a full board, and less with fewer peers to use the links; or a tenth
-    of PCIe's.
-    """
-    spec = host.group.spec
-    if len(spec.gpus) > 1 or not (model := catalog.gpu(spec.gpus[0].model)):
-        return None
-    return max((model.nvlink or 0) / 2 * min(spec.gpu_count - 1, 7) / 7, model.pcie / 10) / 1e9
-
-
-def cluster_floor(cluster: Cluster, host: Host) -> float:
-    """Half of what the host's fastest declared network carries, as far as its GPUs can feed that."""
-    spec, rates = host.group.spec, [0.0]
-    model = catalog.gpu(spec.gpus[0].model) if spec.gpus else None
-    for network in (cluster.spec.networks[name] for name in host.addresses):
-        if network.speed and network.kind != "ethernet" and model:
-            fabric = network.speed * min(len(network.adapters or [0]), spec.gpu_count) / 2e9
-            rates.append(
-                min(
-                    fabric,
-                    (node_floor(host) or 0)
-                    if spec.gpu_count > 1
-                    else model.pcie * model.lanes / 16 / 4e9,
-                )
-            )
-        elif network.speed and model:
-            rates.append(min(network.speed / 1e9, TCP_CEILING) / 2)
-    return max(rates)
 
 
 def read_allreduce(job: Launched, ranks: int) -> Measurement:
@@ -120,8 +89,8 @@ class _Runs:
 
     def __init__(self, survey: Survey, hosts: Sequence[Host], backend: str) -> None:
         self._survey, self._backend = survey, backend
-        self._environments = torch_environments(survey.cluster, cuda=backend == "nccl")
-        without = [host for host in hosts if host.name not in self._environments]
+        self._pythons = with_torch(survey, hosts, cuda=backend == "nccl")
+        without = [host for host in hosts if host.name not in self._pythons]
         found = survey.ask(
             {
                 h.name: survey.as_user(h, "command -v all_reduce_perf", 20)
@@ -140,12 +109,12 @@ class _Runs:
         free = (host for host in hosts if host.name not in self.launcher.taken)
         self.pools = grouped(
             free,
-            lambda h: (hardware(h), self._environments.get(h.name), self.launcher.partition(h)),
+            lambda h: (hardware(h), self._pythons.get(h.name), self.launcher.partition(h)),
         )
 
     def can_span(self, host: Host) -> bool:
         """nccl-tests need MPI to span hosts, which only the scheduler starts."""
-        return host.name in self._environments or bool(self.launcher.partition(host))
+        return host.name in self._pythons or bool(self.launcher.partition(host))
 
     def measure(self, teams: Sequence[Team]) -> list[Measurement]:
         if not teams:
@@ -159,10 +128,12 @@ class _Runs:
             else 1
         )
         run = partial(self.launcher.run, teams, variables=_LOGGING, keep=_KEEP)
-        if environment := self._environments.get(first.name):
+        if python := self._pythons.get(first.name):
             jobs = run(
-                program("allreduce", self._backend, self._survey.seconds, *sizes),
-                environment,
+                program(
+                    "allreduce", self._backend, self._survey.seconds, *sizes, python=python.command
+                ),
+                python.environment,
                 ranks,
             )
         else:
@@ -205,8 +176,16 @@ def node(survey: Survey) -> Iterator[Result]:
 
     found = survey.evidence.keep(check_id, Inquiries, gather) if hosts else Inquiries([], {})
     trials = {by_name[one.hosts[0]]: one.whole for one in found.inquiries if one.whole}
+    given = survey.minimum(check_id)
     readings = [
-        Reading(h.name, "", t.value, survey.minimum(check_id) or node_floor(h), hardware(h))
+        Reading(
+            h.name,
+            "",
+            t.value,
+            given or floors.within_host(h),
+            hardware(h),
+            None if given else floors.published_within_host(h),
+        )
         for h, t in trials.items()
         if t.value
     ]
@@ -237,7 +216,10 @@ def node(survey: Survey) -> Iterator[Result]:
 
 def _lowest(survey: Survey, check_id: str, team: Sequence[str]) -> float:
     return survey.minimum(check_id) or min(
-        cluster_floor(survey.cluster, survey.cluster.hosts[name]) for name in team
+        floors.across_hosts(
+            survey.cluster, survey.cluster.hosts[name], floors.rail_rates(survey, name)
+        )
+        for name in team
     )
 
 
@@ -298,11 +280,11 @@ def across_gpus(survey: Survey) -> Inquiries:
     return replace(found, taken=found.taken | unfit)
 
 
-@check("nccl.allreduce.cluster", facts=[STATE], level="full", unit="GB/s")
+@check("nccl.allreduce.cluster", facts=[STATE, PORTS], level="full", unit="GB/s")
 def cluster(survey: Survey) -> Iterator[Result]:
-    return _judge_across(
-        survey, "nccl.allreduce.cluster", "An NCCL all-reduce", across_gpus(survey)
-    )
+    check_id = "nccl.allreduce.cluster"
+    for result in _judge_across(survey, check_id, "An NCCL all-reduce", across_gpus(survey)):
+        yield result if survey.minimum(check_id) else floors.against_published(survey, result)
 
 
 @check("mpi.collective", level="full", unit="GB/s")

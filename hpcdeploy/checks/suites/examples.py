@@ -10,7 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from hpcdeploy.agent.health.result import Result, skipped
-from hpcdeploy.checks.engine.launch import ENVIRONMENT_PYTHON, Launched, Launcher, random_port
+from hpcdeploy.checks.engine.launch import Launched, Launcher, random_port
+from hpcdeploy.checks.engine.pythons import ENVIRONMENT_PYTHON
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Team
 from hpcdeploy.checks.engine.survey import Survey

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, skipped, unanswered
 from hpcdeploy.agent.health.smi import GpuState, named
-from hpcdeploy.checks.engine.launch import Solos, program, run_alone, torch_environments
+from hpcdeploy.checks.engine.launch import Solos, run_alone
+from hpcdeploy.checks.engine.pythons import with_torch
 from hpcdeploy.checks.engine.registry import all_checks, check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings
@@ -19,6 +21,8 @@ from hpcdeploy.spec.cluster import Host
 # before it.
 _COMPUTE_ON_BOARD, _COMPUTE_IN_SLOT = 0.5, 0.25
 _MEMORY, _TRANSFER = 0.55, 0.5
+# A cloud may put several GPUs behind one narrower link, which the guest does not see.
+_TRANSFER_IN_VM = 0.15
 _REASON_BITS = {
     0x8: "hw_slowdown",
     0x20: "sw_thermal_slowdown",
@@ -34,8 +38,9 @@ def _load(survey: Survey) -> Solos:
         survey,
         "gpu.load",
         hosts,
-        torch_environments(survey.cluster, cuda=True),
-        program("gpu", "cuda"),
+        partial(with_torch, survey, cuda=True),
+        "gpu",
+        "cuda",
     )
     return Solos([job for job in solos.jobs if job.hosts[0] not in unfit], solos.taken | unfit)
 
@@ -97,9 +102,17 @@ def _judge(
                 lowest = survey.minimum(check_id) or (floor(known, gpu) if known else None)
                 # A GPU's way to the RAM is the host's, and the rest is its own.
                 family = (gpu.name, hardware(host)) if figure == "transfer" else gpu.name
+                is_usual = not (figure == "transfer" and gpu.virtual)
+                published = known.published.get(figure) if known and is_usual else None
+                value = records[gpu.index][figure]
                 readings.append(
                     Reading(
-                        host.name, f"GPU {gpu.index}", records[gpu.index][figure], lowest, family
+                        host.name,
+                        f"GPU {gpu.index}",
+                        value,
+                        lowest,
+                        family,
+                        None if survey.minimum(check_id) else published,
                     )
                 )
     yield from judge_readings(
@@ -151,7 +164,8 @@ def transfer(survey: Survey) -> Iterator[Result]:
     def floor(model: catalog.Gpu, gpu: GpuState) -> float:
         # The slot may be of an older generation than the GPU.
         slot = catalog.pcie_bandwidth(gpu.top_generation) if gpu.top_generation else model.pcie
-        return min(model.pcie, slot) / 1e9 * model.lanes / 16 * _TRANSFER
+        link = model.to_cpu or min(model.pcie, slot) * min(model.lanes, gpu.lanes or 16) / 16
+        return link / 1e9 * (_TRANSFER_IN_VM if gpu.virtual else _TRANSFER)
 
     # GPUs on the far socket are somewhat slower by design.
     return _judge(

@@ -97,7 +97,7 @@ def _by_state(
     under_load: bool = False,
 ) -> Iterator[Result]:
     visible, others = _visible(survey, check_id)
-    if under_load and survey.evidence.record.level == "full":
+    if under_load and survey.loads:
         visible = gpu_loads.as_under_load(survey, visible)
     yield from folded(
         {host.name: judge(_declared(survey, host), own) for host, own in visible.items()}
@@ -118,6 +118,12 @@ def throttle(survey: Survey) -> Iterator[Result]:
 @check("gpu.pcie", facts=[STATE])
 def pcie(survey: Survey) -> Iterator[Result]:
     return _by_state(survey, "gpu.pcie", gpus.pcie, under_load=True)
+
+
+@check("gpu.power", facts=[STATE])
+def power(survey: Survey) -> Iterator[Result]:
+    visible, _ = _visible(survey, "gpu.power")
+    return folded({h.name: gpus.power(_declared(survey, h), own) for h, own in visible.items()})
 
 
 @check("gpu.nvlink", facts=[STATE, NVLINKS])

@@ -1,15 +1,14 @@
 """The speed of a compute host's RAM, and whether its cores work together."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
 from hpcdeploy.checks.engine.launch import (
-    SYSTEM_PYTHON,
     Launched,
-    program,
     run_alone,
-    torch_environments,
 )
+from hpcdeploy.checks.engine.pythons import of_the_system, with_torch
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings, short
@@ -27,11 +26,8 @@ def _compute_hosts(survey: Survey) -> list[Host]:
 @check("host.memory.bandwidth", level="full", unit="GB/s")
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
     check_id, hosts = "host.memory.bandwidth", _compute_hosts(survey)
-    command, remedy = (
-        program("memory", python=SYSTEM_PYTHON),
-        "Look for a missing or slow DIMM with `dmidecode -t 17`.",
-    )
-    solos = run_alone(survey, check_id, hosts, dict.fromkeys(host.name for host in hosts), command)
+    remedy = "Look for a missing or slow DIMM with `dmidecode -t 17`."
+    solos = run_alone(survey, check_id, hosts, of_the_system, "memory")
     rates = {job.hosts[0]: job.records()[0]["rate"] for job in solos.jobs if not job.failure()}
 
     def findings() -> list[Result]:
@@ -50,9 +46,7 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
             for h in result.hosts
         ]
         if survey.evidence.can_give(name := f"{check_id} {attempt}"):
-            for job in run_alone(
-                survey, name, low, dict.fromkeys(host.name for host in low), command
-            ).jobs:
+            for job in run_alone(survey, name, low, of_the_system, "memory").jobs:
                 rates[job.hosts[0]] = max(
                     [rates[job.hosts[0]], *(record["rate"] for record in job.records())]
                 )
@@ -65,10 +59,8 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
 
 @check("host.openmp", level="full")
 def openmp(survey: Survey) -> Iterator[Result]:
-    environments = torch_environments(survey.cluster, cuda=False)
-    solos = run_alone(
-        survey, "host.openmp", _compute_hosts(survey), environments, program("openmp")
-    )
+    find = partial(with_torch, survey, cuda=False)
+    solos = run_alone(survey, "host.openmp", _compute_hosts(survey), find, "openmp")
     results = {
         job.hosts[0]: judge_openmp(survey.machines[job.hosts[0]].cpus, job) for job in solos.jobs
     }

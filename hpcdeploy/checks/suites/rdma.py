@@ -1,10 +1,12 @@
 """RDMA ports are up, at their rate and MTU and with a usable GID."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from hpcdeploy.agent.health import port_counters
+from hpcdeploy.agent.health.ports import LISTING, Port, likely_rails, named_rails, read_ports
 from hpcdeploy.agent.health.result import Result, Status, folded, unanswered
-from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.checks.engine.verdicts import (
@@ -12,22 +14,13 @@ from hpcdeploy.checks.engine.verdicts import (
     hardware,
     usual_value,
 )
-from hpcdeploy.checks.readers.rdma import Port, read_ports
 from hpcdeploy.checks.suites.rdma_writes import writes
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.networks import Network
 
-_NO_TOOL = 127
-PORTS = Fact(
-    "net.rdma",
-    Run(
-        "command -v ib_write_bw || true\n"
-        "if command -v ibv_devinfo; then ibv_devinfo -v 2>&1 || true; elif command -v ibstat; "
-        "then ibstat || true\n"
-        f'elif [ -n "$(ls /sys/class/infiniband 2>/dev/null)" ]; then exit {_NO_TOOL}; fi'
-    ),
-)
+PORTS = Fact("net.rdma", LISTING)
+COUNTERS = Fact("net.rdma.errors", port_counters.COUNTERS)
 _ROCE_HEADERS = 96
 
 
@@ -38,6 +31,7 @@ class Fabric:
     # None for the adapters of GPU hosts in a file that declares no fabric. Those are only compared
     # with their siblings.
     network: Network | None
+    is_the_only_one: bool = True
 
 
 def _fabrics(survey: Survey) -> list[Fabric]:
@@ -48,49 +42,47 @@ def _fabrics(survey: Survey) -> list[Fabric]:
     }
     if networks:
         return [
-            Fabric(name, [h for h in survey.hosts if name in h.addresses], network)
+            Fabric(
+                name, [h for h in survey.hosts if name in h.addresses], network, len(networks) == 1
+            )
             for name, network in networks.items()
         ]
     hosts = [host for host in survey.hosts if host.group.spec.gpus]
-    return (
-        [Fabric("the fabric", hosts, None)]
-        if any(active_ports(survey, host) for host in hosts)
-        else []
-    )
+    fabric = Fabric("the fabric", hosts, None)
+    return [fabric] if any(rails(fabric, host, _ports(survey, host)) for host in hosts) else []
 
 
-def active_ports(survey: Survey, host: Host) -> list[Port]:
-    return [
-        port
-        for port in read_ports(text_of(survey.fact(PORTS)[host.name]))
-        if port.state == "active"
-    ]
+def _ports(survey: Survey, host: Host) -> list[Port]:
+    return read_ports(text_of(survey.fact(PORTS)[host.name]))
 
 
-def rails(fabric: Fabric, host: Host, ports: Sequence[Port]) -> list[Port]:
-    """The ports that belong to a fabric.
+def rails_of(survey: Survey, host: Host) -> list[Port]:
+    """Its active ones, on all fabrics."""
+    own = (rails(f, host, _ports(survey, host)) for f in _fabrics(survey) if host in f.hosts)
+    return list({port: None for ports in own for port in ports if port.state == "active"})
 
-    Unless the file names the adapters, one that is down may just be unused.
-    """
-    network, active = fabric.network, [port for port in ports if port.state == "active"]
+
+def rails(fabric: Fabric, host: Host, ports: Sequence[Port], usual: int = 0) -> list[Port]:
+    """The ports that belong to a fabric. `usual` is how many its siblings have."""
+    network = fabric.network
+    gpus = host.group.spec.gpu_count
     if network and network.adapters:
-        # The second port of an adapter counts only when the first is not the one that is cabled.
-        own = [[port for port in ports if port.adapter == name] for name in network.adapters]
-        return [max(found, key=lambda port: port.state == "active") for found in own if found]
+        return named_rails(ports, network.adapters)
+    others = [port for port in ports if port.layer != "infiniband"]
     if network and network.kind == "roce":
-        if holding := [
-            port
-            for port in ports
-            if any(gid == str(host.addresses[fabric.name]) for _, gid in port.gids)
-        ]:
-            return holding
-        active = [port for port in active if port.layer == "ethernet"]
-    elif network or any(port.layer == "infiniband" for port in active):
-        active = [port for port in active if port.layer == "infiniband"]
-    # Slower ones are for storage or management. A rail that has slowed down then shows as a missing
-    # port.
-    top = max((port.gbits or 0 for port in active), default=0)
-    return [port for port in active if (port.gbits or 0) == top]
+        address = str(host.addresses[fabric.name])
+        holding = [port for port in ports if address in dict(port.gids).values()]
+        every = likely_rails(others, gpus, usual)
+        # With a network for each rail, or on a card apart from the rails, the address tells.
+        is_alone = fabric.is_the_only_one and set(holding) <= set(every)
+        return every if not holding or (gpus and is_alone) else holding
+    native = likely_rails([port for port in ports if port.layer == "infiniband"], gpus, usual)
+    if network or native:
+        return native
+    # Most server cards speak RDMA. Only several fast ones make a fabric that nobody declared.
+    found = likely_rails(others, gpus, usual)
+    is_fabric = len(found) >= max(2, gpus // 2) and max(port.gbits or 0 for port in found) >= 100
+    return found if is_fabric else []
 
 
 @check("net.rdma", facts=[PORTS], unit="GB/s")
@@ -114,23 +106,38 @@ def rdma(survey: Survey) -> Iterator[Result]:
                 max((port.gbits or 0 for host in siblings for port in own[host.name]), default=0),
                 usual_value(mtus) if mtus else None,
             )
+            own |= {h.name: rails(fabric, h, _ports(survey, h), usual.ports) for h in siblings}
             results |= {
                 host.name: judge_ports(fabric, answers[host.name], own[host.name], usual)
                 for host in siblings
             }
         yield from folded(results)
-        if survey.evidence.record.level == "full":
+        if survey.loads:
             sound = {
                 host: own[host]
                 for host, result in results.items()
                 if result and result.status in ("pass", "warn")
             }
-            yield from writes(
-                survey,
-                fabric.name,
-                sound,
-                [h for h in sound if "ib_write_bw" not in text_of(answers[h])],
-            )
+            yield from writes(survey, fabric.name, sound, untestable(survey, sound))
+
+
+def untestable(survey: Survey, own: Mapping[str, Sequence[Port]]) -> dict[str, str]:
+    """The hosts on which perftest cannot run, with the reason."""
+    reasons = {}
+    for host, ports in own.items():
+        if any(port.layer == "unspecified" for port in ports):
+            reasons[host] = "EFA has no connections for perftest. `nccl.allreduce.cluster` loads it"
+        elif "ib_write_bw" not in text_of(survey.fact(PORTS)[host]):
+            reasons[host] = "perftest is not installed"
+    return reasons
+
+
+@check("net.rdma.errors", facts=[COUNTERS])
+def errors(survey: Survey) -> Iterator[Result]:
+    if survey.evidence.can_give(COUNTERS.name):
+        yield from survey.judge(
+            "net.rdma.errors", survey.fact(COUNTERS), lambda _, said: port_counters.since_boot(said)
+        )
 
 
 @dataclass(frozen=True)
@@ -199,7 +206,7 @@ def judge_ports(
     if not ports:
         return None
     if network and (
-        wrong := [p for p in ports if (p.layer == "ethernet") != (network.kind == "roce")]
+        wrong := [p for p in ports if (p.layer != "infiniband") != (network.kind == "roce")]
     ):
         return finding(
             "fail",
@@ -208,7 +215,8 @@ def judge_ports(
         )
     rate = round(network.speed * 8 / 1e9, 1) if network and network.speed else usual.gbits
     if slow := [port for port in ports if port.gbits and port.gbits < rate]:
-        status: Status = "fail" if network and network.speed else "warn"
+        is_uneven = len({port.gbits for port in ports}) > 1
+        status: Status = "fail" if is_uneven or (network and network.speed) else "warn"
         return finding(
             status,
             f"{names(slow)} runs at {slow[0].gbits:g} Gb/s, not {rate:g}",
@@ -218,7 +226,7 @@ def judge_ports(
         )
     if lost := [port for port in ports if port.layer == "ethernet" and port.mtu and not port.gids]:
         return finding(
-            "fail",
+            "fail" if network else "warn",
             f"{names(lost)} has no RoCE v2 GID with a routable address",
             "Give its interface an address.",
         )

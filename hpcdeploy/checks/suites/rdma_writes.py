@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from hpcdeploy.agent.health.ports import Port
 from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
@@ -19,27 +20,41 @@ from hpcdeploy.checks.engine.verdicts import (
     rate_fault,
     rate_floor,
 )
-from hpcdeploy.checks.readers.rdma import Port, read_write_bandwidth
+from hpcdeploy.checks.readers.perftest import read_write_bandwidth
 from hpcdeploy.remote.ask import Unknown
+from hpcdeploy.spec.cluster import Host
 
 # The share of its port's rate that a rail must carry.
 _SHARE = 0.7
 _RAIL_SECONDS = 20
+# The one whose path on the PCI bus shares the most with the adapter's.
+_NEAREST_GPU = """\
+gpu=$(readlink -f /sys/bus/pci/drivers/nvidia/*:* |
+  awk -v nic="$(readlink -f /sys/class/infiniband/ADAPTER/device)" '{
+    for (n = 1; n < length($0) && substr($0, 1, n) == substr(nic, 1, n); n++);
+    if (n > most) {most = n; nearest = $0}
+  } END {sub(".*/", "", nearest); print nearest}')
+"""
 
 
 def writes(
-    survey: Survey, fabric: str, own: Mapping[str, list[Port]], without_tool: Iterable[str]
+    survey: Survey,
+    fabric: str,
+    own: Mapping[str, list[Port]],
+    untestable: Mapping[str, str],
+    from_gpus: bool = False,
 ) -> Iterator[Result]:
     """`own` has the rails of each host whose ports are sound."""
+    check_id = "net.rdma.gpudirect" if from_gpus else "net.rdma"
 
     def lowest(team: Sequence[str]) -> float:
         slowest = min((port.gbits or 0 for host in team for port in own.get(host, ())), default=0)
-        return survey.minimum("net.rdma") or slowest / 8 * _SHARE
+        return survey.minimum(check_id) or slowest / 8 * _SHARE
 
     def gather() -> Pools:
         hosts = [survey.cluster.hosts[name] for name in own]
         taken = idle(survey, hosts).taken
-        taken |= dict.fromkeys(without_tool, "perftest is not installed")
+        taken |= untestable
         free = (host for host in hosts if host.name not in taken)
         teams = [
             [host.name for host in alike]
@@ -48,7 +63,7 @@ def writes(
         taken |= {
             team[0]: "no other idle host has the same adapters" for team in teams if len(team) == 1
         }
-        measure = partial(_measure, survey, fabric, own)
+        measure = partial(_measure, survey, fabric, own, from_gpus)
         return Pools(
             [
                 Pool(t, search(t, measure, rate_floor(lowest(t)), relative=True))
@@ -59,8 +74,8 @@ def writes(
         )
 
     found, what = (
-        survey.evidence.keep(f"net.rdma {fabric}", Pools, gather),
-        f"RDMA writes on {fabric}",
+        survey.evidence.keep(f"{check_id} {fabric}", Pools, gather),
+        f"RDMA writes{' between GPUs' if from_gpus else ''} on {fabric}",
     )
     for pool in found.pools:
         floor = rate_floor(lowest(pool.hosts))(pool.trials)
@@ -76,30 +91,28 @@ def writes(
         )
         survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
         words = Wording(
-            "net.rdma", "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
+            check_id, "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
         )
         yield from judge_pairs(pool.hosts, pool.trials, floor, words)
-    yield from skipped("net.rdma", found.taken)
+    yield from skipped(check_id, found.taken)
+
+
+def meeting_address(host: Host, fabric: str) -> str:
+    """The two ends meet over TCP, which this perftest does on IPv4 alone."""
+    addresses = (host.addresses.get(fabric), host.ssh_address)
+    return next((str(one) for one in addresses if one and one.version == 4), host.name)
 
 
 def _measure(
-    survey: Survey, fabric: str, own: Mapping[str, list[Port]], pairs: list[Pair]
+    survey: Survey, fabric: str, own: Mapping[str, list[Port]], from_gpus: bool, pairs: list[Pair]
 ) -> Iterator[Measurement]:
     first_port, questions = random_port(), {}
     for server, client in pairs:
-        host = survey.cluster.hosts[server]
-        # The two ends meet over TCP, which this perftest does on IPv4 alone.
-        address = next(
-            (
-                str(a)
-                for a in (host.addresses.get(fabric), host.ssh_address)
-                if a and a.version == 4
-            ),
-            server,
-        )
+        address = meeting_address(survey.cluster.hosts[server], fabric)
         for name, peer in ((server, None), (client, address)):
             lines = [
-                _write_test(port, first_port + rail, peer) for rail, port in enumerate(own[name])
+                write_test(port, first_port + rail, peer, from_gpus=from_gpus)
+                for rail, port in enumerate(own[name])
             ]
             questions[name] = Run("\n".join(lines), len(lines) * 3 * _RAIL_SECONDS)
     answers = survey.ask(questions)
@@ -123,14 +136,25 @@ def read_writes(pair: Pair, rails: Sequence[Port], answer: Output | Unknown) -> 
     return Measurement(pair, min(rates.values()), note, rates)
 
 
-def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
+def write_test(
+    port: Port, tcp_port: int, peer: str | None, seconds: int = 4, from_gpus: bool = False
+) -> str:
     command = [
         "ib_write_bw",
         f"--ib-dev={port.adapter}",
         f"--ib-port={port.number}",
         f"--port={tcp_port}",
     ]
-    command += ["--size=65536", "--qp=2", "--duration=4", "--report_gbits", "--CPU-freq"]
+    # One queue pair carries some 200 Gb/s.
+    pairs = max(2, int(port.gbits or 0) // 100)
+    limit = seconds + _RAIL_SECONDS
+    command += [
+        "--size=65536",
+        f"--qp={pairs}",
+        f"--duration={seconds}",
+        "--report_gbits",
+        "--CPU-freq",
+    ]
     # An IPv4 GID where there is one, as NCCL chooses.
     command += [
         f"--gid-index={index}" for index, _ in sorted(port.gids, key=lambda gid: ":" in gid[1])[:1]
@@ -141,11 +165,14 @@ def _write_test(port: Port, tcp_port: int, peer: str | None) -> str:
         "2>/dev/null) || cpus=\n"
     )
     start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
+    if from_gpus:
+        near += _NEAREST_GPU.replace("ADAPTER", shlex.quote(port.adapter))
+        start += " --use_cuda_bus_id=$gpu"
     if not peer:
-        return f"{near}timeout {2 * _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"
+        return f"{near}timeout {limit + _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"
     return (
         f"{near}echo =====; for try in $(seq {2 * _RAIL_SECONDS}); do\n"
-        f"  said=$(timeout {_RAIL_SECONDS} {start} {peer} 2>&1) && break\n"
+        f"  said=$(timeout {limit} {start} {peer} 2>&1) && break\n"
         """  [ $? != 124 ] || said="error: no result in time"\n"""
         """  case $said in *"Couldn't connect"*) sleep 0.5 ;; *) break ;; esac\n"""
         'done; echo "$said"'

@@ -206,7 +206,7 @@ def memlock(survey: Survey) -> Iterator[Result]:
     hosts = [
         host
         for host in queued(survey)
-        if fabrics & host.addresses.keys() or rdma.active_ports(survey, host)
+        if fabrics & host.addresses.keys() or rdma.rails_of(survey, host)
     ]
     seen, others = _inside(survey, "scheduler.memlock", hosts)
     yield from folded(

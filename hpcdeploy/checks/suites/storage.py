@@ -12,6 +12,7 @@ from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
+from hpcdeploy.components.health import is_client
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.storage import Storage
@@ -53,7 +54,12 @@ def _stores(survey: Survey) -> Iterator[tuple[str, Storage, dict[str, Result]]]:
         yield (
             name,
             store,
-            {host: mounts.mounted(store.path, answer) for host, answer in answers.items()},
+            {
+                host: mounts.mounted(
+                    store.path, answer, is_client(survey.cluster, survey.cluster.hosts[host])
+                )
+                for host, answer in answers.items()
+            },
         )
 
 

@@ -9,7 +9,7 @@ from hpcdeploy import catalog
 from hpcdeploy.agent.health.links import Link, read_links
 from hpcdeploy.agent.health.result import Result, Status, folded, skipped
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.checks.engine.launch import torch_environments
+from hpcdeploy.checks.engine.pythons import torch_environments
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, has_gpus, text_of
 from hpcdeploy.checks.readers.nccl import Routes, read_routes
@@ -54,7 +54,9 @@ def _links(survey: Survey) -> tuple[dict[str, list[Link]], set[str]]:
 
 
 def _is_local(link: Link, repeated: set[str]) -> bool:
-    return bool(_LOCAL_NAMES.match(link.name)) or link.addresses[0] in repeated
+    # 169.254 is a management controller's USB link, or a port that got no address.
+    first = link.addresses[0]
+    return bool(_LOCAL_NAMES.match(link.name)) or first in repeated or first.startswith("169.254.")
 
 
 def _variables(cluster: Cluster, hosts: Mapping[str, str | None]) -> dict[str, dict[str, str]]:
@@ -203,12 +205,12 @@ def transport(survey: Survey) -> Iterator[Result]:
             if (network := cluster.spec.networks[key]).kind != "ethernet"
         ]
         adapters = {adapter for network in fabrics for adapter in network.adapters or ()}
-        on_board = any(
+        on_board = host.group.spec.gpu_count >= 8 and any(
             (model := catalog.gpu(gpus.model)) and model.nvlink for gpus in host.group.spec.gpus
         )
         routes = read_routes("\n".join(found.logs.get(name, ())))
         results[name] = judge_transport(
-            routes, bool(fabrics), bool(rdma.active_ports(survey, host)), adapters, on_board
+            routes, bool(fabrics), bool(rdma.rails_of(survey, host)), adapters, on_board
         )
     yield from folded(results)
     yield from skipped("nccl.transport", found.taken)
@@ -217,7 +219,7 @@ def transport(survey: Survey) -> Iterator[Result]:
 def judge_transport(
     routes: Routes, declared: bool, has_ports: bool, adapters: set[str], on_board: bool
 ) -> Result:
-    """GPUDirect is expected of GPUs `on_board`, with NVLink, whose hosts put an adapter beside
+    """GPUDirect is expected of eight GPUs `on_board`, with NVLink, whose hosts put an adapter beside
     each.
     """
     networks = sorted({network for network, _ in routes.channels})
@@ -232,6 +234,8 @@ def judge_transport(
             message,
             remedy="Set NCCL_SOCKET_IFNAME under `variables`.",
         )
+    if routes.over_nvlink and not networks:
+        return Result("nccl.transport", "pass", (), "NCCL uses NVLink between the hosts.")
     if not networks:
         return Result("nccl.transport", "skip", (), "NCCL's log shows no channel between hosts.")
     if "Socket" in networks and (declared or has_ports):
@@ -262,6 +266,7 @@ def judge_transport(
     direct = all(is_direct for _, is_direct in routes.channels)
     if (
         on_board
+        and not routes.over_nvlink
         and "Socket" not in networks
         and not any(is_direct for _, is_direct in routes.channels)
     ):

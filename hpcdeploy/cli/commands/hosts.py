@@ -124,7 +124,14 @@ def validate(
         ),
     ] = None,
     level: Annotated[
-        str | None, Option(metavar="quick|full", help="full also loads idle hosts. Default: quick.")
+        str | None,
+        Option(metavar="quick|full|burn-in", help="full also loads idle hosts. Default: quick."),
+    ] = None,
+    burn_for: Annotated[
+        str | None, Option("--for", metavar="TIME", help="How long a burn-in lasts. Default: 1h.")
+    ] = None,
+    python: Annotated[
+        str | None, Option(metavar="COMMAND", help="A Python with PyTorch that the hosts have.")
     ] = None,
     user: Annotated[
         str | None, Option("--as", metavar="USER", help="The user that runs the test jobs.")
@@ -163,6 +170,6 @@ def validate(
         "--prometheus": prometheus,
         "--save-evidence": save_evidence,
     }
-    options = CheckOptions(only or (), level, user, time_limit, strict)
+    options = CheckOptions(only or (), level, user, time_limit, strict, python, burn_for)
     request = ValidateRequest(Source(file, lab), limit, options, drain, from_evidence, outputs)
     run(context, validate, request, show_hosts.validate)

@@ -2,11 +2,14 @@
 
 import os
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
 from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.cli.commands.options import File, Json
 from hpcdeploy.cli.terminal import run
 
@@ -63,3 +66,34 @@ def lab_exec(
 
     arguments, environment = lab.exec_command(file, host, command)
     os.execvpe(arguments[0], arguments, environment)
+
+
+@app.command("fault", epilog="Example: hpcdeploy lab fault cluster.yaml gpu-ecc gpu02")
+def lab_fault(
+    context: Context,
+    file: Annotated[
+        Path | None, Argument(metavar="FILE", help="The cluster file.", readable=False)
+    ] = None,
+    kind: Annotated[str | None, Argument(metavar="KIND", help="See --list.")] = None,
+    host: Annotated[str | None, Argument(metavar="HOST", help="A host of the file.")] = None,
+    clear: Annotated[bool, Option("--clear", help="Mend it again.")] = False,
+    listing: Annotated[bool, Option("--list", help="List the kinds.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Break a lab host in a named way."""
+    from hpcdeploy.lab.faults import KINDS
+    from hpcdeploy.operations import lab
+
+    def show(result: Outcome) -> None:
+        if result.ok:
+            print(f"{host} is rid of {kind}." if clear else f"{host}: {KINDS[str(kind)].does}.")
+
+    if listing:
+        context.obj.fields["kinds"] = [
+            {"kind": name, "does": own.does} for name, own in KINDS.items()
+        ]
+        context.obj.print("\n".join(f"{name:12} {own.does}" for name, own in KINDS.items()))
+    elif file and kind and host:
+        run(context, lab.fault, lab.LabFaultRequest(file, kind, host, clear), show)
+    else:
+        raise BadInput(Problem("usage", "It needs FILE, KIND and HOST.", "--list shows the kinds."))

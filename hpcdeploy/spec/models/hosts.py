@@ -98,6 +98,9 @@ class NodeGroup(Model):
         None,
         description="The disk to mount there. It gets XFS if it is blank, and is never formatted otherwise.",
     )
+    python: v.Text | None = Field(
+        None, description="The command of a Python with PyTorch, with which the checks load GPUs."
+    )
     sysctls: Sysctls = Field({}, description="Kernel settings, over the cluster's.")
     os: v.SystemName | None = Field(None, description="Overrides the cluster's `os`.")
     arch: Arch | None = Field(None, description="Overrides the cluster's `arch`.")

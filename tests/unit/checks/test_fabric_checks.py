@@ -5,10 +5,10 @@ import json
 import pytest
 
 from hpcdeploy.agent.health.links import Link
+from hpcdeploy.agent.health.ports import Port, read_ports
 from hpcdeploy.checks.engine.launch import Launched, Rank
 from hpcdeploy.checks.engine.search import Measurement
 from hpcdeploy.checks.readers.nccl import read_routes
-from hpcdeploy.checks.readers.rdma import Port, read_ports
 from hpcdeploy.checks.suites import bandwidth, collectives, network, rdma, rdma_writes, transport
 from tests.standins import devinfo, printed
 from tests.unit.checks.test_host_checks import by_host, replayed, said

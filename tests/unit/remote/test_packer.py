@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
+from hpcdeploy.components import desired_state
 from hpcdeploy.remote.packer import pack
 from tests.support import ROOT, run
-from hpcdeploy.components import desired_state
 
 AGENT = sorted((ROOT / "hpcdeploy/agent").rglob("[a-z]*.py"))
 
