@@ -26,6 +26,7 @@ __all__ = [
     "image_list",
     "image_pull",
     "image_push",
+    "init",
     "lab_down",
     "lab_exec",
     "lab_fault",
@@ -45,6 +46,7 @@ __all__ = [
     "run",
     "schema",
     "status",
+    "usage",
     "validate",
 ]
 

@@ -15,6 +15,7 @@ from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import history as _history
 from hpcdeploy.operations import images as _images
+from hpcdeploy.operations import init as _init
 from hpcdeploy.operations import lab as _lab
 from hpcdeploy.operations import lock as _lock
 from hpcdeploy.operations import nodes as _nodes
@@ -25,6 +26,7 @@ from hpcdeploy.operations import rotate_key as _rotate_key
 from hpcdeploy.operations import run as _running
 from hpcdeploy.operations import servicing as _servicing
 from hpcdeploy.operations import status as _status
+from hpcdeploy.operations import usage as _usage
 from hpcdeploy.operations import validate as _validate
 from hpcdeploy.operations.changes import Change as Change
 from hpcdeploy.operations.changing import ChangeOptions
@@ -91,6 +93,19 @@ def load(file: _File, *, lab: bool = False) -> Cluster:
     )
 
 
+def init(
+    output: _File = "cluster.yaml",
+    *,
+    from_slurm: _File | None = None,
+    from_inventory: _File | None = None,
+    discover: str | None = None,
+    limit: str | None = None,
+) -> _init.InitResult:
+    """Writes a cluster file from what a site has, or for this machine."""
+    sources = (_path(from_slurm), _path(from_inventory), discover)
+    return _run(_init.init, _init.InitRequest(Path(output), *sources, limit))
+
+
 def schema() -> dict[str, Any]:
     """The JSON Schema of cluster files."""
     return json_schema()
@@ -128,9 +143,11 @@ def apply(
     return _result(_run(_apply.apply, request))
 
 
-def history(cluster: Cluster, *, show: int | None = None) -> _history.HistoryResult:
+def history(
+    cluster: Cluster, *, show: int | None = None, since: str | None = None, diff: int | None = None
+) -> _history.HistoryResult:
     """Lists the runs that changed the cluster."""
-    return _run(_history.history, _history.HistoryRequest(_source(cluster), show))
+    return _run(_history.history, _history.HistoryRequest(_source(cluster), show, since, diff))
 
 
 def rollback(
@@ -233,6 +250,13 @@ def node_update(
 def node_history(cluster: Cluster, hosts: _Words | None = None) -> _nodes.NodeHistoryResult:
     """Lists what failed, when, and what was done about it."""
     return _run(_nodes.history, _nodes.NodeHistoryRequest(_source(cluster), _selector(hosts)))
+
+
+def usage(
+    cluster: Cluster, *, since: str = "30d", by: Literal["user", "account", "partition"] = "user"
+) -> _usage.UsageResult:
+    """Gives the GPU and CPU hours that jobs have used."""
+    return _run(_usage.usage, _usage.UsageRequest(_source(cluster), since, by))
 
 
 def backup(cluster: Cluster, output: _File) -> _backup.BackupResult:

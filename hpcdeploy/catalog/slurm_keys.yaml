@@ -56,6 +56,7 @@ cluster:
     "26.05": [HealthCheckTimeout, LicenseParameters, MetricsAuthUsers, MetricsParameters,
       PowerAction, SlurmctldHttpAuthParameters, SlurmdHttpAuthParameters]
   ignored:
+    "20.11": [SchedulerAuth]
     "23.11": [ExtSensorsFreq, ExtSensorsType, JobCredentialPrivateKey,
       JobCredentialPublicCertificate]
     "24.05": [CoreSpecPlugin, PowerParameters, PowerPlugin]
@@ -113,6 +114,8 @@ cgroup:
     "25.05": [EnableExtraControllers]
     "25.11": [CgroupSlice]
     "26.05": [CgroupJobIdPaths]
+  ignored:
+    "21.08": [CgroupReleaseAgentDir]
   gone:
     "17.11": [CgroupSubsystems]
     "21.08": [TaskAffinity]
@@ -137,3 +140,5 @@ gone_values:
   sched/hold: ["21.08", sched/builtin]
   select/cons_res: ["23.11", select/cons_tres]
   select/serial: ["19.05", select/cons_tres]
+  taskpluginparam=cpusets: ["20.11", task/affinity without it]
+  taskpluginparam=sched: ["21.08", task/affinity without it]

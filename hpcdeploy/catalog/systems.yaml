@@ -32,6 +32,7 @@ debian-12: &debian
     lmod: [lmod]
     munge: [munge]
     slurm-client: [slurm-client, libpmix-dev]  # Slurm opens libpmix.so, which only the -dev package has
+    slurm-pam: [libpam-slurm-adopt]
     slurmctld: [slurmctld]
     slurmd: [slurmd]
     slurmdbd: [mariadb-server, slurmdbd, slurm-wlm-mysql-plugin]
@@ -77,6 +78,7 @@ rocky-9: &el
     lmod: [Lmod]
     munge: [munge]
     slurm-client: [slurm]
+    slurm-pam: [slurm-pam_slurm]
     slurmctld: [slurm-slurmctld]
     slurmd: [slurm-slurmd]
     slurmdbd: [mariadb-server, slurm-slurmdbd]

@@ -41,6 +41,8 @@ def history(result: "HistoryResult") -> None:
 
     if result.file is not None:
         print(result.file.removesuffix("\n"))
+    elif result.diff is not None:
+        print(result.diff or "The file was the same.")
     elif not result.error:
         print("\n".join(map(describe, result.entries)) or "No run has changed this cluster yet.")
 

@@ -1,5 +1,8 @@
 """What the commands for a cluster in service print for people."""
 
+import csv
+import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
     from hpcdeploy.operations.run import RunResult
     from hpcdeploy.operations.servicing import ServiceResult
     from hpcdeploy.operations.status import NodeStatus, StatusResult
+    from hpcdeploy.operations.usage import UsageResult
 
 _STATES = ("idle", "busy", "draining", "drained", "down", "unreachable")
 # For each state, so that a large cluster fits one screen.
@@ -112,3 +116,30 @@ def history(result: "NodeHistoryResult") -> None:
         print(_plain(f"{event.time}  {event.host:{width}}  {event.event:8}  {said} [{event.by}]"))
     if result.ok and not result.events:
         print("Nothing has happened to them.")
+
+
+def usage(result: "UsageResult") -> None:
+    if not result.ok:
+        return
+    rows = result.usage
+    has_idle = any(row.idle_gpu_hours is not None for row in rows)
+    has_gpus = any(row.gpu_hours for row in rows)
+    hours = [row.gpu_hours if has_gpus else row.cpu_hours for row in rows]
+    width = max(len(name) for name in (str(result.by), *(row.name for row in rows)))
+    idle_head = f"{'Idle':>11}" if has_idle else ""
+    print(
+        f"{str(result.by).title():{width}} {'Jobs':>8} {'CPU hours':>12} {'GPU hours':>11}{idle_head}"
+    )
+    for row, amount in zip(rows, hours, strict=True):
+        idle = "" if row.idle_gpu_hours is None else f"{row.idle_gpu_hours:,.1f}"
+        bar = "#" * round(30 * amount / (max(hours) or 1))
+        figures = f"{row.jobs:8,} {row.cpu_hours:12,.1f} {row.gpu_hours:11,.1f}"
+        print(_plain(f"{row.name:{width}} {figures}{idle:>{len(idle_head)}}  {bar}".rstrip()))
+    print(f"Since {result.since}.")
+
+
+def usage_as_csv(result: "UsageResult") -> None:
+    if result.ok:
+        table = csv.writer(sys.stdout, lineterminator="\n")
+        table.writerow([result.by, "jobs", "gpu_hours", "cpu_hours", "idle_gpu_hours"])
+        table.writerows(map(dataclasses.astuple, result.usage))

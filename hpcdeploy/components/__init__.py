@@ -15,6 +15,7 @@ from hpcdeploy.components import (
     fabric,
     firewall,
     images,
+    job_keys,
     jobs,
     limits,
     links,
@@ -60,6 +61,7 @@ COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
     directory.directory,
     nvidia.nvidia,
     "schedulers",
+    job_keys.ssh_jobs,
     environments.environments,
     images.images,
     jobs.jobs,
@@ -93,12 +95,13 @@ def desired_state(
     locks: Mapping[str, Lock],
     hosts: Iterable[Host],
     components: Iterable[Component] | None = None,
+    closing: Mapping[str, str] | None = None,
 ) -> list[Part]:
     """A part for every component that a host may have changed.
 
     An empty one says that the host needs none of it.
     """
-    site = Site(cluster, locks)
+    site = Site(cluster, locks, closing or {})
     hosts = list(hosts)
     parts = []
     for component in components or all_components():

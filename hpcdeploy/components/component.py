@@ -28,6 +28,8 @@ _KEYS = {"network": "networks", "base": "name"}
 class Site:
     cluster: Cluster
     locks: Mapping[str, Lock]
+    # Partitions that stay, closed, until their jobs have ended.
+    closing: Mapping[str, str] = field(default_factory=dict)
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
     def stamp(self, service: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import posixpath
 import shlex
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from hpcdeploy.components.component import (
     shared_by_hosts,
     site_file,
 )
-from hpcdeploy.spec.cluster import Host
-from hpcdeploy.state.resources import Command, File, Resource
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state.resources import Command, File, Folder, Resource
 
 
 @component("base", "site", keys=("extras",))
@@ -26,10 +27,26 @@ def extras(site: Site, host: Host) -> Iterator[Resource]:
     yield from named_packages(
         host, (package for name in own for package in cluster.spec.extras[name].packages)
     )
+    for name in own:
+        for path, given in sorted(cluster.spec.extras[name].folders.items()):
+            parent = posixpath.dirname(path)
+            yield folder_if_missing(parent, cluster.storage_of(host, parent))
+            yield Folder(
+                name=path,
+                mode=0o755 if given.mode is None else given.mode,
+                owner=given.owner,
+                group=given.group or given.owner,
+                storage=cluster.storage_of(host, path),
+                needs_adopt=True,
+            )
     paths = [(name, path) for name in own for path in sorted(cluster.spec.extras[name].files)]
     for folder in sorted({posixpath.dirname(path) for _, path in paths}):
         yield folder_if_missing(folder, cluster.storage_of(host, folder))
     yield from (_file(site, name, path, cluster.storage_of(host, path)) for name, path in paths)
+    files = {path: cluster.spec.extras[name].files[path].reload for name, path in paths}
+    for unit in sorted(set(filter(None, files.values()))):
+        contents = [(name, path) for name, path in paths if files[path] == unit]
+        yield _reload(site, unit, tuple(contents))
     for name in own:
         yield from _playbooks(site, name)
 
@@ -40,13 +57,47 @@ def _hosts(site: Site, name: str) -> frozenset[str]:
 
 
 @shared_by_hosts
-def _file(site: Site, name: str, path: str, storage: str | None) -> Resource:
+def _file(site: Site, name: str, path: str, storage: str | None) -> File:
     given = site.cluster.spec.extras[name].files[path]
     content, mode = site_file(site, given.source)
     mode = mode if given.mode is None else given.mode
+    is_public = mode & site_file(site, given.source)[1] & stat.S_IROTH
+    is_short_text = len(content) < 2**16 and content.decode(errors="ignore").encode() == content
     return File(
-        name=path, content=content, mode=mode, owner=given.owner, storage=storage, private=True
+        name=path,
+        content=content,
+        mode=mode,
+        owner=given.owner,
+        storage=storage,
+        private=not (is_public and is_short_text) or b"\0" in content,
+        test=given.validate_with,
     )
+
+
+@shared_by_hosts
+def _reload(site: Site, unit: str, files: tuple[tuple[str, str], ...]) -> Command:
+    """A stamp and not a handler, which a killed run would lose."""
+    digests = "".join(_file(site, name, path, None).sha256 for name, path in files)
+    digest = hashlib.sha256(digests.encode()).hexdigest()
+    stamp = site.stamp(f"reload-{unit}")
+    return Command(
+        name=f"reload {unit}",
+        guard=f'[ "$(cat {stamp} 2>/dev/null)" = {digest} ] || ! echo "its files have changed"',
+        script=f"systemctl daemon-reload; systemctl try-reload-or-restart {unit}\n"
+        f"umask 077; mkdir -p {posixpath.dirname(stamp)}; echo {digest} > {stamp}",
+        cost="restart",
+        remedy=f"Look at `journalctl -u {unit}`.",
+    )
+
+
+def site_checks(cluster: Cluster, host: Host) -> dict[str, str]:
+    """The commands that the host must pass, by the id of their check."""
+    return {
+        f"site.{check}": command
+        for _, extra in sorted(cluster.spec.extras.items())
+        if extra.checks and host.name in cluster.names(extra.nodes)
+        for check, command in extra.checks.items()
+    }
 
 
 @shared_by_hosts

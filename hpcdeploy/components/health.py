@@ -4,6 +4,7 @@ from hpcdeploy import catalog
 from hpcdeploy.agent.health import disks
 from hpcdeploy.agent.health.gpus import Declared
 from hpcdeploy.agent.health.local import Expected
+from hpcdeploy.components.extras import site_checks
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 
@@ -48,4 +49,5 @@ def expected_of(cluster: Cluster, host: Host) -> Expected:
             for network in map(networks.__getitem__, host.addresses)
             if network.kind != "ethernet"
         ),
+        tuple(site_checks(cluster, host).items()),
     )

@@ -74,6 +74,8 @@ class Plan:
     refusals: list[Problem] = field(default_factory=list)
     # What the admin has to agree to, besides the consequences of single changes.
     consequences: list[str] = field(default_factory=list)
+    # How the file differs from that of the last run.
+    summary: list[str] = field(default_factory=list)
     # Whether the scheduler does not answer, and has saved no state that it could start from.
     scheduler_state_is_missing: bool = False
     # For a controller that has none yet.
@@ -82,6 +84,8 @@ class Plan:
     # Nodes that an earlier run drained. While the scheduler is silent, there may be more.
     to_resume: list[str] = field(default_factory=list)
     scheduler_was_silent: bool = False
+    # The partitions that the file lacks and that still have jobs, each with its definition.
+    closing: dict[str, str] = field(default_factory=dict)
     # The reasons of nodes that an admin has set down, and not drained.
     down_by_hand: dict[str, str] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ wanted.
 
 import difflib
 import re
+import stat
 from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any, Literal, assert_never
@@ -27,6 +28,7 @@ from hpcdeploy.agent.probe.system import (
     ReadGroup,
     UnixAccount,
 )
+from hpcdeploy.remote import packer
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.state import resources as r
 
@@ -170,8 +172,12 @@ def _file(file: r.File, found: FileState) -> Difference | None:
         )
     if found.sha256 == file.sha256:
         return _path(file, found, None)
-    if file.private:
+    # What is there now may be a secret, though its successor is none.
+    was_private = found.exists and file.mode & ~found.mode & stat.S_IROTH
+    if file.private or was_private:
         return _path(file, found, "new content, which is not shown")
+    if packer.is_packed(file.content):
+        return _path(file, found, "a program of hpcdeploy's, in this release and for this file")
     return _path(file, found, _diff(found.text or "", file.content.decode()) or "line ends differ")
 
 

@@ -4,8 +4,9 @@ import base64
 import contextlib
 import json
 import posixpath
+import subprocess
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,6 +50,12 @@ class Entry(BaseModel, defer_build=True, extra="allow"):
     changes: list[str] = []
     # The hosts that could not be reached or read.
     missed: str | None = None
+    # How the cluster file differed from that of the run before, as "added node3".
+    summary: list[str] = []
+    # Those that had a change.
+    hosts: str | None = None
+    # Of the cluster file. It ends in + if the file had been edited since.
+    commit: str | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -160,6 +167,17 @@ def state_of(cluster: Cluster, entry: Entry) -> Snapshot:
         ) from None
 
 
+def _commit(cluster: Cluster) -> str | None:
+    def git(*words: str) -> str:
+        command = ["git", "-C", str(cluster.folder), *words, "--", cluster.document.path.name]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    with contextlib.suppress(FileNotFoundError):
+        if commit := git("log", "-1", "--format=%h"):
+            return f"{commit}+" if git("diff", "--name-only", "HEAD") else commit
+    return None
+
+
 class Recorder:
     """Writes the entry of one run, if the host with the history holds the lock."""
 
@@ -179,7 +197,13 @@ class Recorder:
         self._last = _entry(*lock.last) if lock.last else None
         self.entry: Entry | None = None
 
-    def begin(self, state: Snapshot | None, changes: Iterable[str]) -> None:
+    def begin(
+        self,
+        state: Snapshot | None,
+        changes: Iterable[str],
+        summary: Sequence[str] = (),
+        hosts: Collection[str] = (),
+    ) -> None:
         changes = list(dict.fromkeys(changes))
         if self._lock.host != lock_hosts(self._cluster)[0] or not (changes or self._is_news(state)):
             return
@@ -195,6 +219,9 @@ class Recorder:
             restores=self._restores,
             limit=self._limit,
             changes=changes,
+            summary=list(summary),
+            hosts=fold(hosts) or None,
+            commit=None if self._restores else _commit(self._cluster),
         )
         if state:
             self.store(_path(self._cluster, self.entry.id, "state.gz"), state.packed())

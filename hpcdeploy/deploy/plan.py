@@ -259,6 +259,7 @@ class _Planner:
             else:
                 impact = self._of_file(host, resource, answers)
                 redefines |= impact.drains
+            self._plan.closing |= impact.closing
             if impact.held:
                 held = True
                 self._problems[

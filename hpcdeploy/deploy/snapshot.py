@@ -8,7 +8,7 @@ import dataclasses
 import gzip
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -48,6 +48,8 @@ class Snapshot:
     # The cluster file as it was typed.
     file: str
     parts: Sequence[Part]
+    # Gives the parts with these partitions kept, closed. A stored state cannot.
+    keeping: Callable[[Mapping[str, str]], Sequence[Part]] | None = None
 
     @cached_property
     def _state(self) -> dict[str, Any]:

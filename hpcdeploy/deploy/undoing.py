@@ -15,6 +15,7 @@ from hpcdeploy.deploy import history
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.history import Entry, PastRun
 from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.deploy.summary import differences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document
 from hpcdeploy.state.lock_hosts import admin
@@ -33,6 +34,10 @@ def review(cluster: Cluster, plan: Plan, state: Snapshot | None) -> None:
     runs = history.past_runs(cluster, skip=plan.unreachable)
     _keep_hand_edits(cluster, plan, runs)
     if state and runs:
+        with contextlib.suppress(BadInput):
+            if gist := runs[-1].gist:
+                before = Document(cluster.document.path, gist.file).data
+                plan.summary = differences(before, cluster.document.data)
         plan.consequences += _omitted_sections(cluster, runs[-1])
         plan.consequences += _undoing(cluster, state.digest, runs)
 

@@ -108,4 +108,6 @@ class Workload:
         """Of a change to one of the scheduler's files on the controller."""
         own = self._setup.impact(edit, self.jobs, self.nodes or self._daemons)
         stopping = self.of_stopping(own.drains)
-        return Impact(stopping.drains, own.jobs | stopping.jobs, own.held or stopping.held)
+        return Impact(
+            stopping.drains, own.jobs | stopping.jobs, own.held or stopping.held, own.closing
+        )

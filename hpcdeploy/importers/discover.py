@@ -46,12 +46,13 @@ def site_of(
         node.target, node.ssh = target, {"user": user} if user else {}
         in_slurm = slurm.nodes.get(name) if slurm else None
         node.roles = set(in_slurm.roles) if in_slurm else set() if slurm else {"compute"}
-        node.remarks += (
-            ["It did not answer, so nothing here was seen."] if name not in found else []
-        )
+        if name not in found:
+            node.remarks.append("It did not answer, so nothing here was seen.")
         site.nodes[name] = node
     if not slurm:
         found_scheduler.add_other_scheduler(site, found)
+        if "scheduler" not in site.keys:
+            site.guesses.append(f"{brief(site.nodes)}: compute, since no scheduler says otherwise.")
     _compare_hardware(site, found)
     if slurm:
         found_scheduler.add_slurm(site, slurm, found)

@@ -18,6 +18,7 @@ from hpcdeploy.schedulers.slurm.conf import usable_mebibytes
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
 _OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_execd")}
+_VERSION = re.compile(r"\b([0-9]{2}\.[0-9]{2})\.")
 _MIG = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
@@ -46,7 +47,8 @@ def read_slurm(
     conf = found[host].stock.slurm_conf
     try:
         files = files_of(host, conf)
-        return read_site(files, conf, files.read(conf) or "")
+        version = _VERSION.search(found[host].slurm_version)
+        return read_site(files, conf, files.read(conf) or "", version[1] if version else None)
     except BadInput as refused:
         site.problems += [problem._replace(severity="warning") for problem in refused.problems]
         site.drop(None, "Slurm", f"the configuration on {host} cannot be read", remedy)
@@ -57,15 +59,20 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
     """The hosts are named as Slurm names them by now."""
     site.name, site.files = slurm.name, slurm.files
     site.problems += slurm.problems
+    site.subjects |= slurm.subjects
+    site.guesses += slurm.guesses
     scheduler = slurm.keys["scheduler"]
     parameters = next(
         (text for key, text in scheduler["settings"].items() if key.lower() == "slurmdparameters"),
         "",
     )
+    clients = [n for n in found if n not in slurm.nodes and found[n].stock.slurm_conf]
+    if clients:
+        site.guesses.append(f"{brief(clients)}: login, since it has a slurm.conf and is no node.")
+    for name in clients:
+        site.nodes[name].roles.add("login")
     for name, node in site.nodes.items():
         own = slurm.nodes.get(name)
-        if not own and name in found and found[name].stock.slurm_conf:
-            node.roles.add("login")
         if own and "compute" in own.roles:
             _merge(
                 site,
@@ -75,7 +82,9 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
             )
     if not any("login" in node.roles for node in site.nodes.values()):
         for node in site.nodes.values():
-            node.roles |= {"login"} if "controller" in node.roles else set()
+            if "controller" in node.roles:
+                node.roles.add("login")
+                site.guesses.append(f"{node.name}: login too, since no other host seems to be one.")
     if absent := slurm.nodes.keys() - site.nodes.keys():
         site.drop(
             None,
@@ -108,7 +117,7 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
 def _version(site: Site, found: Mapping[str, Evidence]) -> str | None:
     """Only where it is not that of the hosts' system."""
     for name, evidence in found.items():
-        if version := re.search(r"\b([0-9]{2}\.[0-9]{2})\.", evidence.slurm_version):
+        if version := _VERSION.search(evidence.slurm_version):
             system = catalog.systems().get(site.nodes[name].os or "")
             return None if system and system.slurm == version[1] else version[1]
     return None
@@ -182,6 +191,8 @@ def add_other_scheduler(site: Site, found: Mapping[str, Evidence]) -> None:
             site.nodes[name].roles = {"controller"} if server in evidence.stock.daemons else set()
             site.nodes[name].roles |= {"compute"} if runner in evidence.stock.daemons else set()
             site.nodes[name].roles = site.nodes[name].roles or {"login"}
+        if others := [name for name in found if site.nodes[name].roles == {"login"}]:
+            site.guesses.append(f"{brief(others)}: login, since no daemon of {kind} runs there.")
         site.keys["scheduler"] = {"kind": kind}
         site.drop(
             None,

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from hpcdeploy.agent import hostlist
 from hpcdeploy.importers.reach import ssh_keys
 from hpcdeploy.importers.site import Layout, Node, Selection, Site, as_name, size_text, stem
+from hpcdeploy.schedulers.slurm import weights
 from hpcdeploy.spec.models.base import Role
 from hpcdeploy.spec.values import UNKNOWN_GPU, IPAddress
 
@@ -93,7 +94,7 @@ def _cost(terms: list[str]) -> int:
 
 def _likeness(node: Node, ssh: Mapping[str, object]) -> object:
     tables = (
-        frozenset(node.settings.items()),
+        frozenset(item for item in node.settings.items() if item[0] != "Weight"),
         frozenset(node.own_settings),
         frozenset(ssh.items()),
     )
@@ -127,7 +128,8 @@ def _names(group: Group) -> list[str]:
     )
     stems = {stem(node.name) for node in group.nodes}
     own = [as_name(stems.pop(), kind)[:32]] if len(stems) == 1 and len(group.nodes) > 1 else []
-    return [kind, *([f"{kind[:28]}-{memory}g"] if memory else []), *own]
+    by_memory = [f"{kind[:28]}-{memory}g"] if memory else []
+    return [kind, *by_memory, *own]
 
 
 def _kind(node: Node) -> str:
@@ -148,6 +150,9 @@ def group_keys(group: Group) -> dict[str, Any]:
     for key in node.own_settings:
         values = [member.own_settings[key] for member in group.nodes]
         settings[key] = values[0] if len(set(values)) == 1 else _list_of(key, values)
+    if any("Weight" in member.settings for member in group.nodes):
+        # Slurm's default is 1.
+        settings["Weight"] = weights.fold(m.settings.get("Weight", "1") for m in group.nodes)
     networks = sorted({network for member in group.nodes for network in member.addresses})
     cpus = node.cpus._asdict() if isinstance(node.cpus, Layout) else node.cpus
     gpus = [

@@ -3,17 +3,16 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.agent.problems import BadInput
-from hpcdeploy.importers import ansible_parser, reach
+from hpcdeploy.importers import ansible_parser, inventory_hardware, inventory_roles, reach
 from hpcdeploy.importers.ansible_parser import Inventory
 from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, unused
 from hpcdeploy.spec.document import Document
-from hpcdeploy.spec.models.base import Role
 from hpcdeploy.spec.text import Place, read_text
 
 # As Ansible leaves them out of a folder.
@@ -46,18 +45,11 @@ _SSH = {
         r"[\w\[][\w.@:,\[\]-]*",
     ),
 }
-_ROLE_WORDS: dict[Role, str] = {
-    "controller": "controllers?|control|masters?|heads?|headnodes?|slurmctld|slurmservers?",
-    "login": "logins?|loginnodes?|submit|frontends?",
-    "storage": "storage|fileservers?|nfsservers?|nfs servers?",
-    "compute": "computes?|computenodes?|workers?|slurmd|slurmexechosts?|slurm nodes?",
-}
-# These say `compute` only of a host that has no other role.
-_VAGUE_WORDS = "nodes?|gpus?|cpus?"
-_NOT_THE_CLUSTER = "kube|etcd|ansible|db|ldap"
+_LOCALHOST = ("localhost", "localhost.localdomain", "127.0.0.1", "::1")
 
 
-def from_inventory(path: Path) -> Site:
+def from_inventory(path: Path, limit: str | None = None) -> Site:
+    """`limit` picks one of several clusters: groups, or words of their names, with commas."""
     files = [path]
     if path.is_dir():
         files = sorted(
@@ -70,73 +62,118 @@ def from_inventory(path: Path) -> Site:
         f"Imported from {path.absolute().name}. `hpcdeploy validate` checks the hosts against it."
     ]
     comments.append(
-        "Roles are guessed from the names of its groups. "
-        "`init --discover` finds hardware and scheduler."
+        "Roles and hardware are guessed from its groups and variables. `init --discover` asks the hosts."
     )
     site = Site("cluster", comments)
     inventory = ansible_parser.parse(files, site)
-    _add_hosts(site, inventory, folder)
+    place = Place(str(path))
+    empty = [name for name, group in inventory.groups.items() if not group.hosts]
+    picked = [word.strip() for word in limit.split(",")] if limit is not None else []
+    if picked:
+        inventory = _only(inventory, inventory_roles.picked_hosts(inventory, picked))
+        site.name = as_name(picked[0], site.name)
+    else:
+        site.guesses.append("The name `cluster`, since an inventory has none.")
+    inventory = _without_localhost(site, inventory)
+    variables = _add_hosts(site, inventory, folder)
     if not site.nodes:
-        raise BadInput(
-            Place(str(path), 1).problem(
-                "invalid", "The inventory has no hosts.", "Give one that has."
-            )
-        )
-    _add_sets(site, inventory, Place(str(path)))
-    _guess_roles(site, inventory)
+        message = "The inventory has no hosts."
+        raise BadInput(place._replace(line=1).problem("invalid", message, "Give one that has."))
+    for name in empty:
+        if name not in ("all", "ungrouped") and not picked:
+            remedy = "Add it to `sets` when it has some."
+            site.drop(place, f"The group {name[:80]}", "it has no hosts", remedy, name[:80])
+    _add_sets(site, inventory, place)
+    with_gpus = {name for name, own in variables.items() if inventory_hardware.has_gpus(own.narrow)}
+    inventory_roles.guess(site, inventory, place, picked, with_gpus)
+    _add_hardware(site, variables)
+    _add_the_rest(site, inventory, {name: own.every for name, own in variables.items()})
     reach.guess_networks(site)
     return site
 
 
-def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
+class _Variables(NamedTuple):
+    """A host's. Those that have been used are taken out of `every`."""
+
+    every: dict[str, Any]
+    # Without those of the group `all`.
+    narrow: dict[str, Any]
+
+
+def _only(inventory: Inventory, hosts: Set[str]) -> Inventory:
+    return Inventory(
+        {name: g._replace(hosts=g.hosts & hosts) for name, g in inventory.groups.items()},
+        {name: host for name, host in inventory.hosts.items() if name in hosts},
+    )
+
+
+def _without_localhost(site: Site, inventory: Inventory) -> Inventory:
+    """Playbooks list it for what they do on the admin's machine. Alone, it is the cluster."""
+    local = [name for name in inventory.hosts if name.lower() in _LOCALHOST]
+    if len(local) == len(inventory.hosts):
+        return inventory
+    for name in local:
+        why, remedy = "it is wherever Ansible runs", "If that is a host, add it by its own name."
+        site.drop(inventory.hosts[name].place, name, why, remedy)
+    return _only(inventory, inventory.hosts.keys() - local)
+
+
+def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> dict[str, _Variables]:
     of_groups = dict(_variable_files(site, folder / "group_vars", inventory.groups))
     of_hosts = dict(_variable_files(site, folder / "host_vars", inventory.hosts))
-    left: dict[str, list[str]] = {}
+
+    def merged(name: str, groups: Sequence[str]) -> dict[str, Any]:
+        tables = [inventory.groups[group].variables for group in groups]
+        tables += [of_groups.get(group, {}) for group in groups]
+        tables += [inventory.hosts[name].variables, of_hosts.get(name, {})]
+        return {str(key): value for table in tables for key, value in table.items()}
+
+    variables = {}
     lower: set[str] = set()
-    settled = []
     for name, host in inventory.hosts.items():
-        if not is_host(name) or name.lower() in lower:
-            why = (
-                "it differs from another host only in case"
-                if is_host(name)
-                else "that cannot name a host"
-            )
-            site.drop(
-                host.place,
-                repr(name[:80]),
-                why,
-                "Give it a name of its own, and this one as ansible_host.",
-            )
-            continue
-        lower.add(name.lower())
-        tables = [inventory.groups[group].variables for group in host.groups]
-        tables += [
-            *(of_groups.get(group, {}) for group in host.groups),
-            host.variables,
-            of_hosts.get(name, {}),
-        ]
-        variables = {str(key): value for table in tables for key, value in table.items()}
-        site.nodes[name] = _node(name, variables)
-        become, connection = (
-            str(variables.pop(f"ansible_{key}", "")).lower() for key in ("become", "connection")
-        )
-        settled.append((become, connection))
-        for key in [
-            *variables,
-            *(["ansible_connection"] if connection not in ("", "ssh", "smart", "local") else []),
-        ]:
+        remedy = "Give it a name of its own, and this one as ansible_host."
+        if not is_host(name):
+            site.drop(host.place, repr(name[:80]), "that cannot name a host", remedy)
+        elif name.lower() in lower:
+            why = "it differs from another host only in case"
+            site.drop(host.place, repr(name[:80]), why, remedy)
+        else:
+            lower.add(name.lower())
+            narrow = merged(name, [group for group in host.groups if group != "all"])
+            variables[name] = _Variables(merged(name, host.groups), narrow)
+            site.nodes[name] = _node(name, variables[name].every)
+    return variables
+
+
+def _add_hardware(site: Site, variables: dict[str, _Variables]) -> None:
+    """What `all` says of hardware is meant for the compute hosts."""
+    readings: dict[str, list[str]] = {}
+    for name, (every, narrow) in variables.items():
+        node = site.nodes[name]
+        used = inventory_hardware.read(node, every if "compute" in node.roles else narrow)
+        for key in used:
+            del every[key]
+        if used:
+            readings.setdefault(", ".join(used.values()), []).append(name)
+    for reading, hosts in readings.items():
+        site.guesses.append(f"{brief(hosts)}: hardware from {reading}.")
+
+
+def _add_the_rest(site: Site, inventory: Inventory, variables: dict[str, dict[str, Any]]) -> None:
+    """`become` and `connection`, and the names of the variables that nothing has read."""
+    left: dict[str, list[str]] = {}
+    becomes = set()
+    for name, own in variables.items():
+        becomes.add(str(own.pop("ansible_become", "")).lower())
+        connection = str(own.get("ansible_connection", "")).lower()
+        if connection == "local" and len(variables) == 1:
+            site.keys["connection"] = "local"
+        if connection in ("", "ssh", "smart") or "connection" in site.keys:
+            own.pop("ansible_connection", None)
+        for key in own:
             left.setdefault(key, []).append(name)
-    if settled and all(become in ("false", "no", "0") for become, _ in settled):
+    if becomes <= {"false", "no", "0"}:
         site.keys["become"] = False
-    local = [
-        name
-        for name, (_, connection) in zip(site.nodes, settled, strict=True)
-        if connection == "local"
-    ]
-    if len(site.nodes) == len(local) == 1:
-        site.keys["connection"] = "local"
-    elif local:
-        left.setdefault("ansible_connection", []).extend(local)
     # Names only: any value may be a secret.
     for key in sorted(key for key in left if key.startswith("ansible_")):
         what, place = f"{key[:80]} of {brief(left[key])}", inventory.hosts[left[key][0]].place
@@ -146,16 +183,11 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> None:
         )
         site.drop(place._replace(line=None), what, "`ssh` cannot say it", remedy)
     if others := sorted(key[:80] for key in left if not key.startswith("ansible_")):
-        names = ", ".join(others[:30]) + (
-            f" and {len(others) - 30} more" if len(others) > 30 else ""
-        )
+        if len(others) > 30:
+            others[30:] = [f"and {len(others) - 30} more"]
         place = inventory.hosts[next(iter(site.nodes))].place._replace(line=None)
-        site.drop(
-            place,
-            f"What playbooks read ({names})",
-            "it means nothing here",
-            "Keep the inventory for them.",
-        )
+        what = f"What playbooks read ({', '.join(others)})"
+        site.drop(place, what, "it means nothing here", "Keep the inventory for them.")
 
 
 def _variable_files(
@@ -226,15 +258,7 @@ def _add_sets(site: Site, inventory: Inventory, place: Place) -> None:
     names: dict[str, str] = {}
     taken: set[str] = set()
     for name, hosts in members.items():
-        if name in ("all", "ungrouped") or hosts == {name}:
-            continue
-        if not hosts:
-            site.drop(
-                place,
-                f"The group {name[:80]}",
-                "it has no hosts",
-                "Add it to `sets` when it has some.",
-            )
+        if name in ("all", "ungrouped") or hosts <= {name}:
             continue
         usable = as_name(name, "") == name and name not in site.nodes
         names[name] = name if usable else unused(as_name(name, "group"), site.nodes, members, taken)
@@ -250,34 +274,3 @@ def _add_sets(site: Site, inventory: Inventory, place: Place) -> None:
             names[child] for child in inventory.groups[name].children if child in names
         )
         site.sets[set_name] = Selection(frozenset(members[name]), children)
-
-
-def _guess_roles(site: Site, inventory: Inventory) -> None:
-    """Each host's node group follows the smallest group that tells what it does."""
-    vague: set[str] = set()
-    for name, group in sorted(inventory.groups.items(), key=lambda item: len(item[1].hosts)):
-        words = " ".join(re.findall("[a-z]+", re.sub("k[38]s", "kube", name.lower())))
-        role = next(
-            (
-                role
-                for role, pattern in _ROLE_WORDS.items()
-                if re.search(rf"\b({pattern})\b", words)
-            ),
-            None,
-        )
-        if re.search(rf"\b({_NOT_THE_CLUSTER})\b", words) or not (
-            role or re.search(rf"\b({_VAGUE_WORDS})\b", words)
-        ):
-            continue
-        for node in map(site.nodes.__getitem__, group.hosts & site.nodes.keys()):
-            node.family = node.family or (
-                name if name in site.sets and (role or re.search("[cg]pu", words)) else None
-            )
-            if role:
-                node.roles.add(role)
-            else:
-                vague.add(node.name)
-    names_compute = vague or any("compute" in node.roles for node in site.nodes.values())
-    for node in site.nodes.values():
-        if not node.roles and (node.name in vague or not names_compute):
-            node.roles.add("compute")

@@ -50,6 +50,7 @@ def guess_networks(site: Site) -> None:
         subnet = ipaddress.ip_network((first, first.max_prefixlen - bits), strict=False)
         network = unused("cluster", site.networks)
         site.networks[network] = Network(subnet, guessed=True)
+        site.guesses.append(f"The subnet {subnet}, as the smallest that holds its hosts.")
         for name, address in members.items():
             site.nodes[name].addresses[network] = address
 

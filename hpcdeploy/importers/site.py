@@ -93,12 +93,21 @@ class Site:
     # The text of each file for `scheduler.files`.
     files: dict[str, str] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    # What a warning is about: the part of its message in which it differs from its like.
+    subjects: dict[Problem, str] = field(default_factory=dict)
+    # What the source did not say, and the file does. Each is a sentence.
+    guesses: list[str] = field(default_factory=list)
 
-    def warn(self, place: Place | None, code: str, message: str, remedy: str) -> None:
-        self.problems.append(Problem(code, message, remedy, "warning", *(place or ())))
+    def warn(
+        self, place: Place | None, code: str, message: str, remedy: str, about: str = ""
+    ) -> None:
+        self.problems.append(problem := Problem(code, message, remedy, "warning", *(place or ())))
+        if about:
+            self.subjects[problem] = about
 
-    def drop(self, place: Place | None, what: str, why: str, remedy: str) -> None:
-        self.warn(place, NOT_CARRIED, f"{what} is not carried over: {why}.", remedy)
+    def drop(self, place: Place | None, what: str, why: str, remedy: str, about: str = "") -> None:
+        message = f"{what} is not carried over: {why}."
+        self.warn(place, NOT_CARRIED, message, remedy, about or what)
 
 
 def is_host(name: str) -> bool:

@@ -4,17 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.hostlist import brief, natural
 from hpcdeploy.agent.problems import BadInput
 from hpcdeploy.importers import reach
 from hpcdeploy.importers.site import Node, Site, as_name, is_host
-from hpcdeploy.importers.slurm_files import read_side_files
+from hpcdeploy.importers.slurm_files import name_needed_file, read_side_files
 from hpcdeploy.importers.slurm_includes import Files, LocalFiles, Reader
 from hpcdeploy.importers.slurm_nodes import Nodes
 from hpcdeploy.importers.slurm_partitions import Partitions
-from hpcdeploy.importers.slurm_settings import carried, is_secret
+from hpcdeploy.importers.slurm_settings import carried, is_secret, oldest_slurm
 from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value, records
 from hpcdeploy.spec.text import Place, read_text
+from hpcdeploy.spec.values import UNKNOWN_GPU
 
 # hpcdeploy gives these a value of its own, which would change how the site behaves.
 _LEFT_TO_SLURM = (
@@ -39,13 +40,6 @@ _NO_SUCH_LINE = {
     "downnodes": "Set the state with `scontrol update`.",
     "frontendname": "Do without it.",
 }
-# slurmctld 22.05 and later do not start with them.
-_REMOVED = (
-    "accountingstorageloc",
-    "accountingstorejobcomment",
-    "fastschedule",
-    "sallocdefaultcommand",
-)
 
 
 def from_slurm(path: Path) -> Site:
@@ -58,6 +52,16 @@ def from_slurm(path: Path) -> Site:
         "Slurm does not know the hosts' system: add `os` before anything is managed."
     )
     reach.guess_networks(site)
+    if unknown := [
+        n.name for n in site.nodes.values() if any(g.model == UNKNOWN_GPU for g in n.gpus)
+    ]:
+        site.guesses.append(
+            f"{brief(unknown)}: `model: unknown`, since Gres names no single model."
+        )
+    if sized := [n.name for n in site.nodes.values() if n.memory]:
+        site.guesses.append(
+            f"{brief(sized)}: `memory` comes from RealMemory, which may be less than is installed."
+        )
     if not any(node.addresses for node in site.nodes.values() if "controller" not in node.roles):
         # Names resolve at such a site, and they are what the admin's ssh knows the hosts by.
         for node in site.nodes.values():
@@ -65,8 +69,8 @@ def from_slurm(path: Path) -> Site:
     return site
 
 
-def read_site(files: Files, conf: str, text: str) -> Site:
-    return _Import(Reader(files, conf, Site("cluster", []))).run(text)
+def read_site(files: Files, conf: str, text: str, version: str | None = None) -> Site:
+    return _Import(Reader(files, conf, Site("cluster", []), version or oldest_slurm())).run(text)
 
 
 class _Import:
@@ -99,7 +103,9 @@ class _Import:
                 )
             )
         self._site.name = as_name(name.text if name else "", "cluster")
-        if name and name.text != self._site.name:
+        if not name:
+            self._site.guesses.append("The name `cluster`, since the file has no ClusterName.")
+        elif name.text != self._site.name:
             self._site.drop(name.place, "ClusterName", "it cannot name a cluster", "Check `name`.")
         self._add_controllers()
         partitions = self._partitions.resolve()
@@ -133,12 +139,17 @@ class _Import:
             self._values[record.kind] = record.head
 
     def _add_controllers(self) -> None:
+        has_new_style = bool(self._controllers)
         for host_key, address_key in (
             ("controlmachine", "controladdr"),
             ("backupcontroller", "backupaddr"),
         ):
             address = self._values.pop(address_key, None)
-            if host := self._values.pop(host_key, None):
+            host = self._values.pop(host_key, None)
+            if host and has_new_style:
+                why = "Slurm ignores it where there is a SlurmctldHost"
+                self._site.drop(host.place, host.key, why, "Remove it.")
+            elif host:
                 self._controllers.append(
                     host._replace(text=f"{host.text}({address.text})" if address else host.text)
                 )
@@ -154,6 +165,10 @@ class _Import:
                 )
             elif (node := self._controller(parts[1], parts[2])) not in found:
                 found.append(node)
+            if parts and "," in (names := value.text.partition("(")[0]):
+                what = f"All but the first host of {value.key}={names[:80]}"
+                remedy = "Give the others the role `controller`, if they are backups."
+                self._site.drop(value.place, what, "a controller is one host", remedy)
         if [node.name for node in found] != sorted((node.name for node in found), key=natural):
             what, why = (
                 f"That {found[0].name} is the primary controller",
@@ -228,32 +243,37 @@ class _Import:
                 why,
                 "Give that user Slurm's folders before adopting.",
             )
-        for value in filter(None, map(values.get, _REMOVED)):
-            message = f"Slurm 22.05 and later do not start with {value.key}."
-            site.warn(
-                value.place,
-                "inconsistent",
-                message,
-                "Remove it from `scheduler.settings` before you upgrade.",
-            )
         with_gpus = next((name for name in self._nodes.places if site.nodes[name].gpus), None)
         if with_gpus and "gpu" not in (
             values["grestypes"].text.lower().split(",") if "grestypes" in values else ()
         ):
             message = "Nodes have GPUs, and GresTypes does not list gpu, so Slurm hands none out."
             site.warn(self._nodes.places[with_gpus], "inconsistent", message, "Add GresTypes=gpu.")
-        if (kept := values.get("suspendexcnodes")) and site.sets.keys() & set(
-            re.split("[,:]", kept.text)
-        ):
-            why = "node sets become `sets`, which Slurm does not see"
-            site.drop(kept.place, f"The node set in {kept.key}", why, "Name its nodes there.")
-        settings = carried(site, values.values())
+        if kept := values.get("suspendexcnodes"):
+            self._check_kept_awake(kept)
+        settings = carried(self._reader, "cluster", values.values())
+        for key, text in settings.items():
+            name_needed_file(self._reader, key, text, values[key.lower()].place)
         given = {key.lower() for key in settings}
         unset = [key for key in _LEFT_TO_SLURM if key.lower() not in given]
-        if partitions and not any(key.startswith("defmemper") for key in given):
-            unset += (
-                ["DefMemPerCPU"]
-                if all(site.nodes[name].memory is not None for name in self._nodes.places)
-                else []
-            )
+        compute = [node for node in site.nodes.values() if "compute" in node.roles]
+        if (
+            partitions
+            and not any(key.startswith("defmemper") for key in given)
+            and all(node.memory for node in compute)
+        ):
+            unset.append("DefMemPerCPU")
+        if partitions and with_gpus and "defcpupergpu" not in given:
+            unset.append("DefCpuPerGPU")
         return settings | dict.fromkeys(unset, "")
+
+    def _check_kept_awake(self, kept: Value) -> None:
+        """SuspendExcNodes may name only what Slurm will still know."""
+        site = self._site
+        names = set(self._reader.names(re.sub(":[0-9]+", "", kept.text), kept.place))
+        if names & site.sets.keys():
+            why = "node sets become `sets`, which Slurm does not see"
+            site.drop(kept.place, f"The node set in {kept.key}", why, "Name its nodes there.")
+        if logins := [n for n in names & site.nodes.keys() if "compute" not in site.nodes[n].roles]:
+            message = f"{kept.key} names {brief(logins)}, which is no compute node here."
+            site.warn(kept.place, "inconsistent", message, "Take it out of the list.")

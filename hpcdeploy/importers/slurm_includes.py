@@ -1,5 +1,6 @@
 """Finds the files that Slurm's configuration includes, also in a copy of a site's folder."""
 
+import glob
 import os
 import posixpath
 from collections.abc import Iterator
@@ -24,12 +25,18 @@ class Files(Protocol):
     def read(self, path: str) -> str | None:
         """None if there is no such file."""
 
+    def matching(self, pattern: str) -> list[str] | None:
+        """In order. None if this is a copy that lacks the pattern's folder."""
+
     def label(self, path: str) -> str: ...
 
 
 class LocalFiles:
     def read(self, path: str) -> str | None:
         return read_text(Path(path)) if os.path.exists(path) else None
+
+    def matching(self, pattern: str) -> list[str] | None:
+        return sorted(glob.glob(pattern)) if glob.glob(os.path.dirname(pattern) or ".") else None
 
     def label(self, path: str) -> str:
         return path
@@ -38,7 +45,9 @@ class LocalFiles:
 class Reader:
     """Reads slurm.conf and the files beside it, and holds them all to the limits."""
 
-    def __init__(self, files: Files, conf: str, site: Site) -> None:
+    def __init__(self, files: Files, conf: str, site: Site, version: str) -> None:
+        # That of the Slurm which reads the files, or else the oldest that it could be.
+        self.version = version
         self.files, self.conf, self.site = files, conf, site
         self.folder = posixpath.dirname(conf)
         self._cluster = ""
@@ -83,15 +92,20 @@ class Reader:
                 "Include each file by its name.",
             )
             return
-        for path in self._candidates(name.replace("%c", self._cluster.lower())):
+        for path in self.candidates(name.replace("%c", self._cluster.lower())):
             if (text := self.files.read(path)) is not None:
                 break
         else:
             remedy = "Copy it beside slurm.conf, or remove the line."
             raise BadInput(place.problem("no-file", f"There is no file {name[:200]}.", remedy))
+        self.count_include(path, text, place, within)
+        yield from self.lines(path, text, within)
+
+    def count_include(self, path: str, text: str, place: Place, within: tuple[str, ...]) -> None:
         self._bytes, self._includes = self._bytes + len(text), self._includes + 1
         if posixpath.normpath(path) in within:
-            raise BadInput(place.problem("limit", f"{name} includes itself.", "Remove this line."))
+            message = f"{posixpath.basename(path)} includes itself."
+            raise BadInput(place.problem("limit", message, "Remove this line."))
         if len(within) > MAX_DEPTH or self._includes > MAX_INCLUDES or self._bytes > MAX_BYTES:
             message = (
                 f"Includes nest more than {MAX_DEPTH} deep, number more than {MAX_INCLUDES:,}, "
@@ -100,14 +114,18 @@ class Reader:
             raise BadInput(
                 place.problem("limit", message, "Check that no file is included again and again.")
             )
-        yield from self.lines(path, text, within)
 
-    def _candidates(self, name: str) -> list[str]:
+    def candidates(self, name: str, as_pattern: bool = False) -> list[str]:
         """A copy of a site's folder still names its files by where they lie at the site."""
+        folder = glob.escape(self.folder) if as_pattern else self.folder
         if not name.startswith("/"):
-            return [self.beside(name)]
+            return [posixpath.join(folder, name)]
         parts = [part for part in name.split("/") if part][-MAX_DEPTH:]
-        copies = [self.beside("/".join(parts[start:])) for start in range(len(parts))]
+        # Without its own folder, `*.conf` would match slurm.conf.
+        starts = range(len(parts) - 1 if as_pattern else len(parts))
+        copies = [posixpath.join(folder, *parts[start:]) for start in starts]
+        if as_pattern and posixpath.dirname(name) + "/" in _USUAL_FOLDERS:
+            copies.append(posixpath.join(folder, parts[-1]))
         # This machine may have a Slurm of its own in the usual place.
         is_copy = name.startswith(_USUAL_FOLDERS) and not os.path.abspath(self.conf).startswith(
             _USUAL_FOLDERS

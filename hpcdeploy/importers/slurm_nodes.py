@@ -7,17 +7,17 @@ from hpcdeploy import catalog
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.catalog.slurm import conf_keys
 from hpcdeploy.importers.reach import address_of
-from hpcdeploy.importers.site import Gpus, Layout, Node, is_host
+from hpcdeploy.importers.site import Gpus, Layout, Node, is_host, stem
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_settings import carried, take_number
-from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, usable_mebibytes
-from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value
+from hpcdeploy.schedulers.slurm.conf import PER_NODE_KEYS, as_range, usable_mebibytes
+from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value, number
 from hpcdeploy.spec.models.hosts import USABLE_MEMORY
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 
-_SYNONYMS = {"feature": "features", "procs": "cpus"}
 _NUMBERS = (
     "boards",
     "corespersocket",
@@ -28,32 +28,8 @@ _NUMBERS = (
     "threadspercore",
 )
 # One spelling, so that hosts do not fall into different groups over it.
-_SPELLINGS = {
-    key.lower(): key
-    for key in (
-        *(
-            "BcastAddr",
-            "Boards",
-            "CoreSpecCount",
-            "CoresPerSocket",
-            "CpuBind",
-            "CPUs",
-            "CpuSpecList",
-            "Features",
-        ),
-        *(
-            "Gres",
-            "MemSpecLimit",
-            "NodeAddr",
-            "NodeHostname",
-            "Port",
-            "RealMemory",
-            "Reason",
-            "Sockets",
-        ),
-        *("SocketsPerBoard", "State", "ThreadsPerCore", "TmpDisk", "Weight"),
-    )
-}
+_SPELLINGS = {name: key.name for name, key in conf_keys("node").items()}
+_LOGIN_NAME = re.compile(r"login|submit|front-?end", re.IGNORECASE)
 _GPU = re.compile(
     r"gpu(?::(?!no_consume(?::|$))(?![0-9]+$)([^:]+))?(?::no_consume)?(?::([0-9]{1,9}))?",
     re.IGNORECASE,
@@ -64,6 +40,8 @@ class Nodes:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._site = reader, reader.site
         self._lower: set[str] = set()
+        # Those whose own line declares no hardware.
+        self._bare: set[str] = set()
         self.places: dict[str, Place] = {}
         self.with_feature: dict[str, set[str]] = {}
         # The key's text for each node that has one, since `settings` keeps it only where `gpus`
@@ -73,10 +51,15 @@ class Nodes:
     def add(self, record: Record) -> None:
         _, hosts, place = record.head
         values = {
-            (key := _SYNONYMS.get(k, k)): v._replace(key=_SPELLINGS.get(key, v.key))
-            for k, v in record.values.items()
-            if v.text.strip()
+            key: value._replace(key=_SPELLINGS.get(key, value.key))
+            for key, value in record.values.items()
+            if value.text.strip()
         }
+        if "procs" in record.own and record.own["procs"].text != record.values["cpus"].text:
+            message = "The line's Procs differs from its CPUs. As in Slurm, CPUs counts."
+            self._site.warn(place, "inconsistent", message, "Remove Procs.")
+        if "weight" in values and not re.fullmatch(r"\w+", values["weight"].text, re.ASCII):
+            self._site.drop(values.pop("weight").place, "Weight", "it is no number", "Correct it.")
         names = self._reader.names(hosts, place)
         if len(self.places) + len(names) > hostlist.MAX_HOSTS:
             message = f"The file names more than {hostlist.MAX_HOSTS:,} hosts."
@@ -87,7 +70,7 @@ class Nodes:
             if key in values
         }
         for value in filter(None, map(values.get, _NUMBERS)):
-            if not re.fullmatch("[0-9]+", value.text):
+            if number(value.text.removesuffix("k").removesuffix("K")) is None:
                 message = (
                     f"{value.key}={value.text[:80]} is not a number, "
                     "so it is passed through as it is."
@@ -103,7 +86,7 @@ class Nodes:
             memory=_memory(values),
             gpus=self._gpus(values),
         )
-        model.settings = carried(self._site, values.values())
+        model.settings = carried(self._reader, "node", values.values())
         kept, twice, unusable = [], [], []
         for index, name in enumerate(names):
             if not is_host(name):
@@ -115,17 +98,39 @@ class Nodes:
                 self._keep(
                     name, model, {key: each[index] for key, each in lists.items() if each}, place
                 )
+        if not record.own.keys() & {*_NUMBERS, "procs", "gres"}:
+            self._bare.update(kept)
         self.gres |= dict.fromkeys(kept, gres) if gres else {}
         for feature in model.settings.get("Features", "").split(","):
             self.with_feature.setdefault(feature, set()).update(kept)
             self._reader.count(len(kept), place)
         if twice:
             message = f"{brief(twice)} is defined again. The first definition is kept."
-            self._site.warn(
-                place, "inconsistent", message, "Remove one; Slurm does not start with both."
-            )
+            remedy = "Remove one; Slurm does not start with both."
+            self._site.warn(place, "inconsistent", message, remedy, brief(twice))
         if unusable:
             self._site.drop(place, brief(unusable), "that cannot name a host", "Rename the node.")
+
+    def make_logins(self, queued: frozenset[str]) -> None:
+        """Configless sites declare a login host as a node in no partition, to get it slurm.conf."""
+        stems = {stem(name) for name in queued}
+        logins = []
+        for name in self.places:
+            node = self._site.nodes[name]
+            is_called_so = _LOGIN_NAME.search(f"{name} {node.settings.get('Features', '')}")
+            stands_apart = name in self._bare and stem(name) not in stems
+            if name not in queued and (is_called_so or stands_apart):
+                logins.append(name)
+                node.roles = node.roles - {"compute"} | {"login"}
+                # Without a NodeName line, nothing would read them.
+                node.settings, node.own_settings = {}, {}
+                if name in self._bare:
+                    node.cpus, node.memory, node.gpus = None, None, ()
+        if logins:
+            self._site.guesses.append(
+                f"{brief(logins)}: login, since it is in no partition, and is called so or has no "
+                "hardware of its own. It gets a slurm.conf, and no longer a NodeName line."
+            )
 
     def _keep(self, name: str, model: Node, own: dict[str, str], place: Place) -> None:
         address, hostname = own.get("NodeAddr"), own.get("NodeHostname")
@@ -145,8 +150,7 @@ class Nodes:
         self.places[name] = place
 
     def _one_each(self, value: Value, names: list[str]) -> list[str]:
-        bare_range = value.key == "Port" and not value.text.startswith("[")
-        words = self._reader.names(f"[{value.text}]" if bare_range else value.text, value.place)
+        words = self._reader.names(as_range(value.key, value.text), value.place)
         if len(words) not in (1, len(names)) or not all(
             re.fullmatch(r"[\w.:%-]+", w, re.ASCII) for w in words
         ):
@@ -187,7 +191,7 @@ class Nodes:
             if sockets > 65535 or cpus not in (None, sockets, sockets * layout.cores, layout.total):
                 message = (
                     f"CPUs={cpus} does not fit {sockets} sockets of {layout.cores} cores with "
-                    f"{layout.threads} threads."
+                    f"{layout.threads} threads, so Slurm counts {layout.total}."
                 )
                 self._site.warn(
                     place, "inconsistent", message, "Take the line from `slurmd -C` on the node."
@@ -239,8 +243,11 @@ def _memory(values: Table) -> int | None:
     """The whole number of GiB that gives this RealMemory, or else the same amount, with the key
     kept.
     """
-    if not (real := take_number(dict(values), "realmemory", 2**40)):
+    text = values["realmemory"].text.lower() if "realmemory" in values else ""
+    real = (number(text.removesuffix("k")) or 0) * (1024 if text.endswith("k") else 1)
+    if not 0 < real <= 2**40:
         return None
+    values["realmemory"] = values["realmemory"]._replace(text=str(real))
     whole = round(real / USABLE_MEMORY / 1024) * 2**30
     if whole and usable_mebibytes(whole) == real:
         del values["realmemory"]

@@ -48,9 +48,8 @@ class Partitions:
                     place, f"The partition {name[:80]}", "its name cannot be used", "Rename it."
                 )
             elif not selection.hosts:
-                self._site.drop(
-                    place, f"The partition {name}", "it has no nodes", "Add it when it has some."
-                )
+                remedy = "Add it when it has some."
+                self._site.drop(place, f"The partition {name}", "it has no nodes", remedy, name)
             else:
                 # In a partition only compute hosts count.
                 selection.sets = (
@@ -86,7 +85,8 @@ class Partitions:
             if members is not None and value:
                 self._reader.count(len(members), value.place)
                 hosts.update(members)
-                sets += [name] if name in self._site.sets else []
+                if name in self._site.sets:
+                    sets.append(name)
             elif name in self._nodes.places:
                 hosts.add(name)
             else:
@@ -110,7 +110,7 @@ class Partitions:
                 f"MaxTime={bad.text[:80]} is no time limit.",
                 "Correct it.",
             )
-        settings = carried(self._site, values.values())
+        settings = carried(self._reader, "partition", values.values())
         return {
             "nodes": selection,
             "max_time": limit,
@@ -133,7 +133,10 @@ class Partitions:
 
     def _look_for_gaps(self, partitions: dict[str, dict[str, Any]]) -> None:
         queued = frozenset().union(*(partition["nodes"].hosts for partition in partitions.values()))
-        if idle := [name for name in self._nodes.places if name not in queued]:
+        if queued:
+            self._nodes.make_logins(queued)
+        unused = (name for name in self._nodes.places if name not in queued)
+        if idle := [name for name in unused if "compute" in self._site.nodes[name].roles]:
             message = f"{brief(idle)} is in no partition, so no job runs there."
             remedy = (
                 "Add it to one."
@@ -151,6 +154,7 @@ class Partitions:
                     "inconsistent",
                     message,
                     "If they have GPUs, add `gpus`.",
+                    f"partition {name}",
                 )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.stock import Stock, TakeStock
-from hpcdeploy.agent.probe.system import Describe, Machine, ReadFile
+from hpcdeploy.agent.probe.system import Describe, ListFiles, Machine, ReadFile
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.suggest import sentences
 from hpcdeploy.importers.slurm_files import SIDE_FILES
@@ -130,6 +130,15 @@ class HostFiles:
                 )
             )
         return text and text.removeprefix("\ufeff")
+
+    def matching(self, pattern: str) -> list[str]:
+        question = ListFiles(pattern)
+        try:
+            return ask(self._cluster, {self._host: [question]}).of(self._host)[question]
+        except Unknown as error:
+            place = Place(self.label(pattern))
+            message = f"{str(error).rstrip('.')}."
+            raise BadInput(place.problem("unreadable", message, "Try again.")) from None
 
     def label(self, path: str) -> str:
         return f"{self._host}:{path}"

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from hpcdeploy.importers.folding import folded
 from hpcdeploy.importers.groups import Groups, group_keys
 from hpcdeploy.importers.site import NOT_CARRIED, Selection, Site
 from hpcdeploy.spec.document import KeyPath
@@ -17,6 +18,29 @@ SCHEMA_LINE = f"# yaml-language-server: $schema={SCHEMA_FILE}"
 _WIDTH = 110
 _MOST_LISTED = 20
 _RESOLVER = yaml.resolver.Resolver()
+
+
+def add_safe_defaults(site: Site) -> None:
+    """What a new file gets beyond its source. Nothing acts until `scheduler` is managed."""
+    scheduler = site.keys.get("scheduler")
+    if scheduler is None or scheduler.get("kind", "slurm") != "slurm":
+        return
+    later = "Once you manage `scheduler`,"
+    settings = scheduler.get("settings", {})
+    keys = {"node_access": "jobs"}
+    site.guesses.append(
+        f"`node_access: jobs`. {later} users reach only nodes where they have a job."
+    )
+    if not any(key.lower().startswith("healthcheck") for key in settings):
+        keys["health_check"] = "5m"
+        site.guesses.append(f"`health_check: 5m`. {later} failing nodes are drained and retested.")
+        if settings.get("ReturnToService") == "":
+            del settings["ReturnToService"]
+    if "gres.conf" not in site.files and any(node.gpus for node in site.nodes.values()):
+        site.guesses.append(
+            f"{later} gres.conf takes GPUs to be NVIDIA's, spread evenly over the sockets."
+        )
+    site.keys["scheduler"] = {"kind": "slurm"} | keys | scheduler
 
 
 def cluster_file(site: Site, files_folder: str) -> str:
@@ -63,7 +87,8 @@ def cluster_file(site: Site, files_folder: str) -> str:
         ]
     lines = [SCHEMA_LINE, *_comment(site.comments, "")]
     for key, value in _plain(data, groups).items():
-        lines += [""] if isinstance(value, dict) and key != "ssh" else []
+        if isinstance(value, dict) and key != "ssh":
+            lines.append("")
         lines += _entry((key,), value, comments)
     return "\n".join([*lines, *_left_behind(site)]) + "\n"
 
@@ -91,15 +116,11 @@ def _plain(value: Any, groups: Groups) -> Any:
 
 
 def _left_behind(site: Site) -> list[str]:
-    dropped = list(
-        dict.fromkeys(problem.message for problem in site.problems if problem.code == NOT_CARRIED)
-    )
-    more = (
-        [f"And {len(dropped) - _MOST_LISTED} more, which `init` listed."]
-        if len(dropped) > _MOST_LISTED
-        else []
-    )
-    return ["", *_comment([*dropped[:_MOST_LISTED], *more], "")] if dropped else []
+    problems = folded(site.problems, site.subjects)
+    dropped = list(dict.fromkeys(p.message for p in problems if p.code == NOT_CARRIED))
+    if more := len(dropped[_MOST_LISTED:]):
+        dropped[_MOST_LISTED:] = [f"And {more} more, which `init` listed."]
+    return ["", *_comment(dropped, "")] if dropped else []
 
 
 def _comment(sentences: list[str], indent: str) -> list[str]:

@@ -113,7 +113,8 @@ class ChangeRun(contextlib.ExitStack):
 
             stock(cluster, (item.part for item in made.pending), listener.say)
         result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
-        recorder.begin(state, (change.resource for change in result.changes))
+        changed = {host for change in result.changes for host in change.hosts}
+        recorder.begin(state, (change.resource for change in result.changes), made.summary, changed)
         if recorder.entry:
             result.entry = recorder.entry.id
             if made.new_cluster_id:

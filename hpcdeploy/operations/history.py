@@ -1,14 +1,16 @@
 """history: the runs that changed the cluster."""
 
+import difflib
 from dataclasses import dataclass, field
 
+from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.deploy import history as stored
 from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.rollback import target
 from hpcdeploy.operations.listener import Listener
-from hpcdeploy.operations.selection import selected_hosts
+from hpcdeploy.operations.selection import moment, selected_hosts
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec.cluster import Cluster
 
@@ -20,12 +22,16 @@ class HistoryRequest:
     source: Source
     # The entry whose cluster file is wanted.
     show: int | None = None
+    since: str | None = None
+    # The entry whose file is to be compared with that of the run before.
+    diff: int | None = None
 
 
 @dataclass
 class HistoryResult(Outcome):
     entries: list[Entry] = field(default_factory=list)
     file: str | None = None
+    diff: str | None = None
 
 
 def history(request: HistoryRequest, listener: Listener) -> HistoryResult:
@@ -35,7 +41,20 @@ def history(request: HistoryRequest, listener: Listener) -> HistoryResult:
         result.entries = read_entries(result, cluster)
         if request.show is not None:
             result.file = stored.state_of(cluster, target(result.entries, request.show)).file
+        if request.diff is not None:
+            result.diff = _diff(cluster, result.entries, target(result.entries, request.diff))
+        if request.since:
+            start = timestamp(moment("--since", request.since))
+            result.entries = [entry for entry in result.entries if entry.time >= start]
     return result
+
+
+def _diff(cluster: Cluster, entries: list[Entry], entry: Entry) -> str:
+    earlier = [other for other in entries if other.id < entry.id and other.state][-1:]
+    old = stored.state_of(cluster, earlier[0]).file if earlier else ""
+    names = (f"entry {earlier[0].id}" if earlier else "nothing", f"entry {entry.id}")
+    new = stored.state_of(cluster, entry).file
+    return "\n".join(difflib.unified_diff(old.splitlines(), new.splitlines(), *names, lineterm=""))
 
 
 def read_entries(result: Outcome, cluster: Cluster) -> list[Entry]:
@@ -52,7 +71,11 @@ def describe(entry: Entry) -> str:
         command += f" to {entry.restores}"
     if entry.limit:
         command += f" of {entry.limit}"
-    changes = ", ".join(entry.changes[:_CHANGES_SHOWN]) or "no change"
-    if more := entry.changes[_CHANGES_SHOWN:]:
-        changes += f" and {len(more)} more"
-    return f"{entry.id:4}  {entry.time}  {entry.status:10}  {entry.by}  {command}: {changes}"
+    deeds = entry.summary or entry.changes
+    what = ", ".join(deeds[:_CHANGES_SHOWN]) or "no change"
+    if more := deeds[_CHANGES_SHOWN:]:
+        what += f" and {len(more)} more"
+    notes = {"on": entry.hosts, "missed": entry.missed, "commit": entry.commit}
+    rest = "; ".join(f"{label} {text}" for label, text in notes.items() if text)
+    line = f"{entry.id:4}  {entry.time}  {entry.status:10}  {entry.by}  {command}: {what}"
+    return f"{line} ({rest})" if rest else line

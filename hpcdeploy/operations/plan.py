@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
@@ -62,7 +63,8 @@ def wanted(cluster: Cluster, listener: Listener, write_locks: bool) -> Snapshot:
     if problems := [*support.unsupported(cluster), *support.unknown_systems(cluster)]:
         raise BadInput(*problems)
     locked = locks.for_use(cluster, locks.deployed(cluster), listener.say, write_locks)
-    return Snapshot(cluster.document.text, desired_state(cluster, locked, cluster.hosts.values()))
+    parts = partial(desired_state, cluster, locked, cluster.hosts.values(), None)
+    return Snapshot(cluster.document.text, parts(), parts)
 
 
 def look(
@@ -77,6 +79,13 @@ def look(
     """`state` is that of today's file, if the parts come from there."""
     listener.doing(f"Reading {count(len(hosts), 'host')}")
     made = make_plan(cluster, parts, hosts, adopt)
+    if (closing := made.closing) and state and state.keeping:
+        made = make_plan(cluster, state.keeping(closing), hosts, adopt)
+        message = (
+            f"{', '.join(closing)} is not in the file but still has jobs, so it stays, closed."
+        )
+        remedy = "It goes at the first `apply` after they have ended."
+        made.problems.append(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
         undoing.review(cluster, made, state)
     result.consequences = consequences(made)

@@ -1,6 +1,9 @@
 """Flags that choose hosts, sections, groups of checks or a time limit."""
 
+import re
+import time
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.problems import BadInput, Problem
@@ -27,6 +30,18 @@ def duration(flag: str, given: str | None, default: float) -> float:
         return values.duration(given) if given else default
     except ValueError as error:
         raise BadInput(Problem("usage", *sentences(error), path=flag)) from None
+
+
+def moment(flag: str, given: str) -> float:
+    """A date, by default in UTC, or so long ago. In seconds since 1970."""
+    if not re.match(r"\d{4}-\d\d-\d\d", given):
+        return max(time.time() - duration(flag, given, 0), 0)
+    try:
+        when = datetime.fromisoformat(given)
+    except ValueError:
+        remedy = "Write it as 2030-06-01, or as 30d."
+        raise BadInput(Problem("usage", f"{given!r} is no date.", remedy, path=flag)) from None
+    return max(when.replace(tzinfo=when.tzinfo or UTC).timestamp(), 0)
 
 
 def selected_hosts(cluster: Cluster, limit: str | None, flag: str = "--limit") -> list[Host]:

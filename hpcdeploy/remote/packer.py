@@ -61,3 +61,7 @@ def pack(*modules: str) -> str:
     )
     imports = "".join(f"from {module} import *\n" for module in modules)
     return f"{_IMPORTER}\nsys.meta_path.insert(0, Packed({{\n{rows}}}))\n{imports}"
+
+
+def is_packed(content: bytes) -> bool:
+    return _IMPORTER.encode() in content

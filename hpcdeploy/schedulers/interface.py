@@ -1,13 +1,15 @@
 """What the rest of hpcdeploy has to know of a scheduler's configuration."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers.interface import Job
+from hpcdeploy.agent.schedulers.slurm_usage import Usage
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ class Impact:
     jobs: frozenset[str] = frozenset()
     # Why the change cannot be made safe, and the remedy.
     held: tuple[str, str] | None = None
+    # The partitions that would lift the hold if they stayed, closed. Each has its definition.
+    closing: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,9 @@ class Setup:
     def takes_reload(self, cluster: Cluster, host: Host, edit: Edit) -> bool:
         """Whether the running daemon can take the edit without a restart."""
         return False
+
+    def usage(self, since: float, by: str) -> Question[list[Usage]] | None:
+        return None
 
     def saved(self, cluster: Cluster) -> Saved | None:
         return None

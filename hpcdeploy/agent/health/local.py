@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from hpcdeploy.agent.health import site_checks
 from hpcdeploy.agent.health.disks import disk, space
 from hpcdeploy.agent.health.driver import FACTS, driver
 from hpcdeploy.agent.health.gpus import Declared, count, ecc, nvlink, pcie, throttle
@@ -34,6 +35,8 @@ class Expected:
     is_client: bool = False
     # The adapters, if they are named, and the link layer of each RDMA network.
     fabrics: tuple[tuple[tuple[str, ...], str], ...] = ()
+    # The id and the command of each of the site's own checks.
+    own: tuple[tuple[str, str], ...] = ()
 
 
 def findings(expected: Expected, xid_seconds: int) -> list[Result]:
@@ -44,6 +47,7 @@ def findings(expected: Expected, xid_seconds: int) -> list[Result]:
         questions += [STATE, NVLINKS, FACTS, log]
     if expected.fabrics:
         questions += [LISTING, COUNTERS]
+    questions += [site_checks.command(line) for _, line in expected.own]
     # All at once, since Slurm ends a health check after 60 s.
     with ThreadPoolExecutor(len(questions)) as pool:
         answers = dict(zip(questions, pool.map(_answer, questions)))
@@ -72,6 +76,8 @@ def _judge(
         yield mounted(path, answers[mount_of(path)], expected.is_client)
     for network in expected.networks:
         yield judged("net.mtu.link", LINKS, partial(link_mtu, *network))
+    for check, line in expected.own:
+        yield judged(check, site_checks.command(line), partial(site_checks.judge, check))
     gpus = expected.gpus.count if expected.gpus else 0
     for adapters, layer in expected.fabrics:
         yield judged("net.rdma", LISTING, partial(rails_up, adapters, layer, gpus))

@@ -85,7 +85,7 @@ def _read_ibstat(text: str) -> list[Port]:
             adapter,
             int(number),
             _field(body, "State").lower(),
-            _field(body, "Link layer").lower(),
+            _field(body, "Link layer").replace("IB", "InfiniBand").lower(),
             float(_field(body, "Rate", r"[\d.]+") or 0) or None,
             model=_field(block, "CA type"),
         )

@@ -58,14 +58,21 @@ def _is_here(host: str) -> bool:
 
 
 def launch(
-    own: str, way: str, hosts: Sequence[str], gpus: int, cpus: int | None, command: Sequence[str]
+    own: str,
+    way: str,
+    hosts: Sequence[str],
+    gpus: int,
+    cpus: int | None,
+    command: Sequence[str],
+    per_node: bool = False,
 ) -> int:
     """`own` is this program's path, which is the same on every host."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     agents = []
     for position, host in enumerate(hosts):
-        order = Order(command, os.getcwd(), _passed(), position * (gpus or 1), gpus, cpus)
+        first_rank = position * (1 if per_node else gpus or 1)
+        order = Order(command, os.getcwd(), _passed(), first_rank, gpus, cpus, per_node)
         # A scheduler runs the script on the job's first host.
         if _is_here(host) or (way != "ssh" and not position):
             words = [own, "ranks"]

@@ -33,6 +33,7 @@ class Order:
     first_rank: int
     gpus: int
     cpus: int | None
+    per_node: bool = False
 
 
 def exit_code(returncode: int) -> int:
@@ -121,15 +122,13 @@ def run(order: Order, until_told: Callable[[], object] | None) -> int:
     assert watchdog.stdout
     watchdog.stdout.readline()
     ranks = []
-    for local in range(order.gpus or 1):
+    for local in range(1 if order.per_node else order.gpus or 1):
         # GPUs are numbered along the sockets, as a rule. A rank that finds too few CPUs free is not
         # bound.
         near = present.index(devices[local]) * len(cpus) // len(present) if devices else 0
-        own = _claim(
-            "cpu",
-            cpus[near:] + cpus[:near],
-            order.cpus or len(cpus) // (len(present) if devices else 1),
-        )
+        held = len(devices) if order.per_node else 1
+        share = len(cpus) * held // len(present) if devices else len(cpus)
+        own = _claim("cpu", cpus[near:] + cpus[:near], order.cpus or share)
         ranks.append(
             subprocess.Popen(
                 order.command,

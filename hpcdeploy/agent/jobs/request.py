@@ -42,6 +42,14 @@ class Request:
     mpi: bool = False
     binds: Sequence[str] = ()
     directives: Sequence[str] = ()
+    per_node: bool = False
+    after: str | None = None
+    requeue: bool = False
+
+    @property
+    def ranks(self) -> int:
+        """On each host."""
+        return 1 if self.per_node else self.gpus or 1
 
 
 @dataclass(frozen=True)
@@ -129,6 +137,12 @@ def _check_options(site: JobSite, runner: Runner, request: Request, software: So
     for flag, given in (*queued.items(), ("--qos", request.qos)):
         if given and not (runner.has_qos if flag == "--qos" else isinstance(runner, Scheduler)):
             raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
+    if request.requeue and not runner.requeues:
+        raise usage(f"--requeue does not work under {runner.title}.", "Chain jobs with --after.")
+    if request.requeue and (request.seconds or UNLIMITED) < 120:
+        raise usage(
+            "Slurm signals a job up to a minute early.", "With --requeue, give --time 2m or more."
+        )
     if request.binds and not software.image:
         raise usage("--bind is for an image. An environment sees all of the host.", "Leave it out.")
     if request.mpi and not (software.may_have("openmpi") or software.may_have("mpich")):
@@ -192,7 +206,7 @@ class _Offer:
         self._fitting = {name: group for name, group in self._usable.items() if self._fits(group)}
 
     def _fits(self, group: Alike) -> bool:
-        gpus, cpus = self._request.gpus, (self._request.cpus or 0) * (self._request.gpus or 1)
+        gpus, cpus = self._request.gpus, (self._request.cpus or 0) * self._request.ranks
         enough = group.gpus is None or (group.gpus == gpus if self._whole else group.gpus >= gpus)
         return enough and (group.cpus is None or group.cpus >= cpus)
 
@@ -204,7 +218,7 @@ class _Offer:
             if request.gpus:
                 needs.append(("exactly " if self._whole else "") + _plural(request.gpus, "GPU"))
             if request.cpus:
-                needs.append(_plural(request.cpus * (request.gpus or 1), "CPU"))
+                needs.append(_plural(request.cpus * request.ranks, "CPU"))
             if len(self._usable) < len(self._all) and not request.hosts:
                 needs.append(request.env or request.image or "")
             kind = " of those named" if request.hosts else ""
@@ -251,8 +265,9 @@ class _Offer:
     def shape(self, runner: Runner, array: Array | None) -> Shape:
         request, groups = self._request, set(self._fitting.values())
         known = all(group.cpus for group in groups)
-        cpus = request.cpus or (max(min(map(self._share, groups)), 1) if known else None)
-        crowded = known and any((group.cpus or 0) < request.gpus for group in groups)
+        shares = (request.gpus or 1) // request.ranks
+        cpus = request.cpus or (max(min(map(self._share, groups)) * shares, 1) if known else None)
+        crowded = known and any((group.cpus or 0) < request.ranks for group in groups)
         hosts = list(self._fitting)
         if isinstance(runner, Direct):
             hosts = self._teams(runner, cpus)
@@ -279,6 +294,9 @@ class _Offer:
             request.qos,
             tuple(request.directives),
             array,
+            request.per_node,
+            request.after,
+            request.requeue,
         )
 
     def _teams(self, runner: Direct, cpus: int | None) -> list[str]:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hpcdeploy.agent.jobs import launchers
 from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.site import GROUP_VARIABLES, JobSite
 from hpcdeploy.agent.schedulers.direct import Direct
@@ -35,9 +36,24 @@ task() {
   trap 'exit "$rank_code"' TERM
   (rank)
   rank_code=$?
+  if ((rank_code)); then
+    echo "hpcdeploy: rank $SLURM_PROCID on $SLURMD_NODENAME ended with exit code $rank_code." >&2
+  fi
   if ((rank_code && WORLD_SIZE > 1 && SECONDS < 4)); then sleep 3; fi
   exit "$rank_code"
 }"""
+_MOST_RESTARTS = 100
+_REQUEUE = """\
+# Near its time limit the ranks get SIGUSR1, and {seconds} s to save. The job is then queued again.
+again() {{
+  scancel --signal=USR1 "$SLURM_JOB_ID"
+  for _ in $(seq {seconds}); do kill -0 "$ranks" 2>/dev/null || break; sleep 1; done
+  ((${{SLURM_RESTART_COUNT:-0}} < {most})) || exit 1
+  echo "hpcdeploy: its time is up, so the job starts again." >&2
+  scontrol requeue "$SLURM_JOB_ID"
+  sleep 60
+}}
+trap again USR1"""
 
 
 def quoted(word: str) -> str:
@@ -67,6 +83,12 @@ class Script:
     def of_job(self) -> str:
         return self.around([quoted(word) for word in self._placed.request.command], self.launch())
 
+    def of_terminal(self) -> str:
+        """Runs the command in the environment, with no ranks."""
+        words = [quoted(word) for word in self._placed.request.command]
+        inside = self.inside(*(["--nv"] if self._shape.gpus else []))
+        return f"{self.activation()} && exec {' '.join([*inside, *words])}"
+
     def around(self, words: Sequence[str], ending: Sequence[str]) -> str:
         """`words` is the command, quoted for bash, and `ending` starts it."""
         head = ["#!/bin/bash", *self._runner.directives(self._shape)]
@@ -74,7 +96,10 @@ class Script:
             f"# Written by hpcdeploy for {self._site.cluster}. "
             f"Start it with: {self._runner.submitter} FILE"
         ]
-        sections = ([*head, "set -eo pipefail"], self._meeting(), self._rank(words), ending)
+        head.append("set -eo pipefail")
+        if self._shape.after and isinstance(self._runner, Direct):
+            head.append(f"{self._site.program} job wait {self._shape.after}")
+        sections = (head, self._meeting(), self._rank(words), ending)
         return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
     def _meeting(self) -> list[str]:
@@ -129,6 +154,10 @@ class Script:
         if numbers := _RANKS.get(starter or ""):
             lines.append(f"export RANK=${numbers[0]} LOCAL_RANK=${numbers[1]}")
         threads = shape.cpus or ("$(nproc)" if isinstance(self._runner, Direct) else 1)
+        command = self._placed.request.command
+        launcher = launchers.find(command) if shape.per_node else None
+        if launcher and shape.cpus:
+            threads = max(shape.cpus // (shape.gpus or 1), 1)
         lines.append(
             f"export LOCAL_WORLD_SIZE={shape.ranks} OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{threads}}}"
         )
@@ -139,8 +168,12 @@ class Script:
             config = """'{"cluster": {"worker": ['$TF_WORKERS']}, "task": {"type": "worker", "index": '$RANK'}}'"""
             lines.append(f"export TF_CONFIG={config}; unset TF_WORKERS")
         lines += self._interfaces()
+        if launcher:
+            first, flags = launchers.rendezvous(launcher, command, shape.nodes, shape.gpus)
+            lines += first
+            words = [*words[: launcher.position], *flags, *words[launcher.position :]]
         lines.append(" ".join(["exec", *self.inside(*(["--nv"] if shape.gpus else [])), *words]))
-        once = "once for each GPU" if shape.gpus else "once on each host"
+        once = "once for each GPU" if shape.gpus and not shape.per_node else "once on each host"
         return [f"# This runs {once}.", "rank() {", *(f"  {line}" for line in lines), "}"]
 
     def _interfaces(self) -> list[str]:
@@ -174,11 +207,14 @@ class Script:
         )
         if self._runner.starts_ranks:
             each = 'bash -c "$(declare -f rank task); task"'
-            return [
-                *lines,
-                *_SLURM_TASK.splitlines(),
-                " ".join(["srun", *self._srun_options(), each]),
-            ]
+            if shape.requeue:
+                # A program that does not handle the signal goes on until its time is up.
+                each = each.replace("; task", "; trap '' USR1; task")
+            start = " ".join(["srun", *self._srun_options(), each])
+            if shape.requeue:
+                again = _REQUEUE.format(seconds=shape.notice // 2, most=_MOST_RESTARTS)
+                start = f'{again}\n{start} &\nranks=$!\nwait "$ranks"'
+            return [*lines, *_SLURM_TASK.splitlines(), *start.splitlines()]
         words = [
             site.program,
             "launch",
@@ -189,6 +225,8 @@ class Script:
         ]
         if shape.gpus:
             words.append(f"--gpus {shape.gpus}")
+        if shape.per_node:
+            words.append("--per-node")
         if shape.cpus:
             words.append(f"--cpus {shape.cpus}")
         if self._by_mpiexec:

@@ -99,6 +99,14 @@ class ReadFiles(Question[dict[str, str]]):
 
 
 @dataclass(frozen=True)
+class ListFiles(Question[list[str]]):
+    pattern: str
+
+    def answer(self) -> list[str]:
+        return sorted(glob.glob(self.pattern))
+
+
+@dataclass(frozen=True)
 class ReadBytes(Question[str]):
     """Gives base64."""
 

@@ -13,7 +13,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.schedulers.interface import Runner, SchedulerError, Shape, Status
+from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.agent.schedulers.interface import Listed, Runner, SchedulerError, Shape, Status
 
 FORMAT = 1
 # The trap lets it outlive a cancel, and write the exit code.
@@ -106,6 +107,18 @@ class Direct(Runner):
         """Each once for every job of this user's that runs on it."""
         records = (self._record(job) for job in self._jobs() if not self.poll(job).over)
         return [host for record in records if record for host in record["hosts"]]
+
+    def own_jobs(self) -> list[Listed]:
+        records = {
+            job: self._record(job)
+            for job in sorted(self._jobs(), key=int)
+            if not self.poll(job).over
+        }
+        return [
+            Listed(job, "running", "", "", fold(own["hosts"]))
+            for job, own in records.items()
+            if own
+        ]
 
     def poll(self, job: str) -> Status:
         if not (record := self._record(job)):

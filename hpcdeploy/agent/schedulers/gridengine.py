@@ -189,6 +189,7 @@ class GridEngine(Scheduler):
             *([f"-A {shape.account}"] if shape.account else []),
         ]
         options += [f"-t 1-{shape.array.tasks} -tc {shape.array.at_once}"] if shape.array else []
+        options += [f"-hold_jid {shape.after}"] if shape.after else []
         # The reservation keeps small jobs from starving a wide one.
         options += [f"-j y -o {log}", f"-S /bin/bash -cwd -V{' -R y' if shape.nodes > 1 else ''}"]
         return [f"#$ {option}" for option in (*options, *shape.extra)]

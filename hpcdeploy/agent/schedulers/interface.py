@@ -7,6 +7,7 @@ library.
 from __future__ import annotations
 
 import os
+import pwd
 import re
 import subprocess
 from abc import ABC, abstractmethod
@@ -14,7 +15,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hpcdeploy.agent.hostlist import natural
+from hpcdeploy.agent.durations import UNLIMITED
+from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.log import running
 from hpcdeploy.agent.probe.command import Run
 
@@ -110,11 +112,22 @@ class Shape:
     # The user's own directives.
     extra: tuple[str, ...] = ()
     array: Array | None = None
+    # Whether one process on each host has all of its GPUs.
+    per_node: bool = False
+    # The job that has to end well first.
+    after: str | None = None
+    # Whether it starts again when its time is up.
+    requeue: bool = False
 
     @property
     def ranks(self) -> int:
         """On each host."""
-        return self.gpus or 1
+        return 1 if self.per_node else self.gpus or 1
+
+    @property
+    def notice(self) -> int:
+        """How many seconds before its time ends a job that requeues is told."""
+        return 300 if (self.seconds or UNLIMITED) >= 1800 else 50
 
     @property
     def host_cpus(self) -> int:
@@ -131,6 +144,35 @@ class Status:
     @property
     def over(self) -> bool:
         return self.state in ("ended", "unknown")
+
+
+@dataclass(frozen=True)
+class Listed:
+    job_id: str
+    state: str
+    name: str
+    partition: str
+    # Its hosts, or why it waits.
+    where: str
+    elapsed: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    # A word for scripts.
+    cause: str
+    # It goes on from "Job 12 waits" or "Job 12 died".
+    because: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class JobFacts:
+    log: str | None = None
+    # Why it waits, or why the scheduler ended it.
+    cause: Cause | None = None
+    # What the health check found on one of its nodes meanwhile.
+    node_fault: str | None = None
 
 
 def summary(tasks: Sequence[Status]) -> Status:
@@ -174,6 +216,7 @@ class Runner(ABC):
     passes_variables = True
     runs_mpiexec = True
     has_qos = False
+    requeues = False
 
     @abstractmethod
     def directives(self, shape: Shape) -> list[str]:
@@ -192,6 +235,18 @@ class Runner(ABC):
 
     @abstractmethod
     def cancel(self, job: str) -> None: ...
+
+    @abstractmethod
+    def own_jobs(self) -> list[Listed]:
+        """The user's jobs that wait or run."""
+
+    def facts(self, job: str) -> JobFacts:
+        """What it knows beyond `poll`."""
+        return JobFacts()
+
+    def interactive(self, shape: Shape, script: str) -> list[str] | None:
+        """The command that runs a script of bash on a terminal, on one host."""
+        return None
 
 
 class Scheduler(Runner):
@@ -235,6 +290,20 @@ class Scheduler(Runner):
 
     @abstractmethod
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]: ...
+
+    def own_jobs(self) -> list[Listed]:
+        user = pwd.getpwuid(os.getuid()).pw_name
+        return [
+            Listed(
+                job.id,
+                "running" if job.nodes else "queued",
+                "",
+                ",".join(job.partitions),
+                fold(job.nodes),
+            )
+            for job in self.read_jobs(call(["sh", "-ec", self.jobs.script]))
+            if job.user == user
+        ]
 
     def test_job(self, partition: str, host: str) -> str:
         """Without `starts_ranks`: the command that submits its input to one host, for a minute."""

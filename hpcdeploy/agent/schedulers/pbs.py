@@ -83,6 +83,14 @@ def _attributes(output: str) -> dict[str, dict[str, str]]:
     }
 
 
+def _variables_in(directive: str) -> Iterator[tuple[str, str]]:
+    """Those that its -v sets, as in `-v A=1,B="x,y",C`."""
+    for listed in re.findall(r"""(?:^|\s)-v\s*((?:"[^"]*"|'[^']*'|\S)+)""", directive):
+        for pair in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", listed):
+            name, has_value, value = pair.partition("=")
+            yield name, "".join(shlex.split(value)) if has_value else os.environ.get(name, "")
+
+
 class Pbs(Scheduler):
     title, server_daemon, node_daemon, job_daemon = "PBS", "pbs_server.bin", "pbs_mom", "pbs_mom"
     server_log, node_log = "/var/spool/pbs/server_logs", "/var/spool/pbs/mom_logs"
@@ -159,6 +167,7 @@ class Pbs(Scheduler):
         ]
         options += [f"-l walltime={hours(shape.seconds)}"] if shape.seconds else []
         options += [f"-A {shape.account}"] if shape.account else []
+        options += [f"-W depend=afterok:{shape.after}"] if shape.after else []
         if shape.array:
             # An array has two tasks or more.
             options += (
@@ -174,15 +183,13 @@ class Pbs(Scheduler):
         return ['cd "$PBS_O_WORKDIR"', 'hosts=($(uniq "$PBS_NODEFILE"))']
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
-        # qsub heeds only one -v.
-        if any(re.search(r"(^|\s)-v", directive) for directive in shape.extra):
-            raise SchedulerError(
-                "a directive cannot have -v. Set the variable in your shell, and the job gets it"
-            )
+        # qsub heeds only one -v, so the user's variables travel with ours.
+        given = dict(pair for directive in shape.extra for pair in _variables_in(directive))
         # -V passes nothing in 23.06.06, and -v does not keep the quotes in a value.
-        chunks = packed(environment(_SET_BY_PBS))
-        variables = environment(shell_functions()) | chunks
-        job = call([program("qsub"), "-v", ",".join(chunks), "-"], script, variables).strip()
+        chunks = packed(environment(_SET_BY_PBS) | given)
+        variables = environment(shell_functions()) | given | chunks
+        names = ",".join([*given, *chunks])
+        job = call([program("qsub"), "-v", names, "-"], script, variables).strip()
         return job, f"{shape.name}.o{job.partition('.')[0]}"
 
     def poll(self, job: str) -> Status:

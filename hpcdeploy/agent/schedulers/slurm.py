@@ -11,8 +11,11 @@ from typing import Literal
 from hpcdeploy.agent.durations import clock
 from hpcdeploy.agent.hostlist import expand, ranges
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.schedulers import slurm_causes
 from hpcdeploy.agent.schedulers.interface import (
     Job,
+    JobFacts,
+    Listed,
     Node,
     Scheduler,
     SchedulerError,
@@ -157,6 +160,7 @@ class Slurm(Scheduler):
     )
     starts_ranks = True
     has_qos = True
+    requeues = True
     idles_after_leaving = True
     places_by_switches = True
     nodes = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
@@ -199,10 +203,15 @@ class Slurm(Scheduler):
             "output": f"{shape.array.folder}/job-%A.%a.log"
             if shape.array
             else f"{shape.name}-%j.log",
+            "dependency": shape.after and f"afterok:{shape.after}",
+            "kill-on-invalid-dep": shape.after and "yes",
+            "signal": shape.requeue and f"B:USR1@{shape.notice}",
         }
         own = [f"--{key}={value}" for key, value in options.items() if value]
         # Appending keeps the first part of the log when a preempted job runs again.
         own += ["--open-mode=append", *(["--overcommit"] if shape.crowded else [])]
+        if shape.requeue:
+            own.append("--requeue")
         return [f"#SBATCH {option}" for option in (*own, *shape.extra)]
 
     def find_hosts(self, shape: Shape) -> list[str]:
@@ -253,6 +262,29 @@ class Slurm(Scheduler):
             return []
         rows = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)
         return [_status(state, int(code), int(signal)) for state, code, signal in rows]
+
+    def own_jobs(self) -> list[Listed]:
+        listed = call(["squeue", "--me", "--all", "--noheader", "--format=%i|%T|%P|%R|%M|%j"])
+        rows = (line.split("|", 5) for line in listed.splitlines())
+        return [
+            Listed(job, _status(state, 0, 0).state, name, partition, where, elapsed)
+            for job, state, partition, where, elapsed, name in rows
+        ]
+
+    def facts(self, job: str) -> JobFacts:
+        return slurm_causes.facts(job)
+
+    def interactive(self, shape: Shape, script: str) -> list[str]:
+        options = [word for line in self.directives(shape) for word in shlex.split(line)[1:]]
+        for_batch = ("--output", "--open-mode", "--kill-on-invalid-dep")
+        return [
+            "srun",
+            *(o for o in options if not o.startswith(for_batch)),
+            "--pty",
+            "bash",
+            "-c",
+            script,
+        ]
 
     def cancel(self, job: str) -> None:
         call(["scancel", job])

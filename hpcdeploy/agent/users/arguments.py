@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from hpcdeploy.agent.durations import parse
 from hpcdeploy.agent.hostlist import expand
+from hpcdeploy.agent.jobs import launchers
 from hpcdeploy.agent.jobs.request import Request, usage
 from hpcdeploy.agent.jobs.study import parameter
 
@@ -20,7 +21,7 @@ _ABOUT = {
         "Run a command once for each GPU, or once on each node, with its ranks and rendezvous set."
     ),
     "sweep": "Search hyperparameters with Optuna, on a job array. Run it again to resume.",
-    "job": "Show, wait for or cancel a job.",
+    "job": "List your jobs; show, explain, wait for or cancel one.",
 }
 
 
@@ -63,6 +64,7 @@ def _whole(least: int) -> Callable[[str], int]:
 
 
 _NAME = _matching(r"\w[\w.-]{0,63}", "a name of letters, digits and . _ -")
+_JOB_ID = _matching(r"\d[\w.\[\]-]*", "a job id")
 _JOB_NAME = _matching(
     r"[A-Za-z][\w.-]{0,63}", "a name of letters, digits and . _ - that starts with a letter"
 )
@@ -110,6 +112,12 @@ def _job_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--mpi", action="store_true", help="Start the ranks as one MPI world.")
     add(
+        "--per-node",
+        action=argparse.BooleanOptionalAction,
+        help="One process on each host, with all its GPUs. The default for torchrun and its like.",
+    )
+    add("--after", metavar="ID", type=_JOB_ID, help="Start only once that job has ended well.")
+    add(
         "--bind",
         metavar="SRC[:DEST]",
         action="append",
@@ -153,6 +161,16 @@ def parser() -> argparse.ArgumentParser:
     submit.add_argument(
         "--wait", action="store_true", help="Show the log, and exit with the job's exit code."
     )
+    submit.add_argument(
+        "--requeue",
+        action="store_true",
+        help="Send SIGUSR1 before its time ends, and start it again.",
+    )
+    submit.add_argument(
+        "--interactive",
+        action="store_true",
+        help="Give a terminal on a node. CMD is by default bash.",
+    )
 
     example = (
         "hpcdeploy sweep --env torch --trials 12 --param lr=log:1e-4:0.1 -- python "
@@ -195,9 +213,10 @@ def parser() -> argparse.ArgumentParser:
         help="Its folder, on shared storage. Default: NAME.sweep.",
     )
 
-    job = command("job", "hpcdeploy job wait 1234")
-    job.add_argument("action", choices=["status", "wait", "cancel"])
-    job.add_argument("id", metavar="ID", type=_matching(r"\d[\w.\[\]-]*", "a job id"))
+    job = command("job", "hpcdeploy job why 1234")
+    job.add_argument("action", choices=["status", "why", "logs", "wait", "cancel", "list"])
+    job.add_argument("id", metavar="ID", type=_JOB_ID, nargs="?")
+    job.add_argument("-f", "--follow", action="store_true", help="Show the log until the job ends.")
 
     # Scripts that users keep call these three, which have no help.
     add = commands.add_parser("launch").add_argument
@@ -205,6 +224,7 @@ def parser() -> argparse.ArgumentParser:
     add("--hosts", type=str.split, required=True)
     add("--gpus", type=_whole(0), default=0)
     add("--cpus", type=_whole(1))
+    add("--per-node", action="store_true")
     add("--mpi", choices=["openmpi", "mpich"])
     add("command", nargs=argparse.REMAINDER)
     commands.add_parser("ranks").add_argument("order", nargs="?")
@@ -219,6 +239,8 @@ def read(arguments: list[str]) -> argparse.Namespace:
     # The command is cut off first: argparse would take a second `--` out of it.
     end = arguments.index("--") if "--" in arguments else len(arguments)
     given = parser().parse_args(arguments[:end])
+    if getattr(given, "interactive", False) and end == len(arguments):
+        arguments = [*arguments, "--", "bash"]
     if hasattr(given, "command"):
         if given.command or not arguments[end + 1 :] or not arguments[end + 1]:
             raise usage(
@@ -257,9 +279,13 @@ def request(given: argparse.Namespace) -> Request:
         "name",
         "mpi",
     )
+    is_launcher = bool(launchers.find(given.command)) and not given.mpi
     return Request(
         **{name: getattr(given, name) for name in same},
         seconds=given.time,
         binds=given.bind,
         directives=given.directive,
+        per_node=is_launcher if given.per_node is None else given.per_node,
+        after=given.after,
+        requeue=getattr(given, "requeue", False),
     )

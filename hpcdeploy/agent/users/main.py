@@ -19,7 +19,8 @@ from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.site_file import NAME
 from hpcdeploy.agent.users.arguments import read
-from hpcdeploy.agent.users.submitting import job, submit
+from hpcdeploy.agent.users.following import job
+from hpcdeploy.agent.users.submitting import submit
 from hpcdeploy.agent.users.sweeping import sweep
 
 _COMMANDS = {"submit": submit, "sweep": sweep, "job": job}
@@ -53,7 +54,11 @@ def _inside_job(given: Namespace) -> int:
     if given.which == "launch":
         if given.mpi:
             os.execvp(
-                "mpiexec", [*mpiexec(given.mpi, given.by, given.hosts, given.gpus), *given.command]
+                "mpiexec",
+                [
+                    *mpiexec(given.mpi, given.by, given.hosts, 0 if given.per_node else given.gpus),
+                    *given.command,
+                ],
             )
         return launch(
             os.path.abspath(sys.argv[0]),
@@ -62,6 +67,7 @@ def _inside_job(given: Namespace) -> int:
             given.gpus,
             given.cpus,
             given.command,
+            given.per_node,
         )
     study = Study(given.study)
     if not (search := study.search()):

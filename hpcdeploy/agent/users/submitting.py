@@ -1,20 +1,23 @@
-"""submit and job."""
+"""submit."""
 
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 
-from hpcdeploy.agent.jobs.request import place
+from hpcdeploy.agent.jobs import logs, why
+from hpcdeploy.agent.jobs.request import place, usage
 from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower, wait
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.report import Report
-from hpcdeploy.agent.schedulers.interface import Runner, Status
+from hpcdeploy.agent.schedulers.interface import Cause, Runner, Status
 from hpcdeploy.agent.users.arguments import request
 
 _QUIET_SECONDS = 5
@@ -31,6 +34,8 @@ def show_script(report: Report, script: str) -> None:
 
 def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
     report.fields.update(job_id=None, log=None)
+    if given.interactive:
+        return _open_terminal(report, site, runner, given)
     placed = place(site, runner, request(given))
     script = Script(site, runner, placed).of_job()
     if site.shared and not site.shares("."):
@@ -61,10 +66,11 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
         )
     job, log = runner.submit(script, placed.shape, given.wait)
     report.fields.update(job_id=job, log=(log := os.path.abspath(log)))
+    logs.remember(site.cluster, job, log)
     (say if given.wait else report.print)(f"Submitted job {job}. Its log is {log}")
     if given.wait:
         follow = Follower(log, sys.stdout.buffer).catch_up
-        end(report, job, await_job(runner, job, bool if report.as_json else follow), f"See {log}.")
+        end(report, site, runner, job, await_job(runner, job, bool if report.as_json else follow))
 
 
 def await_job(runner: Runner, job: str, meanwhile: Callable[[], object]) -> Status:
@@ -91,50 +97,34 @@ def await_job(runner: Runner, job: str, meanwhile: Callable[[], object]) -> Stat
         raise failure from None
 
 
-def end(report: Report, job: str, status: Status, remedy: str) -> None:
+def explanation(site: JobSite, runner: Runner, job: str, status: Status) -> Cause:
+    facts = runner.facts(job)
+    return why.explain(status, facts, why.tail(logs.log_of(site.cluster, job) or facts.log))
+
+
+def end(report: Report, site: JobSite, runner: Runner, job: str, status: Status) -> None:
     report.fields.update(state=status.state, exit_code=status.code)
     if status.code is None:
-        raise Failure(
-            Problem(
-                "unknown-job",
-                f"It is not known how job {job} ended, or whether there was one.",
-                remedy,
-            )
-        )
+        message = f"It is not known how job {job} ended, or whether there was one."
+        raise Failure(Problem("unknown-job", message, f"See `hpcdeploy job logs {job}`."))
     if status.code:
+        cause = explanation(site, runner, job, status)
+        report.fields["cause"] = cause.cause
         detail = f" ({status.detail})" if status.detail else ""
-        report.add(
-            [
-                Problem(
-                    "job-failed", f"Job {job} ended with exit code {status.code}{detail}.", remedy
-                )
-            ]
-        )
+        said = "" if cause.cause == "exit" else f" It died {cause.because}."
+        message = f"Job {job} ended with exit code {status.code}{detail}.{said}"
+        report.add([Problem("job-failed", message, cause.remedy)])
         report.end_with(status.code)
 
 
-def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
-    report.fields["job_id"] = given.id
-    status = runner.poll(given.id)
-    if status.state == "unknown":
-        raise BadInput(
-            Problem(
-                "unknown-job", f"Job {given.id} is not known here, or no longer.", "Check the id."
-            )
-        )
-    if given.action == "wait":
-        return end(
-            report,
-            given.id,
-            status if status.over else await_job(runner, given.id, bool),
-            "See its log.",
-        )
-    if given.action == "cancel" and not status.over:
-        runner.cancel(given.id)
-        status = await_job(runner, given.id, bool)
-    report.fields.update(state=status.state, exit_code=status.code)
-    words = [
-        status.state.replace("unknown", "ended"),
-        *([f"exit code {status.code}"] if status.code is not None else []),
-    ]
-    report.print(f"Job {given.id}: {', '.join(filter(None, [*words, status.detail]))}")
+def _open_terminal(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
+    if given.nodes > 1 or given.requeue or given.mpi or report.as_json:
+        raise usage("--interactive is for one host and a person.", "Leave out the other flags.")
+    placed = place(site, runner, replace(request(given), per_node=True))
+    if not (
+        command := runner.interactive(placed.shape, Script(site, runner, placed).of_terminal())
+    ):
+        raise usage("--interactive needs Slurm.", "Use `qsub -I`, `qrsh` or `ssh`.")
+    if given.dry_run:
+        return show_script(report, shlex.join(command))
+    os.execvp(command[0], command)

@@ -18,7 +18,7 @@ Judge = Callable[["Survey"], Iterable[Result]]
 LEVELS: tuple[Level, ...] = get_args(Level)
 # The first word of an id, in the order that they run. The groups that can find a host unfit for
 # jobs come before those that start jobs.
-GROUPS = ("host", "storage", "net", "scheduler", "gpu", "env", "mpi", "nccl")
+GROUPS = ("host", "storage", "net", "site", "scheduler", "gpu", "env", "mpi", "nccl")
 
 
 @dataclass(frozen=True)

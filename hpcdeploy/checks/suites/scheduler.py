@@ -15,6 +15,7 @@ from hpcdeploy.checks.suites import batch_jobs, rdma
 from hpcdeploy.checks.suites.nodes import closed_partitions, queued
 from hpcdeploy.checks.suites.rdma import PORTS
 from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.lab import in_containers
 
 # Limits are read inside the job. Those of an SSH login say nothing about them.
 _REPORT = """sh -c 'echo "ran ${SLURMD_NODENAME:-$NODE} $(id -un) $(ulimit -l) $(stat -f -c "%a %S" /dev/shm)"'"""
@@ -199,7 +200,9 @@ def judge_shm(inside: Inside) -> Result:
 
 @check("scheduler.memlock", facts=[PORTS])
 def memlock(survey: Survey) -> Iterator[Result]:
-    """Only RDMA needs it."""
+    """Only RDMA needs it. A lab's simulated fabric moves no data."""
+    if in_containers(survey.cluster):
+        return
     fabrics = {
         name for name, network in survey.cluster.spec.networks.items() if network.kind != "ethernet"
     }

@@ -1,6 +1,7 @@
 """Commands that write and read cluster files."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -37,15 +38,29 @@ def init(
         str | None,
         Option(metavar="HOSTS", help="Look at these hosts over SSH, as [USER@]gpu[01-16],head1."),
     ] = None,
+    limit: Annotated[
+        str | None, Option(metavar="NAME", help="Of an inventory with several clusters, this one.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a cluster file from what a site has.
 
     With no source, one for this machine that needs no root.
     """
-    from hpcdeploy.cli import init
+    from hpcdeploy.operations.init import InitRequest, InitResult, init
 
-    init.init(context.obj, output, from_slurm, from_inventory, discover)
+    request = InitRequest(output, from_slurm, from_inventory, discover, limit)
+
+    def show(result: InitResult) -> None:
+        if result.file:
+            print(f"Wrote {', '.join(map(str, result.files))}.\n{result.summary}")
+            if result.guesses:
+                print("Look at what was guessed or added:", *result.guesses, sep="\n  ")
+            print(
+                f"Next: hpcdeploy {'validate' if request.sources else 'apply'} {shlex.quote(str(output))}"
+            )
+
+    run(context, init, request, show)
 
 
 @app.command(epilog="Example: hpcdeploy lint cluster.yaml")

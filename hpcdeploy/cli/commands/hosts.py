@@ -70,6 +70,10 @@ def history(
     show: Annotated[
         int | None, Option(metavar="ID", help="Print the cluster file of that entry.")
     ] = None,
+    diff: Annotated[
+        int | None, Option(metavar="ID", help="Print how that entry's file differed from the last.")
+    ] = None,
+    since: Annotated[str | None, Option(metavar="TIME", help="As 7d, or 2030-06-01.")] = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
@@ -77,7 +81,7 @@ def history(
     from hpcdeploy.cli import show_hosts
     from hpcdeploy.operations.history import HistoryRequest, history
 
-    run(context, history, HistoryRequest(Source(file, lab), show), show_hosts.history)
+    run(context, history, HistoryRequest(Source(file, lab), show, since, diff), show_hosts.history)
 
 
 @app.command(epilog="Example: hpcdeploy rollback cluster.yaml --to 12")
@@ -120,7 +124,7 @@ def validate(
         list[str] | None,
         Option(
             metavar="GROUP",
-            help="Of host, gpu, nccl, net, mpi, storage, scheduler, env; or a check's id.",
+            help="Of host, gpu, nccl, net, mpi, storage, scheduler, env, site; or a check's id.",
         ),
     ] = None,
     level: Annotated[

@@ -30,6 +30,6 @@ def _hand_over(context: Context) -> None:
 for name, about in {
     "submit": "Run a command on the cluster, once for each GPU or node.",
     "sweep": "Search hyperparameters with Optuna, on a job array.",
-    "job": "Show, wait for or cancel a job.",
+    "job": "List your jobs; show, explain, wait for or cancel one.",
 }.items():
     app.command(name, cls=_Unparsed, help=about)(_hand_over)

@@ -41,6 +41,26 @@ def run_command(
     run(context, operation.run, request, show_operating.run)
 
 
+@app.command(epilog="Example: hpcdeploy usage cluster.yaml --since 2030-06-01 --by account")
+def usage(
+    context: Context,
+    file: File,
+    since: Annotated[str, Option(metavar="TIME", help="As 7d, or 2030-06-01.")] = "30d",
+    by: Annotated[
+        str, Option(metavar="user|account|partition", help="What to add up by.")
+    ] = "user",
+    as_csv: Annotated[bool, Option("--csv", help="Print it for a spreadsheet.")] = False,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Show the GPU and CPU hours that jobs have used."""
+    from hpcdeploy.cli import show_operating
+    from hpcdeploy.operations.usage import UsageRequest, usage
+
+    show = show_operating.usage_as_csv if as_csv else show_operating.usage
+    run(context, usage, UsageRequest(Source(file, lab), since, by), show)
+
+
 @app.command(epilog="Example: hpcdeploy backup cluster.yaml -o monday.tar.gz")
 def backup(
     context: Context,

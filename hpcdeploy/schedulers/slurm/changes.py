@@ -28,6 +28,34 @@ def _names(text: str) -> list[str]:
     return []
 
 
+def _files(text: str) -> list[str]:
+    with contextlib.suppress(ValueError):
+        return hostlist.expand_words(text)
+    return []
+
+
+def closing_lines(old: str, names: Collection[str], nodes: Collection[str]) -> dict[str, str]:
+    """Those partitions' lines, made to take no new job. Slurm cancels the jobs of one that is gone."""
+    lines = {}
+    for kind, head, _, values in syntax.records(syntax.lines(old, skip_broken=True)):
+        if kind == "partitionname" and head.text in names:
+            listed = values["nodes"].text if "nodes" in values else ""
+            own = nodes if listed == "ALL" else [name for name in _names(listed) if name in nodes]
+            pairs = {
+                v.key: v.text for k, v in values.items() if k not in ("nodes", "state", "default")
+            }
+            pairs |= {
+                "Nodes": ",".join(hostlist.ranges(sorted(own, key=hostlist.natural))),
+                "State": "DRAIN",
+            }
+            words = (
+                f'{key}="{text}"' if " " in text or not text else f"{key}={text}"
+                for key, text in pairs.items()
+            )
+            lines[head.text] = f"PartitionName={head.text} {' '.join(words)}"
+    return lines
+
+
 def read(text: str) -> Conf:
     conf, harmless = Conf(), facts.keys("harmless_on_nodes")
     for kind, head, _, values in syntax.records(syntax.lines(text, skip_broken=True)):
@@ -65,8 +93,12 @@ def other_devices(old: str, new: str, known: Collection[str]) -> frozenset[str]:
         found: dict[str, list[dict[str, str]]] = {name: [] for name in known}
         for line in syntax.lines(text, skip_broken=True):
             pairs = {value.key.lower(): value.text for value in line.pairs}
-            for name in _names(pairs.pop("nodename")) if "nodename" in pairs else known:
-                found.get(name, []).append(pairs)
+            names = _names(pairs.pop("nodename")) if "nodename" in pairs else known
+            # A running job keeps its GPUs whatever these say.
+            rest = {key: text for key, text in pairs.items() if key not in ("cores", "flags")}
+            each = [rest | {"file": file} for file in _files(rest.get("file", ""))] or [rest]
+            for name in names:
+                found.get(name, []).extend(each)
         return found
 
     before, after = by_node(old), by_node(new)

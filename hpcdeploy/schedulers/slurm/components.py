@@ -30,6 +30,7 @@ from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
+from hpcdeploy.schedulers.slurm.node_access import node_access
 from hpcdeploy.schedulers.slurm.user_files import is_read_by_users
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.models.base import Role
@@ -124,7 +125,7 @@ def _configuration(site: Site) -> tuple[File, ...]:
             test=_TESTS.get(name),
             remedy=_FILE_REMEDY,
         )
-        for name, text in slurm_conf.files(site.cluster).items()
+        for name, text in slurm_conf.files(site.cluster, site.closing.values()).items()
     ]
     return tuple({file.name: file for file in (*generated, *_shipped(site))}.values())
 
@@ -217,4 +218,4 @@ def _revision(site: Site, group: Group) -> str:
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
-COMPONENTS = (munge, job_hooks, slurm, healing)
+COMPONENTS = (munge, job_hooks, slurm, healing, node_access)

@@ -1,13 +1,14 @@
 """Slurm's configuration files, from the cluster file alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from hpcdeploy import catalog
 from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.durations import clock
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
+from hpcdeploy.schedulers.slurm import weights
 from hpcdeploy.schedulers.slurm.controllers import shared_state
 from hpcdeploy.schedulers.slurm.hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host
@@ -95,11 +96,14 @@ def _hooks(cluster: Cluster) -> dict[str, str]:
     assert cluster.spec.scheduler
     own = site_settings(cluster)
     checked = cluster.spec.scheduler.health_check
-    if not checked and not any(group.managed_scratch for group in compute_groups(cluster)):
-        return {}
-    keys = {"Prolog": f"{FOLDER}/job-prolog", "Epilog": f"{FOLDER}/job-epilog"}
-    # On every node of a job when it starts, and not only at its first step there.
-    keys["PrologFlags"] = _with_flag(own.get("prologflags"), "Alloc")
+    keys = {}
+    if checked or any(group.managed_scratch for group in compute_groups(cluster)):
+        keys = {"Prolog": f"{FOLDER}/job-prolog", "Epilog": f"{FOLDER}/job-epilog"}
+        # On every node of a job when it starts, and not only at its first step there.
+        keys["PrologFlags"] = _with_flag(own.get("prologflags"), "Alloc")
+    if cluster.spec.scheduler.node_access == "jobs":
+        # Gives each job a step on every node, which logins are put into.
+        keys["PrologFlags"] = _with_flag(keys.get("PrologFlags", own.get("prologflags")), "Contain")
     if checked:
         # Otherwise a job that was requeued from a bad node is held.
         flags = own.get("schedulerparameters")
@@ -144,17 +148,17 @@ def uses_cgroups(cluster: Cluster) -> bool:
     return not in_containers(cluster) and all(catalog.version(text) >= (22, 5) for text in versions)
 
 
-def files(cluster: Cluster) -> dict[str, str]:
-    """The generated files, by name."""
+def files(cluster: Cluster, closing: Iterable[str] = ()) -> dict[str, str]:
+    """The generated files, by name. `closing` has the lines of partitions that still have jobs."""
     groups = compute_groups(cluster)
     lines = [f"{key}={_escaped(value)}" for key, value in settings(cluster).items()]
     # After the first one's line, because their order is that in which they take over.
     lines[2:2] = [
         f"SlurmctldHost={_controller(host)}" for host in cluster.with_role("controller")[1:]
     ]
-    lines += ["", *(_node_line(group) for group in groups), ""]
+    lines += ["", *(line for group in groups for line in _node_lines(group)), ""]
     lines += [_partition_line(cluster, name) for name in cluster.partitions]
-    made = {"slurm.conf": lines}
+    made = {"slurm.conf": [*lines, *closing]}
     if gres := [(group, keys) for group in groups for keys in slurm_hardware.devices(group)]:
         made["gres.conf"] = [
             _line({"NodeName": _hostlist(group.spec.hosts), **keys}, {}) for group, keys in gres
@@ -198,12 +202,46 @@ def cpus_for_jobs(group: Group) -> int | None:
         return None
 
 
-def _node_line(group: Group) -> str:
+def _node_lines(group: Group) -> list[str]:
+    """One, or one for each weight."""
+    hosts, own = group.spec.hosts, group.spec.settings
+    weight_key = next((key for key in own if key.lower() == "weight"), "")
+    each = weights.expand(own[weight_key]) if own.get(weight_key) else []
+    if len(each) < 2:
+        return [_node_line(group, hosts, own)]
+    lists = {key: _per_node(key, own[key]) for key in own if key.lower() in PER_NODE_KEYS}
+    with_weight: dict[str, list[int]] = {}
+    for index, weight in enumerate(each):
+        with_weight.setdefault(weight, []).append(index)
+    lines = []
+    for weight, indexes in with_weight.items():
+        shares = {
+            key: ",".join(words[index] for index in indexes)
+            for key, words in lists.items()
+            if len(words) == len(hosts)
+        }
+        names = tuple(hosts[index] for index in indexes)
+        lines.append(_node_line(group, names, own | shares | {weight_key: weight}))
+    return lines
+
+
+def _per_node(key: str, text: str) -> list[str]:
+    """The words of a value that Slurm pairs with nodes. Empty if it is no such list."""
+    try:
+        return hostlist.expand_words(as_range(key, text))
+    except ValueError:
+        return []
+
+
+def as_range(key: str, text: str) -> str:
+    """A range of ports may go without its brackets."""
+    return f"[{text}]" if key.lower() == "port" and not text.startswith("[") else text
+
+
+def _node_line(group: Group, hosts: tuple[str, ...], own: Mapping[str, str]) -> str:
     spec = group.spec
-    in_order = any(key.lower() in PER_NODE_KEYS for key in spec.settings)
-    keys = {
-        "NodeName": ",".join(hostlist.ranges(spec.hosts)) if in_order else _hostlist(spec.hosts)
-    }
+    in_order = any(key.lower() in PER_NODE_KEYS for key in own)
+    keys = {"NodeName": ",".join(hostlist.ranges(hosts)) if in_order else _hostlist(hosts)}
     if spec.cpu_count:
         keys["CPUs"] = str(spec.cpu_count)
     if isinstance(cpus := spec.cpus, Cpus):
@@ -216,7 +254,7 @@ def _node_line(group: Group) -> str:
         keys["RealMemory"] = str(_real_memory(group))
     if spec.gpus:
         keys["Gres"] = slurm_hardware.gres(group)
-    return _line(keys, spec.settings)
+    return _line(keys, own)
 
 
 def _partition_line(cluster: Cluster, name: str) -> str:
@@ -242,7 +280,20 @@ def _partition_line(cluster: Cluster, name: str) -> str:
         keys["DefMemPerCPU"] = str(
             min(max(_real_memory(g) // (g.spec.cpu_count or 1), 1) for g in groups)
         )
+    if (share := _cpus_per_gpu(groups)) and "defcpupergpu" not in site_settings(cluster):
+        # Otherwise `--gpus=8` gets one core. Its memory then follows from its CPUs.
+        keys["DefCpuPerGPU"] = str(share)
     return _line(keys, partition.settings)
+
+
+def _cpus_per_gpu(groups: Iterable[Group]) -> int:
+    """In whole cores, on the hosts that have the fewest."""
+    shares = []
+    for group in (group for group in groups if group.spec.gpus):
+        gpus = sum(entry.count * (len(entry.mig) or 1) for entry in group.spec.gpus)
+        threads = group.spec.cpus.threads if isinstance(group.spec.cpus, Cpus) else 1
+        shares.append((cpus_for_jobs(group) or 0) // gpus // threads * threads)
+    return min(shares, default=0)
 
 
 def _hostlist(names: tuple[str, ...]) -> str:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from hpcdeploy import catalog
 from hpcdeploy.spec.cluster import Cluster, Group
+from hpcdeploy.spec.models.hosts import Cpus
 
+_LAYOUT_KEYS = ("boards", "sockets", "socketsperboard", "corespersocket")
 _OTHERS, _TOP = "hpcdeploy-others", "hpcdeploy-top"
 
 
@@ -37,9 +39,24 @@ def devices(group: Group) -> Iterator[dict[str, str]]:
     # Device files, because AutoDetect=nvml is fatal where Slurm was built without NVML.
     first = 0
     for entry, kind in zip(group.spec.gpus, _gpu_types(group), strict=True):
-        numbers = f"[{first}-{first + entry.count - 1}]" if entry.count > 1 else str(first)
-        yield {"Name": "gpu", **({"Type": kind} if kind else {}), "File": f"/dev/nvidia{numbers}"}
-        first += entry.count
+        for count, cores in _by_socket(group, entry.count):
+            numbers = f"[{first}-{first + count - 1}]" if count > 1 else str(first)
+            keys = {"Name": "gpu", "Type": kind, "File": f"/dev/nvidia{numbers}", "Cores": cores}
+            # Without the flag, Slurm also sets the variables of AMD's and Intel's GPUs.
+            yield {key: value for key, value in keys.items() if value} | {"Flags": "nvidia_gpu_env"}
+            first += count
+
+
+def _by_socket(group: Group, count: int) -> list[tuple[int, str | None]]:
+    """How many GPUs lie at each socket, and its cores. Servers number their GPUs along the sockets."""
+    cpus = group.spec.cpus
+    has_own_layout = any(key.lower() in _LAYOUT_KEYS for key in group.spec.settings)
+    if not isinstance(cpus, Cpus) or cpus.sockets == 1 or has_own_layout:
+        return [(count, None)]
+    if len(group.spec.gpus) > 1 or count % cpus.sockets:
+        return [(count, None)]
+    starts = range(0, cpus.sockets * cpus.cores, cpus.cores)
+    return [(count // cpus.sockets, f"{start}-{start + cpus.cores - 1}") for start in starts]
 
 
 def topology(cluster: Cluster) -> list[tuple[str, str, tuple[str, ...]]]:

@@ -15,7 +15,7 @@ def watched(site: Site, slurmctld: Service) -> Service:
         for name, partition in site.cluster.partitions.items()
         for key, value in partition.settings.items()
         if key.lower() == "state" and value
-    }
+    } | dict.fromkeys(site.closing, "drain")
     declared = "\n".join(f"{name} {state}" for name, state in states.items())
 
     def script(step: str) -> str:

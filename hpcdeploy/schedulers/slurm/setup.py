@@ -8,6 +8,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers.interface import Job, job_list
+from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
 from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
 from hpcdeploy.schedulers.slurm import accounts, changes, conf, upgrades
 from hpcdeploy.spec.cluster import Cluster, Group, Host
@@ -54,6 +55,7 @@ class SlurmSetup(Setup):
         old = changes.read(edit.old)
         new = changes.read(edit.new)
         drains = changes.redefined(old, new, nodes)
+        closing = {}
         if keys := changes.changed(old, new, "empty_queue"):
             lost = list(jobs)
             what = f"another {keys[0]} makes Slurm forget"
@@ -62,16 +64,20 @@ class SlurmSetup(Setup):
             lost = [job for job in jobs if not set(job.partitions) <= new.partitions]
             gone = sorted({name for job in lost for name in job.partitions} - new.partitions)
             what = f"without the partition {', '.join(gone)} Slurm cancels"
-            closing = "; ".join(f"scontrol update PartitionName={n} State=DRAIN" for n in gone)
-            remedy = f"Close it with `{closing}`, wait for them, and apply again."
+            closing = changes.closing_lines(edit.old, gone, new.nodes)
+            by_hand = "; ".join(f"scontrol update PartitionName={n} State=DRAIN" for n in gone)
+            remedy = f"Close it with `{by_hand}`, wait for them, and apply again."
         ids = [job.id for job in lost]
         held = (f"must wait: {what} {job_list(ids)}", remedy) if lost else None
-        return Impact(drains, frozenset(ids), held)
+        return Impact(drains, frozenset(ids), held, closing)
 
     def takes_reload(self, cluster: Cluster, host: Host, edit: Edit) -> bool:
         return edit.path == _CONF and changes.takes_reconfigure(
             changes.read(edit.old), changes.read(edit.new), conf.version(cluster, host.group)
         )
+
+    def usage(self, since: float, by: str) -> ReadUsage:
+        return ReadUsage(since, by)
 
     def saved(self, cluster: Cluster) -> Saved:
         dump = accounts.DUMP if accounts.own_database(cluster) else ""

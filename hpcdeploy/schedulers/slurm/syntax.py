@@ -1,4 +1,7 @@
-"""Reads slurm.conf and its kin as Slurm does: comments, continuations, key=value and DEFAULT."""
+"""Reads slurm.conf and its kin as Slurm does: comments, continuations, key=value and DEFAULT.
+
+The rules are those of Slurm's parse_config.c, and of its read_config.c for nodes and partitions.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +15,15 @@ _BEFORE_COMMENT = re.compile(r"(?:[^\\#]+|\\.?)*+")
 _INCLUDE = re.compile(r"\s*include\s+([^\s=]\S*)\s*", re.IGNORECASE)
 # The rest of a line belongs to the thing that these keys name.
 _RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname")
+# A partition has these only if its own line says so.
+NOT_INHERITED = (
+    "disablerootjobs",
+    "exclusivetopo",
+    "exclusiveuser",
+    "powerdownonidle",
+    "selecttypeparameters",
+    "suspendtime",
+)
 
 
 class Value(NamedTuple):
@@ -76,9 +88,40 @@ def records(found: Iterable[Line]) -> Iterator[Record]:
             own = table(line.pairs[index + 1 :])
             if kind in defaults and head.text.lower() == "default":
                 defaults[kind] |= own
+            elif kind == "nodename":
+                yield Record(kind, head, own, _of_node(own, defaults[kind]))
             else:
-                yield Record(kind, head, own, defaults.get(kind, {}) | own)
+                inherited = {
+                    key: value
+                    for key, value in defaults.get(kind, {}).items()
+                    if key not in NOT_INHERITED
+                }
+                yield Record(kind, head, own, inherited | own)
             break
+
+
+def _of_node(own: Table, defaults: Table) -> Table:
+    """`Procs` comes as `cpus`, and `Feature` as `features`."""
+    values = defaults | own
+    # Even the CPUs of a DEFAULT line win over the node's own Procs.
+    if procs := values.pop("procs", None):
+        values.setdefault("cpus", procs)
+    feature = values.pop("feature", None)
+    if feature and ("feature" in own or "features" not in own):
+        values["features"] = feature
+    return values
+
+
+def number(text: str) -> int | None:
+    """As C's strtoul reads it: 010 is eight."""
+    for form, base in (
+        ("0[xX][0-9a-fA-F]{1,15}", 16),
+        ("0[0-7]{0,20}", 8),
+        ("[1-9][0-9]{0,17}", 10),
+    ):
+        if re.fullmatch(form, text):
+            return int(text, base)
+    return None
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

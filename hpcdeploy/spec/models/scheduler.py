@@ -111,6 +111,9 @@ class Scheduler(Model):
             "One that fails is drained, and returns when it passes."
         ),
     )
+    node_access: Literal["open", "jobs"] = Field(
+        "open", description="With `jobs`, users can log in only to nodes where they have a job."
+    )
     partitions: dict[v.Name, Partition] = Field(
         {}, description="By default one, `batch`, with every compute host."
     )

@@ -122,6 +122,28 @@ class SiteFile(Model):
         None, description="As `0600`. By default 0644, or 0755 for a program."
     )
     owner: v.UserName = Field("root", description="Its owner and group.")
+    validate_with: (
+        Annotated[
+            str,
+            v.matching(
+                r"[^%\x00-\x1f]*%s[^%\x00-\x1f]*", "a command", "Put one %s where the file goes."
+            ),
+        ]
+        | None
+    ) = Field(
+        None,
+        alias="validate",
+        description="A command that must accept the new file, as `visudo -cf %s`.",
+    )
+    reload: v.Name | None = Field(None, description="The service to reload when the file changes.")
+
+
+class SiteFolder(Model):
+    """A folder of the site's. It is never removed."""
+
+    mode: v.Mode | None = Field(None, description="By default 0755.")
+    owner: v.UserName = Field("root", description="Its owner.")
+    group: v.UserName | None = Field(None, description="By default the owner's.")
 
 
 def _or_text(schema: Any, handler: Any) -> dict[str, Any]:
@@ -133,6 +155,10 @@ class Extra(Model):
 
     nodes: v.Selector = Field(("all",), description="The hosts that get them.")
     packages: v.Many[v.PackageName] = Field((), description="System packages.")
+    folders: dict[v.HostPath, SiteFolder] = Field({}, description="Folders by their path.")
+    checks: dict[v.Name, v.Text] = Field(
+        {}, description="Commands that must succeed within 20 s. Each is the check `site.NAME`."
+    )
     files: dict[
         v.HostPath,
         Annotated[

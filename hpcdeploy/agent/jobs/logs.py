@@ -1,0 +1,32 @@
+"""Remembers where each of a user's jobs has its log, since schedulers forget."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+_KEPT = 2000
+
+
+def _folder(cluster: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "hpcdeploy", cluster, "logs")
+
+
+def remember(cluster: str, job: str, log: str) -> None:
+    # The job is submitted by now, and a full home must not hide that.
+    with contextlib.suppress(OSError):
+        folder = _folder(cluster)
+        folder.mkdir(parents=True, exist_ok=True)
+        link = folder / job.partition(".")[0]
+        link.unlink(missing_ok=True)
+        link.symlink_to(log)
+        for old in sorted(os.listdir(folder), key=lambda name: (len(name), name))[:-_KEPT]:
+            (folder / old).unlink()
+
+
+def log_of(cluster: str, job: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return os.readlink(_folder(cluster) / job.partition(".")[0])
+    return None

@@ -1,0 +1,170 @@
+"""Slurm's reasons and states, in words that a user can act on."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Mapping
+
+from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, SchedulerError, call
+
+# In a job's AdminComment, before what the health check found on one of its nodes.
+FAULT_MARK = "hpcdeploy: "
+_WAIT = "Wait, or ask for less."
+_ADMIN = "Ask the cluster's admin."
+# By the start of Slurm's reason.
+_WAITS = {
+    "DependencyNeverSatisfied": (
+        "dependency",
+        "for a job that has failed, so it never starts",
+        "Cancel it.",
+    ),
+    "Dependency": ("dependency", "for another job to end: {Dependency}", "Wait."),
+    "Resources": ("resources", "because the nodes that it needs are busy, and it is next", _WAIT),
+    "Priority": ("priority", "behind jobs of a higher priority{share}", _WAIT),
+    "JobHeldUser": ("held", "because you have held it", "Run `scontrol release {JobId}`."),
+    "JobHeld": ("held", "because an admin or Slurm has held it", _ADMIN),
+    "BeginTime": ("begin-time", "for its earliest start", "Wait."),
+    "JobArrayTaskLimit": ("limit", "for the other tasks of its array", "Wait."),
+    "PartitionTimeLimit": (
+        "limit",
+        "for ever: it asks for more time than {Partition} allows",
+        "Ask for less.",
+    ),
+    "PartitionNodeLimit": (
+        "limit",
+        "for ever: it asks for more nodes than {Partition} allows",
+        "Ask for less.",
+    ),
+    "Partition": ("partition", "because {Partition} is closed, or cannot hold it", _ADMIN),
+    "ReqNodeNotAvail": ("nodes", "for nodes that are out of service or reserved", _ADMIN),
+    "Nodes_required": (
+        "nodes",
+        "for nodes that are out of service, or kept for another partition",
+        _WAIT,
+    ),
+    "Reservation": ("nodes", "for its reservation to begin", "Wait."),
+    "None": ("new", "for Slurm to look at it", "Wait a moment."),
+}
+_ENDS = {
+    "TIMEOUT": (
+        "time",
+        "because it reached its time limit of {TimeLimit}",
+        "Give a longer --time, or --requeue with checkpoints.",
+    ),
+    "OUT_OF_MEMORY": (
+        "memory",
+        "because it used more RAM than it was given",
+        "Ask for more --cpus, or `--directive=--mem=SIZE`.",
+    ),
+    "NODE_FAIL": ("node", "because one of its nodes failed: {NodeList}", "Submit it again."),
+    "BOOT_FAIL": ("node", "because one of its nodes did not boot", "Submit it again."),
+    "PREEMPTED": (
+        "preempted",
+        "because a job of a higher priority took its nodes",
+        "Use --requeue with checkpoints.",
+    ),
+    "DEADLINE": ("time", "because it could not end by its deadline", "Give a later one."),
+    "CANCELLED": (
+        "cancelled",
+        "because it was cancelled",
+        "Submit it again if that was not meant.",
+    ),
+}
+# What a limit is of, and the fields of sacctmgr that may hold it.
+_LIMITS = (
+    ("Minutes", "budget", "GrpTRESMins"),
+    ("GRES", "GPUs", "GrpTRES,MaxTRESPerUser,MaxTRES"),
+    ("Cpu", "CPUs", "GrpTRES,MaxTRESPerUser,MaxTRES"),
+    ("Jobs", "running jobs", "GrpJobs,MaxJobsPerUser,MaxJobs"),
+    ("Wall", "time", "MaxWall"),
+)
+
+
+def _output(*words: str) -> str:
+    with contextlib.suppress(SchedulerError):
+        return call(words).strip()
+    return ""
+
+
+def read_fields(text: str) -> dict[str, str]:
+    """Of `scontrol show job`. Paths and comments have a line each, and may hold spaces."""
+    whole = dict(re.findall(r"(?m)^ +(StdOut|WorkDir|AdminComment)=(.*?) *$", text))
+    return {**dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text))), **whole}
+
+
+def _accounted(job: str) -> dict[str, str]:
+    names = ("JobId", "JobState", "TimeLimit", "NodeList", "JobName", "WorkDir", "AdminComment")
+    form = "--format=JobID,State,Timelimit,NodeList,JobName,WorkDir,AdminComment"
+    rows = _output("sacct", "-X", "--noheader", "--parsable2", f"--jobs={job}", form).splitlines()
+    return dict(zip(names, rows[-1].split("|", len(names) - 1))) if rows else {}
+
+
+def facts(job: str) -> JobFacts:
+    fields = read_fields(
+        _output("scontrol", "show", "job", job).partition("\n\n")[0]
+    ) or _accounted(job)
+    comment = fields.get("AdminComment", "")
+    fault = comment[len(FAULT_MARK) :] if comment.startswith(FAULT_MARK) else None
+    log = fields.get("StdOut") or (fields.get("WorkDir") and f"{fields['WorkDir']}/slurm-{job}.out")
+    return JobFacts(log and log.replace("%j", job), cause_of(fields), fault)
+
+
+def cause_of(fields: Mapping[str, str]) -> Cause | None:
+    state = fields.get("JobState", "").partition(" ")[0]
+    reason = fields.get("Reason", "None")
+    if state == "CANCELLED" and reason.startswith("Dependency"):
+        return Cause("dependency", "because the job before it failed", "Look at that job.")
+    if state in _ENDS:
+        return Cause(*(text.format_map(fields) for text in _ENDS[state]))
+    if state != "PENDING":
+        return None
+    start = fields.get("StartTime", "")
+    when = f". It may start at {start}" if start[:1].isdigit() else ""
+    if reason.startswith(("Assoc", "QOS", "Max")):
+        return _limit(fields, reason, when)
+    texts = next((row for name, row in _WAITS.items() if reason.startswith(name)), None)
+    if not texts:
+        return Cause(
+            "other", f"for this reason of Slurm's: {reason.replace('_', ' ')}{when}", _ADMIN
+        )
+    values = {**fields, "share": _share(fields) if reason == "Priority" else ""}
+    cause, because, remedy = (text.format_map(values) for text in texts)
+    return Cause(cause, because + when, remedy)
+
+
+def _share(fields: Mapping[str, str]) -> str:
+    account = fields.get("Account", "")
+    row = _output("sshare", "-nP", f"--accounts={account}", "--format=NormShares,EffectvUsage")
+    if not (found := re.match(r"([\d.]+)\|([\d.]+)", row)):
+        return ""
+    return f". {account} has a share of {float(found[1]):.0%}, and {float(found[2]):.0%} of the recent use"
+
+
+def _limit(fields: Mapping[str, str], reason: str, when: str) -> Cause:
+    what, keys = next((row[1:] for row in _LIMITS if row[0] in reason), ("resources", "GrpTRES"))
+    user = fields.get("UserId", "").partition("(")[0]
+    account = fields.get("Account", "")
+    show = ("sacctmgr", "--noheader", "--parsable2", "show")
+    if reason.startswith("Assoc"):
+        own = ",".join(key for key in keys.split(",") if "PerUser" not in key)
+        rows = _output(
+            *show, "association", f"account={account}", "woplimits", f"format=User,{own}"
+        )
+        limits = {row.split("|")[0]: row.split("|")[1:] for row in rows.splitlines()}
+        holders = (
+            (f"your own limit in {account}", user),
+            (f"the limit of the account {account}", ""),
+        )
+        whose, values = next(
+            ((whose, limits[name]) for whose, name in holders if any(limits.get(name, ()))),
+            (f"the limit of an account above {account}", []),
+        )
+    else:
+        whose = f"the limit of the QoS {fields.get('QOS')}"
+        values = _output(*show, "qos", fields.get("QOS", ""), f"format={keys}").split("|")
+    amount = f" ({', '.join(filter(None, values))})" if any(values) else ""
+    remedy = (
+        _ADMIN if what == "budget" else "It starts when other jobs under that limit have ended."
+    )
+    return Cause("limit", f"because it would pass {whose} on {what}{amount}{when}", remedy)

@@ -1,0 +1,93 @@
+"""Adds up what Slurm's jobs have used. It runs beside the database, since the list may be long."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hpcdeploy.agent.probe.question import Question
+
+_FIELDS = "JobIDRaw,User,Account,Partition,ElapsedRaw,AllocTRES,TRESUsageInTot"
+BY = ("user", "account", "partition")
+
+
+@dataclass(frozen=True)
+class Usage:
+    name: str
+    jobs: int
+    gpu_hours: float
+    cpu_hours: float
+    # Of the jobs for which Slurm measured the GPUs' use. None if there was none.
+    idle_gpu_hours: float | None
+
+
+@dataclass
+class _Run:
+    name: str
+    job: str
+    hours: float
+    cpus: int
+    gpus: int
+    # In GPUs, of its busiest step.
+    busy: float | None = None
+
+
+def _amount(resource: str, listed: str) -> int | None:
+    found = re.search(rf"(?:^|,){resource}=(\d+)", listed)
+    return int(found[1]) if found else None
+
+
+def totals(lines: Iterable[str], by: str) -> list[Usage]:
+    """A job's line is followed by those of its steps. One that was requeued comes again."""
+    runs: dict[str, list[_Run]] = {}
+    run = None
+    for line in lines:
+        job, *names, seconds, held, used = line.rstrip("\n").split("|")
+        if "." not in job:
+            cpus, gpus = (_amount(resource, held) or 0 for resource in ("cpu", "gres/gpu"))
+            run = _Run(names[BY.index(by)], job, int(seconds) / 3600, cpus, gpus)
+            if cpus:
+                runs.setdefault(run.name, []).append(run)
+        elif run and (percent := _amount("gres/gpuutil", used)) is not None:
+            run.busy = max(run.busy or 0, percent / 100)
+    found = []
+    for name, own in runs.items():
+        idle = [r.hours * max(r.gpus - r.busy, 0) for r in own if r.busy is not None and r.gpus]
+        found.append(
+            Usage(
+                name,
+                len({run.job for run in own}),
+                round(sum(run.hours * run.gpus for run in own), 3),
+                round(sum(run.hours * run.cpus for run in own), 3),
+                round(sum(idle), 3) if idle else None,
+            )
+        )
+    return sorted(found, key=lambda usage: (-usage.gpu_hours, -usage.cpu_hours, usage.name))
+
+
+@dataclass(frozen=True)
+class ReadUsage(Question[list[Usage]]):
+    since: float
+    by: str
+
+    def time_limit(self) -> float:
+        return 900.0
+
+    def answer(self) -> list[Usage]:
+        start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(self.since, 86400)))
+        # --truncate counts only the part of a job that lies in the period.
+        command = ["sacct", "--allusers", "--duplicates", "--truncate", "--noheader", "--parsable2"]
+        command += [f"--starttime={start}", "--endtime=now", f"--format={_FIELDS}"]
+        with tempfile.TemporaryFile("w+") as errors:
+            with subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=errors, text=True
+            ) as sacct:
+                found = totals(sacct.stdout or (), self.by)
+            if sacct.returncode:
+                errors.seek(0)
+                raise OSError(errors.readline().strip())
+        return found

@@ -1,0 +1,88 @@
+"""job: lists a user's jobs, and follows one."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+from hpcdeploy.agent.jobs import why
+from hpcdeploy.agent.jobs.logs import log_of
+from hpcdeploy.agent.jobs.request import usage
+from hpcdeploy.agent.jobs.site import JobSite
+from hpcdeploy.agent.jobs.waiting import Follower
+from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.report import Report
+from hpcdeploy.agent.schedulers.interface import Runner, Status
+from hpcdeploy.agent.users.submitting import await_job, end, explanation
+
+
+def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
+    if (given.action == "list") != (given.id is None) or (given.follow and given.action != "logs"):
+        raise usage(
+            "`job list` takes no id, the others one, and only `logs` has -f.", "See --help."
+        )
+    if given.action == "list":
+        return _list(report, runner)
+    report.fields["job_id"] = given.id
+    if given.action == "logs":
+        return _logs(report, site, runner, given.id, given.follow)
+    status = runner.poll(given.id)
+    if status.state == "unknown":
+        message = f"Job {given.id} is not known here, or no longer."
+        raise BadInput(Problem("unknown-job", message, "Check the id."))
+    if given.action == "why":
+        cause = explanation(site, runner, given.id, status)
+        message = why.sentence(given.id, status, cause)
+        report.fields.update(
+            state=status.state, cause=cause.cause, message=message, remedy=cause.remedy or None
+        )
+        return report.print(f"{message} {cause.remedy}".strip())
+    if given.action == "wait":
+        return end(
+            report,
+            site,
+            runner,
+            given.id,
+            status if status.over else await_job(runner, given.id, bool),
+        )
+    if given.action == "cancel" and not status.over:
+        runner.cancel(given.id)
+        status = await_job(runner, given.id, bool)
+    _show(report, given.id, status)
+
+
+def _show(report: Report, job: str, status: Status) -> None:
+    report.fields.update(state=status.state, exit_code=status.code)
+    code = f"exit code {status.code}" if status.code is not None else ""
+    words = (status.state.replace("unknown", "ended"), code, status.detail)
+    report.print(f"Job {job}: {', '.join(filter(None, words))}")
+
+
+def _list(report: Report, runner: Runner) -> None:
+    jobs = runner.own_jobs()
+    report.fields["jobs"] = [asdict(own) for own in jobs]
+    rows = [("Job", "State", "Name", "Partition", "Time", "Where")]
+    rows += [(j.job_id, j.state, j.name, j.partition, j.elapsed, j.where) for j in jobs]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    report.print("\n".join(lines) if jobs else "You have no job that waits or runs.")
+
+
+def _logs(report: Report, site: JobSite, runner: Runner, job: str, follow: bool) -> None:
+    if not (log := log_of(site.cluster, job) or runner.facts(job).log):
+        message = f"It is not known where job {job} has its log."
+        raise BadInput(Problem("unknown-job", message, "Check the id."))
+    report.fields["log"] = log
+    output = io.BytesIO() if report.as_json else sys.stdout.buffer
+    follower = Follower(log, output)
+    if follow:
+        await_job(runner, job, follower.catch_up)
+    elif not os.access(log, os.R_OK):
+        remedy = f"`hpcdeploy job why {job}` says whether it has started."
+        raise Failure(Problem("no-log", f"{log} is not there, or not yours to read.", remedy))
+    follower.catch_up()
+    if isinstance(output, io.BytesIO):
+        report.fields["output"] = output.getvalue().decode(errors="replace")

@@ -1,0 +1,69 @@
+"""Lets a job's hosts reach each other over SSH. Each declared user with a shared home gets a key."""
+
+from collections.abc import Iterator
+
+from hpcdeploy.agent.jobs.launch import KEY
+from hpcdeploy.components.component import Site, component, shared_by_hosts, template
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.resources import Command, File, Folder, Resource
+
+
+@component("scheduler", "software")
+def ssh_jobs(site: Site, host: Host) -> Iterator[Resource]:
+    cluster = site.cluster
+    if len(cluster.hosts) < 2 or not host.manages("users"):
+        return
+    if not cluster.spec.scheduler or not any(
+        cluster.storage_of(host, user.home_of(name)) for name, user in cluster.spec.users.items()
+    ):
+        return
+    if host.has("controller", "login", "compute"):
+        yield from _client_settings(site)
+    for name, user in sorted(cluster.spec.users.items()):
+        home = user.home_of(name)
+        if storage := cluster.storage_of(host, home):
+            yield _key(site, name, home, storage)
+
+
+@shared_by_hosts
+def _client_settings(site: Site) -> tuple[Resource, ...]:
+    names = " ".join(host.name for host in site.cluster.with_role("compute"))
+    text = template("ssh-jobs.conf", names=names, key=KEY)
+    folder = "/etc/ssh/ssh_config.d"
+    return Folder(name=folder), File(name=f"{folder}/hpcdeploy.conf", content=text.encode())
+
+
+@shared_by_hosts
+def _key(site: Site, name: str, home: str, storage: str) -> Command:
+    user, subnets = (
+        site.cluster.spec.users[name],
+        sorted(str(n.subnet) for n in site.cluster.spec.networks.values()),
+    )
+    options = ",".join(
+        [
+            "restrict",
+            "pty",
+            "port-forwarding",
+            *([f'from="{",".join(subnets)}"'] if subnets else []),
+        ]
+    )
+    values = {
+        "home": home,
+        "key": f"{home}/{KEY}",
+        "options": options,
+        "uid": user.uid,
+        "gid": user.gid or user.uid,
+    }
+    return Command(
+        name=f"key for the jobs of {name}",
+        guard=template("job-key.sh", **values, write=False),
+        script=template("job-key.sh", **values, write=True),
+        # As the user, who is asked for by name: this may depend on nothing else.
+        undo=(
+            f'runuser -u {name} -- sh -c \'sed -i "/ hpcdeploy-jobs$/d" '
+            "~/.ssh/authorized_keys' || true"
+        ),
+        storage=storage,
+        isolated=True,
+        remedy=f"Check that {name} owns {home} and may write there.",
+    )

@@ -1,0 +1,132 @@
+"""init: writes a cluster file, from what a site has or for this machine."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.importers import writer
+from hpcdeploy.importers.folding import folded
+from hpcdeploy.importers.site import Site
+from hpcdeploy.operations.lint import Summary, summarise
+from hpcdeploy.operations.listener import Listener
+from hpcdeploy.spec import loader
+from hpcdeploy.spec.models import json_schema
+
+
+@dataclass(frozen=True)
+class InitRequest:
+    output: Path
+    from_slurm: Path | None = None
+    from_inventory: Path | None = None
+    discover: str | None = None
+    # Picks one of an inventory's clusters.
+    limit: str | None = None
+
+    @property
+    def sources(self) -> int:
+        return sum(one is not None for one in (self.from_slurm, self.from_inventory, self.discover))
+
+
+@dataclass
+class InitResult(Outcome):
+    file: Path | None = None
+    files: list[Path] = field(default_factory=list)
+    summary: Summary | None = None
+    # What the file says and its source did not.
+    guesses: list[str] = field(default_factory=list)
+
+
+def init(request: InitRequest, listener: Listener) -> InitResult:
+    result = InitResult()
+    with result.catching():
+        output = request.output
+        _refuse_bad_flags(request)
+        files = _files(request, result, listener)
+        if not os.path.lexists(schema := output.parent / writer.SCHEMA_FILE) and schema != output:
+            files[schema] = json.dumps(json_schema(), indent=2) + "\n"
+        undo = _write(files)
+        try:
+            cluster, warnings = loader.load(output)
+        except BadInput:
+            undo()
+            raise
+        result.add(folded(warnings, {}))
+        listener.warn(result.problems)
+        result.file = output
+        result.files = sorted(files, key=lambda path: path != output)
+        result.summary = summarise(cluster)
+    return result
+
+
+def _refuse_bad_flags(request: InitRequest) -> None:
+    if request.sources > 1:
+        message = "--from-slurm, --from-inventory and --discover each write a whole file."
+        raise BadInput(Problem("usage", message, "Give one of them."))
+    if request.limit is not None and request.from_inventory is None:
+        message = "--limit picks one of an inventory's clusters."
+        raise BadInput(Problem("usage", message, "Use it with --from-inventory."))
+    if os.path.lexists(request.output):
+        raise _refusal(request.output, "File exists")
+
+
+def _files(request: InitRequest, result: InitResult, listener: Listener) -> dict[Path, str]:
+    output = request.output
+    if not (site := _site(request, listener)):
+        from hpcdeploy.importers.this_machine import describe_this_machine
+
+        return {output: describe_this_machine()}
+    writer.add_safe_defaults(site)
+    folder = f"{output.stem}-slurm"
+    files = {output.parent / folder / name: text for name, text in site.files.items()}
+    files[output] = writer.cluster_file(site, folder)
+    result.add(folded(site.problems, site.subjects))
+    result.guesses = site.guesses
+    return files
+
+
+def _site(request: InitRequest, listener: Listener) -> Site | None:
+    if request.from_slurm is not None:
+        from hpcdeploy.importers.slurm import from_slurm
+
+        return from_slurm(request.from_slurm)
+    if request.from_inventory is not None:
+        from hpcdeploy.importers.inventory import from_inventory
+
+        return from_inventory(request.from_inventory, request.limit)
+    if request.discover is not None:
+        from hpcdeploy.importers.discover import discover
+
+        return discover(request.discover, listener.doing)
+    return None
+
+
+def _write(files: dict[Path, str]) -> Callable[[], None]:
+    """Writes all or none. A file that is there already with the same text counts as written."""
+    made: list[Path] = []
+
+    def undo() -> None:
+        for path in reversed(made):
+            path.rmdir() if path.is_dir() else path.unlink()
+
+    for path, text in files.items():
+        try:
+            if path.is_file() and path.read_bytes() == text.encode():
+                continue
+            if not path.parent.exists():
+                path.parent.mkdir()
+                made.append(path.parent)
+            with path.open("xb") as stream:
+                made.append(path)
+                stream.write(text.encode())
+        except OSError as error:
+            undo()
+            raise _refusal(path, error.strerror) from None
+    return undo
+
+
+def _refusal(path: Path, why: str | None) -> BadInput:
+    return BadInput(Problem("output", f"{why}.", "Name another file with -o.", file=str(path)))
