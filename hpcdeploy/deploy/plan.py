@@ -225,6 +225,7 @@ class _Planner:
             for id in undeclared
             if ownership.can_remove(id)
             and id not in self._shared
+            and not self._left_to_the_writer(host, part, id)
             and self.access.may_take(host, id, answers)
         ]
         kept = sorted(set(undeclared) - set(gone) - self._shared)

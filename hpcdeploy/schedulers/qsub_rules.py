@@ -22,6 +22,8 @@ def _only_slurms(cluster: Cluster) -> Iterator[tuple[KeyPath, str]]:
     ):
         if getattr(scheduler, key):
             yield ("scheduler", key), what
+    if scheduler.node_access != "open":
+        yield ("scheduler", "node_access"), "a rule for logins"
     for name, partition in scheduler.partitions.items():
         if partition.preempt:
             yield ("scheduler", "partitions", name, "preempt"), "preemption"

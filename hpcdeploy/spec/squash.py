@@ -30,9 +30,9 @@ class Export:
 
     def writer(self, host: Host, section: Section) -> Host:
         """The host that writes here what `host` needs of that section."""
-        if host.name in self._chosen:
-            return host
-        return self._writers.get((section, host.group.arch)) or host
+        writer = self._writers.get((section, host.group.arch)) or host
+        # A client that is about to get root cannot yet read what root alone may.
+        return host if host.name in self._chosen and writer is not self._server else writer
 
     def unsquashed(self) -> set[str]:
         """The clients whose root stays root."""
@@ -78,7 +78,9 @@ class Export:
                 *(user.home_of(name) for name, user in spec.users.items()),
                 *(group.folder for group in spec.groups.values() if group.folder),
             ],
-            "base": [path for extra in spec.extras.values() for path in extra.files],
+            "base": [
+                path for extra in spec.extras.values() for path in (*extra.files, *extra.folders)
+            ],
             "environments": [self._cluster.prefix] if spec.environments else [],
             "images": [self._cluster.prefix] if spec.images else [],
         }[section]

@@ -35,8 +35,8 @@ class Decision:
     events: tuple[tuple[str, str | None, str], ...]
     drain: str | None = None
     resume: bool = False
-    # What takes the place of the node's report. None leaves it.
-    report: NodeReport | None = reports.NONE
+    # What takes the place of the node's report.
+    report: NodeReport = reports.NONE
 
 
 def decide(
@@ -54,9 +54,10 @@ def decide(
         is_retested = policy.awaits_retest(node) and node.parked
         # A node that crashed is out already, and gets the reason that the check has found.
         crashed = node.reason == policy.CRASHED and report.kind == reports.STILL_FAILS
-        if report.kind == reports.FAILS and policy.may_drain(node) and not room:
-            yield from _held(name, report, own, rules)
-        elif crashed or (report.kind == reports.FAILS and policy.may_drain(node)):
+        fails = report.kind in (reports.FAILS, reports.HELD) and policy.may_drain(node)
+        if fails and not room:
+            yield from _held(name, report, rules)
+        elif crashed or fails:
             room = max(room - 1, 0)
             yield _drained(name, report, own, now)
         elif report.kind == reports.PASSES and is_retested and node.answers:
@@ -65,11 +66,11 @@ def decide(
             yield from _rebooted(name, report, own, rules)
 
 
-def _held(name: str, report: NodeReport, own: Sequence[Event], rules: Rules) -> Iterator[Decision]:
-    if not own or (own[-1].event, own[-1].check) != ("held", report.check):
+def _held(name: str, report: NodeReport, rules: Rules) -> Iterator[Decision]:
+    if report.kind != reports.HELD:
         why = f"Left in service: the brake allows {rules.max_out} out."
         told = (("failed", report.check, report.message), ("held", report.check, why))
-        yield Decision(name, told, report=None)
+        yield Decision(name, told, report=report._replace(kind=reports.HELD))
 
 
 def _offence(own: Sequence[Event], now: float, last: str) -> str | None:
@@ -83,7 +84,7 @@ def _drained(name: str, report: NodeReport, own: Sequence[Event], now: float) ->
     reason = _offence(own, now, f"{report.check}: {report.message}")
     reason = reason or policy.reason(report.check, report.message)
     told = [("drained", report.check, reason)]
-    if not own or (own[-1].event, own[-1].check) != ("held", report.check):
+    if report.kind != reports.HELD:
         told.insert(0, ("failed", report.check, report.message))
     return Decision(name, tuple(told), drain=reason)
 
@@ -141,8 +142,7 @@ def _carry_out(decision: Decision, extra: ExtraField, folder: str) -> None:
         folder,
         [Event(now, host, e, check, events.HEALER, text) for e, check, text in decision.events],
     )
-    if decision.report is not None:
-        _run(reports.writing(host, ExtraField(extra.foreign, decision.report)))
+    _run(reports.writing(host, ExtraField(extra.foreign, decision.report)))
 
 
 def main(rules: Rules) -> int:

@@ -52,7 +52,7 @@ def xid_seconds(node: Node, report: NodeReport, interval: int) -> int:
     """
     fault = policy.fault_of(node)
     drained_for_it = fault is not None and fault.check == "gpu.xid"
-    held = (report.kind, report.check) == (reports.FAILS, "gpu.xid")
+    held = (report.kind, report.check) == (reports.HELD, "gpu.xid")
     return _SINCE_BOOT if drained_for_it or held else 2 * interval
 
 
@@ -94,7 +94,8 @@ def _extra(name: str) -> ExtraField:
 
 def _tell(name: str, extra: ExtraField, report: NodeReport) -> None:
     # Messages hold figures that change, and the controller need not hear of each.
-    if (report.kind, report.check) != (extra.report.kind, extra.report.check):
+    told = reports.FAILS if extra.report.kind == reports.HELD else extra.report.kind
+    if (report.kind, report.check) != (told, extra.report.check):
         reports.writing(name, ExtraField(extra.foreign, report)).answer()
 
 
@@ -124,11 +125,10 @@ def _around_job(name: str, expected: Expected, interval: int) -> bool:
         return False
     extra = _extra(name)
     report = report_of(_node(name), failure, booting=False)
-    # A report that is there already has met the brake.
-    if report.kind == reports.FAILS and extra.report.kind != reports.FAILS:
+    if report.kind == reports.FAILS:
         _tell(name, extra, report)
         deadline = time.monotonic() + _DECISION_SECONDS
-        while not _node(name).drained and time.monotonic() < deadline:
+        while _extra(name).report.kind == reports.FAILS and time.monotonic() < deadline:
             time.sleep(1)
     return _node(name).drained
 

@@ -20,6 +20,8 @@ FAILS = "fails"
 # A node that is out of service was tested again.
 STILL_FAILS = "still-fails"
 PASSES = "passes"
+# From the controller: the node fails, and the brake keeps it in service.
+HELD = "held"
 # From the controller: the node is to reboot.
 REBOOT = "reboot"
 _MARK = "hpcdeploy:"
@@ -68,5 +70,5 @@ def held(extras: Mapping[str, ExtraField], nodes: Mapping[str, Node]) -> dict[st
     return {
         name: extra.report
         for name, extra in extras.items()
-        if extra.report.kind == FAILS and name in nodes and may_drain(nodes[name])
+        if extra.report.kind == HELD and name in nodes and may_drain(nodes[name])
     }

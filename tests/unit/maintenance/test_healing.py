@@ -28,6 +28,7 @@ from tests.support import run
 RULES = healer.Rules("/nonexistent", max_out=1, reboot=False)
 OURS = policy.reason("gpu.ecc", "Bad memory.")
 FAULT = NodeReport(FAILS, "gpu.ecc", "Bad memory.")
+HELD = FAULT._replace(kind=reports.HELD)
 STILL = FAULT._replace(kind=STILL_FAILS)
 
 
@@ -52,14 +53,14 @@ def test_the_same_fault_on_all_nodes_drains_one_and_holds_the_rest():
     nodes = {f"n{number}": one("mixed") for number in range(1, 7)}
     first, *rest = decided(nodes, dict.fromkeys(nodes, FAULT))
     assert (first.host, first.drain, told(first)) == ("n1", OURS, ["failed", "drained"])
-    assert [(d.drain, told(d), d.report) for d in rest] == [(None, ["failed", "held"], None)] * 5
+    assert [(d.drain, told(d), d.report) for d in rest] == [(None, ["failed", "held"], HELD)] * 5
 
 
 def test_a_held_fault_is_recorded_once_and_drained_when_there_is_room():
     nodes = {"n1": one("idle"), "n2": one("drained", OURS)}
-    assert decided(nodes, {"n1": FAULT}, past("failed", "held")) == []
+    assert decided(nodes, {"n1": HELD}) == []
     nodes["n2"] = one("drained", "an admin has taken it over")
-    assert list(map(told, decided(nodes, {"n1": FAULT}, past("failed", "held")))) == [["drained"]]
+    assert list(map(told, decided(nodes, {"n1": HELD}))) == [["drained"]]
 
 
 @pytest.mark.parametrize(("given", "nodes", "most"), [("10%", 6, 1), ("10%", 69, 6), ("4", 6, 4)])
