@@ -34,8 +34,10 @@ class System(NamedTuple):
     release: list[str]
     glibc: str
     slurm: str
+    # Whether that Slurm has the plugin by which srun starts Open MPI.
+    pmix: bool
     installer: Literal["apt", "dnf"]
-    lab_suite: str | None
+    lab_base: str
     chrony_conf: str
     chrony_service: str
     packages: dict[str, list[str]]
@@ -46,6 +48,13 @@ class System(NamedTuple):
     nvidia_packages: str | None
     # The one driver branch that it has, if it has only one.
     nvidia_branch: int | None
+    codename: str = ""
+    module_streams: bool = False
+
+    def in_the_lab(self) -> "System":
+        """It keeps its names, but has the programs of the Debian that it is made from."""
+        base = systems()[self.lab_base]
+        return self._replace(glibc=base.glibc, slurm=base.slurm)
 
     def is_release(self, os_id: str, version_id: str) -> bool:
         return os_id == self.release[0] and f"{version_id}.".startswith(f"{self.release[1]}.")

@@ -18,5 +18,5 @@ nvidia-ubuntu:
   - {from: 590, open: nvidia-open, proprietary: cuda-drivers, manager: nvidia-fabricmanager}
 nvidia-rhel:
   - &nvidia-rhel {from: 0, open: kmod-nvidia-open-dkms, proprietary: kmod-nvidia-latest-dkms,
-     others: [nvidia-driver-cuda], headers: [kernel-devel], manager: nvidia-fabric-manager}
+     others: [nvidia-driver-cuda], manager: nvidia-fabric-manager}
   - {<<: *nvidia-rhel, from: 580, manager: nvidia-fabricmanager}

@@ -1,17 +1,20 @@
 # What differs between operating systems. `release` is ID and VERSION_ID of /etc/os-release.
+# `lab_base` is the Debian that the lab makes its hosts from.
 debian-12: &debian
   release: [debian, "12"]
   glibc: "2.36"
   slurm: "22.05"
+  pmix: true
   installer: apt
-  lab_suite: bookworm
+  lab_base: debian-12
+  codename: bookworm
   chrony_conf: /etc/chrony/chrony.conf
   chrony_service: chrony
   nvidia_distro: debian12
   nvidia_key: 3bf863cc.pub
   nvidia_packages: debian
   nvidia_branch: 535
-  packages:
+  packages: &debian-packages
     beegfs: [beegfs-client-dkms, beegfs-utils]
     ext4: [e2fsprogs]
     infiniband: [infiniband-diags]
@@ -35,22 +38,27 @@ debian-12: &debian
     slurm-pam: [libpam-slurm-adopt]
     slurmctld: [slurmctld]
     slurmd: [slurmd]
-    slurmdbd: [mariadb-server, slurmdbd, slurm-wlm-mysql-plugin]
+    slurmdbd: [slurmdbd, slurm-wlm-mysql-plugin]
+    mariadb: [mariadb-server]
     gridengine-client: [gridengine-client]
     gridengine-exec: [gridengine-exec]
     gridengine-master: [gridengine-master]
-debian-13: {<<: *debian, release: [debian, "13"], glibc: "2.41", slurm: "24.11", lab_suite: trixie,
-  nvidia_distro: debian13, nvidia_key: 8793F200.pub, nvidia_branch: 550}
-ubuntu-22.04: {<<: *debian, release: [ubuntu, "22.04"], glibc: "2.35", slurm: "21.08", lab_suite: null,
-  nvidia_distro: ubuntu2204, nvidia_packages: ubuntu, nvidia_branch: null}
-ubuntu-24.04: {<<: *debian, release: [ubuntu, "24.04"], glibc: "2.39", slurm: "23.11", lab_suite: null,
+debian-13: {<<: *debian, release: [debian, "13"], glibc: "2.41", slurm: "24.11", lab_base: debian-13,
+  codename: trixie, nvidia_distro: debian13, nvidia_key: 8793F200.pub, nvidia_branch: 550}
+ubuntu-24.04: &ubuntu {<<: *debian, release: [ubuntu, "24.04"], glibc: "2.39", slurm: "23.11", codename: noble,
   nvidia_distro: ubuntu2404, nvidia_packages: ubuntu, nvidia_branch: null}
+ubuntu-22.04: {<<: *ubuntu, release: [ubuntu, "22.04"], glibc: "2.35", slurm: "21.08", pmix: false, codename: jammy,
+  nvidia_distro: ubuntu2204, packages: {<<: *debian-packages, slurm-client: [slurm-client], slurmdbd: [slurmdbd]}}
+ubuntu-26.04: {<<: *ubuntu, release: [ubuntu, "26.04"], glibc: "2.43", slurm: "25.11", lab_base: debian-13,
+  codename: resolute, nvidia_distro: ubuntu2604, nvidia_key: 60DF8A40.pub}
 rocky-9: &el
   release: [rocky, "9"]
   glibc: "2.34"
   slurm: "22.05"
+  pmix: true
   installer: dnf
-  lab_suite: null
+  module_streams: true
+  lab_base: debian-12
   chrony_conf: /etc/chrony.conf
   chrony_service: chronyd
   nvidia_distro: rhel9
@@ -81,7 +89,13 @@ rocky-9: &el
     slurm-pam: [slurm-pam_slurm]
     slurmctld: [slurm-slurmctld]
     slurmd: [slurm-slurmd]
-    slurmdbd: [mariadb-server, slurm-slurmdbd]
+    slurmdbd: [slurm-slurmdbd]
+    mariadb: [mariadb-server]
 alma-9: {<<: *el, release: [almalinux, "9"]}
 rhel-9: {<<: *el, release: [rhel, "9"]}
 centos-stream-9: {<<: *el, release: [centos, "9"]}
+rocky-10: &el10 {<<: *el, release: [rocky, "10"], glibc: "2.39", slurm: "26.05", module_streams: false,
+  lab_base: debian-13, nvidia_distro: rhel10, nvidia_key: CDF6BA43.pub}
+alma-10: {<<: *el10, release: [almalinux, "10"]}
+rhel-10: {<<: *el10, release: [rhel, "10"]}
+centos-stream-10: {<<: *el10, release: [centos, "10"]}

@@ -40,6 +40,7 @@ from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Resource
 
 COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
+    repositories.needrestart,
     repositories.repositories,
     fabric.rdma,
     links.links,

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.changes import rdma as on_host
+from hpcdeploy.catalog import System
+from hpcdeploy.components import kernel
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
@@ -40,34 +42,24 @@ def rdma(site: Site, host: Host) -> Iterator[Resource]:
     if not (kinds := sorted({network.kind for network in (*_fabrics(site, host), *managed)})):
         return
     yield from packages(host, "rdma", *kinds, *(f"{network.kind}-manager" for network in managed))
-    yield from _kernel_modules([module for kind in kinds for module in _MODULES[kind]])
+    yield from _kernel_modules(
+        system_of(host), [module for kind in kinds for module in _MODULES[kind]]
+    )
     for kind in sorted({network.kind for network in managed}):
         yield from _manager(
             site, host, kind, max(network.mtu or 0 for network in managed if network.kind == kind)
         )
 
 
-def _kernel_modules(names: list[str]) -> tuple[Resource, ...]:
+def _kernel_modules(system: System, names: list[str]) -> tuple[Resource, ...]:
     names = list(dict.fromkeys(names))
-    listed = " ".join(names)
     return (
         Folder(name="/etc/modules-load.d"),
         File(
             name="/etc/modules-load.d/hpcdeploy-rdma.conf",
             content="\n".join([f"# {NOTICE}", *names, ""]).encode(),
         ),
-        Command(
-            name="rdma modules",
-            guard=(
-                f'{_NO_KERNEL}for m in {listed}; do [ -d /sys/module/$m ] || {{ echo "load $m"; '
-                f"exit 1; }}; done"
-            ),
-            script=f"modprobe -a {listed}\nudevadm settle",
-            remedy=(
-                "Install the modules of the running kernel. "
-                "Ubuntu keeps some in linux-modules-extra."
-            ),
-        ),
+        kernel.loaded("rdma modules", system, names, _NO_KERNEL),
     )
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.components.component import Site, component, packages
+from hpcdeploy.agent.changes.steps import THERE_FIRST
+from hpcdeploy.components.component import Site, component, packages, system_of
 from hpcdeploy.spec.cluster import Host
-from hpcdeploy.state.resources import Resource
+from hpcdeploy.state.resources import Command, Resource
 
 
 @component("base")
@@ -13,3 +14,14 @@ def lmod(site: Site, host: Host) -> Iterator[Resource]:
         "controller", "login", "compute"
     ):
         yield from packages(host, "lmod")
+        if system_of(host).installer == "dnf":
+            # Environment Modules outranks it, and cannot read our modules. Lmod reads both kinds.
+            yield Command(
+                name="Lmod as the `module` command",
+                guard=(
+                    "readlink -m /etc/profile.d/modules.sh | grep -q /Modules/ || exit 0\n"
+                    f"echo '{THERE_FIRST}Environment Modules'; exit 1"
+                ),
+                script="alternatives --set modules.sh /usr/share/lmod/lmod/init/profile",
+                needs_adopt=True,
+            )

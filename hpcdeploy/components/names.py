@@ -1,5 +1,6 @@
 """Each host knows its own name and every other's."""
 
+import hashlib
 from collections.abc import Iterator
 
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
@@ -24,6 +25,7 @@ def names(site: Site, host: Host) -> Iterator[Resource]:
         yield Block(name="/etc/hosts", text=table)
     if host.addresses and not any(address.is_loopback for address in host.addresses.values()):
         yield _off_loopback(site)
+        yield _cloud_init(site)
 
 
 @shared_by_hosts
@@ -45,4 +47,18 @@ def _off_loopback(site: Site) -> Command:
         name="name off loopback",
         guard=template("off-loopback.sh", write=False),
         script=template("off-loopback.sh", write=True),
+    )
+
+
+@shared_by_hosts
+def _cloud_init(site: Site) -> Command:
+    """With `manage_etc_hosts`, cloud-init writes /etc/hosts from a template at every boot."""
+    block = f"{Block.BEGIN}\n{_table(site)}\n{Block.END}\n"
+    values = {"marked": f"/^{Block.BEGIN}$/,/^{Block.END}$/"}
+    digest = hashlib.sha256(block.encode()).hexdigest()
+    return Command(
+        name="names in cloud-init's template",
+        guard=template("cloud-init-hosts.sh", step="guard", digest=digest, **values),
+        script=template("cloud-init-hosts.sh", step="script", **values),
+        undo=template("cloud-init-hosts.sh", step="undo", **values),
     )

@@ -1,10 +1,12 @@
 """NVIDIA's driver, the reboot that it may need, and what has to run before jobs can use the GPUs."""
 
+import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent.changes.driver import Driver, driver_steps
 from hpcdeploy.agent.changes.mig import layout_steps
 from hpcdeploy.catalog import System, cuda_families
+from hpcdeploy.components import kernel
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
@@ -122,6 +124,12 @@ def _packages(
     off = f"# {NOTICE}\nblacklist nouveau\noptions nouveau modeset=0\n"
     yield File(name="/etc/modprobe.d/hpcdeploy-nouveau.conf", content=off.encode())
     from_debian = system.release[0] == "debian" and not wanted.repository
+    headers = template("kernel-headers.sh", installer=system.installer, given=choice.headers)
+    # Debian's are in non-free, which the script adds.
+    names = () if from_debian else (choice.modules, choice.manager)
+    version = wanted.driver + ("*" if wanted.driver.count(".") == 2 else ".*")
+    versioned = [f"{name}{'=' if apt else '-'}{version}" for name in names if name]
+    stream = f"nvidia-driver:{choice.branch}-{'open' if choice.open_modules else 'dkms'}"
     yield program(
         driver_steps,
         Driver(
@@ -130,11 +138,9 @@ def _packages(
             choice.modules,
             choice.rival,
             choice.others,
-            choice.headers,
+            headers,
             choice.manager,
-            None
-            if apt
-            else f"nvidia-driver:{choice.branch}-{'open' if choice.open_modules else 'dkms'}",
+            stream if system.module_streams else None,
             f"{sources_folder(site, 'apt')}/hpcdeploy-non-free.list" if from_debian else None,
         ),
         name="NVIDIA driver",
@@ -142,6 +148,7 @@ def _packages(
         disturbs_jobs=True,
         uses_gpus=True,
         installs=(*choice.headers, choice.modules, *choice.others) if from_debian else (),
+        requests=headers + shlex.join(["echo", *versioned]),
         # The packages stay, and so do their holds: without those, an upgrade would move them under
         # running jobs.
         undo="true",
@@ -187,6 +194,7 @@ def _fabric_manager(
         yield from (
             Package(name=name, installer=system.installer) for name in ("nvlsm", "infiniband-diags")
         )
+        yield kernel.loaded("module for NVSwitches", system, ["ib_umad"], NO_GPU)
     folder = "/etc/systemd/system/nvidia-fabricmanager.service.d"
     lines = [
         f"# {NOTICE}",

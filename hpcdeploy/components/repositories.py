@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes.steps import REFUSED
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
@@ -24,16 +25,32 @@ def repositories(site: Site, host: Host) -> Iterator[Resource]:
     # A lab's hosts reach none of them, unless the file is written for the lab.
     if cluster.connection == cluster.spec.connection:
         yield from _settings(site, system.installer, names)
-    if system.installer == "dnf" and not given.exclusive and "epel" not in names:
-        yield Command(
-            name="EPEL",
-            guard="dnf -q repolist --enabled | grep -qi '^[^ ]*epel' || ! echo 'is not enabled'",
-            script=template("epel.sh", rhel=system.release[0] == "rhel"),
-            remedy=(
-                "Install epel-release yourself, "
+    if system.installer == "dnf" and not given.exclusive:
+        yield _dnf_repository("CRB", "Enable the repository of build tools, CodeReady Builder.")
+        if "epel" not in names:
+            remedy = (
+                "Install the epel-release package from EPEL's own site, "
                 "or declare a repository `epel` under `packages.repositories`."
-            ),
-        )
+            )
+            yield _dnf_repository("EPEL", remedy, rhel=system.release[0] == "rhel")
+
+
+def _dnf_repository(name: str, remedy: str, **values: bool) -> Command:
+    guard, script = (
+        template(f"{name.lower()}.sh", write=write, refused=REFUSED, **values)
+        for write in (False, True)
+    )
+    return Command(name=name, guard=guard, script=script, adds_repositories=True, remedy=remedy)
+
+
+@component("base")
+def needrestart(site: Site, host: Host) -> Iterator[Resource]:
+    """After unattended upgrades, Ubuntu restarts whatever uses a library that changed."""
+    if system_of(host).release[0] == "ubuntu":
+        spared = "slurm|munge|mariadb|nvidia-|opensm|pbs|gridengine|hpcdeploy-"
+        text = f"# {NOTICE}\n$nrconf{{override_rc}}{{qr(^({spared}))}} = 0;\n"
+        yield Folder(name="/etc/needrestart/conf.d")
+        yield File(name="/etc/needrestart/conf.d/hpcdeploy.conf", content=text.encode())
 
 
 @shared_by_hosts

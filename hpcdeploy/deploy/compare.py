@@ -61,9 +61,10 @@ class Conflict(Exception):
 def question(resource: r.Resource) -> Question[Any]:
     match resource:
         case r.Package(installer="apt"):
-            return HasDeb(resource.name)
+            return HasDeb(resource.name, resource.unless)
         case r.Package():
-            return Run(f"rpm -q --whatprovides {resource.name}", _SECONDS)
+            script = f"rpm -q --whatprovides {resource.name} || {{ {resource.unless or 'false'}; }}"
+            return Run(script, _SECONDS)
         case r.File():
             return ReadFile(resource.name, not resource.private, resource.sha256)
         case r.Block():
@@ -253,3 +254,12 @@ def _diff(old: str, new: str) -> str:
     lines = list(difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm="", n=1))[2:]
     # A site's own Slurm settings may hold a password.
     return re.sub(r"(?i)((?:pass(?:word|wd)?|secret|token)\w*\s*=)\S+", r"\1***", "\n".join(lines))
+
+
+def may_be_undone_by_packages(resource: r.Resource) -> bool:
+    """A package brings files, so what is right before it comes may be wrong after."""
+    if resource.storage or resource.disturbs_jobs or resource.cost != "live":
+        return False
+    if isinstance(resource, r.Command):
+        return not resource.confirm
+    return isinstance(resource, r.File | r.Folder | r.Block)

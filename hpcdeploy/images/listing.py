@@ -1,13 +1,13 @@
 """Lists the images of an OCI registry, which Apptainer cannot."""
 
-import base64
+import contextlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import urlencode, urljoin, urlsplit
@@ -15,6 +15,7 @@ from urllib.request import Request, urlopen
 
 from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.envs import cache
+from hpcdeploy.images.login import registry_login
 from hpcdeploy.images.transfer import REGISTRY_REMEDY
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.image_uri import Uri
@@ -39,11 +40,10 @@ def images(place: Uri, https: bool, known: Iterable[str] = ()) -> list[Listed]:
         catalogue = client.every("_catalog", "repositories", quiet=(401, 403, 404))
         below = [path for path in (*catalogue, *known) if place.holds(place._replace(path=path))]
         own = [place.path] if place.path and not below else []
-        tagged = [
-            (path, tag)
-            for path in sorted({*own, *below})
-            for tag in sorted(client.every(f"{path}/tags/list", "tags", quiet=(404,)))
-        ]
+        tags = {path: client.tags(path) for path in sorted({*own, *below})}
+        if tags and all(found is None for found in tags.values()):
+            raise ValueError("it refuses this login (401 or 403), or nothing is pushed there yet")
+        tagged = [(path, tag) for path, found in tags.items() for tag in found or ()]
         with ThreadPoolExecutor(8) as pool:
             manifests = list(
                 pool.map(lambda pair: client.get("/manifests/".join(pair), quiet=(404,))[0], tagged)
@@ -62,34 +62,49 @@ def images(place: Uri, https: bool, known: Iterable[str] = ()) -> list[Listed]:
 
 class _Client:
     def __init__(self, host: str, https: bool) -> None:
-        self._root, self._login = f"{'https' if https else 'http'}://{host}/v2/", _login(host)
+        scheme = "https" if https else "http"
+        self._root = f"{scheme}://{host}/v2/"
+        self._login = registry_login(host)
+        # What last let us into each repository.
+        self._authorizations: dict[str, str | None] = {}
+        # Docker Hub's name leads to its web site.
+        with contextlib.suppress(HTTPError), urlopen(self._root, timeout=_SECONDS) as page:
+            if page.headers.get_content_type() == "text/html":
+                self._root = f"{scheme}://registry-1.{host}/v2/"
 
     def every(self, path: str, key: str, quiet: tuple[int, ...]) -> Iterator[str]:
         while path:
             document, link = self.get(path, quiet)
             yield from document.get(key) or ()
+            more = re.match("<(.+?)>", link)
             # Only the query, so that the login goes to no other server.
-            path = (
-                f"{path.partition('?')[0]}?{urlsplit(more[1]).query}"
-                if (more := re.match("<(.+?)>", link))
-                else ""
-            )
+            path = f"{path.partition('?')[0]}?{urlsplit(more[1]).query}" if more else ""
 
     def get(self, path: str, quiet: tuple[int, ...]) -> tuple[dict[str, Any], str]:
         """The document and its Link header. Both are empty for a status in `quiet`."""
+        repository = re.split("/(?:tags|manifests)/", path)[0]
         try:
             try:
-                return _fetch(self._root + path, None)
+                return _fetch(self._root + path, self._authorizations.get(repository))
             except HTTPError as refusal:
                 if refusal.code != 401:
                     raise
-                return _fetch(
-                    self._root + path, self._answer(refusal.headers.get("WWW-Authenticate", ""))
-                )
+                answer = self._answer(refusal.headers.get("WWW-Authenticate", ""))
+                self._authorizations[repository] = answer
+                return _fetch(self._root + path, answer)
         except HTTPError as error:
             if error.code not in quiet:
                 raise
             return {}, ""
+
+    def tags(self, path: str) -> list[str] | None:
+        """None if it is closed to us. Hosted registries say that of an image not yet pushed, too."""
+        try:
+            return sorted(self.every(f"{path}/tags/list", "tags", quiet=(404,)))
+        except HTTPError as error:
+            if error.code not in (401, 403):
+                raise
+            return None
 
     def _answer(self, challenge: str) -> str | None:
         basic = self._login and f"Basic {self._login}"
@@ -103,25 +118,17 @@ class _Client:
         return f"Bearer {granted.get('token') or granted['access_token']}"
 
 
-def _fetch(url: str, authorization: str | None) -> tuple[dict[str, Any], str]:
+def _fetch(url: str, authorization: str | None, tries: int = 4) -> tuple[dict[str, Any], str]:
     request = Request(url, headers={"Accept": f"{_MANIFEST}, application/json"})
     if authorization:
         request.add_unredirected_header("Authorization", authorization)
-    with urlopen(request, timeout=_SECONDS) as response:
-        return json.load(response), response.headers.get("Link", "")
-
-
-def _login(host: str) -> str | None:
-    """From where Apptainer takes it, as `user:password` in base64."""
-    if user := os.environ.get("APPTAINER_DOCKER_USERNAME"):
-        return base64.b64encode(
-            f"{user}:{os.environ.get('APPTAINER_DOCKER_PASSWORD', '')}".encode()
-        ).decode()
-    for name in (".apptainer/docker-config.json", ".docker/config.json"):
-        if (path := Path.home() / name).is_file():
-            login: str | None = (
-                json.loads(path.read_bytes()).get("auths", {}).get(host, {}).get("auth")
-            )
-            if login:
-                return login
-    return None
+    try:
+        with urlopen(request, timeout=_SECONDS) as response:
+            return json.load(response), response.headers.get("Link", "")
+    except HTTPError as error:
+        wait = error.headers.get("Retry-After", "")
+        seconds = int(wait) if wait.isdigit() else 2
+        if error.code != 429 or tries == 1 or seconds > _SECONDS:
+            raise
+    time.sleep(seconds)
+    return _fetch(url, authorization, tries - 1)

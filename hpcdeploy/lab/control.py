@@ -16,7 +16,18 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.components import all_components, desired_state
-from hpcdeploy.lab import cgroups, containers, dial, disk, hardware, machine, ports, repository, vms
+from hpcdeploy.lab import (
+    cgroups,
+    containers,
+    dial,
+    disk,
+    hardware,
+    machine,
+    ports,
+    repository,
+    systems,
+    vms,
+)
 from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
 from hpcdeploy.remote.ask import ask
@@ -72,7 +83,11 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
         key, known, started = (lab / "key.pub").read_text(), [], []
         for name, host in cluster.hosts.items():
             folder = lab / "hosts" / name
-            files = vms.files(cluster, host, wiring, lab) if vm else {}
+            files = (
+                vms.files(cluster, host, wiring, lab)
+                if vm
+                else systems.files(host, wiring, images[host.group.name])
+            )
             is_new = not (folder / "work").exists()
             known.append(f"{name} {disk.prepare(folder, host, wiring, key, files)}\n")
             if not (cgroups.processes if vm else cgroups.first_process)(lab.name, _member(name)):

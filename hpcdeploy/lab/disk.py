@@ -35,6 +35,8 @@ def prepare(
         for name, text in {**files, **more}.items():
             (disk / name).parent.mkdir(parents=True, exist_ok=True)
             (disk / name).write_text(f"{text}\n")
+            if name.startswith(("etc/NetworkManager/", "etc/netplan/")):
+                (disk / name).chmod(0o600)
         (disk / "root").chmod(stat.S_IRWXU)
         make_key(key)
         (folder / "root").mkdir(exist_ok=True)

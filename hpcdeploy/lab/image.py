@@ -7,8 +7,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hpcdeploy import catalog
 from hpcdeploy.catalog import System
-from hpcdeploy.lab import machine
+from hpcdeploy.lab import machine, systems
 
 IMAGES = Path("/var/cache/hpcdeploy-lab")
 # Among the system's own folders, where `init --discover` does not take it for shared storage.
@@ -33,30 +34,36 @@ def exclusive(system: System) -> Iterator[None]:
 
 
 def image(system: System, vm: bool, say: Callable[[str], None]) -> Path:
-    assert system.lab_suite
+    suite = catalog.systems()[system.lab_base].codename
+    script = systems.script(system, vm)
     options = [
         f"--include={_BARE}",
         *([f"--include={_KERNEL}", f"--setup-hook={_SMALL_INITRD}"] if vm else []),
     ]
-    digest = hashlib.sha256(str([*options, REPOSITORY]).encode()).hexdigest()[:12]
+    if script:
+        options.append(f"--include={','.join(systems.preinstalled(system))}")
+    digest = hashlib.sha256(f"{[*options, REPOSITORY]}{script}".encode()).hexdigest()[:12]
     tree = IMAGES / f"{system.name}{'-vm' if vm else ''}-{digest}"
     if not tree.exists():
         with exclusive(system):
             if not tree.exists():
                 say(f"Building a {system.name} image in {tree}. This takes a minute or two, once.")
-                _build(system.lab_suite, options, tree)
+                _build(suite, options, script, tree)
     return tree
 
 
-def _build(suite: str, options: list[str], tree: Path) -> None:
+def _build(suite: str, options: list[str], script: str, tree: Path) -> None:
     partial = tree.with_name(f"{tree.name}.partial")
     if partial.exists():
         shutil.rmtree(partial)
     # In namespaces of its own, so that a killed build leaves no mount and no process.
-    command = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    command += ["mmdebstrap", "--mode=root", "--variant=apt", *options]
+    apart = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    command = [*apart, "mmdebstrap", "--mode=root", "--variant=apt", *options]
     command += ["--dpkgopt=force-unsafe-io", "--dpkgopt=path-exclude=/usr/share/doc/*"]
     machine.run([*command, suite, str(partial), *debian_mirror()], f"build a Debian {suite} tree")
+    if script:
+        inside = [*apart, f"--root={partial}", "sh", "-ec", script]
+        machine.run(inside, f"make the tree a stand-in for {tree.name}")
     # mmdebstrap's sources stay, aside, for fetching what the hosts want.
     sources = [
         *partial.glob("etc/apt/sources.list"),

@@ -9,8 +9,9 @@ import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from hpcdeploy.lab import image, machine
-from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.components.nvidia import driver_of
+from hpcdeploy.lab import image, machine, systems
+from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Command, Package
@@ -34,7 +35,21 @@ def stock(cluster: Cluster, parts: Iterable[Part], say: Callable[[str], None]) -
         assert group.system
         tree = image.image(group.system, not in_containers(cluster), say)
         with image.exclusive(group.system):
-            fetch(tree, wanted[name], say)
+            fetch(tree, systems.debian_names(group.system, wanted[name]), say)
+            _stand_in_for_the_driver(cluster, group, tree)
+
+
+def _stand_in_for_the_driver(cluster: Cluster, group: Group, tree: Path) -> None:
+    """Ubuntu's driver, as empty packages."""
+    nvidia, choice = cluster.spec.nvidia, driver_of(cluster, group)
+    assert group.system
+    if not nvidia or not choice or nvidia.repository or group.system.release[0] != "ubuntu":
+        return
+    version = ".".join([*nvidia.driver.split("."), "0", "0"][:3]) + "-0ubuntu1"
+    for name in filter(None, (choice.modules, *choice.others, choice.manager, "nvlsm")):
+        if not (pool(tree) / f"{name}_{version}_all.deb").exists():
+            systems.empty_deb(name, version, pool(tree).parent / "archives")
+    _index(pool(tree).parent)
 
 
 def fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> None:

@@ -64,7 +64,13 @@ class Drains:
     def resume(self, names: Collection[str]) -> None:
         if names:
             runs = self._scheduler.resume(sorted(names, key=natural))
-            self._run(f"resume {fold(names)}", runs, str)
+            try:
+                self._run(f"resume {fold(names)}", runs, str)
+            except Failure:
+                # Slurm refuses a node that is in service, and healing may have been quicker.
+                nodes = self.nodes()
+                if any(name not in nodes or nodes[name].reason for name in names):
+                    raise
             self.settle(names, lambda node: node.healthy)
 
     def settle(self, names: Collection[str], ready: Callable[[Node], bool]) -> dict[str, Node]:

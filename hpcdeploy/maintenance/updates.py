@@ -1,5 +1,6 @@
 """The system's updates. They leave the GPU driver and the scheduler as they are."""
 
+from hpcdeploy.agent.changes.steps import PATIENTLY
 from hpcdeploy.agent.probe.command import Run
 
 _KEPT = (
@@ -9,7 +10,7 @@ _KEPT = (
 LOG = "/var/log/hpcdeploy-update.log"
 # Pins that last for this command alone, so that a killed run leaves no hold behind.
 _START = f"""\
-if command -v apt-get >/dev/null && ! command -v dnf >/dev/null; then
+{PATIENTLY}if command -v apt-get >/dev/null && ! command -v dnf >/dev/null; then
   pins=$(mktemp); trap 'rm -f "$pins"' EXIT
   dpkg-query -Wf '${{Package}} ${{Version}} ${{db:Status-Status}}\\n' | awk '$1 ~ /{_KEPT}/ && $3 == "installed" {{
     print "Package: " $1 "\\nPin: version " $2 "\\nPin-Priority: 1001\\n"}}' > "$pins"
@@ -34,7 +35,7 @@ REBOOT_IS_DUE = "(reboot)"
 # Prints the packages that have an update.
 PENDING = Run(
     f"""{_START}if [ -n "$apt" ]; then
-  $apt update --error-on=any >&2
+  patiently $apt update --error-on=any >&2
   [ -z "$(dpkg --audit)" ] || echo dpkg
   listed=$($apt --simulate --with-new-pkgs upgrade); echo "$listed" | awk '$1 == "Inst" {{print $2}}'
 else
@@ -48,7 +49,7 @@ fi
 INSTALL = Run(
     f"""{_START}if [ -n "$apt" ]; then
   keep='--force-confdef --force-confold'
-  dpkg $keep --configure -a &&
+  patiently dpkg $keep --configure -a &&
     $apt $(printf ' -o Dpkg::Options::=%s' $keep) --yes --with-new-pkgs upgrade
 else
   $dnf --assumeyes upgrade

@@ -36,11 +36,8 @@ def up(request: LabUpRequest, listener: Listener) -> LabUpResult:
     with result.catching():
         cluster = Source(request.file, lab=True).load(result, listener)
         for name, group in cluster.groups.items():
-            if group.declared_system and group.system and group.declared_system != group.system:
-                message = (
-                    f"The lab has no {group.declared_system.name}, "
-                    f"so these hosts run {group.system.name}."
-                )
+            if (system := group.declared_system) and system.lab_base != system.name:
+                message = f"The lab's {system.name} is a stand-in, made from {system.lab_base}."
                 remedy = "Expect other package versions."
                 result.warn([cluster.document.problem(("nodes", name), "lab-os", message, remedy)])
         control.up(cluster, request.vm, listener.say)

@@ -8,7 +8,7 @@ from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import support, undoing
+from hpcdeploy.deploy import packages, support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -87,6 +87,7 @@ def look(
         remedy = "It goes at the first `apply` after they have ended."
         made.problems.append(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
+        packages.rehearse(cluster, made, adopt)
         undoing.review(cluster, made, state)
     result.consequences = consequences(made)
     result.unreachable = list(made.unreachable)

@@ -7,12 +7,13 @@ templates.
 import itertools
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from hpcdeploy.agent.changes.steps import REVERT_SECONDS
-from hpcdeploy.playbooks.emit import Literal, to_yaml
+from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
+from hpcdeploy.playbooks import modules
+from hpcdeploy.playbooks.emit import to_yaml
 from hpcdeploy.state import resources as r
 
 _SECRET_SCRIPT = """\
@@ -37,7 +38,7 @@ if [ -n "$(ls /var/lib/dpkg/updates; dpkg --audit)" ]; then
   apt-get install -qy --fix-broken --no-remove --no-install-recommends -o DPkg::Lock::Timeout=300
 fi
 if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx installed; then exit 0; fi
-apt-get update -q
+patiently apt-get update -q
 apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-apt
 """
 
@@ -58,29 +59,29 @@ class Role:
         self.private: set[str] = set()
         self.steps: dict[str, RoleTask] = {}
         tasks: list[dict[str, Any]] = []
-        for are_packages, run in itertools.groupby(
-            resources, lambda resource: isinstance(resource, r.Package)
-        ):
-            for batch in [tuple(run)] if are_packages else [(resource,) for resource in run]:
-                made = self._tasks(batch)
-                self.steps |= {task["name"]: RoleTask(batch, task is made[-1]) for task in made}
-                tasks += made
+        for batch in _batches(resources):
+            made = self._tasks(batch)
+            self.steps |= {task["name"]: RoleTask(batch, task is made[-1]) for task in made}
+            tasks += made
         self.files["tasks/main.yml"] = to_yaml(tasks)
 
     def _tasks(self, batch: tuple[r.Resource, ...]) -> list[dict[str, Any]]:
         match resource := batch[0]:
             case r.Package():
-                install = _install(resource.installer, [package.name for package in batch])
-                return [self._prepare_apt(), install] if resource.installer == "apt" else [install]
+                return self._packages(resource, [package.name for package in batch])
             case r.Folder():
-                arguments = {"path": resource.name, "state": "directory", **_attributes(resource)}
+                arguments = {
+                    "path": resource.name,
+                    "state": "directory",
+                    **modules.attributes(resource),
+                }
                 return [{"name": f"Create {resource.name}", "ansible.builtin.file": arguments}]
             case r.File():
                 return [self._file(resource)]
             case r.Block():
                 return [self._block(resource)]
             case r.User():
-                return _user(resource)
+                return modules.user(resource)
             case r.UserGroup():
                 number = {"gid": resource.gid} if resource.gid else {"system": True}
                 group = {"name": resource.name, **number}
@@ -138,11 +139,19 @@ class Role:
         task = self._script(f"Check {label}", f"{label}.guard", script, python)
         return task | options, {"when": f"{variable}.rc != 0"}
 
+    def _packages(self, first: r.Package, names: list[str]) -> list[dict[str, Any]]:
+        tasks = [self._prepare_apt()] if first.installer == "apt" else []
+        install = modules.install(first.installer, names)
+        if not first.unless:
+            return [*tasks, install]
+        guard, needed = self._guard(f"for the site's own {first.name}", first.unless)
+        return [*tasks, guard, install | needed]
+
     def _prepare_apt(self) -> dict[str, Any]:
         # The apt module would fetch its Python bindings itself and start again, which fails under
         # Mitogen.
         variable = f"{self.name}_bindings"
-        task = self._script("Prepare apt", "prepare-apt", _PREPARE_APT)
+        task = self._script("Prepare apt", "prepare-apt", PATIENTLY + _PREPARE_APT)
         return task | {"register": variable, "changed_when": f"{variable}.stdout != ''"}
 
     def _file(self, file: r.File) -> dict[str, Any]:
@@ -155,7 +164,7 @@ class Role:
         source = self._add(f"{file.name}.txt", file.content)
         if file.private or not file.mode & stat.S_IROTH:
             self.private.add(f"files/{source}")
-        arguments = {"src": source, "dest": file.name, **_attributes(file)}
+        arguments = {"src": source, "dest": file.name, **modules.attributes(file)}
         arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})
@@ -342,52 +351,12 @@ class Role:
         ]
 
 
-def _attributes(resource: r.File | r.Folder) -> dict[str, str]:
-    owners = (
-        {"owner": resource.owner, "group": resource.group or resource.owner}
-        if resource.owner
-        else {}
-    )
-    return {**owners, "mode": f"{resource.mode:04o}"}
-
-
-def _install(installer: str, names: list[str]) -> dict[str, Any]:
-    # No cache_valid_time: it takes a new host's empty lists for fresh ones.
-    options = (
-        {"update_cache": True, "install_recommends": False, "lock_timeout": 300}
-        if installer == "apt"
-        else {}
-    )
-    return {
-        "name": f"Install {', '.join(names)}",
-        f"ansible.builtin.{installer}": {"name": names, **options},
-    }
-
-
-def _user(user: r.User) -> list[dict[str, Any]]:
-    arguments: dict[str, Any] = {
-        "name": user.name,
-        "uid": user.uid,
-        "group": user.name,
-        "create_home": False,
-    }
-    arguments |= (
-        {"home": user.home, "shell": user.shell}
-        if user.home
-        else {"system": True, "home": "/nonexistent"}
-    )
-    arguments.setdefault("shell", "/usr/sbin/nologin")
-    arguments |= {"groups": list(user.groups), "append": True} if user.groups else {}
-    if user.full_name:
-        arguments["comment"] = Literal(user.full_name)
-    if user.expiry_day is not None:
-        arguments["expires"] = user.expiry_day * 86400
-    elif user.unlock:
-        arguments["expires"] = -1
-    return [
-        {
-            "name": f"Create the group {user.name}",
-            "ansible.builtin.group": {"name": user.name, "gid": user.gid},
-        },
-        {"name": f"Create the user {user.name}", "ansible.builtin.user": arguments},
-    ]
+def _batches(resources: Iterable[r.Resource]) -> Iterator[tuple[r.Resource, ...]]:
+    """Packages that follow each other are installed together."""
+    for key, run in itertools.groupby(
+        resources, lambda resource: resource.unless if isinstance(resource, r.Package) else None
+    ):
+        if key is None:
+            yield from ((resource,) for resource in run)
+        else:
+            yield tuple(run)

@@ -25,6 +25,13 @@ from hpcdeploy.spec.cluster import Cluster
 
 FAN_OUT = 64
 _ISOLATED = ("-I", "-S", "-B")
+# Prints a Python that is new enough, without starting one. EL 8's python3 is 3.6.
+FIND_PYTHON = (
+    "for name in /usr/bin/python3 python3 python3.14 python3.13 python3.12 python3.11 python3.10 "
+    'python3.9; do path=$(command -v $name) && case $(readlink -f "$path") in '
+    '(*3.[0-8]) ;; (*) echo "$path"; exit 0 ;; esac; done; '
+    'echo "python3: there is none of 3.9 or later" >&2; exit 127'
+)
 _READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
 
 # By what ssh, sudo or the shell says.
@@ -257,7 +264,8 @@ def _python_command(cluster: Cluster, host: str, *arguments: str) -> list[str]:
 
 
 def _remote_command(cluster: Cluster, *arguments: str) -> str:
-    command = shlex.join(["python3", *_ISOLATED, *arguments])
-    if not cluster.spec.become:
-        return command
-    return shlex.join(["sh", "-c", f'[ "$(id -u)" = 0 ] && exec {command}; exec sudo -n {command}'])
+    command = f'"$python" {shlex.join([*_ISOLATED, *arguments])}'
+    start = f"exec {command}"
+    if cluster.spec.become:
+        start = f'[ "$(id -u)" = 0 ] && {start}; exec sudo -n {command}'
+    return shlex.join(["sh", "-c", f"python=$({FIND_PYTHON}) || exit; {start}"])

@@ -68,6 +68,10 @@ class Setup:
         """Where its controllers keep their state, if that may be on shared storage."""
         return None
 
+    def has_pmix(self, cluster: Cluster) -> bool:
+        """Whether it can start the ranks of Open MPI, as far as the file tells."""
+        return True
+
     def unfit(self, cluster: Cluster, host: Host, machine: Machine) -> Problem | None:
         """Why the host cannot run it. The message goes on from the host's name."""
         return None

@@ -19,7 +19,7 @@ from hpcdeploy.spec.models.hosts import NodeGroup, Ssh
 from hpcdeploy.spec.models.scheduler import Partition
 from hpcdeploy.spec.values import IPAddress, Numbered
 
-LAB_STAND_IN = "debian-12"
+LAB_DEFAULT = "debian-12"
 
 
 class Group:
@@ -31,8 +31,8 @@ class Group:
         self.arch: Arch = self.spec.arch or file.arch
         self.declared_system = catalog.systems().get(self.spec.os or file.os or "")
         self.system = self.declared_system
-        if lab and not (self.system and self.system.lab_suite):
-            self.system = catalog.systems()[LAB_STAND_IN]
+        if lab:
+            self.system = (self.system or catalog.systems()[LAB_DEFAULT]).in_the_lab()
         own = self.spec.ssh
         self.ssh: Ssh = file.ssh.model_copy(
             update={key: getattr(own, key) for key in own.model_fields_set} if own else {}

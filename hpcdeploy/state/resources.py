@@ -57,6 +57,10 @@ class _Resource:
 class Package(_Resource):
     kind = "package"
     installer: Literal["apt", "dnf"]
+    # A condition that holds where the site has put something of its own in the package's place.
+    unless: str = ""
+    # No older release of it is ever installed.
+    lowest: str = ""
     remedy: str = (
         "Check that the host reaches its package repositories, and that they have the package."
     )
@@ -204,6 +208,10 @@ class Command(_Resource):
     undo: str | None = None
     # The system packages that the script may install. A lab has to have them.
     installs: tuple[str, ...] = ()
+    # A script that prints what this one will ask the package manager for, so that a plan can try.
+    requests: str = ""
+    # Whether it gives the host further repositories, whose packages a plan cannot know.
+    adds_repositories: bool = False
     # The shared storage that it mounts. Until it has, nothing there can be read.
     mounts: str | None = None
     # A site's playbook, from the cluster file's folder. It runs before the script.

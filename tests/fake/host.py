@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hpcdeploy.agent.probe import history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
+from hpcdeploy.agent.probe.rehearsal import Rehearse, Transaction
 from hpcdeploy.state import resources as r
 
 SAVED_NAME = "/var/spool/slurmctld/clustername"
@@ -85,6 +86,8 @@ class FakeHost:
             case system.ReadGroup():
                 gids = {gid: name for name, gid in self.groups.items()}
                 return system.GroupState(self.groups.get(question.name), gids.get(question.gid))
+            case Rehearse():
+                return [Transaction() for _ in question.requests]
             case HasDeb():
                 return question.name in self.packages
             case Run(script=script) | Evaluate(source=script):
@@ -134,7 +137,7 @@ class FakeHost:
         if script.startswith("cat -- ") and (path := shlex.split(script)[2]) in self.files:
             return Output(0, self.text(path), "")
         if script.startswith("rpm -q "):
-            return Output(int(script.split()[-1] not in self.packages), "", "")
+            return Output(int(script.split()[3] not in self.packages), "", "")
         if stopped := re.fullmatch(r"systemctl stop (\S+)", script):
             self.services.pop(stopped[1], None)
             self._site.log.append((self.name, script))

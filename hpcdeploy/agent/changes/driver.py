@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from hpcdeploy.agent.changes.steps import Refused, Step, call, output, text_of
+from hpcdeploy.agent.changes.steps import PATIENTLY, Refused, Step, output, text_of
 
 # Toolkits and helpers have such names too, but not a driver's version.
 _FAMILY, _VERSION = (
@@ -27,8 +27,12 @@ if ! apt-cache policy {package} | grep -q 'Candidate: [0-9]'; then
   apt-get indextargets --format '$(COMPONENT)' | grep -qx non-free-firmware ||
     sed -i 's/$/ non-free-firmware/' /run/hpcdeploy-non-free
   install -m 644 /run/hpcdeploy-non-free {file}
-  apt-get update -q
+  patiently apt-get update -q
 fi"""
+
+_NO_STUB = """\
+if {install} --simulate {names} | grep -o '^Inst nvidia-dkms-[0-9][0-9]*' | grep -v -e -{branch} >&2
+then echo 'The packages of driver {branch} now install that other branch.' >&2; exit 1; fi"""
 
 
 class Driver(NamedTuple):
@@ -38,7 +42,8 @@ class Driver(NamedTuple):
     modules: str
     rival: str
     others: tuple[str, ...]
-    headers: tuple[str, ...]
+    # A script that prints the kernel's packages which DKMS needs.
+    headers: str
     manager: str | None
     # dnf's module stream.
     stream: str | None = None
@@ -89,26 +94,15 @@ def _holding(driver: Driver, names: Iterable[str], hold: bool) -> str:
     if not (listed := shlex.join(names)):
         return "true"
     if driver.installer == "apt":
-        return f"apt-mark {'hold' if hold else 'unhold'} {listed}"
+        return f"{PATIENTLY}patiently apt-mark {'hold' if hold else 'unhold'} {listed}"
     return f"dnf -q versionlock delete {listed} || true" + (
         f"\ndnf -q versionlock add {listed}" if hold else ""
     )
 
 
-def _headers(driver: Driver) -> list[str]:
-    """For the kernel that runs, and for those to come."""
-    release = os.uname().release
-    if not call("systemd-detect-virt", "-qc").returncode:
-        return list(driver.headers)
-    running = f"linux-headers-{release}" if driver.installer == "apt" else f"kernel-devel-{release}"
-    # Ubuntu's follow the kernel's flavour, as `generic` or `aws`.
-    coming = driver.headers or (f"linux-headers-{re.sub('^[0-9.-]+', '', release)}",)
-    return [*coming, *([] if os.path.exists(f"/lib/modules/{release}/build") else [running])]
-
-
 def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) -> str:
     """In one transaction, so that a driver which cannot be had leaves the old one whole, and held."""
-    headers = shlex.join(_headers(driver))
+    headers = f"$({driver.headers})"
     if driver.installer == "apt":
         # The pin chooses the versions. A package with the old branch in its name has no successor.
         wanted = {driver.modules, *driver.others}
@@ -118,7 +112,7 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
         names = shlex.join(
             [*sorted(wanted.union(leaving).difference(gone)), *(f"{name}-" for name in gone)]
         )
-        lines = ["apt-get update -q"]
+        lines = [f"{PATIENTLY}patiently apt-get update -q"]
         lines += (
             [_NON_FREE.format(package=driver.modules, file=driver.non_free)]
             if driver.non_free
@@ -132,16 +126,26 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
             f"{has} || {{ echo 'No repository has {driver.modules} {driver.version}.' "
             f">&2; exit 1; }}"
         )
+        lines.append(_NO_STUB.format(install=_APT_INSTALL, names=names, branch=driver.version[:3]))
         return "\n".join([*lines, f"{_APT_INSTALL} {headers}", f"{_APT_INSTALL} {names}"])
     pattern = f"-{driver.version}{'.*' if driver.version.count('.') < 2 else ''}"
     names = shlex.join(name + pattern for name in (driver.modules, *driver.others))
-    lines = [
-        f"dnf -qy install {headers}",
-        "dnf -qy module reset nvidia-driver",
-        f"dnf -qy module enable {driver.stream}",
-    ]
+    lines = [f"dnf -qy install {headers}"]
+    if driver.stream:
+        lines += ["dnf -qy module reset nvidia-driver", f"dnf -qy module enable {driver.stream}"]
     lines.append(f"dnf -qy --disableplugin=versionlock install --allowerasing {names}")
     return "\n".join([*lines, _holding(driver, family, hold=False)])
+
+
+def _installing_manager(driver: Driver, version: str, installed: Iterable[str]) -> str:
+    if driver.installer == "apt":
+        return f"{_APT_INSTALL} '{driver.manager}={version}-*'"
+    dnf = "dnf -qy --disableplugin=versionlock"
+    # It had another name before 580, and the two share files.
+    for old in {"nvidia-fabric-manager", "nvidia-fabricmanager"}.intersection(installed):
+        if old != driver.manager:
+            return f"{dnf} swap {old} {driver.manager}-{version}\n{_holding(driver, [old], False)}"
+    return f"{dnf} install --allowerasing {driver.manager}-{version}"
 
 
 def driver_steps(driver: Driver) -> Iterator[Step]:
@@ -155,6 +159,7 @@ def driver_steps(driver: Driver) -> Iterator[Step]:
 
     installed = _installed(driver.installer)
     family, loaded = _family(installed), os.path.exists("/sys/module/nvidia")
+    built = [own for name, own in family.items() if "-dkms-" in name]
     missing = [name for name in (driver.modules, *driver.others) if name not in installed]
     if installing := bool(missing) or not fits(family.get(driver.modules, "")):
         # Helpers with a version of their own, as Debian's nvidia-modprobe, are not of the old
@@ -173,17 +178,17 @@ def driver_steps(driver: Driver) -> Iterator[Step]:
             what, _installing(driver, family, leaving), harms_jobs=loaded, replaces=bool(leaving)
         )
         installed = _installed(driver.installer)
+    elif built and not any(map(fits, built)):
+        raise Refused(
+            f"the packages of driver {driver.version} have installed {built[-1]}, "
+            "so `nvidia.driver` has to name that"
+        )
 
     # For a guard, nothing has been installed meanwhile.
     version = installed.get(driver.modules, ("", False))[0]
     known = fits(version)
     if driver.manager and (not known or installed.get(driver.manager, ("", False))[0] != version):
-        exact = (
-            f"dnf -qy --disableplugin=versionlock install --allowerasing {driver.manager}-{version}"
-        )
-        exact = (
-            f"{_APT_INSTALL} '{driver.manager}={version}-*'" if driver.installer == "apt" else exact
-        )
+        exact = _installing_manager(driver, version, installed)
         what = f"install Fabric Manager {version if known else 'of the same version'}"
         yield Step(what, exact, harms_jobs=driver.manager in installed and loaded)
         installed = _installed(driver.installer)

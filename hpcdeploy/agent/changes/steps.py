@@ -19,6 +19,17 @@ REFUSED, THERE_FIRST, HARMLESS = "refused: ", "there first: ", "harmless: "
 # Starts any line of a guard's output that says what the admin has to agree to.
 CONSEQUENCE = "consequence: "
 REVERT_SECONDS = 45
+# Defines `patiently COMMAND`. While unattended upgrades run, `apt-get update` and `apt-mark` fail
+# at once, whatever DPkg::Lock::Timeout says.
+PATIENTLY = """\
+patiently() {
+  for try in $(seq 300); do
+    if said=$(LC_ALL=C "$@" 2>&1); then printf '%s\\n' "$said"; return 0; fi
+    case $said in *'Could not get lock'* | *'locked by'*) sleep 2 ;; *) break ;; esac
+  done
+  printf '%s\\n' "$said" >&2; return 1
+}
+"""
 
 
 class Refused(Exception):

@@ -28,6 +28,14 @@ export TORCHELASTIC_RUN_ID=$MASTER_PORT TORCHELASTIC_RESTART_COUNT=0 TORCHELASTI
 _OWN_NCCL_INTERFACE = """\
 nccl_link=$(sed -sn '/^# BEGIN hpcdeploy/,/^# END hpcdeploy/d; s/^NCCL_SOCKET_IFNAME=//p' \\
   "${NCCL_CONF_FILE:-$HOME/.nccl.conf}" /etc/nccl.conf 2>/dev/null | awk 'NR == 1' | tr -d '\\r')"""
+_NEEDS_PMIX = """\
+if [ -z "$SLURM_MPI_TYPE" ] && ! srun --mpi=list 2>&1 | grep -q pmix; then
+  SLURM_MPI_TYPE=none
+  [ "${SLURM_NTASKS:-1}" = 1 ] || {
+    echo 'This Slurm has no PMIx, so srun cannot start Open MPI. Use MPICH, or set SLURM_MPI_TYPE=none if the program needs no MPI.' >&2
+    exit 1
+  }
+fi"""
 _SLURM_TASK = """\
 # srun puts any signal before any exit code, so the ranks that are then stopped exit with 1.
 # A rank that fails at once gives the others time to get as far as their traps.
@@ -214,6 +222,8 @@ class Script:
             if shape.requeue:
                 again = _REQUEUE.format(seconds=shape.notice // 2, most=_MOST_RESTARTS)
                 start = f'{again}\n{start} &\nranks=$!\nwait "$ranks"'
+            if self._uses_mpi and self._family != "mpich":
+                lines = [*_NEEDS_PMIX.splitlines(), *lines]
             return [*lines, *_SLURM_TASK.splitlines(), *start.splitlines()]
         words = [
             site.program,
@@ -245,6 +255,12 @@ class Script:
         variables = "" if self._runner.passes_variables else f"declare -p {' '.join(names)}; "
         return [*lines, f'{" ".join(words)} -- bash -c "$({variables}declare -f rank); rank"']
 
+    @property
+    def _uses_mpi(self) -> bool:
+        # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for
+        # it.
+        return bool(self._placed.request.mpi or (self._family and self._site.managed))
+
     def _srun_options(self) -> list[str]:
         shape, options = self._shape, ["--kill-on-bad-exit"]
         # From 22.05 to 23.02, srun does not take the number of CPUs from the job.
@@ -253,9 +269,7 @@ class Script:
             if shape.crowded
             else [f"--cpus-per-task={shape.cpus or 1}", "--cpu-bind=threads"]
         )
-        # Someone else's Slurm may lack the plugin, and would then fail a job that has no use for
-        # it.
-        if self._placed.request.mpi or (self._family and self._site.managed):
+        if self._uses_mpi:
             options.append(
                 f"--mpi=${{SLURM_MPI_TYPE:-{'pmi2' if self._family == 'mpich' else 'pmix'}}}"
             )

@@ -28,10 +28,13 @@ def _installed_packages() -> frozenset[str]:
 @dataclass(frozen=True)
 class HasDeb(Question[bool]):
     name: str
+    # A condition that counts as having it.
+    unless: str = ""
 
     def time_limit(self) -> float:
         return _LISTING.time_limit()
 
     def answer(self) -> bool:
         with _LISTING_TURN:
-            return self.name in _installed_packages()
+            installed = self.name in _installed_packages()
+        return installed or bool(self.unless and not Run(self.unless).answer().code)

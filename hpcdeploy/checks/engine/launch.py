@@ -204,3 +204,6 @@ def run_alone(
         return Solos(jobs, launcher.taken | unable)
 
     return survey.evidence.keep(name, Solos, gather) if hosts else Solos([], {})
+
+
+HAS_PMIX = "srun --mpi=list 2>&1 | grep -q pmix"

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from hpcdeploy.checks.engine.survey import Survey, text_of
 from hpcdeploy.envs.request import package_names, request
+from hpcdeploy.remote.transport import FIND_PYTHON
 from hpcdeploy.spec.cluster import Cluster, Host
 
 ENVIRONMENT_PYTHON = '"$CONDA_PREFIX/bin/python"'
-SYSTEM_PYTHON = '"$(command -v /usr/bin/python3 || command -v python3)" -I'
+SYSTEM_PYTHON = f'"$({FIND_PYTHON})" -I'
 NO_TORCH = "no Python with a PyTorch for it was found. Name one with --python"
 # Counting GPUs makes no context on them.
 _SEES = "import torch; print('yes' if {} else '')"

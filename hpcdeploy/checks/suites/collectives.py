@@ -10,6 +10,7 @@ from hpcdeploy.agent.health.result import Result, skipped
 from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
+    HAS_PMIX,
     MAX_DIRECT_TEAM,
     Launched,
     Launcher,
@@ -139,7 +140,7 @@ class _Runs:
         else:
             jobs = run(
                 f"all_reduce_perf -b {sizes[0]} -e {sizes[-1]} -f 4 -g {ranks}",
-                srun_options="--mpi=pmix",
+                srun_options=f"--mpi=$({HAS_PMIX} && echo pmix || echo pmi2)",
             )
         for rank in (rank for job in jobs for rank in job.ranks):
             lines = [line[line.index("NCCL INFO") :] for line in rank.out if "NCCL INFO" in line]

@@ -12,7 +12,8 @@ from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import Wording, grouped
 from hpcdeploy.envs.request import package_names
-from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.scheduler_folders import setup_of
 
 _IS_OPEN_MPI = '[ -e "$CONDA_PREFIX/bin/ompi_info" ]'
 _PMI = f"--mpi=$(if {_IS_OPEN_MPI}; then echo pmix; else echo pmi2; fi)"
@@ -41,6 +42,15 @@ def allreduce(survey: Survey) -> Iterator[Result]:
             if not (cluster.queue and cluster.queue.starts_ranks) and len(hosts) > 1:
                 message = f"{name}: this check starts MPI across hosts only through Slurm."
                 yield Result("mpi.allreduce", "skip", tuple(host.name for host in hosts), message)
+            elif _lacks_pmix(cluster, name) and len(hosts) > 1:
+                message = f"{name}: this Slurm has no PMIx, so srun cannot start Open MPI."
+                remedy = "Use MPICH, or a Slurm of your own."
+                names = tuple(host.name for host in hosts)
+                yield Result("mpi.allreduce", "warn", names, message, remedy=remedy)
+
+
+def _lacks_pmix(cluster: Cluster, name: str) -> bool:
+    return "mpich" not in package_names(cluster, name) and not setup_of(cluster).has_pmix(cluster)
 
 
 def _words(name: str, _floor: float) -> Wording:
@@ -67,6 +77,8 @@ def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
         ]
 
     pools = grouped((host for host in hosts if host.name not in launcher.taken), launcher.partition)
+    if _lacks_pmix(survey.cluster, name):
+        pools = []
     teams = [
         tuple(host.name for host in pool)
         for pool in pools

@@ -1,5 +1,6 @@
 """MariaDB, slurmdbd and the accounts, on Slurm's first controller."""
 
+import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent import archive
@@ -7,8 +8,9 @@ from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
 from hpcdeploy.schedulers.settings import SettingsSync
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
+from hpcdeploy.schedulers.slurm import packages as slurm_packages
 from hpcdeploy.schedulers.slurm.accounts import DATABASE
-from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.schedulers.slurm.conf import FOLDER, setting
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.parts import state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource, Service
@@ -21,7 +23,8 @@ _REMEDY = "Look at `journalctl -u slurmdbd`."
 
 def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
     if slurm_accounts.own_database(site.cluster):
-        yield from packages(host, "slurmdbd")
+        yield from packages(host, "mariadb")
+        yield from slurm_packages.packages(site, host, "slurmdbd")
         yield from _database(site, host)
         yield from _daemon(site)
     if slurm_accounts.enforced(site.cluster):
@@ -34,6 +37,22 @@ def after_slurmctld(site: Site) -> Iterator[Resource]:
     objects = slurm_accounts.objects(site.cluster) if slurm_accounts.enforced(site.cluster) else {}
     if any(key.endswith(":gres/gpu") for own in objects.values() for key in own):
         yield _sync(site).command("limits on GPUs", _REMEDY, "--late")
+
+
+def joining(site: Site) -> str:
+    """Runs before slurmctld takes its settings.
+
+    From 24.11 on, a slurmctld without accounting draws an id for its cluster, and stops if the
+    database has another. With no id saved, it takes the database's.
+    """
+    if "slurmdbd" not in setting(site.cluster, "AccountingStorageType"):
+        return ""
+    saved = shlex.quote(f"{setting(site.cluster, 'StateSaveLocation')}/clustername")
+    return (
+        f"if grep -qs '|' {saved} &&\n"
+        "  ! timeout 5 scontrol show config | grep -q accounting_storage/slurmdbd\n"
+        f"then sed -i 's/|.*//' {saved}; fi\n"
+    )
 
 
 def _sync(site: Site) -> SettingsSync:

@@ -7,16 +7,17 @@ import json
 import shlex
 import stat
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.changes import folders
-from hpcdeploy.agent.changes.steps import REFUSED
+from hpcdeploy.agent.changes.steps import REFUSED, THERE_FIRST
 from hpcdeploy.components.component import (
     Site,
     component,
-    packages,
     shared_by_hosts,
     site_file,
+    system_of,
     template,
 )
 from hpcdeploy.components.nvidia import driver_of
@@ -25,7 +26,7 @@ from hpcdeploy.schedulers.slurm import accounting as slurm_accounting
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
-from hpcdeploy.schedulers.slurm import live_partitions
+from hpcdeploy.schedulers.slurm import live_partitions, packages
 from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
@@ -58,11 +59,12 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     # Before the packages, which would choose an id that differs between systems.
     yield User(name="slurm", uid=catalog.SLURM_UID, gid=catalog.SLURM_UID)
     daemons = [daemon for role, daemon in _DAEMONS.items() if host.has(role)]
-    yield from packages(host, "slurm-client", *daemons)
+    yield from packages.packages(site, host, "slurm-client", *daemons)
+    has_database = host is site.cluster.controller and slurm_accounts.own_database(site.cluster)
+    yield packages.usable(site, host, ["slurmdbd", *daemons] if has_database else daemons)
     yield Folder(name=FOLDER)
     if host.has("compute") and not host.has("controller"):
-        # Slurm's commands would prefer a local slurm.conf to the one that slurmd fetches.
-        yield File(name=f"{FOLDER}/slurm.conf", content=None, needs_adopt=True)
+        yield _no_local_conf(site, system_of(host).installer)
         yield from _shipped(site)
     else:
         yield from _configuration(site)
@@ -75,6 +77,27 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("compute"):
         yield from _mig_support(site, host.group)
         yield from _compute(site, host.group)
+
+
+@shared_by_hosts
+def _no_local_conf(site: Site, installer: str) -> Resource:
+    """Slurm's commands would prefer a local slurm.conf to the one that slurmd fetches."""
+    path, fetched = f"{FOLDER}/slurm.conf", "/run/slurm/conf/slurm.conf"
+    if installer == "apt":
+        return File(name=path, content=None, needs_adopt=True)
+    # rpm would put a deleted file back at the next upgrade. It leaves a link alone.
+    is_packaged = f"rpm -qf {path} >/dev/null && ! rpm -Vf {path} | grep -q ' {path}$'"
+    return Command(
+        name=f"link {path} to the controller's",
+        guard=(
+            f'[ "$(readlink {path})" != {fetched} ] || exit 0\n'
+            f"[ ! -e {path} ] || {{ {is_packaged}; }} || printf '{THERE_FIRST}'\n"
+            f"echo 'link {path}'; exit 1"
+        ),
+        script=f"ln -sf --backup=numbered {fetched} {path}",
+        undo=f"[ ! -L {path} ] || rm {path}",
+        needs_adopt=True,
+    )
 
 
 @shared_by_hosts
@@ -149,7 +172,10 @@ def _controller(site: Site, primary: bool) -> Iterator[Resource]:
         reload="scontrol reconfigure",
         remedy=_CONFIG_REMEDY,
     )
-    yield live_partitions.watched(site, service) if primary else service
+    if primary:
+        service = live_partitions.watched(site, service)
+        service = replace(service, before=service.before + slurm_accounting.joining(site))
+    yield service
 
 
 def _mig_support(site: Site, group: Group) -> Iterator[Resource]:

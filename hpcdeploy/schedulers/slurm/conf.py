@@ -42,7 +42,7 @@ def settings(cluster: Cluster) -> dict[str, str]:
         "SelectTypeParameters": "CR_Core_Memory" if by_memory else "CR_Core",
         "ProctrackType": "proctrack/cgroup" if cgroups else "proctrack/linuxproc",
         "TaskPlugin": "task/cgroup,task/affinity" if cgroups else "task/none",
-        "MpiDefault": "pmix",
+        "MpiDefault": "pmix" if has_pmix(cluster) else "none",
         "ReturnToService": "2",
         # A partition that an admin has closed stays so.
         "ReconfigFlags": "KeepPartState",
@@ -137,6 +137,13 @@ def version(cluster: Cluster, group: Group) -> str:
     """Of the Slurm that a managed group gets."""
     assert cluster.spec.scheduler and group.system
     return cluster.spec.scheduler.version or group.system.slurm
+
+
+def has_pmix(cluster: Cluster) -> bool:
+    """A Slurm that is not the system's is taken to have it. `plan` checks that."""
+    assert cluster.spec.scheduler
+    systems = [group.system for group in cluster.groups.values() if group.system]
+    return bool(cluster.spec.scheduler.version) or all(system.pmix for system in systems)
 
 
 def uses_cgroups(cluster: Cluster) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.changes import pam
-from hpcdeploy.components.component import NOTICE, Site, component, packages, shared_by_hosts
+from hpcdeploy.components.component import NOTICE, Site, component, shared_by_hosts
 from hpcdeploy.components.program import program
 from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.schedulers.slurm.packages import packages
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import File, Resource
 
@@ -17,7 +18,7 @@ def node_access(site: Site, host: Host) -> Iterator[Resource]:
     assert site.cluster.spec.scheduler
     is_only_a_node = host.has("compute") and not host.has("controller", "login")
     if site.cluster.spec.scheduler.node_access == "jobs" and is_only_a_node:
-        yield from packages(host, "slurm-pam")
+        yield from packages(site, host, "slurm-pam")
         yield from _rules(site, host.group.ssh.user)
 
 

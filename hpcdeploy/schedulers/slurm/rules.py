@@ -157,10 +157,11 @@ def the_health_check_can_be_timed(cluster: Cluster) -> Findings:
 
 
 @rule()
-def packages_are_openpbss(cluster: Cluster) -> Findings:
-    if cluster.spec.scheduler and cluster.spec.scheduler.packages:
-        path = ("scheduler", "packages")
-        yield Finding(path, "conflict", "This names OpenPBS's packages.", "Remove it.")
+def own_packages_have_a_version(cluster: Cluster) -> Findings:
+    scheduler = cluster.spec.scheduler
+    if scheduler and scheduler.packages and not scheduler.version:
+        message = "Slurm's settings depend on the release that these packages hold."
+        yield Finding(("scheduler", "packages"), "missing", message, "Set `scheduler.version`.")
 
 
 @rule()

@@ -33,6 +33,9 @@ class SlurmSetup(Setup):
     def shared_folder(self, cluster: Cluster) -> str | None:
         return conf.state_folder(cluster)
 
+    def has_pmix(self, cluster: Cluster) -> bool:
+        return conf.has_pmix(cluster)
+
     def unfit(self, cluster: Cluster, host: Host, machine: Machine) -> Problem | None:
         runs_slurmd = host.has("compute") and host.manages("scheduler")
         if runs_slurmd and conf.uses_cgroups(cluster) and not machine.cgroups_writable:

@@ -133,7 +133,8 @@ class Scheduler(Model):
     ) = Field(
         None,
         description=(
-            "The name of OpenPBS's packages. `{part}` stands for `server`, `execution` or `client`."
+            "The name of its packages, where they are not the distribution's. `{part}` stands for "
+            "`client`, `slurmd` and so on, or for OpenPBS's `server`, `execution` and `client`."
         ),
     )
     settings: Settings = Field({}, description="Native keys, over the generated defaults.")
