@@ -30,8 +30,9 @@ test-vm: VM := True
 test-vm: $(VENV)/installed-dev lab-tools
 	$(BIN)/pytest -m vm
 
-test-gpu: $(VENV)/installed-dev
-	$(BIN)/pytest -m gpu
+# Needs no network where PYTHON has hpcdeploy's dependencies, pytest and CUDA PyTorch already.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/gpu
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -10,13 +10,16 @@ _GPU = """\
 <pci><pci_gpu_link_info>
 <pcie_gen><max_link_gen>5</max_link_gen><current_link_gen>{generation}</current_link_gen></pcie_gen>
 <link_widths><max_link_width>16x</max_link_width><current_link_width>{lanes}x</current_link_width></link_widths>
-</pci_gpu_link_info></pci>
+</pci_gpu_link_info><replay_counter>{replays}</replay_counter></pci>
+<gpu_power_readings><current_power_limit>{watts}.00 W</current_power_limit></gpu_power_readings>
+<virtualization_mode>{virtual}</virtualization_mode><process_name>{process}</process_name>
 <clocks_event_reasons><clocks_event_reason_{reason}>Active</clocks_event_reason_{reason}></clocks_event_reasons>
 <performance_state>{power}</performance_state><utilization><gpu_util>{busy} %</gpu_util></utilization>
 <ecc_mode><current_ecc>{ecc}</current_ecc></ecc_mode><ecc_errors><volatile>{errors}</volatile></ecc_errors>
 <remapped_rows><remapped_row_pending>{pending}</remapped_row_pending>
 <remapped_row_failure>{failure}</remapped_row_failure></remapped_rows>
-<fabric><state>{fabric}</state><status>{fabric_status}</status></fabric></gpu>
+<fabric><state>{fabric}</state><status>{fabric_status}</status>
+<health><summary>{health}</summary></health></fabric></gpu>
 """
 _HEALTHY = {
     "name": "NVIDIA H100 80GB HBM3",
@@ -34,6 +37,11 @@ _HEALTHY = {
     "failure": "No",
     "fabric": "Completed",
     "fabric_status": "Success",
+    "health": "Healthy",
+    "replays": 300,
+    "watts": 700,
+    "virtual": "None",
+    "process": "python",
 }
 
 

@@ -143,4 +143,11 @@ def _project_folder(site: Site, host: Host, group: str, path: str) -> Iterator[R
     # Ansible would give missing parents the group and the mode too.
     parent = posixpath.dirname(path)
     yield folder_if_missing(parent, cluster.storage_of(host, parent))
-    yield Folder(name=path, group=group, mode=0o2770, storage=storage, needs_adopt=True)
+    yield Folder(
+        name=path,
+        group=group,
+        gid=cluster.spec.groups[group].gid,
+        mode=0o2770,
+        storage=storage,
+        needs_adopt=True,
+    )

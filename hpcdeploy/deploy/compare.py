@@ -5,7 +5,7 @@ wanted.
 import difflib
 import re
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any, Literal, assert_never
 
@@ -191,6 +191,8 @@ def _path(
     if found.mode != resource.mode:
         lines.append(f"mode {found.mode:04o} -> {resource.mode:04o}")
     group = resource.group or resource.owner
+    if group and found.group == str(resource.gid):
+        found = replace(found, group=group)
     if resource.owner and (found.owner, found.group) != (resource.owner, group):
         lines.append(f"owner {found.owner}:{found.group} -> {resource.owner}:{group}")
     # A folder that passes to another group is lost to those who used it.

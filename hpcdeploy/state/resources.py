@@ -73,6 +73,8 @@ class _Path(_Resource):
     owner: str | None = "root"
     # Where it is not the owner's.
     group: str | None = None
+    # That group's id, by which a host knows it before it has the group.
+    gid: int | None = None
     # Whether a plan leaves its content to a command of its part, whose guard tells what changes.
     internal: bool = False
     remedy: str = "Check that the file system is mounted, writable and not full."

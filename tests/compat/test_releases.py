@@ -137,6 +137,13 @@ def test_its_history_is_listed_whole(release):
     assert_documents_hold(release, {"history": document})
 
 
+def _holds(new, old):
+    """Later releases may add fields, at any depth."""
+    if isinstance(old, dict):
+        return all(key in new and _holds(new[key], value) for key, value in old.items())
+    return new == old
+
+
 def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release):
     for file in sorted(release.glob("head1/history/*.gz")):
         state = snapshot.unpack(file.read_bytes())
@@ -145,7 +152,7 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
         )
         assert before["parts"] == again["parts"]
         assert all(
-            old.items() <= new.items()
+            _holds(new, old)
             for old, new in zip(before["resources"], again["resources"], strict=True)
         )
         tree = whole_tree(loader.load_unchecked(release / "lab.yaml", state.file), state.parts)

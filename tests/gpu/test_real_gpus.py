@@ -1,9 +1,11 @@
 """The GPU checks on this machine's own GPUs.
 
-It installs CUDA PyTorch, several GB, in a temporary folder.
+They use the Python that GPU_PYTHON names, or else this one. It must have CUDA PyTorch.
 """
 
+import os
 import shutil
+import sys
 
 import pytest
 
@@ -18,9 +20,8 @@ connection: local
 become: false
 nodes: {{here: {{hosts: localhost, gpus: {{model: "{model}", count: {count}}}}}}}
 nvidia: {{driver: "{driver}"}}
-software: {{prefix: software}}
-environments: {{torch: {{recipe: pytorch}}}}
 """
+PYTHON = os.environ.get("GPU_PYTHON", sys.executable)
 
 
 @pytest.fixture(scope="module")
@@ -38,23 +39,20 @@ def here(tmp_path_factory):
 
     def validate(*flags, extra="", code=0, **changed):
         file.write_text(FILE.format(**facts | changed) + extra)
-        return hpcdeploy_json("validate", file, *flags, code=code)
+        return hpcdeploy_json("validate", file, "--python", PYTHON, *flags, code=code)
 
-    file.write_text(FILE.format(**facts))
-    hpcdeploy_json("apply", file, "--no-validate")
     validate.count = len(rows)
     return validate
 
 
 def test_healthy_gpus_pass_under_load(here):
-    document = here("--level", "full", "--only", "gpu,nccl,env")
+    document = here("--level", "full", "--only", "gpu,nccl")
     assert checks(document, "pass").keys() >= {
         "gpu.count",
         "gpu.model",
         "gpu.driver",
         "gpu.throttle",
         "gpu.pcie",
-        "env.smoke",
     }
     measured = {check["id"]: check["measured"] for check in document["checks"]}
     loads = [
@@ -71,3 +69,8 @@ def test_a_missing_gpu_another_driver_and_a_floor_out_of_reach_fail(here):
     assert checks(wrong, "fail").keys() == {"gpu.count", "gpu.driver"}
     slow = here("--only", "gpu.compute", extra="checks: {gpu.compute: {min: 100000}}", code=1)
     assert "under the floor" in finding(slow, "gpu.compute")["message"]
+
+
+def test_a_short_burn_in_passes(here):
+    document = here("--level", "burn-in", "--for", "1m", "--only", "gpu.burn,gpu.counters")
+    assert checks(document, "pass").keys() >= {"gpu.burn", "gpu.counters"}

@@ -26,7 +26,7 @@ FAULTS = {
     "nvlink-down": ("gpu.nvlink", "GPU 7"),
     "rail-down": ("net.rdma", "mlx5_7"),
     "rail-errors": ("net.rdma.errors", "mlx5_7"),
-    "mtu": ("net.mtu.link", "eth0"),
+    "mtu": ("net.mtu.link", "ib0"),
     "mount-lost": ("storage.mounted", "/users"),
     "disk-full": ("host.disk", "/tmp"),
     "slurmd-dead": ("scheduler.nodes", "slurmd"),
@@ -120,7 +120,7 @@ def test_a_job_that_meets_a_bad_node_runs_on_another(lab):
     fault(lab, "gpu-ecc", "gpu01")
     assert lab.as_ada("sbatch -Q --wait -o where --wrap hostname; cat where") == "gpu02"
     fault(lab, "gpu-ecc", "gpu01", "--clear")
-    assert node(lab, "resume", "h100")["resumed"] != []
+    assert "gpu03" in node(lab, "resume", "h100")["resumed"]
     within(2 * INTERVAL, lambda: not out_of_service(lab))
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from random import Random
 
 import pytest
 
@@ -196,3 +197,43 @@ def test_slurmctld_sees_the_same_cluster_in_the_rendered_import(small, tmp_path,
         "compute" in n.roles for n in site.nodes.values()
     )
     assert ours == theirs
+
+
+def made_up_conf(random):
+    """From a small grammar: defaults, ways to count CPUs, GPUs, weights, node sets and times."""
+    layouts = (
+        "CPUs=8",
+        "Procs=6",
+        "CPUs=16 Procs=8 Sockets=2 CoresPerSocket=4 ThreadsPerCore=2",
+        "Sockets=2 CoresPerSocket=3",
+        "CPUs=8 Sockets=2 CoresPerSocket=4 ThreadsPerCore=2",
+        "Boards=2 SocketsPerBoard=1 CoresPerSocket=4",
+        "cpus=12 threadspercore=2",
+    )
+    extras = ("RealMemory=64000", "Gres=gpu:4", "Features=a,b", "Weight=7", "TmpDisk=10")
+    times = ("", "MaxTime=90", "MaxTime=1-12", "MaxTime=02:30:00", "maxtime=INFINITE")
+    lines = ["ClusterName=made", "SlurmctldHost=head", "GresTypes=gpu"]
+    groups = []
+    for letter in "abcdef"[: random.randint(2, 6)]:
+        if random.random() < 0.3:
+            lines.append(f"NodeName=DEFAULT {random.choice(('RealMemory=1000', 'Weight=3'))}")
+        groups.append(letter + random.choice(("1", "[1-3]", "[08-11]", "[1,5]")))
+        keys = [random.choice(layouts), *random.sample(extras, random.randint(0, 3))]
+        lines.append(f"NodeName={groups[-1]} " + random.choice((" ", " \\\n ")).join(keys))
+    lines += [f"NodeSet=some Nodes={groups[0]}", "PartitionName=every Nodes=ALL Default=YES"]
+    for number in range(random.randint(1, 4)):
+        if random.random() < 0.3:
+            lines.append("PartitionName=DEFAULT MaxTime=600 OverSubscribe=YES")
+        nodes = random.choice(("some", "ALL", ",".join(random.sample(groups, 2))))
+        lines.append(f"PartitionName=p{number} Nodes={nodes} {random.choice(times)}  # a note")
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_slurmctld_sees_the_same_in_a_made_up_file_and_in_its_import(small, tmp_path, seed):
+    text = made_up_conf(Random(seed))
+    (tmp_path / "slurm.conf").write_text(text)
+    site = from_slurm(tmp_path)
+    theirs = as_slurm_sees(small, site, {"slurm.conf": text})
+    assert sum(line.startswith("NodeName=") for line in theirs) == len(site.nodes) - 1
+    assert as_slurm_sees(small, site, rendered(written(site, tmp_path))) == theirs, text

@@ -109,9 +109,9 @@ def test_a_user_reaches_only_a_node_where_they_have_a_job_and_admins_reach_all(l
 
 def test_a_job_gets_its_gpus_share_of_cpus_and_memory(lab):
     shown = lab.as_ada(
-        "srun --gpus=2 sh -c 'echo $SLURM_CPUS_ON_NODE $SLURM_MEM_PER_CPU $ROCR_VISIBLE_DEVICES'"
+        "srun --gpus=2 sh -c 'scontrol show job $SLURM_JOB_ID; echo =$ROCR_VISIBLE_DEVICES='"
     )
-    assert shown == "4 972"
+    assert ("TRES=cpu=4,mem=3888M" in shown, shown[-2:]) == (True, "==")
 
 
 def test_a_torchrun_script_runs_unchanged_on_two_nodes(lab):

@@ -144,7 +144,7 @@ def test_the_help_of_every_command_has_an_example_that_it_accepts(capsys):
         ("apply cluster.yaml --no", ["--no-validate"]),
         ("submit --env torch --g", ["--gpus"]),
         ("submit --env torch -- python --g", []),
-        ("job w", ["wait"]),
+        ("job w", ["why", "wait"]),
     ],
 )
 def test_bash_completes_commands_and_flags(typed, offered):

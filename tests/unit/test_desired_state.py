@@ -41,8 +41,9 @@ def test_slurm_is_told_the_hardware_with_headroom_and_the_sites_settings_win(loa
         "RealMemory=97280 "
         "Gres=gpu:small:2,gpu:h100-pcie:1 Weight=010",
         "",
-        "PartitionName=long Nodes=gpu[008-011] Default=YES MaxTime=1-12:00:00 DefMemPerCPU=3040",
-        "PartitionName=short Nodes=gpu008 MaxTime=00:30:00 DefMemPerNode=5 OverSubscribe=NO",
+        "PartitionName=long Nodes=gpu[008-011] Default=YES MaxTime=1-12:00:00 DefMemPerCPU=3040 "
+        "DefCpuPerGPU=10",
+        "PartitionName=short Nodes=gpu008 MaxTime=00:30:00 DefCpuPerGPU=10 DefMemPerNode=5 OverSubscribe=NO",
     ]
     assert {"returntoservice=0", "MailDomain=a\\#b", "GresTypes=gpu"} <= set(lines)
     assert "ReturnToService=2" not in lines
@@ -130,6 +131,7 @@ def test_a_shared_home_is_made_by_one_host(load):
                 "munge",
                 "job_hooks",
                 "slurm",
+                "ssh_jobs",
             },
         ),
     ],

@@ -146,7 +146,7 @@ def test_on_el_a_fabric_manager_of_another_version_is_replaced_and_the_family_lo
         "kmod-nvidia-open-dkms",
         "kmod-nvidia-latest-dkms",
         ("nvidia-driver-cuda",),
-        (),
+        "true",
         "nvidia-fabricmanager",
     )
     manager, hold = driver.driver_steps(driver.Driver("dnf", "580", *names))

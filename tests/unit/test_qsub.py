@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from hpcdeploy.agent.jobs.launch import restore_variables
 from hpcdeploy.agent.schedulers import long_values, pbs
-from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from tests.standins import write_programs
 
@@ -66,10 +65,10 @@ def test_pbs_needs_only_the_variables_that_are_named_to_it_and_keeps_its_own(sub
 
 
 @pytest.mark.parametrize("directive", ["-v A=1", "-m n -vA=1"])
-def test_a_directive_that_pbs_would_ignore_is_refused(submit, directive):
-    submit("pbs", "-N my-version")
-    with pytest.raises(SchedulerError, match="in your shell"):
-        submit("pbs", directive)
+def test_a_directives_variables_travel_with_ours(submit, directive):
+    words, variables = submit("pbs", directive, MINE="x")
+    job = in_job({name: variables[name] for name in words[words.index("-v") + 1].split(",")})
+    assert (words.count("-v"), job["A"], job["MINE"]) == (1, "1", "x")
 
 
 def test_a_variable_that_grid_engine_cuts_arrives_whole_and_its_own_stay(submit):

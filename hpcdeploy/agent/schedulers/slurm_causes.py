@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Mapping
 
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, SchedulerError, call
 
 # In a job's AdminComment, before what the health check found on one of its nodes.
 FAULT_MARK = "hpcdeploy: "
+_EPILOG_SECONDS = 40
 _WAIT = "Wait, or ask for less."
 _ADMIN = "Ask the cluster's admin."
 # By the start of Slurm's reason.
@@ -100,10 +102,18 @@ def _accounted(job: str) -> dict[str, str]:
     return dict(zip(names, rows[-1].split("|", len(names) - 1))) if rows else {}
 
 
+def _live(job: str) -> dict[str, str]:
+    """A job that is completing is waited for: the check after it may yet find a fault."""
+    deadline = time.monotonic() + _EPILOG_SECONDS
+    while True:
+        fields = read_fields(_output("scontrol", "show", "job", job).partition("\n\n")[0])
+        if fields.get("JobState") != "COMPLETING" or time.monotonic() > deadline:
+            return fields
+        time.sleep(0.5)
+
+
 def facts(job: str) -> JobFacts:
-    fields = read_fields(
-        _output("scontrol", "show", "job", job).partition("\n\n")[0]
-    ) or _accounted(job)
+    fields = _live(job) or _accounted(job)
     comment = fields.get("AdminComment", "")
     fault = comment[len(FAULT_MARK) :] if comment.startswith(FAULT_MARK) else None
     log = fields.get("StdOut") or (fields.get("WorkDir") and f"{fields['WorkDir']}/slurm-{job}.out")

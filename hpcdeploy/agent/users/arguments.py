@@ -238,7 +238,11 @@ def parser() -> argparse.ArgumentParser:
 def read(arguments: list[str]) -> argparse.Namespace:
     # The command is cut off first: argparse would take a second `--` out of it.
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    given = parser().parse_args(arguments[:end])
+    words = arguments[:end]
+    if words[:1] == ["job"]:
+        # argparse finds no ID after a flag.
+        words.sort(key=("-f", "--follow", "--json").__contains__)
+    given = parser().parse_args(words)
     if getattr(given, "interactive", False) and end == len(arguments):
         arguments = [*arguments, "--", "bash"]
     if hasattr(given, "command"):

@@ -9,7 +9,15 @@ from hpcdeploy.agent.health.ports import Port, read_ports
 from hpcdeploy.checks.engine.launch import Launched, Rank
 from hpcdeploy.checks.engine.search import Measurement
 from hpcdeploy.checks.readers.nccl import read_routes
-from hpcdeploy.checks.suites import bandwidth, collectives, network, rdma, rdma_writes, transport
+from hpcdeploy.checks.suites import (
+    bandwidth,
+    collectives,
+    floors,
+    network,
+    rdma,
+    rdma_writes,
+    transport,
+)
 from tests.standins import devinfo, printed
 from tests.unit.checks.test_host_checks import by_host, replayed, said
 
@@ -233,4 +241,4 @@ def test_the_floor_across_hosts_lies_between_published_healthy_and_broken_figure
         f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}, gpus: {{model: {model}, "
         f"count: 8}}}}}}"
     )
-    assert broken < collectives.cluster_floor(cluster, cluster.hosts["g1"]) < healthy
+    assert broken < floors.across_hosts(cluster, cluster.hosts["g1"]) < healthy

@@ -5,14 +5,15 @@ The expected values are those that the recordings' own notes give.
 
 import re
 from collections import Counter
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from hpcdeploy.agent.health import gpus, smi, xid
+from hpcdeploy.agent.health import gpus, ports, smi, xid
 from hpcdeploy.agent.health.driver import driver
 from hpcdeploy.agent.health.gpus import Declared
-from hpcdeploy.checks.readers import nccl, rdma
+from hpcdeploy.checks.readers import nccl, perftest
 from hpcdeploy.checks.readers.pci import read_devices
 from hpcdeploy.checks.suites import pci, transport
 from tests.standins import driver_facts, printed
@@ -207,10 +208,14 @@ def test_nvlinks():
     assert sum(speeds.count(25.781) for speeds in v100.values()) == 36
 
 
+def xids(log):
+    return Counter((event.bus, event.code) for event in xid.read_events(log))
+
+
 def test_xids():
-    assert xid.read_xids(recorded("kernel-xid/xid-119.log")) == {("0000:9b:00", 119): 5}
+    assert xids(recorded("kernel-xid/xid-119.log")) == {("0000:9b:00", 119): 5}
     log = recorded("kernel-xid/xid-48-63-94.log")
-    assert xid.read_xids(log) == {
+    assert xids(log) == {
         ("0000:19:00", 48): 1,
         ("0000:19:00", 63): 1,
         ("0000:19:00", 94): 9,
@@ -235,7 +240,7 @@ def test_acs_on_the_switch_that_manages_the_nvswitches_is_no_alarm():
 
 
 @pytest.mark.parametrize(
-    ("name", "ports"),
+    ("name", "expected"),
     [
         ("a100-all-active", {("active", "infiniband", 200): 8, ("active", "ethernet", 200): 1}),
         ("h100-all-active", {("active", "ethernet", 400): 8, ("active", "ethernet", 100): 4}),
@@ -257,23 +262,24 @@ def test_acs_on_the_switch_that_manages_the_nvswitches_is_no_alarm():
         ),
     ],
 )
-def test_ibstat(name, ports):
-    found = rdma.read_ports(recorded(f"infiniband/ibstat-{name}.txt"))
-    assert Counter((port.state, port.layer, port.gbits) for port in found) == ports
+def test_ibstat(name, expected):
+    found = ports.read_ports(recorded(f"infiniband/ibstat-{name}.txt"))
+    assert Counter((port.state, port.layer, port.gbits) for port in found) == expected
 
 
 def test_ibv_devinfo():
-    assert rdma.read_ports(recorded("infiniband/ibv_devinfo-v.txt")) == [
-        rdma.Port("mlx5_0", 1, "active", "infiniband", 200, 4096),
-        rdma.Port("mlx5_1", 1, "active", "ethernet", 100, 1024, ((3, "192.0.2.1"),)),
-        rdma.Port("mlx5_2", 1, "active", "ethernet", 100, 1024, ((3, "10.60.32.11"),)),
+    found = ports.read_ports(recorded("infiniband/ibv_devinfo-v.txt"))
+    assert [replace(port, model="") for port in found] == [
+        ports.Port("mlx5_0", 1, "active", "infiniband", 200, 4096),
+        ports.Port("mlx5_1", 1, "active", "ethernet", 100, 1024, ((3, "192.0.2.1"),)),
+        ports.Port("mlx5_2", 1, "active", "ethernet", 100, 1024, ((3, "10.60.32.11"),)),
     ]
 
 
 def test_ib_write_bw_in_both_its_units():
-    rows = dict(rdma.read_write_bandwidth(recorded("ib_write_bw/ib-all-sizes.log")))
+    rows = dict(perftest.read_write_bandwidth(recorded("ib_write_bw/ib-all-sizes.log")))
     assert (len(rows), rows[8388608] * 1e9 / 2**20) == (23, pytest.approx(23240.68))
-    rows = rdma.read_write_bandwidth(recorded("ib_write_bw/roce-mtu1024-gbits.log"))
+    rows = perftest.read_write_bandwidth(recorded("ib_write_bw/roce-mtu1024-gbits.log"))
     assert Counter((size, round(rate * 8, 2)) for size, rate in rows) == {
         (65536, 92.57): 4,
         (65536, 92.56): 1,
@@ -345,3 +351,10 @@ def test_nccl_logs(name, channels, bootstrap, status):
     assert (Counter(routes.channels), routes.bootstrap) == (channels, bootstrap)
     assert routes.adapters == ({f"hfi1_{n}" for n in range(4)} if name.startswith("ib") else set())
     assert transport.judge_transport(routes, True, True, set(), True).status == status
+
+
+def test_the_recorded_host_with_two_dead_rails_fails():
+    listing = printed(recorded("infiniband/ibstat-h100-polling.txt"))
+    assert ports.rails_up([], "ethernet", 8, listing).status == "fail"
+    listing = printed(recorded("infiniband/ibstat-h100-some-down.txt"))
+    assert ports.rails_up([], "infiniband", 8, listing).status == "pass"

@@ -33,6 +33,6 @@ def test_a_partition_whose_nodes_are_all_drained_fails_and_the_remedy_names_them
     assert "'node1'" in finding(document, "scheduler.nodes", "warn")["remedy"]
 
 
-@pytest.mark.parametrize("name", ["host.reachable", "net.mtu"])
+@pytest.mark.parametrize("name", ["host.reachable", "scheduler.nodes"])
 def test_only_takes_what_a_report_shows(fake, name):
     assert fake().deployed().run("validate", "--only", name, code=None)["problems"] == []

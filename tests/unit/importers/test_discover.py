@@ -84,6 +84,9 @@ def host(
 class Folder(dict):
     read = dict.get
 
+    def matching(self, pattern):
+        return [path for path in self if path == pattern]
+
     def label(self, path):
         return f"head:{path}"
 

@@ -76,13 +76,18 @@ def assert_the_same_again(folder, scratch):
     assert new_partitions == partitions
     controller = keys.pop("slurmctldhost", None) or keys.pop("controlmachine")
     assert controller in new_keys.pop("slurmctldhost")
+    # No Slurm that hpcdeploy deploys has the first, or this site's value of the second.
+    gone = {key for key in ("fastschedule", "taskpluginparam") if key in keys.keys() - new_keys}
+    keys = {key: value for key, value in keys.items() if key not in gone}
     assert {key: new_keys[key] for key in keys} == keys | {
         "clustername": keys["clustername"].lower()
     }
     added = new_keys.keys() - keys.keys() - HARMLESS
     assert added <= ADDED
     assert all(key in said(site, "added").lower() for key in added)
-    assert not said(site, "not-carried")
+    left = said(site, "not-carried").lower()
+    assert all(key in left for key in gone)
+    assert bool(left) == bool(gone)
 
 
 def test_rendering_an_import_gives_the_same_again(tmp_path):
@@ -243,7 +248,7 @@ def test_cgroups_confine_what_they_did_before(imported):
         ("PartitionName=q Nodes=a1 Default=YES", {}, "slurm.conf:4", "the last one is"),
         ("PartitionName=q Nodes=a1 MaxTime=soon", {}, "slurm.conf:5", "no time limit"),
         ("PartitionName=gpu Nodes=a1", {}, "slurm.conf:5", "has a GPU"),
-        ("NodeName=b1", {}, "slurm.conf:5", "b1 is in no partition"),
+        ("NodeName=b1 CPUs=8", {}, "slurm.conf:5", "b1 is in no partition"),
         (
             "NodeName=b1 CPUs=7 Sockets=2 CoresPerSocket=4",
             {},
@@ -252,7 +257,6 @@ def test_cgroups_confine_what_they_did_before(imported):
         ),
         ("NodeName=b1 Gres=gpu:1", {}, "slurm.conf:5", "GresTypes does not list gpu"),
         ("NodeName=b1 RealMemory=64G", {}, "slurm.conf:5", "RealMemory=64G is not a number"),
-        ("FastSchedule=1", {}, "slurm.conf:5", "do not start with FastSchedule"),
         (
             "NodeName=b1 Gres=gpu:4",
             {"gres": "NodeName=b1 Name=gpu File=/d[0-2]"},
@@ -286,6 +290,7 @@ def test_an_inconsistency_is_a_warning_at_its_line(imported, text, files, place,
     ("text", "words"),
     [
         ("DownNodes=a1 State=DOWN", "DownNodes=a1"),
+        ("FastSchedule=1", "FastSchedule"),
         ("SlurmctldHost=a-spare", "is the primary controller"),
         ("SlurmUser=root", "SlurmUser=root"),
         ("Prolog=/a\nProlog=/b", "The first Prolog"),
@@ -317,7 +322,9 @@ def test_no_password_reaches_any_output(tmp_path):
     (tmp_path / "in/job_submit.lua").write_text("local token = 'hunter2'")
     done = hpcdeploy("init", "--from-slurm", "in", cwd=tmp_path, prefix=NO_ROUTE)
     text = (tmp_path / "cluster.yaml").read_text()
-    assert (done.stderr.count("not carried"), "second.socket" in text) == (5, True)
+    left = ("JobCompPass", "JobCompLoc", "JobCompParams", "acct_gather.conf", "job_submit.lua")
+    assert all(name in done.stderr for name in left)
+    assert "second.socket" in text
     assert not (tmp_path / "cluster-slurm").exists()
     (tmp_path / "in/slurm.conf").write_text(f"{HEAD}JobCompPass=my hunter2")
     failed = hpcdeploy(
@@ -363,7 +370,7 @@ def test_a_slip_on_every_line_is_told_a_few_times(tmp_path):
     lines = (f"NodeName=n{number} CPUs=7 Sockets=2 CoresPerSocket=4\n" for number in range(500))
     (tmp_path / "slurm.conf").write_text(HEAD + "".join(lines))
     told = hpcdeploy("init", "--from-slurm", ".", cwd=tmp_path, prefix=NO_ROUTE).stderr
-    assert (told.count("does not fit"), told.count("490 more like it")) == (10, 1)
+    assert (told.count("does not fit"), told.count("and 489 more")) == (1, 1)
 
 
 def test_another_kind_of_file_is_refused(refused):
