@@ -14,6 +14,8 @@ here = pathlib.Path(__file__).parent
 
 def fetch(line):
     expected, name, url = line.split()
+    if url == "local:":
+        return here / name
     digest = hashlib.sha256()
     with urllib.request.urlopen(url, timeout=120) as source, open(here / name, "wb") as target:
         for block in iter(lambda: source.read(2**20), b""):

@@ -13,6 +13,8 @@ from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
+from hpcdeploy.operations import bundle as _bundle
+from hpcdeploy.operations import environments as _environments
 from hpcdeploy.operations import history as _history
 from hpcdeploy.operations import images as _images
 from hpcdeploy.operations import init as _init
@@ -136,10 +138,13 @@ def apply(
     validate: bool = True,
     batch: int | None = None,
     wait: str | None = None,
+    bundle: _File | None = None,
 ) -> Result:
     """Makes the hosts match, then checks them. Where the command would ask, it needs `yes`."""
     options = ChangeOptions(yes, validate, batch, wait)
-    request = _apply.ApplyRequest(_source(cluster), _selector(limit), _words(adopt), options)
+    request = _apply.ApplyRequest(
+        _source(cluster), _selector(limit), _words(adopt), options, _path(bundle)
+    )
     return _result(_run(_apply.apply, request))
 
 
@@ -303,6 +308,26 @@ def image_pull(
 def image_list(uri: str | None = None, *, https: bool = True) -> _images.ImagesResult:
     """Lists this site's images, or every tag in a registry."""
     return _run(_images.list_images, _images.ListRequest(uri, https))
+
+
+def bundle(cluster: Cluster, output: _File) -> _bundle.BundleResult:
+    """Gathers what `apply` would download."""
+    return _run(_bundle.bundle, _bundle.BundleRequest(_source(cluster), Path(output)))
+
+
+def env_list(cluster: Cluster) -> _environments.EnvResult:
+    """Lists every version of an environment that the hosts have."""
+    return _run(_environments.list_versions, _environments.EnvRequest(_source(cluster)))
+
+
+def env_show(cluster: Cluster, name: str) -> _environments.EnvResult:
+    """Gives the versions of one environment, with their packages."""
+    return _run(_environments.list_versions, _environments.EnvRequest(_source(cluster), name))
+
+
+def env_prune(cluster: Cluster, *, yes: bool = False) -> _environments.EnvResult:
+    """Deletes the versions that nothing needs."""
+    return _run(_environments.prune, _environments.EnvRequest(_source(cluster), yes=yes))
 
 
 def lab_up(file: _File, *, vm: bool = False) -> _lab.LabUpResult:

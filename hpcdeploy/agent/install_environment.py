@@ -17,9 +17,17 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 MARKER = "etc/hpcdeploy/installed"
+CONTENTS = "etc/hpcdeploy/contents"
+# In the environment's folder, it prints the packages that are there.
+LIST_CONTENTS = "LC_ALL=C ls -d conda-meta/*.json lib/python3.*/site-packages/*-info 2>/dev/null"
+_REFUSAL = (
+    "This environment is locked. Add the package to the cluster file, or make a venv on top of it: "
+    "python -m venv --system-site-packages FOLDER"
+)
 
 
 def main(staging: Path, prefix: Path) -> None:
@@ -29,6 +37,9 @@ def main(staging: Path, prefix: Path) -> None:
     with (prefix.parent / ".lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
+        if (prefix / CONTENTS).exists() and (prefix / CONTENTS).read_text() != _contents(prefix):
+            # It holds someone's work, so it stays until `env prune`.
+            prefix.rename(f"{prefix}-changed-{int(time.time())}")
         if not (prefix / MARKER).exists():
             _install(staging, prefix)
 
@@ -56,8 +67,28 @@ def _install(staging: Path, prefix: Path) -> None:
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
+    _seal(prefix)
     (prefix / MARKER).touch()
     shutil.rmtree(staging)
+
+
+def _contents(prefix: Path) -> str:
+    return subprocess.run(
+        ["sh", "-c", LIST_CONTENTS], cwd=prefix, capture_output=True, text=True
+    ).stdout
+
+
+def _seal(prefix: Path) -> None:
+    """pip, uv and conda heed these marks, even for root."""
+    for library in prefix.glob("lib/python3.*/os.py"):
+        library.with_name("EXTERNALLY-MANAGED").write_text(
+            f"[externally-managed]\nError={_REFUSAL}\n"
+        )
+    (prefix / "conda-meta/frozen").write_text(json.dumps({"message": _REFUSAL}))
+    (prefix / CONTENTS).write_text(_contents(prefix))
+    subprocess.run(
+        ["find", str(prefix), "-type", "f", "-exec", "chmod", "a-w", "{}", "+"], check=True
+    )
 
 
 def _verify(path: Path, expected: str) -> None:

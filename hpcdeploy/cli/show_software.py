@@ -4,6 +4,8 @@ import shlex
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from hpcdeploy.operations.bundle import BundleResult
+    from hpcdeploy.operations.environments import EnvResult
     from hpcdeploy.operations.images import ImagesResult
     from hpcdeploy.operations.lock import LockResult
     from hpcdeploy.operations.render import RenderResult
@@ -19,6 +21,41 @@ def render(result: "RenderResult") -> None:
     if result.folder:
         tree = shlex.quote(str(result.folder / "ansible"))
         print(f"Wrote {result.folder}. To run it: cd {tree} && ansible-playbook site.yml")
+
+
+def bundle(result: "BundleResult") -> None:
+    if result.folder:
+        print(f"Wrote {result.folder}: {result.files} files, {result.bytes / 1e6:,.0f} MB.")
+        print(
+            "Take it to the site, with the cluster file and its locks, and give it to `apply --bundle`."
+        )
+
+
+def versions(result: "EnvResult") -> None:
+    width = max((len(own.module) for own in result.environments), default=0)
+    for own in result.environments:
+        print(f"{own.module:{width}}  {own.installed[:10]}{'  current' if own.current else ''}")
+    if not result.environments and not result.error:
+        print("No environment is installed.")
+
+
+def environment(result: "EnvResult") -> None:
+    if not result.environments:
+        return versions(result)
+    *others, shown = sorted(result.environments, key=lambda own: own.current)
+    print(f"{shown.module}, installed {shown.installed[:10]}\nPython: {shown.python}")
+    for name, version in shown.packages.items():
+        print(f"  {name} {version}")
+    for own in others:
+        print(f"{own.module}, installed {own.installed[:10]}, differs in:")
+        for name in sorted({*own.packages, *shown.packages}):
+            if own.packages.get(name) != shown.packages.get(name):
+                print(f"  {name} {own.packages.get(name, 'absent')}")
+
+
+def pruned(result: "EnvResult") -> None:
+    for own in () if result.error else result.environments:
+        print(f"{own.module}: {f'stays, since {own.kept}' if own.kept else 'deleted'}")
 
 
 def images(result: "ImagesResult") -> None:

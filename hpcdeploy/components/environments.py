@@ -4,9 +4,11 @@ Each version has its own folder, named after its packages. The module is switche
 after its smoke test has passed, and running jobs keep the one that they started with.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 
 from hpcdeploy.agent import install_environment
+from hpcdeploy.agent.changes.steps import CONSEQUENCE
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs import request, smoke
 from hpcdeploy.envs.kit import Kit, kit
@@ -51,19 +53,31 @@ def module_folders(site: Site, storage: str | None) -> tuple[Resource, ...]:
     return (*folders, *([search_path] if cluster.spec.become else []))
 
 
+def unchanged(name: str, folder: str, count: int = 0) -> str:
+    """A guard: the environment is there, with the packages that it was installed with."""
+    return template(
+        "environment-guard.sh",
+        name=name,
+        folder=folder,
+        count=count,
+        marker=install_environment.MARKER,
+        contents=install_environment.CONTENTS,
+        listing=install_environment.LIST_CONTENTS,
+        consequence=CONSEQUENCE,
+    )
+
+
 def installation(
     name: str, parent: str, contents: Kit, tests: Sequence[str], storage: str | None
 ) -> Command:
     """Installs into a folder below `parent` that is named after the packages."""
     folder, staging = f"{parent}/{contents.version}", f"{parent}/.{contents.version}"
     files = tuple((file, text.encode()) for file, text in contents.host_files(tests).items())
-    installed = f"[ -e {folder}/{install_environment.MARKER} ]"
+    guard = unchanged(name, folder, len(contents.packages))
     return Command(
         name=f"install {name}",
-        guard=(
-            f"{installed} || {{ echo '{len(contents.packages)} packages into {folder}'; exit 1; }}"
-        ),
-        script=f"python3 -I {staging}/install.py {folder} || {installed}",
+        guard=guard,
+        script=f"python3 -I {staging}/install.py {folder} || (\n{guard})",
         payload=Payload(staging, files, contents.downloads),
         storage=storage,
         remedy=f"If a smoke test failed, change the packages of {name} and lock again. "
@@ -108,4 +122,47 @@ def _environment(site: Site, name: str, platform: str, storage: str | None) -> t
         install,
         entry_point(f"modulefiles/{name}.lua", "module.lua"),
         entry_point(f"activate/{name}", "activate.sh"),
+        _published(cluster.prefix, name, contents.version, storage),
+        *(
+            _kernel(site, name, storage)
+            if "ipykernel" in (e.name for e in contents.packages)
+            else ()
+        ),
+    )
+
+
+def _published(prefix: str, name: str, version: str, storage: str | None) -> Command:
+    """A module and a script for this very version, which outlast it, and the link `current`."""
+    link = f"{prefix}/envs/{name}/current"
+    copies = [
+        (f"{prefix}/{path}{suffix}", f"{prefix}/{path}-{version}{suffix}")
+        for path, suffix in ((f"modulefiles/{name}", ".lua"), (f"activate/{name}", ""))
+    ]
+    tests = [f'[ "$(readlink {link})" = {version} ]', *(f"[ -e {new} ]" for _, new in copies)]
+    steps = [f"cp -p {old} {new}" for old, new in copies]
+    return Command(
+        name=f"publish {name}",
+        guard=f"{' && '.join(tests)} || ! echo 'as {name}-{version}'",
+        script="\n".join([*steps, f"ln -sfn {version} {link}.new", f"mv -T {link}.new {link}"]),
+        storage=storage,
+    )
+
+
+def _kernel(site: Site, name: str, storage: str | None) -> tuple[Resource, ...]:
+    prefix = site.cluster.prefix
+    folder = f"{prefix}/share/jupyter/kernels/{name}"
+    start = f'. {prefix}/activate/{name} && exec python -m ipykernel_launcher -f "$0"'
+    kernel = {
+        "display_name": name,
+        "language": "python",
+        "argv": ["sh", "-c", start, "{connection_file}"],
+    }
+    return (
+        Folder(name=folder, owner=None, storage=storage),
+        File(
+            name=f"{folder}/kernel.json",
+            content=json.dumps(kernel).encode(),
+            owner=None,
+            storage=storage,
+        ),
     )

@@ -2,7 +2,7 @@
 
 from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.deploy.changes import Plan
-from hpcdeploy.envs import cache
+from hpcdeploy.envs import building, cache, locks
 from hpcdeploy.images import delivery
 from hpcdeploy.playbooks.tree import downloads, image_files
 from hpcdeploy.spec.cluster import Cluster
@@ -16,6 +16,9 @@ def fetch(cluster: Cluster, plan: Plan, progress: Progress, stored: bool) -> lis
     """
     parts = [item.part for item in plan.pending]
     if needed := downloads(parts):
+        if not stored and any(download.is_built for download in needed):
+            locked = locks.for_use(cluster, locks.deployed(cluster), progress.say)
+            building.for_downloads(cluster, locked, needed, progress)
         cache.fetch_aloud(needed, progress)
     if not stored:
         return delivery.prepare(cluster, image_files(parts), progress)

@@ -24,6 +24,34 @@ FRAMEWORKS = {
     "tensorflow-base": "tensorflow",
     "jaxlib": "jaxlib",
 }
+# PyPI's packages whose wheels link against PyPI's own build of a framework, by that framework.
+BUILT_AGAINST = {
+    "torch": (
+        *(
+            "torchvision",
+            "torchaudio",
+            "torchtext",
+            "torchcodec",
+        ),
+        *(
+            "xformers",
+            "flash-attn",
+            "vllm",
+            "sgl-kernel",
+            "fbgemm-gpu",
+            "torch-tensorrt",
+            "torch-xla",
+        ),
+        *("torch-scatter", "torch-sparse", "torch-cluster", "pyg-lib", "pytorch3d", "dgl", "mmcv"),
+    ),
+    "tensorflow": (
+        "tensorflow-text",
+        "tensorflow-addons",
+        "tensorflow-io",
+        "tensorflow-decision-forests",
+    ),
+    "jaxlib": ("jax-cuda12-plugin", "jax-cuda12-pjrt", "jax-cuda13-plugin", "jax-cuda13-pjrt"),
+}
 # As conda-forge, the pytorch channel and Anaconda's own write it: cuda129_mkl, py311_cu121,
 # gpu_py39.
 _CUDA_BUILD = "cuda|gpu|_cu[0-9]"
@@ -32,7 +60,7 @@ _CUDA_ROOTS = ("cuda-version", "cudatoolkit", "pytorch-cuda")
 _CUDA_LIBRARY = re.compile(r"cudatoolkit|pytorch-cuda|cuda-cudart|libcublas|cudnn|libcudnn|nccl")
 # The bindings to the driver's own library are no part of CUDA.
 _CUDA_WHEEL = re.compile(r"nvidia-(?!ml-py).*")
-_OWN_BUILD = "Take the package that needs them from conda, under `packages`."
+_OWN_BUILD = "Take the package that needs them from conda: under `packages`, or with a `recipe`."
 
 
 class Fault(NamedTuple):
@@ -102,7 +130,31 @@ def faults(target: Target, packages: Sequence[Locked], wheels: Sequence[Locked])
     for name in companions(by_name, for_cuda):
         if name not in by_name:
             yield Fault(f"CUDA PyTorch has no {name} beside it", f"Add {name} to `packages`.")
-    yield from _wheel_faults(target, by_name, wheels)
+    if target.has_hosts:
+        yield from _wheel_faults(target, by_name, wheels)
+
+
+def built_against(conda: Collection[str], wheels: Sequence[Locked]) -> dict[str, str]:
+    """The wheels that cannot be loaded beside conda's build of their framework, each with it."""
+    return {
+        entry.name: framework
+        for framework, names in BUILT_AGAINST.items()
+        if framework in map(FRAMEWORKS.get, conda)
+        for entry in wheels
+        if entry.name in names and entry.build not in ("source", "any") and not entry.path
+    }
+
+
+def wheel_families(wheels: Sequence[Locked]) -> set[int]:
+    """The major versions of the CUDA runtime that wheels bring, or else that they are built for."""
+    runtimes = [entry for entry in wheels if entry.name.startswith("nvidia-cuda-runtime")]
+    return {family for entry in runtimes or wheels if (family := _wheel_family(entry))}
+
+
+def without_family(family: int) -> list[str]:
+    """Constraints that keep pip from a major version of CUDA."""
+    # From CUDA 13 on, the runtime's name no longer has the version.
+    return [f"nvidia-cuda-runtime-cu{family}<0", f"nvidia-cuda-runtime!={family}.*"]
 
 
 def _wheel_faults(
@@ -142,9 +194,7 @@ def _wheel_faults(
         )
     elif any(name in FRAMEWORKS for name in conda):
         yield Fault(f"pip would bring CUDA libraries ({listed}) beside conda's", _OWN_BUILD)
-    elif wrong := sorted(
-        {f for entry in nvidia if (f := _wheel_family(entry))} - set(target.cuda_families)
-    ):
+    elif wrong := sorted(wheel_families(nvidia) - set(target.cuda_families)):
         allowed = " or ".join(map(str, target.cuda_families))
         what = f"pip would bring CUDA {wrong[0]}, and the environment is for CUDA {allowed}"
         yield Fault(
@@ -153,6 +203,6 @@ def _wheel_faults(
 
 
 def _wheel_family(entry: Locked) -> int | None:
-    if suffix := re.search(r"-cu([0-9]{2})$", entry.name):
+    if suffix := re.search(r"[-+]cu(?:da)?(1[0-9])[0-9x]?\b", f"{entry.name} {entry.version}"):
         return int(suffix[1])
     return int(entry.version.partition(".")[0]) if entry.name == "nvidia-cuda-runtime" else None

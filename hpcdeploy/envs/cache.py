@@ -4,12 +4,17 @@ Each package is fetched once, whatever the number of hosts and clusters.
 """
 
 import asyncio
+import atexit
 import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterable
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlparse
 from urllib.request import getproxies
 
@@ -25,10 +30,31 @@ NETWORK_REMEDY = (
     "Check this machine's network, or set a mirror or a proxy in ~/.config/hpcdeploy/config.toml."
 )
 _AT_ONCE = 6
+_T = TypeVar("_T")
 
 
 def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hpcdeploy"
+
+
+def wait(work: Coroutine[Any, Any, _T]) -> _T:
+    """Runs one of rattler's coroutines to its end."""
+    atexit.unregister(_await_rattlers_threads)
+    atexit.register(_await_rattlers_threads)
+    return asyncio.run(work)
+
+
+def _await_rattlers_threads() -> None:
+    """One that has handed over its result may still be waiting for the interpreter's lock.
+
+    If it gets there after Python has begun to shut down, the process aborts with exit code 134.
+    """
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        # Unlike `threading`, this lists the threads that Python did not start.
+        if sys._current_exceptions().keys() <= {thread.ident for thread in threading.enumerate()}:
+            return
+        time.sleep(0.005)
 
 
 def settings() -> rattler.Config:
@@ -57,6 +83,11 @@ def path_of(download: Download) -> Path:
     return folder() / "packages" / download.cache_name
 
 
+def plain_url(url: str) -> str:
+    """Without a login. The user of an SSH address is none."""
+    return re.sub("(?<=https://)[^/]*@|(?<=http://)[^/]*@", "", url)
+
+
 def without_credentials(text: str) -> str:
     return re.sub(r"/t/[^/\s]+/", "/t/***/", re.sub(r"://[^/\s]*@", "://***@", text))
 
@@ -65,7 +96,11 @@ def fetch(downloads: Iterable[Download], report: Callable[[int, int], None]) -> 
     """Bring what is missing or damaged. `report` gets the number done and the number needed."""
     packages = folder() / "packages"
     packages.mkdir(parents=True, exist_ok=True)
-    missing = [d for d in dict.fromkeys(downloads) if not _is_intact(packages / d.cache_name, d)]
+    missing = lacking(downloads)
+    if unbuilt := [download.name for download in missing if download.is_built]:
+        message = f"{unbuilt[0]} was built from source, and is not in this machine's cache."
+        remedy = "Check out the cluster file and the locks of that time, and apply."
+        raise Failure(Problem("download", message, remedy))
 
     async def fetch_all() -> None:
         client, slots = rattler.Client.from_config(settings()), asyncio.Semaphore(_AT_ONCE)
@@ -75,7 +110,11 @@ def fetch(downloads: Iterable[Download], report: Callable[[int, int], None]) -> 
             await fetched
             report(done, len(missing))
 
-    asyncio.run(fetch_all())
+    wait(fetch_all())
+
+
+def lacking(downloads: Iterable[Download]) -> list[Download]:
+    return [d for d in dict.fromkeys(downloads) if not is_intact(path_of(d), d)]
 
 
 def fetch_aloud(downloads: Collection[Download], progress: Progress) -> None:
@@ -93,7 +132,7 @@ async def _fetch(
                 shutil.copyfile(unquote(urlparse(download.url).path), partial)
             else:
                 await download_to_path(client, download.url, partial)
-            intact = _is_intact(partial, download)
+            intact = is_intact(partial, download)
             if intact:
                 partial.replace(packages / download.cache_name)
         except Exception as error:  # rattler's download errors have no common class.
@@ -108,8 +147,20 @@ async def _fetch(
         )
 
 
-def _is_intact(path: Path, download: Download) -> bool:
-    return path.exists() and sha256(path) == download.sha256
+def is_intact(path: Path, download: Download) -> bool:
+    return path.exists() and (download.is_built or sha256(path) == download.sha256)
+
+
+def remembered_sha256(path: Path) -> str:
+    """A large file is read again only when the file system says that it has changed."""
+    stat = path.stat()
+    if stat.st_size < 2**24:
+        return sha256(path)
+    note = folder() / "hashes" / f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}"
+    if not note.exists() or note.stat().st_size != 64:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(sha256(path), "ascii")
+    return note.read_text("ascii")
 
 
 def sha256(path: Path) -> str:

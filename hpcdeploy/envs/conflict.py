@@ -1,33 +1,55 @@
 """Explains a failed solve by the fewest requests that fail together, and names the key to change."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 
 from hpcdeploy.agent.problems import Problem
 from hpcdeploy.envs.audit import Fault
 from hpcdeploy.envs.request import Request, Target, package_name
 
-# Takes specs and constraints. Gives the solver's explanation if they cannot be met.
-Attempt = Callable[[Sequence[str], Sequence[str]], Awaitable[str | None]]
+_LINES_SHOWN = 12
 
 
-async def explain(
-    request: Request, target: Target, rules: Mapping[str, Fault], fails: Attempt
+def fewest(items: list[str], fails: Callable[[Sequence[str]], str | None]) -> tuple[list[str], str]:
+    """Specs that fail together and no longer without any one of them, and the solver's reasons."""
+    if not (said := fails(items)):
+        return [], ""
+    # The solver's reasons name the culprits, among others. Starting from those saves most solves.
+    for pattern in (r"(?m)(?:of: |^[├└]─ )([\w.-]+) ", r"[\w.-]+"):
+        mentioned = set(re.findall(pattern, said))
+        named = [item for item in items if package_name(item) in mentioned]
+        if shorter := fails(named):
+            items, said = named, shorter
+            break
+    for item in list(items):
+        others = [other for other in items if other != item]
+        if shorter := fails(others):
+            items, said = others, shorter
+    return items, _shortened(said)
+
+
+def _shortened(said: str) -> str:
+    reasons = re.split(r"\n(?=With CUDA)", said)
+    return "\n".join(
+        line[:160] for reason in reasons for line in reason.splitlines()[:_LINES_SHOWN]
+    )
+
+
+def explain(
+    request: Request,
+    target: Target,
+    asked: Sequence[str],
+    rules: Mapping[str, Fault],
+    fails: Callable[[Sequence[str], Sequence[str]], str | None],
 ) -> Problem:
-    specs, constraints = list(target.specs), list(rules)
-    said = await fails(specs, constraints) or ""
-    # What still fails without an item did not need it. Each step is one solve, on records that are
-    # loaded already.
-    for items in (constraints, specs):
-        for item in list(items):
-            index = items.index(item)
-            del items[index]
-            if shorter := await fails(specs, constraints):
-                said = shorter
-            else:
-                items.insert(index, item)
+    """`fails` takes specs and constraints, and gives the solver's reasons if they cannot be met."""
+    # Without the rules first: one is blamed only for a request that could be met but for it.
+    binding = [] if fails(asked, []) else list(rules)
+    specs, said = fewest(list(asked), lambda specs: fails(specs, binding))
+    constraints = fewest(binding, lambda constraints: fails(specs, constraints))[0]
 
-    origin = request.origins[specs[-1]] if specs else request.origin
-    named = " and ".join(f"{spec!r} ({request.origins[spec]})" for spec in specs) or "CUDA"
+    origin = request.origins.get(specs[-1], request.origin) if specs else request.origin
+    named = " and ".join(map(request.label, specs)) or "CUDA"
     families = " or ".join(map(str, target.cuda_families))
     lead = f"{named} cannot be installed{' together' if len(specs) > 1 else ''}"
     lead += f" for {f'CUDA {families}' if families else 'the CPU'} on {target.platform}"
@@ -50,7 +72,7 @@ async def explain(
             f"{', '.join(request.channels)}."
         )
     else:
-        keys = dict.fromkeys(str(request.origins[spec]) for spec in reversed(specs))
-        other = " Or check `cuda` and `nvidia.driver`." if "cuda" in said and bool(families) else ""
+        keys = dict.fromkeys(str(request.origins.get(spec, origin)) for spec in reversed(specs))
+        other = " Or check `cuda` and `nvidia.driver`." if "cuda" in said and families else ""
         remedy = f"Change {' or '.join(keys) or origin}.{other}"
     return origin.problem("unsolvable", f"{lead}.\n{said}", remedy)

@@ -26,8 +26,17 @@ present = {plain(found.metadata["Name"] or "") for found in importlib.metadata.d
 both = sorted(present & {plain(wheel.partition("-")[0]) for wheel in sys.argv[1:]})
 sys.exit(f"pip would replace conda's {', '.join(both)}. Take from conda the packages that need it." if both else 0)
 PYTHON
+  for index in "${!wheels[@]}"; do
+    [[ ${wheels[index]} == *.built ]] || continue
+    # pip reads a wheel's name, and this one was built for exactly this environment.
+    named=$(alone "$prefix/bin/python" -IB -c 'import sys, zipfile
+print(next(n.split(".dist-info/")[0] for n in zipfile.ZipFile(sys.argv[1]).namelist() if n.count("/") == 1 and n.endswith(".dist-info/WHEEL")))' "${wheels[index]}")
+    cp "${wheels[index]}" "$root/$named-py3-none-any.whl"
+    wheels[index]=$root/$named-py3-none-any.whl
+  done
+  # Like uv, which chose the wheels, this takes no notice of an upper bound on Python.
   alone PIP_CONFIG_FILE=/dev/null PIP_ROOT_USER_ACTION=ignore "$prefix/bin/python" -IB -m pip install --quiet \
-    --no-deps --no-index --no-cache-dir --disable-pip-version-check --no-warn-script-location \
+    --no-deps --ignore-requires-python --no-index --no-cache-dir --disable-pip-version-check --no-warn-script-location \
     ${3:+--no-compile} "${wheels[@]}"
 fi
 

@@ -5,14 +5,15 @@ what is written here.
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hpcdeploy.agent.problems import BadInput, Problem, newer_format
 from hpcdeploy.state.resources import Download
@@ -21,6 +22,7 @@ from hpcdeploy.state.resources import Download
 INSTALLER = "installer"
 # In custom_metadata: a digest of what pip was asked for, less the versions.
 PIP_KEY = "pip"
+_PACKAGE_FILE = re.compile(r"[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)")
 _HEADER = "# Written by `hpcdeploy lock`. Commit it; do not edit it.\n"
 
 
@@ -40,15 +42,27 @@ class Locked(_Entry):
     manager: Literal["conda", "pip"] = "conda"
     platform: str
     dependencies: dict[str, str] = {}
-    url: Annotated[
-        str,
-        Field(
-            pattern=r"^[a-z0-9]+://[^\s{}]+/[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)$"
-        ),
-    ]
+    # A package's file; or, under pip, a source archive, `git+URL@COMMIT` or a folder. A path that
+    # is relative to the lock is written `file:../x`.
+    url: Annotated[str, Field(pattern=r"^[a-z][a-z0-9+]*:[^\s{}]+$")]
     hash: Hashes
     category: str = "main"
     optional: bool = False
+    # Where a `file:` URL leads on this machine.
+    path: Path | None = Field(default=None, exclude=True)
+
+    @model_validator(mode="after")
+    def _can_be_named_in_scripts(self) -> "Locked":
+        if self.url.startswith("git+") and not re.search(r"@[0-9a-f]{40}(#|$)", self.url):
+            raise ValueError("the URL names no commit")
+        if not self.is_source and not _PACKAGE_FILE.fullmatch(self.url.rpartition("/")[2]):
+            raise ValueError("the URL is not that of a package")
+        return self
+
+    @property
+    def is_source(self) -> bool:
+        """Whether a wheel has to be built from it."""
+        return self.manager == "pip" and not self.url.endswith(".whl")
 
     @property
     def file_name(self) -> str:
@@ -58,11 +72,15 @@ class Locked(_Entry):
 
     @property
     def download(self) -> Download:
-        return Download(self.file_name, self.url, self.hash.sha256)
+        return Download(
+            self.file_name, self.path.as_uri() if self.path else self.url, self.hash.sha256
+        )
 
     @property
     def build(self) -> str:
         """Of a wheel, its platform."""
+        if self.is_source:
+            return "source"
         return re.sub(r"\.(conda|tar\.bz2|whl)$", "", self.file_name).rpartition("-")[2]
 
 
@@ -77,6 +95,21 @@ class Metadata(_Entry):
     platforms: list[str]
     sources: list[str]
     custom_metadata: dict[str, str] = {}
+
+
+class Adjustments(_Entry):
+    """How one platform's packages depart from what the file asks for, and what else its entries
+    cannot show.
+    """
+
+    # conda specs that pip's side needs, as torchvision beside conda's PyTorch.
+    added: tuple[str, ...] = ()
+    # conda specs that the platform lacks: with pip's line that stands in, or with none.
+    replaced: dict[str, str | None] = {}
+    # The branch or tag that each git commit was taken from.
+    revisions: dict[str, str] = {}
+    # What sources are built for.
+    glibc: str | None = None
 
 
 class Lock(_Entry):
@@ -96,6 +129,10 @@ class Lock(_Entry):
     def wheels(self, platform: str) -> list[Locked]:
         return self.packages(platform, manager="pip")
 
+    def adjustments(self, platform: str) -> Adjustments:
+        noted = self.metadata.custom_metadata.get(adjustments_key(platform), "{}")
+        return Adjustments.model_validate_json(noted)
+
     def download_bytes(self, platform: str) -> int:
         """As far as the channels told."""
         noted = self.metadata.custom_metadata.get(size_key(platform), "")
@@ -111,6 +148,18 @@ def size_key(platform: str) -> str:
     return f"bytes-{platform}"
 
 
+def adjustments_key(platform: str) -> str:
+    return f"adjustments-{platform}"
+
+
+def located(entry: Locked, folder: Path) -> Locked:
+    """With its path, if it is a file on this machine. `folder` holds the lock."""
+    if not entry.url.startswith("file:"):
+        return entry
+    path = os.path.abspath(folder / unquote(urlsplit(entry.url).path))
+    return entry.model_copy(update={"path": Path(path)})
+
+
 def digest(packages: Iterable[Locked]) -> str:
     """Names a set of packages, wherever they came from."""
     return hashlib.sha256(
@@ -121,7 +170,10 @@ def digest(packages: Iterable[Locked]) -> str:
 def read(path: Path) -> Lock:
     remedy = "Restore it from version control, or delete it and run `hpcdeploy lock`."
     try:
-        return Lock.model_validate(yaml.load(path.read_bytes(), yaml.CSafeLoader))
+        lock = Lock.model_validate(yaml.load(path.read_bytes(), yaml.CSafeLoader))
+        for platform in lock.metadata.platforms:
+            lock.adjustments(platform)
+        return lock.model_copy(update={"package": [located(e, path.parent) for e in lock.package]})
     except OSError as error:
         raise BadInput(Problem("bad-lock", f"{error.strerror}.", remedy, file=str(path))) from None
     except yaml.YAMLError as error:

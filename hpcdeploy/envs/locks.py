@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rattler import BuildString, MatchSpec, PackageRecord
+from rattler import Version
 
 from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.envs import audit, lockfile
-from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, Lock
-from hpcdeploy.envs.request import TOOLS, Request, Target, package_name, package_names, request
-from hpcdeploy.envs.solve import solve
+from hpcdeploy.envs import lockfile
+from hpcdeploy.envs.lockfile import Lock, Locked
+from hpcdeploy.envs.request import TOOLS, package_names, request
+from hpcdeploy.envs.staleness import staleness
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.progress import Saying
 
 Say = Callable[[str], None]
 
@@ -26,6 +27,7 @@ class Outcome:
     before: Lock | None
     lock: Lock | None
     reason: str | None = None
+    warnings: tuple[Problem, ...] = ()
 
 
 def lock_path(cluster: Cluster, name: str) -> Path:
@@ -68,16 +70,20 @@ def refresh(
         return found
     say(f"Solving {found.name}")
     source = os.path.relpath(cluster.document.path, found.path.parent)
-    lock = solve(request(cluster, found.name), source, None if update else found.lock)
+    from hpcdeploy.envs.solve import solve
+
+    keep = None if update else found.lock
+    wanted = request(cluster, found.name)
+    lock, warnings = solve(wanted, Saying(say), source, found.path.parent.absolute(), keep)
     if found.lock and found.status == "current" and lock.package == found.lock.package:
-        return found
+        return replace(found, warnings=tuple(warnings))
     if write:
         found.path.parent.mkdir(parents=True, exist_ok=True)
         partial = found.path.with_name(f".{found.path.name}.{os.getpid()}")
         partial.write_text(lock.text(), "utf-8")
         partial.replace(found.path)
         say(f"Wrote {found.path}: {summary(cluster, found.name, lock)}")
-    return Outcome(found.name, found.path, "written", found.lock, lock)
+    return Outcome(found.name, found.path, "written", found.lock, lock, warnings=tuple(warnings))
 
 
 def for_use(
@@ -87,7 +93,10 @@ def for_use(
     found = [inspect(cluster, name) for name in sorted(wanted)]
     if stale := [out_of_date(cluster, outcome) for outcome in found if outcome.status == "stale"]:
         raise BadInput(*stale)
-    return {f.name: lock for f in found if (lock := refresh(cluster, f, say, write=write).lock)}
+    fresh = [refresh(cluster, outcome, say, write=write) for outcome in found]
+    for warning in (warning for outcome in fresh for warning in outcome.warnings):
+        say(str(warning))
+    return {outcome.name: outcome.lock for outcome in fresh if outcome.lock}
 
 
 def summary(cluster: Cluster, name: str, lock: Lock) -> str:
@@ -103,104 +112,28 @@ def summary(cluster: Cluster, name: str, lock: Lock) -> str:
     )
 
 
-def staleness(lock: Lock, wanted: Request) -> str | None:
-    """Why the lock does not satisfy the request, if it does not."""
-    if tuple(channel.url for channel in lock.metadata.channels) != wanted.channels:
-        return "the channels have changed"
-    if sorted(lock.metadata.platforms) != sorted(target.platform for target in wanted.targets):
-        return "the hosts' architectures have changed"
-    for target in wanted.targets:
-        if reason := _target_staleness(lock, target) or _pip_staleness(lock, wanted, target):
-            return reason
-        for fault in audit.faults(
-            target, lock.packages(target.platform), lock.wheels(target.platform)
-        ):
-            return fault.what
-    return None
-
-
-def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> str | None:
-    locked = lock.wheels(target.platform)
-    if not wanted.pip.requirements:
-        return f"nothing asks for pip's {locked[0].name} any more" if locked else None
-    from hpcdeploy.envs import wheels
-
-    if reason := next(
-        wheels.unmet(wanted.pip, target, lock.packages(target.platform), locked), None
-    ):
-        return reason
-    changed = lock.metadata.custom_metadata.get(PIP_KEY) != wheels.asked(wanted.pip)
-    return "the pip packages or their indexes have changed" if changed else None
-
-
-def _target_staleness(lock: Lock, target: Target) -> str | None:
-    entries = {entry.name: entry for entry in lock.packages(target.platform)}
-    records = {
-        n: PackageRecord(n, e.version, BuildString(e.build), 0, e.platform)
-        for n, e in entries.items()
-    }
-    if not any(entry.name == "micromamba" for entry in lock.packages(target.platform, INSTALLER)):
-        return "it does not pin the installer"
-    family, pending = None, list(target.specs)
-    if target.cuda_families:
-        family = (
-            int(entries["cuda-version"].version.split(".")[0])
-            if "cuda-version" in entries
-            else None
-        )
-        if family not in target.cuda_families:
-            return (
-                f"it is for {f'CUDA {family}' if family else 'the CPU'}, "
-                "which does not suit the hosts"
-            )
-        pending += ["cuda-version", *audit.companions(entries, for_cuda=True)]
-    for virtual in target.virtual_packages(family):
-        name = virtual.name.normalized
-        records[name] = PackageRecord(
-            name, str(virtual.version), virtual.build_string, 0, target.platform
-        )
-
-    reached: set[str] = set()
-    while pending:
-        spec = pending.pop()
-        name = package_name(spec)
-        elsewhere = name in entries and not target.allows_source(name, entries[name].url)
-        if name not in records or elsewhere or not MatchSpec(spec).matches(records[name]):
-            if "[when" in spec.replace(" ", "") or ",when=" in spec.replace(" ", ""):
-                continue  # A conditional dependency, whose condition the solver found false.
-            return (
-                f"the hosts do not provide {spec}"
-                if name.startswith("__")
-                else f"it does not satisfy {spec!r}"
-            )
-        if name in entries and name not in reached:
-            reached.add(name)
-            pending += [
-                f"{dependency} {rule}".strip()
-                for dependency, rule in entries[name].dependencies.items()
-            ]
-    unused = sorted(set(entries) - reached)
-    return f"nothing asks for {', '.join(unused[:5])} any more" if unused else None
-
-
 def moves(outcome: Outcome) -> list[str]:
-    """What differs between a lock and the one that it replaced."""
+    """What differs between a lock and the one that it replaced. Downgrades come first."""
     if not outcome.before or not outcome.lock:
         return []
     old, new = (
-        {
-            (
-                e.name,
-                e.platform,
-                e.manager,
-            ): f"{e.version} {'pip' if e.manager == 'pip' else e.build}"
-            for e in k.package
-        }
-        for k in (outcome.before, outcome.lock)
+        {(entry.name, entry.platform, entry.manager): entry for entry in lock.package}
+        for lock in (outcome.before, outcome.lock)
     )
-    changed = (key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key))
-    return list(
-        dict.fromkeys(
-            f"{key[0]}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}" for key in changed
-        )
-    )
+    down, others = [], []
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key), new.get(key)
+        line = f"{key[0]}: {_release(before)} -> {_release(after)}"
+        if before and after and Version(after.version) < Version(before.version):
+            down.append(f"{line} (a downgrade)")
+        elif _release(before) != _release(after):
+            others.append(line)
+        elif before and after and before.hash.sha256 != after.hash.sha256:
+            others.append(f"{key[0]}: {_release(after)}, with other contents")
+    return list(dict.fromkeys([*down, *others]))
+
+
+def _release(entry: Locked | None) -> str:
+    if not entry:
+        return "absent"
+    return f"{entry.version} {'pip' if entry.manager == 'pip' else entry.build}"

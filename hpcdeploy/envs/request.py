@@ -3,6 +3,8 @@
 All of it comes from the cluster file, none from the machine at hand.
 """
 
+import functools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +30,8 @@ MPIS = ("openmpi", "mpich")
 TOOLS = "tools/apptainer"
 # For hosts whose system is not declared: the oldest that conda-forge's CUDA packages are built for.
 _OLDEST_GLIBC = "2.28"
+# The oldest that PyTorch's wheels are built for.
+OLDEST_MACOS = "14.0"
 # conda-forge's PMIx has no munge plugin, and warns in every job that Slurm's offers one.
 _DEFAULTS_BY_PACKAGE = {"libpmix": {"PMIX_MCA_psec": "native"}}
 
@@ -51,15 +55,25 @@ def _at(document: Document, *path: str | int) -> Origin:
 
 @dataclass(frozen=True)
 class Target:
-    arch: str
+    platform: str
+    # Counts only on Linux.
     glibc: str
     # Major versions to try, newest first. None of them for the CPU.
     cuda_families: tuple[int, ...]
     specs: tuple[str, ...]
+    # False for a platform that only `platforms` names. hpcdeploy installs nothing there.
+    has_hosts: bool = True
+    # Whether `platforms` names it. What the channels lack for it is then taken from PyPI.
+    is_further: bool = False
 
     @property
-    def platform(self) -> str:
-        return PLATFORMS[self.arch]
+    def system(self) -> str:
+        """linux, osx or win."""
+        return self.platform.partition("-")[0]
+
+    @property
+    def arch(self) -> str:
+        return "x86_64" if self.platform.endswith("-64") else "aarch64"
 
     def allows_source(self, name: str, url: str) -> bool:
         """False if a `channel::package` asks for it from elsewhere."""
@@ -71,12 +85,15 @@ class Target:
         )
 
     def virtual_packages(self, cuda_family: int | None) -> list[GenericVirtualPackage]:
-        rows = [("__unix", "0", "0"), ("__linux", "5.10", "0"), ("__glibc", self.glibc, "0")]
-        # A driver that runs one toolkit of a major version runs them all.
-        rows += [
-            ("__archspec", "1", self.arch),
-            *([("__cuda", f"{cuda_family}.99", "0")] if cuda_family else []),
-        ]
+        rows = {
+            "linux": [("__unix", "0", "0"), ("__linux", "5.10", "0"), ("__glibc", self.glibc, "0")],
+            "osx": [("__unix", "0", "0"), ("__osx", OLDEST_MACOS, "0")],
+            "win": [("__win", "10", "0")],
+        }[self.system]
+        rows.append(("__archspec", "1", "arm64" if self.platform == "osx-arm64" else self.arch))
+        if cuda_family:
+            # A driver that runs one toolkit of a major version runs them all.
+            rows.append(("__cuda", f"{cuda_family}.99", "0"))
         return [
             GenericVirtualPackage(PackageName(n), Version(v), BuildString(b)) for n, v, b in rows
         ]
@@ -91,6 +108,14 @@ class Request:
     # By spec.
     origins: Mapping[str, Origin]
     pip: Pip = field(default_factory=Pip)
+    # What is no source code, though it may lie in a project's folder: the cluster file and the prefix.
+    ignored: tuple[Path, ...] = ()
+
+    def is_from_recipe(self, spec: str) -> bool:
+        return spec in self.origins and (self.origins[spec].key or "").endswith(".recipe")
+
+    def label(self, spec: str) -> str:
+        return f"{spec!r} ({self.origins.get(spec, 'needed by other packages')})"
 
 
 def request(cluster: Cluster, name: str) -> Request:
@@ -105,6 +130,7 @@ def request(cluster: Cluster, name: str) -> Request:
     own |= _checked(
         (spec, _at(document, *here, "packages", index)) for index, spec in enumerate(env.packages)
     )
+    cpu_specs: dict[str, Origin] = {}
     if base:
         origin = _at(document, *here, "recipe")
         if base.spec.needs_cuda and not families:
@@ -115,7 +141,7 @@ def request(cluster: Cluster, name: str) -> Request:
                 origin.problem("cuda", message, 'Give it `nodes` with GPUs, or set `cuda: "12.9"`.')
             )
         specs |= dict.fromkeys(_recipe_specs(base, bool(families), own), origin)
-    specs |= own
+        cpu_specs = dict.fromkeys(_recipe_specs(base, False, own), origin)
 
     pip = file.pip if file else Pip()
     for source, path, lines in (
@@ -125,21 +151,39 @@ def request(cluster: Cluster, name: str) -> Request:
         _add_pip(pip, source, path, lines)
     if pip.requirements:
         # pip is what installs the wheels, for hpcdeploy, conda-lock and micromamba alike.
-        specs |= {
-            spec: specs.get(spec, Origin(pip.requirements[0].place)) for spec in ("python", "pip")
-        }
+        for spec in ("python", "pip"):
+            own.setdefault(spec, specs.get(spec, Origin(pip.requirements[0].place)))
+    specs |= own
+    cpu_specs |= own
 
     channels = [
         _channel(cluster, channel)
         for channel in (file.channels if file else cluster.spec.software.channels)
     ]
-    targets = (
-        Target(arch, glibc, families, _specs_on(PLATFORMS[arch], specs, file))
-        for arch, glibc in _systems(cluster, name).items()
-    )
+    of_hosts = {PLATFORMS[arch]: glibc for arch, glibc in _systems(cluster, name).items()}
+    targets = [
+        Target(p, glibc, families, _specs_on(p, specs, file), is_further=p in env.platforms)
+        for p, glibc in of_hosts.items()
+    ]
+    targets += [
+        Target(
+            p, _OLDEST_GLIBC, (), _specs_on(p, cpu_specs, file), has_hosts=False, is_further=True
+        )
+        for p in sorted(set(env.platforms) - set(of_hosts))
+    ]
     return Request(
-        name, _at(document, *here), _with_named(channels, specs), tuple(targets), specs, pip
+        name,
+        _at(document, *here),
+        _with_named(channels, specs),
+        tuple(targets),
+        specs | cpu_specs if env.platforms else specs,
+        pip,
+        ignored(cluster),
     )
+
+
+def ignored(cluster: Cluster) -> tuple[Path, ...]:
+    return Path(os.path.abspath(cluster.document.path)), Path(cluster.prefix)
 
 
 def _specs_on(
@@ -221,7 +265,7 @@ def _tools(cluster: Cluster) -> Request:
 def tools_request(origin: Origin, channels: tuple[str, ...], arches: Iterable[str]) -> Request:
     specs = ("apptainer >=1.4", "squashfs-tools >=4.6")
     # They also run on the machine that builds, whose system is not known.
-    targets = tuple(Target(arch, _OLDEST_GLIBC, (), specs) for arch in arches)
+    targets = tuple(Target(PLATFORMS[arch], _OLDEST_GLIBC, (), specs) for arch in arches)
     return Request(TOOLS, origin, channels, targets, dict.fromkeys(specs, origin))
 
 
@@ -270,6 +314,7 @@ def _faults(spec: str, origin: Origin) -> Iterator[Problem]:
         )
 
 
+@functools.cache
 def package_name(spec: str) -> str:
     return str(MatchSpec(spec).name.normalized)
 

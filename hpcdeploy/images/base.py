@@ -1,6 +1,5 @@
 """What an image starts from."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from hpcdeploy.agent.problems import BadInput
-from hpcdeploy.envs import cache
+from hpcdeploy.envs import cache, sources
 from hpcdeploy.images import templates
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
@@ -60,22 +59,13 @@ def base(cluster: Cluster, name: str) -> Base:
 
 
 def _tree_digest(root: Path) -> str:
-    """Of what reaches the image: names, contents, links and the right to execute."""
+    """Of what reaches the image."""
 
     def stop(error: OSError) -> None:
         raise error
 
-    digest = hashlib.sha256()
+    paths = []
     for folder, folders, files in os.walk(root, onerror=stop):
         folders.sort()
-        for path in (Path(folder, name) for name in sorted([*folders, *files])):
-            if path.is_symlink():
-                what = f"link {os.readlink(path)}"
-            else:
-                what = (
-                    f"file {cache.sha256(path)} {bool(path.stat().st_mode & 0o111)}"
-                    if path.is_file()
-                    else "other"
-                )
-            digest.update(os.fsencode(f"{path.relative_to(root)}\0{what}\0"))
-    return digest.hexdigest()
+        paths += [Path(folder, name) for name in sorted([*folders, *files])]
+    return sources.tree_digest(root, paths)

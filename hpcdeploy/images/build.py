@@ -16,12 +16,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.request import getproxies
 
 from hpcdeploy.agent import install_environment
 from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.envs import cache, lockfile
+from hpcdeploy.envs import building, cache, local, lockfile
 from hpcdeploy.envs.lockfile import Lock
-from hpcdeploy.images import glibc, programs, sif, space, transfer
+from hpcdeploy.images import glibc, programs, sbom, sif, space, transfer
 from hpcdeploy.images.image import SBOM, SCRIPTS, Image
 from hpcdeploy.images.programs import Program
 from hpcdeploy.images.site import registry
@@ -131,7 +132,7 @@ class _Build:
             progress,
             work / "root",
         )
-        programs.require_platform([image.target.platform])
+        local.require_platform([image.target.platform])
         # What shapes the bytes is locked. Containers are run by the machine's own, which its
         # security rules may know.
         self._tools = programs.installed(tools, progress)
@@ -243,27 +244,52 @@ class _Build:
 
     def _install(self, aside: ThreadPoolExecutor) -> None:
         image, staging = self._image, self._root / "opt/staging"
-        programs.stage(self._root / "opt", image.files, {})
+        local.stage(self._root / "opt", image.files, {})
         cache.fetch([image.kit.installer], lambda *_: None)
         installer = aside.submit(
             install_environment.unpack_installer, cache.path_of(image.kit.installer), staging
         )
-        cache.fetch_aloud([entry.download for entry in image.kit.packages], self._progress)
-        self._progress.say(f"Installing {len(image.kit.packages)} packages")
-        programs.stage(
-            staging,
-            {},
-            {entry.file_name: cache.path_of(entry.download) for entry in image.kit.packages},
-        )
+        building.build(image.kit, image.request, self._progress)
+        downloads = image.kit.downloads[1:]
+        cache.fetch_aloud(downloads, self._progress)
+        self._step("system.sh", "Installing the system's packages", "packages")
+        self._progress.say(f"Installing {len(downloads)} packages")
+        local.stage(staging, {}, {d.name: cache.path_of(d) for d in downloads})
         installer.result()
         remedy = "Check the free space, and the environment's packages."
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
+        image.copy_own_files(staging)
+        self._step("steps.sh", "Running the image's own steps", "run")
+
+    def _step(self, script: str, doing: str, key: str) -> None:
+        """With the whole tree writable. An ordinary user is root in a namespace of their own."""
+        if script not in self._image.added.scripts:
+            return
+        self._progress.say(doing)
+        proxies = cache.proxy_variables() | {f"{k}_proxy": v for k, v in getproxies().items()}
+        variables = {f"APPTAINERENV_{name.lower()}": value for name, value in proxies.items()}
+        runner = replace(
+            self._runner,
+            folder=self._root.parent,
+            variables={**self._runner.variables, **variables},
+        )
+        options = ["--containall", "--no-home", "--no-mount", "hostfs,bind-paths,cwd", "--pwd", "/"]
+        options += ["--workdir", ".", "--writable", *(["--fakeroot"] if os.getuid() else [])]
+        command = ["--quiet", "exec", *options, str(self._root), "bash", f"/opt/staging/{script}"]
+        runner.run(command, doing, f"Check images.build.{self._image.name}.{key}.")
 
     def _describe(self) -> list[sif.SifObject]:
         """Write what `apptainer build` makes of a definition's sections, and give the copies that a
         SIF holds.
         """
         image, meta = self._image, self._root / _META
+        rpms = ""
+        if (self._root / "usr/bin/rpm").exists():
+            listing = ["sh", "-c", f"rpm -qa --qf '{sbom.RPM_FORMAT}' > /opt/image/rpms"]
+            self._inside(listing, "Listing the base's packages", "Check the base.", writable=True)
+            rpms = (self._root / "opt/image/rpms").read_text("utf-8")
+        bill = sbom.completed(image.files[SBOM], self._root, rpms)
+        local.stage(self._root / "opt", {SBOM: bill}, {})
         scripts = {name: f"#!/bin/sh\n{line}\n" for name, line in SCRIPTS.items()}
         # Unpacking notes the day and the base's path in these.
         shutil.rmtree(meta / "bootstrap_history", ignore_errors=True)
@@ -274,9 +300,7 @@ class _Build:
         executable = {"runscript": scripts["runscript"], "test": scripts["test"]}
         # After the base's own 90-environment.sh.
         environment = {"env/91-hpcdeploy.sh": scripts["environment"]}
-        programs.stage(
-            meta, {**texts, **executable, **environment, "runscript.help": image.help}, {}
-        )
+        local.stage(meta, {**texts, **executable, **environment, "runscript.help": image.help}, {})
         for name in (*executable, *environment):
             (meta / name).chmod(0o755)
         # What `apptainer inspect` reads, without mounting anything.
@@ -286,7 +310,5 @@ class _Build:
         return [
             sif.SifObject(sif.DEFINITION, "", image.portable_definition.encode()),
             sif.SifObject(sif.JSON, "inspect-metadata.json", metadata.encode()),
-            sif.SifObject(
-                sif.SBOM, Path(SBOM).name, image.files[SBOM].encode(), sif.CYCLONEDX_JSON
-            ),
+            sif.SifObject(sif.SBOM, Path(SBOM).name, bill.encode(), sif.CYCLONEDX_JSON),
         ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.envs import locks
+from hpcdeploy.envs import staleness
 from hpcdeploy.images.image import Image
 from hpcdeploy.spec.cluster import Cluster, groups_of
 
@@ -14,8 +14,8 @@ from hpcdeploy.spec.cluster import Cluster, groups_of
 def check(cluster: Cluster, image: Image, glibc: str) -> list[Problem]:
     """Gives the warnings."""
     path = ("images", "build", image.name, "base")
-    if reason := locks.staleness(
-        image.lock, replace(image.request, targets=(replace(image.target, glibc=glibc),))
+    if reason := staleness.on_platform(
+        image.lock, image.request, replace(image.target, glibc=glibc)
     ):
         message = (
             f"Its glibc {glibc} is too old for the lock: "

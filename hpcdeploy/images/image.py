@@ -4,15 +4,18 @@ import base64
 import hashlib
 import re
 import shlex
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from hpcdeploy.envs import request, smoke
 from hpcdeploy.envs.kit import Kit, kit, smoke_files
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.request import Request, Target
 from hpcdeploy.images import base, templates
+from hpcdeploy.images.additions import Additions, additions
 from hpcdeploy.images.base import Base
 from hpcdeploy.images.sbom import sbom
 from hpcdeploy.spec.cluster import Cluster
@@ -43,6 +46,7 @@ class Image:
     help: str
     # By path below /opt. Those in staging/ do not stay.
     files: dict[str, str]
+    added: Additions
 
     @property
     def target(self) -> Target:
@@ -53,6 +57,9 @@ class Image:
             "labels": self.labels,
             "help": self.help,
             "scripts": SCRIPTS,
+            "name": self.name,
+            "added": self.added.scripts,
+            "has_own_files": bool(self.added.files or self.kit.local_files()),
             "bootstrap": self.base.bootstrap,
         }
         pieces = [
@@ -72,11 +79,22 @@ class Image:
         """The definition holds the lock, so this is a hash of both."""
         return hashlib.sha256(self.portable_definition.encode()).hexdigest()[:16]
 
+    def copy_own_files(self, staging: Path) -> None:
+        """Those of `files`, which keep their links and their right to execute."""
+        for name, source in self.added.files.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, staging / name, follow_symlinks=False)
+
     def docker_context(self, system: str | None) -> dict[str, str]:
         own = self.base.bootstrap == "docker"
         start = self.base.source if own else base.official(system)
         dockerfile = templates.render(
-            "Dockerfile", name=self.name, base=start, own_base=own, labels=self.labels
+            "Dockerfile",
+            name=self.name,
+            base=start,
+            own_base=own,
+            labels=self.labels,
+            added=self.added.scripts,
         )
         return {"Dockerfile": dockerfile, **self.files}
 
@@ -113,7 +131,12 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
     staged = {
         script: templates.read(script) for script in ("assemble.sh", "bytecode.py", "fetch.py")
     }
-    staged["downloads.txt"] = "".join(f"{d.sha256} {d.name} {d.url}\n" for d in contents.downloads)
+    own = contents.local_files()
+    staged["downloads.txt"] = "".join(
+        f"{d.sha256} {d.name} {'local:' if d.name in own else d.url}\n" for d in contents.downloads
+    )
+    added = additions(cluster, name)
+    staged |= added.scripts
     files = {
         "image/activate.sh": templates.render("activate.sh", variables=variables),
         "image/test.sh": templates.render("test.sh", tests=tests),
@@ -122,7 +145,7 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
         "image/env.conda-lock.yml": lock.text(),
         SBOM: sbom(name, start.identity, contents.packages),
     }
-    return Image(name, wanted, lock, contents, start, labels, help_text, files)
+    return Image(name, wanted, lock, contents, start, labels, help_text, files, added)
 
 
 def _embedded(path: str, text: str) -> Iterator[str]:

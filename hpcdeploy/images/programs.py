@@ -10,7 +10,6 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from pathlib import Path
 from hpcdeploy.agent import install_environment
 from hpcdeploy.agent.log import running
 from hpcdeploy.agent.problems import Failure, Problem
-from hpcdeploy.envs import cache, request
+from hpcdeploy.envs import cache, local, request
 from hpcdeploy.envs.kit import kit
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.solve import solve
@@ -95,52 +94,9 @@ class Program:
 
 
 def installed(lock: Lock, progress: Progress) -> Path:
-    """The folder with the programs of that lock, which are installed into the cache the first time."""
-    contents = kit(lock, require_platform(lock.metadata.platforms))
-    prefix = cache.folder() / "tools" / contents.version
-    if not (prefix / install_environment.MARKER).exists():
-        cache.fetch_aloud(contents.downloads, progress)
-        staging = prefix.with_name(f".{prefix.name}.{os.getpid()}")
-        try:
-            stage(
-                staging,
-                contents.host_files(()),
-                {d.name: cache.path_of(d) for d in contents.downloads},
-            )
-            arguments = ["-I", str(staging / "install.py"), str(prefix)]
-            Program(Path(sys.executable), progress).run(
-                arguments, "Installing Apptainer", "Check the free space."
-            )
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    return prefix / "bin"
-
-
-def require_platform(platforms: Sequence[str]) -> str:
-    """This machine's, which has to be one of them."""
-    own = request.PLATFORMS.get(platform.machine()) if sys.platform == "linux" else None
-    if not own or own not in platforms:
-        message = (
-            f"This needs {' or '.join(platforms)}, "
-            f"and the machine is {sys.platform} on {platform.machine()}."
-        )
-        raise Failure(
-            Problem("platform", message, "Run it on such a machine: a login host, or CI.")
-        )
-    return own
-
-
-def stage(folder: Path, texts: Mapping[str, str], files: Mapping[str, Path]) -> None:
-    for name, text in texts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        # Never through a link that a base has left there.
-        (folder / name).unlink(missing_ok=True)
-        (folder / name).write_text(text, "utf-8")
-    for name, source in files.items():
-        if source.stat().st_dev == folder.stat().st_dev and os.access(source, os.W_OK):
-            os.link(source, folder / name)
-        else:
-            shutil.copyfile(source, folder / name)
+    """The folder with the programs of that lock."""
+    contents = kit(lock, local.require_platform(lock.metadata.platforms))
+    return local.installed(contents, "tools", progress) / "bin"
 
 
 def apptainer(progress: Progress, lock: Lock | None = None, sites: str | None = None) -> Program:
@@ -152,9 +108,6 @@ def apptainer(progress: Progress, lock: Lock | None = None, sites: str | None = 
             return Program(earlier[0].parents[2] / "bin/apptainer", progress)
         progress.say("Getting Apptainer from conda-forge")
         arch = platform.machine() if platform.machine() in request.PLATFORMS else "x86_64"
-        lock = solve(
-            request.tools_request(request.Origin(Place("apptainer")), ("conda-forge",), [arch]),
-            "",
-            None,
-        )
+        origin = request.Origin(Place("apptainer"))
+        lock, _ = solve(request.tools_request(origin, ("conda-forge",), [arch]), progress)
     return Program(installed(lock, progress) / "apptainer", progress)

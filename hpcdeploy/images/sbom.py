@@ -1,11 +1,18 @@
-"""A CycloneDX bill of materials, from the lock alone."""
+"""A CycloneDX bill of materials. The lock gives most of it, and the built tree the rest."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from email.parser import HeaderParser
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from packaging.utils import canonicalize_name
+
 from hpcdeploy.envs.lockfile import Locked
+
+RPM_FORMAT = "%{NAME}\\t%{EVR}\\t%{ARCH}\\t%{LICENSE}\\n"
 
 
 def sbom(name: str, base: str, packages: Sequence[Locked]) -> str:
@@ -50,3 +57,69 @@ def _purl(entry: Locked) -> str:
     channel, subdir = entry.url.split("/")[-3:-1]
     qualifiers = urlencode({"build": entry.build, "channel": channel, "subdir": subdir})
     return f"pkg:conda/{entry.name}@{quote(entry.version)}?{qualifiers}"
+
+
+def completed(text: str, root: Path, rpms: str) -> str:
+    """With licences, and with the base's packages. `rpms` is rpm's list, in RPM_FORMAT."""
+    document = json.loads(text)
+    licences = dict(_licences(root / "opt/env"))
+    for component in document["components"]:
+        if licence := licences.get(
+            (component.get("purl", "").partition("/")[0], component["name"])
+        ):
+            component["licenses"] = [{"license": {"name": licence}}]
+    release = _text(root, "usr/lib/os-release") or _text(root, "etc/os-release")
+    vendor = [*re.findall(r'(?m)^ID="?([\w.-]+)', release), "linux"][0]
+    rows = [("rpm", *line.split("\t")) for line in rpms.splitlines()]
+    for kind, name, version, arch, licence in sorted([*rows, *_debs(root)]):
+        purl = f"pkg:{kind}/{vendor}/{quote(name)}@{quote(version)}?arch={arch}"
+        component = {
+            "type": "library",
+            "bom-ref": purl,
+            "name": name,
+            "version": version,
+            "purl": purl,
+        }
+        document["components"].append(
+            component | ({"licenses": [{"license": {"name": licence}}]} if licence else {})
+        )
+    return json.dumps(document, indent=1) + "\n"
+
+
+def _text(root: Path, name: str) -> str:
+    """Empty for a link that leads out of the tree, to a file of this machine."""
+    path = (root / name).resolve()
+    is_inside = path.is_relative_to(root.resolve()) and path.is_file()
+    return path.read_text("utf-8", "replace") if is_inside else ""
+
+
+def _licences(prefix: Path) -> Iterator[tuple[tuple[str, str], str]]:
+    for path in prefix.glob("conda-meta/*.json"):
+        record = json.loads(path.read_bytes())
+        yield ("pkg:conda", record["name"]), record.get("license") or ""
+    for path in prefix.glob("lib/python3.*/site-packages/*.dist-info/METADATA"):
+        fields = HeaderParser().parsestr(path.read_text("utf-8", "replace"))
+        classified = [
+            c.rpartition(" :: ")[2]
+            for c in fields.get_all("Classifier", [])
+            if c.startswith("License")
+        ]
+        licence = (
+            fields["License-Expression"] or " AND ".join(classified) or fields["License"] or ""
+        )
+        yield (
+            ("pkg:pypi", canonicalize_name(fields["Name"] or "")),
+            licence.partition("\n")[0][:200],
+        )
+
+
+def _debs(root: Path) -> Iterator[tuple[str, ...]]:
+    for block in filter(str.strip, _text(root, "var/lib/dpkg/status").split("\n\n")):
+        fields = HeaderParser().parsestr(block)
+        if (fields["Status"] or "").endswith(" installed"):
+            name = fields["Package"]
+            named = re.findall(
+                r"(?m)^License: *(\S.*)", _text(root, f"usr/share/doc/{name}/copyright")
+            )
+            licence = " AND ".join(sorted(set(named)))
+            yield "deb", name, fields["Version"], fields["Architecture"], licence

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from hpcdeploy.operations import bundle
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.plan import wanted
@@ -17,6 +19,7 @@ class ApplyRequest:
     limit: str | None = None
     adopt: Sequence[str] = ()
     options: ChangeOptions = field(default_factory=ChangeOptions)
+    bundle: Path | None = None
 
 
 def apply(request: ApplyRequest, listener: Listener) -> ApplyResult:
@@ -25,6 +28,8 @@ def apply(request: ApplyRequest, listener: Listener) -> ApplyResult:
         cluster = request.source.load(result, listener)
         hosts = selected_hosts(cluster, request.limit)
         adopt = choices("--adopt", request.adopt, SECTIONS)
+        if request.bundle:
+            bundle.take_in(request.bundle, listener)
         state = wanted(cluster, listener, write_locks=True)
         with ChangeRun(result, listener, cluster, "apply", request.options) as run:
             run.make(cluster, state.parts, hosts, state, adopt)

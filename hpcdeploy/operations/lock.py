@@ -43,6 +43,7 @@ def lock(request: LockRequest, listener: Listener) -> LockResult:
             found = locks.inspect(cluster, name)
             if not request.check:
                 found = locks.refresh(cluster, found, listener.say, request.update)
+            result.add(found.warnings)
             if found.status in ("missing", "stale"):
                 result.add([locks.out_of_date(cluster, found)])
             moves = tuple(locks.moves(found)) if found.status == "written" else ()

@@ -9,11 +9,11 @@ from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.components import desired_state, monitoring, prometheus
 from hpcdeploy.deploy import support
-from hpcdeploy.envs import locks
+from hpcdeploy.envs import building, cache, locks
 from hpcdeploy.images.image import describe
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
-from hpcdeploy.playbooks.tree import Tree, whole_tree
+from hpcdeploy.playbooks.tree import Tree, downloads, whole_tree
 from hpcdeploy.spec.cluster import Cluster
 
 _MARK = ".hpcdeploy-rendered"
@@ -52,19 +52,27 @@ def _write(result: Outcome, listener: Listener, cluster: Cluster, output: Path) 
     result.warn(problem._replace(remedy=remedy) for problem in support.unsupported(cluster))
     locked = locks.for_use(cluster, locks.names(cluster), listener.say)
 
+    parts = desired_state(cluster, locked, cluster.hosts.values())
+    images = {
+        name: describe(cluster, name, locked[spec.environment]) for name, spec in to_build.items()
+    }
+    own = [download for image in images.values() for download in image.kit.local_files().values()]
+    building.for_downloads(cluster, locked, [*downloads(parts), *own], listener)
     containers = {}
-    for name, spec in to_build.items():
-        image = describe(cluster, name, locked[spec.environment])
+    for name, image in images.items():
         containers[f"{name}.def"] = image.definition().encode()
         containers |= {
             f"{name}/{path}": text.encode()
             for path, text in image.docker_context(cluster.spec.os).items()
         }
-    _replace(
-        output / "ansible",
-        whole_tree(cluster, desired_state(cluster, locked, cluster.hosts.values())),
-    )
+    _replace(output / "ansible", whole_tree(cluster, parts))
     _replace(output / "containers", Tree(containers, {}))
+    for name, image in images.items():
+        staging = output / "containers" / name / "staging"
+        image.copy_own_files(staging)
+        for download in image.kit.local_files().values():
+            cache.fetch([download], lambda *_: None)
+            shutil.copyfile(cache.path_of(download), staging / download.name)
     if cluster.spec.monitoring:
         (output / posixpath.basename(monitoring.TARGETS)).write_bytes(monitoring.targets(cluster))
         (output / "prometheus-rules.yml").write_bytes(prometheus.alert_rules(cluster))

@@ -68,7 +68,10 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
         for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage)))
         if part.resources
     ]
-    first_plays = [*_download_play(downloads(ordered)), *_image_play(image_files(ordered))]
+    first_plays = [
+        *_download_play([d for d in downloads(ordered) if not d.is_built]),
+        *_image_play(image_files(ordered)),
+    ]
     # Not in the cache, where `apply` would take them for its own, reproducible builds.
     return tree(cluster, ordered, first_plays, images="{{ playbook_dir }}/../images")
 

@@ -1,4 +1,4 @@
-"""Reads conda's environment.yml, as `environments.NAME.file` names it."""
+"""Reads what `environments.NAME.file` names: conda's environment.yml, or a project's own file."""
 
 import os
 import re
@@ -14,10 +14,10 @@ from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.suggest import suggest
-from hpcdeploy.spec import double_pins, platform_selectors, values
+from hpcdeploy.spec import double_pins, platform_selectors, project_file, values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
-from hpcdeploy.spec.requirements import Pip, PipRequirement, unsafe
+from hpcdeploy.spec.requirements import Pip, PipRequirement, conda_versions, unsafe
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
@@ -81,6 +81,8 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
         return None
     software = cluster.spec.software
     path = os.path.join(cluster.document.path.parent, os.path.expanduser(path))
+    if path.endswith((".toml", ".txt", ".in")):
+        return _of_project(Path(path), software.channels, _platforms(cluster, name))
     chosen = "channels" in software.model_fields_set
     return read(Path(path), software.channels, chosen, _platforms(cluster, name))
 
@@ -91,7 +93,30 @@ def _platforms(cluster: Cluster, name: str) -> tuple[str, ...]:
     except ValueError:
         # Another rule reports the environment's `nodes`.
         arches = set()
-    return tuple(PLATFORMS[arch] for arch in sorted(arches or {cluster.spec.arch}))
+    of_hosts = [PLATFORMS[arch] for arch in sorted(arches or {cluster.spec.arch})]
+    return tuple(dict.fromkeys([*of_hosts, *cluster.spec.environments[name].platforms]))
+
+
+def _of_project(
+    path: Path, channels: tuple[str, ...], platforms: tuple[str, ...]
+) -> EnvironmentFile:
+    """A pyproject.toml or a requirements.txt. conda provides its Python."""
+    file = EnvironmentFile(platforms, channels, pip=Pip(from_project=True))
+    python, place = "python", Place(str(path))
+    if path.suffix == ".toml":
+        try:
+            file.pip, versions, place = project_file.read(path)
+        except BadInput as refused:
+            return EnvironmentFile(problems=list(refused.problems))
+        python = f"python {conda_versions(versions)}".strip()
+    else:
+        file.pip.read(path, within=(os.path.realpath(path),))
+        if not file.pip.requirements and not file.pip.problems:
+            file.problems.append(place.problem("invalid", "It lists no package.", "Add one."))
+    _conda_package(file, python, place, platforms)
+    file.cuda = next(_cuda_signs(file), None)
+    file.problems += file.pip.problems
+    return file
 
 
 def read(
@@ -112,7 +137,7 @@ def read(
     if not isinstance(data, dict) or not data.get("dependencies"):
         message, remedy = (
             "This is not an environment.yml.",
-            "List its packages under `dependencies:`.",
+            "List its packages under `dependencies:`. A list for pip is named *.txt.",
         )
         return EnvironmentFile(problems=[document.problem((), "invalid", message, remedy)])
     file = EnvironmentFile(platforms, problems=[*document.problems, *_unknown_keys(document)])
@@ -230,7 +255,11 @@ class _Dependencies:
         pip = self._file.pip
         everywhere = platforms == self._file.platforms
         # Apart, so that the same requirement may follow for another platform.
-        target = pip if everywhere else Pip(options=pip.options, problems=pip.problems)
+        target = (
+            pip
+            if everywhere
+            else Pip(options=pip.options, problems=pip.problems, absolute=pip.absolute)
+        )
         known = len(target.requirements)
         try:
             target.add(values.text(line), place)
@@ -362,7 +391,7 @@ def _cuda_signs(file: EnvironmentFile) -> Iterator[Cuda]:
         )
     if "cpuonly" in packages:
         yield Cuda("none", packages["cpuonly"].place, False)
-    texts = [(r.text, r.place) for r in file.pip.requirements] + [
+    texts = [(r.typed or r.text, r.place) for r in file.pip.requirements] + [
         (o.value or "", o.place) for o in file.pip.options
     ]
     # A full version says more than `cu12`.

@@ -6,13 +6,16 @@ import argparse
 import os
 import re
 import shlex
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, NoReturn
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from hpcdeploy.agent.problems import BadInput, Problem
@@ -39,6 +42,43 @@ class PipRequirement(NamedTuple):
     url: str | None
     hashes: tuple[str, ...]
     place: Place
+    # For a path on this machine, the line as it was typed. `text` and `url` have the full path.
+    typed: str | None = None
+
+    @property
+    def parsed(self) -> Requirement:
+        """Only of one that has a name."""
+        return Requirement(self.text)
+
+
+class Pin(NamedTuple):
+    """A release that uv.lock chose."""
+
+    name: str
+    version: str
+    marker: str
+
+
+class GitPin(NamedTuple):
+    name: str
+    repository: str
+    # The branch or tag that was asked for, if any.
+    revision: str
+    commit: str
+
+
+class Project(NamedTuple):
+    """A pyproject.toml, which uv reads for itself."""
+
+    file: Path
+    # The texts of the requirements that it lists.
+    implied: frozenset[str]
+    # The names under [tool.uv.sources].
+    elsewhere: frozenset[str]
+    pins: tuple[Pin, ...]
+    commits: tuple[GitPin, ...]
+    # Of all that it and uv.lock ask for.
+    digest: str
 
 
 class PipOption(NamedTuple):
@@ -116,6 +156,12 @@ class Pip:
     constraints: list[PipRequirement] = field(default_factory=list)
     options: list[PipOption] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    # Whether the lines come from a pyproject.toml or a requirements.txt. Those know nothing of
+    # conda, so a framework among them may be taken from there.
+    from_project: bool = False
+    project: Project | None = None
+    # The paths that were typed in full, and so do not move with the repository.
+    absolute: list[Path] = field(default_factory=list)
     _seen: set[tuple[object, ...]] = field(default_factory=set, repr=False, compare=False)
 
     def add(
@@ -140,7 +186,7 @@ class Pip:
             self.problems.append(
                 place.problem("unlockable", f"A lock cannot hold a build with {flag}.", _PUBLISH)
             )
-        elif wanted := text.strip() or next(iter(options["--editable"]), ""):
+        elif wanted := text.strip() or next(map(_editable, options["--editable"]), ""):
             self._requirement(wanted, tuple(options["--hash"]), place, constraint)
         for flag in ("--requirement", "--constraint"):
             for name in options[flag]:
@@ -148,9 +194,23 @@ class Pip:
         for flag in (*_VALUED, *_SWITCHES):
             for value in options[flag]:
                 if flag == "--find-links" and not _URL.match(value):
-                    value = os.path.abspath(Path(place.file).parent / os.path.expanduser(value))
+                    value = str(self._path(value, place))
                 if self._is_new(flag, value):
                     self.options.append(PipOption(flag, value, place))
+
+    def read(self, path: Path, constraint: bool = False, within: tuple[str, ...] = ()) -> None:
+        """Read a requirements file."""
+        try:
+            for number, line in _joined(read_text(path)):
+                self.add(line, Place(str(path), number), constraint, within)
+        except BadInput as refused:
+            self.problems += refused.problems
+
+    def _path(self, typed: str, place: Place) -> Path:
+        path = Path(os.path.abspath(Path(place.file).parent / os.path.expanduser(typed)))
+        if typed.startswith(("/", "~")):
+            self.absolute.append(path)
+        return path
 
     def _is_new(self, *key: object) -> bool:
         new = key not in self._seen
@@ -176,15 +236,49 @@ class Pip:
                 )
                 return
             name, url = canonicalize_name(parsed.name), parsed.url
-        if url and (reason := _unlockable(url)):
-            self.problems.append(place.problem("unlockable", *reason))
+        line = PipRequirement(text, name, url, hashes, place)
+        if url and _REPOSITORY.match(url) and not url.startswith("git+"):
+            message = f"{url} is not a git+ address, so it cannot be pinned."
+            self.problems.append(place.problem("unlockable", message, _PUBLISH))
             return
-        if url and not url.partition("#")[0].endswith(".whl"):
-            message = f"{url} is source code, and `lock` takes only wheels."
-            self.problems.append(place.problem("unlockable", message, _PUBLISH, "warning"))
-        if self._is_new(constraint, text):
+        if url and _PATH.match(url):
+            try:
+                line = self._local(line, url)
+            except BadInput as refused:
+                self.problems += refused.problems
+                return
+        if self._is_new(constraint, line.text):
             kept = self.constraints if constraint else self.requirements
-            kept.append(PipRequirement(text, name, url, hashes, place))
+            kept.append(line)
+
+    def _local(self, line: PipRequirement, url: str) -> PipRequirement:
+        """With the full path, and with the name that the wheel or the project gives itself."""
+        parts = re.fullmatch(r"(.*?)(\[[\w\s,.-]*\])?(?:\s*;(.*))?", url)
+        assert parts
+        typed, extras, marker = parts[1], parts[2] or "", parts[3]
+        if typed.startswith("file:"):
+            typed = unquote(re.sub("^file:(//)?", "", typed))
+        path, name = self._path(typed, line.place), line.name
+        if name:
+            extras = f"[{','.join(sorted(line.parsed.extras))}]".replace("[]", "")
+            marker = str(line.parsed.marker or "")
+        if not os.path.exists(path):
+            message, remedy = f"There is no {typed}.", "Give its path from this file's folder."
+            raise BadInput(line.place.problem("no-file", message, remedy))
+        if path.is_dir() and not any((path / f).exists() for f in ("pyproject.toml", "setup.py")):
+            message = f"The folder {typed!r} has no pyproject.toml and no setup.py."
+            remedy = "Name a Python project. For a folder of wheels, use `--find-links`."
+            raise BadInput(line.place.problem("no-file", message, remedy))
+        name = name or _own_name(path)
+        text = f"{name}{extras} @ {path.as_uri()}" if name else f"{path.as_uri()}{extras}"
+        text += f" ; {marker}" if marker else ""
+        try:
+            name = canonicalize_name(Requirement(text).name) if name else None
+        except InvalidRequirement:
+            message = f"{line.text[:80]!r} is not a pip requirement."
+            remedy = "Check the project's name, the extras and the marker."
+            raise BadInput(line.place.problem("invalid", message, remedy)) from None
+        return line._replace(text=text, name=name, url=path.as_uri(), typed=line.text)
 
     def _follow(self, name: str, place: Place, constraint: bool, within: tuple[str, ...]) -> None:
         path = Path(place.file).parent / os.path.expanduser(name := re.sub("^file:(//)?", "", name))
@@ -200,11 +294,7 @@ class Pip:
             message = f"{name} includes itself, or files nest more than {MAX_DEPTH} deep."
             self.problems.append(place.problem("limit", message, "Remove this line."))
         elif self._is_new("file", constraint, real):
-            try:
-                for number, line in _joined(read_text(path)):
-                    self.add(line, Place(str(path), number), constraint, (*within, real))
-            except BadInput as refused:
-                self.problems += refused.problems
+            self.read(path, constraint, (*within, real))
 
 
 def _joined(text: str) -> Iterator[tuple[int, str]]:
@@ -218,13 +308,22 @@ def _joined(text: str) -> Iterator[tuple[int, str]]:
             parts = []
 
 
-def _unlockable(url: str) -> tuple[str, str] | None:
-    if _PATH.match(url) or url.startswith("git+file:"):
-        return f"{url!r} is a folder or file on this machine, which a lock cannot hold.", _PUBLISH
-    if not _REPOSITORY.match(url):
+def _editable(given: str) -> str:
+    """`-e` takes a path or a URL, never a name."""
+    return given if _PATH.match(given) or ":" in given else f"./{given}"
+
+
+def _own_name(path: Path) -> str | None:
+    """The name that a wheel or a project gives itself, where that can be told without a build."""
+    if path.suffix == ".whl":
+        return path.name.partition("-")[0]
+    try:
+        return str(tomllib.loads(read_text(path / "pyproject.toml"))["project"]["name"])
+    except (BadInput, tomllib.TOMLDecodeError, LookupError, TypeError):
         return None
-    if not url.startswith("git"):
-        return f"{url} is not a git repository, so it cannot be pinned.", _PUBLISH
-    if not re.search(r"@[0-9a-f]{40}($|[#\s;])", url):
-        return f"{url} names no commit, so it can change.", f"Choose a commit. {_PUBLISH}"
-    return None
+
+
+def conda_versions(specifiers: SpecifierSet) -> str:
+    """A range of pip's, as conda writes it."""
+    parts = (re.sub(r"\+.*", "", str(part)).replace("===", "==") for part in specifiers)
+    return ",".join(sorted(part.removeprefix("==") if "*" in part else part for part in parts))

@@ -1,5 +1,6 @@
 """How long work tells what it is at."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 
@@ -9,3 +10,16 @@ class Progress(Protocol):
 
     def doing(self, line: str) -> None:
         """What is going on now. The next one replaces it."""
+
+
+class Saying:
+    """Tells the lines that stay, and drops the rest."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+
+    def say(self, line: str) -> None:
+        self._say(line)
+
+    def doing(self, line: str) -> None:
+        pass

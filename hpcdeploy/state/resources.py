@@ -157,9 +157,16 @@ class UserGroup(_Resource):
 
 @dataclass(frozen=True)
 class Download:
+    # In place of a URL, for a wheel that the admin's machine builds. Its sha256 is then that of
+    # the build's inputs, since a compiler need not give the same bytes twice.
+    BUILT: ClassVar[str] = "built:"
     name: str
     url: str
     sha256: str
+
+    @property
+    def is_built(self) -> bool:
+        return self.url == self.BUILT
 
     @property
     def cache_name(self) -> str:

@@ -131,7 +131,7 @@ def test_each_fault_drains_its_node_and_the_node_returns_by_itself(lab, kinds):
     """Several at a time, with the brake widened to match."""
     broken = dict(zip(NODES[1:], kinds, strict=False))
     with lab.edited(("monitoring:", "healing: {max_out: 4}\nmonitoring:")):
-        lab.apply()
+        lab.apply("--yes")
     forget_faults(lab)
     with lab.job("-w", "gpu01") as job:
         for host, kind in broken.items():
@@ -161,7 +161,7 @@ def test_each_fault_drains_its_node_and_the_node_returns_by_itself(lab, kinds):
 
 
 def test_the_same_fault_on_all_nodes_drains_one_and_an_admins_reason_stays(lab):
-    lab.apply()
+    lab.apply("--yes")
     forget_faults(lab)
     node(lab, "drain", "gpu06", "--reason", "new fan")
     for host in NODES:
@@ -180,7 +180,7 @@ def test_a_fault_that_a_reset_may_cure_gets_one_reboot(lab):
     boot_id = "cat /proc/sys/kernel/random/boot_id"
     before = lab.sh("gpu02", boot_id)
     with lab.edited(("monitoring:", "healing: {reboot: true}\nmonitoring:")):
-        lab.apply()
+        lab.apply("--yes")
     forget_faults(lab)
     fault(lab, "gpu-xid", "gpu02")
     within(6 * INTERVAL, lambda: lab.sh("gpu02", boot_id, code=None) not in (before, ""))
@@ -188,7 +188,7 @@ def test_a_fault_that_a_reset_may_cure_gets_one_reboot(lab):
     within(4 * INTERVAL, lambda: not out_of_service(lab))
     story = [event["event"] for event in node(lab, "history", "gpu02")["events"]]
     assert story == ["failed", "drained", "rebooted", "resumed"]
-    lab.apply()
+    lab.apply("--yes")
 
 
 # Offers a later release of two packages. One of them asks for a reboot.

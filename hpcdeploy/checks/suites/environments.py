@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from hpcdeploy.agent.health.result import Result, skipped
-from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.agent.install_environment import MARKER
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
+from hpcdeploy.components import environments
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
 from hpcdeploy.spec.cluster import Host
@@ -44,6 +46,41 @@ def smoke_tests(survey: Survey) -> Iterator[Result]:
         yield from skipped(
             "env.smoke", {host.name: taken[host.name] for host in hosts if host.name in taken}
         )
+
+
+@check("env.unchanged")
+def unchanged(survey: Survey) -> Iterator[Result]:
+    """On one host of each that share the prefix, since it looks at every file."""
+    cluster = survey.cluster
+    for name in sorted(cluster.spec.environments):
+        if not survey.evidence.can_give(key := f"env.unchanged {name}"):
+            continue
+        hosts = survey.among(cluster.environment_hosts(name))
+        one_each = {
+            cluster.storage_of(host, cluster.prefix) or host.name: host for host in reversed(hosts)
+        }
+        folder = f"{cluster.prefix}/envs/{name}/current"
+        edited = (
+            f"find -H {folder} -name __pycache__ -prune -o -type f -newer {folder}/{MARKER} -print"
+        )
+        script = f"[ -e {folder} ] || exit 3\n(\n{environments.unchanged(name, folder)})\n{edited} | head -n 3"
+        questions = {host.name: Run(script, 120) for host in one_each.values()}
+        yield from survey.judge(
+            "env.unchanged", survey.recorded(key, questions), partial(judge_unchanged, name)
+        )
+
+
+def judge_unchanged(name: str, _: Host, output: Output) -> Result | None:
+    if output.code == 3:
+        return None
+    if output.code:
+        message = f"{name} has {output.out.partition(chr(10))[0] or output.gist()}."
+        return Result("env.unchanged", "fail", (), message, remedy="Run `apply`.")
+    if files := output.out.splitlines():
+        message = f"{name} has files that were written after it was installed: {', '.join(files)}."
+        remedy = "Delete that version's folder, and run `apply`."
+        return Result("env.unchanged", "warn", (), message, remedy=remedy)
+    return Result("env.unchanged", "pass", (), f"{name} is as it was installed.")
 
 
 def taken_hosts(survey: Survey) -> dict[str, str]:

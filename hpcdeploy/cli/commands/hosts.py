@@ -50,6 +50,9 @@ def apply(
     no_validate: NoValidate = False,
     batch: Batch = None,
     wait: Wait = None,
+    bundle: Annotated[
+        Path | None, Option(metavar="DIR", help="Take packages and images from this bundle.")
+    ] = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
@@ -59,7 +62,7 @@ def apply(
     from hpcdeploy.operations.changing import ChangeOptions
 
     options = ChangeOptions(yes, not no_validate, batch, wait)
-    request = ApplyRequest(Source(file, lab), limit, adopt or (), options)
+    request = ApplyRequest(Source(file, lab), limit, adopt or (), options, bundle)
     run(context, apply, request, show_hosts.apply)
 
 

@@ -1,12 +1,12 @@
-"""Commands that make locks and rendered trees."""
+"""Commands that make locks, rendered trees and bundles, and that look after environments."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Context, Option, Typer
+from typer import Argument, Context, Option, Typer
 
 from hpcdeploy.cli import show_software
-from hpcdeploy.cli.commands.options import File, Json, Lab
+from hpcdeploy.cli.commands.options import File, Json, Lab, Yes
 from hpcdeploy.cli.terminal import run
 from hpcdeploy.operations.source import Source
 
@@ -47,3 +47,57 @@ def render(
     from hpcdeploy.operations.render import RenderRequest, render
 
     run(context, render, RenderRequest(Source(file, lab), output), show_software.render)
+
+
+@app.command(epilog="Example: hpcdeploy bundle cluster.yaml -o bundle")
+def bundle(
+    context: Context,
+    file: File,
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The folder to write.")],
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Gather what `apply` would download, for a site with no route out."""
+    from hpcdeploy.operations.bundle import BundleRequest, bundle
+
+    run(context, bundle, BundleRequest(Source(file, lab), output), show_software.bundle)
+
+
+environments = Typer(
+    name="env",
+    help="List the installed environments, or delete old versions.",
+    epilog="Example: hpcdeploy env list cluster.yaml",
+)
+app.add_typer(environments)
+
+
+@environments.command("list", epilog="Example: hpcdeploy env list cluster.yaml")
+def list_versions(context: Context, file: File, lab: Lab = False, as_json: Json = False) -> None:
+    """List every version that the hosts have."""
+    from hpcdeploy.operations.environments import EnvRequest, list_versions
+
+    run(context, list_versions, EnvRequest(Source(file, lab)), show_software.versions)
+
+
+@environments.command(epilog="Example: hpcdeploy env show cluster.yaml torch")
+def show(
+    context: Context,
+    file: File,
+    name: Annotated[str, Argument(metavar="NAME", help="An environment.")],
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Show an environment's packages, and how its earlier versions differ."""
+    from hpcdeploy.operations.environments import EnvRequest, list_versions
+
+    run(context, list_versions, EnvRequest(Source(file, lab), name), show_software.environment)
+
+
+@environments.command(epilog="Example: hpcdeploy env prune cluster.yaml")
+def prune(
+    context: Context, file: File, yes: Yes = False, lab: Lab = False, as_json: Json = False
+) -> None:
+    """Delete the versions that no job, module or rollback needs."""
+    from hpcdeploy.operations.environments import EnvRequest, prune
+
+    run(context, prune, EnvRequest(Source(file, lab), yes=yes), show_software.pruned)

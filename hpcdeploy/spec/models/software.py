@@ -1,6 +1,6 @@
 """Environments and images."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -29,15 +29,24 @@ class Environment(Model):
     )
     packages: v.Many[v.Text] = Field((), description="Conda packages, as `numpy` or `python=3.12`.")
     pip: v.Many[v.Text] = Field(
-        (), description="Wheels from PyPI, each written as a line of requirements.txt."
+        (),
+        description="Packages for pip, each written as a line of requirements.txt: a release, an archive, a git commit or a folder.",
     )
-    file: v.Text | None = Field(None, description="An environment.yml to start from.")
+    file: v.Text | None = Field(
+        None, description="An environment.yml, pyproject.toml or requirements.txt to start from."
+    )
     cuda: v.Cuda | None = Field(
         None,
         description="A version, or `none` for the CPU. By default the newest that its hosts can run.",
     )
     nodes: v.Selector | None = Field(
         None, description="Its hosts. By default, all but those that only serve storage."
+    )
+    platforms: v.Many[Literal["linux-64", "linux-aarch64", "osx-64", "osx-arm64", "win-64"]] = (
+        Field((), description="Further platforms to lock it for, on the CPU, such as a laptop's.")
+    )
+    keep: v.Many[Annotated[str, v.matching("[0-9a-f]{12}", "a version", "See `env list`.")]] = (
+        Field((), description="Earlier versions that `env prune` must leave.")
     )
     variables: Variables = Field({}, description="Environment variables that loading it sets.")
 
@@ -48,6 +57,15 @@ class ImageBuild(Model):
     environment: v.Name = Field(description="The environment that it holds.")
     base: v.Text | None = Field(
         None, description="A URI, a SIF or a folder. By default the official image of `os`."
+    )
+    packages: v.Many[v.PackageName] = Field(
+        (), description="Packages of the base's own system, for apt or dnf."
+    )
+    files: dict[v.HostPath, v.Text] = Field(
+        {}, description="By its path in the image, a file or a folder to copy there."
+    )
+    run: v.Many[v.Text] = Field(
+        (), description="Shell commands that run last, with the environment active."
     )
 
 

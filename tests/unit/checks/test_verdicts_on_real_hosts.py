@@ -53,7 +53,8 @@ def test_rails_that_are_declared_one_by_one_add_up_and_so_do_negotiated_ones(loa
     }
     addresses = json.dumps({f"r{n}": f"10.{n}.0.1" for n in range(8)})
     cluster = load(
-        f"networks: {json.dumps(networks)}\n" + H100.replace("g1,", f"g1, addresses: {addresses},")
+        f"ssh: {{network: r0}}\nnetworks: {json.dumps(networks)}\n"
+        + H100.replace("g1,", f"g1, addresses: {addresses},")
     )
     assert floors.across_hosts(cluster, cluster.hosts["g1"]) == 200
     bare = load(H100)

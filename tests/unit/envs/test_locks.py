@@ -4,7 +4,7 @@ from conda_lock.lockfile import parse_conda_lock_file
 
 from hpcdeploy.agent.problems import BadInput, Failure
 from hpcdeploy.envs import cache, locks
-from hpcdeploy.envs.solve import install_order
+from hpcdeploy.envs.kit import install_order
 from hpcdeploy.state.resources import Download
 from tests.channel import like_conda_forge, package, served, write_channel
 from tests.support import hpcdeploy, hpcdeploy_json, problem

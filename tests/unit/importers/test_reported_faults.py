@@ -107,12 +107,12 @@ def conda(load, name):
 
 
 def test_selectors_choose_for_linux(load):
-    assert not {"pywin32", "appnope"} & package_names(conda(load, "selector-comment.yml"), "x")
-    assert {"zlib", "colorama"} & package_names(conda(load, "selector-map.yml"), "x") == {"zlib"}
+    assert not {"pywin32", "appnope"} & {*package_names(conda(load, "selector-comment.yml"), "x")}
+    assert {"zlib", "colorama"} & {*package_names(conda(load, "selector-map.yml"), "x")} == {"zlib"}
 
 
 def test_a_package_pinned_under_both_conda_and_pip_is_named_with_both_lines(load):
     with pytest.raises(BadInput) as refused:
         conda(load, "conda-and-pip.yml")
-    (found,) = refused.value.problems
+    (found,) = (p for p in refused.value.problems if p.severity == "error")
     assert (found.line, "line 4" in str(found)) == (7, True)
