@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
-UNIT := tests/unit tests/compat tests/sizing tests/docs/test_pages.py
+UNIT := tests/unit tests/compat tests/docs/test_pages.py
 
 .PHONY: demo test test-unit test-slow test-docs test-faults test-vm test-gpu lint bench docs lab-tools clean
 

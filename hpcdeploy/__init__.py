@@ -25,6 +25,7 @@ __all__ = [
     "env_list",
     "env_prune",
     "env_show",
+    "fit",
     "history",
     "image_build",
     "image_list",

@@ -15,6 +15,7 @@ from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import bundle as _bundle
 from hpcdeploy.operations import environments as _environments
+from hpcdeploy.operations import fit as _fit
 from hpcdeploy.operations import history as _history
 from hpcdeploy.operations import images as _images
 from hpcdeploy.operations import init as _init
@@ -32,6 +33,7 @@ from hpcdeploy.operations import usage as _usage
 from hpcdeploy.operations import validate as _validate
 from hpcdeploy.operations.changes import Change as Change
 from hpcdeploy.operations.changing import ChangeOptions
+from hpcdeploy.operations.fit_result import FitResult as _FitResult
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.lock import Lock as Lock
 from hpcdeploy.operations.source import Source
@@ -328,6 +330,15 @@ def env_show(cluster: Cluster, name: str) -> _environments.EnvResult:
 def env_prune(cluster: Cluster, *, yes: bool = False) -> _environments.EnvResult:
     """Deletes the versions that nothing needs."""
     return _run(_environments.prune, _environments.EnvRequest(_source(cluster), yes=yes))
+
+
+def fit(model: _File, **flags: Any) -> _FitResult:
+    """Sizes a model. The keywords are the command's flags, as `gpus=8` or `weight_bits=4`."""
+    if isinstance(flags.get("gpu"), str):
+        flags["gpu"] = [flags["gpu"]]
+    for key in {"cluster", "plot", "text"}.intersection(flags):
+        flags[key] = _path(flags[key])
+    return _run(_fit.fit, _fit.FitRequest(str(model), **flags))
 
 
 def lab_up(file: _File, *, vm: bool = False) -> _lab.LabUpResult:

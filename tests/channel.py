@@ -24,9 +24,9 @@ def package(name, version, build="0", depends=(), files=None):
     }, files or {}
 
 
-def write_channel(folder, packages):
+def write_channel(folder, packages, platforms=("linux-aarch64", "linux-64")):
     records = {}
-    for platform in ("noarch", "linux-aarch64", "linux-64"):
+    for platform in ("noarch", *platforms):
         (folder / platform).mkdir(parents=True, exist_ok=True)
         for record, files in packages if platform != "noarch" else ():
             name = "{name}-{version}-{build}.tar.bz2".format(**record)

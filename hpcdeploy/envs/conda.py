@@ -274,7 +274,10 @@ class CondaSolver:
             bounds = [item for item in items if item not in specs]
             return self._why_not(choice.terms, [*recent, *specs], [*self._rules, *bounds])
 
-        holders, said = conflict.fewest(list(labels), fails)
+        # What was asked for explains more than the bounds that follow from it.
+        holders, said = conflict.fewest([s for s in labels if s in choice.terms.specs], fails)
+        if not said:
+            holders, said = conflict.fewest(list(labels), fails)
         accept = f"To accept this version, pin it: {name}={releases.minor(choice.records[name].version)}."
         if not said:
             return "A newer one needs another CUDA, or moves locked packages.", accept

@@ -114,7 +114,9 @@ def _compile(folder: Path, question: Question, stand_ins: set[str]) -> tuple[lis
         folder,
     )
     if done.returncode:
-        said = re.sub(r"(?m)^warning: The requested Python.*\n", "", done.stderr)
+        said = re.sub(
+            r"(?m)^warning: (The requested Python|Requirements file).*\n", "", done.stderr
+        )
         said = re.sub(rf" @ {re.escape(folder.as_uri())}/[\w.]+-([^-]+)-\S+\.whl", r"==\1", said)
         raise Unresolved(cache.without_credentials(said).strip())
     packages = tomllib.loads(output.read_text("utf-8")).get("packages", [])

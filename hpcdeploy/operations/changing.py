@@ -108,10 +108,6 @@ class ChangeRun(contextlib.ExitStack):
         result = self._result
         listener = self._listener
         listener.say(f"Applying {extent(result.changes)}")
-        if cluster.connection == "lab":
-            from hpcdeploy.lab.repository import stock
-
-            stock(cluster, (item.part for item in made.pending), listener.say)
         result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
         changed = {host for change in result.changes for host in change.hosts}
         recorder.begin(state, (change.resource for change in result.changes), made.summary, changed)

@@ -87,6 +87,10 @@ def look(
         remedy = "It goes at the first `apply` after they have ended."
         made.problems.append(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
+        if cluster.connection == "lab" and made.pending:
+            from hpcdeploy.lab.repository import stock
+
+            stock(cluster, (item.part for item in made.pending), listener.say)
         packages.rehearse(cluster, made, adopt)
         undoing.review(cluster, made, state)
     result.consequences = consequences(made)

@@ -39,7 +39,7 @@ class Answer(NamedTuple):
 
 
 def for_training(model: Model, hardware: Hardware, run: Training) -> Answer:
-    check_split(model, hardware.gpus, run.tensor, run.pipeline)
+    check_split(model, hardware.gpus, run.tensor, run.pipeline, run.expert)
     needs, found = training.needs(model, hardware, run), training.smallest(model, hardware, run)
     layouts = (
         training.simplest_layout(model, hardware, run._replace(offload=on))
@@ -60,7 +60,7 @@ def for_training(model: Model, hardware: Hardware, run: Training) -> Answer:
 
 
 def for_inference(model: Model, hardware: Hardware, run: Serving, latency: float | None) -> Answer:
-    check_split(model, hardware.gpus, run.tensor, run.pipeline)
+    check_split(model, hardware.gpus, run.tensor, run.pipeline, run.expert, run.as_stored)
     memory, fits = inference.memory(model, run), inference.fits(model, hardware, run)
     found, curve = inference.smallest(model, hardware, run), inference.curve(model, hardware, run)
     smallest = (found[0].gpus, flags(found[1])) if found else None
@@ -77,7 +77,9 @@ def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterato
     """
     halves = [2**power for power in range(27, -1, -1)]
     steps = {
-        "--weight-bits": [(bits, run._replace(weight_bits=bits)) for bits in (16, 8, 4)],
+        "--weight-bits": [
+            (bits, run.with_bits(bits)) for bits in (16, 8, 4) if bits < run.weight_bits
+        ],
         "--kv-bits": [(bits, run._replace(kv_bits=bits)) for bits in (16, 8, 4)],
         "--batch": [(size, run._replace(batch=size)) for size in halves if size < run.batch],
         "--context": [
@@ -90,7 +92,7 @@ def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterato
     }
     yield from (f"{flag} {values[0]}" for flag, values in enough.items() if values)
     if not any(enough.values()) and inference.fits(
-        model, hardware, run._replace(weight_bits=4, kv_bits=4)
+        model, hardware, run.with_bits(4)._replace(kv_bits=4)
     ):
         yield "--weight-bits 4 --kv-bits 4"
 
@@ -98,6 +100,8 @@ def _serving_remedies(model: Model, hardware: Hardware, run: Serving) -> Iterato
 def flags(run: Training | Serving) -> str:
     """The layout as `fit` takes it."""
     text = f"--tp {run.tensor} --pp {run.pipeline}"
+    if run.expert > 1:
+        text += f" --ep {run.expert}"
     if isinstance(run, Serving):
         return text
     return (

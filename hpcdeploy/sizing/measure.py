@@ -5,6 +5,7 @@ beside the roofline.
 import json
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.suites.scheduler import idle_hosts
 from hpcdeploy.remote.ask import Unknown, unreachable_problems
-from hpcdeploy.sizing import hardware, inference, source
+from hpcdeploy.sizing import hardware, hub, inference
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.inference import Serving
 from hpcdeploy.sizing.model import Model
@@ -33,6 +34,18 @@ class Row(NamedTuple):
     bandwidth_utilisation: float
 
 
+class Score(NamedTuple):
+    weight_bits: int
+    task: str
+    metric: str
+    score: float
+    # The standard error of the score.
+    error: float | None
+    # Predicted, since rounded weights are still held and multiplied at full width.
+    weight_bytes: int
+    tokens_per_second: float
+
+
 class Measured(NamedTuple):
     host: str
     hardware: Hardware
@@ -40,6 +53,7 @@ class Measured(NamedTuple):
     rows: list[Row]
     # By the bits of a weight, starting with the model as it is.
     perplexity: dict[int, float]
+    quality: list[Score]
 
 
 def measure(
@@ -50,6 +64,7 @@ def measure(
     model: Model,
     run: Serving,
     text: Path | None,
+    tasks: Sequence[str],
 ) -> Measured:
     """`name` is what the user typed for the model, and `run.batch` the largest batch to try."""
     passage = _read_text(text or _HERE / "passage.txt")
@@ -88,6 +103,8 @@ def measure(
         "context": run.context,
         "batches": batches,
         "text": passage,
+        "tasks": tasks,
+        "questions": questions() if "basics" in tasks else [],
     }
     argument = json.dumps({**request, "device": "cuda" if gpus else "cpu"}, ensure_ascii=False)
     script = (
@@ -119,13 +136,36 @@ def measure(
         predicted = inference.point(model, device, run._replace(batch=size)).seconds_per_token
         used = inference.bytes_read(model, run, size) / seconds / device.gpu.bandwidth
         rows.append(Row(size, seconds, predicted, size / seconds, used))
+    quality = []
+    for width, scores in result["quality"].items():
+        narrow = run.with_bits(int(width))._replace(batch=1)
+        costs = (
+            inference.memory(model, narrow).weights,
+            inference.point(model, device, narrow).tokens_per_second,
+        )
+        quality += [
+            Score(int(width), own["task"], own["metric"], own["score"], own["error"], *costs)
+            for own in scores
+        ]
     return Measured(
         host.name,
         device,
         run,
         rows,
         {int(bits): value for bits, value in result["perplexity"].items()},
+        quality,
     )
+
+
+def questions() -> list[dict[str, object]]:
+    """Of the task `basics`. The right ending takes each place in turn."""
+    lines = (_HERE / "basics.txt").read_text("utf-8").splitlines()
+    found: list[dict[str, object]] = []
+    for number, line in enumerate(line for line in lines if not line.startswith("#")):
+        start, right, *endings = line.split("|")
+        endings.insert(number % 3, right)
+        found.append({"start": start, "endings": endings, "right": number % 3})
+    return found
 
 
 def _read_text(path: Path) -> str:
@@ -184,7 +224,7 @@ def _location(cluster: Cluster, name: str) -> str:
 
     Another machine looks at the same path, or asks the hub itself.
     """
-    if not source.is_hub_name(name):
+    if not hub.is_name(name):
         return os.path.abspath(name if os.path.isdir(name) else os.path.dirname(name))
     wanted = [
         "config.json",
@@ -194,4 +234,4 @@ def _location(cluster: Cluster, name: str) -> str:
         "merges.txt",
         "*_config.json",
     ]
-    return source.hub_file(name, wanted) if cluster.connection == "local" else name
+    return str(hub.download(name, wanted)) if cluster.connection == "local" else name

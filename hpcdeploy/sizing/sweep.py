@@ -1,10 +1,11 @@
 """Times a real model at each batch size. It runs inside a deployed environment, and prints one line
 of JSON.
 
-Its argument is JSON too: the model, the context, the batch sizes, the text for perplexity, and the
-device.
+Its argument is JSON too: the model, the context, the batch sizes, the text for perplexity, the
+tasks to score, and the device.
 """
 
+import importlib.util
 import json
 import statistics
 import sys
@@ -54,6 +55,10 @@ def quantise(model: Any, originals: dict[str, Any], bits: int) -> None:
     """Round to nearest: 8 bits with a scale for each output, 4 bits with one for every 128 inputs."""
     for name, original in originals.items():
         weight = model.get_parameter(name)
+        if bits == 16:
+            # A CPU holds them at 32.
+            weight.copy_(original.bfloat16() if original.dtype == torch.float32 else original)
+            continue
         # GPT-2's matrices are stored transposed.
         flipped = type(model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D"
         rows, top = (
@@ -74,8 +79,45 @@ def perplexity(model: Any, tokens: Any, context: int) -> float:
     return float(torch.exp(total / sum(piece.shape[1] - 1 for piece in pieces)))
 
 
+def scores(model: Any, tokenizer: Any, request: dict[str, Any]) -> list[dict[str, Any]]:
+    """The first metric of each task, by lm-evaluation-harness."""
+    import datasets
+    import lm_eval
+    from lm_eval.models.huggingface import HFLM
+
+    own = {
+        "task": "basics",
+        "custom_dataset": lambda **_: {"test": datasets.Dataset.from_list(request["questions"])},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "start",
+        "doc_to_choice": "endings",
+        "doc_to_target": "right",
+        "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
+    }
+    tasks = [own if name == own["task"] else name for name in request["tasks"]]
+    wrapped = HFLM(model, tokenizer=tokenizer, batch_size=16)
+    done = lm_eval.simple_evaluate(wrapped, tasks=tasks, log_samples=False)
+    found = []
+    for task, figures in done["results"].items():
+        keys = [key for key in figures if "," in key and "_stderr" not in key]
+        if keys and (task in request["tasks"] or not done.get("groups")):
+            error = figures.get(keys[0].replace(",", "_stderr,"))
+            found.append(
+                {
+                    "task": task,
+                    "metric": keys[0].partition(",")[0],
+                    "score": float(figures[keys[0]]),
+                    "error": None if error in (None, "N/A") else float(error),
+                }
+            )
+    return found
+
+
 def main(request: dict[str, Any]) -> dict[str, Any]:
     device, context = request["device"], request["context"]
+    if request["tasks"] and not importlib.util.find_spec("lm_eval"):
+        sys.exit("error: --quality needs lm-eval under the environment's `pip`")
     half = (
         torch.bfloat16
         if device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
@@ -108,12 +150,17 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
         if p.dim() > 1 and id(p) not in tables
     }
     perplexities = {8 * model.dtype.itemsize: perplexity(model, tokens, context)}
-    for bits in (8, 4):
+    quality = {}
+    for bits in (16, 8, 4):
         quantise(model, matrices, bits)
-        perplexities[bits] = perplexity(model, tokens, context)
+        if bits < 16:
+            perplexities[bits] = perplexity(model, tokens, context)
+        if request["tasks"]:
+            quality[bits] = scores(model, tokenizer, request)
     return {
         "steps": steps,
         "perplexity": perplexities,
+        "quality": quality,
         "peaks": processor_peaks() if device == "cpu" else None,
     }
 

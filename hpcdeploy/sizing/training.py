@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import cache
 from typing import Literal, NamedTuple
 
 from hpcdeploy.sizing.hardware import USABLE, Hardware
-from hpcdeploy.sizing.layout import Memory, growing, ring, splits
-from hpcdeploy.sizing.model import Model
+from hpcdeploy.sizing.layout import QLORA, Held, Memory, Storage, by_stage, growing, ring, splits
+from hpcdeploy.sizing.model import Model, Saved
 
 Precision = Literal["mixed", "fp32", "bf16"]
 Recompute = Literal["none", "attention", "full"]
@@ -23,6 +24,11 @@ class Training(NamedTuple):
     pipeline: int = 1
     recompute: Recompute = "attention"
     offload: bool = False
+    expert: int = 1
+    # The rank of LoRA's adapters, or 0 to train every weight.
+    lora: int = 0
+    # Whether the frozen weights are held at 4 bits.
+    qlora: bool = False
 
     def replicas(self, hardware: Hardware) -> int:
         return hardware.gpus // (self.tensor * self.pipeline)
@@ -45,47 +51,83 @@ class Needs(NamedTuple):
         return self.total <= hardware.usable_memory and in_ram
 
 
-def _parameters_per_rank(model: Model, run: Training) -> float:
-    share, ends = model.stage(run.pipeline)
-    return (model.body * share + ends) / run.tensor
+def _fullest(model: Model, storage: Storage, run: Training) -> Held:
+    stages = by_stage(model, storage, run.tensor, run.pipeline, run.expert)
+    return max(stages, key=lambda held: held.total)
+
+
+@cache
+def adapter_parameters(model: Model, rank: int) -> int:
+    """On every matrix of the layers but the routed experts, as PEFT's `all-linear` has it."""
+    if model.counted_from == "size":
+        # Seven matrices of a Llama's proportions.
+        return rank * 20 * model.hidden * len(model.layers)
+    weights = (weight for layer in model.layers for weight in layer.weights)
+    return sum(rank * (w.outputs + w.inputs) for w in weights if w.linear and not w.experts)
+
+
+def _trained(model: Model, run: Training) -> Held:
+    """The parameters that have gradients, on one rank."""
+    if run.lora:
+        return Held(adapter_parameters(model, run.lora) / (run.tensor * run.pipeline))
+    return _fullest(model, Storage(1), run)
+
+
+def _frozen(model: Model, run: Training) -> Held:
+    if not run.lora:
+        return Held()
+    value = _BYTES[run.precision][0]
+    return _fullest(model, QLORA if run.qlora else Storage(value, None, value == 2), run)
 
 
 def needs(model: Model, hardware: Hardware, run: Training) -> Needs:
-    parameters, replicas = _parameters_per_rank(model, run), run.replicas(hardware)
-    value, state = _BYTES[run.precision]
+    replicas = run.replicas(hardware)
+    # PEFT keeps adapters at 32 bits, so they need no master copy.
+    value, state = _BYTES["fp32" if run.lora else run.precision]
+    trained, frozen = _trained(model, run), _frozen(model, run)
 
-    def held(size: int, sharded_from: int) -> int:
-        return round(parameters * size / (replicas if run.zero >= sharded_from else 1))
+    def held(whole: Held, size: int, sharded_from: int) -> int:
+        if run.zero < sharded_from:
+            return round(whole.total * size)
+        with_these_experts = replicas / max(run.expert / run.tensor, 1)
+        return round((whole.dense / replicas + whole.routed / with_these_experts) * size)
 
-    optimizer = held(state, 1)
+    optimizer = held(trained, state, 1)
+    weights = held(trained, value, 3) + held(frozen, 1, 3)
     memory = Memory(
-        held(value, 3), held(value, 2), (0 if run.offload else optimizer), _activations(model, run)
+        weights, held(trained, value, 2), 0 if run.offload else optimizer, _activations(model, run)
     )
-    gathered = (
-        2 * value * model.body / model.layers / run.tensor if run.zero == 3 and replicas > 1 else 0
-    )
-    return Needs(
-        memory,
-        round(gathered),
-        (optimizer if run.offload else 0) * min(hardware.gpus, hardware.per_host),
-    )
+    gathered = 0.0
+    if run.zero == 3 and replicas > 1:
+        gathered = (2 * value * trained.total + frozen.total) * run.pipeline / len(model.layers)
+    offloaded = optimizer * min(hardware.gpus, hardware.per_host) if run.offload else 0
+    return Needs(memory, round(gathered), offloaded)
+
+
+@cache
+def _mean_layer(model: Model) -> Saved:
+    columns = zip(*(layer.saved for layer in model.layers), strict=True)
+    return Saved(*(sum(column) / len(column) for column in columns))
+
+
+def _deepest_stage(model: Model, run: Training) -> int:
+    return -(-len(model.layers) // run.pipeline)
 
 
 def _activations(model: Model, run: Training) -> int:
-    value, saved = _BYTES[run.precision][0], model.saved
+    value, saved = _BYTES[run.precision][0], _mean_layer(model)
     layer = value * (saved.whole + saved.split / run.tensor) + 4 * saved.wide + saved.masks
     if run.recompute == "none":
         # The softmax of the scores, and its 32-bit original where it has one.
-        score = value + (4 if saved.wide_softmax and value < 4 else 0)
-        layer += score * model.heads * run.context / run.tensor
+        scores = value * saved.scores + (4 * saved.wide_scores if value < 4 else 0)
+        layer += scores * run.context / run.tensor
     # The first stage has a micro-batch in flight for each stage, so it holds as many layers' worth
     # as the whole model.
-    layers = model.stage(run.pipeline)[0] * model.layers * run.pipeline
+    layers = _deepest_stage(model, run) * run.pipeline
     kept = layers * value * model.hidden + layer if run.recompute == "full" else layers * layer
     # The last norm, and the loss's log-probabilities at 32 bits.
-    ends = (
-        2 * value + (4 if saved.wide > 0 else 0)
-    ) * model.hidden + 4 * model.vocabulary / run.tensor
+    norm = 2 * value + (4 if saved.wide else 0)
+    ends = norm * model.hidden + 4 * model.vocabulary / run.tensor
     return round((kept + ends) * run.context * run.batch)
 
 
@@ -96,7 +138,7 @@ def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, f
     """
     value, replicas = _BYTES[run.precision][0], run.replicas(hardware)
     weights, tokens = (
-        _parameters_per_rank(model, run) * value,
+        _trained(model, run).total * (4 if run.lora else value),
         run.context * run.batch * run.pipeline,
     )
     passes, boundary = 4 if run.recompute == "full" else 3, tokens * model.hidden * value
@@ -104,16 +146,23 @@ def step_seconds(model: Model, hardware: Hardware, run: Training) -> dict[str, f
     def over(sent: float, speed: float | None) -> float | None:
         return sent / speed if speed else None
 
-    work = passes * tokens * model.flops_per_token(run.context // 2) / (run.tensor * run.pipeline)
+    # Frozen weights need no gradients, which saves one pass.
+    work = (
+        (passes - bool(run.lora))
+        * tokens
+        * model.flops_per_token(run.context // 2)
+        / (run.tensor * run.pipeline)
+    )
     seconds = {"compute": over(work, hardware.gpu.flops)}
     if replicas > 1:
         # Gradients are reduced and weights gathered. Stage 3 gathers them once more, for the
         # backward pass.
         sent = (3 if run.zero == 3 else 2) * ring(replicas) * weights
+        sent += 2 * ring(replicas) * _frozen(model, run).total if run.zero == 3 else 0
         seconds["data_parallel"] = over(sent, hardware.link(replicas, run.tensor))
     if run.tensor > 1:
         # Two all-reduces a layer in each direction, and two more to recompute it.
-        reductions = 2 * (passes - 1) * model.stage(run.pipeline)[0] * model.layers
+        reductions = 2 * (passes - 1) * _deepest_stage(model, run)
         seconds["tensor_parallel"] = over(
             reductions * 2 * ring(run.tensor) * boundary, hardware.link(run.tensor)
         )
@@ -136,7 +185,9 @@ def _layouts(model: Model, hardware: Hardware, run: Training) -> Iterator[Traini
         for zero in (
             (0,) if hardware.gpus == tensor * pipeline else (0, 1) if pipeline > 1 else range(4)
         ):
-            yield run._replace(zero=zero, tensor=tensor, pipeline=pipeline, recompute=recompute)
+            yield run._replace(
+                zero=zero, tensor=tensor, pipeline=pipeline, recompute=recompute, expert=1
+            )
 
 
 def simplest_layout(model: Model, hardware: Hardware, run: Training) -> Training | None:
@@ -155,7 +206,8 @@ def smallest(model: Model, hardware: Hardware, run: Training) -> tuple[Hardware,
     given.
     """
     value, state = _BYTES[run.precision]
-    for grown in growing(hardware, model.parameters * (2 * value + (0 if run.offload else state))):
+    least = model.parameters * (0.5 if run.lora else 2 * value + (0 if run.offload else state))
+    for grown in growing(hardware, least):
         if layout := simplest_layout(model, grown, run):
             return grown, layout
     return None

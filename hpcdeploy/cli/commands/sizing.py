@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Context, Option, Typer
 
 from hpcdeploy.cli.commands.options import Json, Lab
+from hpcdeploy.cli.terminal import run
 
 app = Typer()
 
@@ -47,6 +48,9 @@ def fit(
     ] = None,
     tp: Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks.")] = None,
     pp: Annotated[int | None, Option(metavar="N", help="Pipeline stages.")] = None,
+    ep: Annotated[
+        int | None, Option(metavar="N", help="GPUs that whole experts are dealt to.")
+    ] = None,
     train: Annotated[bool, Option("--train", help="Size for training, not for serving.")] = False,
     zero: Annotated[
         int | None, Option(metavar="STAGE", help="0 to 3. FSDP: SHARD_GRAD_OP is 2, FULL_SHARD 3.")
@@ -60,8 +64,10 @@ def fit(
     offload: Annotated[
         bool, Option("--offload", help="Keep the optimizer's state in RAM.")
     ] = False,
+    lora: Annotated[int | None, Option(metavar="RANK", help="Train only LoRA adapters.")] = None,
+    qlora: Annotated[int | None, Option(metavar="RANK", help="The same, on 4-bit weights.")] = None,
     weight_bits: Annotated[
-        int | None, Option(metavar="BITS", help="32, 16 (default), 8 or 4.")
+        int | None, Option(metavar="BITS", help="32, 16, 8 or 4. Default: as it is stored.")
     ] = None,
     kv_bits: Annotated[
         int | None, Option(metavar="BITS", help="The same, for the KV cache.")
@@ -81,11 +87,18 @@ def fit(
     text: Annotated[
         Path | None, Option(metavar="FILE", help="Your own text, to measure perplexity on.")
     ] = None,
+    quality: Annotated[
+        str | None,
+        Option(
+            metavar="TASKS", help="Score these lm-eval tasks, or `basics`, at 16, 8 and 4 bits."
+        ),
+    ] = None,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
     """Say whether a model fits on GPUs, and how fast it could run."""
     given = {**locals(), "context": length}
-    from hpcdeploy.cli import fit
+    from hpcdeploy.cli import show_fit
+    from hpcdeploy.operations.fit import FitRequest, fit
 
-    fit.fit(context.obj, model, fit.Flags(*(given[name] for name in fit.Flags._fields)))
+    run(context, fit, FitRequest(*(given[name] for name in FitRequest._fields)), show_fit.fit)

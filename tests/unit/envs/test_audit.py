@@ -153,15 +153,15 @@ def test_a_new_package_is_taken_at_a_version_that_moves_nothing(chosen):
     more = [
         package("numpy", "2"),
         package("python", "2"),
-        package("extra", "2", depends=["python >=2"]),
+        package("extra", "1.1", depends=["python >=2"]),
     ]
     more += [package("extra", "1", depends=["python"])]
     # The new driver would allow CUDA 13 as well.
     assert chosen("packages: [pytorch, extra]", GPUS, "nvidia: {driver: 580}", more) == before | {
         "extra": "1 0"
     }
-    assert chosen("packages: [pytorch, extra=2]", GPUS, more=more) == before | {
-        "extra": "2 0",
+    assert chosen("packages: [pytorch, extra=1.1]", GPUS, more=more) == before | {
+        "extra": "1.1 0",
         "python": "2 0",
     }
 

@@ -86,12 +86,10 @@ def test_every_pip_section_counts_and_files_are_followed(read, tmp_path):
 @pytest.mark.parametrize(
     ("line", "code", "words"),
     [
-        ("-e .", "unlockable", "Build a wheel"),
-        ("./src[extra]", "unlockable", "on this machine"),
-        ("tool @ file:///src/tool", "unlockable", "on this machine"),
-        ("git+https://example.org/a/b.git", "unlockable", "Choose a commit"),
-        ("b @ git+https://example.org/a/b.git@v1.0", "unlockable", "names no commit"),
-        ("-e git+ssh://git@example.org/a/b.git@main#egg=b", "unlockable", "names no commit"),
+        ("-e .", "no-file", "no pyproject.toml"),
+        ("./src[extra]", "no-file", "There is no ./src"),
+        ("tool @ file:///src/tool", "no-file", "There is no /src/tool"),
+        ("hg+https://example.org/a/b", "unlockable", "not a git+ address"),
         ("-r https://example.org/requirements.txt", "unlockable", "Keep a copy"),
         ("tool --config-settings=a=b", "unlockable", "--config-settings"),
         ("-i https://${TOKEN}@example.org/simple", "unlockable", "environment variable"),
@@ -112,16 +110,14 @@ def test_what_cannot_be_locked_is_named_with_its_line(read, line, code, words):
     assert [requirement.text for requirement in file.pip.requirements] == ["fine"]
 
 
-def test_a_pinned_repository_is_read_and_said_to_need_a_wheel(read):
+def test_a_pinned_repository_is_read(read):
     url = f"git+https://example.org/a/b.git@{COMMIT}"
     file = read(with_pip(url, f"-e {url}#egg=b&subdirectory=src"))
     assert [r[:2] for r in file.pip.requirements] == [
         (url, None),
         (f"b @ {url}#subdirectory=src", "b"),
     ]
-    assert [(p.severity, p.code, p.line) for p in file.problems] == [
-        ("warning", "unlockable", line) for line in (5, 6)
-    ]
+    assert file.problems == []
 
 
 def test_files_that_include_each_other_are_refused_where_the_circle_closes(read):
@@ -194,7 +190,7 @@ def test_lint_reports_the_file_along_with_the_cluster(read, write):
     assert [(p.file.rpartition("/")[2], p.line, p.code) for p in refused.value.problems] == [
         ("cluster.yaml", 6, "unknown-key"),
         ("environment.yml", 3, "cuda"),
-        ("environment.yml", 4, "unlockable"),
+        ("environment.yml", 4, "no-file"),
     ]
 
 
@@ -294,19 +290,19 @@ def test_a_package_pinned_under_conda_and_pip_is_named_with_both_lines(read, con
 
 @pytest.mark.skipif(not CONDA.is_dir(), reason="no samples")
 @pytest.mark.parametrize(
-    ("name", "conda", "pip", "cuda", "unlockable"),
+    ("name", "conda", "pip", "cuda", "absent"),
     [
         ("basenji", 393, 37, None, []),
         ("climax", 143, 40, "11.3", []),
-        ("diffdock", 6, 18, "11.7", [22]),
-        ("dinov2", 10, 1, "11.7", [20]),
+        ("diffdock", 6, 19, "11.7", []),
+        ("dinov2", 10, 2, "11.7", []),
         ("kaust-horovod", 15, 5, "10.1", []),
-        ("latent-diffusion", 6, 12, "11.0", [25, 26, 27]),
+        ("latent-diffusion", 6, 14, "11.0", [27]),
         ("nerf", 10, 0, "10.0", []),
-        ("openfold", 28, 3, "12.4", [39]),
+        ("openfold", 28, 4, "12.4", []),
     ],
 )
-def test_real_files(name, conda, pip, cuda, unlockable):
+def test_real_files(name, conda, pip, cuda, absent):
     file = environment_file.read(CONDA / f"{name}.yml")
     assert (len(file.conda), len(file.pip.requirements), file.cuda and file.cuda.version) == (
         conda,
@@ -316,4 +312,4 @@ def test_real_files(name, conda, pip, cuda, unlockable):
     errors = [
         (problem.code, problem.line) for problem in file.problems if problem.severity == "error"
     ]
-    assert errors == [("unlockable", line) for line in unlockable]
+    assert errors == [("no-file", line) for line in absent]

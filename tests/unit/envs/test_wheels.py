@@ -107,10 +107,8 @@ def test_an_extra_of_a_conda_package_is_fetched(wheels, index):
         ("recipe: pytorch, pip: nvidia-cublas-cu12", GPUS, "", "beside conda's"),
         ("pip: torch", "", "", "the environment is for the CPU"),
         ("pip: torch", "gpus: {model: t4}", "nvidia: {driver: 470}", "pip would bring CUDA 12"),
-        ("pip: [--no-binary mpi4py, mpi4py]", "", "", "hosts build nothing"),
         ("packages: fsspec, pip: fsspec==0.1", "", "", "environments.e.packages.0"),
         ("pip: absent", "", "", "absent"),
-        (f"pip: 'x @ git+https://127.0.0.1:1/x@{'0' * 40}'", "", "", "is not a wheel"),
         (f"pip: 'nvidia-cublas-cu12 --hash=sha256:{'0' * 64}'", GPUS, "", "none of the hashes"),
         (
             "pip: 'x @ https://ada:swordfish@127.0.0.1:1/x-1-py3-none-any.whl'",

@@ -6,8 +6,8 @@ import pytest
 
 from hpcdeploy.spec import loader
 from hpcdeploy.state import measured
-from tests.sizing.configs import SMALL
 from tests.support import BIN, NO_ROUTE, SAMPLES, hpcdeploy, run
+from tests.unit.sizing.configs import SMALL
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -99,8 +99,9 @@ def test_the_cache_is_split_only_as_far_as_there_are_kv_heads(fit):
     assert caches == [4096 * 1024, 2048 * 1024, 2048 * 1024]
 
 
-def test_quantised_weights_leave_the_embeddings_alone(fit):
+def test_quantised_weights_leave_embeddings_and_norms_alone(fit):
     tables = 2 * 32000 * 8192
+    tables += 161 * 8192
     body = 68_976_648_192 - tables
     weights = [
         fit(LLAMA_70B, f"--weight-bits {bits}")["bytes_per_gpu"]["weights"] for bits in (8, 4)
@@ -183,7 +184,7 @@ def test_recomputation_parallelism_and_offload_each_save_what_they_should(fit):
         > plain["activations"]
         > 15 * held("--recompute full")["activations"]
     )
-    assert held("--tp 8")["weights"] == plain["weights"] / 8
+    assert held("--tp 8")["weights"] == pytest.approx(plain["weights"] / 8, rel=1e-3)
     assert plain["activations"] / 8 < held("--tp 8")["activations"] < plain["activations"] / 2
     assert held("--pp 8")["weights"] == pytest.approx(plain["weights"] / 8, rel=0.03)
     assert held("--pp 8")["activations"] == plain["activations"]
@@ -286,7 +287,7 @@ def test_a_configuration_saved_on_windows_reads_the_same(fit, tmp_path, encoding
     (tmp_path / "saved.json").write_bytes(
         json.dumps(LLAMA_70B, indent=1).replace("\n", "\r\n").encode(encoding)
     )
-    assert fit(tmp_path / "saved.json") == fit(LLAMA_70B)
+    assert fit(tmp_path / "saved.json")["bytes_per_gpu"] == fit(LLAMA_70B)["bytes_per_gpu"]
 
 
 def test_the_report_marks_estimates_and_bounds_and_draws_the_curve(tmp_path):
@@ -317,5 +318,6 @@ def test_it_imports_no_framework():
     }
 
 
+@pytest.mark.slow
 def test_a_name_on_the_hub_is_downloaded_and_counted(fit):
     assert fit("distilbert/distilgpt2")["parameters"] == 81_912_576

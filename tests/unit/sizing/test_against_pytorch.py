@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.sizing.configs import SMALL
 from tests.support import hpcdeploy, run
+from tests.unit.sizing.configs import SMALL, WITH_VISION
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,7 @@ connection: local
 become: false
 nodes: {here: {hosts: localhost}}
 software: {prefix: software}
-environments: {llm: {recipe: pytorch, packages: transformers}}
+environments: {llm: {recipe: pytorch, pip: [transformers, accelerate, lm-eval]}}
 """
 # transformers caches keys and values for every head in these, where serving engines keep the
 # compact form.
@@ -26,6 +26,8 @@ EXPANDED = {
     "deepseek": 8 * (48 + 48) / 80,
     "deepseek-full-queries": 8 * (48 + 48) / 80,
 }
+ALL = SMALL | WITH_VISION
+TRAINED = ["llama", "mixtral", "gemma2", "falcon", "gpt2", "opt", "deepseek", "qwen3", "phi3"]
 
 
 @pytest.fixture(scope="module")
@@ -41,17 +43,20 @@ def real(cluster):
     script = (
         f". {cluster.parent}/software/activate/llm; python {Path(__file__).with_name('weigh.py')}"
     )
-    return json.loads(run("sh", "-ec", script, input=json.dumps(SMALL)).stdout)
+    return json.loads(
+        run("sh", "-ec", script, input=json.dumps([ALL, TRAINED])).stdout.splitlines()[-1]
+    )
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ALL)
 def test_predictions_match_the_tensors(fit, real, name):
     weighed = dict(real[name])
-    served = fit(SMALL[name], "--batch 2 --context 128")
+    assert "error" not in weighed, weighed
+    served = fit(ALL[name], "--batch 2 --context 128")
     assert served["parameters"] == weighed.pop("parameters")
-    assert served["bytes_per_gpu"]["kv_cache"] * EXPANDED.get(name, 1) == pytest.approx(
-        weighed.pop("kv_cache"), rel=0.02
-    )
+    if name in SMALL:
+        cache = served["bytes_per_gpu"]["kv_cache"] - 2 * served["state_bytes_per_sequence"]
+        assert cache * EXPANDED.get(name, 1) == pytest.approx(weighed.pop("kv_cache"), rel=0.01)
     for flags, sizes in weighed.items():
         predicted = fit(SMALL[name], f"--train --batch 2 --context 128 {flags}")["bytes_per_gpu"]
         for key, size in sizes.items():
@@ -63,10 +68,10 @@ def test_predictions_match_the_tensors(fit, real, name):
 def test_measure_sweeps_distilgpt2_on_the_cpu(fit, cluster, tmp_path):
     document = fit(
         "distilbert/distilgpt2",
-        f"--measure --cluster {cluster} --context 64 --plot {tmp_path}/a.svg",
+        f"--measure --cluster {cluster} --context 64 --batch 8 --plot {tmp_path}/a.svg --quality basics",
     )
     rows = document["measured"]["batches"]
-    assert [row["batch"] for row in rows] == [1, 2, 4, 8, 16, 32, 64, 128, 256]
+    assert [row["batch"] for row in rows] == [1, 2, 4, 8]
     bandwidth = document["hardware"][0]["memory_bandwidth"]["bytes_per_second"]
     # At batch 1: every 32-bit weight but the position table, and the cache.
     read = 4 * (81_912_576 - 1024 * 768) + 64 * document["kv_bytes_per_token"]
@@ -77,3 +82,8 @@ def test_measure_sweeps_distilgpt2_on_the_cpu(fit, cluster, tmp_path):
     assert 20 < whole < 100
     assert 0 < abs(eight - whole) < 0.03 * whole < four - whole
     assert "measured" in (tmp_path / "a.svg").read_text()
+    quality = document["measured"]["quality"]
+    print(quality)
+    assert [score["weight_bits"] for score in quality] == [16, 8, 4]
+    assert quality[0]["score"] - 2 * quality[0]["error"] > 1 / 3
+    assert quality[0]["weight_bytes"] > quality[1]["weight_bytes"] > quality[2]["weight_bytes"]

@@ -14,9 +14,10 @@ BATCH, CONTEXT = 2, 128
 
 def build(config, dtype, attention="sdpa"):
     config = transformers.AutoConfig.for_model(**config)
-    return transformers.AutoModelForCausalLM.from_config(
-        config, dtype=dtype, attn_implementation=attention
-    )
+    kind = transformers.AutoModelForCausalLM
+    if hasattr(config, "vision_config"):
+        kind = transformers.AutoModelForImageTextToText
+    return kind.from_config(config, dtype=dtype, attn_implementation=attention)
 
 
 def size(tensors):
@@ -53,20 +54,36 @@ def train(model, master_copy=False):
     }
 
 
-def weigh(config):
+def cached(layer):
+    tensors = (getattr(layer, name, None) for name in ("keys", "values", "indexer_keys"))
+    return size(tensor for tensor in tensors if tensor is not None)
+
+
+def weigh(config, trains):
     torch.manual_seed(0)
-    model = build(config, torch.bfloat16)
+    model = build(config, torch.float32)
+    found = {"parameters": sum(p.numel() for p in model.parameters())}
+    if "vision_config" in config:
+        return found
     with torch.no_grad():
         cache = model.eval()(
             torch.randint(0, 1000, (BATCH, CONTEXT)), use_cache=True
         ).past_key_values
-    return {
-        "parameters": sum(p.numel() for p in model.parameters()),
-        "kv_cache": size(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)),
-        "--precision mixed": train(model, master_copy=True),
-        "--precision fp32": train(build(config, torch.float32)),
-        "--precision bf16 --recompute none": train(build(config, torch.bfloat16, "eager")),
-    }
+    # As it would be at 16 bits, which a CPU is slow at.
+    found["kv_cache"] = sum(map(cached, cache.layers)) // 2
+    if trains:
+        found["--precision mixed"] = train(build(config, torch.bfloat16), master_copy=True)
+        found["--precision fp32"] = train(model)
+        found["--precision bf16 --recompute none"] = train(build(config, torch.bfloat16, "eager"))
+    return found
 
 
-print(json.dumps({name: weigh(config) for name, config in json.load(sys.stdin).items()}))
+def attempt(config, trains):
+    try:
+        return weigh(config, trains)
+    except Exception as error:
+        return {"error": repr(error)[:500]}
+
+
+configs, trained = json.load(sys.stdin)
+print(json.dumps({name: attempt(config, name in trained) for name, config in configs.items()}))

@@ -1,93 +1,81 @@
-"""The answers of `fit`, as JSON and as tables.
+"""The answers of `fit`, as tables.
 
 Plain text, because importing Rich would take longer than the rest.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from hpcdeploy.agent.report import Report
-from hpcdeploy.sizing import inference
+from hpcdeploy.operations.fit_result import FitResult, Sizing
+from hpcdeploy.sizing import inference, launch
 from hpcdeploy.sizing.answer import Answer, flags
 from hpcdeploy.sizing.hardware import USABLE
 from hpcdeploy.sizing.inference import Point, Serving
-from hpcdeploy.sizing.model import Model
 
 if TYPE_CHECKING:
     from hpcdeploy.sizing.measure import Measured
 
 
-def write(
-    report: Report,
-    name: str,
-    model: Model,
-    answers: list[Answer],
-    latency: float | None,
-    measured: "Measured | None",
-) -> None:
-    run = answers[0].run
-    kv_bytes = inference.kv_bytes_per_token(model, run.kv_bits if isinstance(run, Serving) else 16)
-    active = round(model.parameters - model.body + model.body_used_by(1))
-    documents = [_document(answer) for answer in answers]
-    report.fields |= {
-        "family": model.family,
-        "estimated": model.estimated,
-        "parameters": model.parameters,
-        "active_parameters": active,
-        "kv_bytes_per_token": kv_bytes,
-        "fits": answers[0].fits,
-        "bytes_per_gpu": documents[0]["bytes_per_gpu"],
-        "hardware": documents,
-        "measured": measured
-        and {
-            "host": measured.host,
-            "batches": [row._asdict() for row in measured.rows],
-            "perplexity": [
-                {"weight_bits": bits, "value": value} for bits, value in measured.perplexity.items()
-            ],
-        },
-    }
-    used = f", {active:,} for each token" if model.experts else ""
-    lines = [
-        f"{name}: {model.parameters:,} parameters{used}; {kv_bytes:,} bytes of KV cache a token."
-    ]
-    if model.estimated:
-        shape = f"{model.layers} layers of width {model.hidden} with {model.kv_heads} KV heads"
-        lines.append(f"ESTIMATE: a size has no shape, so cache and activations assume {shape}.")
-    if isinstance(run, Serving):
-        lines.append(f"Serving with {run.weight_bits}-bit weights and a {run.kv_bits}-bit cache.")
+_COUNTED = {
+    "safetensors": "Counted from the headers of its safetensors files.",
+    "transformers": "Counted by building it in transformers, with no weights.",
+}
+
+
+def fit(result: FitResult) -> None:
+    if not (sizing := result.sizing):
+        return
+    answers = sizing.answers
+    verdicts = [line for answer in answers for line in _verdict(sizing.checkpoint, answer)]
+    blocks = [list(_heading(sizing, result)), _memory(answers), verdicts]
+    if isinstance(answers[0].run, Serving):
+        blocks.append([*_curves(answers), *_bests(answers, sizing.latency)])
     else:
-        lines.append(f"Training with Adam in {run.precision} precision.")
-    lines[-1] += f" Batch {run.batch}, context {run.context}."
-    blocks = [lines, _memory(answers), [line for answer in answers for line in _verdict(answer)]]
-    blocks.append(
-        [*_curves(answers), *_bests(answers, latency)]
-        if isinstance(run, Serving)
-        else _steps(answers)
+        blocks.append(_steps(answers))
+    if sizing.measured:
+        blocks.append(_measured(sizing.measured))
+        if sizing.measured.quality:
+            blocks.append(_quality(sizing.measured))
+    print("\n\n".join("\n".join(block) for block in blocks))
+
+
+def _heading(sizing: Sizing, result: FitResult) -> Iterator[str]:
+    model, run = sizing.model, sizing.answers[0].run
+    used = f", {model.active_parameters:,} for each token" if model.experts else ""
+    state = (
+        f", and {size:,} of state a sequence" if (size := result.state_bytes_per_sequence) else ""
     )
-    blocks += [_measured(measured)] if measured else []
-    report.print("\n\n".join("\n".join(block) for block in blocks))
+    yield f"{sizing.name}: {model.parameters:,} parameters{used}; {result.kv_bytes_per_token:,} bytes of KV cache a token{state}."
+    if result.estimated:
+        shape = f"{len(model.layers)} layers of width {model.hidden} with 8 KV heads"
+        yield f"ESTIMATE: a size has no shape, so cache and activations assume {shape}."
+    elif model.counted_from in _COUNTED:
+        yield _COUNTED[model.counted_from]
+    if isinstance(run, Serving):
+        weights = (
+            f"the checkpoint's {result.quantisation}" if run.as_stored else f"{run.weight_bits}-bit"
+        )
+        how = f"Serving with {weights} weights and a {run.kv_bits}-bit cache."
+    elif run.lora:
+        how = f"Training {'QLoRA' if run.qlora else 'LoRA'} adapters of rank {run.lora} with Adam."
+    else:
+        how = f"Training with Adam in {run.precision} precision."
+    yield f"{how} Batch {run.batch}, context {run.context}."
 
 
-def _document(answer: Answer) -> dict[str, Any]:
-    kind = answer.hardware
-    return {
-        "gpu": kind.gpu.name,
-        "gpus": kind.gpus,
-        "layout": answer.run._asdict() | {"replicas": answer.run.replicas(kind)},
-        "fits": answer.fits,
-        "bytes_per_gpu": answer.memory._asdict(),
-        "total_bytes": answer.total,
-        "usable_bytes": round(kind.usable_memory),
-        "offloaded_bytes_per_host": answer.offloaded_per_host,
-        "memory_bandwidth": {"bytes_per_second": kind.bandwidth, "source": kind.bandwidth_source},
-        "smallest": answer.smallest and {"gpus": answer.smallest[0], "flags": answer.smallest[1]},
-        "remedies": answer.remedies,
-        "step_seconds": answer.step_seconds,
-        "cost_per_million_tokens": answer.cost_per_million_tokens,
-        "curve": answer.curve and [point._asdict() for point in answer.curve],
-        "best": answer.best and answer.best._asdict(),
-    }
+def _quality(measured: "Measured") -> list[str]:
+    rows = [["task", "bits", "score", "standard error", "weights, GB", "tokens/s <="]]
+    for own in sorted(measured.quality, key=lambda own: own.task):
+        error = "unknown" if own.error is None else f"{own.error:.3f}"
+        costs = [f"{own.weight_bytes / 1e9:,.2f}", f"{own.tokens_per_second:,.0f}"]
+        rows.append(
+            [f"{own.task} ({own.metric})", str(own.weight_bits), f"{own.score:.3f}", error, *costs]
+        )
+    return [
+        "Quality, with weights rounded to nearest. Memory and speed are predicted, at batch 1.",
+        *_table(rows),
+        "Scores that differ by less than twice their error may well be equal.",
+    ]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -122,8 +110,10 @@ def _memory(answers: list[Answer]) -> list[str]:
     return _table([["GB on each GPU", *map(_title, answers)], *body])
 
 
-def _verdict(answer: Answer) -> Iterator[str]:
+def _verdict(name: str, answer: Answer) -> Iterator[str]:
     yield f"{_title(answer)}: {'FITS' if answer.fits else 'DOES NOT FIT'} with {flags(answer.run)}."
+    if answer.fits and (command := launch.command(name, answer.hardware, answer.run)):
+        yield f"  Run it with: {command}"
     if answer.remedies:
         yield f"  It fits there with {', or with '.join(answer.remedies)}."
     if answer.smallest:
