@@ -22,7 +22,7 @@ def test_the_reference_is_what_the_models_say():
 def test_every_check_is_documented():
     documented = set(
         re.findall(
-            r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env)\.[a-z.]+)`",
+            r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env|site)\.[a-z.]+)`",
             (ROOT / "docs/checks.md").read_text(),
         )
     )
