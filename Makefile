@@ -40,8 +40,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `make bench ONLY=locking` runs one.
+ONLY ?= [a-z]*
 bench: $(VENV)/installed-dev lab-tools
-	@status=0; for benchmark in benchmarks/[a-z]*.py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
+	@status=0; for benchmark in benchmarks/$(ONLY).py; do $(BIN)/python $$benchmark || status=1; done; exit $$status
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/reference.py > docs/reference.md

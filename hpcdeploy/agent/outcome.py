@@ -57,6 +57,6 @@ class Outcome:
             self.fail(130)
         except OSError as error:
             self.error = error
-            message = f"{error.strerror}{f': {error.filename}' if error.filename else ''}."
+            message = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}."
             remedy = "Check the path, its permissions and the free space."
             self.add([Problem("os", message, remedy)])

@@ -36,8 +36,7 @@ from hpcdeploy.components.component import Component, Site
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import FOLDERS, scheduler_module
-from hpcdeploy.state.parts import Part
-from hpcdeploy.state.resources import Resource
+from hpcdeploy.state.parts import Part, Resources
 
 COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
     repositories.needrestart,
@@ -86,11 +85,6 @@ def all_components() -> Iterator[Component]:
                 yield replace(own, scheduler=kind)
 
 
-def _each_once(resources: Iterable[Resource]) -> tuple[Resource, ...]:
-    """Two volumes, say, may need the same package."""
-    return tuple({resource.id: resource for resource in resources}.values())
-
-
 def desired_state(
     cluster: Cluster,
     locks: Mapping[str, Lock],
@@ -113,7 +107,7 @@ def desired_state(
                     component.name,
                     component.section,
                     component.stage(host),
-                    _each_once(component.resources(site, host)),
+                    Resources.of(component.resources(site, host)),
                 )
                 for host in hosts
                 if host.manages(component.section)

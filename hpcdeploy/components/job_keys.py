@@ -1,28 +1,29 @@
 """Lets a job's hosts reach each other over SSH. Each declared user with a shared home gets a key."""
 
-from collections.abc import Iterator
-
 from hpcdeploy.agent.jobs.launch import KEY
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
-from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.cluster import Host, Mounts
+from hpcdeploy.state.parts import Resources
 from hpcdeploy.state.resources import Command, File, Folder, Resource
 
 
 @component("scheduler", "software")
-def ssh_jobs(site: Site, host: Host) -> Iterator[Resource]:
+def ssh_jobs(site: Site, host: Host) -> Resources:
     cluster = site.cluster
-    if len(cluster.hosts) < 2 or not host.manages("users"):
-        return
-    if not cluster.spec.scheduler or not any(
-        cluster.storage_of(host, user.home_of(name)) for name, user in cluster.spec.users.items()
-    ):
-        return
-    if host.has("controller", "login", "compute"):
-        yield from _client_settings(site)
-    for name, user in sorted(cluster.spec.users.items()):
-        home = user.home_of(name)
-        if storage := cluster.storage_of(host, home):
-            yield _key(site, name, home, storage)
+    if len(cluster.hosts) < 2 or not host.manages("users") or not cluster.spec.scheduler:
+        return Resources()
+    return _keys(site, cluster.mounts_of(host), host.has("controller", "login", "compute"))
+
+
+@shared_by_hosts
+def _keys(site: Site, mounts: Mounts, is_client: bool) -> Resources:
+    homes = {name: user.home_of(name) for name, user in sorted(site.cluster.spec.users.items())}
+    keys = [
+        _key(site, name, home, storage)
+        for name, home in homes.items()
+        if (storage := mounts.storage_of(home))
+    ]
+    return Resources.of((*(_client_settings(site) if keys and is_client else ()), *keys))
 
 
 @shared_by_hosts

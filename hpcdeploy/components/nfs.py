@@ -7,7 +7,7 @@ import json
 import posixpath
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from hpcdeploy.components.component import (
@@ -24,7 +24,7 @@ from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.storage import Storage
 from hpcdeploy.spec.squash import Export
 from hpcdeploy.state.ownership import records_pattern
-from hpcdeploy.state.parts import Part, state_folder
+from hpcdeploy.state.parts import Part, Resources, state_folder
 from hpcdeploy.state.resources import Command, File, Folder, Resource, excused
 
 _NO_SERVER = excused("a container has no NFS server")
@@ -90,21 +90,24 @@ def left_to_writers(site: Site, parts: list[Part]) -> list[Part]:
     """
     if not (exports := _squashed(site)):
         return parts
-    kept: dict[str, list[Resource]] = {part.host: [] for part in parts}
+    kept = {part.host: part.resources for part in parts}
     taken: dict[str, dict[str, Resource]] = defaultdict(dict)
+    # Hosts that want the same, and leave it to the same writers, keep the same.
+    known: dict[Hashable, Resources] = {}
     for part in parts:
         host = site.cluster.hosts[part.host]
-        for resource in part.resources:
-            export = exports.get(resource.storage or "")
-            writer = export.writer(host, part.section).name if export else part.host
-            if writer == part.host or writer not in kept:
-                kept[part.host].append(resource)
-            else:
-                taken[writer].setdefault(resource.id, resource)
+        writers = {name: export.writer(host, part.section).name for name, export in exports.items()}
+        others = {name: w for name, w in writers.items() if w != part.host and w in kept}
+        if (key := (part.resources, *others.items())) not in known:
+            known[key] = Resources(r for r in part.resources if r.storage not in others)
+            for resource in part.resources:
+                if resource.storage in others:
+                    taken[others[resource.storage]].setdefault(resource.id, resource)
+        kept[part.host] = known[key]
     for writer, resources in taken.items():
         own = {resource.id: resource for resource in kept[writer]}
-        kept[writer] = [*(own | resources).values(), *_record(site, resources.values())]
-    return [replace(part, resources=tuple(kept[part.host])) for part in parts]
+        kept[writer] = Resources((*(own | resources).values(), *_record(site, resources.values())))
+    return [replace(part, resources=kept[part.host]) for part in parts]
 
 
 def _record(site: Site, resources: Iterable[Resource]) -> Iterator[Command]:

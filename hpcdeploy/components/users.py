@@ -15,8 +15,9 @@ from hpcdeploy.components.component import (
     template,
 )
 from hpcdeploy.components.program import program
-from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.cluster import Host, Mounts
 from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
+from hpcdeploy.state.parts import Resources
 from hpcdeploy.state.resources import Block, Command, File, Folder, Resource, User, UserGroup
 
 _EPOCH = date(1970, 1, 1)
@@ -32,17 +33,19 @@ def groups(site: Site, host: Host) -> Iterator[Resource]:
 
 
 @component("users", "mounts")
-def users(site: Site, host: Host) -> Iterator[Resource]:
-    cluster = site.cluster
-    declared = sorted(cluster.spec.users.items())
-    yield from _joined(site)
-    yield from _accounts(site)
-    if any(user.sudo for _, user in declared):
-        if host.group.system:
-            yield from named_packages(host, ["sudo"])
-        yield from _sudoers(site)
-    for name, user in declared:
-        yield from _home(site, name, cluster.storage_of(host, user.home_of(name)))
+def users(site: Site, host: Host) -> Resources:
+    sudo = named_packages(host, ["sudo"]) if host.group.system and _sudoers(site) else []
+    return _users(site, tuple(sudo), site.cluster.mounts_of(host))
+
+
+@shared_by_hosts
+def _users(site: Site, sudo: tuple[Resource, ...], mounts: Mounts) -> Resources:
+    homes = (
+        command
+        for name, user in sorted(site.cluster.spec.users.items())
+        for command in _home(site, name, mounts.storage_of(user.home_of(name)))
+    )
+    return Resources.of((*_joined(site), *_accounts(site), *sudo, *_sudoers(site), *homes))
 
 
 @shared_by_hosts

@@ -14,7 +14,7 @@ from hpcdeploy.remote.route import SSH_OPTIONS, route
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.base import Role as NodeRole
 from hpcdeploy.state import ownership
-from hpcdeploy.state.parts import STAGES, Part, state_folder, write_once
+from hpcdeploy.state.parts import STAGES, Part, Resources, state_folder, write_once
 from hpcdeploy.state.resources import Command, Download, ImageFile, Payload
 
 _CONFIG = f"""\
@@ -55,14 +55,13 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
     """Everything that the cluster file asks for, with a first play that gets the packages and
     images.
     """
-    folder, claims = state_folder(cluster), dict[Any, Command | None]()
+    with_claim: dict[Any, Resources] = {}
     claimed = []
     for part in parts:
-        if (key := (part.component, part.resources)) not in claims:
-            claims[key] = ownership.claim(part, folder)
-        claimed.append(
-            replace(part, resources=(claim, *part.resources)) if (claim := claims[key]) else part
-        )
+        if (key := (part.component, part.resources)) not in with_claim:
+            claim = ownership.claim(part, state_folder(cluster))
+            with_claim[key] = Resources((claim, *part.resources) if claim else part.resources)
+        claimed.append(replace(part, resources=with_claim[key]))
     ordered = [
         part
         for part in write_once(sorted(claimed, key=lambda p: STAGES.index(p.stage)))
@@ -77,9 +76,8 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
 
 
 def _payloads(parts: Iterable[Part]) -> Iterable[Payload]:
-    return {
-        id(r): r.payload for p in parts for r in p.resources if isinstance(r, Command) and r.payload
-    }.values()
+    distinct = dict.fromkeys(part.resources for part in parts)
+    return [r.payload for own in distinct for r in own if isinstance(r, Command) and r.payload]
 
 
 def downloads(parts: Iterable[Part]) -> list[Download]:

@@ -90,6 +90,13 @@ def _address(host: str, rule: IPAddress | Numbered | dict[str, IPAddress]) -> IP
     return None
 
 
+class Mounts(tuple[tuple[str, str], ...]):
+    """The path and the name of each shared storage on a host, the innermost first."""
+
+    def storage_of(self, path: str) -> str | None:
+        return next((name for mount, name in self if f"{path}/".startswith(f"{mount}/")), None)
+
+
 class Cluster:
     """Everything is in name order, so that the order of keys in the file means nothing."""
 
@@ -151,7 +158,13 @@ class Cluster:
         return frozenset(names)
 
     def with_role(self, *roles: Role) -> list[Host]:
-        return [host for host in self.hosts.values() if host.has(*roles)]
+        if roles not in self._by_roles:
+            self._by_roles[roles] = [host for host in self.hosts.values() if host.has(*roles)]
+        return list(self._by_roles[roles])
+
+    @cached_property
+    def _by_roles(self) -> dict[tuple[Role, ...], list[Host]]:
+        return {}
 
     @cached_property
     def controller(self) -> Host | None:
@@ -197,12 +210,12 @@ class Cluster:
         )
         return [(store.path, name, self.names(store.nodes)) for name, store in reversed(stores)]
 
+    def mounts_of(self, host: Host) -> Mounts:
+        return Mounts((path, name) for path, name, hosts in self._mounts if host.name in hosts)
+
     def storage_of(self, host: Host, path: str) -> str | None:
         """The name of the shared storage that holds `path` on this host."""
-        for mount, name, hosts in self._mounts:
-            if host.name in hosts and f"{path}/".startswith(f"{mount}/"):
-                return name
-        return None
+        return self.mounts_of(host).storage_of(path)
 
 
 def groups_of(hosts: Iterable[Host]) -> list[Group]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 from hpcdeploy.spec.cluster import Cluster
@@ -29,6 +30,24 @@ NEEDS: dict[Stage, tuple[Stage, ...]] = {
 }
 
 
+class Resources(tuple[Resource, ...]):
+    """Each resource once. Many hosts can share one of these, so it is hashed only once."""
+
+    @classmethod
+    def of(cls, resources: Iterable[Resource]) -> "Resources":
+        """Two volumes, say, may need the same package."""
+        if isinstance(resources, cls):
+            return resources
+        return cls({resource.id: resource for resource in resources}.values())
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
 @dataclass(frozen=True)
 class Part:
     host: str
@@ -52,7 +71,11 @@ def write_once(parts: Iterable[Part]) -> Iterator[Part]:
     Every part is given back, if empty.
     """
     taken: set[tuple[str, str]] = set()
+    # What is left for the later ones of hosts that want the same.
+    left: dict[tuple[Resource, ...], Resources] = {}
     for part in parts:
-        kept = tuple(r for r in part.resources if not r.storage or (r.storage, r.id) not in taken)
-        taken.update((r.storage, r.id) for r in kept if r.storage)
+        if (kept := left.get(part.resources)) is None:
+            kept = Resources(r for r in part.resources if (r.storage, r.id) not in taken)
+            taken.update((r.storage, r.id) for r in kept if r.storage)
+            left[part.resources] = Resources(r for r in kept if not r.storage)
         yield replace(part, resources=kept)

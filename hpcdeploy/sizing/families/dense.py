@@ -158,7 +158,6 @@ def _falcon(config: Config) -> Model:
             name="self_attention",
             fused="query_key_value",
             output="dense",
-            wide_softmax=False,
         ),
         feed_forward(hidden, width, "mlp", ("dense_h_to_4h", "dense_4h_to_h"), bias),
         blocks.dropout(hidden, config.get("hidden_dropout")),

@@ -41,7 +41,7 @@ SMALL = {
         "head_dim": 48,
     },
     "mistral": {**_GATED, "model_type": "mistral", "sliding_window": None},
-    "mistral-windowed": {**_GATED, "model_type": "mistral", "sliding_window": 96},
+    "mistral-windowed": {**_GATED, "model_type": "mistral", "sliding_window": 112},
     "mixtral": {
         **_GATED,
         "model_type": "mixtral",
@@ -218,26 +218,33 @@ _QWEN_TOWER = {
 }
 
 
-def _seeing(model_type, text, tower, text_type=None, **keys):
-    text_config = {**SMALL[text], "model_type": text_type or SMALL[text]["model_type"]}
+def _seeing(model_type, text, tower, text_keys=None, **keys):
+    text_config = SMALL[text] | (text_keys or {})
     return {"model_type": model_type, "text_config": text_config, "vision_config": tower, **keys}
 
 
 WITH_VISION = {
     "gemma3": _seeing("gemma3", "gemma3_text", _TOWER, mm_tokens_per_image=4),
-    "mistral3": _seeing("mistral3", "ministral3", {**_TOWER, "model_type": "pixtral"}),
+    "mistral3": _seeing(
+        "mistral3", "ministral3", {**_TOWER, "model_type": "pixtral"}, tie_word_embeddings=False
+    ),
     "llama4": _seeing(
         "llama4",
         "llama4_text",
         {**_TOWER, "projector_input_dim": 40, "projector_output_dim": 40, "vision_output_dim": 40},
     ),
-    "qwen2_5_vl": _seeing("qwen2_5_vl", "qwen2", _QWEN_TOWER, "qwen2_5_vl_text"),
-    "qwen3_vl": _seeing("qwen3_vl", "qwen3", _QWEN_TOWER, "qwen3_vl_text"),
-    "qwen3_vl_moe": _seeing("qwen3_vl_moe", "qwen3_moe", _QWEN_TOWER, "qwen3_vl_moe_text"),
+    "qwen2_5_vl": _seeing("qwen2_5_vl", "qwen2", _QWEN_TOWER, {"model_type": "qwen2_5_vl_text"}),
+    "qwen3_vl": _seeing("qwen3_vl", "qwen3", _QWEN_TOWER, {"model_type": "qwen3_vl_text"}),
+    "qwen3_vl_moe": _seeing(
+        "qwen3_vl_moe", "qwen3_moe", _QWEN_TOWER, {"model_type": "qwen3_vl_moe_text"}
+    ),
     "qwen3_5": _seeing("qwen3_5", "qwen3_5_text", _QWEN_TOWER, tie_word_embeddings=True),
     "qwen3_5_moe": _seeing("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_TOWER),
-    "glm4v": _seeing("glm4v", "glm4", _QWEN_TOWER, "glm4v_text"),
-    "glm4v_moe": _seeing("glm4v_moe", "glm4_moe", _QWEN_TOWER, "glm4v_moe_text"),
+    # Unlike their plain forms, these have no switch for the size of a head, or for its norm.
+    "glm4v": _seeing("glm4v", "glm4", _QWEN_TOWER, {"model_type": "glm4v_text", "head_dim": 32}),
+    "glm4v_moe": _seeing(
+        "glm4v_moe", "glm4_moe", _QWEN_TOWER, {"model_type": "glm4v_moe_text", "use_qk_norm": False}
+    ),
     "kimi_k25": _seeing(
         "kimi_k25", "deepseek", _TOWER, projection_hidden_size=32, tie_word_embeddings=False
     ),

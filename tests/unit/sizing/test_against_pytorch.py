@@ -19,15 +19,8 @@ nodes: {here: {hosts: localhost}}
 software: {prefix: software}
 environments: {llm: {recipe: pytorch, pip: [transformers, accelerate, lm-eval]}}
 """
-# transformers caches keys and values for every head in these, where serving engines keep the
-# compact form.
-EXPANDED = {
-    "falcon-new": 8 / 2,
-    "deepseek": 8 * (48 + 48) / 80,
-    "deepseek-full-queries": 8 * (48 + 48) / 80,
-}
 ALL = SMALL | WITH_VISION
-TRAINED = ["llama", "mixtral", "gemma2", "falcon", "gpt2", "opt", "deepseek", "qwen3", "phi3"]
+TRAINED = ["llama", "mixtral", "gemma3_text", "falcon", "gpt2", "opt", "deepseek", "qwen3", "phi3"]
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +49,7 @@ def test_predictions_match_the_tensors(fit, real, name):
     assert served["parameters"] == weighed.pop("parameters")
     if name in SMALL:
         cache = served["bytes_per_gpu"]["kv_cache"] - 2 * served["state_bytes_per_sequence"]
-        assert cache * EXPANDED.get(name, 1) == pytest.approx(weighed.pop("kv_cache"), rel=0.01)
+        assert cache == pytest.approx(weighed.pop("kv_cache"), rel=0.01)
     for flags, sizes in weighed.items():
         predicted = fit(SMALL[name], f"--train --batch 2 --context 128 {flags}")["bytes_per_gpu"]
         for key, size in sizes.items():

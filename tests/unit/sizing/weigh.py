@@ -12,10 +12,12 @@ import transformers
 BATCH, CONTEXT = 2, 128
 
 
-def build(config, dtype, attention="sdpa"):
+def build(config, dtype, attention=None):
     config = transformers.AutoConfig.for_model(**config)
     kind = transformers.AutoModelForCausalLM
-    if hasattr(config, "vision_config"):
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(
+        config, "vision_config"
+    ):
         kind = transformers.AutoModelForImageTextToText
     return kind.from_config(config, dtype=dtype, attn_implementation=attention)
 
@@ -55,7 +57,8 @@ def train(model, master_copy=False):
 
 
 def cached(layer):
-    tensors = (getattr(layer, name, None) for name in ("keys", "values", "indexer_keys"))
+    tensors = [getattr(layer, name, None) for name in ("keys", "values")]
+    tensors += getattr(layer, "compressed_states", {}).values()
     return size(tensor for tensor in tensors if tensor is not None)
 
 
