@@ -18,20 +18,31 @@ import subprocess
 import sys
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from hpcdeploy.agent import reuse_environment
 
 MARKER = "etc/hpcdeploy/installed"
 CONTENTS = "etc/hpcdeploy/contents"
 # In the environment's folder, it prints the packages that are there.
 LIST_CONTENTS = "LC_ALL=C ls -d conda-meta/*.json lib/python3.*/site-packages/*-info 2>/dev/null"
+_REUSE = "reuse.json"
 _REFUSAL = (
     "This environment is locked. Add the package to the cluster file, or make a venv on top of it: "
     "python -m venv --system-site-packages FOLDER"
 )
 
 
-def main(staging: Path, prefix: Path) -> None:
+def main(staging: Path, prefix: Path, *options: str) -> None:
+    """With --reuse, it only prints the packages that need not be sent."""
     os.umask(0o022)
+    if "--reuse" in options:
+        packages = json.loads((staging / "manifest.json").read_text("utf-8"))["packages"]
+        earlier, kept = reuse_environment.choose(prefix, packages) or ("", [])
+        (staging / _REUSE).write_text(json.dumps([str(earlier), kept]))
+        print("\n".join(kept))
+        return
     # Hosts may share a prefix that the cluster file does not declare as shared. One installs, and
     # the rest wait.
     with (prefix.parent / ".lock").open("w") as lock:
@@ -46,11 +57,19 @@ def main(staging: Path, prefix: Path) -> None:
 
 def _install(staging: Path, prefix: Path) -> None:
     manifest = json.loads((staging / "manifest.json").read_text("utf-8"))
+    earlier, kept = "", []
+    if (staging / _REUSE).exists():
+        earlier, kept = json.loads((staging / _REUSE).read_text())
     for name, digest in manifest["sha256"].items():
-        _verify(staging / name, digest)
+        if name not in kept:
+            _verify(staging / name, digest)
     shutil.rmtree(prefix, ignore_errors=True)
     try:
-        unpack_installer(staging / manifest["installer"], staging)
+        with ThreadPoolExecutor(1) as aside:
+            unpacked = aside.submit(unpack_installer, staging / manifest["installer"], staging)
+            linked = reuse_environment.clone(Path(earlier), prefix, kept) if kept else set()
+            unpacked.result()
+        (staging / "kept.txt").write_text("".join(f"{name}\n" for name in kept))
         _run(
             "the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging
         )
@@ -68,6 +87,7 @@ def _install(staging: Path, prefix: Path) -> None:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
     _seal(prefix)
+    reuse_environment.write_record(prefix, manifest["packages"], linked)
     (prefix / MARKER).touch()
     shutil.rmtree(staging)
 
@@ -87,7 +107,8 @@ def _seal(prefix: Path) -> None:
     (prefix / "conda-meta/frozen").write_text(json.dumps({"message": _REFUSAL}))
     (prefix / CONTENTS).write_text(_contents(prefix))
     subprocess.run(
-        ["find", str(prefix), "-type", "f", "-exec", "chmod", "a-w", "{}", "+"], check=True
+        ["find", str(prefix), "-type", "f", "-perm", "/222", "-exec", "chmod", "a-w", "{}", "+"],
+        check=True,
     )
 
 
@@ -121,7 +142,3 @@ def _run(what: str, command: list[str], home: Path) -> None:
         sys.exit(
             f"{what} failed with status {done.returncode}:\n{(done.stdout + done.stderr)[-3000:]}"
         )
-
-
-if __name__ == "__main__":
-    main(Path(__file__).parent, Path(sys.argv[1]))

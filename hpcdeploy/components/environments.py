@@ -74,11 +74,12 @@ def installation(
     folder, staging = f"{parent}/{contents.version}", f"{parent}/.{contents.version}"
     files = tuple((file, text.encode()) for file, text in contents.host_files(tests).items())
     guard = unchanged(name, folder, len(contents.packages))
+    install = f"python3 -I {staging}/install.py {folder}"
     return Command(
         name=f"install {name}",
         guard=guard,
-        script=f"python3 -I {staging}/install.py {folder} || (\n{guard})",
-        payload=Payload(staging, files, contents.downloads),
+        script=f"{install} || (\n{guard})",
+        payload=Payload(staging, files, contents.downloads, spares=f"{install} --reuse"),
         storage=storage,
         remedy=f"If a smoke test failed, change the packages of {name} and lock again. "
         f"If a file could not be written, check the free space under {parent}.",

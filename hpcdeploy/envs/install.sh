@@ -1,6 +1,7 @@
 # Installs a lock's packages with no network: on hosts, in images, and in the rendered definitions.
 # Usage: bash install.sh STAGING PREFIX [--no-pyc]
 # STAGING holds micromamba, the packages, and their names in conda.txt and wheels.txt. All are verified already.
+# Those in kept.txt, if there is one, are in PREFIX already.
 set -eo pipefail
 staging=$1 prefix=$2 root=$1/root
 umask 022
@@ -11,21 +12,33 @@ cd "$staging"
 # With a home of its own, so that it neither reads nor writes the caller's conda files.
 alone() { env -i PATH=/usr/bin:/bin HOME="$root" LC_ALL=C.UTF-8 "$@"; }
 
-{ echo @EXPLICIT; while read -r name; do echo "$staging/$name"; done <conda.txt; } >"$root/explicit.txt"
-# Each thread that unpacks holds a window of up to 128 MiB.
-alone MAMBA_EXTRACT_THREADS=4 ./micromamba create --yes --quiet --offline --no-rc "${@:3}" \
-  --root-prefix "$root" --prefix "$prefix" --file "$root/explicit.txt"
+touch kept.txt
+mapfile -t packages < <(grep -vxFf kept.txt conda.txt)
+mapfile -t wheels < <(grep -vxFf kept.txt wheels.txt)
+verb=create
+[ ! -s kept.txt ] || { verb=install; touch "$prefix/conda-meta/history"; }
+
+if [ ${#packages[@]} -gt 0 ]; then
+  { echo @EXPLICIT; for name in "${packages[@]}"; do echo "$staging/$name"; done; } >"$root/explicit.txt"
+  # Each thread that unpacks holds a window of up to 128 MiB.
+  alone MAMBA_EXTRACT_THREADS=4 ./micromamba $verb --yes --quiet --offline --no-rc "${@:3}" \
+    --root-prefix "$root" --prefix "$prefix" --file "$root/explicit.txt"
+fi
 
 if [ -s wheels.txt ]; then
-  mapfile -t wheels <wheels.txt
   # The lock knows conda's packages by conda's names. Only here can it be seen what they really hold.
-  alone "$prefix/bin/python" -IB - "${wheels[@]}" <<'PYTHON'
+  alone "$prefix/bin/python" -IB - <<'PYTHON'
 import importlib.metadata, re, sys
 plain = lambda name: re.sub(r"[-_.]+", "-", name).lower()
-present = {plain(found.metadata["Name"] or "") for found in importlib.metadata.distributions()}
-both = sorted(present & {plain(wheel.partition("-")[0]) for wheel in sys.argv[1:]})
+present = [plain(found.metadata["Name"] or "") for found in importlib.metadata.distributions()]
+kept = set(open("kept.txt"))
+wheels = {plain(wheel.partition("-")[0]): wheel in kept for wheel in open("wheels.txt")}
+both = sorted(name for name, is_kept in wheels.items() if present.count(name) > is_kept)
 sys.exit(f"pip would replace conda's {', '.join(both)}. Take from conda the packages that need it." if both else 0)
 PYTHON
+fi
+
+if [ ${#wheels[@]} -gt 0 ]; then
   for index in "${!wheels[@]}"; do
     [[ ${wheels[index]} == *.built ]] || continue
     # pip reads a wheel's name, and this one was built for exactly this environment.

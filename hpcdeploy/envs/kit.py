@@ -75,9 +75,15 @@ class Kit:
         """Those, and install.py, which verifies the packages first and runs the smoke tests after."""
         tests = smoke_files(smoke)
         digests = {d.name: d.sha256 for d in self.downloads if not d.is_built}
-        manifest = {"installer": self.installer.name, "sha256": digests, "smoke": list(tests)}
+        manifest = {
+            "installer": self.installer.name,
+            "sha256": digests,
+            "packages": {d.name: d.sha256 for d in self.downloads[1:]},
+            "smoke": list(tests),
+        }
         return {
-            "install.py": packer.source(install_environment.__name__),
+            "install.py": packer.pack(install_environment.__name__)
+            + "main(Path(__file__).parent, Path(sys.argv[1]), *sys.argv[2:])\n",
             "manifest.json": json.dumps(manifest, indent=1) + "\n",
             **self.files(),
             **tests,

@@ -19,7 +19,15 @@ from hpcdeploy.spec.cluster import Host
 
 _PREINSTALLED = {
     "ubuntu": ["cloud-init", "netplan.io", "needrestart", "unattended-upgrades"],
-    "el": ["dnf", "dnf-plugins-core", "rpm", "createrepo-c", "network-manager", "firewalld"],
+    "el": [
+        "dnf",
+        "dnf-plugins-core",
+        "rpm",
+        "createrepo-c",
+        "network-manager",
+        "firewalld",
+        "netbase",
+    ],
 }
 _IN_EPEL = ("slurm", "Lmod", "node-exporter", "prometheus", "alertmanager")
 

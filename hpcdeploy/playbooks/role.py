@@ -307,19 +307,25 @@ class Role:
             return {"name": name, "ansible.builtin.copy": arguments, **loop}
 
         folder = {"path": payload.folder, "state": "directory", "mode": "0755"}
-        loads = (
-            ("scripts", "", sources),
-            ("packages", "{{ hpcdeploy_packages }}/", packages),
-            ("image", "{{ hpcdeploy_images }}/", images),
-        )
-        return [
-            {"name": f"Make room to {label}", "ansible.builtin.file": folder},
-            *(
-                send(f"Send the {what} to {label}", origin, items)
-                for what, origin, items in loads
-                if items
-            ),
+        tasks: list[dict[str, Any]] = [
+            {"name": f"Make room to {label}", "ansible.builtin.file": folder}
         ]
+        if sources:
+            tasks.append(send(f"Send the scripts to {label}", "", sources))
+        if packages:
+            task = send(f"Send the packages to {label}", "{{ hpcdeploy_packages }}/", packages)
+            if payload.spares:
+                there, every = f"{self.name}_there", f"{self.name}_packages"
+                look = self._script(
+                    f"See what is there to {label}", f"{label}.there", payload.spares
+                )
+                tasks.append(look | {"register": there, "changed_when": False})
+                lacking = f"rejectattr('name', 'in', {there}.stdout_lines | default([]))"
+                task |= {"vars": {every: packages}, "loop": f"{{{{ {every} | {lacking} }}}}"}
+            tasks.append(task)
+        if images:
+            tasks.append(send(f"Send the image to {label}", "{{ hpcdeploy_images }}/", images))
+        return tasks
 
     def _service(self, service: r.Service) -> list[dict[str, Any]]:
         if service.reloading:

@@ -199,6 +199,8 @@ class Payload:
     files: tuple[tuple[str, bytes], ...]
     downloads: tuple[Download, ...]
     images: tuple[ImageFile, ...] = ()
+    # A script, run once `files` are there, that prints the downloads which need not be sent.
+    spares: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

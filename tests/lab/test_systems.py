@@ -100,8 +100,11 @@ def test_accounting_is_turned_on_under_a_job_and_a_sites_own_slurm_stays(tmp_pat
         assert "|" in lab.sh("head1", "cat /var/spool/slurmctld/clustername")
         with lab.job() as job:
             lab.file.write_text(text.replace("kind: slurm", "accounting: true"))
-            lab.apply()
-            lab.finish(job)
+            # slurmd cannot take a new way to gather usage under a job, so its node is drained.
+            with lab.started("apply", "--yes") as run:
+                run.until("aiting")
+                lab.finish(job)
+                run.end()
         assert "trixie" in lab.sh("head1", "sacctmgr -n show cluster; scontrol ping")
 
         # dpkg forgets them, so that they are as if built from source.

@@ -140,7 +140,7 @@ def mounting(mount: Mount) -> Iterator[Step]:
 
     if found and (not in_place or other_options):
         what = "unmount it, for its new options" if in_place else f"unmount {found.source}"
-        yield Step(what, f"umount {path}", harms_jobs=True, replaces=not ours)
+        yield Step(what, f"umount --recursive {path}", harms_jobs=True, replaces=not ours)
         in_place = False
     elif found:
         yield from _restricting(mount, found)

@@ -48,6 +48,11 @@ class Environment(Model):
     keep: v.Many[Annotated[str, v.matching("[0-9a-f]{12}", "a version", "See `env list`.")]] = (
         Field((), description="Earlier versions that `env prune` must leave.")
     )
+    local_copy: v.HostPath | None = Field(
+        None,
+        description="A folder on compute hosts' own disks. Each keeps a copy there, "
+        "so that imports spare the shared storage.",
+    )
     variables: Variables = Field({}, description="Environment variables that loading it sets.")
 
 

@@ -60,6 +60,24 @@ def environments_have_contents(cluster: Cluster) -> Findings:
             )
 
 
+@rule("become", "storage", "environments.*.local_copy")
+def local_copies_can_be_mounted(cluster: Cluster) -> Findings:
+    for name, env in cluster.spec.environments.items():
+        if not (folder := env.local_copy):
+            continue
+        path = ("environments", name, "local_copy")
+        shared = [store.path for store in cluster.spec.storage.values()]
+        if not cluster.spec.become:
+            yield Finding(path, "conflict", "Mounting the copy needs root.", "Remove this key.")
+        elif any(f"{folder}/".startswith(f"{own}/") for own in shared):
+            remedy = "Give a folder on each host's own disk."
+            yield Finding(path, "conflict", f"{folder} is on shared storage.", remedy)
+        elif not any(f"{cluster.prefix}/".startswith(f"{own}/") for own in shared):
+            message = "The prefix is not on declared storage, so no copy is made."
+            remedy = "Declare the storage that holds it, or remove this key."
+            yield Finding(path, "conflict", message, remedy, "warning")
+
+
 def _own_recipe(cluster: Cluster, name: str, reference: str) -> Findings:
     from hpcdeploy.spec import recipe
 

@@ -1,0 +1,96 @@
+"""On a lab with a shared prefix, installs CPU PyTorch, and then a version with one package changed.
+
+Then counts the file-system calls of `import torch` that reach the shared storage, without and with
+`local_copy`. Exits 1 if a target is missed. The lab needs root.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from hpcdeploy.envs import cache, locks
+from hpcdeploy.envs.kit import kit
+from hpcdeploy.spec import loader
+
+HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
+FASTER, FEWER = 8, 20
+FILE = """\
+version: 1
+name: versions
+os: debian-12
+connection: lab
+networks: {cluster: {subnet: 10.77.0.0/24}}
+nodes:
+  head: {hosts: head1, roles: [controller, login], addresses: {cluster: 10.77.0.1}}
+  compute: {hosts: node1, addresses: {cluster: 10.77.0.11}}
+storage: {apps: {kind: external, path: /apps}}
+software: {prefix: /apps/hpcdeploy}
+extras: {tools: {nodes: compute, packages: [strace]}}
+"""
+ENVIRONMENT = "environments: {torch: {recipe: pytorch, cuda: none, packages: [%s]%s}}\n"
+SIZES = "du -sk /apps | cut -f 1; cat /sys/class/net/eth0/statistics/rx_bytes"
+TRACE = """\
+. /apps/hpcdeploy/activate/torch
+strace -fy -e trace=%file,%desc -o /tmp/calls python -c 'import torch'
+findmnt -rno TARGET | grep '^/apps/' || echo none
+cat /tmp/calls
+"""
+
+
+def hpcdeploy(*arguments: str | Path) -> str:
+    done = subprocess.run([HPCDEPLOY, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout[-2000:] + done.stderr[-2000:])
+    return done.stdout
+
+
+def shell(file: Path, host: str, script: str) -> str:
+    return hpcdeploy("lab", "exec", file, host, "--", "sh", "-ec", script)
+
+
+def install(file: Path, package: str) -> float:
+    """With the lock solved, and its packages in this machine's cache."""
+    file.write_text(FILE + ENVIRONMENT % (package, ""))
+    lock = locks.for_use(loader.load(file)[0], ["torch"], lambda _: None)["torch"]
+    cache.fetch(kit(lock, "linux-64").downloads, lambda *_: None)
+    before = shell(file, "head1", SIZES).split()
+    started = time.perf_counter()
+    hpcdeploy("apply", file, "--no-validate")
+    seconds = time.perf_counter() - started
+    after = shell(file, "head1", SIZES).split()
+    stored, sent = (int(new) - int(old) for old, new in zip(before, after, strict=True))
+    print(f"{package:16} {seconds:5.1f} s, {sent / 1e6:.0f} MB sent, {stored / 1e3:.0f} MB stored")
+    return seconds
+
+
+def shared_calls(file: Path) -> int:
+    """Those whose first path lies on the shared mount, and not on a mount below it."""
+    below, *calls = shell(file, "node1", TRACE).splitlines()
+    paths = [found[1] for call in calls if (found := re.search(r'(?:\d<|")(/[^>"]*)', call))]
+    return sum(path.startswith("/apps") and not path.startswith(below) for path in paths)
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        file = Path(name, "lab.yaml")
+        file.write_text(FILE)
+        try:
+            hpcdeploy("lab", "up", file)
+            hpcdeploy("apply", file, "--no-validate")
+            faster = install(file, "colorlog=6.8") / install(file, "colorlog=6.9")
+            plain = shared_calls(file)
+            file.write_text(FILE + ENVIRONMENT % ("colorlog=6.9", ", local_copy: /scratch"))
+            hpcdeploy("apply", file, "--no-validate")
+            copied = shared_calls(file)
+        finally:
+            hpcdeploy("lab", "down", file)
+    print(f"first / second version {faster:5.1f}    target: at least {FASTER}")
+    print(f"import torch: {plain} calls, and {copied} with a copy    target: {FEWER} times fewer")
+    return faster < FASTER or plain < FEWER * copied
+
+
+if __name__ == "__main__":
+    sys.exit(main())
