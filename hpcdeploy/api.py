@@ -2,15 +2,17 @@
 
 import shlex
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hpcdeploy.agent.health.result import Result as _Check
 from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.agent.problems import BadInput, Failure
+from hpcdeploy.api_types import Cluster as Cluster
+from hpcdeploy.api_types import Result as Result
+from hpcdeploy.api_types import result_of as _result
 from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import bundle as _bundle
@@ -45,39 +47,6 @@ _File = str | PathLike[str]
 _Words = str | Sequence[str]
 _Request = TypeVar("_Request")
 _Outcome = TypeVar("_Outcome", bound=Outcome)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Cluster:
-    """A valid cluster file, as it was when `load` read it."""
-
-    name: str
-    file: Path
-    hosts: tuple[str, ...]
-    partitions: Mapping[str, tuple[str, ...]]
-    warnings: tuple[Problem, ...]
-    _source: Source = field(repr=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """What a function did and found. A field that does not apply to it is empty."""
-
-    ok: bool
-    problems: tuple[Problem, ...]
-    locks: tuple[Lock, ...] = ()
-    changes: tuple[Change, ...] = ()
-    consequences: tuple[str, ...] = ()
-    checks: tuple[Check, ...] = ()
-    unreachable: tuple[str, ...] = ()
-    # Its id in the history.
-    entry: int | None = None
-    restores: int | None = None
-    not_undone: tuple[str, ...] = ()
-    drained: tuple[str, ...] = ()
-
-    def __bool__(self) -> bool:
-        return self.ok
 
 
 def load(file: _File, *, lab: bool = False) -> Cluster:
@@ -391,11 +360,3 @@ def _run(operation: Callable[[_Request, Listener], _Outcome], request: _Request)
     if error and (isinstance(error, BadInput) or not isinstance(error, Failure)):
         raise error
     return outcome
-
-
-def _result(outcome: Outcome) -> Result:
-    values: dict[str, Any] = {}
-    for name in (own.name for own in fields(Result)):
-        if (value := getattr(outcome, name, None)) is not None:
-            values[name] = tuple(value) if isinstance(value, list) else value
-    return Result(**values)

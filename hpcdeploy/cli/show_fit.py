@@ -45,7 +45,10 @@ def _heading(sizing: Sizing, result: FitResult) -> Iterator[str]:
     state = (
         f", and {size:,} of state a sequence" if (size := result.state_bytes_per_sequence) else ""
     )
-    yield f"{sizing.name}: {model.parameters:,} parameters{used}; {result.kv_bytes_per_token:,} bytes of KV cache a token{state}."
+    yield (
+        f"{sizing.name}: {model.parameters:,} parameters{used}; "
+        f"{result.kv_bytes_per_token:,} bytes of KV cache a token{state}."
+    )
     if result.estimated:
         shape = f"{len(model.layers)} layers of width {model.hidden} with 8 KV heads"
         yield f"ESTIMATE: a size has no shape, so cache and activations assume {shape}."

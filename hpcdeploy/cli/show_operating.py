@@ -128,7 +128,8 @@ def usage(result: "UsageResult") -> None:
     width = max(len(name) for name in (str(result.by), *(row.name for row in rows)))
     idle_head = f"{'Idle':>11}" if has_idle else ""
     print(
-        f"{str(result.by).title():{width}} {'Jobs':>8} {'CPU hours':>12} {'GPU hours':>11}{idle_head}"
+        f"{str(result.by).title():{width}} {'Jobs':>8} {'CPU hours':>12} "
+        f"{'GPU hours':>11}{idle_head}"
     )
     for row, amount in zip(rows, hours, strict=True):
         idle = "" if row.idle_gpu_hours is None else f"{row.idle_gpu_hours:,.1f}"

@@ -27,7 +27,8 @@ def bundle(result: "BundleResult") -> None:
     if result.folder:
         print(f"Wrote {result.folder}: {result.files} files, {result.bytes / 1e6:,.0f} MB.")
         print(
-            "Take it to the site, with the cluster file and its locks, and give it to `apply --bundle`."
+            "Take it to the site, with the cluster file and its locks, "
+            "and give it to `apply --bundle`."
         )
 
 

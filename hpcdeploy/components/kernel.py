@@ -16,7 +16,8 @@ def loaded(name: str, system: System, names: Sequence[str], unless: str) -> Comm
     return Command(
         name=name,
         guard=(
-            f'{unless}for m in {modules}; do [ -d /sys/module/$m ] || {{ echo "load $m"; exit 1; }}; '
+            f"{unless}for m in {modules}; "
+            f'do [ -d /sys/module/$m ] || {{ echo "load $m"; exit 1; }}; '
             "done"
         ),
         script=template("load-modules.sh", modules=modules, **values),

@@ -63,7 +63,10 @@ def question(resource: r.Resource) -> Question[Any]:
         case r.Package(installer="apt"):
             return HasDeb(resource.name, resource.unless)
         case r.Package():
-            script = f"rpm -q --whatprovides {resource.name} || {{ {resource.unless or 'false'}; }} || exit 1"
+            script = (
+                f"rpm -q --whatprovides {resource.name} || {{ {resource.unless or 'false'}; }} || "
+                "exit 1"
+            )
             return Run(script, _SECONDS)
         case r.File():
             return ReadFile(resource.name, not resource.private, resource.sha256)

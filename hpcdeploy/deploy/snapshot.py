@@ -20,6 +20,8 @@ from hpcdeploy.state.parts import Part, Stage
 from hpcdeploy.state.resources import Resource
 
 FORMAT = 1
+# Fields of resources, by the names that earlier releases stored them under.
+_RENAMED = {"precious": "needs_adopt"}
 _KINDS = {kind.kind: kind for kind in get_args(Resource)}
 
 
@@ -84,7 +86,10 @@ def unpack(packed: bytes) -> Snapshot:
             raise ValueError("it was written by a newer hpcdeploy")
         adapters = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
         resources = [
-            adapters[fields.pop("kind")].validate_python(fields) for fields in stored["resources"]
+            adapters[fields.pop("kind")].validate_python(
+                {_RENAMED.get(name, name): value for name, value in fields.items()}
+            )
+            for fields in stored["resources"]
         ]
         parts = []
         for alike in map(_Alike.model_validate, stored["parts"]):

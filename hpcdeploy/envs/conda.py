@@ -278,7 +278,10 @@ class CondaSolver:
         holders, said = conflict.fewest([s for s in labels if s in choice.terms.specs], fails)
         if not said:
             holders, said = conflict.fewest(list(labels), fails)
-        accept = f"To accept this version, pin it: {name}={releases.minor(choice.records[name].version)}."
+        accept = (
+            "To accept this version, pin it: "
+            f"{name}={releases.minor(choice.records[name].version)}."
+        )
         if not said:
             return "A newer one needs another CUDA, or moves locked packages.", accept
         if not holders:

@@ -226,7 +226,7 @@ class Sides:
         if allowed and choice.family not in families:
             same = replace(terms, families=(allowed[0],))
             return same if self._conda.is_solvable(same) else terms
-        if self._target.cuda_families and not allowed:
+        if families and self._target.cuda_families and not allowed:
             against = (text for family in families for text in audit.without_family(family))
             before, python = (
                 list(self._pip.constraints),
@@ -249,7 +249,10 @@ class Sides:
     def _other_cuda(self, attempt: _Attempt, wheels: list[Locked]) -> Iterator[audit.Fault]:
         families, own = audit.wheel_families(wheels), attempt.choice.family
         if own and families and own not in families:
-            what = f"pip would bring wheels for CUDA {min(families)}, and the environment is for CUDA {own}"
+            what = (
+                f"pip would bring wheels for CUDA {min(families)}, "
+                f"and the environment is for CUDA {own}"
+            )
             yield audit.Fault(what, f"Choose their release for CUDA {own}, or set `cuda`.")
 
     def _without_what_it_lacks(self, terms: Terms) -> Terms:
@@ -282,7 +285,10 @@ class Sides:
 
     def _left_out(self) -> Iterator[Problem]:
         if names := [package_name(spec) for spec, line in self._replaced.items() if not line]:
-            message = f"{self._target.platform} goes without {', '.join(names)}, which the channels lack there."
+            message = (
+                f"{self._target.platform} goes without {', '.join(names)}, "
+                "which the channels lack there."
+            )
             problem = self._request.origin.problem("left-out", message, "Do not import that there.")
             yield problem._replace(severity="warning")
 

@@ -213,7 +213,10 @@ class PipSolver:
                 cause = (
                     f"{self._request.label(specs[0])} brings" if specs else "another package needs"
                 )
-                message = f"pip's {line.text!r} conflicts with conda's {line.name} {version}, which {cause}."
+                message = (
+                    f"pip's {line.text!r} conflicts with conda's {line.name} {version}, "
+                    f"which {cause}."
+                )
                 remedy = "Remove it from `pip`, and pin the version that you need under conda."
                 yield line.place.problem("conflict", message, remedy)
 
@@ -237,7 +240,10 @@ class PipSolver:
         place = [*(r.place for r in (*named, *self._pip.requirements)), self._request.origin.place][
             0
         ]
-        message = f"The pip packages of {name} cannot be solved beside conda's, for {self._target.platform}.\n{said}"
+        message = (
+            f"The pip packages of {name} cannot be solved beside conda's, "
+            f"for {self._target.platform}.\n{said}"
+        )
         remedy = "Loosen it, or put the version that it needs of a conda package under `packages`."
         return BadInput(place.problem("unsolvable", message, remedy))
 

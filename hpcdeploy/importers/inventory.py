@@ -62,7 +62,8 @@ def from_inventory(path: Path, limit: str | None = None) -> Site:
         f"Imported from {path.absolute().name}. `hpcdeploy validate` checks the hosts against it."
     ]
     comments.append(
-        "Roles and hardware are guessed from its groups and variables. `init --discover` asks the hosts."
+        "Roles and hardware are guessed from its groups and variables. "
+        "`init --discover` asks the hosts."
     )
     site = Site("cluster", comments)
     inventory = ansible_parser.parse(files, site)

@@ -76,7 +76,8 @@ def _mount(cluster: Cluster, host: Host) -> Scripts | None:
         return None
     kept = "/run/lab-lost-mount"
     return Scripts(
-        f"mkdir -p {kept}; mount --bind {path} {kept}; mount --make-private {kept}; umount -l {path}",
+        f"mkdir -p {kept}; mount --bind {path} {kept}; mount --make-private {kept}; "
+        f"umount -l {path}",
         f"! mountpoint -q {kept} || {{ mount --bind {kept} {path}; umount {kept}; }}",
     )
 

@@ -43,7 +43,8 @@ class SettingsSync:
     def command(self, name: str, remedy: str, option: str = "") -> Command:
         # The guard brings its own copy of the program, since a plan is made before that is written.
         guard = (
-            f"/usr/bin/python3 -I - check {self._folder} {self._wanted} {option} <<'END_OF_PROGRAM'\n"
+            f"/usr/bin/python3 -I - check {self._folder} {self._wanted} {option} "
+            "<<'END_OF_PROGRAM'\n"
             f"{self._program}END_OF_PROGRAM\n"
         )
         script = f"{self._folder}/settle apply {option}"

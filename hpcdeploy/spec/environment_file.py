@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
@@ -16,8 +16,9 @@ from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.suggest import suggest
 from hpcdeploy.spec import double_pins, platform_selectors, project_file, values
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.cuda_signs import Cuda, cuda_signs
 from hpcdeploy.spec.document import Document, KeyPath
-from hpcdeploy.spec.requirements import Pip, PipRequirement, conda_versions, unsafe
+from hpcdeploy.spec.requirements import CondaPackage, Pip, PipRequirement, conda_versions, unsafe
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
@@ -26,37 +27,6 @@ _SELECTOR_REMEDY = "Use linux, unix, osx, win, x86_64 or aarch64, joined by `and
 # The channels under which the packages of Anaconda's own repository are served to tools other than
 # conda.
 _DEFAULTS = ("main", "r")
-# Packages whose version is CUDA's, the most telling first.
-_CUDA_PACKAGES = (
-    "cuda-version",
-    "pytorch-cuda",
-    "cudatoolkit",
-    "cuda-toolkit",
-    "cuda",
-    "cuda-runtime",
-    "cuda-nvcc",
-)
-# As in py3.8_cuda11.3_0, cuda126_mkl, 1.13.1+cu117, /whl/cu121, cuml-cu11, cupy-cuda12x and
-# jax[cuda12].
-_CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?-?(1[0-9]|9)\.?([0-9])?(?![0-9])")
-
-
-class CondaPackage(NamedTuple):
-    # As typed, with its channel prefix and build string.
-    spec: str
-    name: str
-    channel: str | None
-    place: Place
-    # Those of the file's platforms that its selector leaves.
-    platforms: tuple[str, ...]
-
-
-class Cuda(NamedTuple):
-    # As the `cuda` key has it: `12`, `12.4`, or `none` for the CPU.
-    version: str
-    place: Place
-    # Whether only pip's part says so. Wheels bring their own CUDA libraries.
-    from_pip: bool
 
 
 @dataclass
@@ -114,7 +84,7 @@ def _of_project(
         if not file.pip.requirements and not file.pip.problems:
             file.problems.append(place.problem("invalid", "It lists no package.", "Add one."))
     _conda_package(file, python, place, platforms)
-    file.cuda = next(_cuda_signs(file), None)
+    file.cuda = next(cuda_signs(file.conda, file.pip), None)
     file.problems += file.pip.problems
     return file
 
@@ -149,7 +119,7 @@ def read(
     file.problems += reader.double_pins()
     _channels(file, document, configured, chosen)
     _variables(file, document)
-    file.cuda = next(_cuda_signs(file), None)
+    file.cuda = next(cuda_signs(file.conda, file.pip), None)
     file.problems += file.pip.problems
     return file
 
@@ -368,37 +338,3 @@ def _variables(file: EnvironmentFile, document: Document) -> None:
             file.problems.append(
                 document.problem(("variables", name)[: 1 + bool(name)], "invalid", message, remedy)
             )
-
-
-def _cuda_signs(file: EnvironmentFile) -> Iterator[Cuda]:
-    """What the file says about CUDA, the most telling first."""
-
-    def tagged(text: str, place: Place, from_pip: bool) -> Iterator[Cuda]:
-        for tag in _CUDA_TAG.finditer(re.sub(r"\+pt[0-9]+", "+", text.lower())):
-            yield Cuda(".".join(filter(None, tag.groups())), place, from_pip)
-
-    packages = {package.name: package for package in file.conda}
-    for package in filter(None, map(packages.get, _CUDA_PACKAGES)):
-        pinned = re.fullmatch(
-            r"(?:==)?([0-9]{1,2}(?:\.[0-9]{1,2})?)(\.[0-9*.]*)?",
-            MatchSpec(package.spec).version or "",
-        )
-        if pinned:
-            yield Cuda(pinned[1], package.place, False)
-    for package in file.conda:
-        yield from tagged(
-            f"{package.channel} {MatchSpec(package.spec).build}", package.place, False
-        )
-    if "cpuonly" in packages:
-        yield Cuda("none", packages["cpuonly"].place, False)
-    texts = [(r.typed or r.text, r.place) for r in file.pip.requirements] + [
-        (o.value or "", o.place) for o in file.pip.options
-    ]
-    # A full version says more than `cu12`.
-    yield from sorted(
-        (c for text, place in texts for c in tagged(text, place, True)),
-        key=lambda c: "." not in c.version,
-    )
-    for text, place in texts:
-        if re.search(r"\+cpu\b|/whl/cpu\b", text):
-            yield Cuda("none", place, True)

@@ -34,6 +34,16 @@ _PUBLISH = (
 )
 
 
+class CondaPackage(NamedTuple):
+    # As typed, with its channel prefix and build string.
+    spec: str
+    name: str
+    channel: str | None
+    place: Place
+    # Those of the file's platforms that its selector leaves.
+    platforms: tuple[str, ...]
+
+
 class PipRequirement(NamedTuple):
     # As pip and uv read it: without comment, options and `-e`.
     text: str

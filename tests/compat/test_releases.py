@@ -151,6 +151,8 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
             json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed())
         )
         assert before["parts"] == again["parts"]
+        for old in before["resources"]:
+            old["needs_adopt"] = old.pop("precious")
         assert all(
             _holds(new, old)
             for old, new in zip(before["resources"], again["resources"], strict=True)

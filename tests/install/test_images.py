@@ -120,7 +120,7 @@ def test_build_sign_push_pull_verify_and_exec(site, pushed, tmp_path):
     )
 
     listed = hpcdeploy_json("image", "list", f"oras://{site.address}/lab", "--no-https")["images"]
-    assert pushed | {"file": None} in listed
+    assert pushed | {"file": None, "status": None, "signed": None} in listed
 
 
 def test_another_folder_cache_user_and_umask_give_the_same_bytes(site, tmp_path):

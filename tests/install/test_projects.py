@@ -57,12 +57,16 @@ def test_a_repository_with_git_and_source_dependencies_runs_in_its_image_also_af
     )
     commit = "git -c user.name=a -c user.email=a@example.org commit -qam"
     run("sh", "-ec", f"git init -qb main; git add .; {commit} one", cwd=helper)
-    setup = "from setuptools import *\nsetup(name='fast', version='2', ext_modules=[Extension('fast', ['fast.c'])])"
+    setup = (
+        "from setuptools import *\nsetup(name='fast', version='2', ext_modules=[Extension('fast', "
+        "['fast.c'])])"
+    )
     source = write(tmp_path / "fast-2", setup__py=setup, fast__c=EXTENSION)
     needs = [f"helper @ git+file://{helper}@main", "fast"]
     repository = write(
         tmp_path / "repository",
-        pyproject__toml=f'{BUILD}[project]\nname = "paper"\nversion = "1"\nrequires-python = "==3.12.*"\n'
+        pyproject__toml=f'{BUILD}[project]\nname = "paper"\nversion = "1"\n'
+        'requires-python = "==3.12.*"\n'
         f'dependencies = {json.dumps(needs)}\n[tool.setuptools]\npy-modules = ["paper"]\n'
         '[tool.uv.sources]\nfast = {path = "vendor/fast-2.tar.gz"}\n',
         paper__py="import fast, helper; print(fast.__doc__, helper.WORD, 1)",
@@ -115,7 +119,10 @@ def test_versions_stay_loadable_are_kept_from_pip_and_are_pruned_when_nothing_ne
         hpcdeploy("apply", file, "--no-validate")
     listed = hpcdeploy_json("env", "show", file, "e")["environments"]
     versions = {own["packages"]["tool"]: own["version"] for own in listed}
-    script = f". activate/e-{versions['1']}; tool; . activate/e; tool; deactivate; echo $PATH; envs/e/current/bin/tool"
+    script = (
+        f". activate/e-{versions['1']}; tool; . activate/e; tool; deactivate; echo $PATH; "
+        "envs/e/current/bin/tool"
+    )
     assert shell(script).stdout.split() == ["1", "6", os.environ["PATH"], "6"]
 
     assert "is locked" in shell(". activate/e; pip install anything", code=1).stderr

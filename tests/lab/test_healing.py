@@ -252,7 +252,10 @@ def test_a_dead_nodes_alert_reaches_the_webhook_whose_url_no_user_can_read(lab):
         "127.0.0.1:9090",
         "127.0.0.1:9093",
     ]
-    fetch = "python3 -c 'import urllib.request as r; print(r.urlopen(\"http://127.0.0.1:%s\").read())' 2>&1"
+    fetch = (
+        "python3 -c 'import urllib.request as r; "
+        'print(r.urlopen("http://127.0.0.1:%s").read())\' 2>&1'
+    )
     assert "401" in lab.as_ada(fetch % "9093/api/v2/status", code=1)
     assert "gpu05" in lab.sh("head1", fetch % "9090/api/v1/query?query=hpcdeploy_node_state")
     with lab.broken("switch", "ip link set gpu05 down", "ip link set gpu05 up"):

@@ -79,7 +79,10 @@ def test_ubuntu(tmp_path):
         lab.restart("node1")
         assert "manage_etc_hosts" in lab.sh("node1", "cloud-init status --wait; cat /etc/hosts")
         lab.assert_in_step()
-        spared = "do '/etc/needrestart/conf.d/hpcdeploy.conf'; print grep {'slurmd' =~ $_} keys %{$nrconf{override_rc}}"
+        spared = (
+            "do '/etc/needrestart/conf.d/hpcdeploy.conf'; "
+            "print grep {'slurmd' =~ $_} keys %{$nrconf{override_rc}}"
+        )
         assert "slurm" in lab.sh("node1", "perl", input=spared)
 
         lab.sh("node1", STUB)
@@ -102,7 +105,7 @@ def test_accounting_is_turned_on_under_a_job_and_a_sites_own_slurm_stays(tmp_pat
             lab.file.write_text(text.replace("kind: slurm", "accounting: true"))
             # slurmd cannot take a new way to gather usage under a job, so its node is drained.
             with lab.started("apply", "--yes") as run:
-                run.until("aiting")
+                run.until("Waiting for")
                 lab.finish(job)
                 run.end()
         assert "trixie" in lab.sh("head1", "sacctmgr -n show cluster; scontrol ping")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import Slurm
-from hpcdeploy.agent.schedulers.slurm_causes import FAULT_MARK
 
 _CURED_BY_A_RESET = ("gpu.count", "gpu.driver", "gpu.xid", "gpu.ecc", "gpu.nvlink")
 
@@ -115,16 +113,6 @@ def _run(command: Run) -> str:
     return output.out
 
 
-def _telling_jobs(host: str, reason: str) -> Run:
-    """So that `job why` can name the fault. A comment of the site's stays."""
-    comment = shlex.quote(f"AdminComment={FAULT_MARK}{host}: {reason.replace(' (hpcdeploy)', '')}")
-    return Run(
-        f"squeue --all --noheader --nodelist={host} --Format=JobID:20,admin_comment:20 |\n"
-        f"""  awk '$2 == "(null)" || $2 == "" {{print $1}}' |\n"""
-        f"  while read -r job; do scontrol update JobId=$job {comment}; done"
-    )
-
-
 def _carry_out(decision: Decision, extra: ExtraField, folder: str) -> None:
     host = decision.host
     commands: list[Run] = []
@@ -134,8 +122,6 @@ def _carry_out(decision: Decision, extra: ExtraField, folder: str) -> None:
         commands += Slurm().resume([host])
     for command in commands:
         _run(command)
-    if decision.drain:
-        _telling_jobs(host, decision.drain).answer()
     # Before the report changes, so that a reboot is never ordered and not recorded.
     now = events.timestamp()
     events.append(

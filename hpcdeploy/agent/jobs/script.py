@@ -200,7 +200,8 @@ class Script:
         if self._placed.software.may_have("openmpi"):
             include = "OMPI_MCA_btl_tcp_if_include"
             lines.append(
-                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export {include}=$cluster_link'
+                f'  [ -n "$OMPI_MCA_btl_tcp_if_exclude${include}" ] || export '
+                f"{include}=$cluster_link"
             )
         if self._placed.software.may_have("mpich"):
             lines.append('  export FI_TCP_IFACE="${FI_TCP_IFACE:-$cluster_link}"')

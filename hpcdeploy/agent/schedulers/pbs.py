@@ -97,7 +97,8 @@ class Pbs(Scheduler):
     open_by_hand = "qmgr -c 'set queue {} enabled = true, started = true'"
     closed_partitions = Run(
         f'{ON_PATH}; all=$(qstat -Q -f); echo "$all" | awk \'/^Queue:/ {{ name = $2 }}\n'
-        '/enabled = False/ { print name, "disabled" } /started = False/ { print name, "stopped" }\'',
+        '/enabled = False/ { print name, "disabled" } /started = False/ { print name, '
+        '"stopped" }\'',
         seconds=30,
     )
     remote_shell = "tm"

@@ -6,11 +6,12 @@ import contextlib
 import re
 import time
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, SchedulerError, call
 
-# In a job's AdminComment, before what the health check found on one of its nodes.
-FAULT_MARK = "hpcdeploy: "
+# A node, the time and the reason, as the health check drains with it.
+_DRAINED = re.compile(r"(?m)^([^|]+)\|(\d[^|]+)\|(\S+\.\S+) \(hpcdeploy\)(: .*)")
 _EPILOG_SECONDS = 40
 _WAIT = "Wait, or ask for less."
 _ADMIN = "Ask the cluster's admin."
@@ -90,14 +91,14 @@ def _output(*words: str) -> str:
 
 
 def read_fields(text: str) -> dict[str, str]:
-    """Of `scontrol show job`. Paths and comments have a line each, and may hold spaces."""
-    whole = dict(re.findall(r"(?m)^ +(StdOut|WorkDir|AdminComment)=(.*?) *$", text))
+    """Of `scontrol show job`. Paths have a line each, and may hold spaces."""
+    whole = dict(re.findall(r"(?m)^ +(StdOut|WorkDir)=(.*?) *$", text))
     return {**dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text))), **whole}
 
 
 def _accounted(job: str) -> dict[str, str]:
-    names = ("JobId", "JobState", "TimeLimit", "NodeList", "JobName", "WorkDir", "AdminComment")
-    form = "--format=JobID,State,Timelimit,NodeList,JobName,WorkDir,AdminComment"
+    names = ("JobId", "JobState", "TimeLimit", "NodeList", "WorkDir", "StartTime", "EndTime")
+    form = "--format=JobID,State,Timelimit,NodeList,WorkDir,Start,End"
     rows = _output("sacct", "-X", "--noheader", "--parsable2", f"--jobs={job}", form).splitlines()
     return dict(zip(names, rows[-1].split("|", len(names) - 1))) if rows else {}
 
@@ -112,12 +113,31 @@ def _live(job: str) -> dict[str, str]:
         time.sleep(0.5)
 
 
+def _node_fault(fields: Mapping[str, str]) -> str | None:
+    """Slurm tells why nodes are out now and, with accounting, why they were."""
+    nodes = fields.get("NodeList", "")
+    start, end = fields.get("StartTime", ""), fields.get("EndTime", "")
+    if not (nodes and start[:1].isdigit() and end[:1].isdigit()):
+        return None
+    now = _output("sinfo", "--noheader", "--Node", f"--nodes={nodes}", "--format=%N|%H|%E")
+    events = ("show", "event", f"nodes={nodes}", f"start={start}", "format=NodeName,Start,Reason")
+    earlier = _output("sacctmgr", "--noheader", "--parsable2", *events)
+    return fault_during(f"{now}\n{earlier}", start, end)
+
+
+def fault_during(drains: str, start: str, end: str) -> str | None:
+    """What a node was drained for while a job ran, or by the check after it."""
+    last = datetime.fromisoformat(end) + timedelta(seconds=_EPILOG_SECONDS)
+    for node, when, check, message in _DRAINED.findall(drains):
+        if start <= when <= last.isoformat():
+            return f"{node}: {check}{message}"
+    return None
+
+
 def facts(job: str) -> JobFacts:
     fields = _live(job) or _accounted(job)
-    comment = fields.get("AdminComment", "")
-    fault = comment[len(FAULT_MARK) :] if comment.startswith(FAULT_MARK) else None
     log = fields.get("StdOut") or (fields.get("WorkDir") and f"{fields['WorkDir']}/slurm-{job}.out")
-    return JobFacts(log and log.replace("%j", job), cause_of(fields), fault)
+    return JobFacts(log and log.replace("%j", job), cause_of(fields), _node_fault(fields))
 
 
 def cause_of(fields: Mapping[str, str]) -> Cause | None:
@@ -148,7 +168,10 @@ def _share(fields: Mapping[str, str]) -> str:
     row = _output("sshare", "-nP", f"--accounts={account}", "--format=NormShares,EffectvUsage")
     if not (found := re.match(r"([\d.]+)\|([\d.]+)", row)):
         return ""
-    return f". {account} has a share of {float(found[1]):.0%}, and {float(found[2]):.0%} of the recent use"
+    return (
+        f". {account} has a share of {float(found[1]):.0%}, "
+        f"and {float(found[2]):.0%} of the recent use"
+    )
 
 
 def _limit(fields: Mapping[str, str], reason: str, when: str) -> Cause:

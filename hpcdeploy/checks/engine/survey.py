@@ -24,7 +24,8 @@ A = TypeVar("A")
 TIME_LIMIT = 180
 _EPILOG_SECONDS = 20
 _PROFILE = (
-    "first=$PATH; { . /etc/profile; all=$PATH; set -a; . /etc/environment; set +a; } >/dev/null 2>&1\n"
+    "first=$PATH; { . /etc/profile; all=$PATH; set -a; . /etc/environment; set +a; "
+    "} >/dev/null 2>&1\n"
     "PATH=$(printf %s \"$first:$PATH:$all\" | awk -v RS=: -v ORS=: '!seen[$0]++'); PATH=${PATH%:}"
 )
 _OWN_PROFILE = "{ . ~/.bash_profile || . ~/.profile; } >/dev/null 2>&1"

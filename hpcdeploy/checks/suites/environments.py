@@ -63,7 +63,10 @@ def unchanged(survey: Survey) -> Iterator[Result]:
         edited = (
             f"find -H {folder} -name __pycache__ -prune -o -type f -newer {folder}/{MARKER} -print"
         )
-        script = f"[ -e {folder} ] || exit 3\n(\n{environments.unchanged(name, folder)})\n{edited} | head -n 3"
+        script = (
+            f"[ -e {folder} ] || exit 3\n(\n{environments.unchanged(name, folder)})\n"
+            f"{edited} | head -n 3"
+        )
         questions = {host.name: Run(script, 120) for host in one_each.values()}
         yield from survey.judge(
             "env.unchanged", survey.recorded(key, questions), partial(judge_unchanged, name)

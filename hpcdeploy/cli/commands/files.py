@@ -57,7 +57,8 @@ def init(
             if result.guesses:
                 print("Look at what was guessed or added:", *result.guesses, sep="\n  ")
             print(
-                f"Next: hpcdeploy {'validate' if request.sources else 'apply'} {shlex.quote(str(output))}"
+                f"Next: hpcdeploy {'validate' if request.sources else 'apply'} "
+                f"{shlex.quote(str(output))}"
             )
 
     run(context, init, request, show)

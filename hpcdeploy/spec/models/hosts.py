@@ -35,7 +35,8 @@ class Ssh(Model):
     jump: _Jump | None = Field(None, description="A jump host, as for `ssh -J`.")
     gateway: v.Text | None = Field(
         None,
-        description="A host of the cluster with ClusterShell, which reaches the others for this machine.",
+        description="A host of the cluster with ClusterShell, "
+        "which reaches the others for this machine.",
     )
     host: _Pattern | None = Field(
         None, description="The name to connect to; `{name}` stands for the host's."
@@ -96,7 +97,8 @@ class NodeGroup(Model):
     )
     scratch_device: v.HostPath | None = Field(
         None,
-        description="The disk to mount there. It gets XFS if it is blank, and is never formatted otherwise.",
+        description="The disk to mount there. It gets XFS if it is blank, "
+        "and is never formatted otherwise.",
     )
     python: v.Text | None = Field(
         None, description="The command of a Python with PyTorch, with which the checks load GPUs."
@@ -134,7 +136,8 @@ class Nvidia(Model):
     driver: v.Dotted = Field(description="A branch, as `580`, or a full version.")
     repository: v.Url | None = Field(
         None,
-        description="NVIDIA's CUDA repositories or their mirror: the folder that holds `rhel9` and `ubuntu2404`. "
+        description="NVIDIA's CUDA repositories or their mirror: "
+        "the folder that holds `rhel9` and `ubuntu2404`. "
         "By default the packages are the distribution's.",
     )
     modules: Literal["open", "proprietary"] | None = Field(
@@ -146,6 +149,7 @@ class Nvidia(Model):
     )
     peermem: bool | None = Field(
         None,
-        description="Whether nvidia-peermem is loaded. By default it is tried on hosts of an RDMA network.",
+        description="Whether nvidia-peermem is loaded. "
+        "By default it is tried on hosts of an RDMA network.",
     )
     dcgm: bool = Field(False, description="Whether DCGM runs. It needs `repository`.")

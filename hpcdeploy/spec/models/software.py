@@ -13,7 +13,8 @@ class Software(Model):
 
     prefix: Annotated[str, v.parsed(v.plain_path, {"type": "string"})] = Field(
         "/opt/hpcdeploy",
-        description="Holds environments, images and modulefiles. With `connection: local` it may be relative or "
+        description="Holds environments, images and modulefiles. With `connection: "
+        "local` it may be relative or "
         "start with `~`.",
     )
     channels: v.Many[v.Text] = Field(
@@ -30,14 +31,17 @@ class Environment(Model):
     packages: v.Many[v.Text] = Field((), description="Conda packages, as `numpy` or `python=3.12`.")
     pip: v.Many[v.Text] = Field(
         (),
-        description="Packages for pip, each written as a line of requirements.txt: a release, an archive, a git commit or a folder.",
+        description="Packages for pip, each written as a line of requirements.txt: a release, "
+        "an archive, "
+        "a git commit or a folder.",
     )
     file: v.Text | None = Field(
         None, description="An environment.yml, pyproject.toml or requirements.txt to start from."
     )
     cuda: v.Cuda | None = Field(
         None,
-        description="A version, or `none` for the CPU. By default the newest that its hosts can run.",
+        description="A version, or `none` for the CPU. "
+        "By default the newest that its hosts can run.",
     )
     nodes: v.Selector | None = Field(
         None, description="Its hosts. By default, all but those that only serve storage."
@@ -83,7 +87,8 @@ class Images(Model):
     https: bool = Field(True, description="Whether the registry's host speaks HTTPS.")
     public_key: v.Text | None = Field(
         None,
-        description="A PEM file. What is pulled from the registry must be signed with its private key.",
+        description="A PEM file. What is pulled from the registry must be signed with its "
+        "private key.",
     )
     build: dict[v.Name, ImageBuild] = Field({}, description="Images to build.")
     pull: dict[v.Name, v.Text] = Field({}, description="The URIs of prebuilt images.")

@@ -140,7 +140,8 @@ def test_headers_follow_the_kernel(shell, installer, release, expected):
     programs = {
         "uname": f"echo {release}",
         "systemd-detect-virt": "exit 1",
-        "dpkg-query": "echo installed linux-image-generic-hwe-22.04; echo not-installed linux-image-aws",
+        "dpkg-query": "echo installed linux-image-generic-hwe-22.04; "
+        "echo not-installed linux-image-aws",
     }
     assert (
         shell(template("kernel-headers.sh", installer=installer, given=()), **programs) == expected
@@ -168,7 +169,10 @@ def test_rhel_without_epel_is_refused_and_its_crb_is_enabled_under_its_own_name(
 
 
 def test_a_command_that_meets_a_lock_is_tried_again(shell, tmp_path):
-    apt = f"[ -e {tmp_path}/free ] && exec echo done; touch {tmp_path}/free; echo Could not get lock; exit 100"
+    apt = (
+        f"[ -e {tmp_path}/free ] && exec echo done; touch {tmp_path}/free; "
+        "echo Could not get lock; exit 100"
+    )
     assert shell(f"{PATIENTLY}patiently apt", apt=apt, sleep="") == ["done"]
     shell(f"{PATIENTLY}patiently false", code=1)
 

@@ -21,7 +21,8 @@ def lock(load, channel, index):
         tools = [package("setuptools", version, depends=["python"]) for version in ("79", "82")]
         write_channel(channel, [*like_conda_forge(), *pythons, pip, *tools, *more])
         cluster = load(
-            f"os: debian-12\nsoftware: {{channels: ./channel}}\nnodes: {{g: {{hosts: g1, {hardware}}}}}\n"
+            f"os: debian-12\nsoftware: {{channels: ./channel}}\nnodes: "
+            f"{{g: {{hosts: g1, {hardware}}}}}\n"
             f"environments: {{e: {{{environment}}}}}\n{extra}"
         )
         outcome = locks.refresh(cluster, locks.inspect(cluster, "e"), print)

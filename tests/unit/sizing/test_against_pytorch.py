@@ -61,7 +61,8 @@ def test_predictions_match_the_tensors(fit, real, name):
 def test_measure_sweeps_distilgpt2_on_the_cpu(fit, cluster, tmp_path):
     document = fit(
         "distilbert/distilgpt2",
-        f"--measure --cluster {cluster} --context 64 --batch 8 --plot {tmp_path}/a.svg --quality basics",
+        f"--measure --cluster {cluster} --context 64 --batch 8 --plot {tmp_path}/a.svg --quality "
+        "basics",
     )
     rows = document["measured"]["batches"]
     assert [row["batch"] for row in rows] == [1, 2, 4, 8]

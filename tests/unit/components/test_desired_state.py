@@ -43,13 +43,14 @@ def test_slurm_is_told_the_hardware_with_headroom_and_the_sites_settings_win(loa
         "",
         "PartitionName=long Nodes=gpu[008-011] Default=YES MaxTime=1-12:00:00 DefMemPerCPU=3040 "
         "DefCpuPerGPU=10",
-        "PartitionName=short Nodes=gpu008 MaxTime=00:30:00 DefCpuPerGPU=10 DefMemPerNode=5 OverSubscribe=NO",
+        "PartitionName=short Nodes=gpu008 MaxTime=00:30:00 DefCpuPerGPU=10 DefMemPerNode=5 "
+        "OverSubscribe=NO",
     ]
     assert {"returntoservice=0", "MailDomain=a\\#b", "GresTypes=gpu"} <= set(lines)
     assert "ReturnToService=2" not in lines
     assert files["gres.conf"].splitlines()[1:] == [
-        "NodeName=gpu[008-011] Name=gpu Type=small File=/dev/nvidia[0-1]",
-        "NodeName=gpu[008-011] Name=gpu Type=h100-pcie File=/dev/nvidia2",
+        "NodeName=gpu[008-011] Name=gpu Type=small File=/dev/nvidia[0-1] Flags=nvidia_gpu_env",
+        "NodeName=gpu[008-011] Name=gpu Type=h100-pcie File=/dev/nvidia2 Flags=nvidia_gpu_env",
     ]
 
 

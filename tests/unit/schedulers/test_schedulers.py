@@ -83,7 +83,7 @@ BOTH = "storage: {home: {kind: external, path: /home}, apps: {kind: external, pa
             "scheduler.settings.StateSaveLocation",
             "h[1-2]",
         ),
-        (NODES + "scheduler: {packages: pbs}", "scheduler.packages", "OpenPBS's"),
+        (NODES + "scheduler: {packages: pbs}", "scheduler.packages", "scheduler.version"),
         (
             NODES + "scheduler: {partitions: {a: {preempt: cancel}}}",
             "scheduler.partitions.a.preempt",

@@ -13,7 +13,7 @@ from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
 from hpcdeploy.state.lock_hosts import lock_hosts
 from tests.support import hpcdeploy, hpcdeploy_json, problem
-from tests.unit.test_desired_state import SITE
+from tests.unit.components.test_desired_state import SITE
 
 HERE = (
     "connection: local\nbecome: false\nnodes: {here: {hosts: localhost}}\n"

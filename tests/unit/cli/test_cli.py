@@ -69,7 +69,9 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 def test_what_a_lock_would_leave_out_is_refused(write, tmp_path):
-    (tmp_path / "environment.yml").write_text("channels: [c]\ndependencies:\n  - pip:\n    - -e .")
+    (tmp_path / "environment.yml").write_text(
+        "channels: [c]\ndependencies:\n  - pip:\n    - -e hg+https://example.org/x#egg=x"
+    )
     file = write(f"{CLUSTER}environments: {{e: {{file: environment.yml}}}}")
     for command in ("lint", "lock"):
         found = problem(hpcdeploy_json(command, file, code=2, prefix=NO_ROUTE), "unlockable")

@@ -1,0 +1,54 @@
+"""What the functions of the Python API take and give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from hpcdeploy.agent.health.result import Result as Check
+from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.agent.problems import Problem
+from hpcdeploy.operations.changes import Change
+from hpcdeploy.operations.lock import Lock
+from hpcdeploy.operations.source import Source
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """A valid cluster file, as it was when `load` read it."""
+
+    name: str
+    file: Path
+    hosts: tuple[str, ...]
+    partitions: Mapping[str, tuple[str, ...]]
+    warnings: tuple[Problem, ...]
+    _source: Source = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a function did and found. A field that does not apply to it is empty."""
+
+    ok: bool
+    problems: tuple[Problem, ...]
+    locks: tuple[Lock, ...] = ()
+    changes: tuple[Change, ...] = ()
+    consequences: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    unreachable: tuple[str, ...] = ()
+    # Its id in the history.
+    entry: int | None = None
+    restores: int | None = None
+    not_undone: tuple[str, ...] = ()
+    drained: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def result_of(outcome: Outcome) -> Result:
+    values: dict[str, Any] = {}
+    for name in (own.name for own in fields(Result)):
+        if (value := getattr(outcome, name, None)) is not None:
+            values[name] = tuple(value) if isinstance(value, list) else value
+    return Result(**values)
