@@ -80,9 +80,9 @@ def main() -> int:
         try:
             hpcdeploy("lab", "up", file)
             hpcdeploy("apply", file, "--no-validate")
-            faster = install(file, "colorlog=6.8") / install(file, "colorlog=6.9")
+            faster = install(file, "colorlog=6.9") / install(file, "colorlog=6.10")
             plain = shared_calls(file)
-            file.write_text(FILE + ENVIRONMENT % ("colorlog=6.9", ", local_copy: /scratch"))
+            file.write_text(FILE + ENVIRONMENT % ("colorlog=6.10", ", local_copy: /scratch"))
             hpcdeploy("apply", file, "--no-validate")
             copied = shared_calls(file)
         finally:

@@ -43,7 +43,7 @@ def _copy(site: Site, name: str, platform: str) -> tuple[Resource, ...]:
         ),
     )
     service = Service(
-        name=f"{unit}.service",
+        name=unit,
         stamp=site.stamp(unit),
         inputs=tuple(file.name for file in files),
         current=f"findmnt -M {values['shared']}/{values['version']} >/dev/null",

@@ -19,7 +19,7 @@ nodes:
 storage: {apps: {kind: external, path: /apps}}
 software: {prefix: /apps/hpcdeploy}
 environments:
-  e: {packages: [python=3.12, pip, colorlog=6.8, six, bzip2], pip: [tabulate==0.8.10, cowsay==6.1], cuda: none}
+  e: {packages: [python=3.12, pip, colorlog=6.9, six, bzip2], pip: [tabulate==0.8.10, cowsay==6.1], cuda: none}
 """
 CURRENT = "/apps/hpcdeploy/envs/e/current"
 # Installers note their own paths and times in what is left out.
@@ -53,7 +53,7 @@ def test_a_version_made_from_the_last_equals_one_made_from_nothing(lab):
     before = lab.sh("head1", LISTING)
     received = "cat /sys/class/net/eth0/statistics/rx_bytes"
     start = int(lab.sh("head1", received))
-    change(lab, ("colorlog=6.8, six", "colorlog=6.9"), ("0.8.10", "0.9.0"))
+    change(lab, ("colorlog=6.9, six", "colorlog=6.10"), ("0.8.10", "0.9.0"))
     assert int(lab.sh("head1", received)) - start < 15e6
     assert links(lab, "lib/python3.12/os.py") == 2
     assert lab.sh("head1", LISTING.replace(CURRENT, first)) == before
@@ -75,8 +75,8 @@ def test_a_node_runs_its_own_copy_of_the_current_version_until_that_is_taken_bac
     )
     assert "File exists" in str(lab.apply(code=1)["problems"])
     lab.sh("node1", "rmdir /scratch/hpcdeploy-e")
-    change(lab, ("colorlog=6.9", "colorlog=6.9, six"))
-    change(lab, ("colorlog=6.9, six", "colorlog=6.8"))
+    change(lab, ("colorlog=6.10", "colorlog=6.10, six"))
+    change(lab, ("colorlog=6.10, six", "colorlog=6.9"))
     lab.restart("node1")
     lab.wait_until("node1", "systemctl is-active -q hpcdeploy-copy-e")
     lab.assert_in_step()
