@@ -1,8 +1,8 @@
 """Times `apply --no-validate` against plain ansible-playbook on the rendered tree, on 16 lab hosts.
 
 Each installs a bare lab of its own, with the packages already in this machine's cache. Then both
-run with nothing to change, and with one file to mend. Exits 1 if a target is missed. The lab needs
-root.
+run with nothing to change, and with one file to mend. `apply` and `status` are also timed against
+one SSH round that starts Python. Exits 1 if a target is missed. The lab needs root.
 """
 
 import compileall
@@ -104,8 +104,10 @@ def measure(folder: Path) -> list[tuple[str, float, float]]:
             installs.append(install())
             own("plan", file, "--exit-code")
         apply()
-        turns = [(apply(), seconds(*python, folder=folder)) for _ in range(TURNS)]
-        unchanged, ssh = (statistics.median(times) for times in zip(*turns, strict=True))
+        turns = [
+            (apply(), own("status", file), seconds(*python, folder=folder)) for _ in range(TURNS)
+        ]
+        unchanged, status, ssh = (statistics.median(times) for times in zip(*turns, strict=True))
         return [
             ("First install", *installs),
             ("Nothing to change", unchanged, ansible()),
@@ -114,7 +116,8 @@ def measure(folder: Path) -> list[tuple[str, float, float]]:
                 statistics.median(drifted(apply) for _ in range(3)),
                 drifted(ansible),
             ),
-            ("One SSH round that starts Python", unchanged, ssh),
+            ("apply", unchanged, ssh),
+            ("status", status, ssh),
         ]
     finally:
         own("lab", "down", file)
@@ -126,15 +129,17 @@ def main() -> int:
         return 0
     compileall.compile_dir(Path(hpcdeploy.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as name:
-        *against_ansible, (label, own, ssh) = measure(Path(name))
-    missed = own / ssh > 3
-    for (what, ours, theirs), target in zip(against_ansible, (2, 30, 10), strict=True):
+        *against_ansible, of_apply, of_status = measure(Path(name))
+    missed = False
+    for (what, ours, theirs), target in zip(against_ansible, (3, 100, 10), strict=True):
         print(
             f"{what:18} apply {ours:5.1f} s, Ansible {theirs:5.1f} s: "
             f"{theirs / ours:5.1f}    target: at least {target}"
         )
         missed |= theirs / ours < target
-    print(f"{label}: {ssh:.1f} s. apply / that {own / ssh:5.1f}    target: at most 3")
+    for what, own, ssh in (of_apply, of_status):
+        print(f"{what} {own:.1f} s, an SSH round {ssh:.1f} s: {own / ssh:.1f}    target: at most 2")
+        missed |= own / ssh > 2
     return missed
 
 

@@ -8,6 +8,7 @@ is the CUDA one, which needs 35 GB of disk. Exits 1 if a target is missed.
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,12 +19,13 @@ from pathlib import Path
 from hpcdeploy.lab.image import debian_mirror
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
-RATIO, MEMORY = 4.0, 2e9
+RATIO, AGAIN, MEMORY = 1.5, 5, 2e9
+STEPS = r"(?m)^(Unpacking|Fetching|Installing|Testing|Tested|Compressing)"
 FILE = """\
 version: 1
 name: bench
 os: debian-12
-environments: {{torch: {{recipe: pytorch, cuda: "{cuda}"}}}}
+environments: {{torch: {{recipe: pytorch, cuda: "{cuda}", packages: [colorlog=6.9]}}}}
 images: {{build: {{torch: {{environment: torch, base: base}}}}}}
 """
 GET_APPTAINER = """
@@ -53,15 +55,21 @@ def variables(folder: Path) -> dict[str, str]:
     }
 
 
-def measure(label: str, command: list[str | Path], folder: Path, image: str) -> tuple[float, int]:
-    shutil.rmtree(folder / "cache/hpcdeploy/packages", ignore_errors=True)
+def measure(
+    label: str, command: list[str | Path], folder: Path, image: str, cached: bool = False
+) -> tuple[float, int]:
+    if not cached:
+        shutil.rmtree(folder / "cache/hpcdeploy/packages", ignore_errors=True)
     os.sync()
     started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             command, cwd=folder, env=variables(folder), stdout=log, stderr=log
         )
+    steps: dict[str, float] = {}
     while process.poll() is None:
+        for word in re.findall(STEPS, (folder / "log").read_text()):
+            steps.setdefault(word, time.perf_counter() - started)
         peak = max(peak, resident(process.pid))
         time.sleep(0.1)
     seconds = time.perf_counter() - started
@@ -73,6 +81,8 @@ def measure(label: str, command: list[str | Path], folder: Path, image: str) -> 
         f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, "
         f"{size / 1e6:.0f} MB image"
     )
+    if steps:
+        print("    " + ", ".join(f"{word} at {second:.1f} s" for word, second in steps.items()))
     (folder / image).unlink()
     return seconds, peak
 
@@ -106,12 +116,8 @@ def main() -> int:
             [sys.executable, "-c", GET_APPTAINER], cwd=folder, env=variables(folder), check=True
         )
         print(f"One round on {os.cpu_count()} CPUs")
-        ours, peak = measure(
-            "image build",
-            [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."],
-            folder,
-            "torch.sif",
-        )
+        build = [HPCDEPLOY, "image", "build", "cluster.yaml", "-o", "."]
+        ours, peak = measure("image build", build, folder, "torch.sif")
         print(f"{'peak memory':28} {peak / 1e9:5.2f} GB    target: under {MEMORY / 1e9}")
         if cuda:
             return peak >= MEMORY
@@ -123,9 +129,14 @@ def main() -> int:
         gzip, _ = measure("apptainer build", [*plain, *files], folder, "plain.sif")
         options = ["--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
         zstd, _ = measure("apptainer build, zstd", [*plain, *options, *files], folder, "plain.sif")
-    print(f"{'apptainer / image build':28} {gzip / ours:5.2f}       target: at least {RATIO}")
-    print(f"{'the same, both with zstd':28} {zstd / ours:5.2f}")
-    return gzip / ours < RATIO or peak >= MEMORY
+        file = folder / "cluster.yaml"
+        file.write_text(file.read_text().replace("colorlog=6.9", "colorlog=6.10"))
+        subprocess.run([HPCDEPLOY, "lock", file], check=True, capture_output=True)
+        again, _ = measure("one package changed", build, folder, "torch.sif", cached=True)
+    print(f"{'with zstd / image build':28} {zstd / ours:5.2f}       target: at least {RATIO}")
+    print(f"{'with gzip / image build':28} {gzip / ours:5.2f}")
+    print(f"{'from nothing / changed':28} {ours / again:5.2f}       target: at least {AGAIN}")
+    return zstd / ours < RATIO or ours / again < AGAIN or peak >= MEMORY
 
 
 if __name__ == "__main__":
