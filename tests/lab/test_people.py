@@ -109,7 +109,7 @@ def test_a_user_reaches_only_a_node_where_they_have_a_job_and_admins_reach_all(l
 
 def test_a_job_gets_its_gpus_share_of_cpus_and_memory(lab):
     shown = lab.as_ada(
-        "srun --gpus=2 sh -c 'scontrol show job $SLURM_JOB_ID; echo =$ROCR_VISIBLE_DEVICES='"
+        "srun --gpus=2 sh -c 'sleep 3; scontrol show job $SLURM_JOB_ID; echo =$ROCR_VISIBLE_DEVICES='"
     )
     assert ("TRES=cpu=4,mem=3888M" in shown, shown[-2:]) == (True, "==")
 
