@@ -54,6 +54,7 @@ def shell(file: Path, host: str, script: str) -> str:
 def install(file: Path, package: str) -> float:
     """With the lock solved, and its packages in this machine's cache."""
     file.write_text(FILE + ENVIRONMENT % (package, ""))
+    hpcdeploy("lock", file)
     lock = locks.for_use(loader.load(file)[0], ["torch"], lambda _: None)["torch"]
     cache.fetch(kit(lock, "linux-64").downloads, lambda *_: None)
     before = shell(file, "head1", SIZES).split()

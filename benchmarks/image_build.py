@@ -20,7 +20,7 @@ from hpcdeploy.lab.image import debian_mirror
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
 RATIO, AGAIN, MEMORY = 1.5, 5, 2e9
-STEPS = r"(?m)^(Unpacking|Fetching|Installing|Testing|Tested|Compressing)"
+STEPS = r"(?m)^(Unpacking|Fetching|Installing|Testing|Tested)"
 FILE = """\
 version: 1
 name: bench

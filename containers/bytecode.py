@@ -4,6 +4,7 @@ An image cannot cache any later.
 """
 
 import importlib.util
+import itertools
 import os
 import pathlib
 import subprocess
@@ -51,14 +52,12 @@ def compile_batch(modules):
 
 found = sorted(pathlib.Path(sysconfig.get_path("stdlib")).rglob("*.py"))
 # Packages' own test suites are much of the work, and no job imports them.
-left = [
+left = (
     module
     for module in found
     if module.is_file() and not adopt(module) and "tests" not in module.parts
-]
+)
+# Each batch starts as soon as it is full.
+batches = iter(lambda: list(itertools.islice(left, BATCH)), [])
 with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8)) as pool:
-    list(
-        pool.map(
-            compile_batch, [left[start : start + BATCH] for start in range(0, len(left), BATCH)]
-        )
-    )
+    list(pool.map(compile_batch, batches))

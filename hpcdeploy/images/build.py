@@ -30,6 +30,7 @@ from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 
+_DELETERS = 16
 _META = ".singularity.d"
 _ISOLATED = (
     "--quiet",
@@ -119,7 +120,23 @@ def _workplace(image: Image, file: Path) -> Iterator[Path]:
         shutil.rmtree(stale, ignore_errors=True)
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as work:
-        yield Path(work)
+        try:
+            yield Path(work)
+        finally:
+            _empty(Path(work))
+
+
+def _empty(folder: Path) -> None:
+    """With many threads, since deleting what was just written mostly waits for the disk."""
+    files = [os.path.join(top, name) for top, _, names in os.walk(folder) for name in names]
+
+    def delete(share: list[str]) -> None:
+        for file in share:
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+
+    with ThreadPoolExecutor(_DELETERS) as pool:
+        pool.map(delete, [files[start : start + 500] for start in range(0, len(files), 500)])
 
 
 class _Build:
@@ -147,33 +164,28 @@ class _Build:
         self._progress.say(f"Unpacking the base of {self._image.name}, {self._image.base.argument}")
         self._unpack(https)
         warnings = self._check_glibc()
-        # A second thread, for two slow steps that nothing has to wait for.
-        with ThreadPoolExecutor(1) as aside:
+        # For slow steps that the next one does not have to wait for.
+        with ThreadPoolExecutor(2) as aside:
             self._install(aside)
-            aside.submit(
-                shutil.rmtree,
-                (self._root / "opt/staging").rename(self._root.with_name("used")),
-                True,
-            )
-            self._test_and_pack(output)
+            used = (self._root / "opt/staging").rename(self._root.with_name("used"))
+            aside.submit(shutil.rmtree, used, ignore_errors=True)
+            parts = self._describe()
+            self._progress.say("Testing and compressing")
+            tested = aside.submit(self._test)
+            self._pack(output, parts)
+            self._progress.say(f"Tested: {tested.result()}")
         return warnings
 
-    def _test_and_pack(self, output: Path) -> None:
-        image, say, parts = self._image, self._progress.say, self._describe()
+    def _test(self) -> str:
         remedy = "Mend the environment's packages, or its recipe's smoke.py."
-        say(
-            f"Tested: {self._inside(['sh', '/opt/image/test.sh'], 'The smoke test', remedy).splitlines()[-1]}"
-        )
-        say("Compressing")
+        return self._inside(["sh", "/opt/image/test.sh"], "The smoke test", remedy).splitlines()[-1]
+
+    def _pack(self, output: Path, parts: list[sif.SifObject]) -> None:
         offset = ("-offset", str(sif.file_system_offset(parts)))
         processors = ("-processors", str(min(os.cpu_count() or 1, 16)))
-        packer = self._locked("mksquashfs")
-        packer.run(
-            [self._root, output, *offset, *processors, *_PACKING],
-            "Compressing",
-            "Check the free space.",
-        )
-        sif.write_front(output, parts, image.target.arch)
+        arguments: list[str | Path] = [self._root, output, *offset, *processors, *_PACKING]
+        self._locked("mksquashfs").run(arguments, "Compressing", "Check the free space.")
+        sif.write_front(output, parts, self._image.target.arch)
 
     def _inside(self, command: list[str], doing: str, remedy: str, writable: bool = False) -> str:
         # Relative, because a bind cannot name a path with a colon or a comma.

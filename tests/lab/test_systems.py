@@ -54,6 +54,11 @@ def first_apply(lab):
 
 def test_el(tmp_path):
     with Lab(tmp_path, FILE.format(name="el", os="rocky-9")) as lab:
+        with lab.edited(("accounting: true", "accounting: true\n  version: '25.11'")):
+            assert (
+                "22.05, which is older"
+                in problem(lab.json("plan", code=2), "old-package")["message"]
+            )
         first_apply(lab)
         assert "10.77.0" in lab.sh("node1", "firewall-cmd --zone=trusted --list-sources")
         assert lab.sh("node1", "nmcli -g 802-3-ethernet.mtu connection show eth0") == "9000"
@@ -62,13 +67,6 @@ def test_el(tmp_path):
         with lab.edited(("users:", "extras: {tools: {packages: [no-such]}}\nusers:")):
             refusal = problem(lab.json("plan", code=2), "no-package")
             assert refusal["message"] == "head1,node1: no repository has no-such."
-        with lab.edited(
-            ("accounting: true", "accounting: true\n  version: '25.11'\n  node_access: jobs")
-        ):
-            assert (
-                "22.05, which is older"
-                in problem(lab.json("plan", code=2), "old-package")["message"]
-            )
 
 
 def test_ubuntu(tmp_path):
