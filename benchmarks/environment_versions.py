@@ -67,11 +67,11 @@ def install(file: Path, package: str) -> float:
     return seconds
 
 
-def shared_calls(file: Path) -> int:
-    """Those whose first path lies on the shared mount, and not on a mount below it."""
+def shared_calls(file: Path) -> list[str]:
+    """The first path of each call, where that lies on the shared mount, and not on a mount below it."""
     below, *calls = shell(file, "node1", TRACE).splitlines()
     paths = [found[1] for call in calls if (found := re.search(r'(?:\d<|")(/[^>"]*)', call))]
-    return sum(path.startswith("/apps") and not path.startswith(below) for path in paths)
+    return [path for path in paths if path.startswith("/apps") and not path.startswith(below)]
 
 
 def main() -> int:
@@ -89,8 +89,10 @@ def main() -> int:
         finally:
             hpcdeploy("lab", "down", file)
     print(f"first / second version {faster:5.1f}    target: at least {FASTER}")
-    print(f"import torch: {plain} calls, and {copied} with a copy    target: {FEWER} times fewer")
-    return faster < FASTER or plain < FEWER * copied
+    for label, paths in (("import torch", plain), ("with a copy", copied)):
+        print(f"{label}: {len(paths)} calls, about {len(set(paths))} paths")
+    print(f"fewer calls {len(plain) / len(copied):5.1f}    target: at least {FEWER}")
+    return faster < FASTER or len(plain) < FEWER * len(copied)
 
 
 if __name__ == "__main__":
