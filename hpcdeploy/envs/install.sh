@@ -1,7 +1,7 @@
 # Installs a lock's packages with no network: on hosts, in images, and in the rendered definitions.
 # Usage: bash install.sh STAGING PREFIX [--no-pyc]
 # STAGING holds micromamba, the packages, and their names in conda.txt and wheels.txt. All are verified already.
-# Those in kept.txt, if there is one, are in PREFIX already.
+# Those in kept.txt, if there is one, are in PREFIX already. An image's base may have only bash and coreutils.
 set -eo pipefail
 staging=$1 prefix=$2 root=$1/root
 umask 022
@@ -13,8 +13,11 @@ cd "$staging"
 alone() { env -i PATH=/usr/bin:/bin HOME="$root" LC_ALL=C.UTF-8 "$@"; }
 
 touch kept.txt
-mapfile -t packages < <(grep -vxFf kept.txt conda.txt)
-mapfile -t wheels < <(grep -vxFf kept.txt wheels.txt)
+declare -A kept
+packages=() wheels=()
+while read -r name; do kept[$name]=yes; done <kept.txt
+while read -r name; do [ "${kept[$name]}" ] || packages+=("$name"); done <conda.txt
+while read -r name; do [ "${kept[$name]}" ] || wheels+=("$name"); done <wheels.txt
 verb=create
 [ ! -s kept.txt ] || { verb=install; touch "$prefix/conda-meta/history"; }
 
