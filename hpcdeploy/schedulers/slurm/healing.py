@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.health import healer, local, node
-from hpcdeploy.components.component import Site, component
+from hpcdeploy.components.component import Site, component, shared_by_hosts
 from hpcdeploy.components.health import expected_of
 from hpcdeploy.components.program import program_file
 from hpcdeploy.components.timer import timer
@@ -19,8 +19,13 @@ _LONGEST_TICK = 15
 def health_check(site: Site, host: Host) -> Iterator[File]:
     assert site.cluster.spec.scheduler
     if interval := site.cluster.spec.scheduler.health_check:
-        call = f"main({expected_of(site.cluster, host)!r}, {interval}, sys.argv[1:])"
-        yield program_file(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
+        yield _program(site, expected_of(site.cluster, host), interval)
+
+
+@shared_by_hosts
+def _program(site: Site, expected: local.Expected, interval: int) -> File:
+    call = f"main({expected!r}, {interval}, sys.argv[1:])"
+    return program_file(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
 
 
 @component("scheduler", "site")
@@ -52,12 +57,14 @@ def healing(site: Site, host: Host) -> Iterator[Resource]:
         # Slurm's commands find the fetched configuration through a link that goes with slurmd.
         fetched = f"{conf.setting(cluster, 'SlurmdSpoolDir')}/conf-cache/slurm.conf"
         own = f"{conf.FOLDER}/slurm.conf" if host.has("controller") else fetched
+        # systemd's %l is the short host name. With it, hosts can share the unit and its play.
+        name = "%l" if "." not in host.name and host.manages("base") else host.name
         yield from timer(
             site,
             "hpcdeploy-watch-slurmd",
             max(interval // 2, 1),
             what="Report that slurmd is not running",
             condition="sh -c '! systemctl is-active --quiet slurmd'",
-            command=f"env SLURMD_NODENAME={host.name} SLURM_CONF={own} "
+            command=f"env SLURMD_NODENAME={name} SLURM_CONF={own} "
             f"{conf.HEALTH_CHECK} without-slurmd",
         )
