@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.fake", "tests.lab.harness")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.fake", "tests.lab.harness", "tests.lab.jobs", "tests.install.images"
+)

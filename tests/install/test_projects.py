@@ -10,8 +10,8 @@ import pytest
 from hpcdeploy.lab.image import debian_mirror
 from tests.channel import package, write_channel
 from tests.containers import UNPRIVILEGED
+from tests.install.images import apptainer
 from tests.install.test_environments import FILE
-from tests.install.test_images import apptainer
 from tests.support import checks, finding, hpcdeploy, hpcdeploy_json, needs_root, problem, run
 
 pytestmark = pytest.mark.slow
