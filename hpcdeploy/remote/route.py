@@ -65,8 +65,8 @@ def route(cluster: Cluster, host: Host, from_gateway: bool = False) -> Route | N
         )
     # The jump host may be one of the cluster's own, and ssh refuses to jump through a host to
     # itself.
-    is_the_jump = re.fullmatch(
-        rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump or ""
+    is_the_jump = ssh.jump and re.fullmatch(
+        rf"([^,]*@)?\[?{re.escape(address)}]?(:{ssh.port or 22})?", ssh.jump
     )
     jump = ("-o", f"ProxyJump={ssh.jump}") if ssh.jump and not is_the_jump else ()
     return Route(address, ssh.user, ssh.port, key, jump)
