@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import sys
 from typing import Any
 
@@ -50,5 +51,9 @@ class Report(Outcome):
         if self.as_json:
             problems = [problem._asdict() for problem in self.problems]
             document = {"format": FORMAT, "ok": self.ok, "problems": problems, **self.fields}
-            print(json.dumps(document, indent=2))
+            try:
+                print(json.dumps(document, indent=2), flush=True)
+            except BrokenPipeError:
+                # A reader such as `head` has seen enough. Python would flush again as it exits.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return self._passed_on or self.exit_code

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import subprocess
 
 import pytest
 
@@ -37,6 +38,15 @@ def test_bad_input_exits_2_with_every_problem_and_writes_nothing(write, tmp_path
     ]
     assert all(p.keys() == PROBLEM_KEYS and p["remedy"] for p in document["problems"])
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_json_for_a_reader_that_has_gone_keeps_the_exit_code_and_gives_no_traceback(write):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as output:
+        command = [BIN / "hpcdeploy", "lint", write("oss: debian-12"), "--json"]
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (2, b"")
 
 
 def test_text_goes_to_standard_error(write):
