@@ -80,7 +80,7 @@ def _undoing(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> It
     if undone:
         first = undone[0]
         more = f", and {len(undone) - 1} after it" if undone[1:] else ""
-        yield f"would undo entry {first.id} of the history, by {first.by} at {first.time}{more}"
+        yield f"undoes entry {first.id} of the history, by {first.by} at {first.time}{more}"
 
 
 def _copied_from(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> Entry | None:

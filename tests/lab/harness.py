@@ -18,7 +18,7 @@ SITE_FILES = {
     "file:/etc/hpcdeploy/site.json": ["head1"],
 }
 _ONLY_UNDOES = re.compile(
-    r"The plan would undo entry \d+ of the history, by \S+ at \S+( and \d+ after it,)? "
+    r"The plan undoes entry \d+ of the history, by \S+ at \S+( and \d+ after it,)? "
     r"and there is no terminal to ask at\."
 )
 

@@ -62,7 +62,6 @@ def test_a_jump_host_works_and_host_keys_are_checked(small, admin, tmp_path):
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_clustershell_gateway_reaches_the_hosts_that_this_machine_cannot(small, admin, tmp_path):
     gateway, packages = "gateway: head1", "/usr/lib/python3/dist-packages"
     small.sh("switch", f"{SCAN} > {tmp_path}/known")

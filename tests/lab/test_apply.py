@@ -48,7 +48,6 @@ def test_drift_is_found_on_its_host_without_a_write_and_only_that_is_mended(smal
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_new_file_under_an_old_daemon_is_a_planned_restart(small):
     # What a run leaves that is killed between the write and the restart.
     with small.edited(("max_time: 30m", "max_time: 45m")):
@@ -93,7 +92,6 @@ def test_an_unreachable_host_is_named_and_the_others_finish(small):
     assert list(changes(small.apply()).values()) == [["node2"]]
 
 
-@pytest.mark.slow
 def test_a_host_that_fails_alone_in_a_play_holds_up_no_other(small):
     small.sh("node1", "sed -i '/node3/d' /etc/hosts")
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
@@ -115,7 +113,6 @@ def test_cgroups_are_refused_on_hosts_without_them(small):
         assert problem(small.apply(code=2), "no-cgroups")["message"].startswith("node[1-3]")
 
 
-@pytest.mark.slow
 def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", AWKWARD, "-f", tmp_path / "key")
     key = (tmp_path / "key.pub").read_text().strip()
@@ -133,10 +130,13 @@ def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
         small.sh("head1", "id lin", code=1)
         small.apply("--adopt", "users")
         assert small.sh("head1", login) == "uid=2002(lin) gid=2002(lin) groups=2002(lin),44(video)"
-        assert key in small.sh("head1", "cat ~lin/.ssh/authorized_keys").splitlines()
+        assert key in small.sh("head1", "cat /etc/ssh/hpcdeploy-keys/lin").splitlines()
 
     assert problem(small.apply(code=2), "confirm")
-    assert changes(small.apply("--yes"), action="remove") == {"user:lin": HOSTS}
+    assert changes(small.apply("--yes"), action="remove") == {
+        "user:lin": HOSTS,
+        "command:key for the jobs of lin": ["head1"],
+    }
     assert small.sh("head1", f"{login} || echo refused; ls -d ~lin").endswith("refused\n/home/lin")
     small.assert_in_step()
 
@@ -156,7 +156,6 @@ def test_another_clusters_slurm_is_not_replaced_unasked(small):
     assert "--adopt scheduler" in found["remedy"]
 
 
-@pytest.mark.slow
 def test_variables_arrive_as_typed_and_go_again(small):
     text = json.dumps(AWKWARD)
     with small.edited(
@@ -177,7 +176,6 @@ def test_variables_arrive_as_typed_and_go_again(small):
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_replaced_file_comes_back_and_a_new_one_goes(small):
     (small.file.parent / "notice").write_text("ours\n")
     small.sh("node1", "echo original > /etc/notice")
@@ -213,7 +211,6 @@ def test_a_host_comes_back_whole_after_a_reboot(small):
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
     with small.started("apply", "--yes") as started:
@@ -228,7 +225,6 @@ def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     hardware = (
         "cpus: {sockets: 2, cores: 1}, memory: 8GiB, gpus: [{model: l4, count: 2}, {model: "
@@ -243,11 +239,7 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
         ("[bzip2]", "[bzip2], cuda: none"),
     ):
         small.up()
-        # The devices are stand-ins, which no driver lists.
-        assert checks(small.json("apply", "--yes", code=1), "fail") == {
-            "gpu.count": ["gpu1.lab"],
-            "gpu.driver": ["gpu1.lab"],
-        }
+        assert checks(small.json("apply", "--yes"), "pass")["gpu.count"] == ["gpu1.lab"]
         visible = "srun -p short --gres=gpu:{} printenv CUDA_VISIBLE_DEVICES"
         assert [small.as_ada(visible.format(gres)) for gres in ("l4:2", "old:1")] == ["0,1", "2"]
     assert changes(small.apply("--yes"), action="remove") == {
@@ -256,7 +248,6 @@ def test_a_gpu_node_joins_and_slurm_hands_out_its_devices(small):
     assert small.sh("head1", "sinfo -h -o %N") == "node[1-3]"
 
 
-@pytest.mark.slow
 def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")

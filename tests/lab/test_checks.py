@@ -22,7 +22,6 @@ def test_a_healthy_lab_passes_strictly_with_a_job_in_every_partition(small):
     }
 
 
-@pytest.mark.slow
 def test_a_healthy_lab_gives_no_warning_in_20_runs(small):
     for _ in range(20):
         assert checks(small.json("validate", "--strict"), "pass")["net.mtu.path"] == [
@@ -40,11 +39,10 @@ def test_a_stopped_munge_is_pinned_and_drained_with_the_reason(small):
         reasons = small.sh("head1", "sinfo -h -R -o '%N %E'")
     assert checks(document, "fail") == {"scheduler.munge": ["node2"]}
     assert checks(document, "skip")["scheduler.job"] == document["drained"] == ["node2"]
-    assert reasons.startswith("node2 hpcdeploy: scheduler.munge: munge fails")
+    assert reasons.startswith("node2 scheduler.munge (hpcdeploy): munge fails")
     small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
 
 
-@pytest.mark.slow
 def test_a_munge_that_runs_on_another_key_than_its_file_has(small):
     swap = (
         "cd /etc/munge; mv munge.key kept; mungekey; chown munge munge.key; "
@@ -64,7 +62,6 @@ def test_a_mistake_in_the_file_drains_nothing(small):
     assert "every node" in problem(document, "not-drained")["message"]
 
 
-@pytest.mark.slow
 def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
     # A FUSE mount whose server never answers. It ends with the process that holds its device.
     hang = (
@@ -96,15 +93,14 @@ def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
 def test_a_small_dev_shm_and_a_wrong_clock(small):
     # Lab hosts share this machine's clock, so the probe's Python is given a wrong one.
     skewed = (
-        "import sys, time; real = time.time; time.time = lambda: real() + 400; "
-        "exec(sys.stdin.read())"
+        "import sys, time; real = time.time; time.time = lambda: real() + 400; exec(sys.argv[-1])"
     )
     wrap = (
-        f"cd /usr/local/bin; echo '#!/bin/sh\nexec /usr/bin/python3 -c \"{skewed}\"' > python3; "
-        "chmod +x python3"
+        "cd /usr/bin; mv python3 real-python3; "
+        f'echo \'#!/bin/sh\nexec real-python3 -c "{skewed}" "$@"\' > python3; chmod +x python3'
     )
     with (
-        small.broken("node1", wrap, "rm /usr/local/bin/python3"),
+        small.broken("node1", wrap, "mv /usr/bin/real-python3 /usr/bin/python3"),
         small.broken("node3", "mount -t tmpfs -o size=64m small /dev/shm", "umount /dev/shm"),
     ):
         document = small.json("validate", "--only", "host.clock,scheduler.shm", code=1)
@@ -114,7 +110,6 @@ def test_a_small_dev_shm_and_a_wrong_clock(small):
     )
 
 
-@pytest.mark.slow
 def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(small):
     small.as_ada("sbatch -w node1 -o /dev/null --wrap 'sleep 600'")
     drain = "scontrol update NodeName=node3 State=DRAIN Reason=repaired"
@@ -133,7 +128,6 @@ def test_no_load_is_put_on_a_node_with_a_job_and_a_drained_one_is_still_tested(s
     small.wait_until("head1", '[ "$(sinfo -h -p batch -o %T)" = idle ]')
 
 
-@pytest.mark.slow
 def test_a_job_that_slurm_refuses_is_skipped_and_blames_no_node(small):
     with small.broken(
         "head1",
@@ -144,18 +138,16 @@ def test_a_job_that_slurm_refuses_is_skipped_and_blames_no_node(small):
     assert checks(document, "skip") == {"host.memory.bandwidth": ["node2"]}
 
 
-@pytest.mark.slow
 def test_the_installed_health_check_drains_its_own_node(small):
     with small.edited(("scheduler:\n", "scheduler:\n  health_check: 5s\n")):
         small.apply()
         assert "PASS storage.mounted /home" in small.sh("node1", "/etc/slurm/health-check")
         with small.broken("node2", "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"):
             small.wait_until("head1", "sinfo -h -R | grep -q node2")
-        reasons = small.sh(
-            "head1", "sinfo -h -R -o '%N %E'; scontrol update NodeName=node2 State=RESUME"
-        )
+            reasons = small.sh("head1", "sinfo -h -R -o '%N %E'")
+        small.wait_until("head1", '[ -z "$(sinfo -h -R)" ]')
     small.json("apply", "--no-validate", "--yes")
-    assert reasons == "node2 hpcdeploy: net.mtu.link: eth0 on cluster has MTU 1500, not 9000."
+    assert reasons == "node2 net.mtu.link (hpcdeploy): eth0 on cluster has MTU 1500, not 9000."
     small.sh("node2", "test ! -e /etc/slurm/health-check")
 
 
@@ -174,7 +166,6 @@ def test_a_node_that_cannot_start_jobs(small):
     assert checks(document, "fail") == {"scheduler.job": ["node2"]}
 
 
-@pytest.mark.slow
 def test_jobs_that_wait_behind_that_of_a_dead_node_do_not_fail_their_hosts(small):
     # The dead node's job is queued first, and with no backfill nothing passes it.
     late = """case "$*" in *--nodelist=node[23]" "*) sleep 3;; esac; exec /usr/bin/srun "$@\""""
@@ -193,7 +184,6 @@ def test_jobs_that_wait_behind_that_of_a_dead_node_do_not_fail_their_hosts(small
     assert checks(document, "pass")["scheduler.job"] == ["node2", "node3"]
 
 
-@pytest.mark.slow
 def test_a_stopped_controller_fails_and_the_job_that_could_not_run_is_skipped(small):
     with small.broken("head1", "systemctl stop slurmctld", "systemctl start slurmctld"):
         document = small.json("validate", "--only", "scheduler", "--limit", "node2", code=1)

@@ -13,7 +13,6 @@ pytestmark = [needs_root, pytest.mark.slow]
 HOSTS = ["head1", "node1", "node2", "node3"]
 
 
-@pytest.mark.slow
 def test_rollback_undoes_a_failed_change_without_the_files_of_that_time(small):
     """Report 14 on deploying, in the pitfalls reference."""
     shipped = small.file.with_name("note.txt")
@@ -61,7 +60,6 @@ def test_a_fresh_clone_with_no_cache_changes_nothing(small, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, tmp_path):
     """Report 13 on deploying, in the pitfalls reference."""
 
@@ -109,7 +107,6 @@ def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, t
         assert not any(form in content for form in forms)
 
 
-@pytest.mark.slow
 def test_without_the_controller_another_host_holds_the_lock_and_no_job_is_risked(small):
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
     small.sh("node3", "ip link set eth0 mtu 1500")
@@ -124,7 +121,6 @@ def test_without_the_controller_another_host_holds_the_lock_and_no_job_is_risked
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_the_lock_of_a_holder_that_falls_silent_frees_itself(small):
     small.sh("node2", "rm /etc/security/limits.d/90-hpcdeploy.conf")
     with small.started("apply", "--yes", "--no-validate") as first:

@@ -39,5 +39,5 @@ def test_an_edit_by_hand_is_kept_for_root_alone(small):
 def test_an_older_file_is_asked_about(small):
     with small.edited(("30m", "35m")):
         small.apply()
-    assert "would undo entry" in problem(small.json("apply", code=2), "confirm")["message"]
+    assert "undoes entry" in problem(small.json("apply", code=2), "confirm")["message"]
     small.apply("--yes")

@@ -80,7 +80,6 @@ def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, t
     assert set(small.sh("head1", STATE).splitlines()) ^ before == set()
 
 
-@pytest.mark.slow
 def test_a_discovered_lab_validates_and_would_get_the_same_slurm_files(small, admin, tmp_path):
     admin("init", "--discover", HOSTS)
     assert checks(admin("validate", "cluster.yaml"), "fail") == {}
@@ -89,7 +88,6 @@ def test_a_discovered_lab_validates_and_would_get_the_same_slurm_files(small, ad
     assert sorted(rendered(loader.load(file)[0])["slurm.conf"].split()) == sorted(before.split())
 
 
-@pytest.mark.slow
 def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin, tmp_path):
     def smi(gpus):
         script = "#!/bin/sh\n" + "echo 'NVIDIA L4, 580.65.06'\n" * gpus
@@ -117,7 +115,6 @@ def test_discovery_points_out_the_odd_host_and_the_one_that_is_down(small, admin
     assert (document["summary"]["hosts"], document["summary"]["gpus"]) == (5, 11)
 
 
-@pytest.mark.slow
 def test_the_slurm_conf_of_a_running_site_leads_to_a_report_in_two_commands(small, admin, tmp_path):
     (tmp_path / "slurm.conf").write_text(small.sh("head1", "cat /etc/slurm/slurm.conf"))
     admin("init", "--from-slurm", "slurm.conf")
@@ -178,7 +175,6 @@ def as_slurm_sees(lab, site, files):
     return sorted(filter(None, lines))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own", *SLURM_SAMPLES])
 def test_slurmctld_sees_the_same_cluster_in_the_rendered_import(small, tmp_path, name):
     if name == "own":

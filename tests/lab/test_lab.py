@@ -118,7 +118,6 @@ def test_a_file_for_real_hosts_is_rehearsed_with_lab(tmp_path):
         assert lab.sh("w-1", "ls /sys/class/net").split() == ["eth0", "lo"]
 
 
-@pytest.mark.slow
 def test_an_mtu_that_cuts_ssh_is_undone_and_never_made_to_last(tmp_path):
     with Lab(tmp_path, PAIR) as lab:
         # The admin's side has jumbo frames too, and the port between them does not.

@@ -59,7 +59,6 @@ def test_a_costly_change_rolls_around_a_job_and_one_admin_at_a_time(small):
         assert (mtus(small), small.node_states()) == ([9000] * 3, IDLE | {"node2": "drained fan"})
 
 
-@pytest.mark.slow
 def test_a_canary_that_fails_its_checks_stays_drained_and_stops_the_rest(small):
     """Report 11: the link has its MTU, and the path does not."""
     lose_mtus(small)
@@ -77,7 +76,6 @@ def test_a_canary_that_fails_its_checks_stays_drained_and_stops_the_rest(small):
     assert small.node_states() == IDLE
 
 
-@pytest.mark.slow
 def test_a_job_runs_throughout_adding_a_node_changing_a_partition_and_rolling_back(small):
     """Reports 1, 2, 10 and 14."""
     with small.job("-w", "node1") as job:
@@ -118,7 +116,6 @@ def test_a_job_runs_throughout_adding_a_node_changing_a_partition_and_rolling_ba
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_node_is_redefined_only_once_it_is_empty_and_comes_back_valid(small):
     """Reports 3 and 9."""
     spool = ("scheduler:\n", "scheduler:\n  settings: {SlurmdSpoolDir: /var/spool/other}\n")
@@ -165,7 +162,6 @@ def test_a_partition_with_jobs_is_not_removed_from_slurm_or_from_the_site_file(s
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_while_slurm_is_silent_a_host_with_a_job_is_spared(small):
     with small.job("-w", "node2") as job:
         small.sh("head1", "systemctl stop slurmctld")
@@ -178,7 +174,6 @@ def test_while_slurm_is_silent_a_host_with_a_job_is_spared(small):
     small.assert_in_step()
 
 
-@pytest.mark.slow
 def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
     with small.edited(("node[1-3]", "node[1-2]")):
         with small.edited(
@@ -199,7 +194,6 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
     assert checks(small.json("apply", "--yes"), "pass")["scheduler.job"] == NODES
 
 
-@pytest.mark.slow
 def test_a_slurm_that_could_not_read_the_saved_state_is_refused(small):
     """Report 8."""
     with small.edited(("scheduler:\n", "scheduler:\n  version: 24.11\n")):

@@ -28,7 +28,7 @@ def test_an_older_copy_of_the_file_names_the_entry_that_it_would_undo(fake):
     # The copy has an edit of its own too.
     site.edit(BO, ("max_time: 30m", "max_time: 45m"))
     entry = site.run("history")["entries"][1]
-    undoing = f"would undo entry 2 of the history, by {entry['by']} at {entry['time']}"
+    undoing = f"undoes entry 2 of the history, by {entry['by']} at {entry['time']}"
     assert undoing in site.run("plan")["consequences"]
     assert undoing in problem(site.apply(code=2), "confirm")["message"]
     assert site.hosts["node1"].accounts["bo"].expiry_day
