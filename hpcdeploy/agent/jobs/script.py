@@ -40,10 +40,13 @@ _SLURM_TASK = """\
 # srun puts any signal before any exit code, so the ranks that are then stopped exit with 1.
 # A rank that fails at once gives the others time to get as far as their traps.
 task() {
-  local rank_code=1
+  local rank_code=1 ended
   trap 'exit "$rank_code"' TERM
   (rank)
-  rank_code=$?
+  ended=$?
+  # Slurm signals one process after another, so this shell's SIGTERM may be yet to come.
+  if ((ended == 143)); then sleep 1; fi
+  rank_code=$ended
   if ((rank_code)); then
     echo "hpcdeploy: rank $SLURM_PROCID on $SLURMD_NODENAME ended with exit code $rank_code." >&2
   fi
