@@ -147,7 +147,9 @@ class Access:
             self._need_groups(part, resource, found, declared)
             if compare.is_locked(found):
                 resource = replace(resource, unlock=True)
-                costs.append(f"lets {resource.name} log in again, who was removed or locked")
+                # Nobody logs in to a service's account.
+                if resource.shell:
+                    costs.append(f"lets {resource.name} log in again, who was removed or locked")
             if difference and difference.replaces and found.account:
                 costs += self._move(part, resource, found, resource.id in owned)
             if not difference and (new := [id for id in grants.of(resource) if id not in owned]):

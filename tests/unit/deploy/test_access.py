@@ -10,6 +10,7 @@ from tests.support import changes, problem
 HOSTS = ["head1", "node1", "node2", "node3"]
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKey ada@laptop"
 KEYS = "/etc/ssh/hpcdeploy-keys/ada"
+RETIRED = "  old: {hosts: node3, roles: [], addresses: {cluster: 192.0.2.13}}\nusers:"
 ADA = f"  ada: {{uid: 2001, groups: [video, sudo], ssh_keys: {KEY}}}\n"
 FILE = CLUSTER.replace("  ada: {uid: 2001}\n", f"{ADA}  lin: {{uid: 2002}}\n")
 
@@ -149,6 +150,14 @@ def test_a_removed_user_is_not_let_back_in_unasked(site):
     site.apply("--yes")
     site.edit(("users:\n", "users:\n  ada: {uid: 2001}\n"))
     assert "lets ada log in again" in problem(site.apply(code=2), "confirm")["message"]
+
+
+def test_a_retired_node_gets_its_service_accounts_back_unasked(site):
+    site.edit(("node[1-3]", "node[1-2]"), ("users:", RETIRED))
+    assert changes(site.apply("--yes"), action="remove")["user:slurm"] == ["node3"]
+    site.edit((RETIRED, "users:"), ("node[1-2]", "node[1-3]"))
+    (change,) = [c for c in site.json("plan")["changes"] if c["resource"] == "user:slurm"]
+    assert (change["diff"], change["consequence"]) == ("unlock", None)
 
 
 def test_nothing_is_taken_from_the_account_that_logs_in_until_another_does(site):
