@@ -9,3 +9,13 @@ def small(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("small"), SMALL) as lab:
         lab.applied = lab.json("apply")
         yield lab
+
+
+@pytest.fixture(autouse=True)
+def _mended_after_a_failure(request):
+    """So that one failure in the shared lab does not fail every test after it."""
+    lab = request.getfixturevalue("small") if "small" in request.fixturenames else None
+    failed = request.session.testsfailed
+    yield
+    if lab and request.session.testsfailed > failed:
+        lab.apply("--yes", code=None)

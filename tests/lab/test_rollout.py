@@ -13,6 +13,7 @@ pytestmark = [needs_root, pytest.mark.slow]
 NODES = ["node1", "node2", "node3"]
 IDLE = dict.fromkeys(NODES, "idle")
 CONF = "file:/etc/slurm/slurm.conf"
+HOST_LISTS = {"block:/etc/hosts", "file:/etc/ssh/ssh_config.d/hpcdeploy.conf"}
 OURS = "hpcdeploy apply is changing it"
 SLURMS = "systemctl show --value -p InvocationID slurmctld slurmd"
 
@@ -92,7 +93,7 @@ def test_a_job_runs_throughout_adding_a_node_changing_a_partition_and_rolling_ba
             )
             assert changes(document, cost="restart")["service:slurmctld"] == ["head1"]
             assert small.as_ada("srun -w node4 id -u slurm") == "64030"
-            assert set(changes(small.apply())) == {"block:/etc/hosts", "service:slurmd"}
+            assert set(changes(small.apply())) == {*HOST_LISTS, "service:slurmd"}
 
             daemons = [small.sh(host, SLURMS) for host in ("head1", "node1")]
             with small.edited(
@@ -147,18 +148,16 @@ def test_a_node_is_redefined_only_once_it_is_empty_and_comes_back_valid(small):
     assert small.node_states() == IDLE
 
 
-def test_a_partition_with_jobs_is_not_removed_from_slurm_or_from_the_site_file(small):
-    with (
-        small.job("-p", "short") as job,
-        small.edited(("    short: {nodes: [node1], max_time: 30m}\n", "")),
-    ):
-        document = small.apply("--yes", code=1)
-        assert (
-            f"partition short Slurm cancels job {job}"
-            in problem(document, "jobs-running")["message"]
-        )
-        assert SITE_FILES.items() <= changes(document, status="blocked").items()
-        small.finish(job)
+def test_a_partition_that_leaves_the_file_stays_closed_until_its_jobs_have_ended(small):
+    state = "sinfo -h -p short -o %a"
+    with small.edited(("    short: {nodes: [node1], max_time: 30m}\n", "")):
+        with small.job("-p", "short") as job:
+            assert problem(small.apply("--yes"), "closing")["message"].startswith("short is not")
+            assert small.sh("head1", state) == "drain"
+            small.finish(job)
+        small.apply("--yes")
+        assert small.sh("head1", state) == ""
+    small.apply("--yes")
     small.assert_in_step()
 
 
@@ -188,7 +187,7 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
                 == ["inactive"] * 2
             )
         assert list(small.node_states()) == NODES[:2]
-        assert list(changes(small.apply())) == ["block:/etc/hosts"]
+        assert set(changes(small.apply())) == HOST_LISTS
     small.apply()
     small.reinstall("node3")
     assert checks(small.json("apply", "--yes"), "pass")["scheduler.job"] == NODES
