@@ -168,7 +168,7 @@ class TestSlurm(Queued):
             "torch_parallel.py",
         ]
         # A library whose ranks keep their gradients to themselves.
-        file = "$(echo /apps/hpcdeploy/envs/torch/*/lib/python3.??/site-packages/torch/nn/parallel/__init__.py)"
+        file = "$(echo /apps/hpcdeploy/envs/torch/current/lib/python3.??/site-packages/torch/nn/parallel/__init__.py)"
         damage = (
             f"cp {file} /root/whole.py; rm {file}; (cat /root/whole.py; "
             "echo 'DistributedDataParallel = lambda m: m') >"

@@ -156,7 +156,7 @@ def test_a_retired_node_gets_its_service_accounts_back_unasked(site):
     site.edit(("node[1-3]", "node[1-2]"), ("users:", RETIRED))
     assert changes(site.apply("--yes"), action="remove")["user:slurm"] == ["node3"]
     site.edit((RETIRED, "users:"), ("node[1-2]", "node[1-3]"))
-    (change,) = [c for c in site.json("plan")["changes"] if c["resource"] == "user:slurm"]
+    (change,) = [c for c in site.run("plan")["changes"] if c["resource"] == "user:slurm"]
     assert (change["diff"], change["consequence"]) == ("unlock", None)
 
 
