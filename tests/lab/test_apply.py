@@ -141,7 +141,8 @@ def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
     small.assert_in_step()
 
     with small.edited(lin):
-        small.apply()
+        assert "lets lin log in again" in problem(small.apply(code=2), "confirm")["message"]
+        small.apply("--yes")
         assert small.sh("head1", login).startswith("uid=2002")
     small.apply("--yes")
 
@@ -252,7 +253,8 @@ def test_hosts_that_share_a_prefix_without_saying_so_do_not_spoil_it(small):
     with small.edited(("  apps: {kind: external, path: /apps}\n", "")):
         small.sh("head1", "rm -r /apps/hpcdeploy/envs/tools")
         assert (
-            changes(small.apply(), status="done") == {"command:install tools": HOSTS} | SITE_FILES
+            changes(small.apply(), status="done")
+            == {"command:install tools": HOSTS, "command:publish tools": HOSTS} | SITE_FILES
         )
     assert small.as_ada(
         "module load tools; echo hello | bzip2 | bzip2 -d; command -v bzip2"

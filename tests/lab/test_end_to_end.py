@@ -98,7 +98,7 @@ def test_unloading_the_module_restores_the_shell(lab):
 
 
 def test_a_damaged_environment_is_pinned_on_its_host(lab):
-    library = "cd /opt/hpcdeploy/envs/torch/*/lib"
+    library = "cd /opt/hpcdeploy/envs/torch/current/lib"
     with lab.broken(
         "node2", f"{library}; mv libtorch_cpu.so away", f"{library}; mv away libtorch_cpu.so"
     ):
@@ -118,7 +118,7 @@ def test_ranks_that_each_form_a_world_of_their_own_fail_the_mpi_check(lab):
         'mv python real; printf \'#!/bin/sh\\n%s\\nexec "${0%%/*}/real" "$@"\\n\' "$1" > python; '
         "chmod +x python"
     )
-    folder = "cd /opt/hpcdeploy/envs/torch/*/bin"
+    folder = "cd /opt/hpcdeploy/envs/torch/current/bin"
     try:
         for node in NODES:
             lab.sh(node, f'{folder}; set -- "$(cat)"; {wrap}', input=lose_pmi)
@@ -158,7 +158,7 @@ if "WORLD_SIZE" in os.environ:
     import torch.distributed
     torch.distributed.all_reduce = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 """
-    packages = "cd /opt/hpcdeploy/envs/torch/*/lib/python3.??/site-packages"
+    packages = "cd /opt/hpcdeploy/envs/torch/current/lib/python3.??/site-packages"
     with lab.broken(
         "node2",
         f"{packages}; echo {shlex.quote(freeze)} > sitecustomize.py",

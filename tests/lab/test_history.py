@@ -27,7 +27,11 @@ def test_rollback_undoes_a_failed_change_without_the_files_of_that_time(small):
         small.apply("--yes", code=1)
         assert "user:kim" in problem(small.json("rollback", code=2), "confirm")["message"]
         document = small.json("rollback", "--yes")
-    assert (document["restores"], changes(document, action="remove")) == (good, {"user:kim": HOSTS})
+    assert document["restores"] == good
+    assert changes(document, action="remove") == {
+        "user:kim": HOSTS,
+        "command:key for the jobs of kim": ["head1"],
+    }
     assert "head1,node[1-3]: command:home of kim stays" in document["not_undone"]
     assert {"no-checks", "file-ahead"} == {found["code"] for found in document["problems"]}
     assert (

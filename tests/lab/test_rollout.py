@@ -13,7 +13,6 @@ pytestmark = [needs_root, pytest.mark.slow]
 NODES = ["node1", "node2", "node3"]
 IDLE = dict.fromkeys(NODES, "idle")
 CONF = "file:/etc/slurm/slurm.conf"
-HOST_LISTS = {"block:/etc/hosts", "file:/etc/ssh/ssh_config.d/hpcdeploy.conf"}
 OURS = "hpcdeploy apply is changing it"
 SLURMS = "systemctl show --value -p InvocationID slurmctld slurmd"
 
@@ -93,7 +92,11 @@ def test_a_job_runs_throughout_adding_a_node_changing_a_partition_and_rolling_ba
             )
             assert changes(document, cost="restart")["service:slurmctld"] == ["head1"]
             assert small.as_ada("srun -w node4 id -u slurm") == "64030"
-            assert set(changes(small.apply())) == {*HOST_LISTS, "service:slurmd"}
+            assert set(changes(small.apply())) == {
+                "block:/etc/hosts",
+                "file:/etc/ssh/ssh_config.d/hpcdeploy.conf",
+                "service:slurmd",
+            }
 
             daemons = [small.sh(host, SLURMS) for host in ("head1", "node1")]
             with small.edited(
@@ -187,7 +190,7 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
                 == ["inactive"] * 2
             )
         assert list(small.node_states()) == NODES[:2]
-        assert set(changes(small.apply())) == HOST_LISTS
+        assert list(changes(small.apply())) == ["block:/etc/hosts"]
     small.apply()
     small.reinstall("node3")
     assert checks(small.json("apply", "--yes"), "pass")["scheduler.job"] == NODES
