@@ -92,12 +92,12 @@ def test_storage_that_hangs_is_not_shared_or_is_read_only(small):
 
 def test_a_small_dev_shm_and_a_wrong_clock(small):
     # Lab hosts share this machine's clock, so the probe's Python is given a wrong one.
-    skewed = (
-        "import sys, time; real = time.time; time.time = lambda: real() + 400; exec(sys.argv[-1])"
-    )
+    skewed = "import time; real = time.time; time.time = lambda: real() + 400"
+    # It drops -I and -S, which would keep Python from reading sitecustomize.
+    python = '#!/bin/sh\nshift 2; PYTHONPATH=/root exec real-python3 "$@"'
     wrap = (
-        "cd /usr/bin; mv python3 real-python3; "
-        f'echo \'#!/bin/sh\nexec real-python3 -c "{skewed}" "$@"\' > python3; chmod +x python3'
+        f"echo '{skewed}' > /root/sitecustomize.py; cd /usr/bin; mv python3 real-python3; "
+        f"echo '{python}' > python3; chmod +x python3"
     )
     with (
         small.broken("node1", wrap, "mv /usr/bin/real-python3 /usr/bin/python3"),
