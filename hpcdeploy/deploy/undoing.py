@@ -65,7 +65,7 @@ def _omitted_sections(cluster: Cluster, latest: PastRun) -> Iterator[str]:
     had = dict.fromkeys(path[0] for path in _settings(cluster, latest) if len(path) > 1)
     if omitted := [name for name in had if name not in cluster.spec.model_fields_set]:
         names = ", ".join(f"`{name}`" for name in omitted)
-        yield f"comes from a file that lacks {names}, which entry {latest.entry.id} had"
+        yield f"comes from a file that lacks the {names} of entry {latest.entry.id}"
 
 
 def _undoing(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> Iterator[str]:

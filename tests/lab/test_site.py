@@ -292,7 +292,7 @@ def test_a_mirror_behind_a_proxy_replaces_the_hosts_own_repositories(lab):
         "/var/lib/lab-packages 8080",
     )
     with more(lab, MIRROR):
-        lab.apply("--limit", "node1")
+        lab.apply("--yes", "--limit", "node1")
     assert "GET /./zip_" in lab.sh("head1", "journalctl -u mirror")
     assert "file:" not in lab.sh("node1", "apt-cache policy")
     lab.apply("--yes", "--limit", "node1")
