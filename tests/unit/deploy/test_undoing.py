@@ -17,7 +17,7 @@ def statuses(site):
 def test_a_file_that_is_cut_short_is_asked_about(fake):
     site = fake(CLUSTER + "variables: {HF_HOME: /data/hf}\n").deployed()
     site.edit(("variables: {HF_HOME: /data/hf}\n", ""))
-    assert "lacks `variables`" in problem(site.apply(code=2), "confirm")["message"]
+    assert "lacks the `variables` of entry 1" in problem(site.apply(code=2), "confirm")["message"]
     assert site.log == []
 
 
