@@ -10,8 +10,10 @@ UNIT := tests/unit tests/compat tests/docs/test_pages.py
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
 
-# Needs no root, no network and no lab.
+# Needs no root, no network and no lab. Where Python may not write bytecode, each command that
+# a test starts would compile the package again.
 test-unit: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q hpcdeploy
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m "not slow" $(UNIT)
 
 test: test-unit lab-tools $(REGISTRY)
