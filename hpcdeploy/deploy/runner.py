@@ -27,6 +27,12 @@ _KINDS: dict[str, Kind] = {
     "runner_on_failed": "failed",
     "runner_on_unreachable": "unreachable",
 }
+# ansible-runner has Ansible ignore the hang-up that tells of this process's death. It would then go
+# on changing hosts without the lock.
+_ANSIBLE = (
+    "import runpy, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+    "runpy.run_module('ansible', run_name='__main__')"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
             envvars=_settings(project),
         )
         # Ansible's commands are not on PATH in a virtual environment that was not activated.
-        runner.config.command[:1] = [sys.executable, "-m", "ansible", "playbook"]
+        runner.config.command[:1] = [sys.executable, "-c", _ANSIBLE, "playbook"]
         # Such as a leftover ANSIBLE_SKIP_TAGS, which would make a run do less than it reports.
         for name in [
             n
