@@ -94,7 +94,8 @@ def judge(
     elif knows_all and plain.error:
         what = f"its packages cannot be installed: {plain.error.rstrip('.')}"
         yield "no-package", what, "Mend that with the host's package manager."
-    yield from _too_old(packages, plain)
+    to_come = {} if knows_all else {n: packages[n].expected for n in plain.missing if n in packages}
+    yield from _too_old(packages, plain.installed | to_come)
     sections = {item.part.section for item in items if _packages([item])}.difference(adopt)
     lost = [f"remove {name}" for name in plain.removed if name not in _TIME_DAEMONS]
     lost += [f"downgrade {name}" for name in plain.downgraded]
@@ -115,9 +116,9 @@ def _missing(names: Sequence[str], error: str, remedy: str) -> Objection:
     return "no-package", f"no repository has {', '.join(names)}{cause}", remedy
 
 
-def _too_old(packages: dict[str, Package], transaction: Transaction) -> Iterator[Objection]:
+def _too_old(packages: dict[str, Package], offers: dict[str, str]) -> Iterator[Objection]:
     for name, package in packages.items():
-        offered = re.search(r"[0-9]+\.[0-9]+", transaction.installed.get(name, ""))
+        offered = re.search(r"[0-9]+\.[0-9]+", offers.get(name, ""))
         if package.lowest and offered and version(offered[0]) < version(package.lowest)[:2]:
             what = (
                 f"its repositories have {name} {offered[0]}, which is older than {package.lowest}"

@@ -61,6 +61,8 @@ class Package(_Resource):
     unless: str = ""
     # No older release of it is ever installed.
     lowest: str = ""
+    # The release in a repository that is not there until `apply` has added it.
+    expected: str = ""
     remedy: str = (
         "Check that the host reaches its package repositories, and that they have the package."
     )

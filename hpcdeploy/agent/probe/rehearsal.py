@@ -128,7 +128,10 @@ class _Dnf:
         done = _run("dnf", *options, "install", *names)
         said = done.out + done.err
         if missing := re.findall(r"(?m)^(?:No match for|All matches .* for) argument: (\S+)", said):
-            return Transaction(missing)
+            # They may be in a repository that the run adds, so the others' versions still count.
+            others = [name for name in names if name not in missing]
+            known = self.install(others).installed if 0 < len(others) < len(names) else {}
+            return Transaction(missing, known)
         if error := re.search(r"(?ms)^Error: *(.*?)(?:^\(try to|\Z)", done.err):
             return Transaction(error=" ".join(error[1].split())[:300])
         rows = re.findall(r"(?m)^---> Package (\S+)\.\w+ (\S+) will be (.*)", said)

@@ -51,6 +51,7 @@ def packages(site: Site, host: Host, *purposes: str) -> Iterator[Package]:
                 installer=system.installer,
                 unless=_is_the_sites(cluster, system),
                 lowest=(cluster.spec.scheduler.version or "") if "slurm" in name else "",
+                expected="" if cluster.spec.scheduler.packages else system.slurm,
                 remedy=_REMEDY,
             )
 

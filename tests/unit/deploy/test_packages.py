@@ -58,6 +58,14 @@ def test_nothing_changes_unless_every_host_can_have_its_packages(fake, transacti
     assert site.log == []
 
 
+def test_an_old_slurm_is_refused_though_its_repository_is_yet_to_be_added(fake):
+    site = fake(CLUSTER.replace("debian-12", "rocky-9") + "  version: '25.11'\n")
+    answering(site, Transaction(missing=["slurm-slurmd"]))
+    assert "22.05, which is older" in problem(site.run("plan", code=2), "old-package")["message"]
+    site.edit(("25.11", "22.05"))
+    assert site.run("plan")["problems"] == []
+
+
 def test_a_kernel_whose_headers_are_gone_is_refused_with_the_remedy(fake):
     text = CLUSTER.replace("debian-12", "ubuntu-24.04").replace("memory: 4GiB}", GPUS)
     site = answering(fake(text), Transaction(), Transaction(missing=["linux-headers-6.8.0-1-aws"]))
