@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
 UNIT := tests/unit tests/compat tests/docs/test_pages.py
 
-.PHONY: demo test test-unit test-slow test-docs test-faults test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-docs test-faults test-regressions test-vm test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
@@ -27,6 +27,10 @@ test-docs: $(VENV)/installed-dev lab-tools $(REGISTRY)
 
 test-faults: $(VENV)/installed-dev lab-tools
 	$(BIN)/pytest tests/lab/test_faults.py
+
+# With COMMIT=de18cfc they run against that commit.
+test-regressions: $(VENV)/installed-dev lab-tools
+	$(BIN)/pytest tests/regressions
 
 test-vm: VM := True
 test-vm: $(VENV)/installed-dev lab-tools

@@ -1,13 +1,13 @@
 """A lab that the release deployed, taken over by today's code while a job runs."""
 
 import json
-import os
 import sys
 
 import pytest
 
+from tests.compat import release
 from tests.lab.harness import SMALL, Lab
-from tests.support import ROOT, checks, needs_root, run
+from tests.support import checks, needs_root, run
 
 pytestmark = [needs_root, pytest.mark.slow]
 
@@ -25,16 +25,11 @@ LOGIN = "ssh -i /root/key -o BatchMode=yes -o StrictHostKeyChecking=no ada@node2
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("upgrade")
-    if run("git", "cat-file", "-e", RELEASE, cwd=ROOT, code=None).returncode:
-        pytest.skip(f"this clone lacks the release's commit, {RELEASE}")
-    run("git", "archive", "-o", folder / "release.tar", "--prefix=release/", RELEASE, cwd=ROOT)
-    pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder / "release")
-    run(*pip, folder / "release.tar")
+    variables = release.install(RELEASE, folder)
     run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / "key")
     key = json.dumps((folder / "key.pub").read_text().strip())
 
     def apply_with_the_release():
-        variables = os.environ | {"PYTHONPATH": str(folder / "release")}
         command = (sys.executable, "-m", "hpcdeploy", "apply", lab.file, "--no-validate")
         run(*command, cwd=folder, env=variables)
 
