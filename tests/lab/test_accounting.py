@@ -121,13 +121,13 @@ def test_accounts_follow_the_file_and_an_admins_own_stay(lab):
     lab.sh("head1", "sacctmgr -i add account guests; sacctmgr -i add user sam account=guests")
     before = shown()
     lab.sh("head1", "sacctmgr -i modify account vision set fairshare=1")
-    assert lab.json("plan")["changes"][0]["diff"] == "account vision: Fairshare 1 -> 90"
+    assert lab.json("plan")["changes"][0]["diff"] == "account vision: share 1 -> 90"
     edits = [
         ("account: speech", "account: music"),
         ("speech: {share: 10, parent: research, max_time: 2h}", "music: {}"),
     ]
     with lab.edited(*edits, (", max_gpus: 2}", "}"), ("share: 90, parent: research", "share: 90")):
-        assert not any(name.startswith("service:") for name in changes(lab.apply()))
+        assert not any(name.startswith("service:") for name in changes(lab.apply("--yes")))
         lab.assert_in_step()
         assert {"music|lin||1||", "vision||root|90||", "guests|sam||1||"} <= set(shown())
         assert not any("speech" in row for row in shown())

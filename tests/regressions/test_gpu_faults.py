@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.regressions.gpu_hosts import printing, rails, smi
-from tests.support import needs_root
+from tests.regressions.gpu_hosts import cluster_file, printing, rails, smi
+from tests.support import checks, hpcdeploy, hpcdeploy_json, needs_root
 
 pytestmark = [needs_root, pytest.mark.regressions]
 
@@ -112,3 +112,19 @@ def test_a_gh200_is_held_to_its_link_to_the_cpu(gpus):
     gpus.measures(count=1, transfer=380)
     gpus.measures(["gpu2"], count=1, transfer=20)
     assert gpus.verdicts("gpu.transfer") == SECOND_FAILS
+
+
+def test_the_labs_own_gpus_and_fabric_pass_until_a_fault_is_made(tmp_path, variables):
+    file = tmp_path / "lab.yaml"
+    file.write_text(cluster_file(fabrics=[{}], environments=None))
+    validate = ("validate", file, "--only", "gpu,net.rdma")
+    try:
+        hpcdeploy("lab", "up", file, env=variables)
+        healthy = hpcdeploy_json(*validate, code=None, env=variables)
+        assert (checks(healthy, "fail"), checks(healthy, "warn")) == ({}, {})
+        for kind, host in (("gpu-ecc", "gpu1"), ("rail-down", "gpu2")):
+            hpcdeploy("lab", "fault", file, kind, host, env=variables)
+        broken = hpcdeploy_json(*validate, code=1, env=variables)
+        assert checks(broken, "fail") == {"gpu.ecc": ["gpu1"], "net.rdma": ["gpu2"]}
+    finally:
+        hpcdeploy("lab", "down", file)
