@@ -48,6 +48,8 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
             content=text.encode(),
             mode=0o755,
             private=name == "task-variables",
+            # A site may have given its own scripts these names.
+            needs_adopt=name in ("job-prolog", "job-epilog"),
         )
         for name, text in scripts.items()
     )
