@@ -120,6 +120,7 @@ def test_the_labs_own_gpus_and_fabric_pass_until_a_fault_is_made(tmp_path, varia
     validate = ("validate", file, "--only", "gpu,net.rdma")
     try:
         hpcdeploy("lab", "up", file, env=variables)
+        hpcdeploy("apply", file, "--no-validate", env=variables)
         healthy = hpcdeploy_json(*validate, code=None, env=variables)
         assert (checks(healthy, "fail"), checks(healthy, "warn")) == ({}, {})
         for kind, host in (("gpu-ecc", "gpu1"), ("rail-down", "gpu2")):

@@ -8,7 +8,7 @@ from tests.support import needs_root
 
 pytestmark = [needs_root, pytest.mark.regressions]
 
-FORGOTTEN = "/var/lib/hpcdeploy /var/spool/slurmctld /etc/munge/munge.key /var/lib/mysql/slurm*"
+FORGOTTEN = "/var/lib/hpcdeploy /var/spool/slurmctld /etc/munge/munge.key /var/lib/mysql"
 GPU_HOSTS = ["gpu1", "gpu2", "gpu3"]
 WITHOUT_SCHEDULER = """\
 version: 1
@@ -32,10 +32,11 @@ def test_an_emptied_controller_gives_no_new_key_and_once_restored_the_job_finish
     before = site.sh("node1", key)
     stop = "systemctl stop slurmctld slurmdbd mariadb munge"
     site.sh("head1", f"{stop}; tar -Pcf /root/backup {FORGOTTEN}; rm -r {FORGOTTEN}")
+    site.sh("head1", "mariadb-install-db --user=mysql")
     refusal = site.apply()
     assert site.sh("node1", key) == before
     assert (refusal["code"], "restore" in said(refusal).lower()) == (2, True)
-    site.sh("head1", "tar -Pxf /root/backup")
+    site.sh("head1", f"{stop}; rm -rf {FORGOTTEN}; tar -Pxf /root/backup")
     site.deploy()
     site.finish(job)
 
@@ -60,9 +61,9 @@ def test_a_job_neither_gets_nor_deletes_a_folder_that_was_not_made_for_it(site):
     assert folder != "/scratch/jobs/1"
 
 
-@pytest.mark.parametrize("folder", ["/root", "/opt", "/apps/hpcdeploy"])
+@pytest.mark.parametrize("folder", ["/root", "/opt", "/srv/software"])
 def test_lint_refuses_scratch_that_holds_something_else(offline, folder):
-    text = FILE.partition("users:")[0]
+    text = FILE.partition("storage:")[0] + "software: {prefix: /srv/software}\n"
     assert offline(text, "lint")["ok"]
     assert not offline(text.replace("4GiB", f"4GiB, scratch: {folder}"), "lint")["ok"]
 
@@ -72,7 +73,7 @@ def test_an_account_with_usage_is_not_deleted_unasked(site):
     site.wait_until("head1", "sacct -naX -A speech -o state | grep -q COMPLETED")
     site.edit((", speech: {}", ""), ("account: speech", "account: vision"))
     question = site.apply()
-    assert "speech" in site.sh("head1", "sacctmgr -n show account")
+    assert "speech" in site.sh("head1", "sacctmgr -n show association")
     assert (question["code"], "speech" in said(question["problems"])) == (2, True)
 
 
@@ -112,7 +113,7 @@ def gpu_hosts(tmp_path, variables):
         site.deploy()
         for host in GPU_HOSTS:
             site.install_programs(host, **LOADED)
-            site.sh(host, "touch /run/booted")
+            site.sh(host, "touch /run/booted; mkdir -p /lib/modules/$(uname -r)/build")
         site.edit(('"570"', '"580"'))
         yield site
 

@@ -28,6 +28,7 @@ name: rails
 os: debian-12
 connection: lab
 manage: [network]
+ssh: {network: mgmt}
 networks:
   mgmt: {subnet: 10.77.0.0/24}
   ib: {kind: infiniband, subnet: 10.78.0.0/24}
