@@ -31,7 +31,7 @@ manage: [network]
 ssh: {network: mgmt}
 networks:
   mgmt: {subnet: 10.77.0.0/24}
-  ib: {kind: infiniband, subnet: 10.78.0.0/24}
+  ib: {kind: infiniband, subnet: 10.78.0.0/24, interface: ib0}
 nodes:
   gpu: {hosts: "gpu[1-2]", addresses: {mgmt: 10.77.0.10 + n, ib: 10.78.0.10 + n}}
 """
