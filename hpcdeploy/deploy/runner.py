@@ -27,8 +27,8 @@ _KINDS: dict[str, Kind] = {
     "runner_on_failed": "failed",
     "runner_on_unreachable": "unreachable",
 }
-# ansible-runner has Ansible ignore the hang-up that tells of this process's death. It would then go
-# on changing hosts without the lock.
+# ansible-runner has Ansible ignore the hang-up that tells of this process's death. It would then
+# finish its task, such as replacing a file, without the lock.
 _ANSIBLE = (
     "import runpy, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
     "runpy.run_module('ansible', run_name='__main__')"

@@ -162,9 +162,9 @@ def test_a_killed_apply_changes_nothing_more_without_the_lock(site):
     slow = "{source: note, validate: '/usr/local/bin/slow %s'}"
     files = f"{{/etc/first: {slow}, /etc/second: note}}"
     site.edit(("variables:", f"extras: {{site: {{nodes: node1, files: {files}}}}}\nvariables:"))
-    site.install_programs("node1", slow="touch /run/begun; sleep 5")
+    site.install_programs("node1", slow="touch /run/begun; sleep 10")
     with site.started("apply", "--no-validate", env=site.variables):
         site.wait_until("node1", "test -e /run/begun")
-    assert site.sh("node1", "sleep 20; ls /etc/second", code=None) == ""
+    assert site.sh("node1", "sleep 20; ls /etc/first /etc/second", code=None) == ""
     site.deploy()
     assert site.sh("node1", "cat /etc/first /etc/second") == "text\ntext"
