@@ -189,7 +189,7 @@ def _scalar(value: Any, in_flow: bool = False) -> str:
         value,
         re.ASCII,
     )
-    typed = _RESOLVER.resolve(yaml.ScalarNode, value, (True, False)) != _RESOLVER.DEFAULT_SCALAR_TAG  # type: ignore[no-untyped-call]
+    typed = _RESOLVER.resolve(yaml.ScalarNode, value, (True, False)) != _RESOLVER.DEFAULT_SCALAR_TAG
     if (
         plain
         and not typed
