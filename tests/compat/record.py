@@ -40,17 +40,20 @@ def record(target, work):
     def keep(lab):
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "history", "head1")
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "owned", "head1")
+        copy(lab, "head1", "/var/lib/hpcdeploy/small", "node-events.jsonl", "head1")
         copy(lab, "node1", "/var/lib/hpcdeploy/small", "owned", "node1")
         copy(lab, "head1", "/etc/hpcdeploy", "site.json", "head1")
         copy(lab, "head1", "/home/ada", "study", "head1")
-        for name in ("lab.yaml", "evidence.json"):
+        for name in ("lab.yaml", "evidence.json", "backup.tar.gz"):
             shutil.copy(work / "lab" / name, target)
 
     for folder in (target, work / "lab", work / "files"):
         folder.mkdir()
     documents = scenario.without_hosts(work / "files") | scenario.with_hosts(work / "lab", keep)
-    shutil.copy(work / "files/locked.yaml", target)
-    shutil.copytree(work / "files/locks", target / "locks")
+    for name in ("locked.yaml", "bundled.yaml"):
+        shutil.copy(work / "files" / name, target)
+    for name in ("locks", "bundle"):
+        shutil.copytree(work / "files" / name, target / name)
     shutil.copytree(INVENTORIES, target / "clusters", ignore=shutil.ignore_patterns("locks", ".*"))
     findings = [
         [check[key] for key in ("id", "status", "hosts")]
@@ -62,7 +65,7 @@ def record(target, work):
         "surface": surface.whole(),
     }.items():
         (target / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
-    for file in target.rglob("*.json"):
+    for file in target.rglob("*.json*"):
         file.write_text(
             file.read_text().replace(str(work), "/srv").replace(f"@{socket.gethostname()}", "@desk")
         )

@@ -27,6 +27,17 @@ software: {{channels: [{CHANNEL}]}}
 environments:
   torch: {{recipe: pytorch, cuda: "12.9"}}
 """
+BUNDLED = f"""\
+version: 1
+name: bundled
+os: debian-12
+connection: local
+become: false
+nodes: {{here: {{hosts: localhost}}}}
+software: {{prefix: software, channels: [{CHANNEL}]}}
+environments:
+  tools: {{packages: [numpy]}}
+"""
 FIT = ("fit", "70B", "--gpus", "4", "--price", "2", "--fabric", "400Gb/s", "--latency", "1s")
 
 
@@ -45,13 +56,15 @@ def _variables(folder, channel):
 
 
 def without_hosts(folder):
-    """Gives {name: document}, and leaves locked.yaml with its lock."""
+    """Gives {name: document}, and leaves locked.yaml and bundled.yaml with locks and bundle."""
+    (folder / "bundled.yaml").write_text(BUNDLED)
     (folder / "locked.yaml").write_text(LOCKED)
     commands = {
         "init": ("init",),
         "lint": ("lint", "cluster.yaml"),
         "lock": ("lock", "locked.yaml"),
         "render": ("render", "locked.yaml", "-o", "out"),
+        "bundle": ("bundle", "bundled.yaml", "-o", "bundle"),
         "fit": FIT,
         "fit --train": (*FIT[:-2], "--train"),
     }
@@ -106,6 +119,12 @@ def with_hosts(folder, keep=lambda lab: None):
         with lab.broken("switch", "ip link set node2 mtu 1500", "ip link set node2 mtu 9000"):
             here("validate", "validate", file, "--save-evidence", "evidence.json", code=1)
             here("validate --drain", "validate", file, "--only", "net.mtu.path", "--drain", code=1)
+        here("node drain", "node", "drain", file, "node3", "--reason", "a new fan")
+        here("status", "status", file, code=1)
+        here("run", "run", file, "true")
+        here("backup", "backup", file, "-o", "backup.tar.gz")
+        here("node resume", "node", "resume", file, "node3")
+        here("node history", "node", "history", file)
         keep(lab)
         here("lab down", "lab", "down", file)
     return documents
