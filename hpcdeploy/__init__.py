@@ -8,7 +8,7 @@ The names in `__all__` are the public API. Every module of the package is privat
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 
 __version__ = "0.2.0"
 __all__ = [

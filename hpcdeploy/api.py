@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hpcdeploy.agent.health.result import Result as _Check
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Failure
 from hpcdeploy.api_types import Cluster as Cluster
 from hpcdeploy.api_types import Result as Result
 from hpcdeploy.api_types import result_of as _result
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure
 from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import bundle as _bundle

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from hpcdeploy.agent.health.result import Result as Check
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.operations.changes import Change
 from hpcdeploy.operations.lock import Lock
 from hpcdeploy.operations.source import Source

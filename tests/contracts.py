@@ -9,12 +9,12 @@ TOO_NEW = {"tomllib"}
 
 
 class StandardLibrary(Contract):
-    package = fields.StringField()
+    packages = fields.ListField(fields.StringField())
     except_in = fields.StringField()
     allowed = fields.ListField(fields.StringField())
 
     def check(self, graph, verbose):
-        own = graph.find_descendants(self.package) | {self.package}
+        own = set(self.packages).union(*map(graph.find_descendants, self.packages))
         allowed = own | (sys.stdlib_module_names - TOO_NEW)
         found = [
             f"{module} -> {imported}"

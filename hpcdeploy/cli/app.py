@@ -10,9 +10,9 @@ import typer
 from typer import Context, Option
 
 from hpcdeploy import __version__
-from hpcdeploy.agent.log import show_on_stderr
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.report import Report
+from hpcdeploy.base.log import show_on_stderr
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.report import Report
 from hpcdeploy.cli.commands import (
     files,
     hosts,

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import Self
 
-from hpcdeploy.agent.log import FORMATTER, LOG
+from hpcdeploy.base.log import FORMATTER, LOG
 
 _RECORDS_KEPT = 5000
 _FILES_KEPT = 50

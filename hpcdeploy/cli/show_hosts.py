@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.cli import tables
 from hpcdeploy.operations.changes import extent
 

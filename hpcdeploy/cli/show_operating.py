@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hpcdeploy.agent.hostlist import brief, fold
 from hpcdeploy.agent.schedulers.interface import job_list
+from hpcdeploy.base.hostlist import brief, fold
 from hpcdeploy.operations.changes import count
 
 if TYPE_CHECKING:

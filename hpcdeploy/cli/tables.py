@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.schedulers.interface import job_list
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.operations.changes import Change
 
 _MARKS = {"create": ("+", "green"), "update": ("~", "yellow"), "remove": ("-", "red")}

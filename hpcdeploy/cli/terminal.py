@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, TypeVar
 import typer
 from pydantic_core import to_jsonable_python
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.report import Report
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.report import Report
 from hpcdeploy.operations.listener import Listener
 
 if TYPE_CHECKING:

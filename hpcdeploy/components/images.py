@@ -7,7 +7,7 @@ jobs keep theirs.
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import site_file
+from hpcdeploy.base import site_file
 from hpcdeploy.components import environments
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs.kit import kit

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 
-from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.jobs import site as job_site
 from hpcdeploy.agent.jobs.site import Alike, Partition, Software
-from hpcdeploy.agent.site_file import NAME, SYSTEM_COPY
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.site_file import NAME, SYSTEM_COPY
 from hpcdeploy.components import environments, images
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs.examples import examples

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.system import AccountState, Describe
-from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.deploy import compare, history
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.compare import Difference

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hpcdeploy.agent.hostlist import fold, natural
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.compare import Action
 from hpcdeploy.remote.ask import Round
 from hpcdeploy.state.parts import STAGES, Part, write_once

@@ -4,9 +4,9 @@ import contextlib
 import textwrap
 from dataclasses import dataclass
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.resources import Resource, Service

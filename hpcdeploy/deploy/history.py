@@ -12,11 +12,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.history import ReadStateGists, StateGist
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
-from hpcdeploy.agent.problems import Failure, Problem, newer_format
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.snapshot import Snapshot

@@ -14,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.system import ReadFiles
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.remote.ask import Answers, Unknown, ask
 from hpcdeploy.spec.cluster import Cluster

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from hpcdeploy.agent.probe import lock as on_host
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.remote import transport
 from hpcdeploy.remote.ask import unreachable_problems
 from hpcdeploy.remote.transport import Unreachable

@@ -5,9 +5,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.rehearsal import Rehearse, Transaction
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.catalog import version
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.remote.ask import Unknown, ask

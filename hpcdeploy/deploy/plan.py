@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from hpcdeploy.agent.health import policy
-from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
+from hpcdeploy.base.hostlist import natural
 from hpcdeploy.deploy import compare, identity, workload
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.system import Describe
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import compare, identity
 from hpcdeploy.deploy.access import Access
 from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange

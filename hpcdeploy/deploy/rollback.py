@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.snapshot import Snapshot

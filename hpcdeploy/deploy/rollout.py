@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from hpcdeploy.agent.health import policy
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.deploy.changes import RESUME, Pending, Plan, ResourceChange
 from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.stages import Stages

@@ -12,8 +12,8 @@ from typing import Any, Literal
 
 import ansible_runner
 
-from hpcdeploy.agent.log import LOG, line
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.log import LOG, line
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.playbooks.role import RoleTask
 from hpcdeploy.playbooks.tree import Tree
 from hpcdeploy.remote.route import SSH_ENVIRONMENT

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import runner
 from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange, Status, once
 from hpcdeploy.deploy.failures import Failed, explain

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hpcdeploy.agent import hostlist
+from hpcdeploy.base import hostlist
 
 # The sections whose keys are names, each with the word for one of its things.
 _NAMED = {

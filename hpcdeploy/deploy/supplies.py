@@ -1,6 +1,6 @@
 """Gets onto the admin's machine what a plan sends to hosts."""
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.envs import building, cache, locks
 from hpcdeploy.images import delivery

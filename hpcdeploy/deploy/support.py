@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.spec import driver
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.document import KeyPath

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.history import Entry, PastRun

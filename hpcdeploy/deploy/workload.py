@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Running
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.schedulers.interface import Edit, Impact
 from hpcdeploy.spec.cluster import Cluster

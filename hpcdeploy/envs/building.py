@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache, local, request, sources, uv, wheels
 from hpcdeploy.envs.kit import Kit, install_order, kit
 from hpcdeploy.envs.lockfile import Lock, Locked

@@ -22,7 +22,7 @@ import rattler
 from rattler.exceptions import ConfigError
 from rattler.package_streaming import download_to_path
 
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download
 

@@ -13,7 +13,7 @@ import rattler
 from rattler import MatchSpec, RepoDataRecord, Version
 from rattler.exceptions import GatewayError, InvalidChannelError, SolverError
 
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import audit, cache, conflict, releases
 from hpcdeploy.envs.lockfile import INSTALLER, Hashes, Lock, Locked
 from hpcdeploy.envs.request import Request, Target, package_name

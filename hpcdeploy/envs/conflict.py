@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.envs.audit import Fault
 from hpcdeploy.envs.request import Request, Target, package_name
 

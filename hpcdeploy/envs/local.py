@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpcdeploy.agent import install_environment
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache, request
 from hpcdeploy.envs.kit import Kit
 from hpcdeploy.state.progress import Progress

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.state.resources import Download
 
 # The category of the program that installs the rest. conda-lock and micromamba pass over it.

@@ -8,7 +8,7 @@ from typing import Literal
 
 from rattler import Version
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import lockfile
 from hpcdeploy.envs.lockfile import Lock, Locked
 from hpcdeploy.envs.request import TOOLS, package_names, request

@@ -15,7 +15,7 @@ from rattler import BuildString, Channel, GenericVirtualPackage, MatchSpec, Pack
 from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.spec import cuda, environment_file, recipe
 from hpcdeploy.spec.cluster import Cluster, Group, groups_of
 from hpcdeploy.spec.document import Document, KeyPath

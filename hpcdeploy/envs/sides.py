@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.version import Version
 from rattler import MatchSpec
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import audit, releases, tags, uv
 from hpcdeploy.envs.conda import Choice, CondaSolver, Terms
 from hpcdeploy.envs.lockfile import Adjustments, Lock, Locked

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.envs import lockfile, staleness
 from hpcdeploy.envs.lockfile import Adjustments, Channel, Lock, Locked, Metadata
 from hpcdeploy.envs.request import Request

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.envs.lockfile import Locked
 from hpcdeploy.state.resources import Download

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 from packaging.tags import Tag
 from packaging.version import InvalidVersion, Version
 
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache, lockfile, releases, sources, tags, uv
 from hpcdeploy.envs.audit import FRAMEWORKS
 from hpcdeploy.envs.lockfile import Hashes, Lock, Locked

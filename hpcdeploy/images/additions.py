@@ -4,7 +4,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import request, sources
 from hpcdeploy.images import templates
 from hpcdeploy.spec.cluster import Cluster

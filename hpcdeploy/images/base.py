@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import cache, sources
 from hpcdeploy.images import templates
 from hpcdeploy.spec import image_uri

@@ -19,7 +19,7 @@ from pathlib import Path
 from urllib.request import getproxies
 
 from hpcdeploy.agent import install_environment
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import building, cache, local, lockfile
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.images import glibc, programs, sbom, sif, space, transfer

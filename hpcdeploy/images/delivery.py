@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.request import TOOLS

@@ -5,7 +5,7 @@ from the hosts.
 from dataclasses import replace
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import staleness
 from hpcdeploy.images.image import Image
 from hpcdeploy.spec.cluster import Cluster, groups_of

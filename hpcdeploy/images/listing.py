@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode, urljoin, urlsplit
 from urllib.request import Request, urlopen
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images.login import registry_login
 from hpcdeploy.images.transfer import REGISTRY_REMEDY

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdeploy.agent import install_environment
-from hpcdeploy.agent.log import running
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.log import running
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache, local, request
 from hpcdeploy.envs.kit import kit
 from hpcdeploy.envs.lockfile import Lock

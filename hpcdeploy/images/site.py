@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hpcdeploy.agent import site_file
-from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+from hpcdeploy.base import site_file
+from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.image_uri import Uri

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images.image import Image
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcdeploy.agent.hostlist import MAX_HOSTS, MAX_NAMES
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.hostlist import MAX_HOSTS, MAX_NAMES
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers.site import Site
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from hpcdeploy.agent.hostlist import brief
-from hpcdeploy.agent.problems import Failure
+from hpcdeploy.base.hostlist import brief
+from hpcdeploy.base.problems import Failure
 from hpcdeploy.importers import found_hardware, found_scheduler, odd_hosts
 from hpcdeploy.importers.found_networks import add_networks
 from hpcdeploy.importers.found_storage import add_storage

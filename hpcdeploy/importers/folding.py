@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.importers.site import NOT_CARRIED
 
 _MOST_NAMED = 10

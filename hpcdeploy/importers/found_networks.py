@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.hostlist import brief
 from hpcdeploy.agent.probe.stock import StockAdapter
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.hostlist import brief
 from hpcdeploy.importers import odd_hosts
 from hpcdeploy.importers.site import Network, Site, unused
 from hpcdeploy.importers.survey import Evidence

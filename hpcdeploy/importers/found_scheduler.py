@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.hostlist import brief
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.hostlist import brief
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers import odd_hosts
 from hpcdeploy.importers.site import Layout, Node, Selection, Site
 from hpcdeploy.importers.slurm import read_site

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from hpcdeploy.agent import hostlist
+from hpcdeploy.base import hostlist
 from hpcdeploy.importers.reach import ssh_keys
 from hpcdeploy.importers.site import Layout, Node, Selection, Site, as_name, size_text, stem
 from hpcdeploy.schedulers.slurm import weights

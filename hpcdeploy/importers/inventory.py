@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpcdeploy.agent.hostlist import brief
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.hostlist import brief
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers import ansible_parser, inventory_hardware, inventory_roles, reach
 from hpcdeploy.importers.ansible_parser import Inventory
 from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, unused

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
-from hpcdeploy.agent.hostlist import brief
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import brief
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.importers.ansible_parser import Inventory
 from hpcdeploy.importers.site import Site
 from hpcdeploy.spec.models.base import Role

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.base.hostlist import brief
 from hpcdeploy.importers.site import Node, Site, size_text, stem
 
 _MEND = "Mend it and move it into their group, unless it is meant to differ."

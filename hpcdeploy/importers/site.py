@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.spec.models.base import Role
 from hpcdeploy.spec.text import Place
 from hpcdeploy.spec.values import NAME, IPAddress, IPNetwork

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.hostlist import brief, natural
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.hostlist import brief, natural
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers import reach
 from hpcdeploy.importers.site import Node, Site, as_name, is_host
 from hpcdeploy.importers.slurm_files import name_needed_file, read_side_files

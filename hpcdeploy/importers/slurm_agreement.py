@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.base.hostlist import brief
 from hpcdeploy.importers.site import Node
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.problems import BadInput
-from hpcdeploy.agent.suggest import sentences
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.problems import BadInput
+from hpcdeploy.base.suggest import sentences
 from hpcdeploy.importers.site import Site
 from hpcdeploy.schedulers.slurm import syntax
 from hpcdeploy.schedulers.slurm.syntax import Line

@@ -4,9 +4,9 @@ import dataclasses
 import re
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.hostlist import brief
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.hostlist import brief
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.catalog.slurm import conf_keys
 from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host, stem

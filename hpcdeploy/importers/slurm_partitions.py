@@ -6,8 +6,8 @@ They may stand before the nodes that they name, so they are resolved last.
 import re
 from typing import Any
 
-from hpcdeploy.agent.durations import clock
-from hpcdeploy.agent.hostlist import brief
+from hpcdeploy.base.durations import clock
+from hpcdeploy.base.hostlist import brief
 from hpcdeploy.importers.site import Selection
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_nodes import Nodes

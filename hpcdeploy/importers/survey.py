@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.stock import Stock, TakeStock
 from hpcdeploy.agent.probe.system import Describe, ListFiles, Machine, ReadFile
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import sentences
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import sentences
 from hpcdeploy.importers.slurm_files import SIDE_FILES
 from hpcdeploy.remote.ask import Unknown, ask, unreachable_problems
 from hpcdeploy.spec import loader

@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 
 _ROOT = Path("/sys/fs/cgroup")
 

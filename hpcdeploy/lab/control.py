@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.components import all_components, desired_state
 from hpcdeploy.lab import (
     cgroups,

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.lab import hardware
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.cuda import known_gpus

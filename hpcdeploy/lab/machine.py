@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from hpcdeploy.agent.log import running
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.log import running
+from hpcdeploy.base.problems import Failure, Problem
 
 # Each program or file, with the Debian package that has it.
 _NEEDS = {

@@ -5,7 +5,7 @@ import ipaddress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.values import IPAddress, IPNetwork
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hpcdeploy.agent.health import policy
 from hpcdeploy.agent.health.policy import Fault
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.maintenance.drains import Drains
 
 

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
-from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.agent.schedulers.interface import Job, Node, Scheduler, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.remote.ask import Unknown, run_on
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models.base import Role

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from hpcdeploy.agent.health.events import Event, ReadEvents, RecordEvents, timestamp
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.lock_hosts import admin, lock_hosts

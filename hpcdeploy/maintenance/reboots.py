@@ -3,8 +3,8 @@
 import time
 from collections.abc import Collection
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.remote.ask import run_on_each
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress

@@ -12,9 +12,9 @@ from typing import Protocol
 
 from hpcdeploy.agent.health import policy
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.hostlist import fold, natural
-from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.agent.schedulers.interface import Node
+from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.maintenance import waiting
 from hpcdeploy.maintenance.drains import Drains, drained_for, scheduler_host
 from hpcdeploy.spec.cluster import Cluster

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Collection
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.agent.schedulers.interface import job_list
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from hpcdeploy.agent import archive
 from hpcdeploy.agent.health.events import timestamp
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import BadInput, Failure, Problem, newer_format
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure, Problem, newer_format
 from hpcdeploy.deploy import history, identity
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun

@@ -6,8 +6,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.envs import cache
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from hpcdeploy.agent.hostlist import fold, natural
+from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.deploy import changes
 from hpcdeploy.deploy.changes import Status
 from hpcdeploy.deploy.compare import Action

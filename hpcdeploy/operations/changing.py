@@ -8,8 +8,8 @@ from functools import partial
 from typing import Self
 
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.deploy import history, identity
 from hpcdeploy.deploy.changes import Plan, planned, to_confirm
 from hpcdeploy.deploy.lock import locked

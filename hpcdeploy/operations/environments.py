@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from hpcdeploy.agent.hostlist import natural
-from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.environments import EnvironmentsInUse, Installed, ListEnvironments
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.deploy import history
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.maintenance.drains import Drains, scheduler_host

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.operations.fit_result import FitResult, Sizing
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source

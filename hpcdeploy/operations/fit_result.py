@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.sizing import inference, launch
 from hpcdeploy.sizing.answer import Answer
 from hpcdeploy.sizing.inference import Serving

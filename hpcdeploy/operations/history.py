@@ -4,8 +4,8 @@ import difflib
 from dataclasses import dataclass, field
 
 from hpcdeploy.agent.health.events import timestamp
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import history as stored
 from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.rollback import target

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.site_file import NAME, VARIABLE
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.site_file import NAME, VARIABLE
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.envs import locks
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.request import TOOLS

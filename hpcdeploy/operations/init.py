@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.importers import writer
 from hpcdeploy.importers.folding import folded
 from hpcdeploy.importers.site import Site

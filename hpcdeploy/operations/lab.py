@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.lab import control, faults, machine
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source

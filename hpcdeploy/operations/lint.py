@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec.cluster import Cluster

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import locks
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from hpcdeploy.agent.health import policy
 from hpcdeploy.agent.health.events import Event
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.schedulers.interface import Node
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.maintenance import node_history
 from hpcdeploy.maintenance.drains import Drains, scheduler_host
 from hpcdeploy.maintenance.rolling import faults

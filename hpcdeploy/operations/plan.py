@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from hpcdeploy.agent.hostlist import natural
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import packages, support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned

@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state, monitoring, prometheus
 from hpcdeploy.deploy import support
 from hpcdeploy.envs import building, cache, locks

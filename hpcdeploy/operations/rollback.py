@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass, field, replace
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.deploy.rollback import earlier
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun
 from hpcdeploy.operations.history import describe, read_entries

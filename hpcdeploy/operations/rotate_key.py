@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun

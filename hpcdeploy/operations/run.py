@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import duration, selected_hosts
 from hpcdeploy.operations.source import Source

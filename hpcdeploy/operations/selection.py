@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from hpcdeploy.agent.health import policy
-from hpcdeploy.agent.hostlist import fold, natural
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.maintenance import node_history, reboots, updates
 from hpcdeploy.maintenance.drains import drained_for
 from hpcdeploy.maintenance.rolling import Pace, Rolling

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from hpcdeploy.agent.health import events, policy, reports
 from hpcdeploy.agent.health.events import Event
-from hpcdeploy.agent.hostlist import natural
-from hpcdeploy.agent.outcome import Outcome
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
-from hpcdeploy.agent.problems import Failure, Problem
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import count_gpus
+from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.checks.store import last_checks
 from hpcdeploy.checks.store.last_checks import LastChecks
 from hpcdeploy.deploy.changes import Plan, planned

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from hpcdeploy.agent.health.events import timestamp
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.schedulers.slurm_usage import BY, Usage
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.maintenance.drains import scheduler_host
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import choices, moment

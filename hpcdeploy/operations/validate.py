@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.checks.engine.registry import GROUPS, all_checks
 from hpcdeploy.checks.engine.run import run_checks, selectable
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey

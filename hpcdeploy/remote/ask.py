@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.log import LOG
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.log import LOG
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.remote import transport
 from hpcdeploy.remote.logged import LoggedRound
 from hpcdeploy.remote.route import route

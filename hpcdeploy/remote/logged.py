@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hpcdeploy.agent.log import line
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.base.log import line
 from hpcdeploy.remote.transport import Query, Reply
 
 

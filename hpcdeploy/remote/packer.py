@@ -1,4 +1,4 @@
-"""Packs modules of `hpcdeploy.agent` into one program, for hosts where hpcdeploy is not installed.
+"""Packs modules of `agent` and `base` into one program, for hosts where hpcdeploy is not installed.
 
 The program is text and not a zipapp, so that it can go down a pipe, and leaves no file behind.
 """

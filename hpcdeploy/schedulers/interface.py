@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
-from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers.interface import Job
 from hpcdeploy.agent.schedulers.slurm_usage import Usage
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:

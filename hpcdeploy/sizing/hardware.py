@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import measured
 

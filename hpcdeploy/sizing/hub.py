@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.sizing.tensors import Tensor, read_headers
 
 

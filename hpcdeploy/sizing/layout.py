@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.model import Block, Model, Weight
 from hpcdeploy.sizing.quantisation import NF4, Format

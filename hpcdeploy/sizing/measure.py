@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
 from hpcdeploy.agent.schedulers import slurm
+from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.checks.engine.survey import Survey, reason
 from hpcdeploy.checks.suites.scheduler import idle_hosts
 from hpcdeploy.remote.ask import Unknown, unreachable_problems

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.sizing.answer import Answer
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.sizing import hub, tensors
 from hpcdeploy.sizing.config import Config
 from hpcdeploy.sizing.families import read_model

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.sizing import blocks
 from hpcdeploy.sizing.config import Config
 from hpcdeploy.sizing.families.parts import depth

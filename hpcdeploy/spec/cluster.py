@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
 from hpcdeploy.agent.schedulers.interface import Scheduler
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models import ClusterFile
 from hpcdeploy.spec.models.base import Arch, Role, Section

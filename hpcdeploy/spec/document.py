@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 MAX_VALUES = 1_000_000

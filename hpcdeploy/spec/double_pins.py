@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from rattler import MatchSpec, VersionSpec
 from rattler import Version as CondaVersion
 
-from hpcdeploy.agent.problems import Problem
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.spec.requirements import PipRequirement
 from hpcdeploy.spec.text import Place
 

@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 from rattler import MatchSpec
 from rattler.exceptions import InvalidMatchSpecError
 
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec import double_pins, platform_selectors, project_file, values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.cuda_signs import Cuda, cuda_signs

@@ -8,9 +8,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.problems import BadInput, Problem, has_errors
-from hpcdeploy.agent.suggest import closest, suggest
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.problems import BadInput, Problem, has_errors
+from hpcdeploy.base.suggest import closest, suggest
 from hpcdeploy.spec import rules
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath

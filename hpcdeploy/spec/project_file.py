@@ -16,7 +16,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, ValidationError
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.spec.requirements import GitPin, Pin, Pip, Project, unsafe
 from hpcdeploy.spec.text import Place, read_text
 

@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import ValidationError
 
-from hpcdeploy.agent.problems import BadInput, Problem
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.catalog import recipes
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.cluster import Cluster

@@ -18,7 +18,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")

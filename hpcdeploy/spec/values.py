@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, GetPydanticSchema
 from pydantic_core import core_schema
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import durations, hostlist
+from hpcdeploy.base import durations, hostlist
 
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network

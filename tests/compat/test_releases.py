@@ -11,7 +11,7 @@ import pytest
 
 from hpcdeploy import __version__
 from hpcdeploy.agent.jobs.study import Study
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.records import read_records
 from hpcdeploy.playbooks.tree import whole_tree

@@ -7,8 +7,8 @@ import shlex
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from hpcdeploy.agent.hostlist import expand
 from hpcdeploy.agent.probe.command import Output
+from hpcdeploy.base.hostlist import expand
 
 
 @dataclass

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.spec import loader
 from tests.channel import like_conda_forge, write_channel
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from hpcdeploy.agent.health import events, policy, reports
 from hpcdeploy.agent.health.events import Event
 from hpcdeploy.agent.health.reports import ExtraField, NodeReport
-from hpcdeploy.agent.hostlist import natural
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import Slurm
+from hpcdeploy.base.hostlist import natural
 
 _CURED_BY_A_RESET = ("gpu.count", "gpu.driver", "gpu.xid", "gpu.ecc", "gpu.nvlink")
 

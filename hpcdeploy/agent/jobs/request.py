@@ -9,10 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from hpcdeploy.agent.durations import UNLIMITED, clock
-from hpcdeploy.agent.hostlist import brief, expand
 from hpcdeploy.agent.jobs.site import Alike, JobSite, Partition, Software
-from hpcdeploy.agent.problems import BadInput, Problem
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import (
     Array,
@@ -22,7 +19,10 @@ from hpcdeploy.agent.schedulers.interface import (
     Shape,
     call,
 )
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.durations import UNLIMITED, clock
+from hpcdeploy.base.hostlist import brief, expand
+from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.suggest import suggest
 
 
 @dataclass(frozen=True)

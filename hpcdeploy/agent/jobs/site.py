@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from hpcdeploy.agent.hostlist import expand
-from hpcdeploy.agent.problems import BadInput, Problem, newer_format
-from hpcdeploy.agent.site_file import NAME, VARIABLE, find
+from hpcdeploy.base.hostlist import expand
+from hpcdeploy.base.problems import BadInput, Problem, newer_format
+from hpcdeploy.base.site_file import NAME, VARIABLE, find
 
 # Of a node group's variables, which its hosts give to logins.
 GROUP_VARIABLES = "/etc/profile.d/hpcdeploy-variables.sh"

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput, Problem
 
 FORMAT = 1
 _RANGES = ("float", "log", "int")

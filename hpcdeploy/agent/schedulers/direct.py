@@ -13,8 +13,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.schedulers.interface import Listed, Runner, SchedulerError, Shape, Status
+from hpcdeploy.base.hostlist import fold
 
 FORMAT = 1
 # The trap lets it outlive a cancel, and write the exit code.

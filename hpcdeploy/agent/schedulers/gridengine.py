@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import quote, unquote
 from xml.etree import ElementTree
 
-from hpcdeploy.agent.durations import hours
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import (
     Job,
@@ -29,6 +28,7 @@ from hpcdeploy.agent.schedulers.interface import (
     summary,
 )
 from hpcdeploy.agent.schedulers.long_values import SAFE_BYTES, packed
+from hpcdeploy.base.durations import hours
 
 ENVIRONMENT = "hpcdeploy"
 # A string resource of each host. A disabled queue has no reason of its own.

@@ -15,10 +15,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from hpcdeploy.agent.durations import UNLIMITED
-from hpcdeploy.agent.hostlist import fold, natural
-from hpcdeploy.agent.log import running
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base.durations import UNLIMITED
+from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.log import running
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hpcdeploy.agent.durations import hours
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import (
     Job,
@@ -24,6 +23,7 @@ from hpcdeploy.agent.schedulers.interface import (
     shell_functions,
 )
 from hpcdeploy.agent.schedulers.long_values import packed
+from hpcdeploy.base.durations import hours
 
 PREFIX = "/opt/pbs"
 # A resource of each host that lists its queues. PBS's own `queue` allows a host only one.

@@ -8,8 +8,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from hpcdeploy.agent.durations import clock
-from hpcdeploy.agent.hostlist import expand, ranges
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers import slurm_causes
 from hpcdeploy.agent.schedulers.interface import (
@@ -25,6 +23,8 @@ from hpcdeploy.agent.schedulers.interface import (
     environment,
     summary,
 )
+from hpcdeploy.base.durations import clock
+from hpcdeploy.base.hostlist import expand, ranges
 
 # sbatch lets these variables overrule a script.
 _OVERRULING = {

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hpcdeploy.agent.durations import parse
-from hpcdeploy.agent.hostlist import expand
 from hpcdeploy.agent.jobs import launchers
 from hpcdeploy.agent.jobs.request import Request, usage
 from hpcdeploy.agent.jobs.study import parameter
+from hpcdeploy.base.durations import parse
+from hpcdeploy.base.hostlist import expand
 
 _ONLY_JOBS = (
     "This copy has only submit, sweep and job. The other commands come with the hpcdeploy package."

@@ -13,10 +13,10 @@ from hpcdeploy.agent.jobs.logs import log_of
 from hpcdeploy.agent.jobs.request import usage
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.interface import Runner, Status
 from hpcdeploy.agent.users.submitting import await_job, end, explanation
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.report import Report
 
 
 def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:

@@ -11,17 +11,17 @@ from hpcdeploy.agent.jobs.request import usage
 from hpcdeploy.agent.jobs.site import load
 from hpcdeploy.agent.jobs.study import Study
 from hpcdeploy.agent.jobs.trial import ask, tell
-from hpcdeploy.agent.log import show_on_stderr
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
-from hpcdeploy.agent.site_file import NAME
 from hpcdeploy.agent.users.arguments import read
 from hpcdeploy.agent.users.following import job
 from hpcdeploy.agent.users.submitting import submit
 from hpcdeploy.agent.users.sweeping import sweep
+from hpcdeploy.base.log import show_on_stderr
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.report import Report
+from hpcdeploy.base.site_file import NAME
 
 _COMMANDS = {"submit": submit, "sweep": sweep, "job": job}
 

@@ -15,10 +15,10 @@ from hpcdeploy.agent.jobs.request import place, usage
 from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower, wait
-from hpcdeploy.agent.problems import BadInput, Failure, Problem
-from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.interface import Cause, Runner, Status
 from hpcdeploy.agent.users.arguments import request
+from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.report import Report
 
 _QUIET_SECONDS = 5
 

@@ -15,11 +15,11 @@ from hpcdeploy.agent.jobs.request import job_name, place, usage
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.study import Search, Study, Trial
 from hpcdeploy.agent.jobs.sweep import script
-from hpcdeploy.agent.problems import Problem
-from hpcdeploy.agent.report import Report
 from hpcdeploy.agent.schedulers.interface import Array, Runner, Shape
 from hpcdeploy.agent.users.arguments import request
 from hpcdeploy.agent.users.submitting import await_job, say, show_script
+from hpcdeploy.base.problems import Problem
+from hpcdeploy.base.report import Report
 
 # Slurm's default limit for an array.
 _MOST_TASKS = 1000

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from hpcdeploy.agent.durations import clock
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base.durations import clock
 from hpcdeploy.checks.engine.launch import Launched, Launcher, Solos, program
 from hpcdeploy.checks.engine.pythons import SYSTEM_PYTHON, Python, with_torch
 from hpcdeploy.checks.engine.survey import Survey

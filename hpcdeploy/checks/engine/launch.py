@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcdeploy.agent import loads
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.schedulers import slurm
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.pythons import ENVIRONMENT_PYTHON, NO_TORCH, SYSTEM_PYTHON, Python
 from hpcdeploy.checks.engine.search import Team

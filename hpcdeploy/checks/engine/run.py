@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from hpcdeploy.agent.health.result import Result, folded
-from hpcdeploy.agent.hostlist import natural
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.checks.engine.registry import GROUPS, LEVELS, Check, all_checks
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
 from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, StoredEvidence

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hpcdeploy.agent.health.result import Result, Status, folded
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.charts import Matrix
 from hpcdeploy.checks.engine.search import Floor, Measurement, best_by_host, passes, sides, typical
 from hpcdeploy.spec.cluster import Host

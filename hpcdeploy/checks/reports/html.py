@@ -12,7 +12,7 @@ from pathlib import Path
 import jinja2
 
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.engine.verdicts import short
 from hpcdeploy.checks.reports import STATUSES, Findings

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from hpcdeploy.agent.problems import BadInput, Problem, newer_format
+from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.remote.ask import Unknown, adapter
 
 Level = Literal["quick", "full", "burn-in"]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from hpcdeploy.agent.durations import clock
 from hpcdeploy.agent.health import port_counters, smi, xid
 from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
 from hpcdeploy.agent.health.smi import named
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.base.durations import clock
 from hpcdeploy.checks.engine.burn import Burn, Burner
 from hpcdeploy.checks.engine.launch import Launched, random_port
 from hpcdeploy.checks.engine.pythons import NO_TORCH

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from hpcdeploy.agent.health.result import Result, skipped
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
     HAS_PMIX,

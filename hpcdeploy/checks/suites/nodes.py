@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from hpcdeploy.agent.health.events import Offenders
 from hpcdeploy.agent.health.result import Result, folded
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.system import Running
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey, text_of
 from hpcdeploy.remote.ask import Unknown

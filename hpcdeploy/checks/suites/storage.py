@@ -8,8 +8,8 @@ from functools import partial
 
 from hpcdeploy.agent.health import mounts
 from hpcdeploy.agent.health.result import Result, folded, skipped
-from hpcdeploy.agent.hostlist import fold
 from hpcdeploy.agent.probe.command import Output, Run
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
 from hpcdeploy.components.health import is_client

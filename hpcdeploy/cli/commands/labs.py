@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.outcome import Outcome
-from hpcdeploy.agent.problems import BadInput, Problem
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.cli.commands.options import File, Json
 from hpcdeploy.cli.terminal import run
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from hpcdeploy.agent.durations import UNLIMITED, hours
 from hpcdeploy.agent.schedulers.gridengine import ENVIRONMENT, REASON
 from hpcdeploy.agent.schedulers.settings.engine import Objects
+from hpcdeploy.base.durations import UNLIMITED, hours
 from hpcdeploy.spec.cluster import Cluster, Group
 
 # `submit` uses the first. The others are for users' own scripts.

@@ -1,8 +1,8 @@
 """OpenPBS's files and objects, from the cluster file alone."""
 
-from hpcdeploy.agent.durations import UNLIMITED, hours
 from hpcdeploy.agent.schedulers.pbs import PREFIX, QUEUES
 from hpcdeploy.agent.schedulers.settings.engine import Objects
+from hpcdeploy.base.durations import UNLIMITED, hours
 from hpcdeploy.schedulers.gridengine.conf import overridden
 from hpcdeploy.schedulers.slurm.conf import usable_mebibytes
 from hpcdeploy.spec.cluster import Cluster, Host

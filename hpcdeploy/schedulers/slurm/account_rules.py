@@ -1,6 +1,6 @@
 """Rules for Slurm's accounts and qualities of service."""
 
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule

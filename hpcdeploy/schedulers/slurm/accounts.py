@@ -1,7 +1,7 @@
 """Slurm's accounting: its keys in slurm.conf, slurmdbd.conf, and what sacctmgr is to hold."""
 
-from hpcdeploy.agent.durations import UNLIMITED, clock
 from hpcdeploy.agent.schedulers.settings.engine import Objects
+from hpcdeploy.base.durations import UNLIMITED, clock
 from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.models.scheduler import Account, Scheduler
 from hpcdeploy.spec.models.users import User

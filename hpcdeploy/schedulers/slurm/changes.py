@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
+from hpcdeploy.base import hostlist
 from hpcdeploy.catalog import slurm as facts
 from hpcdeploy.schedulers.slurm import syntax
 

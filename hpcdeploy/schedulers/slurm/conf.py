@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hpcdeploy import catalog
-from hpcdeploy.agent import hostlist
-from hpcdeploy.agent.durations import clock
+from hpcdeploy.base import hostlist
+from hpcdeploy.base.durations import clock
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
 from hpcdeploy.schedulers.slurm import weights

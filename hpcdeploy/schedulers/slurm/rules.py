@@ -3,7 +3,7 @@
 import re
 import stat
 
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.schedulers.slurm.controllers import shared_by_controllers, shared_state
 from hpcdeploy.schedulers.slurm.user_files import is_read_by_users
 from hpcdeploy.spec.cluster import Cluster

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, ClassVar
 from hpcdeploy import catalog
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
-from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
 from hpcdeploy.schedulers.slurm import accounts, changes, conf, upgrades
 from hpcdeploy.spec.cluster import Cluster, Group, Host

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.spec.text import Place
 
 _PAIR = re.compile(r'\s*([A-Za-z0-9_.]+)\s*[-*+/]?=\s*(?:"([^"]*)"|(\S+)|$)(?:\s|$)', re.ASCII)

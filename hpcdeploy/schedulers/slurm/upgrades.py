@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.problems import Problem
 from hpcdeploy.agent.schedulers import slurm
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.catalog import slurm as facts
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.schedulers.slurm import conf as slurm_conf

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from hpcdeploy.agent.hostlist import MAX_HOSTS
+from hpcdeploy.base.hostlist import MAX_HOSTS
 
 _RUN = re.compile(r"\s*(\w+)(?:\(x([1-9][0-9]{0,5})\))?\s*", re.ASCII)
 

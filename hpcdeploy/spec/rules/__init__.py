@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
-from hpcdeploy.agent.problems import Problem
-from hpcdeploy.agent.suggest import sentences
+from hpcdeploy.base.problems import Problem
+from hpcdeploy.base.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules import (

@@ -2,7 +2,7 @@
 
 import re
 
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule

@@ -1,7 +1,7 @@
 """Rules for GPUs and their driver."""
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.suggest import closest
+from hpcdeploy.base.suggest import closest
 from hpcdeploy.spec import driver
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.cuda import known_gpus

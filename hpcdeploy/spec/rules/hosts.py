@@ -3,8 +3,8 @@
 from collections import Counter
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.suggest import sentences
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule

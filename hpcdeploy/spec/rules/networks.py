@@ -4,8 +4,8 @@ import graphlib
 from collections import defaultdict
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.agent.hostlist import fold
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import BadInput
-from hpcdeploy.agent.suggest import sentences, suggest
+from hpcdeploy.base.problems import BadInput
+from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.catalog import recipes
 from hpcdeploy.spec import cuda, image_uri, values
 from hpcdeploy.spec.cluster import Cluster, groups_of

@@ -2,8 +2,8 @@
 
 import posixpath
 
-from hpcdeploy.agent.hostlist import fold
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.models.storage import Storage

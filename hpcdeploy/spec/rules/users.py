@@ -2,7 +2,7 @@
 
 import re
 
-from hpcdeploy.agent.suggest import suggest
+from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
 from hpcdeploy.spec.scheduler_folders import setup_of

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdeploy.agent.log import line
+from hpcdeploy.base.log import line
 from hpcdeploy.cli import app
 from tests import surface
 from tests.fake.site import CLUSTER

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from hpcdeploy.agent.problems import BadInput, Failure
+from hpcdeploy.base.problems import BadInput, Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import history, snapshot
 from hpcdeploy.deploy.history import Entry

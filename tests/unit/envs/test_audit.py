@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import locks
 from hpcdeploy.envs.request import request
 from tests.channel import like_conda_forge, package, write_channel

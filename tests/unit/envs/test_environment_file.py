@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs.request import request
 from hpcdeploy.spec import environment_file, loader
 from tests.support import SAMPLES

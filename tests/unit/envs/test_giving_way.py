@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import locks
 from hpcdeploy.spec import loader
 from tests.channel import like_conda_forge, package, write_channel, write_wheel

@@ -2,7 +2,7 @@ import pytest
 import yaml
 from conda_lock.lockfile import parse_conda_lock_file
 
-from hpcdeploy.agent.problems import BadInput, Failure
+from hpcdeploy.base.problems import BadInput, Failure
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.kit import install_order
 from hpcdeploy.state.resources import Download

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.catalog import recipes
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.problems import Failure
+from hpcdeploy.base.problems import Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.envs import locks
 from hpcdeploy.images import base, glibc, listing, space

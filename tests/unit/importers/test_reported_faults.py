@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs.request import package_names
 from hpcdeploy.importers.slurm import from_slurm
 from hpcdeploy.spec import loader

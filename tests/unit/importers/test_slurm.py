@@ -4,7 +4,7 @@ import textwrap
 import pytest
 import yaml
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers.slurm import from_slurm
 from hpcdeploy.remote.route import route
 from tests.importing import SLURM_SAMPLES, meaning, rendered, said, slurm_sample, written

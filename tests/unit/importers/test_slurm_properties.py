@@ -3,7 +3,7 @@
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hpcdeploy.agent.problems import BadInput
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers.slurm import from_slurm
 from tests.importing import rendered, written
 from tests.unit.importers.test_slurm import SITE

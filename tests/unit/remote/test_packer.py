@@ -7,7 +7,7 @@ from hpcdeploy.components import desired_state
 from hpcdeploy.remote.packer import pack
 from tests.support import ROOT, run
 
-AGENT = sorted((ROOT / "hpcdeploy/agent").rglob("[a-z]*.py"))
+AGENT = sorted([*ROOT.glob("hpcdeploy/agent/**/[a-z]*.py"), *ROOT.glob("hpcdeploy/base/[a-z]*.py")])
 
 
 def test_what_runs_on_hosts_is_python_3_9():

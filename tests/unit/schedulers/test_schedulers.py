@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from hpcdeploy.agent.problems import Failure
 from hpcdeploy.agent.schedulers.settings.engine import Reconciler, Store
 from hpcdeploy.agent.schedulers.slurm import Slurm, read_statuses
+from hpcdeploy.base.problems import Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.maintenance import drains
 from hpcdeploy.schedulers.gridengine import conf as gridengine_conf

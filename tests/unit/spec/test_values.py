@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcdeploy.agent import hostlist
+from hpcdeploy.base import hostlist
 from hpcdeploy.spec import values
 
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hpcdeploy.agent.problems import Failure, Problem
+from hpcdeploy.base.problems import Failure, Problem
 
 # The first that applies is the command's.
 _EXIT_CODES = [130, 2, 1, 3, 0]

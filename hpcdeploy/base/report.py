@@ -8,7 +8,7 @@ import os
 import sys
 from typing import Any
 
-from hpcdeploy.agent.outcome import Outcome
+from hpcdeploy.base.outcome import Outcome
 
 FORMAT = 1
 
