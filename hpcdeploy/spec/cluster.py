@@ -19,7 +19,7 @@ from hpcdeploy.spec.models.hosts import NodeGroup, Ssh
 from hpcdeploy.spec.models.scheduler import Partition
 from hpcdeploy.spec.values import IPAddress, Numbered
 
-LAB_DEFAULT = "debian-12"
+LAB_DEFAULT = "debian-13"
 
 
 class Group:

@@ -27,7 +27,7 @@ IN_A_LAB = {
     "cpus: 32": "cpus: 2",
     "256GiB": "4GiB",
     "    gpus: {model: a10, count: 2}\n": "",
-    'nvidia: {driver: "535"}\n': "",
+    'nvidia: {driver: "550"}\n': "",
 }
 TRAIN = "import os, sys; print('rank', os.environ.get('RANK'), sys.argv[1:], 'loss=1 val_loss=2')"
 

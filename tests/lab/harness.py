@@ -201,7 +201,7 @@ class Lab:
 SMALL = """\
 version: 1
 name: small
-os: debian-12
+os: debian-13
 connection: lab
 networks:
   cluster: {subnet: 10.77.0.0/24, mtu: 9000}

@@ -103,8 +103,8 @@ def test_a_host_that_fails_alone_in_a_play_holds_up_no_other(small):
 
 
 def test_a_host_with_another_system_is_refused_before_any_change(small):
-    with small.edited(("debian-12", "debian-13"), ("users:\n", "users:\n  new: {uid: 2005}\n")):
-        assert "runs debian 12" in problem(small.apply(code=2), "wrong-os")["message"]
+    with small.edited(("debian-13", "debian-12"), ("users:\n", "users:\n  new: {uid: 2005}\n")):
+        assert "runs debian 13" in problem(small.apply(code=2), "wrong-os")["message"]
     small.sh("head1", "id new", code=1)
 
 

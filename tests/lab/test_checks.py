@@ -193,7 +193,7 @@ def test_a_stopped_controller_fails_and_the_job_that_could_not_run_is_skipped(sm
 
 
 def test_hardware_and_users_that_differ_from_the_file(small):
-    more = "cpus: 4096, memory: 100TiB, gpus: {model: t4}, os: debian-13"
+    more = "cpus: 4096, memory: 100TiB, gpus: {model: t4}, os: debian-12"
     with small.edited(("cpus: 2, memory: 4GiB", more), ("uid: 2001", "uid: 2009")):
         document = small.json("validate", "--only", "host,gpu", "--limit", "node1", code=1)
     assert checks(document, "fail").keys() == {

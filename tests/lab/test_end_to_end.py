@@ -32,11 +32,11 @@ dist.destroy_process_group()
 
 
 @pytest.fixture(
-    scope="module", params=["debian-12", pytest.param("debian-13", marks=pytest.mark.slow)]
+    scope="module", params=["debian-13", pytest.param("debian-12", marks=pytest.mark.slow)]
 )
 def lab(request, tmp_path_factory):
     system = request.param
-    text = (INVENTORIES / "lab.yaml").read_text().replace("debian-12", system)
+    text = (INVENTORIES / "lab.yaml").read_text().replace("debian-13", system)
     with Lab(tmp_path_factory.mktemp("lab"), text) as lab:
         lab.slurm = {"debian-12": "22.05", "debian-13": "24.11"}[system]
         lab.before = lab.sh("node1", "dpkg-query -Wf '${Package}\\n'; ip route").split()

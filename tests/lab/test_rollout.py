@@ -197,13 +197,7 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
 
 
 def test_a_slurm_that_could_not_read_the_saved_state_is_refused(small):
-    """Report 8."""
-    with small.edited(("scheduler:\n", "scheduler:\n  version: 24.11\n")):
+    with small.edited(("scheduler:\n", "scheduler:\n  version: 21.08\n")):
         found = problem(small.apply("--yes", code=2), "slurm-upgrade")
-    assert (
-        found["message"]
-        == "The controller's saved state is of Slurm 22.05, which 24.11 cannot read."
-    )
-    assert found["remedy"].startswith("Upgrade to 23.11 first")
-    with small.edited(("scheduler:\n", "scheduler:\n  version: 23.11\n")):
-        assert small.json("plan")["problems"] == []
+    assert found["message"].endswith("which 21.08 cannot read.")
+    assert found["remedy"].startswith("Slurm cannot go back")
