@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hpcdeploy.agent.health.traits import Cure, Harm
+
 Status = Literal["pass", "warn", "fail", "skip"]
 
 
@@ -24,6 +26,9 @@ class Result:
     # False when the fault lies between the hosts, or could be in any of them. Such hosts are not
     # drained.
     pinned: bool = True
+    # Of a failure. The engine gives those of the check, unless the finding has its own.
+    harm: Harm | None = None
+    cure: Cure | None = None
 
     def figures(self) -> dict[str, float]:
         if self.by_host or not self.unit or not isinstance(self.measured, (int, float)):
