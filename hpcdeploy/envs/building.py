@@ -22,6 +22,7 @@ from hpcdeploy.envs.lockfile import Lock, Locked
 from hpcdeploy.envs.request import Request, Target
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.requirements import Pip
+from hpcdeploy.spec.text import read_text
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download
 
@@ -117,7 +118,7 @@ class _Build:
         self._prefixes = [prefix]
         self._source = sources.unpack(entry, work / "source", wanted.ignored)
         project = self._source / "pyproject.toml"
-        given = tomllib.loads(project.read_text("utf-8")) if project.exists() else {}
+        given = tomllib.loads(read_text(project)) if project.exists() else {}
         self._system = _DEFAULT | given.get("build-system", {})
 
     def run(self) -> Path:

@@ -16,6 +16,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
+from hpcdeploy.spec.text import read_text
 from hpcdeploy.state.resources import Download
 
 # The category of the program that installs the rest. conda-lock and micromamba pass over it.
@@ -170,12 +171,10 @@ def digest(packages: Iterable[Locked]) -> str:
 def read(path: Path) -> Lock:
     remedy = "Restore it from version control, or delete it and run `hpcdeploy lock`."
     try:
-        lock = Lock.model_validate(yaml.load(path.read_bytes(), yaml.CSafeLoader))
+        lock = Lock.model_validate(yaml.load(read_text(path, remedy), yaml.CSafeLoader))
         for platform in lock.metadata.platforms:
             lock.adjustments(platform)
         return lock.model_copy(update={"package": [located(e, path.parent) for e in lock.package]})
-    except OSError as error:
-        raise BadInput(Problem("bad-lock", f"{error.strerror}.", remedy, file=str(path))) from None
     except yaml.YAMLError as error:
         line = (
             error.problem_mark.line + 1

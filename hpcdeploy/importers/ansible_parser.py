@@ -130,11 +130,11 @@ class _Parser:
                     "invalid", "The file is encrypted.", "Import what `ansible-vault view` gives."
                 )
             )
-        if self._path.suffix == ".toml":
+        if self._path.suffix.lower() == ".toml":
             raise BadInput(place.problem("invalid", "TOML inventories are not read.", _SNAPSHOT))
         # No INI inventory can start with `---`, `{` or `all:`.
         first = re.search(r"^[ \t]*[^#;\s].*", self._text, re.MULTILINE)
-        if self._path.suffix not in YAML_ENDINGS and not (
+        if self._path.suffix.lower() not in YAML_ENDINGS and not (
             first and re.match(r"\s*(---|\{|[\w.-]+:(\s|$))", first[0])
         ):
             return None

@@ -11,6 +11,7 @@ from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.envs import cache
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
+from hpcdeploy.spec.text import read_text
 
 FORMAT = 1
 _MANIFEST = "bundle.json"
@@ -77,7 +78,7 @@ def take_in(folder: Path, listener: Listener) -> None:
     """Fills this machine's cache from a bundle."""
     manifest = folder / _MANIFEST
     try:
-        stored = json.loads(manifest.read_bytes())
+        stored = json.loads(read_text(manifest, _REMEDY))
         if stored["format"] > FORMAT:
             raise newer_format("The bundle", stored["format"], str(manifest))
         listener.doing(f"Reading {folder}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.spec.text import read_text
 
 # A file that names the format of every expert's matrices has several megabytes.
 MAX_BYTES = 32 * 2**20
@@ -20,24 +21,17 @@ class Config:
 
     path: Path
     values: Mapping[str, Any] = field(default_factory=dict)
-    raw: bytes = b""
+    source: str = ""
     # The keys that lead to this section, and the file's own spelling of our keys.
     within: tuple[str, ...] = ()
     spellings: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        remedy = "Give a config.json, a folder that has one, or a size."
+        file = cls(path, source=read_text(path, remedy, MAX_BYTES))
         try:
-            with path.open("rb") as stream:
-                file = cls(path, raw=stream.read(MAX_BYTES + 1))
-        except OSError as error:
-            remedy = "Give a config.json, a folder that has one, or a size."
-            raise cls(path).error(None, f"{error.strerror}.", remedy) from None
-        if len(file.raw) > MAX_BYTES:
-            remedy = "Give the model's config.json, not its weights."
-            raise file.error(None, "The file is larger than 32 MiB.", remedy)
-        try:
-            values = json.loads(file.raw, object_pairs_hook=file._unique)
+            values = json.loads(file.source, object_pairs_hook=file._unique)
         except (ValueError, RecursionError) as error:
             message = f"Not valid JSON: {getattr(error, 'msg', 'not text')}."
             line = getattr(error, "lineno", None)
@@ -60,8 +54,8 @@ class Config:
         keys = (*self.within, self.spellings.get(key, key)) if key else self.within
         place = 0 if keys else -1
         for step in keys:
-            place = self.raw.find(f'"{step}"'.encode(), place) if place >= 0 else -1
-        line = self.raw.count(b"\n", 0, place) + 1 if place >= 0 else None
+            place = self.source.find(f'"{step}"', place) if place >= 0 else -1
+        line = self.source.count("\n", 0, place) + 1 if place >= 0 else None
         path = ".".join(keys) or None
         return BadInput(
             Problem("bad-model", message, remedy, file=str(self.path), line=line, path=path)

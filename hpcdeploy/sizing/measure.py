@@ -20,6 +20,7 @@ from hpcdeploy.sizing.hardware import Hardware
 from hpcdeploy.sizing.inference import Serving
 from hpcdeploy.sizing.model import Model
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.text import read_text
 
 MAX_TEXT_BYTES = 32 * 2**10
 _MINUTES = 60
@@ -169,14 +170,7 @@ def questions() -> list[dict[str, object]]:
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as stream:
-            text = stream.read(MAX_TEXT_BYTES + 1)
-    except (OSError, UnicodeDecodeError) as error:
-        cause = getattr(error, "strerror", "The file is not UTF-8 text")
-        raise BadInput(
-            Problem("unreadable", f"{cause}.", "Give a UTF-8 text file.", file=str(path))
-        ) from None
+    text = read_text(path, "Give a text file.")
     # It travels as one argument, inside JSON and quoted twice, and Linux takes 128 KiB.
     if (
         len(shlex.quote(shlex.quote(json.dumps(text, ensure_ascii=False))).encode())

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.text import UNREADABLE
 from hpcdeploy.spec.text import MAX_DEPTH, Place, read_text
 
 MAX_VALUES = 1_000_000
@@ -157,6 +158,10 @@ class Document:
                 line, "syntax", "YAML tags are not supported.", "Quote text that starts with !."
             )
         elif isinstance(event, yaml.ScalarEvent):
+            if UNREADABLE in event.value:
+                message = "The value has a character that is not UTF-8."
+                place = Place(str(self.path), line)
+                self.problems.append(place.problem("encoding", message, "Save the file as UTF-8."))
             empty = event.implicit[0] and event.value in ("", "~", "null", "Null", "NULL")
             node = _Node(
                 None if empty else event.value, line, 1 + len(event.value) // _CHARACTERS_IN_A_VALUE

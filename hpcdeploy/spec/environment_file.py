@@ -51,7 +51,7 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
         return None
     software = cluster.spec.software
     path = os.path.join(cluster.document.path.parent, os.path.expanduser(path))
-    if path.endswith((".toml", ".txt", ".in")):
+    if path.lower().endswith((".toml", ".txt", ".in")):
         return _of_project(Path(path), software.channels, _platforms(cluster, name))
     chosen = "channels" in software.model_fields_set
     return read(Path(path), software.channels, chosen, _platforms(cluster, name))
@@ -73,7 +73,7 @@ def _of_project(
     """A pyproject.toml or a requirements.txt. conda provides its Python."""
     file = EnvironmentFile(platforms, channels, pip=Pip(from_project=True))
     python, place = "python", Place(str(path))
-    if path.suffix == ".toml":
+    if path.suffix.lower() == ".toml":
         try:
             file.pip, versions, place = project_file.read(path)
         except BadInput as refused:

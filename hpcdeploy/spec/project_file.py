@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, ValidationError
 
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.spec import poetry_versions
 from hpcdeploy.spec.requirements import GitPin, Pin, Pip, Project, unsafe
 from hpcdeploy.spec.text import Place, read_text
 
@@ -36,7 +37,12 @@ class _Uv(BaseModel, defer_build=True, extra="allow"):
     sources: dict[str, Any] = {}
 
 
+class _Poetry(BaseModel, defer_build=True):
+    dependencies: dict[str, Any] = {}
+
+
 class _Tools(BaseModel, defer_build=True):
+    poetry: _Poetry = Field(default_factory=_Poetry)
     uv: _Uv = Field(default_factory=_Uv)
 
 
@@ -74,13 +80,33 @@ def read(path: Path) -> ProjectFile:
         found = re.search(rf"""(?m)(?:^|["']){re.escape(words)}(?![\w.-])""", text)
         return Place(str(path), text.count("\n", 0, found.start()) + 1 if found else None)
 
-    if not (table := content.project):
+    def poetrys_python() -> ProjectFile:
+        typed = content.tool.poetry.dependencies.get("python", "*")
+        place = place_of("python") if typed != "*" else whole
+        try:
+            return ProjectFile(pip, poetry_versions.specifiers(str(typed)), place)
+        except ValueError:
+            message = f"Poetry's range for Python, {str(typed)[:80]!r}, is not read."
+            remedy = "Write it as one range, or set the environment's `python`."
+            pip.problems.append(place.problem("not-read", message, remedy, "warning"))
+            return ProjectFile(pip, SpecifierSet(), whole)
+
+    # Other tools read the file too, where there is code to build or a setting of uv's.
+    is_standard = path.name == "pyproject.toml" and text.encode() in path.read_bytes()
+    table = content.project
+    uv_settings = content.tool.uv.model_fields_set - {"package"}
+    is_built = _is_package(path.parent, content, table) if table else content.build_system
+    if not is_standard and (is_built or uv_settings):
+        message = "uv and the project's build read only a file named pyproject.toml, in UTF-8."
+        raise BadInput(whole.problem("invalid", message, "Save it so."))
+
+    if not table:
         if not content.build_system and not path.with_name("setup.py").exists():
             remedy = "List the packages as `dependencies` under `[project]`."
             raise BadInput(whole.problem("invalid", "It has no [project] table.", remedy))
         # As with Poetry or setup.py: only the build back end knows what it needs.
         pip.add(".", whole)
-        return ProjectFile(pip, SpecifierSet(), whole)
+        return poetrys_python()
 
     settings = content.tool.uv.model_dump_json(indent=1)
     if problem := unsafe(settings, place_of("[tool.uv")):
@@ -88,13 +114,16 @@ def read(path: Path) -> ProjectFile:
     for line in table.dependencies:
         pip.add(line, place_of(line))
     elsewhere = frozenset(map(canonicalize_name, content.tool.uv.sources))
-    implied = frozenset(line.text for line in pip.requirements)
+    implied = frozenset(line.text for line in pip.requirements if is_standard)
     pins, commits = _uv_lock(path.with_name("uv.lock"), pip)
     asked = json.dumps([table.dependencies, table.optional, settings, pins, commits])
     digest = hashlib.sha256(asked.encode()).hexdigest()[:16]
-    pip.project = Project(path.absolute(), implied, elsewhere, pins, commits, digest)
-    if _is_package(path.parent, content, table):
+    for_uv = path.absolute() if is_standard else None
+    pip.project = Project(for_uv, implied, elsewhere, pins, commits, digest)
+    if is_built:
         pip.add(".", whole)
+    if not table.requires_python:
+        return poetrys_python()
     python_place = place_of("requires-python")
     try:
         return ProjectFile(pip, SpecifierSet(table.requires_python), python_place)

@@ -80,8 +80,9 @@ class GitPin(NamedTuple):
 class Project(NamedTuple):
     """A pyproject.toml, which uv reads for itself."""
 
-    file: Path
-    # The texts of the requirements that it lists.
+    # None if uv cannot read it, for its name or its encoding.
+    file: Path | None
+    # The texts of the requirements that uv finds there.
     implied: frozenset[str]
     # The names under [tool.uv.sources].
     elsewhere: frozenset[str]

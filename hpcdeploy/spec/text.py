@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.text import decode
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
@@ -22,22 +23,15 @@ class Place(NamedTuple):
         return Problem(code, message, remedy, severity, self.file, self.line)
 
 
-def read_text(path: Path, if_unreadable: str = "Check the path.") -> str:
-    def refuse(line: int | None, code: str, message: str, remedy: str) -> BadInput:
-        return BadInput(Place(str(path), line).problem(code, message, remedy))
-
+def read_text(path: Path, if_unreadable: str = "Check the path.", limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(limit + 1)
     except OSError as error:
-        raise refuse(None, "unreadable", f"{error.strerror}.", if_unreadable) from None
-    if len(raw) > MAX_BYTES:
-        message = f"The file is larger than {MAX_BYTES // 2**20} MiB."
-        raise refuse(
-            1, "limit", message, "Check that it is the right file, and name hosts by range."
-        )
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise refuse(line, "encoding", "The file is not UTF-8 text.", "Save it as UTF-8.") from None
+        problem = Place(str(path)).problem("unreadable", f"{error.strerror}.", if_unreadable)
+        raise BadInput(problem) from None
+    if len(raw) > limit:
+        message = f"The file is larger than {limit // 2**20} MiB."
+        remedy = "Check that it is the right file."
+        raise BadInput(Place(str(path), 1).problem("limit", message, remedy))
+    return decode(raw)

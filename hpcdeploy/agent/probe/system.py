@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.base.text import decode
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,7 @@ class ReadFile(Question[FileState]):
             owner=_user_name(status.st_uid),
             group=_group_name(status.st_gid),
             sha256=digest,
-            text=content.decode(errors="replace")
-            if self.with_text and digest != self.known_sha256
-            else None,
+            text=decode(content) if self.with_text and digest != self.known_sha256 else None,
         )
 
 

@@ -14,7 +14,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.remote.ask import Unknown, adapter
+from hpcdeploy.spec.text import read_text
 
+MAX_BYTES = 512 * 2**20
 Level = Literal["quick", "full", "burn-in"]
 T = TypeVar("T")
 
@@ -43,11 +45,7 @@ class StoredEvidence(BaseModel):
 def read(path: Path) -> StoredEvidence:
     remedy = "Give a file that `hpcdeploy validate` saved."
     try:
-        return StoredEvidence.model_validate_json(path.read_bytes().decode("utf-8-sig", "replace"))
-    except OSError as error:
-        raise BadInput(
-            Problem("bad-evidence", f"{error.strerror}.", remedy, file=str(path))
-        ) from None
+        return StoredEvidence.model_validate_json(read_text(path, remedy, MAX_BYTES))
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",) and isinstance(first["input"], int):

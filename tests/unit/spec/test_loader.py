@@ -227,11 +227,10 @@ def test_a_file_that_cannot_be_read_names_the_cause_and_the_line(errors, text, l
     [
         (b"", "not a cluster file"),
         (b"version: 2\nname: x\nnovelty: 1", "Upgrade hpcdeploy"),
-        ("version: 1\nname: x # caf\xe9".encode("latin-1"), "UTF-8"),
-        ("version: 1\nname: x".encode("utf-16"), "UTF-8"),
+        ("version: 1\nname: caf\xe9".encode("latin-1"), "2: The value .* not UTF-8"),
         (b"#" * (16 * 2**20 + 1), "larger than 16 MiB"),
     ],
-    ids=["empty", "newer", "latin-1", "utf-16", "huge"],
+    ids=["empty", "newer", "latin-1", "huge"],
 )
 def test_a_whole_file_is_refused_with_its_cause(tmp_path, content, cause):
     (tmp_path / "cluster.yaml").write_bytes(content)
