@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hpcdeploy.agent.health.policy import may_drain, one_line
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Node
+from hpcdeploy.agent.schedulers.slurm_listing import long_format, rows
 
 # A node in service fails a check.
 FAILS = "fails"
@@ -25,7 +26,7 @@ HELD = "held"
 # From the controller: the node is to reboot.
 REBOOT = "reboot"
 _MARK = "hpcdeploy:"
-_REPORT = re.compile(rf"(.*?) ?{_MARK}(\S+) ?(\S*) ?(.*)")
+_REPORT = re.compile(rf"(.*?) ?{_MARK}(\S+) ?(\S*) ?(.*)", re.DOTALL)
 
 
 class NodeReport(NamedTuple):
@@ -45,13 +46,13 @@ class ExtraField(NamedTuple):
 
 def listing(node: str | None = None) -> Run:
     chosen = f" --nodes {shlex.quote(node)}" if node else ""
-    return Run(f"sinfo --all --noheader --Node{chosen} --Format 'NodeList:0|,Extra:0'", seconds=10)
+    fields = long_format("NodeList", "Extra")
+    return Run(f"sinfo --all --noheader --Node{chosen} --Format '{fields}'", seconds=10)
 
 
 def read(output: str) -> dict[str, ExtraField]:
     found = {}
-    for line in output.splitlines():
-        name, _, text = line.partition("|")
+    for name, text in rows(output, 2):
         if parts := _REPORT.fullmatch(text):
             found[name] = ExtraField(parts[1], NodeReport(parts[2], parts[3], parts[4]))
         else:

@@ -23,6 +23,7 @@ from hpcdeploy.agent.schedulers.interface import (
     environment,
     summary,
 )
+from hpcdeploy.agent.schedulers.slurm_listing import rows, short_format, squeue
 from hpcdeploy.base.durations import clock
 from hpcdeploy.base.hostlist import expand, ranges
 
@@ -37,6 +38,8 @@ _OVERRULING = {
     "SBATCH_TIMELIMIT": "time",
 }
 _ENDS = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
+_NODE_FORMAT = short_format("%N", "%R", "%T", "%m", "%c", "%G", "%E")
+_JOB_FORMAT = short_format("%i", "%P", "%N", "%u")
 _STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
 
 
@@ -48,19 +51,17 @@ def count_gpus(gres: str) -> int:
 
 def read_nodes(output: str) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
-    for line in output.splitlines():
-        if len(fields := line.split("|", 6)) == 7:
-            name, partition, state, mib, cpus, gres, reason = fields
-            others = nodes[name].partitions if name in nodes else frozenset()
-            nodes[name] = Node(
-                others | {partition},
-                state,
-                "" if reason == "none" else reason,
-                int(mib),
-                int(cpus),
-                count_gpus(gres),
-                state.startswith(("drain", "fail", "inval")),
-            )
+    for name, partition, state, mib, cpus, gres, reason in rows(output, 7):
+        others = nodes[name].partitions if name in nodes else frozenset()
+        nodes[name] = Node(
+            others | {partition},
+            state,
+            "" if reason == "none" else reason,
+            int(mib),
+            int(cpus),
+            count_gpus(gres),
+            state.startswith(("drain", "fail", "inval")),
+        )
     return nodes
 
 
@@ -134,16 +135,11 @@ def _status(state: str, code: int, signal: int, why: str = "") -> Status:
     )
 
 
-def read_statuses(output: str) -> list[Status]:
-    """Of squeue's state, exit code and reason.
-
-    Older releases give the code as wait(2) does, newer as CODE:SIGNAL.
-    """
-    found = []
-    for state, code, signal, why in re.findall(r"(?m)^(\w+) +(\d+)(?::(\d+))? +(.*?) *$", output):
-        ending = (int(code), int(signal)) if signal else (int(code) >> 8 & 255, int(code) & 127)
-        found.append(_status(state, *ending, why))
-    return found
+def read_status(state: str, exit_code: str, why: str) -> Status:
+    """Older releases of squeue give the code as wait(2) does, newer as CODE:SIGNAL."""
+    code, colon, signal = exit_code.partition(":")
+    ending = (int(code), int(signal)) if colon else (int(code) >> 8 & 255, int(code) & 127)
+    return _status(state, *ending, why)
 
 
 class Slurm(Scheduler):
@@ -163,18 +159,17 @@ class Slurm(Scheduler):
     requeues = True
     idles_after_leaving = True
     places_by_switches = True
-    nodes = Run("sinfo --all --noheader --Node --format '%N|%R|%T|%m|%c|%G|%E'", seconds=30)
-    jobs = Run("squeue --all --noheader --format '%i|%P|%N|%u'", seconds=30)
+    nodes = Run(f"sinfo --all --noheader --Node --format '{_NODE_FORMAT}'", seconds=30)
+    jobs = Run(f"squeue --all --noheader --format '{_JOB_FORMAT}'", seconds=30)
     submitter, number, task = "sbatch", "SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID"
 
     def read_nodes(self, output: str) -> dict[str, Node]:
         return read_nodes(output)
 
     def read_jobs(self, output: str) -> list[Job]:
-        rows = (fields for line in output.splitlines() if len(fields := line.split("|")) >= 3)
         return [
-            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)), *user[:1])
-            for id, partitions, nodes, *user in rows
+            Job(id, tuple(partitions.split(",")), frozenset(expand(nodes)), user)
+            for id, partitions, nodes, user in rows(output, 4)
         ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
@@ -232,18 +227,13 @@ class Slurm(Scheduler):
         return job, f"{shape.name}-{job}.log"
 
     def poll(self, job: str) -> Status:
-        unfiltered = environment([name for name in os.environ if name.startswith("SQUEUE_")])
-        fields = "--Format=State:30,exit_code:12,Reason:60"
         try:
-            listed = call(
-                ["squeue", "--noheader", "--states=all", f"--jobs={job}", fields],
-                variables=unfiltered,
-            )
+            listed = squeue(["State", "exit_code", "Reason"], "--states=all", f"--jobs={job}")
         except SchedulerError as error:
             if "Invalid job id" not in str(error):
                 raise
-            listed = ""
-        return summary(read_statuses(listed) or self._accounted(job))
+            listed = []
+        return summary([read_status(*row) for row in listed] or self._accounted(job))
 
     def _accounted(self, job: str) -> list[Status]:
         """The controller forgets a job five minutes after its end."""
@@ -260,15 +250,14 @@ class Slurm(Scheduler):
             )
         except SchedulerError:
             return []
-        rows = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)
-        return [_status(state, int(code), int(signal)) for state, code, signal in rows]
+        ends = re.findall(r"(?m)^(\w+).*\|(\d+):(\d+)$", listed)
+        return [_status(state, int(code), int(signal)) for state, code, signal in ends]
 
     def own_jobs(self) -> list[Listed]:
-        listed = call(["squeue", "--me", "--all", "--noheader", "--format=%i|%T|%P|%R|%M|%j"])
-        rows = (line.split("|", 5) for line in listed.splitlines())
+        fields = ["JobArrayID", "State", "Partition", "ReasonList", "TimeUsed", "Name"]
         return [
             Listed(job, _status(state, 0, 0).state, name, partition, where, elapsed)
-            for job, state, partition, where, elapsed, name in rows
+            for job, state, partition, where, elapsed, name in squeue(fields, "--me", "--all")
         ]
 
     def facts(self, job: str) -> JobFacts:

@@ -3,13 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, SchedulerError, call
+from hpcdeploy.agent.schedulers.slurm_listing import sacct, sinfo, squeue
 
+# What is known of a job, each with its name in squeue.
+_LIVE = {
+    "JobId": "JobID",
+    "JobState": "State",
+    "JobName": "Name",
+    "ArrayJobId": "ArrayJobID",
+    "ArrayTaskId": "ArrayTaskID",
+    "UserName": "UserName",
+    "Account": "Account",
+    "QOS": "QOS",
+    "Partition": "Partition",
+    "Reason": "Reason",
+    "Dependency": "Dependency",
+    "TimeLimit": "TimeLimit",
+    "NodeList": "NodeList",
+    "StartTime": "StartTime",
+    "EndTime": "EndTime",
+    "WorkDir": "WorkDir",
+    "StdOut": "STDOUT",
+}
+# The same in sacct.
+_ACCOUNTED = {
+    "JobId": "JobID",
+    "JobState": "State",
+    "TimeLimit": "Timelimit",
+    "NodeList": "NodeList",
+    "WorkDir": "WorkDir",
+    "StartTime": "Start",
+    "EndTime": "End",
+}
+# In the name of a job's log.
+_PATTERNS = {"j": "JobId", "A": "ArrayJobId", "a": "ArrayTaskId", "u": "UserName", "x": "JobName"}
 # A node, the time and the reason, as the health check drains with it.
 _DRAINED = re.compile(r"(?m)^([^|]+)\|(\d[^|]+)\|(\S+\.\S+) \(hpcdeploy\)(: .*)")
 _EPILOG_SECONDS = 40
@@ -41,7 +75,7 @@ _WAITS = {
     ),
     "Partition": ("partition", "because {Partition} is closed, or cannot hold it", _ADMIN),
     "ReqNodeNotAvail": ("nodes", "for nodes that are out of service or reserved", _ADMIN),
-    "Nodes_required": (
+    "Nodes required": (
         "nodes",
         "for nodes that are out of service, or kept for another partition",
         _WAIT,
@@ -90,24 +124,23 @@ def _output(*words: str) -> str:
     return ""
 
 
-def read_fields(text: str) -> dict[str, str]:
-    """Of `scontrol show job`. Paths have a line each, and may hold spaces."""
-    whole = dict(re.findall(r"(?m)^ +(StdOut|WorkDir)=(.*?) *$", text))
-    return {**dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text))), **whole}
-
-
 def _accounted(job: str) -> dict[str, str]:
-    names = ("JobId", "JobState", "TimeLimit", "NodeList", "WorkDir", "StartTime", "EndTime")
-    form = "--format=JobID,State,Timelimit,NodeList,WorkDir,Start,End"
-    rows = _output("sacct", "-X", "--noheader", "--parsable2", f"--jobs={job}", form).splitlines()
-    return dict(zip(names, rows[-1].split("|", len(names) - 1))) if rows else {}
+    with contextlib.suppress(SchedulerError, IndexError):
+        return dict(zip(_ACCOUNTED, sacct(list(_ACCOUNTED.values()), "-X", f"--jobs={job}")[-1]))
+    return {}
+
+
+def _queued(job: str) -> dict[str, str]:
+    with contextlib.suppress(SchedulerError, IndexError):
+        return dict(zip(_LIVE, squeue(list(_LIVE.values()), "--states=all", f"--jobs={job}")[0]))
+    return {}
 
 
 def _live(job: str) -> dict[str, str]:
     """A job that is completing is waited for: the check after it may yet find a fault."""
     deadline = time.monotonic() + _EPILOG_SECONDS
     while True:
-        fields = read_fields(_output("scontrol", "show", "job", job).partition("\n\n")[0])
+        fields = _queued(job)
         if fields.get("JobState") != "COMPLETING" or time.monotonic() > deadline:
             return fields
         time.sleep(0.5)
@@ -119,7 +152,10 @@ def _node_fault(fields: Mapping[str, str]) -> str | None:
     start, end = fields.get("StartTime", ""), fields.get("EndTime", "")
     if not (nodes and start[:1].isdigit() and end[:1].isdigit()):
         return None
-    now = _output("sinfo", "--noheader", "--Node", f"--nodes={nodes}", "--format=%N|%H|%E")
+    now = ""
+    with contextlib.suppress(SchedulerError):
+        listed = sinfo(["NodeList", "TimeStamp", "Reason"], "--Node", f"--nodes={nodes}")
+        now = "\n".join("|".join(row).replace("\n", " ") for row in listed)
     events = ("show", "event", f"nodes={nodes}", f"start={start}", "format=NodeName,Start,Reason")
     earlier = _output("sacctmgr", "--noheader", "--parsable2", *events)
     return fault_during(f"{now}\n{earlier}", start, end)
@@ -134,10 +170,24 @@ def fault_during(drains: str, start: str, end: str) -> str | None:
     return None
 
 
+def _log(fields: Mapping[str, str]) -> str | None:
+    """squeue gives the name as it was asked for, such as `run-%4j.log`."""
+
+    def filled(pattern: re.Match[str]) -> str:
+        if pattern[2] == "%":
+            return "%"
+        value = fields.get(_PATTERNS[pattern[2]], pattern[0])
+        return value.zfill(int(pattern[1] or 0)) if value.isdigit() else value
+
+    if not fields.get("WorkDir"):
+        return None
+    name = fields.get("StdOut") or "slurm-%j.out"
+    return os.path.join(fields["WorkDir"], re.sub(r"%(\d*)([%jAaux])", filled, name))
+
+
 def facts(job: str) -> JobFacts:
     fields = _live(job) or _accounted(job)
-    log = fields.get("StdOut") or (fields.get("WorkDir") and f"{fields['WorkDir']}/slurm-{job}.out")
-    return JobFacts(log and log.replace("%j", job), cause_of(fields), _node_fault(fields))
+    return JobFacts(_log(fields), cause_of(fields), _node_fault(fields))
 
 
 def cause_of(fields: Mapping[str, str]) -> Cause | None:
@@ -155,9 +205,7 @@ def cause_of(fields: Mapping[str, str]) -> Cause | None:
         return _limit(fields, reason, when)
     texts = next((row for name, row in _WAITS.items() if reason.startswith(name)), None)
     if not texts:
-        return Cause(
-            "other", f"for this reason of Slurm's: {reason.replace('_', ' ')}{when}", _ADMIN
-        )
+        return Cause("other", f"for this reason of Slurm's: {reason}{when}", _ADMIN)
     values = {**fields, "share": _share(fields) if reason == "Priority" else ""}
     cause, because, remedy = (text.format_map(values) for text in texts)
     return Cause(cause, because + when, remedy)
@@ -176,7 +224,7 @@ def _share(fields: Mapping[str, str]) -> str:
 
 def _limit(fields: Mapping[str, str], reason: str, when: str) -> Cause:
     what, keys = next((row[1:] for row in _LIMITS if row[0] in reason), ("resources", "GrpTRES"))
-    user = fields.get("UserId", "").partition("(")[0]
+    user = fields.get("UserName", "")
     account = fields.get("Account", "")
     show = ("sacctmgr", "--noheader", "--parsable2", "show")
     if reason.startswith("Assoc"):

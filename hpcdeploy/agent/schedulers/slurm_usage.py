@@ -6,12 +6,13 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.schedulers.slurm_listing import sacct_options, streamed_rows
 
-_FIELDS = "JobIDRaw,User,Account,Partition,ElapsedRaw,AllocTRES,TRESUsageInTot"
+_FIELDS = ("JobIDRaw", "User", "Account", "Partition", "ElapsedRaw", "AllocTRES", "TRESUsageInTot")
 BY = ("user", "account", "partition")
 
 
@@ -41,12 +42,11 @@ def _amount(resource: str, listed: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def totals(lines: Iterable[str], by: str) -> list[Usage]:
-    """A job's line is followed by those of its steps. One that was requeued comes again."""
+def totals(rows: Iterable[Sequence[str]], by: str) -> list[Usage]:
+    """A job's row is followed by those of its steps. One that was requeued comes again."""
     runs: dict[str, list[_Run]] = {}
     run = None
-    for line in lines:
-        job, *names, seconds, held, used = line.rstrip("\n").split("|")
+    for job, *names, seconds, held, used in rows:
         if "." not in job:
             cpus, gpus = (_amount(resource, held) or 0 for resource in ("cpu", "gres/gpu"))
             run = _Run(names[BY.index(by)], job, int(seconds) / 3600, cpus, gpus)
@@ -80,13 +80,13 @@ class ReadUsage(Question[list[Usage]]):
     def answer(self) -> list[Usage]:
         start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(self.since, 86400)))
         # --truncate counts only the part of a job that lies in the period.
-        command = ["sacct", "--allusers", "--duplicates", "--truncate", "--noheader", "--parsable2"]
-        command += [f"--starttime={start}", "--endtime=now", f"--format={_FIELDS}"]
+        command = ["sacct", "--allusers", "--duplicates", "--truncate", "--noheader"]
+        command += [f"--starttime={start}", "--endtime=now", *sacct_options(_FIELDS)]
         with tempfile.TemporaryFile("w+") as errors:
             with subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=errors, text=True
             ) as sacct:
-                found = totals(sacct.stdout or (), self.by)
+                found = totals(streamed_rows(sacct.stdout or (), len(_FIELDS)), self.by)
             if sacct.returncode:
                 errors.seek(0)
                 raise OSError(errors.readline().strip())

@@ -65,7 +65,9 @@ def _list(report: Report, runner: Runner) -> None:
     jobs = runner.own_jobs()
     report.fields["jobs"] = [asdict(own) for own in jobs]
     rows = [("Job", "State", "Name", "Partition", "Time", "Where")]
-    rows += [(j.job_id, j.state, j.name, j.partition, j.elapsed, j.where) for j in jobs]
+    for job in jobs:
+        name = "".join(letter if letter.isprintable() else " " for letter in job.name)
+        rows.append((job.job_id, job.state, name, job.partition, job.elapsed, job.where))
     widths = [max(map(len, column)) for column in zip(*rows)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     report.print("\n".join(lines) if jobs else "You have no job that waits or runs.")

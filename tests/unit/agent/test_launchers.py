@@ -46,5 +46,5 @@ def test_a_flag_may_stand_before_the_job():
 
 def test_usage_counts_gpus_that_were_held_but_idle():
     lines = ["1|ada|vision|p|7200|cpu=8,gres/gpu=4|", "1.0||vision||7200|cpu=8|gres/gpuutil=100"]
-    (found,) = totals(lines, "user")
+    (found,) = totals([line.split("|") for line in lines], "user")
     assert tuple(vars(found).values()) == ("ada", 1, 8, 16, 6)

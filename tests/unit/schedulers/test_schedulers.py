@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from hpcdeploy.agent.schedulers.settings.engine import Reconciler, Store
-from hpcdeploy.agent.schedulers.slurm import Slurm, read_statuses
+from hpcdeploy.agent.schedulers.slurm import Slurm, read_status
 from hpcdeploy.base.problems import Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.maintenance import drains
@@ -281,7 +281,8 @@ def test_reconciling_converges_after_a_kill_and_takes_back_only_its_own(tmp_path
     ],
 )
 def test_squeues_exit_code_is_read_in_both_its_forms(line, expected):
-    assert [(status.state, status.code) for status in read_statuses(line)] == [expected]
+    status = read_status(*line.split())
+    assert (status.state, status.code) == expected
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.settings.engine import Objects, Store
+from hpcdeploy.agent.schedulers.slurm_listing import squeue
 
 _QOS = ("Priority", "Flags", "MaxJobsPerUser", "MaxSubmitJobsPerUser", "MaxWall", "MaxTRESPerUser")
 _ACCOUNT = (
@@ -113,10 +114,10 @@ class Sacctmgr(Store):
     def _jobs(self) -> list[list[str]] | None:
         """The user, account and QoS of each. None while slurmctld does not answer."""
         try:
-            listed = call(["squeue", "--all", "--noheader", "--format=%u|%a|%q"])
+            listed = squeue(["UserName", "Account", "QOS"], "--all")
         except SchedulerError:
             return None
-        return [line.lower().split("|") for line in set(listed.splitlines())]
+        return [[field.lower() for field in row] for row in set(map(tuple, listed))]
 
     @cached_property
     def _parents(self) -> dict[str, str]:
