@@ -14,6 +14,7 @@ from typing import Any, assert_never
 from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
 from hpcdeploy.playbooks import modules
 from hpcdeploy.playbooks.emit import to_yaml
+from hpcdeploy.remote import packer
 from hpcdeploy.state import resources as r
 
 _SECRET_SCRIPT = """\
@@ -52,8 +53,10 @@ class RoleTask:
 
 
 class Role:
-    def __init__(self, name: str, resources: Iterable[r.Resource]) -> None:
+    def __init__(self, name: str, resources: Iterable[r.Resource], modules: dict[str, str]) -> None:
+        """`modules` are the agent's, by their file names. All roles of a tree add to them."""
         self.name = name
+        self._modules = modules
         self.files: dict[str, bytes] = {}
         # Those of `files` that only their owner may read.
         self.private: set[str] = set()
@@ -106,7 +109,29 @@ class Role:
         self.files[f"files/{name}"] = content
         return name
 
+    def _program(self, label: str, text: str) -> str | None:
+        """An expression that gives the text back, if it holds modules of the agent."""
+        if not (program := packer.unpack(text)):
+            return None
+        files = {f"{name.replace('.', '/')}.py": source for name, source in program.modules.items()}
+        # A rollback may run the programs of two releases.
+        if any(self._modules.setdefault(name, source) != source for name, source in files.items()):
+            return None
+        before = self._add(f"{label}.start.txt", program.before.encode())
+        after = self._add(f"{label}.end.txt", program.after.encode())
+        names = "".join(f"  '{name}',\n" for name in files)
+        return (
+            f"{{{{ lookup('ansible.builtin.file', '{before}', rstrip=false)\n"
+            f"~ (query('ansible.builtin.file',\n{names}  rstrip=false) | to_json)\n"
+            f"~ lookup('ansible.builtin.file', '{after}', rstrip=false) }}}}"
+        )
+
+    def _program_file(self, label: str, content: bytes) -> str | None:
+        return self._program(label, content.decode()) if packer.is_packed(content) else None
+
     def _lookup(self, label: str, text: str) -> str:
+        if program := self._program(label, text):
+            return program
         name = self._add(label, text.rstrip("\n").encode() + b"\n")
         return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
 
@@ -160,11 +185,15 @@ class Role:
                 "name": f"Remove {file.name}",
                 "ansible.builtin.file": {"path": file.name, "state": "absent"},
             }
-        # The suffix keeps linters from reading a shipped file as their own.
-        source = self._add(f"{file.name}.txt", file.content)
-        if file.private or not file.mode & stat.S_IROTH:
-            self.private.add(f"files/{source}")
-        arguments = {"src": source, "dest": file.name, **modules.attributes(file)}
+        arguments: dict[str, Any]
+        if program := self._program_file(file.name, file.content):
+            arguments = {"content": program}
+        else:
+            # The suffix keeps linters from reading a shipped file as their own.
+            arguments = {"src": self._add(f"{file.name}.txt", file.content)}
+            if file.private or not file.mode & stat.S_IROTH:
+                self.private.add(f"files/{arguments['src']}")
+        arguments |= {"dest": file.name, **modules.attributes(file)}
         arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})
@@ -286,9 +315,15 @@ class Role:
         return [run, {"name": f"Judge the {label}", "ansible.builtin.assert": report}]
 
     def _payload(self, label: str, payload: r.Payload) -> list[dict[str, Any]]:
+        programs = {
+            name: program
+            for name, body in payload.files
+            if (program := self._program_file(f"{label}-{name}", body))
+        }
         sources = [
             {"name": name, "source": self._add(f"{label}-{name}.txt", body)}
             for name, body in payload.files
+            if name not in programs
         ]
         packages = [
             {"name": download.name, "source": download.cache_name} for download in payload.downloads
@@ -310,6 +345,11 @@ class Role:
         tasks: list[dict[str, Any]] = [
             {"name": f"Make room to {label}", "ansible.builtin.file": folder}
         ]
+        for name, program in programs.items():
+            copy = {"content": program, "dest": f"{payload.folder}/{name}", "mode": "0644"}
+            tasks.append(
+                {"name": f"Send {name} to {label}", "ansible.builtin.copy": copy, "diff": False}
+            )
         if sources:
             tasks.append(send(f"Send the scripts to {label}", "", sources))
         if packages:

@@ -103,13 +103,14 @@ def tree(
         alike.setdefault((part.stage, part.component, part.resources), []).append(part)
     variants = Counter(component for _, component, _ in alike)
     roles: dict[str, Role] = {}
+    modules: dict[str, str] = {}
     groups, plays = {}, list(first_plays)
     for (stage, component, resources), members in alike.items():
         name = (
             component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
         )
         name += f"_{len(roles)}" if name in roles else ""
-        roles[name] = Role(name, resources)
+        roles[name] = Role(name, resources, modules)
         # Prefixed, because a host hides a group of the same name.
         groups[f"hpcdeploy_{name}"] = {"hosts": dict.fromkeys(part.host for part in members)}
         play = {
@@ -147,6 +148,7 @@ def tree(
         for name, role in roles.items()
         for path, content in role.files.items()
     }
+    files |= {f"files/{name}": source.encode() for name, source in modules.items()}
     return Tree(files, roles)
 
 

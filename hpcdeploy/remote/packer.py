@@ -1,12 +1,16 @@
 """Packs modules of `agent` and `base` into one program, for hosts where hpcdeploy is not installed.
 
 The program is text and not a zipapp, so that it can go down a pipe, and leaves no file behind.
+Comments and docstrings are left out, so that a new comment changes nothing on any host.
 """
 
 import ast
+import json
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path(__file__).parents[2]
 _IMPORTER = """\
@@ -23,6 +27,23 @@ class Packed(dict):
     def exec_module(self, module):
         exec(compile(self[module.__name__], module.__name__, "exec"), vars(module))
 """
+_SOURCES = re.compile(r'(?m)^modules = zip\((\[(?:"hpcdeploy[\w.]+"(?:, )?)+\]),\n(\[.*\])\)$')
+_LONG_STRING = r'"""(?:[^"\\]++|\\.|"(?!""))*+"""'
+_OTHER_STRINGS = r"""'''.*?'''|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
+# Strings are matched only so that a `#` in one is passed over. `tokenize` is too slow for this.
+_REMARK_OR_STRING = re.compile(
+    rf"(?:\A|(?<=:\n))(?P<indent> *+){_LONG_STRING}\n(?P<goes_on>(?=\n*(?P=indent)\S))?"
+    rf"|(?P<comment>^ *+#[^\n]*\n|  #[^\n]*)|{_LONG_STRING}|{_OTHER_STRINGS}",
+    re.DOTALL | re.MULTILINE,
+)
+
+
+class Unpacked(NamedTuple):
+    """The program is `before`, then the modules' sources as a JSON list, then `after`."""
+
+    before: str
+    modules: dict[str, str]
+    after: str
 
 
 def _file(module: str) -> Path:
@@ -32,7 +53,16 @@ def _file(module: str) -> Path:
 @cache
 def source(module: str) -> str:
     """Alone, it is a whole program only if it imports nothing of ours."""
-    return _file(module).read_text("utf-8")
+    return _REMARK_OR_STRING.sub(_without_remark, _file(module).read_text("utf-8"))
+
+
+def _without_remark(found: re.Match[str]) -> str:
+    if found["comment"] is not None or found["goes_on"] is not None:
+        return ""
+    if found["indent"] is not None:
+        # The docstring is the whole body of its class or function.
+        return f"{found['indent']}...\n"
+    return found[0]
 
 
 @cache
@@ -54,13 +84,24 @@ def pack(*modules: str) -> str:
         if (module := waiting.pop()) not in sources:
             sources[module] = source(module)
             waiting += _imports(module)
-    words = [module.split(".") for module in sources]
-    packages = {".".join(own[:end]): "" for own in words for end in range(1, len(own))}
-    rows = "".join(
-        f"    {name!r}: {text!a},\n" for name, text in sorted((packages | sources).items())
-    )
+    names = sorted(sources)
+    words = [name.split(".") for name in names]
+    packages = {".".join(own[:end]) for own in words for end in range(1, len(own))}
     imports = "".join(f"from {module} import *\n" for module in modules)
-    return f"{_IMPORTER}\nsys.meta_path.insert(0, Packed({{\n{rows}}}))\n{imports}"
+    return (
+        f"{_IMPORTER}\n"
+        f"modules = zip({json.dumps(names)},\n{json.dumps([sources[name] for name in names])})\n"
+        f"sys.meta_path.insert(0, Packed(dict.fromkeys({sorted(packages)}, ''), **dict(modules)))\n"
+        f"{imports}"
+    )
+
+
+def unpack(text: str) -> Unpacked | None:
+    """For a text that holds what `pack` gave."""
+    if _IMPORTER not in text or not (found := _SOURCES.search(text)):
+        return None
+    modules = dict(zip(json.loads(found[1]), json.loads(found[2]), strict=True))
+    return Unpacked(text[: found.start(2)], modules, text[found.end(2) :])
 
 
 def is_packed(content: bytes) -> bool:
