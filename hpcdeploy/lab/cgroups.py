@@ -47,6 +47,17 @@ def first_process(lab: str, member: str) -> int | None:
     )
 
 
+def freeze(lab: str, member: str, frozen: bool) -> None:
+    """Frozen processes can still be killed."""
+    with contextlib.suppress(FileNotFoundError):
+        (trees(lab)[-1] / member / "cgroup.freeze").write_text(str(int(frozen)))
+
+
+def is_frozen(lab: str, member: str) -> bool:
+    state = trees(lab)[-1] / member / "cgroup.freeze"
+    return state.exists() and state.read_text().strip() == "1"
+
+
 def destroy(lab: str, member: str = "") -> None:
     """Kill every process, wait for them to end, and remove the cgroups."""
     deadline = time.monotonic() + 60

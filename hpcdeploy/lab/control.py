@@ -32,17 +32,19 @@ from hpcdeploy.lab.image import image
 from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
 from hpcdeploy.remote.ask import ask
 from hpcdeploy.remote.route import route
-from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import LABS, VM_MARK, in_containers, lab_folder
 
 MAX_HOSTS = 250
+# In the folder of a host that has no power.
+_DEAD = "dead"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
-    """Starts what is not running.
+def up(cluster: Cluster, vm: bool, say: Callable[[str], None], only: Host | None = None) -> None:
+    """Starts what is not running, or `only` that host.
 
-    Hosts that run stay as they are, and stopped ones keep their disks.
+    Hosts that run stay as they are, and stopped ones keep their disks. A dead one stays off.
     """
     if not 0 < len(cluster.hosts) <= MAX_HOSTS:
         message = f"A lab has 1 to {MAX_HOSTS} hosts, and the file has {len(cluster.hosts)}."
@@ -88,11 +90,12 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None]) -> None:
                 if vm
                 else systems.files(host, wiring, images[host.group.name])
             )
-            is_new = not (folder / "work").exists()
             known.append(f"{name} {disk.prepare(folder, host, wiring, key, files)}\n")
+            if (only and only.name != name) or (folder / _DEAD).exists():
+                continue
             if not (cgroups.processes if vm else cgroups.first_process)(lab.name, _member(name)):
                 cgroups.destroy(lab.name, _member(name))
-                if not vm and is_new:
+                if not vm and not (folder / "log").exists():
                     hardware.install(cluster, host, folder / "disk", images[host.group.name])
                 script = kind.wire_script(host, wiring, folder, images[host.group.name])
                 machine.run([*_enter(switch), "sh", "-e"], f"wire {name}", script)
@@ -124,6 +127,67 @@ def down(file: Path, cluster: Cluster | None) -> bool:
     return found
 
 
+def power_off(cluster: Cluster, host: Host) -> None:
+    """With no shutdown. Its addresses stop answering too."""
+    switch = _running_switch(cluster)
+    with _exclusive():
+        cgroups.destroy(lab_folder(cluster).name, _member(host.name))
+        ports = (link.port for link in Wiring(cluster).links(host))
+        script = "".join(f"ip link del dev {port} 2>/dev/null || true\n" for port in ports)
+        machine.run([*_enter(switch), "sh", "-e"], f"unplug {host.name}", script)
+
+
+def power_on(cluster: Cluster, host: Host) -> None:
+    """Returns once it has booted. A dead host stays off."""
+    _running_switch(cluster)
+    up(cluster, not in_containers(cluster), lambda _: None, only=host)
+
+
+def cut_power(cluster: Cluster, host: Host) -> None:
+    power_off(cluster, host)
+    (_folder(cluster, host) / _DEAD).touch()
+
+
+def restore_power(cluster: Cluster, host: Host) -> None:
+    _running_switch(cluster)
+    if (mark := _folder(cluster, host) / _DEAD).exists():
+        mark.unlink()
+        power_on(cluster, host)
+
+
+def freeze(cluster: Cluster, host: Host) -> None:
+    _running_switch(cluster)
+    cgroups.freeze(lab_folder(cluster).name, _member(host.name), True)
+
+
+def thaw(cluster: Cluster, host: Host) -> None:
+    _running_switch(cluster)
+    cgroups.freeze(lab_folder(cluster).name, _member(host.name), False)
+
+
+def reinstall(cluster: Cluster, host: Host) -> None:
+    """It gets a new disk, and so a new SSH key, which the lab then trusts. Shared storage stays."""
+    power_off(cluster, host)
+    folder = _folder(cluster, host)
+    script = f"! mountpoint -q {folder}/root || umount -l {folder}/root"
+    machine.run([*_enter(_running_switch(cluster)), "sh", "-e"], f"wipe {host.name}", script)
+    if folder.exists():
+        shutil.rmtree(folder)
+    power_on(cluster, host)
+
+
+def _folder(cluster: Cluster, host: Host) -> Path:
+    return lab_folder(cluster) / "hosts" / host.name
+
+
+def _running_switch(cluster: Cluster) -> int:
+    machine.require_root()
+    if not (switch := cgroups.first_process(lab_folder(cluster).name, SWITCH)):
+        remedy = f"Run `hpcdeploy lab up {cluster.document.path}`."
+        raise Failure(Problem("lab", "This file's lab is not up.", remedy))
+    return switch
+
+
 def exec_command(
     cluster: Cluster, host: str, command: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
@@ -137,6 +201,13 @@ def exec_command(
             )
         )
     machine.require_root()
+    for kind, is_so in (
+        ("host-frozen", cgroups.is_frozen(lab_folder(cluster).name, _member(host))),
+        ("host-dead", (lab_folder(cluster) / "hosts" / host / _DEAD).exists()),
+    ):
+        if is_so:
+            remedy = f"Run `hpcdeploy lab fault {cluster.document.path} {kind} {host} --clear`."
+            raise Failure(Problem("lab", f"{host} has the fault {kind}.", remedy))
     if (
         host != SWITCH
         and not in_containers(cluster)

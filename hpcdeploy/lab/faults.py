@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
-from hpcdeploy.lab import hardware
+from hpcdeploy.lab import control, hardware, machine
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.cuda import known_gpus
 from hpcdeploy.spec.lab import in_containers
@@ -22,13 +22,22 @@ class Scripts(NamedTuple):
     clear: str = "true"
     # A command that prints what the stand-ins find in the fault's file.
     note: str = "true"
+    # Where that file lies.
+    folder: str = _FOLDER
+
+
+class Outside(NamedTuple):
+    """For a fault that is done to the host, and not on it."""
+
+    make: Callable[[Cluster, Host], None]
+    clear: Callable[[Cluster, Host], None]
 
 
 class Kind(NamedTuple):
     does: str
     needs: str
     # None where the host lacks what it needs.
-    scripts: Callable[[Cluster, Host], Scripts | None]
+    scripts: Callable[[Cluster, Host], Scripts | Outside | None]
 
 
 def _of_gpu(cluster: Cluster, host: Host) -> Scripts | None:
@@ -43,8 +52,10 @@ def _of_nvlink(cluster: Cluster, host: Host) -> Scripts | None:
 def _xid(cluster: Cluster, host: Host) -> Scripts | None:
     bus = f"0000:{15 + host.group.spec.gpu_count:02x}:00"
     line = f"NVRM: Xid (PCI:{bus}): 79, GPU has fallen off the bus."
-    note = f'echo "[$(cut -d " " -f 1 /proc/uptime)] {line}"'
-    return Scripts(note=note) if _of_gpu(cluster, host) else None
+    # A boot empties the log, and with that the fault is gone.
+    forget = "sed -i '/Xid .*: 79,/d' /run/lab-kernel-log"
+    scripts = Scripts(f"dmesg --write '{line}'", forget, folder="/run/lab-faults")
+    return scripts if _of_gpu(cluster, host) else None
 
 
 def _rail(making: str, clearing: str) -> Callable[[Cluster, Host], Scripts | None]:
@@ -117,18 +128,39 @@ KINDS = {
     "mount-lost": Kind("The first shared storage is unmounted", "shared storage", _mount),
     "disk-full": Kind("/tmp is full", "", _disk),
     "slurmd-dead": Kind("slurmd stops", "slurmd", _slurmd),
+    "gpu-slow": Kind("The last GPU is slow, and reports no error", _GPUS, _of_gpu),
+    "host-dead": Kind(
+        "The host has no power", "", lambda *_: Outside(control.cut_power, control.restore_power)
+    ),
+    "host-frozen": Kind(
+        "The host hangs until a power cycle", "", lambda *_: Outside(control.freeze, control.thaw)
+    ),
+    "wiped": Kind(
+        "The host is reinstalled, and comes back bare",
+        "",
+        lambda *_: Outside(control.reinstall, lambda *_: None),
+    ),
 }
 
 
-def script(cluster: Cluster, name: str, host: Host, clear: bool) -> str:
-    """For the host. Making a fault twice, or clearing one that is not there, does nothing."""
+def change(cluster: Cluster, name: str, host: Host, clear: bool) -> None:
+    """Making a fault twice, or clearing one that is not there, does nothing."""
     if not (kind := KINDS.get(name)):
         raise BadInput(Problem("usage", f"No fault is named {name!r}.", suggest(name, KINDS)))
     if not (scripts := kind.scripts(cluster, host)):
         able = fold(h.name for h in cluster.hosts.values() if kind.scripts(cluster, h))
         remedy = f"Name one of {able}." if able else "Declare that in the file."
         raise BadInput(Problem("usage", f"{name} needs a host with {kind.needs}.", remedy))
-    mark = f"{_FOLDER}/{name}"
+    if isinstance(scripts, Outside):
+        action = scripts.clear if clear else scripts.make
+        action(cluster, host)
+        return
+    mark = f"{scripts.folder}/{name}"
     if clear:
-        return f"[ -e {mark} ] || exit 0\n{scripts.clear}\nrm {mark}"
-    return f"[ ! -e {mark} ] || exit 0\n{scripts.make}\nmkdir -p {_FOLDER}; {scripts.note} > {mark}"
+        script = f"[ -e {mark} ] || exit 0\n{scripts.clear}\nrm {mark}"
+    else:
+        noting = f"mkdir -p {scripts.folder}; {scripts.note} > {mark}"
+        script = f"[ ! -e {mark} ] || exit 0\n{scripts.make}\n{noting}"
+    arguments, environment = control.exec_command(cluster, host.name, ["sh", "-ec", script])
+    variables = (f"{key}={value}" for key, value in environment.items())
+    machine.run(["env", "-i", *variables, *arguments], f"change {host.name}")

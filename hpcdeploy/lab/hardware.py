@@ -1,14 +1,12 @@
 """Stand-ins for the GPUs and the InfiniBand fabric of container hosts."""
 
-import json
 import os
 import shlex
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from hpcdeploy import catalog
-from hpcdeploy.lab import machine, repository
+from hpcdeploy.lab import gpus, machine, repository
 from hpcdeploy.spec.cluster import Cluster, Host
 
 # Where hosts see the unpacked simulator.
@@ -92,17 +90,11 @@ def _program(name: str, path: Path) -> None:
 
 
 def _gpus(cluster: Cluster, host: Host, disk: Path) -> None:
-    gpus = []
-    for entry in host.group.spec.gpus:
-        known = catalog.gpu(entry.model)
-        name = f"NVIDIA {catalog.table('gpus')[known.name]['names'][0]}" if known else entry.model
-        mib = known.memory // 2**20 if known else 16384
-        gpus += [{"name": name, "mib": mib, "links": (known and known.nvlinks) or 0}] * entry.count
-    version = cluster.spec.nvidia.driver if cluster.spec.nvidia else "580"
-    driver = version if "." in version else f"{version}.0.1"
-    _write(disk / "etc/lab/hardware.json", json.dumps({"driver": driver, "gpus": gpus}))
+    _write(disk / "etc/lab/gpus", gpus.describe(cluster, host))
+    shutil.copyfile(_STANDINS / "gpu.xml", disk / "etc/lab/gpu.xml")
     for name in ("nvidia-smi", "dmesg"):
         _program(name, disk / "usr/local/bin" / name)
+    _program("nvidia-smi", disk / "usr/local/bin/lab-gpu-load")
     # The loader looks there with no cache.
     library = disk / "usr/lib/libcuda.so.1"
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -118,9 +110,12 @@ def _fabric(cluster: Cluster, host: Host, own: list[str], disk: Path, tree: Path
     speeds = (cluster.spec.networks[name] for name in host.addresses)
     speed = max(network.speed or 0 for network in speeds if network.kind == "infiniband")
     (library,) = simulator(tree).glob("usr/lib/*/umad2sim/libumad2sim.so")
+    unused = (name for number in range(len(own) + 4) if (name := f"mlx5_{number}") not in own)
+    bridges = list(unused)[:4] if gpus.has_switch_ports(host) else []
     values = {
         "HOST": host.name,
         "ADAPTERS": " ".join(own),
+        "BRIDGES": " ".join(bridges),
         "RATE": str(round(speed * 8 / 1e9) or 400),
         "TOOLS": TOOLS,
         "UMAD2SIM": f"{TOOLS}/{library.relative_to(simulator(tree))}",
@@ -131,5 +126,7 @@ def _fabric(cluster: Cluster, host: Host, own: list[str], disk: Path, tree: Path
     for name in _DIAGNOSTICS:
         _program("infiniband-tool", disk / "usr/local/bin" / name)
     units = disk / "etc/systemd/system"
-    _write(units / "lab-fabric.service", _UNIT)
+    _program("adapters", disk / f"{TOOLS[1:]}-adapters")
+    more = f"ExecStart={TOOLS}-adapters\n" if bridges else ""
+    _write(units / "lab-fabric.service", _UNIT + more)
     _write(units / "multi-user.target.d/lab-fabric.conf", "[Unit]\nWants=lab-fabric.service\n")

@@ -7,7 +7,7 @@ from pathlib import Path
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
-from hpcdeploy.lab import control, faults, machine
+from hpcdeploy.lab import control, faults
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec import loader
@@ -82,8 +82,5 @@ def fault(request: LabFaultRequest, listener: Listener) -> Outcome:
             raise BadInput(
                 Problem("unknown-reference", message, suggest(request.host, cluster.hosts))
             )
-        script = faults.script(cluster, request.kind, host, request.clear)
-        arguments, environment = control.exec_command(cluster, host.name, ["sh", "-ec", script])
-        variables = (f"{name}={value}" for name, value in environment.items())
-        machine.run(["env", "-i", *variables, *arguments], f"change {host.name}")
+        faults.change(cluster, request.kind, host, request.clear)
     return result

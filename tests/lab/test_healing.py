@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from hpcdeploy.lab.faults import KINDS
 from tests.lab.harness import Lab
 from tests.support import INVENTORIES, checks, finding, hpcdeploy, needs_root, problem
 
@@ -125,7 +124,7 @@ def test_a_job_that_meets_a_bad_node_runs_on_another(lab):
 
 
 @pytest.mark.parametrize(
-    "kinds", [list(KINDS)[:4], list(KINDS)[4:8], list(KINDS)[8:]], ids=",".join
+    "kinds", [list(FAULTS)[:4], list(FAULTS)[4:8], list(FAULTS)[8:]], ids=",".join
 )
 def test_each_fault_drains_its_node_and_the_node_returns_by_itself(lab, kinds):
     """Several at a time, with the brake widened to match."""
