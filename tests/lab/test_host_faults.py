@@ -45,6 +45,17 @@ def test_a_b200_board_has_four_ports_that_lead_to_its_nvswitches(lab):
     assert (checks(healthy, "fail"), checks(healthy, "warn")) == ({}, {})
 
 
+def test_a_slow_gpu_shows_only_under_load(lab):
+    def found():
+        document = lab.json("validate", "--only", "gpu.compute", code=None)
+        return [(one["status"], "GPU 7" in one["message"]) for one in document["checks"]]
+
+    assert ("pass", False) in found()
+    fault(lab, "gpu-slow")
+    assert ("fail", True) in found()
+    fault(lab, "gpu-slow", "--clear")
+
+
 def test_a_frozen_host_answers_nothing_until_it_is_cleared(lab):
     fault(lab, "host-frozen")
     assert lab.sh("switch", _GREETS) == ""

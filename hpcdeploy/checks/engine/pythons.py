@@ -1,17 +1,20 @@
 """Which Python loads a host."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.survey import Survey, text_of
 from hpcdeploy.envs.request import package_names, request
 from hpcdeploy.remote.transport import FIND_PYTHON
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.lab import in_containers
 
 ENVIRONMENT_PYTHON = '"$CONDA_PREFIX/bin/python"'
 SYSTEM_PYTHON = f'"$({FIND_PYTHON})" -I'
 NO_TORCH = "no Python with a PyTorch for it was found. Name one with --python"
+_LAB_LOAD = "lab-gpu-load"
 # Counting GPUs makes no context on them.
 _SEES = "import torch; print('yes' if {} else '')"
 
@@ -55,6 +58,19 @@ def with_torch(survey: Survey, hosts: Iterable[Host], cuda: bool) -> dict[str, P
         if "yes" in text_of(answer).split():
             found[name] = Python("python3")
     return found
+
+
+def for_gpu_load(survey: Survey, hosts: Sequence[Host]) -> dict[str, Python]:
+    """Nothing computes on a lab's simulated GPUs, so their stand-in answers in Python's place."""
+    is_simulated = in_containers(survey.cluster) and not survey.evidence.record.python
+    questions = {
+        host.name: Run(f"command -v {_LAB_LOAD} || true")
+        for host in hosts
+        if is_simulated and not host.group.spec.python
+    }
+    answers = survey.ask(questions)
+    found = {name: Python(_LAB_LOAD) for name, answer in answers.items() if text_of(answer).strip()}
+    return found | with_torch(survey, (host for host in hosts if host.name not in found), cuda=True)
 
 
 def of_the_system(hosts: Iterable[Host]) -> dict[str, Python]:

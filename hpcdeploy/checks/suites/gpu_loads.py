@@ -10,7 +10,7 @@ from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result, skipped, unanswered
 from hpcdeploy.agent.health.smi import GpuState, named
 from hpcdeploy.checks.engine.launch import Solos, run_alone
-from hpcdeploy.checks.engine.pythons import with_torch
+from hpcdeploy.checks.engine.pythons import for_gpu_load
 from hpcdeploy.checks.engine.registry import all_checks, check
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.engine.verdicts import Reading, hardware, judge_readings
@@ -38,7 +38,7 @@ def _load(survey: Survey) -> Solos:
         survey,
         "gpu.load",
         hosts,
-        partial(with_torch, survey, cuda=True),
+        partial(for_gpu_load, survey),
         "gpu",
         "cuda",
     )
