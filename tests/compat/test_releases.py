@@ -118,7 +118,7 @@ def test_its_lock_is_current_and_renders(release):
     ] == ["current"]
     offline(release, "render", "locked.yaml", "-o", "out")
     assert (release / "out/locks/torch.conda-lock.yml").read_text() == next(
-        release.glob("locks/*/*.yml")
+        release.glob("locks/locked/*.yml")
     ).read_text()
 
 
@@ -152,7 +152,8 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
         )
         assert before["parts"] == again["parts"]
         for old in before["resources"]:
-            old["needs_adopt"] = old.pop("precious")
+            if "precious" in old:
+                old["needs_adopt"] = old.pop("precious")
         assert all(
             _holds(new, old)
             for old, new in zip(before["resources"], again["resources"], strict=True)
@@ -175,7 +176,8 @@ def test_its_evidence_is_judged_as_it_was(release):
     findings = [[check["id"], check["status"], check["hosts"]] for check in document["checks"]]
     assert ["net.mtu.path", "fail", ["node2"]] in findings
     assert [finding for finding in kept(release, "findings") if finding not in findings] == []
-    assert_documents_hold(release, {"validate": document})
+    # A replay runs nothing on hosts, and so has no log.
+    assert_documents_hold(release, {"validate": {"run_log": None, **document}})
 
 
 def test_its_site_file_serves_users(release):
