@@ -11,10 +11,8 @@ from typing import NamedTuple
 from hpcdeploy.agent.changes.steps import PATIENTLY, Refused, Step, output, text_of
 
 # Toolkits and helpers have such names too, but not a driver's version.
-_FAMILY, _VERSION = (
-    re.compile(r"nvidia|^libcuda|^cuda-drivers|^libnvcuvid|^libnvsdm"),
-    re.compile(r"[0-9]{3}\.[0-9.]+"),
-)
+_FAMILY = re.compile(r"nvidia|^libcuda|^cuda-drivers|^libnvcuvid|^libnvsdm")
+_VERSION = re.compile(r"[0-9]{3}\.[0-9.]+")
 _CORE = re.compile(r"dkms|kmod|^libnvidia-(ml|compute)|^nvidia-driver|^linux-modules")
 _APT_INSTALL = (
     "DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends --allow-downgrades "
@@ -50,44 +48,55 @@ class Driver(NamedTuple):
     # On Debian: the file of sources in which to add contrib and non-free.
     non_free: str | None = None
 
+    def fits(self, version: str) -> bool:
+        return f"{version}.".startswith(f"{self.version}.")
 
-def _installed(installer: str) -> dict[str, tuple[str, bool]]:
-    """Each package's version, without epoch and revision, and whether it is held."""
-    if installer == "apt":
-        rows = output(
-            "dpkg-query", "-Wf", "${Package} ${Version} ${db:Status-Abbrev}\n"
-        ).splitlines()
-        found = {
-            name: (version, state[0] == "h")
-            for name, version, state in map(_three, rows)
-            if state[1:2] == "i"
+
+class Installed(NamedTuple):
+    """What a host has."""
+
+    # Each package's version, without epoch and revision.
+    versions: dict[str, str]
+    held: frozenset[str] = frozenset()
+    is_loaded: bool = False
+    is_from_run_file: bool = False
+
+    @property
+    def family(self) -> dict[str, str]:
+        return {
+            name: version
+            for name, version in sorted(self.versions.items())
+            if _FAMILY.search(name) and _VERSION.match(version)
         }
+
+
+def _read(installer: str) -> Installed:
+    versions = {}
+    held = set()
+    if installer == "apt":
+        rows = output("dpkg-query", "-Wf", "${Package} ${Version} ${db:Status-Abbrev}\n")
+        for name, version, state in map(_three, rows.splitlines()):
+            if state[1:2] == "i":
+                versions[name] = version.rpartition(":")[2].partition("-")[0]
+            if state[:2] == "hi":
+                held.add(name)
     else:
         locked = text_of("/etc/dnf/plugins/versionlock.list") or ""
-        rows = output("rpm", "-qa", "--qf", "%{NAME} %{VERSION} -\n").splitlines()
-        found = {
-            name: (
-                version,
-                bool(re.search(rf"(?m)^{re.escape(name)}-[0-9]+:{re.escape(version)}-", locked)),
-            )
-            for name, version, _ in map(_three, rows)
-        }
-    return {
-        name: (version.rpartition(":")[2].partition("-")[0], held)
-        for name, (version, held) in found.items()
-    }
+        rows = output("rpm", "-qa", "--qf", "%{NAME} %{VERSION} -\n")
+        for name, version, _ in map(_three, rows.splitlines()):
+            versions[name] = version
+            if re.search(rf"(?m)^{re.escape(name)}-[0-9]+:{re.escape(version)}-", locked):
+                held.add(name)
+    return Installed(
+        versions,
+        frozenset(held),
+        is_loaded=os.path.exists("/sys/module/nvidia"),
+        is_from_run_file=os.path.exists("/usr/bin/nvidia-uninstall"),
+    )
 
 
 def _three(row: str) -> list[str]:
     return [*row.split(" "), "", ""][:3]
-
-
-def _family(installed: dict[str, tuple[str, bool]]) -> dict[str, str]:
-    return {
-        name: own
-        for name, (own, _) in sorted(installed.items())
-        if _FAMILY.search(name) and _VERSION.match(own)
-    }
 
 
 def _holding(driver: Driver, names: Iterable[str], hold: bool) -> str:
@@ -148,51 +157,59 @@ def _installing_manager(driver: Driver, version: str, installed: Iterable[str]) 
     return f"{dnf} install --allowerasing {driver.manager}-{version}"
 
 
-def driver_steps(driver: Driver) -> Iterator[Step]:
-    if os.path.exists("/usr/bin/nvidia-uninstall"):
+def modules_step(driver: Driver, installed: Installed) -> Step | None:
+    if installed.is_from_run_file:
         raise Refused(
             "its driver came from NVIDIA's .run file, which only `nvidia-uninstall` removes"
         )
+    family = installed.family
+    is_whole = all(name in installed.versions for name in (driver.modules, *driver.others))
+    if is_whole and driver.fits(family.get(driver.modules, "")):
+        built = [version for name, version in family.items() if "-dkms-" in name]
+        if built and not any(map(driver.fits, built)):
+            raise Refused(
+                f"the packages of driver {driver.version} have installed {built[-1]}, "
+                "so `nvidia.driver` has to name that"
+            )
+        return None
+    # Helpers with a version of their own, as Debian's nvidia-modprobe, are not of the old driver.
+    old_versions = {
+        version
+        for name, version in family.items()
+        if (name in (driver.modules, driver.rival) or _CORE.search(name))
+        and not driver.fits(version)
+    }
+    leaving = [name for name in family if name == driver.rival or family[name] in old_versions]
+    what = f"install {driver.modules} {driver.version}"
+    if leaving:
+        what += f", in place of driver {family[leaving[0]]}"
+    script = _installing(driver, family, leaving)
+    return Step(what, script, harms_jobs=installed.is_loaded, replaces=bool(leaving))
 
-    def fits(version: str) -> bool:
-        return f"{version}.".startswith(f"{driver.version}.")
 
-    installed = _installed(driver.installer)
-    family, loaded = _family(installed), os.path.exists("/sys/module/nvidia")
-    built = [own for name, own in family.items() if "-dkms-" in name]
-    missing = [name for name in (driver.modules, *driver.others) if name not in installed]
-    if installing := bool(missing) or not fits(family.get(driver.modules, "")):
-        # Helpers with a version of their own, as Debian's nvidia-modprobe, are not of the old
-        # driver.
-        olds = {
-            family[name]
-            for name in family
-            if name in (driver.modules, driver.rival) or _CORE.search(name)
-        }
-        leaving = [
-            n for n, own in family.items() if n == driver.rival or (own in olds and not fits(own))
-        ]
-        what = f"install {driver.modules} {driver.version}"
-        what += f", in place of driver {family[leaving[0]]}" if leaving else ""
-        yield Step(
-            what, _installing(driver, family, leaving), harms_jobs=loaded, replaces=bool(leaving)
-        )
-        installed = _installed(driver.installer)
-    elif built and not any(map(fits, built)):
-        raise Refused(
-            f"the packages of driver {driver.version} have installed {built[-1]}, "
-            "so `nvidia.driver` has to name that"
-        )
+def manager_step(driver: Driver, installed: Installed) -> Step | None:
+    # For a guard, the driver has not been installed meanwhile.
+    version = installed.versions.get(driver.modules, "")
+    is_known = driver.fits(version)
+    if not driver.manager or (is_known and installed.versions.get(driver.manager) == version):
+        return None
+    return Step(
+        f"install Fabric Manager {version if is_known else 'of the same version'}",
+        _installing_manager(driver, version, installed.versions),
+        harms_jobs=driver.manager in installed.versions and installed.is_loaded,
+    )
 
-    # For a guard, nothing has been installed meanwhile.
-    version = installed.get(driver.modules, ("", False))[0]
-    known = fits(version)
-    if driver.manager and (not known or installed.get(driver.manager, ("", False))[0] != version):
-        exact = _installing_manager(driver, version, installed)
-        what = f"install Fabric Manager {version if known else 'of the same version'}"
-        yield Step(what, exact, harms_jobs=driver.manager in installed and loaded)
-        installed = _installed(driver.installer)
-    if (loose := [name for name in _family(installed) if not installed[name][1]]) or (
-        installing and not known
-    ):
-        yield Step("hold the driver's packages", _holding(driver, loose, hold=True))
+
+def holding_step(driver: Driver, installed: Installed) -> Step | None:
+    loose = [name for name in installed.family if name not in installed.held]
+    if not loose and driver.fits(installed.versions.get(driver.modules, "")):
+        return None
+    return Step("hold the driver's packages", _holding(driver, loose, hold=True))
+
+
+def driver_steps(driver: Driver) -> Iterator[Step]:
+    installed = _read(driver.installer)
+    for decide in (modules_step, manager_step, holding_step):
+        if step := decide(driver, installed):
+            yield step
+            installed = _read(driver.installer)

@@ -12,11 +12,25 @@ import re
 import shlex
 import socket
 from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from hpcdeploy.agent.changes.steps import Step, call, is_active, output, text_of, writing
 
-# A source, and a port or 0 for all.
-Opening = tuple[str, int]
+Verb = Literal["add", "remove"]
+
+
+class Opening(NamedTuple):
+    source: str
+    # 0 stands for all.
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.source} to port {self.port}" if self.port else self.source
+
+
+class Edit(NamedTuple):
+    openings: list[Opening]
+    script: str
 
 
 def _resolved(source: str) -> list[str]:
@@ -31,75 +45,88 @@ def _resolved(source: str) -> list[str]:
     return sorted(address for address in found if not ipaddress.ip_address(address).is_loopback)
 
 
-def _firewalld(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Opening], str]]:
-    def rule(source: str, port: int) -> str:
-        family = "ipv6" if ":" in source else "ipv4"
-        return (
-            f'rule family="{family}" source address="{source}" port port="{port}" '
-            'protocol="tcp" accept'
-        )
+def _due(verb: Verb, is_open: dict[Opening, bool]) -> list[Opening]:
+    if verb == "add":
+        return [opening for opening in is_open if not is_open[opening]]
+    return [opening for opening in is_open if is_open[opening]]
 
+
+def _rich_rule(opening: Opening) -> str:
+    family = "ipv6" if ":" in opening.source else "ipv4"
+    return (
+        f'rule family="{family}" source address="{opening.source}" port port="{opening.port}" '
+        'protocol="tcp" accept'
+    )
+
+
+def firewalld_edits(
+    verb: Verb, listed: Sequence[Opening], command: list[str], trusted: str, rules: str
+) -> Iterator[Edit]:
+    """`trusted` and `rules` are what `command` lists."""
+    sources = trusted.split()
+    if hosts := _due(verb, {own: own.source in sources for own in listed if not own.port}):
+        options = [f"--{verb}-source={opening.source}" for opening in hosts]
+        yield Edit(hosts, shlex.join([*command, "--zone=trusted", *options]))
+    lines = rules.splitlines()
+    if ports := _due(verb, {own: _rich_rule(own) in lines for own in listed if own.port}):
+        options = [f"--{verb}-rich-rule={_rich_rule(opening)}" for opening in ports]
+        yield Edit(ports, shlex.join([*command, *options]))
+
+
+def _firewalld(verb: Verb, listed: Sequence[Opening]) -> Iterator[Edit]:
     # Both, because a reload would drop what an admin or Docker has added to the running rules.
-    for base in (["firewall-cmd", "--permanent"], ["firewall-cmd"]):
-        sources = output(*base, "--zone=trusted", "--list-sources").split()
-        rules = (
-            output(*base, "--list-rich-rules").splitlines()
-            if any(port for _, port in listed)
-            else []
-        )
-        due = [
-            (s, p)
-            for s, p in listed
-            if (rule(s, p) in rules if p else s in sources) == (verb == "remove")
-        ]
-        if hosts := [f"--{verb}-source={source}" for source, port in due if not port]:
-            yield due, shlex.join([*base, "--zone=trusted", *hosts])
-        if ports := [f"--{verb}-rich-rule={rule(source, port)}" for source, port in due if port]:
-            yield due, shlex.join([*base, *ports])
+    for command in (["firewall-cmd", "--permanent"], ["firewall-cmd"]):
+        trusted = output(*command, "--zone=trusted", "--list-sources")
+        has_ports = any(opening.port for opening in listed)
+        rules = output(*command, "--list-rich-rules") if has_ports else ""
+        yield from firewalld_edits(verb, listed, command, trusted, rules)
 
 
-def _ufw(verb: str, listed: Sequence[Opening]) -> Iterator[tuple[list[Opening], str]]:
-    def rule(source: str, port: int) -> str:
-        return f"allow from {source}" + (f" to any port {port} proto tcp" if port else "")
+def _ufw_rule(opening: Opening) -> str:
+    port = f" to any port {opening.port} proto tcp" if opening.port else ""
+    return f"allow from {opening.source}{port}"
 
-    added = {line.partition(" comment ")[0] for line in output("ufw", "show", "added").splitlines()}
-    if due := [
-        opening for opening in listed if (f"ufw {rule(*opening)}" in added) == (verb == "remove")
-    ]:
+
+def ufw_edits(verb: Verb, listed: Sequence[Opening], shown: str) -> Iterator[Edit]:
+    """`shown` is what `ufw show added` prints."""
+    added = {line.partition(" comment ")[0] for line in shown.splitlines()}
+    if due := _due(verb, {own: f"ufw {_ufw_rule(own)}" in added for own in listed}):
         form = "ufw prepend {} comment hpcdeploy" if verb == "add" else "ufw delete {}"
-        yield due, "\n".join(form.format(rule(*opening)) for opening in due)
+        yield Edit(due, "\n".join(form.format(_ufw_rule(opening)) for opening in due))
 
 
-def openings(verb: str, declared: Sequence[Opening], record: str) -> Iterator[Step]:
+def _ufw(verb: Verb, listed: Sequence[Opening]) -> Iterator[Edit]:
+    return ufw_edits(verb, listed, output("ufw", "show", "added"))
+
+
+def openings(verb: Verb, declared: Sequence[tuple[str, int]], record: str) -> Iterator[Step]:
     """Adds those that are declared, or removes the others.
 
     `record` lists those that were made here.
     """
-    made: list[Opening] = [(source, port) for source, port in json.loads(text_of(record) or "[]")]
+    made = [Opening(*stored) for stored in json.loads(text_of(record) or "[]")]
     if verb == "remove" and not made:
         return
-    firewalls = (
-        {"firewalld": _firewalld}
-        if os.path.isdir("/etc/firewalld") and is_active("firewalld")
-        else {}
-    )
-    firewalls |= {"ufw": _ufw} if "Status: active" in call("ufw", "status").stdout else {}
-    wanted = (
-        [(address, port) for source, port in declared for address in _resolved(source)]
-        if firewalls
-        else []
-    )
+    firewalls = {}
+    if os.path.isdir("/etc/firewalld") and is_active("firewalld"):
+        firewalls["firewalld"] = _firewalld
+    if "Status: active" in call("ufw", "status").stdout:
+        firewalls["ufw"] = _ufw
+    if not firewalls:
+        return
+    wanted = [Opening(address, port) for source, port in declared for address in _resolved(source)]
     listed = wanted if verb == "add" else [opening for opening in made if opening not in wanted]
-    for name, firewall in firewalls.items() if listed else ():
-        for due, script in firewall(verb, listed):
+    if not listed:
+        return
+    for name, firewall in firewalls.items():
+        for edit in firewall(verb, listed):
+            named = ", ".join(map(str, edit.openings))
             if verb == "add":
-                yield Step("", writing(record, json.dumps(made := sorted({*made, *due}))))
-            named = ", ".join(source + (f" to port {port}" if port else "") for source, port in due)
-            yield Step(
-                f"{name}: {'let in' if verb == 'add' else 'no longer let in'} {named}", script
-            )
-    if verb == "remove" and firewalls and listed:
-        yield Step(
-            "forget them",
-            writing(record, json.dumps([opening for opening in made if opening in wanted])),
-        )
+                made = sorted({*made, *edit.openings})
+                yield Step("", writing(record, json.dumps(made)))
+                yield Step(f"{name}: let in {named}", edit.script)
+            else:
+                yield Step(f"{name}: no longer let in {named}", edit.script)
+    if verb == "remove":
+        kept = [opening for opening in made if opening in wanted]
+        yield Step("forget them", writing(record, json.dumps(kept)))
