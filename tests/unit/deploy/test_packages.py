@@ -186,9 +186,8 @@ def test_a_command_that_meets_a_lock_is_tried_again(shell, tmp_path):
 
 
 def steps(monkeypatch, installer, installed, *names):
-    monkeypatch.setattr(
-        driver, "_installed", lambda _: {n: (v, True) for n, v in installed.items()}
-    )
+    found = driver.Installed(installed, held=frozenset(installed))
+    monkeypatch.setattr(driver, "_read", lambda _: found)
     return list(driver.driver_steps(driver.Driver(installer, *names)))
 
 
