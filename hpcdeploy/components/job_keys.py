@@ -61,7 +61,7 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
         script=template("job-key.sh", **values, write=True),
         # As the user, who is asked for by name: this may depend on nothing else.
         undo=(
-            f'runuser -u {name} -- sh -c \'sed -i "/ hpcdeploy-jobs$/d" '
+            f'timeout 20 runuser -u {name} -- sh -c \'sed -i "/ hpcdeploy-jobs$/d" '
             "~/.ssh/authorized_keys' || true"
         ),
         storage=storage,

@@ -70,6 +70,7 @@ def _mount(site: Site, mount: Mount, name: str | None) -> Command:
         name=f"mount {mount.path}",
         mounts=name,
         needs_adopt=True,
+        needs_consent=True,
         disturbs_jobs=True,
         undo=DISTURBS + template("unmount.sh", path=mount.path, fstab=FSTAB, mark=MARK),
         remedy=f"Check {mount.source}, and that nothing else lies at or uses {mount.path}.",

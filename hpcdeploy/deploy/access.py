@@ -10,7 +10,7 @@ from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Failure, Problem
-from hpcdeploy.deploy import compare, history
+from hpcdeploy.deploy import compare, history, revoking
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.compare import Difference
 from hpcdeploy.remote.ask import Answers
@@ -92,7 +92,7 @@ class Access:
         return False
 
     def removals(
-        self, host: Host, gone: Sequence[str], undo: dict[str, str]
+        self, host: Host, component: str, gone: Sequence[str], undo: dict[str, str]
     ) -> Iterator[tuple[Command, str, Difference]]:
         """What a removed user was given goes in one change with the account."""
         folder = state_folder(self._cluster)
@@ -103,21 +103,26 @@ class Access:
                 own = [id for id in gone if id != resource_id and grants.holder(id) == user]
                 # Its expiry date is the lock.
                 taken = [ownership.removal(id, folder) for id in own if id != f"expiry:{user}"]
-                yield self._locking(host, user, command, taken)
+                yield self._locking(host, component, user, command, taken)
             elif f"user:{user}" not in gone or not user:
                 yield command, resource_id, Difference("remove", "")
 
     def _locking(
-        self, host: Host, user: str, lock: Command, taken: Sequence[Command]
+        self, host: Host, component: str, user: str, lock: Command, taken: Sequence[Command]
     ) -> tuple[Command, str, Difference]:
         scripts = [lock.script, *(command.script for command in taken)]
         lines = ["lock the account, and take its keys, groups and sudo; its files stay"]
         consequence = None
-        if scheduler := SCHEDULERS.get(self._cluster.scheduler):
-            if host.has("login") or not host.has("compute"):
-                # A shell that is open could go on submitting.
-                scripts.append(f"loginctl terminate-user {user} 2>/dev/null || true")
-                lines.append("end its sessions")
+        if component == revoking.COMPONENT:
+            scripts.append(
+                revoking.ending_logins(
+                    self._cluster, host, user, self._jobs, only_connections=False
+                )
+            )
+            lines.append("end its logins")
+        scheduler = SCHEDULERS.get(self._cluster.scheduler)
+        # On a retired host, users who stay in the cluster are locked too.
+        if scheduler and user not in self._cluster.spec.users:
             if host is self._cluster.controller:
                 scripts.append(f"({scheduler.hold(user)}) || true")
             if jobs := [job.id for job in self._jobs if job.user == user]:

@@ -1,5 +1,6 @@
 """Turns one host's answers into what is pending there, and into what is refused."""
 
+import contextlib
 import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -8,7 +9,7 @@ from dataclasses import replace
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Problem
-from hpcdeploy.deploy import compare, identity
+from hpcdeploy.deploy import compare, identity, revoking
 from hpcdeploy.deploy.access import Access
 from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
@@ -78,22 +79,41 @@ class Planner:
         return self._plan
 
     def add(self, host: Host, parts: list[Part], answers: Answers) -> None:
+        declared = {id for part in parts for r in part.resources for id in ownership.ids(r)}
         try:
             if refusal := self._unfit(host, answers):
                 self._refusals[refusal].append(host.name)
                 return
-            declared = {id for part in parts for r in part.resources for id in ownership.ids(r)}
             self._plan.pending += [
-                item for part in parts if (item := self._pending(host, part, declared, answers))
+                item for part in parts for item in self._staged(host, part, declared, answers)
             ]
         except Unknown as error:
             remedy = (
-                "Nothing is changed there until it can be. Look for a hung mount or a permission."
+                "Until it can be, only users' access is taken back there. "
+                "Look for a hung mount or a permission."
             )
             self._problems["unknown-state", f"the state cannot be read: {error}", remedy].append(
                 host.name
             )
             self._plan.excluded.add(host.name)
+            for part in (part for part in parts if part.component == revoking.COMPONENT):
+                with contextlib.suppress(Unknown):
+                    staged = self._staged(host, revoking.readable(part, answers), declared, answers)
+                    self._plan.pending += [
+                        revoking.without_bookkeeping(item)
+                        for item in staged
+                        if item.part.stage == "access"
+                    ]
+
+    def _staged(
+        self, host: Host, part: Part, declared: set[str], answers: Answers
+    ) -> list[Pending]:
+        if not (item := self._pending(host, part, declared, answers)):
+            return []
+        if part.component != revoking.COMPONENT:
+            return [item]
+        first, rest = revoking.split(self._cluster, item, part, answers, self._running.jobs)
+        return [half for half in (first, rest) if half.changes]
 
     def _unfit(self, host: Host, answers: Answers) -> tuple[str, str, str] | None:
         machine, system = answers[Describe()], host.group.system
@@ -139,7 +159,7 @@ class Planner:
             for record in own_records
             for resource_id, script in record.undo.items()
         }
-        found = list(self.access.removals(host, gone, undo))
+        found = list(self.access.removals(host, part.component, gone, undo))
         differing = [
             (r, r.id, difference)
             for r, difference in self._differences(part, owned, declared, answers)
@@ -218,6 +238,12 @@ class Planner:
                 )
                 self._refusals["conflict", str(error), remedy].append(part.host)
                 continue
+            except Unknown as error:
+                if not isinstance(resource, Command) or not resource.isolated:
+                    raise
+                what = f"one step is left out, as its state cannot be read: {error}"
+                self._problems["unknown-state", what, resource.remedy].append(part.host)
+                continue
             if not result and (part.host, resource.storage) in self._unmounted:
                 result = Difference(
                     "update", f"unless storage.{resource.storage} has it, once that is mounted"
@@ -265,6 +291,9 @@ class Planner:
                     f"or leave `{part.section}` out of `manage`."
                 )
                 self._refusals["adopt", what, remedy].append(part.host)
+            if isinstance(resource, Command) and result.consequence:
+                # `apply` asks about it before it starts.
+                resource = replace(resource, needs_consent=False)
             if isinstance(resource, Command) and resource.mounts:
                 self._unmounted.add((part.host, resource.mounts))
             changed.append(resource.name)

@@ -56,7 +56,7 @@ class Stages:
         failed = failures and any(host in self._runs[name].failures for name in needed)
         return (
             failed
-            or host in self._plan.excluded
+            or (host in self._plan.excluded and stage != "access")
             or any((name, host) in self._held for name in needed)
         )
 
@@ -167,10 +167,10 @@ class _StageRun:
         self._finished: dict[str, list[str]] = defaultdict(list)
 
     def status(self, host: str, resource_id: str) -> Status:
-        if (host, resource_id) in self._done:
-            return "done"
         if (host, resource_id) in self.isolated:
             return "failed"
+        if (host, resource_id) in self._done:
+            return "done"
         failed = self.failures.get(host)
         return (
             "failed"
@@ -230,7 +230,10 @@ class _StageRun:
                         event.kind != "failed",
                     )
                 )
-            elif event.step.completes:
+            elif (
+                event.step.completes
+                and (event.host, event.step.resources[0].id) not in self.isolated
+            ):
                 self._done.update((event.host, resource.id) for resource in event.step.resources)
                 if names := [
                     r.id for r in event.step.resources if (event.host, r.id) in self._visible

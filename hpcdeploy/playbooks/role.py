@@ -11,7 +11,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
+from hpcdeploy.agent.changes.steps import (
+    CONSEQUENCE,
+    HARMLESS,
+    PATIENTLY,
+    REFUSED,
+    REVERT_SECONDS,
+    THERE_FIRST,
+)
 from hpcdeploy.playbooks import modules
 from hpcdeploy.playbooks.emit import to_yaml
 from hpcdeploy.remote import packer
@@ -42,6 +49,20 @@ if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx insta
 patiently apt-get update -q
 apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-apt
 """
+# Slurm has a process for each step, Grid Engine one for each job, and PBS a file.
+_NO_JOBS = """\
+if grep -qas '^slurmstepd: \\[' /proc/[0-9]*/cmdline || grep -qsx sge_shepherd /proc/[0-9]*/comm ||
+  ls /var/spool/pbs/mom_priv/jobs/*.JB >/dev/null 2>&1; then
+  echo 'Jobs run here, and this change would harm them. Drain the host, or use `hpcdeploy apply`.' >&2
+  exit 1
+fi
+"""
+_NO_GPU_WORK = """\
+if grep -qs /dev/nvidia-uvm /proc/[0-9]*/maps; then
+  echo 'The GPUs are in use, and this change would harm that work. Wait until it has ended.' >&2
+  exit 1
+fi
+"""
 
 
 @dataclass(frozen=True)
@@ -53,8 +74,18 @@ class RoleTask:
 
 
 class Role:
-    def __init__(self, name: str, resources: Iterable[r.Resource], modules: dict[str, str]) -> None:
-        """`modules` are the agent's, by their file names. All roles of a tree add to them."""
+    def __init__(
+        self,
+        name: str,
+        resources: Iterable[r.Resource],
+        modules: dict[str, str],
+        alone: bool = False,
+    ) -> None:
+        """`modules` are the agent's, by their file names. All roles of a tree add to them.
+
+        `alone` is for a tree that runs without hpcdeploy, so that nothing has drained the hosts.
+        """
+        self._alone = alone
         self.name = name
         self._modules = modules
         self.files: dict[str, bytes] = {}
@@ -164,6 +195,28 @@ class Role:
         task = self._script(f"Check {label}", f"{label}.guard", script, python)
         return task | options, {"when": f"{variable}.rc != 0"}
 
+    def _checks(
+        self, resource: r.Command | r.Service
+    ) -> tuple[list[dict[str, Any]], dict[str, str]]:
+        """The tasks that decide whether the resource is changed, and the condition for that."""
+        command = resource if isinstance(resource, r.Command) else None
+        guard, needed = self._guard(resource.name, resource.guard, bool(command and command.python))
+        said = guard["register"]
+        stops = [f"{said}.rc not in [0, 1]", f"{said}.stdout.startswith('{REFUSED}')"]
+        if command and command.needs_consent:
+            stops.append(f"'{CONSEQUENCE}' in {said}.stdout")
+        guard["failed_when"] = " or ".join(stops)
+        if command and command.isolated:
+            guard["ignore_errors"] = True
+            needed = {"when": f"{said} is not failed and {needed['when']}"}
+        if not self._alone or not resource.disturbs_jobs:
+            return [guard], needed
+        script = _NO_JOBS + (_NO_GPU_WORK if resource.uses_gpus else "")
+        stop = self._script(f"Stop if jobs run, before {resource.name}", "no-jobs", script)
+        harmless = f"{said}.stdout.startswith(('{HARMLESS}', '{THERE_FIRST}{HARMLESS}'))"
+        stop |= {"changed_when": False, "when": f"{needed['when']} and not {harmless}"}
+        return [guard, stop], needed
+
     def _packages(self, first: r.Package, names: list[str]) -> list[dict[str, Any]]:
         tasks = [self._prepare_apt()] if first.installer == "apt" else []
         install = modules.install(first.installer, names)
@@ -239,7 +292,7 @@ class Role:
         ]
 
     def _command(self, command: r.Command) -> list[dict[str, Any]]:
-        guard, needed = self._guard(command.name, command.guard, command.python)
+        checks, needed = self._checks(command)
         tasks = self._payload(command.name, command.payload) if command.payload else []
         tasks += self._playbook(command.name, command.playbook) if command.playbook else []
         if command.reboots:
@@ -255,7 +308,7 @@ class Role:
             script |= {"register": f"{self.name}_isolated", "ignore_errors": True}
         tasks.append(script | {"changed_when": True})
         if not command.confirm:
-            return [guard, *(task if "run_once" in task else task | needed for task in tasks)]
+            return [*checks, *(task if "run_once" in task else task | needed for task in tasks)]
         # A large request and a large reply, which a path with too small an MTU would lose.
         echo = {
             "name": f"Test the connection after {command.name}",
@@ -268,7 +321,7 @@ class Role:
             f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, command.python
         )
         return [
-            guard,
+            *checks,
             *(task | needed for task in tasks),
             {"name": f"Reconnect after {command.name}", "ansible.builtin.meta": "reset_connection"},
             echo | needed,
@@ -374,7 +427,7 @@ class Role:
                 self._script(f"Reload {service.name}", f"{service.name}.reload", script)
                 | {"changed_when": True}
             ]
-        guard, needed = self._guard(service.name, service.guard)
+        checks, needed = self._checks(service)
         arguments = {
             "name": service.name,
             "enabled": True,
@@ -389,7 +442,7 @@ class Role:
             task = self._script(f"Prepare {service.name}", f"{service.name}.before", service.before)
             before.append(task | {"changed_when": False} | needed)
         return [
-            guard,
+            *checks,
             *before,
             {"name": f"Start {service.name}", "ansible.builtin.systemd_service": arguments}
             | needed,

@@ -72,7 +72,7 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
         *_image_play(image_files(ordered)),
     ]
     # Not in the cache, where `apply` would take them for its own, reproducible builds.
-    return tree(cluster, ordered, first_plays, images="{{ playbook_dir }}/../images")
+    return tree(cluster, ordered, first_plays, images="{{ playbook_dir }}/../images", alone=True)
 
 
 def _payloads(parts: Iterable[Part]) -> Iterable[Payload]:
@@ -96,6 +96,7 @@ def tree(
     first_plays: Sequence[dict[str, Any]] = (),
     images: str = f"{_CACHE}/images",
     mitogen: bool = False,
+    alone: bool = False,
 ) -> Tree:
     """One role, group and play for each set of hosts with equal resources, in the order of `parts`."""
     alike: dict[Any, list[Part]] = {}
@@ -110,7 +111,7 @@ def tree(
             component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
         )
         name += f"_{len(roles)}" if name in roles else ""
-        roles[name] = Role(name, resources, modules)
+        roles[name] = Role(name, resources, modules, alone)
         # Prefixed, because a host hides a group of the same name.
         groups[f"hpcdeploy_{name}"] = {"hosts": dict.fromkeys(part.host for part in members)}
         play = {

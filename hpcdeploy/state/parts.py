@@ -10,13 +10,24 @@ from hpcdeploy.spec.models.base import Section
 from hpcdeploy.state.resources import Resource
 
 Stage = Literal[
-    "base", "servers", "mounts", "drivers", "controller", "nodes", "software", "site", "cleanup"
+    "access",
+    "base",
+    "servers",
+    "mounts",
+    "drivers",
+    "controller",
+    "nodes",
+    "software",
+    "site",
+    "cleanup",
 ]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 _FILES: tuple[Stage, ...] = ("base", "servers", "mounts")
 # What a stage needs on its own host. `mounts` also needs its servers' `servers`, and `nodes` the
 # `controller`.
 NEEDS: dict[Stage, tuple[Stage, ...]] = {
+    # Only a plan puts anything here: what takes users' access back.
+    "access": (),
     "base": (),
     "servers": ("base",),
     "mounts": ("base", "servers"),

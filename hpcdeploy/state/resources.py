@@ -233,6 +233,8 @@ class Command(_Resource):
     reboots: bool = False
     # Whether the host's other changes go on if it fails, as when it works in one user's home.
     isolated: bool = False
+    # Whether it fails where its guard names a consequence that no plan has asked about.
+    needs_consent: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """Mounts a file system and keeps it in fstab.
 
-It formats only what is blank, and hides nothing unasked.
+It formats only what is blank, and hides nothing, unless the admin agrees.
 """
 
 from __future__ import annotations
@@ -22,6 +22,10 @@ FSTAB = "/etc/fstab"
 MARK = "x-hpcdeploy"
 # The options that a mount can take while it is in use.
 _LIVE_FLAGS = ("nosuid", "nodev")
+# Reading a whole disk would take hours. Its two ends are read, and samples between them.
+_END_BYTES = 16 * 2**20
+_SAMPLE_BYTES = 2**16
+_SAMPLES = 512
 
 
 class Mount(NamedTuple):
@@ -60,6 +64,20 @@ def _is_it(mount: Mount, found: _Mounted) -> bool:
     return found.source.rstrip("/") == mount.source.rstrip("/")
 
 
+def _is_blank(path: str) -> bool:
+    """A new or trimmed disk reads as zeros or as ones."""
+    with open(path, "rb") as disk:
+        size = disk.seek(0, os.SEEK_END)
+        places = [(0, _END_BYTES), (max(size - _END_BYTES, 0), _END_BYTES)]
+        places += [(size * index // _SAMPLES, _SAMPLE_BYTES) for index in range(_SAMPLES)]
+        for start, length in places:
+            disk.seek(start)
+            data = disk.read(length)
+            if data.count(0) + data.count(255) < len(data):
+                return False
+    return True
+
+
 def _formatting(mount: Mount) -> Iterator[Step]:
     if not os.path.exists(mount.source):
         # An iSCSI volume appears once the host has logged in, and the script looks again then.
@@ -76,10 +94,12 @@ def _formatting(mount: Mount) -> Iterator[Step]:
     if holders := glob.glob(f"/sys/class/block/{device}/holders/*"):
         raise Refused(f"{mount.source} is in use by {os.path.basename(holders[0])}")
     if not found:
-        yield Step(
-            f"format the blank {mount.source} as {mount.kind}",
-            shlex.join([f"mkfs.{mount.kind}", mount.source]),
-        )
+        script = shlex.join([f"mkfs.{mount.kind}", mount.source])
+        if _is_blank(mount.source):
+            yield Step(f"format the blank {mount.source} as {mount.kind}", script)
+        else:
+            loss = f"erases {mount.source}, which holds data of no known kind"
+            yield Step(f"format {mount.source} as {mount.kind}", script, consequence=loss)
     elif found != [mount.kind]:
         raise Refused(
             f"{mount.source} holds {', '.join(found)}, not {mount.kind}, "

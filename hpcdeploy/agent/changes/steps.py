@@ -43,6 +43,8 @@ class Step(NamedTuple):
     back: str = ""
     harms_jobs: bool = False
     replaces: bool = False
+    # What the admin has to agree to. It goes on from "The plan".
+    consequence: str = ""
 
 
 def call(*command: str) -> subprocess.CompletedProcess[str]:
@@ -108,6 +110,7 @@ def _verdict(steps: list[Step], revert: str | None) -> tuple[int, str]:
     if not steps:
         return 0, ""
     said = "\n".join(dict.fromkeys(step.what for step in steps if step.what))
+    said += "".join(f"\n{CONSEQUENCE}{step.consequence}" for step in steps if step.consequence)
     if not any(step.harms_jobs for step in steps):
         said = HARMLESS + said
     if any(step.replaces for step in steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import glob
 import grp
 import hashlib
@@ -149,6 +150,8 @@ class AccountState:
     missing_groups: list[str] = field(default_factory=list)
     # Whether it has processes. That is only looked at if its ids or its home are to change.
     is_busy: bool = False
+    # Whether it has a connection over ssh.
+    is_logged_in: bool = False
 
 
 @dataclass(frozen=True)
@@ -192,7 +195,13 @@ class ReadAccount(Question[AccountState]):
             wanted = (self.uid, self.gid, self.home or account.home)
             is_busy = (account.uid, account.gid, account.home) != wanted and _runs(account.uid)
         return AccountState(
-            account, own_group.gid, uid_holder, own_group.gid_holder, missing, is_busy
+            account,
+            own_group.gid,
+            uid_holder,
+            own_group.gid_holder,
+            missing,
+            is_busy,
+            bool(account and account.uid in _logged_in()),
         )
 
     def _account(self) -> UnixAccount:
@@ -223,6 +232,17 @@ def _runs(uid: int) -> bool:
             if any(line.startswith("Uid:") and str(uid) in line.split() for line in status):
                 return True
     return False
+
+
+@functools.cache
+def _logged_in() -> set[int]:
+    uids = set()
+    for path in glob.glob("/proc/[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            status = Path(path).read_text(errors="replace")
+            if status.startswith("Name:\tsshd"):
+                uids.add(int(status.partition("\nUid:")[2].split()[0]))
+    return uids
 
 
 def _user_name(uid: int) -> str:

@@ -1,9 +1,11 @@
 """Users' groups, keys, ids and removal, on simulated hosts."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from hpcdeploy.agent.probe.system import ReadAccount
 from tests.fake.site import CLUSTER
 from tests.support import changes, problem
 
@@ -91,6 +93,56 @@ def test_a_failure_in_one_users_home_holds_back_nothing_else(site):
     assert "00:45:00" in site.hosts["head1"].text("/etc/slurm/slurm.conf")
 
 
+def hanging(host, cue):
+    """The host's questions that hold the cue get no answer."""
+    answer = host.answer
+
+    def some_hang(question):
+        if cue in repr(question):
+            raise TimeoutError("no answer in 60 s")
+        return answer(question)
+
+    host.answer = some_hang
+
+
+def test_a_home_that_hangs_fails_that_users_step_alone(site):
+    for host in site.hosts.values():
+        hanging(host, "/home/lin/.ssh")
+    site.edit(("[video, sudo]", "[video]"), ("max_time: 30m", "max_time: 45m"))
+    document = site.apply("--yes", code=1)
+    assert "keys in the home of lin" in problem(document, "unknown-state")["message"]
+    assert groups_of_ada(site) == {("ada", "video")}
+    assert "00:45:00" in site.hosts["head1"].text("/etc/slurm/slurm.conf")
+
+
+@pytest.mark.parametrize("trouble", ["unreadable", "earlier stage", "another account"])
+def test_taking_access_back_waits_for_nothing_else_on_the_host(site, trouble):
+    node = site.hosts["node1"]
+    if trouble == "unreadable":
+        hanging(node, "/etc/hosts")
+    elif trouble == "earlier stage":
+        node.remove("block:/etc/hosts")
+        node.failing["block:/etc/hosts"] = "No space left on device"
+    else:
+        site.edit(("users:\n", "users:\n  aa: {uid: 2009}\n"))
+        node.failing["user:aa"] = "cannot lock /etc/passwd"
+    site.edit((f"[video, sudo], ssh_keys: {KEY}", "[video]"), ("  lin: {uid: 2002}\n", ""))
+    site.apply("--yes", code=1)
+    assert (node.accounts["ada"].groups, node.text(KEYS)) == (["ada", "video"], "")
+    assert node.accounts["lin"].expiry_day == "1"
+
+
+@pytest.mark.parametrize("edit", [("[video, sudo]", "[video]"), ("AAAAIKey", "AAAAINew")])
+def test_who_loses_a_group_or_a_key_is_logged_out_after_a_question(site, edit):
+    head = site.hosts["head1"]
+    head.answers[ReadAccount] = lambda q: replace(head._read_account(q), is_logged_in=True)
+    site.edit(("ada@laptop", "ada@home"))
+    assert site.apply()["consequences"] == []
+    site.edit(edit)
+    assert "ends the open logins of ada" in problem(site.apply(code=2), "confirm")["message"]
+    assert changes(site.apply("--yes"))["command:end the logins of ada"] == ["head1"]
+
+
 @pytest.mark.parametrize("moved", ["uid: 2005", "uid: 2002, gid: 2005", "uid: 2002, home: /u/lin"])
 def test_another_uid_gid_or_home_needs_adopt_and_is_asked_about(site, moved):
     site.edit(("uid: 2002", moved))
@@ -141,8 +193,10 @@ def test_removing_a_user_names_her_jobs_and_takes_all_that_she_was_given(fake, k
     on_head, on_node = (scripts[host, "remove user:ada"] for host in ("head1", "node2"))
     for taken in ("gpasswd -d ada sudo", f"rm -f {KEYS}", "rm -f /etc/sudoers.d/hpcdeploy-ada"):
         assert taken in on_node
-    assert ("hold" in on_head, "terminate-user" in on_head) == (True, True)
-    assert "terminate-user" not in on_node
+    assert site.cluster.queue.hold("ada") in on_head
+    # Only where she has a job are logins without a terminal spared.
+    ends = {host: scripts[host, "remove user:ada"].count(", False, True)") for host in HOSTS}
+    assert ends == {"head1": 0, "node1": 0, "node2": 1, "node3": 0}
 
 
 def test_a_removed_user_is_not_let_back_in_unasked(site):
