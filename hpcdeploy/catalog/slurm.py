@@ -25,6 +25,22 @@ def release(text: str) -> Release | None:
     return next((found for found in releases() if version(found.name) == version(text)[:2]), None)
 
 
+class LabRelease(NamedTuple):
+    name: str
+    suite: str
+    pmix: bool
+    libraries: list[str]
+
+    @property
+    def folder(self) -> str:
+        return f"slurm-{self.name}"
+
+
+def lab_releases(base: str) -> dict[str, LabRelease]:
+    rows = table("slurm")["lab"].get(base, {})
+    return {name: LabRelease(name, **row) for name, row in rows.items()}
+
+
 def keys(*classes: KeyClass) -> frozenset[str]:
     """In lower case."""
     return frozenset(key.lower() for name in classes for key in table("slurm")[name])

@@ -11,6 +11,12 @@ releases:
   "25.11": [44, 41]
   "26.05": [45, 42]
 
+# The later releases that a lab offers, by the Debian that its hosts are made from. `libraries` must come from the same
+# suite, or libpmix-dev could not be installed beside that Slurm.
+lab:
+  debian-13:
+    "26.05": {suite: sid, pmix: false, libraries: [libhwloc-dev, libhwloc-plugins, libze1]}
+
 # What changing a key of slurm.conf takes, from slurm.conf(5) and scontrol(1). Any other key takes a reconfigure.
 # Slurm forgets its jobs, the queued ones too.
 empty_queue: [ClusterName, SelectType, StateSaveLocation, SwitchType]

@@ -95,7 +95,7 @@ def judge(
         what = f"its packages cannot be installed: {plain.error.rstrip('.')}"
         yield "no-package", what, "Mend that with the host's package manager."
     to_come = {} if knows_all else {n: packages[n].expected for n in plain.missing if n in packages}
-    yield from _too_old(packages, plain.installed | to_come)
+    yield from _other_release(packages, plain.installed | to_come)
     sections = {item.part.section for item in items if _packages([item])}.difference(adopt)
     lost = [f"remove {name}" for name in plain.removed if name not in _TIME_DAEMONS]
     lost += [f"downgrade {name}" for name in plain.downgraded]
@@ -116,15 +116,20 @@ def _missing(names: Sequence[str], error: str, remedy: str) -> Objection:
     return "no-package", f"no repository has {', '.join(names)}{cause}", remedy
 
 
-def _too_old(packages: dict[str, Package], offers: dict[str, str]) -> Iterator[Objection]:
+def _other_release(packages: dict[str, Package], offers: dict[str, str]) -> Iterator[Objection]:
+    """A node whose Slurm is newer than the controller's is of as little use as an old one."""
     for name, package in packages.items():
         offered = re.search(r"[0-9]+\.[0-9]+", offers.get(name, ""))
-        if package.lowest and offered and version(offered[0]) < version(package.lowest)[:2]:
-            what = (
-                f"its repositories have {name} {offered[0]}, which is older than {package.lowest}"
-            )
-            yield "old-package", what, package.remedy
-            return
+        wanted = version(package.lowest)[:2] if package.lowest else None
+        if not offered or not wanted or version(offered[0]) == wanted:
+            continue
+        has = f"its repositories have {name} {offered[0]}, which is"
+        if version(offered[0]) < wanted:
+            yield "old-package", f"{has} older than {package.lowest}", package.remedy
+        else:
+            remedy = "Take the newer one out of them, or raise `scheduler.version` first."
+            yield "new-package", f"{has} newer than {package.lowest}", remedy
+        return
 
 
 def _stubs(transaction: Transaction) -> Iterator[Objection]:

@@ -5,9 +5,9 @@ import shlex
 from pathlib import Path
 
 from hpcdeploy.lab import disk, hardware, repository
-from hpcdeploy.lab.image import REPOSITORY
 from hpcdeploy.lab.wiring import Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.lab import REPOSITORY
 
 
 def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:

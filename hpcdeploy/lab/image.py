@@ -10,10 +10,9 @@ from pathlib import Path
 from hpcdeploy import catalog
 from hpcdeploy.catalog import System
 from hpcdeploy.lab import machine, systems
+from hpcdeploy.spec.lab import REPOSITORY
 
 IMAGES = Path("/var/cache/hpcdeploy-lab")
-# Among the system's own folders, where `init --discover` does not take it for shared storage.
-REPOSITORY = "/var/lib/lab-packages"
 # What a minimal server install has. Nothing that `apply` is meant to install.
 _BARE = "systemd,systemd-sysv,libpam-systemd,dbus,openssh-server,python3,iproute2,iputils-ping,procps,sudo"
 _KERNEL = "udev,kmod,e2fsprogs,zstd,initramfs-tools,linux-image-amd64"

@@ -9,10 +9,13 @@ import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from hpcdeploy.base.problems import Failure, Problem
+from hpcdeploy.catalog import System
+from hpcdeploy.catalog.slurm import LabRelease
 from hpcdeploy.components.nvidia import driver_of
 from hpcdeploy.lab import image, machine, systems
 from hpcdeploy.spec.cluster import Cluster, Group
-from hpcdeploy.spec.lab import in_containers
+from hpcdeploy.spec.lab import in_containers, later_slurm
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Command, Package
 
@@ -37,6 +40,8 @@ def stock(cluster: Cluster, parts: Iterable[Part], say: Callable[[str], None]) -
         with image.exclusive(group.system):
             fetch(tree, systems.debian_names(group.system, wanted[name]), say)
             _stand_in_for_the_driver(cluster, group, tree)
+            if later := later_slurm(cluster, group.system):
+                _fetch_slurm(tree, group.system, later, say)
 
 
 def _stand_in_for_the_driver(cluster: Cluster, group: Group, tree: Path) -> None:
@@ -49,7 +54,7 @@ def _stand_in_for_the_driver(cluster: Cluster, group: Group, tree: Path) -> None
     for name in filter(None, (choice.modules, *choice.others, choice.manager, "nvlsm")):
         if not (pool(tree) / f"{name}_{version}_all.deb").exists():
             systems.empty_deb(name, version, pool(tree).parent / "archives")
-    _index(pool(tree).parent)
+    _index(pool(tree).parent, pool(tree))
 
 
 def fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> None:
@@ -59,15 +64,47 @@ def fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> Non
     if not (missing := sorted(set(names) - have)):
         return
     say(f"Fetching {', '.join(missing)} for the lab")
-    for needed in ("pool", "lists/partial", "archives/partial", "empty"):
-        (folder / needed).mkdir(parents=True, exist_ok=True)
+    pool(tree).mkdir(parents=True, exist_ok=True)
     pool(tree).chmod(0o755)
+    options = _updated_apt(tree, folder)
+    known = set(machine.run(["apt-cache", *options, "pkgnames"], "list Debian's packages").split())
+    _download(options, sorted(known.intersection(names)))
+    _index(folder, pool(tree))
+    listed.write_text("\n".join(sorted({*have, *missing})))
+
+
+def _fetch_slurm(tree: Path, system: System, later: LabRelease, say: Callable[[str], None]) -> None:
+    """Into a repository of its own, which only the labs that ask for that release use."""
+    target = pool(tree) / later.folder
+    if (target / "Packages").exists():
+        return
+    say(f"Fetching Slurm {later.name} for the lab, from Debian's {later.suite}")
+    folder = pool(tree).parent / later.folder
+    options = _updated_apt(tree, folder, later.suite)
+    every = (name for names in system.packages.values() for name in names)
+    names = [name for name in every if "slurm" in name]
+    _download(options, [f"{name}/{later.suite}" for name in (*names, *later.libraries)])
+    if not any(folder.glob(f"archives/slurmd_{later.name}.*")):
+        message = f"Debian's {later.suite} no longer has Slurm {later.name}."
+        raise Failure(Problem("lab", message, "Leave `scheduler.version` out."))
+    target.mkdir(exist_ok=True)
+    target.chmod(0o755)
+    _index(folder, target)
+
+
+def _updated_apt(tree: Path, folder: Path, later_suite: str | None = None) -> list[str]:
+    """The options of an apt that sees the tree's packages, and keeps its own state in `folder`."""
+    for needed in ("lists/partial", "archives/partial", "empty"):
+        (folder / needed).mkdir(parents=True, exist_ok=True)
     keyring = f"[signed-by={tree}/usr/share/keyrings/debian-archive-keyring.gpg]"
     built = re.findall(
-        r"(?m)^deb (?:\[.*\] )?(\S+ \S+)", (tree / "etc/apt/sources.built").read_text()
+        r"(?m)^deb (?:\[.*\] )?(\S+) (\S+)", (tree / "etc/apt/sources.built").read_text()
     )
+    mirror, own_suite = built[0]
+    built += [(mirror, later_suite)] if later_suite else []
     sources = (
-        f"deb {keyring} {source} main contrib non-free non-free-firmware\n" for source in built
+        f"deb {keyring} {url} {suite} main contrib non-free non-free-firmware\n"
+        for url, suite in built
     )
     (folder / "sources.list").write_text("".join(sources))
     settings = {
@@ -84,27 +121,22 @@ def fetch(tree: Path, names: Collection[str], say: Callable[[str], None]) -> Non
     machine.run(
         ["apt-get", *options, "update", "--error-on=any"], "read Debian's lists of packages"
     )
-    known = set(machine.run(["apt-cache", *options, "pkgnames"], "list Debian's packages").split())
-    download = [
-        "install",
-        "--yes",
-        "--download-only",
-        "--no-install-recommends",
-        *sorted(known.intersection(names)),
-    ]
-    machine.run(["apt-get", *options, *download], "fetch packages for the lab")
-    _index(folder)
-    listed.write_text("\n".join(sorted({*have, *missing})))
+    return [*options, f"-oAPT::Default-Release={own_suite}"] if later_suite else options
 
 
-def _index(folder: Path) -> None:
-    """Adds the new downloads to the pool. Hosts may be reading it meanwhile."""
-    new, index = folder / "new", folder / "pool/Packages"
+def _download(options: list[str], names: list[str]) -> None:
+    download = ["install", "--yes", "--download-only", "--no-install-recommends"]
+    machine.run(["apt-get", *options, *download, *names], "fetch packages for the lab")
+
+
+def _index(folder: Path, target: Path) -> None:
+    """Adds the new downloads to the repository `target`. Hosts may be reading it meanwhile."""
+    new, index = folder / "new", target / "Packages"
     shutil.rmtree(new, ignore_errors=True)
     new.mkdir()
     for package in folder.glob("archives/*.deb"):
         # apt would take the escape in a file's name for one in an address.
-        if not (folder / "pool" / (name := package.name.replace("%3a", "-"))).exists():
+        if not (target / (name := package.name.replace("%3a", "-"))).exists():
             os.link(package, new / name)
     added = machine.run(
         ["env", "-C", str(new), "dpkg-scanpackages", "--multiversion", "."], "index the packages"
@@ -112,4 +144,4 @@ def _index(folder: Path) -> None:
     (new / "Packages").write_text((index.read_text() if index.exists() else "") + added)
     (new / "Packages").chmod(0o644)
     for file in (new / "Packages", *new.glob("*.deb")):
-        file.replace(folder / "pool" / file.name)
+        file.replace(target / file.name)

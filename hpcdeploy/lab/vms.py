@@ -9,9 +9,9 @@ import shlex
 from pathlib import Path
 
 from hpcdeploy.lab import disk, repository
-from hpcdeploy.lab.image import REPOSITORY
 from hpcdeploy.lab.wiring import Cable, Wiring
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.lab import REPOSITORY
 
 _MOST_MEMORY, _USUAL_MEMORY = 4 * 2**30, 2**30
 _SHARE = "9p trans=virtio,version=9p2000.L,msize=512000"

@@ -4,10 +4,14 @@ import hashlib
 import os
 from pathlib import Path
 
+from hpcdeploy.catalog import System, slurm
 from hpcdeploy.spec.cluster import Cluster
 
 LABS = Path("/var/lib/hpcdeploy-lab")
 VM_MARK = "vm"
+# On a lab's hosts. Among the system's own folders, where `init --discover` does not take it for
+# shared storage.
+REPOSITORY = "/var/lib/lab-packages"
 
 
 def lab_folder(cluster: Cluster) -> Path:
@@ -18,3 +22,17 @@ def lab_folder(cluster: Cluster) -> Path:
 def in_containers(cluster: Cluster) -> bool:
     """Whether the hosts are a lab's, and have no kernel of their own."""
     return cluster.connection == "lab" and not os.path.exists(lab_folder(cluster) / VM_MARK)
+
+
+def later_slurm(cluster: Cluster, system: System) -> slurm.LabRelease | None:
+    """The release that a lab's hosts get in place of their system's."""
+    scheduler = cluster.spec.scheduler
+    if cluster.connection != "lab" or cluster.scheduler != "slurm" or system.installer != "apt":
+        return None
+    if (
+        not scheduler
+        or scheduler.packages
+        or not (wanted := slurm.release(scheduler.version or ""))
+    ):
+        return None
+    return slurm.lab_releases(system.lab_base).get(wanted.name)

@@ -29,6 +29,7 @@ from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.schedulers.slurm import live_partitions, packages
 from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.healing import healing
+from hpcdeploy.schedulers.slurm.in_the_lab import lab_slurm
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.schedulers.slurm.node_access import node_access
@@ -244,4 +245,4 @@ def _revision(site: Site, group: Group) -> str:
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
-COMPONENTS = (munge, job_hooks, slurm, healing, node_access)
+COMPONENTS = (lab_slurm, munge, job_hooks, slurm, healing, node_access)

@@ -12,7 +12,7 @@ from hpcdeploy.schedulers.slurm import weights
 from hpcdeploy.schedulers.slurm.controllers import shared_state
 from hpcdeploy.schedulers.slurm.hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host
-from hpcdeploy.spec.lab import in_containers
+from hpcdeploy.spec.lab import in_containers, later_slurm
 from hpcdeploy.spec.models.hosts import USABLE_MEMORY, Cpus
 
 FOLDER = "/etc/slurm"
@@ -143,6 +143,8 @@ def has_pmix(cluster: Cluster) -> bool:
     """A Slurm that is not the system's is taken to have it. `plan` checks that."""
     assert cluster.spec.scheduler
     systems = [group.system for group in cluster.groups.values() if group.system]
+    if any((later := later_slurm(cluster, system)) and not later.pmix for system in systems):
+        return False
     return bool(cluster.spec.scheduler.version) or all(system.pmix for system in systems)
 
 
