@@ -113,6 +113,9 @@ def fit(request: FitRequest, listener: Listener) -> FitResult:
         measured = None
         if request.measure and cluster:
             measured = _measure(cluster, request, model, context, listener)
+            if measured.eager:
+                message = "The model does not run as a CUDA graph, so the times include Python's."
+                result.warn([_usage("measure", message, "Expect a server to be faster.")])
             (kind,) = _priced([measured.hardware], request)
             answers = [answer.for_inference(model, kind, measured.run._replace(batch=1), latency)]
         else:

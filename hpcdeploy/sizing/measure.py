@@ -55,6 +55,8 @@ class Measured(NamedTuple):
     # By the bits of a weight, starting with the model as it is.
     perplexity: dict[int, float]
     quality: list[Score]
+    # Whether the times include Python's own, since the model did not run as a CUDA graph.
+    eager: bool
 
 
 def measure(
@@ -112,9 +114,10 @@ def measure(
         f'"$CONDA_PREFIX/bin/python" -c {shlex.quote((_HERE / "sweep.py").read_text("utf-8"))} '
         f"{shlex.quote(argument)}"
     )
+    minutes = minutes_for(cluster, partition)
     if partition:
-        script = f"{slurm.srun_alone(partition, [host.name], _MINUTES, 1 if gpus else 0)} {script}"
-    answer = survey.ask({host.name: survey.as_user(host, script, 60 * _MINUTES, environment)})[
+        script = f"{slurm.srun_alone(partition, [host.name], minutes, 1 if gpus else 0)} {script}"
+    answer = survey.ask({host.name: survey.as_user(host, script, 60 * minutes, environment)})[
         host.name
     ]
     if isinstance(answer, Unknown) or answer.code:
@@ -155,7 +158,14 @@ def measure(
         rows,
         {int(bits): value for bits, value in result["perplexity"].items()},
         quality,
+        result["eager"],
     )
+
+
+def minutes_for(cluster: Cluster, partition: str | None) -> int:
+    """Slurm never starts a job that asks for more than its partition's limit."""
+    limit = cluster.partitions[partition].max_time if partition else None
+    return min(_MINUTES, max(limit // 60, 1)) if limit else _MINUTES
 
 
 def questions() -> list[dict[str, object]]:

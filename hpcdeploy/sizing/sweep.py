@@ -5,6 +5,8 @@ Its argument is JSON too: the model, the context, the batch sizes, the text for 
 tasks to score, and the device.
 """
 
+from __future__ import annotations
+
 import importlib.util
 import json
 import statistics
@@ -17,6 +19,9 @@ import torch
 import transformers
 
 _STEPS = 5
+_WARM_UP = 2
+# With the one that is captured, and the one that is not timed. The cache must hold them all.
+_ALL_STEPS = _WARM_UP + _STEPS + 2
 
 
 def seconds(work: Callable[[], Any], device: str) -> list[float]:
@@ -41,14 +46,47 @@ def processor_peaks() -> dict[str, float]:
     }
 
 
-def step_seconds(model: Any, prompt: Any, batch: int, device: str) -> float:
-    # The prompt is read once and its cache copied, because only the steps after it are timed.
-    cache = model.base_model(prompt, use_cache=True).past_key_values
-    cache.batch_repeat_interleave(batch)
-    tokens = prompt[:, -1:].repeat(batch, 1)
-    return statistics.median(
-        seconds(lambda: model(tokens, past_key_values=cache, use_cache=True), device)
-    )
+def as_graph(step: Callable[[], Any]) -> Callable[[], Any] | None:
+    """The step as one launch of a CUDA graph. None if it cannot be captured.
+
+    Python takes several times as long to launch a step's kernels as the GPU takes to run them.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    try:
+        with torch.cuda.graph(graph):
+            step()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        # Some models read a tensor in Python, as when they choose experts.
+        torch.cuda.set_stream(stream)
+        return None
+    replay: Callable[[], Any] = graph.replay
+    return replay
+
+
+def decoding_step(model: Any, tokens: Any, context: int) -> Callable[[], Any]:
+    """A static cache keeps its place in memory, as a graph needs.
+
+    Every step reads all of it, whatever it holds, so no prompt has to be read first.
+    """
+    cache = transformers.StaticCache(config=model.config, max_cache_len=max(context, _ALL_STEPS))
+
+    def step() -> Any:
+        return model(tokens, past_key_values=cache, use_cache=True)
+
+    for _ in range(_WARM_UP):
+        step()
+    return step
+
+
+def step_seconds(
+    model: Any, tokens: Any, context: int, device: str, graphs: bool
+) -> tuple[float, bool]:
+    """Also says whether the step ran as a graph."""
+    step = decoding_step(model, tokens, context)
+    replay = as_graph(step) if graphs else None
+    return statistics.median(seconds(replay or step, device)), replay is not None
 
 
 def quantise(model: Any, originals: dict[str, Any], bits: int) -> None:
@@ -131,12 +169,13 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
     tokens = tokenizer(request["text"], return_tensors="pt").input_ids.to(device)
     if tokens.shape[1] < 2:
         sys.exit("error: the text has fewer than two tokens")
-    # The last timed step ends at the given context.
-    prompt = tokens.repeat(1, context // tokens.shape[1] + 1)[:, : context - _STEPS - 1]
     steps = {}
+    graphs = device == "cuda"
     for batch in request["batches"]:
         try:
-            steps[batch] = step_seconds(model, prompt, batch, device)
+            # Tokens that differ, so that they choose different experts.
+            newest = tokens[0].repeat(batch)[:batch, None]
+            steps[batch], graphs = step_seconds(model, newest, context, device, graphs)
         except torch.OutOfMemoryError:
             break
 
@@ -159,6 +198,7 @@ def main(request: dict[str, Any]) -> dict[str, Any]:
             quality[bits] = scores(model, tokenizer, request)
     return {
         "steps": steps,
+        "eager": device == "cuda" and not graphs,
         "perplexity": perplexities,
         "quality": quality,
         "peaks": processor_peaks() if device == "cpu" else None,

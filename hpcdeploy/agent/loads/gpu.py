@@ -6,24 +6,72 @@ GPU.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
 UNDER_LOAD = "pcie.link.gen.current,clocks_throttle_reasons.active"
+PCI_DEVICES = "/sys/bus/pci/devices"
 
 
 def main(kind: str) -> None:
-    for index in range(torch.cuda.device_count()) if kind == "cuda" else [0]:
-        print(json.dumps({"index": index, **measure(torch.device(kind, index))}), flush=True)
-        torch.cuda.empty_cache()
+    """Each GPU has a process of its own, so one that fails costs no other its figures."""
+    # CUDA does not survive a fork, so this process never starts it.
+    forking = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, forking) as pool:
+        buses = pool.submit(gpu_buses).result() if kind == "cuda" else [""]
+    failed = False
+    for index, bus in enumerate(buses):
+        process = forking.Process(target=load, args=(kind, index, bus))
+        process.start()
+        process.join()
+        failed |= process.exitcode != 0
+    if failed:
+        sys.exit(1)
 
 
-def measure(device: torch.device) -> dict[str, object]:
+def gpu_buses() -> list[str]:
+    """The PCI address of each GPU, in CUDA's order."""
+    cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
+        raise OSError(f"CUDA does not start: error {code}")
+    buses = []
+    for index in range(count.value):
+        device, bus = ctypes.c_int(), ctypes.create_string_buffer(32)
+        cuda.cuDeviceGet(ctypes.byref(device), index)
+        cuda.cuDeviceGetPCIBusId(bus, len(bus), device)
+        buses.append(bus.value.decode().lower())
+    return buses
+
+
+def bind(bus: str) -> None:
+    """To the CPUs beside the GPU. Memory that is touched afterwards lies on their NUMA node."""
+    with contextlib.suppress(FileNotFoundError), open(f"{PCI_DEVICES}/{bus}/local_cpus") as file:
+        mask = int(file.read().replace(",", ""), 16)
+        if near := {cpu for cpu in os.sched_getaffinity(0) if mask >> cpu & 1}:
+            os.sched_setaffinity(0, near)
+            torch.set_num_threads(min(len(near), torch.get_num_threads()))
+
+
+def load(kind: str, index: int, bus: str) -> None:
+    bind(bus)
+    if kind == "cuda":
+        # Otherwise pinning memory makes a context on GPU 0.
+        torch.cuda.set_device(index)
+    figures = measure(torch.device(kind, index), bus)
+    print(json.dumps({"index": index, **figures}), flush=True)
+
+
+def measure(device: torch.device, bus: str) -> dict[str, object]:
     on_gpu = device.type == "cuda"
     side, size, dtype = (8192, 2**30, torch.float16) if on_gpu else (256, 2**24, torch.float32)
 
@@ -60,10 +108,10 @@ def measure(device: torch.device) -> dict[str, object]:
     copies = bool(torch.equal(source, target))
     figures["transfer"] = per_second(upload, 0.2) * len(in_ram) / 1e9
     state = ""
-    if on_gpu:
+    if bus:
         query = [
             "nvidia-smi",
-            f"--id={device.index}",
+            f"--id={bus}",
             f"--query-gpu={UNDER_LOAD}",
             "--format=csv,noheader",
         ]

@@ -15,11 +15,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 # How long the other ranks get to say their piece once one has failed.
 GRACE = 3
 MAX_LINES = 200
+IMEX = "/dev/nvidia-caps-imex-channels"
+
+
+class Rank(NamedTuple):
+    process: subprocess.Popen[bytes]
+    out: IO[bytes]
+    err: IO[bytes]
+    # NCCL's. On standard output, it would be written in blocks that end inside the rank's lines.
+    log: IO[bytes]
 
 
 def main(job: dict[str, Any]) -> int:
@@ -27,11 +36,11 @@ def main(job: dict[str, Any]) -> int:
     deadline = time.monotonic() + job["seconds"]
     ranks = [start(job, job["hosts"].index(host), local) for local in range(job["per_host"])]
     failed = False
-    while time.monotonic() < deadline and any(process.poll() is None for process, _, _ in ranks):
-        if not failed and any(process.poll() for process, _, _ in ranks):
+    while time.monotonic() < deadline and any(rank.process.poll() is None for rank in ranks):
+        if not failed and any(rank.process.poll() for rank in ranks):
             failed, deadline = True, min(deadline, time.monotonic() + GRACE)
         time.sleep(0.05)
-    for local, (process, out, err) in enumerate(ranks):
+    for local, (process, out, err, log) in enumerate(ranks):
         code = process.poll()
         end = (
             str(code)
@@ -44,19 +53,17 @@ def main(job: dict[str, Any]) -> int:
         )
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        said = [("out", line) for line in distinct(out, job["keep"])] + [
-            ("err", line) for line in distinct(err, "")[-6:]
-        ]
+        said = [("out", line) for file in (log, out) for line in distinct(file, job["keep"])]
+        said += [("err", line) for line in distinct(err, "")[-6:]]
+        log.close()
         for kind, text in [*said, ("end", end)]:
             os.write(1, f"hpcdeploy {host} {local} {kind} ".encode() + text.encode()[:800] + b"\n")
     # At the time limit it exits 0, or srun would kill the other hosts before they have said which
     # rank hung.
-    return int(any(process.returncode for process, _, _ in ranks))
+    return int(any(rank.process.returncode for rank in ranks))
 
 
-def start(
-    job: dict[str, Any], position: int, local: int
-) -> tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]:
+def start(job: dict[str, Any], position: int, local: int) -> Rank:
     per_host = job["per_host"]
     numbers = {
         "RANK": position * per_host + local,
@@ -68,8 +75,11 @@ def start(
         **job["variables"],
         **{name: str(number) for name, number in numbers.items()},
     }
-    # The log is read from standard output.
-    environment.pop("NCCL_DEBUG_FILE", None)
+    log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+    environment["NCCL_DEBUG_FILE"] = log.name
+    if "SLURM_JOB_ID" not in environment and os.path.isdir(IMEX) and not os.listdir(IMEX):
+        # Slurm gives a channel only to its jobs, and without one NCCL stops on a rack's NVLink.
+        environment["NCCL_MNNVL_ENABLE"] = "0"
     out, err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
     # Open files are passed on, because PMI-2 talks over one.
     process = subprocess.Popen(
@@ -80,7 +90,7 @@ def start(
         close_fds=False,
         start_new_session=True,
     )
-    return process, out, err
+    return Rank(process, out, err, log)
 
 
 def is_frozen(pid: int) -> bool:

@@ -42,7 +42,7 @@ _SIZES = {
     "nccl": [_MIB * 4**power for power in range(7)],
     "gloo": [_MIB // 16 * 4**power for power in range(5)],
 }
-_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,NET"}
 _KEEP = rf"^\{{|{nccl.ROUTE_LINES}|{nccl.TABLE_LINES}|NCCL WARN|Test CUDA failure"
 _REMEDY = (
     "Look at the host's net, gpu and nccl.transport findings, "
