@@ -19,9 +19,9 @@ from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.envs import cache, local, request, sources, uv, wheels
 from hpcdeploy.envs.kit import Kit, install_order, kit
 from hpcdeploy.envs.lockfile import Lock, Locked
+from hpcdeploy.envs.readers.requirements import Pip
 from hpcdeploy.envs.request import Request, Target
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.requirements import Pip
 from hpcdeploy.spec.text import read_text
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download

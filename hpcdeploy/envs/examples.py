@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hpcdeploy.spec import recipe
+from hpcdeploy.envs.readers import recipe
 from hpcdeploy.spec.cluster import Cluster
 
 

@@ -16,12 +16,13 @@ from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy import catalog
 from hpcdeploy.base.problems import BadInput, Problem
-from hpcdeploy.spec import cuda, environment_file, recipe
+from hpcdeploy.envs.readers import environment_file, recipe
+from hpcdeploy.envs.readers.environment_file import EnvironmentFile
+from hpcdeploy.envs.readers.recipe import Recipe
+from hpcdeploy.envs.readers.requirements import Pip, unsafe
+from hpcdeploy.spec import cuda
 from hpcdeploy.spec.cluster import Cluster, Group, groups_of
 from hpcdeploy.spec.document import Document, KeyPath
-from hpcdeploy.spec.environment_file import EnvironmentFile
-from hpcdeploy.spec.recipe import Recipe
-from hpcdeploy.spec.requirements import Pip, unsafe
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = environment_file.PLATFORMS

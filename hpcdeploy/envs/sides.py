@@ -16,10 +16,10 @@ from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import audit, releases, tags, uv
 from hpcdeploy.envs.conda import Choice, CondaSolver, Terms
 from hpcdeploy.envs.lockfile import Adjustments, Lock, Locked
+from hpcdeploy.envs.readers.double_pins import pypi_name
+from hpcdeploy.envs.readers.requirements import conda_versions
 from hpcdeploy.envs.request import Request, Target, package_name
 from hpcdeploy.envs.wheels import PipSolver, Resolution, provided
-from hpcdeploy.spec.double_pins import pypi_name
-from hpcdeploy.spec.requirements import conda_versions
 from hpcdeploy.state.progress import Progress
 
 _OLDER_PYTHONS = 4

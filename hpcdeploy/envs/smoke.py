@@ -1,7 +1,7 @@
 """The programs that prove that an environment works. They run at install time and in `validate`."""
 
+from hpcdeploy.envs.readers import recipe
 from hpcdeploy.envs.request import package_names
-from hpcdeploy.spec import recipe
 from hpcdeploy.spec.cluster import Cluster
 
 _IMPORTS = '''\

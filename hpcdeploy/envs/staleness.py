@@ -11,8 +11,8 @@ from rattler import BuildString, MatchSpec, PackageRecord
 from hpcdeploy import catalog
 from hpcdeploy.envs import audit
 from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, Lock
+from hpcdeploy.envs.readers.requirements import Pip
 from hpcdeploy.envs.request import Request, Target, package_name
-from hpcdeploy.spec.requirements import Pip
 
 
 def asked(pip: Pip) -> str:

@@ -9,8 +9,8 @@ from packaging.utils import parse_wheel_filename
 
 from hpcdeploy import catalog
 from hpcdeploy.envs.lockfile import Locked
+from hpcdeploy.envs.readers.requirements import PipRequirement
 from hpcdeploy.envs.request import OLDEST_MACOS, Target
-from hpcdeploy.spec.requirements import PipRequirement
 
 # The manylinux levels that uv knows.
 _MANYLINUX = (17, 28, *range(31, 41))

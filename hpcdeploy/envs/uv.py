@@ -16,8 +16,8 @@ from typing import Any
 from uv import find_uv_bin
 
 from hpcdeploy.envs import cache
+from hpcdeploy.envs.readers.requirements import GitPin, Pip
 from hpcdeploy.envs.request import OLDEST_MACOS
-from hpcdeploy.spec.requirements import GitPin, Pip
 
 _PLACES = ("--index-url", "--extra-index-url", "--find-links", "--no-index")
 # An entry of pylock.toml.

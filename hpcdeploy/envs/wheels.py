@@ -15,9 +15,9 @@ from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache, lockfile, releases, sources, tags, uv
 from hpcdeploy.envs.audit import FRAMEWORKS
 from hpcdeploy.envs.lockfile import Hashes, Lock, Locked
+from hpcdeploy.envs.readers.double_pins import pypi_name
+from hpcdeploy.envs.readers.requirements import GitPin, PipRequirement
 from hpcdeploy.envs.request import Request, Target, package_name
-from hpcdeploy.spec.double_pins import pypi_name
-from hpcdeploy.spec.requirements import GitPin, PipRequirement
 
 _FROM_CONDA = "Take it from conda, under `packages`."
 

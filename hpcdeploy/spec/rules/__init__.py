@@ -1,5 +1,6 @@
 """Cross-checks: mistakes that span several keys, and that would otherwise show only on a host."""
 
+from importlib import import_module
 from types import ModuleType
 
 from hpcdeploy.base.problems import Problem
@@ -8,7 +9,6 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules import (
     checks,
-    environment_files,
     gpus,
     hosts,
     networks,
@@ -38,7 +38,8 @@ def check(cluster: Cluster, damaged: list[KeyPath]) -> list[Problem]:
             scheduler,
             *(() if _kind_is_unknown(damaged) else _schedulers_own(cluster)),
             software,
-            environment_files,
+            # Like a scheduler's rules, these lie with their subject and are found by name.
+            import_module("hpcdeploy.envs.rules"),
             checks,
         )
         for rule in vars(module).values()

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from hpcdeploy import catalog
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.base.suggest import sentences, suggest
-from hpcdeploy.catalog import recipes
 from hpcdeploy.spec import cuda, image_uri, values
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.document import KeyPath
@@ -40,26 +39,6 @@ def channels_hold_no_credentials(cluster: Cluster) -> Findings:
         yield Finding(("software", "channels"), "secret", message, remedy)
 
 
-@rule(
-    "environments.*.recipe", "environments.*.packages", "environments.*.pip", "environments.*.file"
-)
-def environments_have_contents(cluster: Cluster) -> Findings:
-    for name, env in cluster.spec.environments.items():
-        if not (env.recipe or env.packages or env.pip or env.file):
-            yield Finding(
-                ("environments", name), "missing", "It is empty.", "Give a `recipe` or `packages`."
-            )
-        if env.recipe and env.recipe not in recipes.recipe_names():
-            yield from _own_recipe(cluster, name, env.recipe)
-        if env.pip:
-            yield from _pip_lines(cluster, name)
-        if env.file and not cluster.has_file(env.file):
-            remedy = "Give its path from the cluster file's folder."
-            yield Finding(
-                ("environments", name, "file"), "no-file", f"There is no file {env.file}.", remedy
-            )
-
-
 @rule("become", "storage", "environments.*.local_copy")
 def local_copies_can_be_mounted(cluster: Cluster) -> Findings:
     for name, env in cluster.spec.environments.items():
@@ -76,60 +55,6 @@ def local_copies_can_be_mounted(cluster: Cluster) -> Findings:
             message = "The prefix is not on declared storage, so no copy is made."
             remedy = "Declare the storage that holds it, or remove this key."
             yield Finding(path, "conflict", message, remedy, "warning")
-
-
-def _own_recipe(cluster: Cluster, name: str, reference: str) -> Findings:
-    from hpcdeploy.spec import recipe
-
-    path, exists = ("environments", name, "recipe"), cluster.has_file(f"{reference}/recipe.yaml")
-    if not recipe.is_folder(reference):
-        remedy = (
-            f"Write your own as ./{reference}."
-            if exists
-            else suggest(reference, recipes.recipe_names())
-        )
-        yield Finding(path, "unknown-reference", f"No recipe is named {reference!r}.", remedy)
-    elif not exists:
-        remedy = "Give the recipe's folder, from the cluster file's."
-        yield Finding(
-            path, "no-file", f"There is no file {reference.rstrip('/')}/recipe.yaml.", remedy
-        )
-    else:
-        try:
-            recipe.of(cluster, name)
-        except BadInput as refused:
-            yield from refused.problems
-
-
-def _pip_lines(cluster: Cluster, name: str) -> Findings:
-    from hpcdeploy.spec.requirements import Pip
-
-    pip = Pip()
-    for index, line in enumerate(cluster.spec.environments[name].pip):
-        pip.add(line, cluster.document.place(("environments", name, "pip", index)))
-    yield from pip.problems
-
-
-def _file_tells_cuda(cluster: Cluster, name: str) -> bool:
-    # Here, because it imports the solver.
-    from hpcdeploy.spec import environment_file
-
-    file = environment_file.of(cluster, name)
-    return bool(file and file.cuda)
-
-
-@rule("nodes.*.hosts", "environments.*.cuda")
-def cuda_is_given_without_nodes(cluster: Cluster) -> Findings:
-    for name, env in cluster.spec.environments.items():
-        if (
-            not cluster.hosts
-            and not env.cuda
-            and not (env.file and _file_tells_cuda(cluster, name))
-        ):
-            message = "The file has no nodes to tell whether this is for CUDA or the CPU."
-            yield Finding(
-                ("environments", name), "missing", message, 'Add `cuda: "12.9"` or `cuda: none`.'
-            )
 
 
 @rule(*SELECTORS, "environments.*.nodes", "environments.*.cuda")

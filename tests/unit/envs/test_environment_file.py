@@ -3,8 +3,9 @@ import textwrap
 import pytest
 
 from hpcdeploy.base.problems import BadInput
+from hpcdeploy.envs.readers import environment_file
 from hpcdeploy.envs.request import request
-from hpcdeploy.spec import environment_file, loader
+from hpcdeploy.spec import loader
 from tests.support import SAMPLES
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"

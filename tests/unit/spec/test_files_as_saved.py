@@ -8,7 +8,8 @@ import pytest
 from hpcdeploy.agent.probe.system import ReadFile
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.checks.store import evidence
-from hpcdeploy.spec import environment_file, loader
+from hpcdeploy.envs.readers import environment_file
+from hpcdeploy.spec import loader
 from hpcdeploy.spec.text import read_text
 
 PROJECT = '[project]\nname = "paper"\nrequires-python = ">=3.11"\ndependencies = ["six==1.17"]\n'

@@ -11,7 +11,7 @@ from rattler import MatchSpec, VersionSpec
 from rattler import Version as CondaVersion
 
 from hpcdeploy.base.problems import Problem
-from hpcdeploy.spec.requirements import PipRequirement
+from hpcdeploy.envs.readers.requirements import PipRequirement
 from hpcdeploy.spec.text import Place
 
 # conda's name, and PyPI's where it differs.

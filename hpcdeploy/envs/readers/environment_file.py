@@ -14,11 +14,18 @@ from rattler.exceptions import InvalidMatchSpecError
 
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
-from hpcdeploy.spec import double_pins, platform_selectors, project_file, values
+from hpcdeploy.envs.readers import double_pins, platform_selectors, project_file
+from hpcdeploy.envs.readers.cuda_signs import Cuda, cuda_signs
+from hpcdeploy.envs.readers.requirements import (
+    CondaPackage,
+    Pip,
+    PipRequirement,
+    conda_versions,
+    unsafe,
+)
+from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.cuda_signs import Cuda, cuda_signs
 from hpcdeploy.spec.document import Document, KeyPath
-from hpcdeploy.spec.requirements import CondaPackage, Pip, PipRequirement, conda_versions, unsafe
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rattler import MatchSpec
 
-from hpcdeploy.spec.requirements import CondaPackage, Pip
+from hpcdeploy.envs.readers.requirements import CondaPackage, Pip
 from hpcdeploy.spec.text import Place
 
 # Packages whose version is CUDA's, the most telling first.

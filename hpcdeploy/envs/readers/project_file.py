@@ -17,8 +17,8 @@ from packaging.utils import canonicalize_name
 from pydantic import BaseModel, Field, ValidationError
 
 from hpcdeploy.base.problems import BadInput, Problem
-from hpcdeploy.spec import poetry_versions
-from hpcdeploy.spec.requirements import GitPin, Pin, Pip, Project, unsafe
+from hpcdeploy.envs.readers import poetry_versions
+from hpcdeploy.envs.readers.requirements import GitPin, Pin, Pip, Project, unsafe
 from hpcdeploy.spec.text import Place, read_text
 
 _M = TypeVar("_M", bound=BaseModel)
