@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from hpcdeploy.agent import install_environment
-from hpcdeploy.agent.changes.steps import CONSEQUENCE
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.envs import request, smoke
 from hpcdeploy.envs.kit import Kit, kit
@@ -63,7 +63,7 @@ def unchanged(name: str, folder: str, count: int = 0) -> str:
         marker=install_environment.MARKER,
         contents=install_environment.CONTENTS,
         listing=install_environment.LIST_CONTENTS,
-        consequence=CONSEQUENCE,
+        consequence=GuardAnswer(consequences=("",)).printed(),
     )
 
 

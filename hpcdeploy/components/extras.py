@@ -17,7 +17,7 @@ from hpcdeploy.components.component import (
     site_file,
 )
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.state.resources import Command, File, Folder, Resource
+from hpcdeploy.state.resources import Command, File, Folder, Playbook, Resource
 
 
 @component("base", "site", keys=("extras",))
@@ -114,11 +114,11 @@ def _playbooks(site: Site, name: str) -> tuple[Command, ...]:
         stamp = site.stamp(f"playbook-{name}-{hashlib.sha256(playbook.encode()).hexdigest()[:8]}")
         due = shlex.quote(f"{playbook} has not run as it is now")
         commands.append(
-            Command(
+            Playbook(
                 name=f"playbook {len(commands) + 1} of {name}",
                 guard=f'[ "$(cat {stamp} 2>/dev/null)" = {digest.hexdigest()} ] || ! echo {due}',
                 script=f"mkdir -p {posixpath.dirname(stamp)}; echo {digest.hexdigest()} > {stamp}",
-                playbook=os.path.relpath(cluster.local_path(playbook), cluster.folder),
+                path=os.path.relpath(cluster.local_path(playbook), cluster.folder),
                 remedy="Mend the playbook. It runs again on all these hosts.",
             )
         )

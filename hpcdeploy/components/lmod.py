@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.agent.changes.steps import THERE_FIRST
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import Site, component, packages, system_of
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Command, Resource
@@ -20,7 +20,7 @@ def lmod(site: Site, host: Host) -> Iterator[Resource]:
                 name="Lmod as the `module` command",
                 guard=(
                     "readlink -m /etc/profile.d/modules.sh | grep -q /Modules/ || exit 0\n"
-                    f"echo '{THERE_FIRST}Environment Modules'; exit 1"
+                    f"{GuardAnswer('Environment Modules', replaces=True).echo()}; exit 1"
                 ),
                 script="alternatives --set modules.sh /usr/share/lmod/lmod/init/profile",
                 needs_adopt=True,

@@ -21,7 +21,16 @@ from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.spec.cuda import known_gpus
 from hpcdeploy.spec.models.system import Repository
 from hpcdeploy.state.ownership import DISTURBS
-from hpcdeploy.state.resources import Command, File, Folder, Package, Resource, Service, excused
+from hpcdeploy.state.resources import (
+    Command,
+    File,
+    Folder,
+    Package,
+    Reboot,
+    Resource,
+    Service,
+    excused,
+)
 
 
 def _lacks(pci_class: str) -> str:
@@ -169,11 +178,11 @@ def _reboot(site: Site, choice: driver.Choice) -> Command:
     )
     # Ansible cannot outlast a reboot of the machine that it runs on.
     reboots = site.cluster.connection != "local"
-    return Command(
+    kind = Reboot if reboots else Command
+    return kind(
         name="reboot for the NVIDIA driver",
         guard=guard,
         script=f"timeout 600 systemctl is-system-running --wait >/dev/null || true\n{guard}",
-        reboots=reboots,
         cost="reboot",
         disturbs_jobs=True,
         uses_gpus=True,

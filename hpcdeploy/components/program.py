@@ -6,7 +6,7 @@ from typing import Any
 from hpcdeploy.agent.changes.steps import Step
 from hpcdeploy.components.component import NOTICE
 from hpcdeploy.remote.packer import pack
-from hpcdeploy.state.resources import Command, File
+from hpcdeploy.state.resources import File, Program
 
 _END = """
 if __name__ == "__main__":
@@ -20,7 +20,7 @@ def program(
     *arguments: object,
     revert: str | None = None,
     **fields: Any,
-) -> Command:
+) -> Program:
     """The arguments travel as their repr.
 
     With `revert`, the change undoes itself if it cuts the connection.
@@ -32,9 +32,7 @@ def program(
         return f"{packed}result = outcome({mode!r}, lambda: {call}, {revert!r}){_END}"
 
     confirm = text("confirm") if revert else None
-    return Command(
-        guard=text("guard"), script=text("script"), confirm=confirm, python=True, **fields
-    )
+    return Program(guard=text("guard"), script=text("script"), confirm=confirm, **fields)
 
 
 def program_file(path: str, call: str, *modules: str) -> File:

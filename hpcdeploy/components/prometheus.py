@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from hpcdeploy.agent import alertmanager
-from hpcdeploy.agent.changes.steps import THERE_FIRST
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.agent.health import metrics
 from hpcdeploy.components.component import Site, component, packages, template
 from hpcdeploy.components.monitoring import exporters_of, targets
@@ -104,7 +104,7 @@ def _server(site: Site, host: Host) -> Iterator[Resource]:
     yield Command(
         name="no other Prometheus",
         guard=f"[ -d {FOLDER} ] || ! systemctl is-active -q prometheus prometheus-alertmanager || "
-        f"! echo '{THERE_FIRST}a Prometheus of the site runs there'",
+        f"! {GuardAnswer('a Prometheus of the site runs there', replaces=True).echo()}",
         script="true",
         needs_adopt=True,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.agent.changes.steps import REFUSED
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import (
     NOTICE,
     Site,
@@ -36,8 +36,9 @@ def repositories(site: Site, host: Host) -> Iterator[Resource]:
 
 
 def _dnf_repository(name: str, remedy: str, **values: bool) -> Command:
+    refused = GuardAnswer(refused=True).printed()
     guard, script = (
-        template(f"{name.lower()}.sh", write=write, refused=REFUSED, **values)
+        template(f"{name.lower()}.sh", write=write, refused=refused, **values)
         for write in (False, True)
     )
     return Command(name=name, guard=guard, script=script, adds_repositories=True, remedy=remedy)

@@ -18,7 +18,7 @@ from hpcdeploy.components.program import program
 from hpcdeploy.spec.cluster import Host, Mounts
 from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
 from hpcdeploy.state.parts import Resources
-from hpcdeploy.state.resources import Block, Command, File, Folder, Resource, User, UserGroup
+from hpcdeploy.state.resources import Command, File, Folder, Resource, User, UserGroup
 
 _EPOCH = date(1970, 1, 1)
 
@@ -113,7 +113,6 @@ def _home(site: Site, name: str, storage: str | None) -> tuple[Command, ...]:
     user = site.cluster.spec.users[name]
     home = user.home_of(name)
     values = {"home": home, "uid": user.uid, "gid": user.gid or user.uid}
-    keys = {"keys": "\n".join(user.ssh_keys), "block": Block}
     return (
         # Apart from the account, because hosts that share a home would race to make it.
         Command(
@@ -123,14 +122,6 @@ def _home(site: Site, name: str, storage: str | None) -> tuple[Command, ...]:
             storage=storage,
             isolated=True,
             remedy=f"Check that root may create {home}.",
-        ),
-        Command(
-            name=f"keys in the home of {name}",
-            guard=template("old-keys.sh", **values, **keys, write=False),
-            script=template("old-keys.sh", **values, **keys, write=True),
-            storage=storage,
-            isolated=True,
-            remedy=f"Let {name} write in {home}/.ssh, and apply again. Until then the key works.",
         ),
     )
 

@@ -1,28 +1,22 @@
 """What a plan does to people's access: what is taken back, what is given again, and new ids."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from hpcdeploy.agent.probe.system import AccountState, Describe
 from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.base.hostlist import fold
-from hpcdeploy.base.problems import Failure, Problem
-from hpcdeploy.deploy import compare, history, revoking
+from hpcdeploy.base.problems import Problem
+from hpcdeploy.deploy import compare, revoking
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.compare import Difference
+from hpcdeploy.deploy.findings import Findings
 from hpcdeploy.remote.ask import Answers
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.state import grants, ownership
 from hpcdeploy.state.parts import Part, state_folder
-from hpcdeploy.state.resources import Command, Resource, User, UserGroup
-
-# The hosts that have a problem, by its code, message and remedy.
-Notes = defaultdict[tuple[str, str, str], list[str]]
-# Each takes a round trip to read.
-_PAST_STATES = 20
+from hpcdeploy.state.resources import Command, Resource, ResourceId, User, UserGroup
 
 
 class Access:
@@ -31,85 +25,44 @@ class Access:
         cluster: Cluster,
         jobs: Sequence[Job],
         adopt: Collection[str],
-        refusals: Notes,
-        warnings: Notes,
+        findings: Findings,
     ) -> None:
         self._cluster = cluster
         self._jobs = jobs
         self._adopt = adopt
-        self._refusals = refusals
-        self._warnings = warnings
+        self._findings = findings
         # The users whose uid, gid or home changes on a host where hpcdeploy made them.
         self._moving: set[str] = set()
 
-    def unrecorded(self, part: Part, owned: Collection[str], answers: Answers) -> list[str]:
-        """What release 0.1.0 gave the part's users. Only its history says so, and no record."""
-        found: list[str] = []
-        for user in _people(part):
-            account = answers[compare.question(user)].account
-            if (
-                not account
-                or user.id not in owned
-                or f"file:{grants.keys_file(user.name)}" in owned
-            ):
-                continue
-            past = [users[user.name] for users in self._past if user.name in users]
-            found += [number for then in past for number in grants.numbers(then)]
-            found += grants.numbers(replace(user, uid=account.uid, gid=account.gid))
-            left = {group for then in past for group in then.groups} - set(user.groups)
-            for group in sorted(left.intersection(account.groups)):
-                if group in past[-1].groups:
-                    found.append(grants.membership(user.name, group))
-                else:
-                    # An admin may have given it again by hand since.
-                    what = f"{user.name} is still in {group}, which an earlier file took away"
-                    remedy = f"Unless that is meant, run `gpasswd -d {user.name} {group}` there."
-                    self._warnings["leftover-group", what, remedy].append(part.host)
-        return found
-
-    @cached_property
-    def _past(self) -> list[dict[str, User]]:
-        """The users of the latest states in the history, the oldest first."""
-        try:
-            entries = history.entries(self._cluster, [])
-            latest = {entry.state: entry for entry in entries if entry.state}
-            states = [
-                history.state_of(self._cluster, entry)
-                for entry in sorted(latest.values(), key=lambda entry: entry.id)[-_PAST_STATES:]
-            ]
-        except Failure:
-            return []
-        return [{u.name: u for part in state.parts for u in _people(part)} for state in states]
-
-    def may_take(self, host: Host, resource_id: str, answers: Answers) -> bool:
+    def may_take(self, host: Host, resource_id: ResourceId, answers: Answers) -> bool:
         """Nothing is taken from the account that is used to reach the host, but its expiry date."""
         login = answers[Describe()].login
-        if grants.holder(resource_id) != login or resource_id.startswith("expiry:"):
+        if grants.holder(resource_id) != login or resource_id.kind == "expiry":
             return True
         what = f"{login} keeps the account, its keys, its groups and sudo, as you log in with it"
         remedy = "To take those, apply as another `ssh.user`."
-        self._warnings["own-account", what, remedy].append(host.name)
+        self._findings.warn(host.name, "own-account", what, remedy)
         return False
 
     def removals(
-        self, host: Host, component: str, gone: Sequence[str], undo: dict[str, str]
-    ) -> Iterator[tuple[Command, str, Difference]]:
+        self, host: Host, component: str, gone: Sequence[ResourceId], undo: dict[str, str]
+    ) -> Iterator[tuple[Command, ResourceId, Difference]]:
         """What a removed user was given goes in one change with the account."""
         folder = state_folder(self._cluster)
         for resource_id in gone:
             command = ownership.removal(resource_id, folder, undo.get(resource_id))
             user = grants.holder(resource_id)
-            if resource_id == f"user:{user}" and user:
+            if user and resource_id.kind == "user":
                 own = [id for id in gone if id != resource_id and grants.holder(id) == user]
                 # Its expiry date is the lock.
-                taken = [ownership.removal(id, folder) for id in own if id != f"expiry:{user}"]
+                taken = [ownership.removal(id, folder) for id in own if id.kind != "expiry"]
                 yield self._locking(host, component, user, command, taken)
-            elif f"user:{user}" not in gone or not user:
+            elif not user or ResourceId.of("user", user) not in gone:
                 yield command, resource_id, Difference("remove", "")
 
     def _locking(
         self, host: Host, component: str, user: str, lock: Command, taken: Sequence[Command]
-    ) -> tuple[Command, str, Difference]:
+    ) -> tuple[Command, ResourceId, Difference]:
         scripts = [lock.script, *(command.script for command in taken)]
         lines = ["lock the account, and take its keys, groups and sudo; its files stay"]
         consequence = None
@@ -131,14 +84,14 @@ class Access:
                     "and those that wait are held"
                 )
         difference = Difference("remove", "\n".join(lines), consequence=consequence)
-        return replace(lock, script="\n".join(scripts)), f"user:{user}", difference
+        return replace(lock, script="\n".join(scripts)), ResourceId.of("user", user), difference
 
     def review(
         self,
         part: Part,
         resource: User | UserGroup,
         difference: Difference | None,
-        owned: Collection[str],
+        owned: Collection[ResourceId],
         declared: Collection[str],
         answers: Answers,
     ) -> tuple[Resource, Difference | None]:
@@ -159,7 +112,8 @@ class Access:
                 costs += self._move(part, resource, found, resource.id in owned)
             if not difference and (new := [id for id in grants.of(resource) if id not in owned]):
                 has = ", ".join(
-                    "its expiry date" if "expiry:" in id else id.split(":")[2] for id in new
+                    "its expiry date" if id.kind == "expiry" else grants.Membership.of(id).group
+                    for id in new
                 )
                 difference = Difference("update", f"has {has} already; the file now decides that")
         if difference and costs:
@@ -170,23 +124,23 @@ class Access:
         self, part: Part, user: User, found: AccountState, declared: Collection[str]
     ) -> None:
         for group in found.missing_groups:
-            if f"group:{group}" not in declared:
+            if ResourceId.of("group", group) not in declared:
                 remedy = f"Declare it, as `groups: {{{group}: {{gid: 3001}}}}`, or mend the name."
                 what = f"there is no group {group} for {user.name} to join"
-                self._refusals["no-group", what, remedy].append(part.host)
+                self._findings.refuse(part.host, "no-group", what, remedy)
 
     def _move(self, part: Part, user: User, found: AccountState, is_ours: bool) -> Iterator[str]:
         assert found.account
         if part.section in self._adopt and found.is_busy:
             what = f"{user.name} has processes, so the account's ids and home cannot change"
             remedy = f"Have {user.name} log out and let the jobs end. No host was changed."
-            self._refusals["user-busy", what, remedy].append(part.host)
+            self._findings.refuse(part.host, "user-busy", what, remedy)
         if not is_ours:
             return
         moves = " and ".join(compare.moves(user, found.account))
         if part.section not in self._adopt:
             remedy = f"Pass `--adopt {part.section}` to change it on every host."
-            self._refusals["adopt", f"{user.id} would get {moves}", remedy].append(part.host)
+            self._findings.refuse(part.host, "adopt", f"{user.id} would get {moves}", remedy)
         self._moving.add(user.name)
         if found.account.home != user.home:
             yield f"gives {user.name} {moves}; the old home stays where it is"
@@ -207,19 +161,15 @@ class Access:
                 yield Problem("user-busy", message, "Let them end, or cancel them.")
 
 
-def _people(part: Part) -> Iterator[User]:
-    return (r for r in part.resources if isinstance(r, User) and r.home)
-
-
-def _reuses(resource: User | UserGroup, owned: Collection[str]) -> Iterator[str]:
+def _reuses(resource: User | UserGroup, owned: Collection[ResourceId]) -> Iterator[str]:
     """Files keep their owner's number, and so pass to whoever gets it next."""
     for number in grants.numbers(resource):
-        if number not in owned:
-            kind, value, _ = number.split(":")
-            start = f"{kind}:{value}:"
-            if former := sorted(id.removeprefix(start) for id in owned if id.startswith(start)):
-                yield (
-                    f"gives {resource.name} the {kind} {value} that {' and '.join(former)} had, "
-                    "and every file that still has it"
-                )
-                return
+        if number.id in owned:
+            continue
+        recorded = (grants.Number.of(id) for id in owned if id.kind == number.kind)
+        if former := sorted(other.holder for other in recorded if other.value == number.value):
+            yield (
+                f"gives {resource.name} the {number.kind} {number.value} that "
+                f"{' and '.join(former)} had, and every file that still has it"
+            )
+            return

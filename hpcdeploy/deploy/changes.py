@@ -1,6 +1,6 @@
 """What a plan is made of, and how it is folded for people."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -9,7 +9,7 @@ from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.compare import Action
 from hpcdeploy.remote.ask import Round
 from hpcdeploy.state.parts import STAGES, Part, write_once
-from hpcdeploy.state.resources import Cost
+from hpcdeploy.state.resources import Cost, Resource, ResourceId
 
 Status = Literal["done", "failed", "blocked"]
 
@@ -17,7 +17,7 @@ Status = Literal["done", "failed", "blocked"]
 @dataclass(frozen=True)
 class ResourceChange:
     component: str
-    resource: str
+    resource: ResourceId
     action: Action
     cost: Cost
     diff: str
@@ -31,7 +31,11 @@ class ResourceChange:
 
 
 RESUME = ResourceChange(
-    "scheduler", "command:check and resume", "update", "live", "an earlier run left it drained"
+    "scheduler",
+    ResourceId.of("command", "check and resume"),
+    "update",
+    "live",
+    "an earlier run left it drained",
 )
 
 
@@ -41,7 +45,7 @@ class Pending:
 
     part: Part
     # By the id of the resource that makes the change. Bookkeeping has none.
-    changes: dict[str, ResourceChange]
+    changes: dict[ResourceId, ResourceChange]
     # Whether it would harm jobs in a way that draining cannot prevent.
     held: bool = False
     # Whether its host is drained for it.
@@ -50,6 +54,15 @@ class Pending:
     redefines: frozenset[str] = frozenset()
     # The files of ours whose content it replaces, each with the SHA-256 of what is there now.
     overwrites: dict[str, str] = field(default_factory=dict)
+    # The partitions that the file lacks and that still have jobs, each with its definition.
+    closing: dict[str, str] = field(default_factory=dict)
+
+    def after(self, *bookkeeping: Resource) -> "Pending":
+        resources = (*bookkeeping, *self.part.resources)
+        return replace(self, part=replace(self.part, resources=resources))
+
+    def starts(self, unit: str) -> bool:
+        return ResourceId.of("service", unit) in self.changes
 
     @property
     def follows_scheduler(self) -> bool:
@@ -60,34 +73,63 @@ class Pending:
         return self.part.stage == "nodes" or self.follows_scheduler
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    pending: list[Pending] = field(default_factory=list)
+    """Each pass over a plan gives a new one."""
+
+    looked: Round
+    pending: tuple[Pending, ...] = ()
     # The selected hosts whose state is known.
-    read: set[str] = field(default_factory=set)
-    unreachable: list[str] = field(default_factory=list)
-    looked: Round = field(default_factory=lambda: Round({}, {}))
+    read: frozenset[str] = frozenset()
     # Hosts that will be left alone, and so hold back what depends on them.
-    excluded: set[str] = field(default_factory=set)
-    problems: list[Problem] = field(default_factory=list)
+    excluded: frozenset[str] = frozenset()
+    problems: tuple[Problem, ...] = ()
     # What makes `apply` stop before it changes anything.
-    refusals: list[Problem] = field(default_factory=list)
+    refusals: tuple[Problem, ...] = ()
     # What the admin has to agree to, besides the consequences of single changes.
-    consequences: list[str] = field(default_factory=list)
+    consequences: tuple[str, ...] = ()
     # How the file differs from that of the last run.
-    summary: list[str] = field(default_factory=list)
+    summary: tuple[str, ...] = ()
     # Whether the scheduler does not answer, and has saved no state that it could start from.
     scheduler_state_is_missing: bool = False
     # For a controller that has none yet.
     new_cluster_id: str | None = None
-    not_applicable: dict[str, list[str]] = field(default_factory=dict)
+    not_applicable: Mapping[str, list[str]] = field(default_factory=dict)
     # Nodes that an earlier run drained. While the scheduler is silent, there may be more.
-    to_resume: list[str] = field(default_factory=list)
+    to_resume: tuple[str, ...] = ()
     scheduler_was_silent: bool = False
-    # The partitions that the file lacks and that still have jobs, each with its definition.
-    closing: dict[str, str] = field(default_factory=dict)
     # The reasons of nodes that an admin has set down, and not drained.
-    down_by_hand: dict[str, str] = field(default_factory=dict)
+    down_by_hand: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def unreachable(self) -> list[str]:
+        return list(self.looked.unreachable)
+
+    @property
+    def closing(self) -> dict[str, str]:
+        return {name: text for item in self.pending for name, text in item.closing.items()}
+
+    def refusing(self, *refusals: Problem) -> "Plan":
+        return replace(self, refusals=(*self.refusals, *refusals))
+
+    def noting(self, *problems: Problem) -> "Plan":
+        return replace(self, problems=(*self.problems, *problems))
+
+    def asking(self, *consequences: str) -> "Plan":
+        return replace(self, consequences=(*self.consequences, *consequences))
+
+    def with_bookkeeping(self, by_host: Mapping[str, Iterable[Resource]]) -> "Plan":
+        """A host gets its own with its first change, and not at all if it has none."""
+        pending = list(self.pending)
+        left = dict(by_host)
+        for index, item in sorted(enumerate(pending), key=lambda pair: _turn(pair[1])):
+            if item.part.host in left:
+                pending[index] = item.after(*left.pop(item.part.host))
+        return replace(self, pending=tuple(pending))
+
+
+def _turn(item: Pending) -> int:
+    return STAGES.index(item.part.stage)
 
 
 def once(pending: list[Pending]) -> list[Pending]:
@@ -100,7 +142,7 @@ def once(pending: list[Pending]) -> list[Pending]:
 
 
 def planned(plan: Plan) -> list[tuple[str, ResourceChange]]:
-    pending = once(sorted(plan.pending, key=lambda item: STAGES.index(item.part.stage)))
+    pending = once(sorted(plan.pending, key=_turn))
     resumes = [(host, RESUME) for host in plan.to_resume]
     return [
         *((item.part.host, change) for item in pending for change in item.changes.values()),

@@ -9,13 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any, Literal, assert_never
 
-from hpcdeploy.agent.changes.steps import (
-    CONSEQUENCE,
-    HARMLESS,
-    NOT_APPLICABLE,
-    REFUSED,
-    THERE_FIRST,
-)
+from hpcdeploy.agent.changes import answer
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.question import Question
@@ -47,6 +41,8 @@ class Difference:
     harmless: bool = False
     # What the admin has to agree to, as "deletes the account vision and its record of usage".
     consequence: str | None = None
+    # Whether a daemon has all its files, and only runs with other settings.
+    outdated: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ def question(resource: r.Resource) -> Question[Any]:
             )
         case r.UserGroup():
             return ReadGroup(resource.name, resource.gid)
-        case r.Command(python=True):
+        case r.Program():
             return Evaluate(resource.guard)
         case r.Command() | r.Service():
             return Run(resource.guard, _SECONDS)
@@ -141,27 +137,24 @@ def compare(
         case r.UserGroup():
             return _group(resource, found)
         case r.Command() | r.Service():
-            if found.code:
-                return _by_guard(found.out.strip() or found.gist())
-            if found.out.startswith(NOT_APPLICABLE):
-                return NotApplicable(found.out.removeprefix(NOT_APPLICABLE).strip())
-            return None
+            return _by_guard(found)
         case _:
             assert_never(resource)
 
 
-def _by_guard(said: str) -> Difference:
-    if said.startswith(REFUSED):
-        raise Conflict(said.removeprefix(REFUSED))
-    rest = said.removeprefix(THERE_FIRST)
-    lines = rest.removeprefix(HARMLESS).splitlines()
-    grave = [line.removeprefix(CONSEQUENCE) for line in lines if line.startswith(CONSEQUENCE)]
+def _by_guard(output: Output) -> Difference | NotApplicable | None:
+    said = answer.read(output.out.strip())
+    if not output.code:
+        return NotApplicable(said.text) if said.not_applicable else None
+    if said.refused:
+        raise Conflict(said.text)
     return Difference(
         "update",
-        "\n".join(line for line in lines if not line.startswith(CONSEQUENCE)),
-        replaces=rest != said,
-        harmless=rest.startswith(HARMLESS),
-        consequence="; ".join(grave) or None,
+        said.text if output.out.strip() else output.gist(),
+        replaces=said.replaces,
+        harmless=said.harmless,
+        outdated=said.outdated,
+        consequence="; ".join(said.consequences) or None,
     )
 
 
@@ -265,6 +258,6 @@ def may_be_undone_by_packages(resource: r.Resource) -> bool:
     """A package brings files, so what is right before it comes may be wrong after."""
     if resource.storage or resource.disturbs_jobs or resource.cost != "live":
         return False
-    if isinstance(resource, r.Command):
+    if isinstance(resource, r.Program):
         return not resource.confirm
-    return isinstance(resource, r.File | r.Folder | r.Block)
+    return isinstance(resource, r.Command | r.File | r.Folder | r.Block)

@@ -22,7 +22,7 @@ from hpcdeploy.remote.ask import Answers, Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state import ownership
 from hpcdeploy.state.lock_hosts import lock_hosts
-from hpcdeploy.state.parts import STAGES, Part, state_folder
+from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import Command
 
 
@@ -73,40 +73,43 @@ def _memberships(cluster: Cluster, answers: Mapping[str, Answers]) -> dict[str, 
 def check(
     cluster: Cluster,
     parts: Sequence[Part],
-    answers: Mapping[str, Answers],
     adopt: Collection[str],
     plan: Plan,
-) -> None:
+) -> Plan:
     """Refuses hosts that are not this cluster's, and has the plan give the others its id."""
     # Without root, only the user's own prefix is written.
     if not cluster.spec.become or not lock_hosts(cluster):
-        return
+        return plan
     controller = lock_hosts(cluster)[0]
+    answers = plan.looked.answers
     members = _memberships(cluster, answers)
-    plan.refusals += _of_other_clusters(cluster, members)
+    plan = plan.refusing(*_of_other_clusters(cluster, members))
+    tried = {*answers, *plan.unreachable}
 
     def also_ask(hosts: Iterable[str]) -> None:
-        unasked = [host for host in hosts if host not in answers and host not in plan.unreachable]
+        unasked = [host for host in hosts if host not in tried]
         more = ask(cluster, dict.fromkeys(unasked, questions(cluster)))
         members.update(_memberships(cluster, more.answers))
 
     also_ask([controller])
     if controller not in members:
-        return
+        return plan
     if not members[controller].cluster_id or plan.scheduler_state_is_missing:
         # It is new, or was reinstalled. Only the other hosts can tell, whatever --limit says.
         also_ask(name for name, host in cluster.hosts.items() if host.group.manage)
-        _check_memory(cluster, parts, controller, members, adopt, plan)
-    _check_ids(cluster, controller, members, plan)
+        plan = _check_memory(cluster, parts, controller, members, adopt, plan)
+    return _check_ids(cluster, controller, members, plan)
 
 
 def _check_ids(
     cluster: Cluster, controller: str, members: Mapping[str, _Membership], plan: Plan
-) -> None:
+) -> Plan:
     ids = {host: member.cluster_id for host, member in members.items() if member.cluster_id}
-    if controller not in ids:
-        plan.new_cluster_id = statistics.mode(ids.values()) if ids else uuid.uuid4().hex
-    cluster_id = plan.new_cluster_id or ids[controller]
+    if controller in ids:
+        cluster_id = ids[controller]
+    else:
+        cluster_id = statistics.mode(ids.values()) if ids else uuid.uuid4().hex
+        plan = replace(plan, new_cluster_id=cluster_id)
     if strangers := fold(host for host, own in ids.items() if own != cluster_id):
         message = (
             f"{strangers}: these hosts belong to another cluster that is named {cluster.name}."
@@ -115,8 +118,10 @@ def _check_ids(
             "Check their names and addresses. To take a host over, "
             f"retire it there with `roles: []`, and delete {id_file(cluster)} on it."
         )
-        plan.refusals.append(Problem("other-cluster", message, remedy))
-    _hand_out(cluster, cluster_id, members.keys() - ids.keys() - {controller}, plan)
+        plan = plan.refusing(Problem("other-cluster", message, remedy))
+    # The controller gets it with the history's entry.
+    lacking = members.keys() - ids.keys() - {controller}
+    return plan.with_bookkeeping(dict.fromkeys(lacking, (_recording(cluster, cluster_id),)))
 
 
 def _of_other_clusters(cluster: Cluster, members: Mapping[str, _Membership]) -> Iterator[Problem]:
@@ -142,7 +147,7 @@ def _check_memory(
     members: Mapping[str, _Membership],
     adopt: Collection[str],
     plan: Plan,
-) -> None:
+) -> Plan:
     """Whether the controller has forgotten hosts that remember it."""
     own = members[controller]
     is_blank = not own.cluster_id and cluster.name not in own.clusters
@@ -153,22 +158,17 @@ def _check_memory(
         for host, member in members.items()
         if host != controller and member.components & of_nodes
     )
-    if nodes and is_blank:
-        _refuse_new_scheduler(cluster, f"{controller} has no record of {nodes}", adopt, plan)
-    elif nodes and plan.scheduler_state_is_missing:
-        _refuse_new_scheduler(cluster, f"{controller} has no saved state of {nodes}", adopt, plan)
-    elif is_blank and (known := fold(h for h, member in members.items() if member.cluster_id)):
-        plan.consequences.append(
-            f"starts a new history on {controller}, which has no record of {known}"
-        )
+    if nodes and (is_blank or plan.scheduler_state_is_missing):
+        lost = f"{controller} has no {'record' if is_blank else 'saved state'} of {nodes}"
+        return _refuse_new_scheduler(cluster, lost, adopt, plan)
+    if is_blank and (known := fold(host for host, member in members.items() if member.cluster_id)):
+        return plan.asking(f"starts a new history on {controller}, which has no record of {known}")
+    return plan
 
 
-def _refuse_new_scheduler(cluster: Cluster, lost: str, adopt: Collection[str], plan: Plan) -> None:
+def _refuse_new_scheduler(cluster: Cluster, lost: str, adopt: Collection[str], plan: Plan) -> Plan:
     if "scheduler" in adopt:
-        plan.consequences.append(
-            "starts the scheduler afresh, which ends the jobs that it has forgotten"
-        )
-        return
+        return plan.asking("starts the scheduler afresh, which ends the jobs that it has forgotten")
     message = (
         f"{lost}, which belong to a running cluster. "
         "A new scheduler would end their jobs, and lose the queue and the record of usage."
@@ -177,23 +177,13 @@ def _refuse_new_scheduler(cluster: Cluster, lost: str, adopt: Collection[str], p
         f"First restore {state_folder(cluster)}, the scheduler's saved state and its database "
         "on the controller. To start afresh instead, pass `--adopt scheduler`."
     )
-    plan.refusals.append(Problem("forgotten-nodes", message, remedy))
+    return plan.refusing(Problem("forgotten-nodes", message, remedy))
 
 
-def _hand_out(cluster: Cluster, cluster_id: str, hosts: set[str], plan: Plan) -> None:
-    """The id comes with a host's first change. The controller gets it with the history's entry."""
+def _recording(cluster: Cluster, cluster_id: str) -> Command:
     path = id_file(cluster)
-    command = Command(
+    return Command(
         name="record the cluster's id",
         guard=f"grep -qsx {cluster_id} {path}",
         script=f"umask 022; mkdir -p {state_folder(cluster)}; echo {cluster_id} > {path}",
     )
-    first: dict[str, int] = {}
-    by_stage = sorted(enumerate(plan.pending), key=lambda pair: STAGES.index(pair[1].part.stage))
-    for index, item in by_stage:
-        if item.part.host in hosts:
-            first.setdefault(item.part.host, index)
-    for index in first.values():
-        item = plan.pending[index]
-        part = replace(item.part, resources=(command, *item.part.resources))
-        plan.pending[index] = replace(item, part=part)

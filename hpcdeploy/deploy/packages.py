@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from hpcdeploy.agent.probe.rehearsal import Rehearse, Transaction
-from hpcdeploy.base.hostlist import fold
-from hpcdeploy.base.problems import Problem
 from hpcdeploy.catalog import version
 from hpcdeploy.deploy.changes import Pending, Plan
+from hpcdeploy.deploy.findings import Findings
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.resources import Block, Command, File, Package, Resource
@@ -26,7 +25,7 @@ _KERNEL_REMEDY = (
 )
 
 
-def rehearse(cluster: Cluster, plan: Plan, adopt: Collection[str]) -> None:
+def rehearse(cluster: Cluster, plan: Plan, adopt: Collection[str]) -> Plan:
     """Adds to the plan's refusals. It takes a round trip only for hosts that install something."""
     pending: dict[str, list[Pending]] = defaultdict(list)
     for item in plan.pending:
@@ -37,22 +36,19 @@ def rehearse(cluster: Cluster, plan: Plan, adopt: Collection[str]) -> None:
         if (requests := _requests(items)) and (system := cluster.hosts[host].group.system)
     }
     if not questions:
-        return
-    objections: dict[Objection, list[str]] = defaultdict(list)
+        return plan
+    findings = Findings()
     asked = ask(cluster, {host: [question] for host, question in questions.items()})
     for host, answers in asked.answers.items():
         try:
             transactions = answers[questions[host]]
         except Unknown as error:
             what = f"the package manager does not say what it would do: {error}"
-            objections["no-package", what, "Check that it reaches its repositories."].append(host)
+            findings.refuse(host, "no-package", what, "Check that it reaches its repositories.")
             continue
         for objection in judge(pending[host], transactions, adopt):
-            objections[objection].append(host)
-    plan.refusals += [
-        Problem(code, f"{fold(hosts)}: {what}.", remedy)
-        for (code, what, remedy), hosts in objections.items()
-    ]
+            findings.refuse(host, *objection)
+    return plan.refusing(*findings.refusals)
 
 
 def _changing(items: Sequence[Pending]) -> list[Resource]:

@@ -3,7 +3,7 @@
 It writes nothing on any host.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +11,16 @@ from hpcdeploy.agent.health import policy
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import natural
-from hpcdeploy.deploy import compare, identity, workload
+from hpcdeploy.deploy import compare, identity, migrations, workload
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.maintenance.drains import drained_for
-from hpcdeploy.remote.ask import ask, unreachable_problems
+from hpcdeploy.remote.ask import Answers, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state.parts import Part
-from hpcdeploy.state.resources import (
-    Secret,
-)
+from hpcdeploy.state.resources import Secret
 
 
 def make_plan(
@@ -36,72 +34,113 @@ def make_plan(
 
     `also` gives a host's further questions, which go in the same round trip.
     """
-    by_host: dict[str, list[Part]] = {host.name: [] for host in selected}
-    # The controller is always read: it has the secrets, and knows where jobs run.
-    secrets = {r for part in parts for r in part.resources if isinstance(r, Secret)}
-    controller = (
-        cluster.controller.name
-        if cluster.controller and (cluster.spec.scheduler or secrets)
-        else None
-    )
-    outsider = controller if controller not in by_host else None
-    by_host |= {outsider: []} if outsider else {}
-    for part in parts:
-        if part.host in by_host and (part.host != outsider or part.stage == "controller"):
-            by_host[part.host].append(part)
-
-    setup = setup_of(cluster)
-    about_host: list[Question[Any]] = [Describe(), *identity.questions(cluster)]
-    questions: dict[str, list[Question[Any]]] = {
-        host: [*about_host, *(compare.question(r) for part in own for r in part.resources)]
-        for host, own in by_host.items()
-    }
-    for host, own_questions in questions.items():
-        own_questions += [*workload.questions(cluster, host), *also(host)]
-    if controller:
-        questions[controller] += [
-            *setup.questions(cluster),
-            *(q for s in secrets for q in compare.source_questions(s)),
-        ]
-    looked = ask(cluster, questions)
+    controller = _controller_to_read(cluster, parts)
+    by_host = _by_host(parts, selected, controller)
+    looked = ask(cluster, _questions(cluster, parts, by_host, controller, also))
+    migration = migrations.Migration(cluster, by_host, looked.answers)
+    if migration.parts:
+        parts = [*parts, *migration.parts]
+        by_host = _by_host(parts, selected, controller)
+        questions = _questions(cluster, parts, by_host, controller, also)
+        looked = ask(
+            cluster, {host: own + migration.questions(host) for host, own in questions.items()}
+        )
 
     running = Workload(cluster, looked.answers)
-    planner = Planner(cluster, parts, adopt, looked.answers.get(controller or ""), running)
-    for host, answers in looked.answers.items():
-        planner.add(cluster.hosts[host], by_host[host], answers)
-    plan = planner.finish()
-    plan.looked = looked
-    # Component by component, as `parts` is: hosts that share a play must reach it in the same
-    # order.
-    order = {(part.host, part.component): index for index, part in enumerate(parts)}
-    plan.pending.sort(key=lambda item: order[item.part.host, item.part.component])
-    plan.unreachable = list(looked.unreachable)
-    plan.excluded |= set(looked.unreachable)
-    plan.problems += unreachable_problems(cluster, looked.unreachable)
-    plan.refusals += setup.refusals(cluster, looked.answers.get(controller or ""))
-    plan.read = {host.name for host in selected if host.group.manage} - plan.excluded
-    plan.refusals += planner.access.refusals(plan)
-    plan.to_resume = sorted(drained_for(policy.APPLY, running.nodes) & plan.read, key=natural)
-    plan.scheduler_was_silent = running.nodes is None and any(
-        f"service:{setup.server_unit}" in i.changes for i in plan.pending
-    )
-    plan.down_by_hand = {
-        name: node.reason
-        for name, node in (running.nodes or {}).items()
-        if plan.pending and not node.drained and not policy.may_drain(node)
-    }
-    if outsider:
-        if any(item.part.host == outsider for item in plan.pending):
-            plan.excluded.add(outsider)
-        plan.pending = [item for item in plan.pending if item.part.host != outsider]
     on_controller = looked.answers.get(controller or "")
-    plan.scheduler_state_is_missing = running.nodes is None and setup.has_no_state(
-        cluster, on_controller
-    )
-    identity.check(cluster, parts, looked.answers, adopt, plan)
+    plan = Planner(cluster, parts, adopt, on_controller, running).plan(by_host, selected, looked)
+    plan = plan.noting(*unreachable_problems(cluster, looked.unreachable))
+    plan = _with_the_scheduler(cluster, plan, running, on_controller)
+    if controller and controller not in {host.name for host in selected}:
+        plan = _leaving_alone(plan, controller)
+    plan = migration.finishing(identity.check(cluster, parts, adopt, plan))
     if controller and controller not in plan.excluded:
-        plan.pending = [_with_the_controller(item) for item in plan.pending]
+        plan = replace(plan, pending=tuple(map(_with_the_controller, plan.pending)))
     return plan
+
+
+def _secrets(parts: Sequence[Part]) -> set[Secret]:
+    distinct = dict.fromkeys(part.resources for part in parts)
+    return {resource for own in distinct for resource in own if isinstance(resource, Secret)}
+
+
+def _controller_to_read(cluster: Cluster, parts: Sequence[Part]) -> str | None:
+    """It has the secrets and knows where jobs run, so it is read even if it is not selected."""
+    if cluster.controller and (cluster.spec.scheduler or _secrets(parts)):
+        return cluster.controller.name
+    return None
+
+
+def _by_host(
+    parts: Sequence[Part], selected: Sequence[Host], controller: str | None
+) -> dict[str, list[Part]]:
+    by_host: dict[str, list[Part]] = {host.name: [] for host in selected}
+    for part in parts:
+        if part.host in by_host:
+            by_host[part.host].append(part)
+    if controller and controller not in by_host:
+        by_host[controller] = [
+            part for part in parts if part.host == controller and part.stage == "controller"
+        ]
+    return by_host
+
+
+def _questions(
+    cluster: Cluster,
+    parts: Sequence[Part],
+    by_host: Mapping[str, Sequence[Part]],
+    controller: str | None,
+    also: Callable[[str], Iterable[Question[Any]]],
+) -> dict[str, list[Question[Any]]]:
+    about_host: list[Question[Any]] = [
+        Describe(),
+        *identity.questions(cluster),
+        migrations.question(cluster),
+    ]
+    questions: dict[str, list[Question[Any]]] = {
+        host: [
+            *about_host,
+            *(compare.question(resource) for part in own for resource in part.resources),
+            *workload.questions(cluster, host),
+            *also(host),
+        ]
+        for host, own in by_host.items()
+    }
+    if controller:
+        questions[controller] += setup_of(cluster).questions(cluster)
+        for secret in _secrets(parts):
+            questions[controller] += compare.source_questions(secret)
+    return questions
+
+
+def _with_the_scheduler(
+    cluster: Cluster, plan: Plan, running: Workload, controller: Answers | None
+) -> Plan:
+    setup = setup_of(cluster)
+    plan = plan.refusing(*setup.refusals(cluster, controller))
+    if running.nodes is None:
+        return replace(
+            plan,
+            scheduler_was_silent=any(item.starts(setup.server_unit) for item in plan.pending),
+            scheduler_state_is_missing=setup.has_no_state(cluster, controller),
+        )
+    return replace(
+        plan,
+        to_resume=tuple(sorted(drained_for(policy.APPLY, running.nodes) & plan.read, key=natural)),
+        down_by_hand={
+            name: node.reason
+            for name, node in running.nodes.items()
+            if plan.pending and not node.drained and not policy.may_drain(node)
+        },
+    )
+
+
+def _leaving_alone(plan: Plan, host: str) -> Plan:
+    """What the host lacks then holds back what depends on it."""
+    others = tuple(item for item in plan.pending if item.part.host != host)
+    if len(others) == len(plan.pending):
+        return plan
+    return replace(plan, pending=others, excluded=plan.excluded | {host})
 
 
 def _with_the_controller(item: Pending) -> Pending:

@@ -1,38 +1,62 @@
-"""Turns one host's answers into what is pending there, and into what is refused."""
+"""Turns each host's answers into what is pending there, and into what is refused."""
 
 import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hpcdeploy.agent.probe.system import Describe
-from hpcdeploy.base.hostlist import fold
-from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import compare, identity, revoking
 from hpcdeploy.deploy.access import Access
-from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange
+from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
-from hpcdeploy.deploy.records import read_records
+from hpcdeploy.deploy.costs import Costs, Due
+from hpcdeploy.deploy.findings import Finding, Findings
+from hpcdeploy.deploy.migrations import UnrecordedGrants
+from hpcdeploy.deploy.records import OwnershipRecord, read_records
 from hpcdeploy.deploy.workload import Workload
-from hpcdeploy.remote.ask import Answers, Unknown
-from hpcdeploy.schedulers.interface import Edit, Impact
+from hpcdeploy.remote.ask import Answers, Round, Unknown
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import (
-    OUTDATED,
     Block,
     Command,
     File,
     Package,
     Resource,
+    ResourceId,
     Service,
     User,
     UserGroup,
 )
+
+
+@dataclass(frozen=True)
+class _HostState:
+    host: Host
+    answers: Answers
+    records: list[OwnershipRecord]
+    # What its records list, and what its parts have.
+    owned: frozenset[ResourceId]
+    declared: frozenset[ResourceId]
+    # The storage that it has yet to mount. What lies at its path now says nothing of it.
+    unmounted: set[str]
+
+
+class _Leftovers(NamedTuple):
+    """What a component's records list, and the file no longer declares."""
+
+    gone: list[ResourceId]
+    kept: list[ResourceId]
+    # The script that takes a command back, by its id.
+    undo: dict[str, str]
+    # The paths of the records that list what goes.
+    outdated: list[str]
 
 
 class Planner:
@@ -47,287 +71,244 @@ class Planner:
         self._cluster = cluster
         self._adopt = adopt
         self._controller = controller
-        self._folder = state_folder(cluster)
-        self._shared = {
-            resource.id for part in parts for resource in part.resources if resource.storage
-        }
-        self._exports = squash.exports(cluster)
         self._running = running
-        self._setup = setup_of(cluster)
-        self._plan = Plan()
-        # Each host and storage that is yet to be mounted. What lies at its path now says nothing of
-        # it.
-        self._unmounted: set[tuple[str, str]] = set()
-        self._refusals: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-        self._problems: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-        self._warnings: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-        self.access = Access(cluster, running.jobs, adopt, self._refusals, self._warnings)
+        self._folder = state_folder(cluster)
+        distinct = dict.fromkeys(part.resources for part in parts)
+        self._shared = {resource.id for own in distinct for resource in own if resource.storage}
+        self._order = {(part.host, part.component): index for index, part in enumerate(parts)}
+        self._exports = squash.exports(cluster)
+        self._findings = Findings()
+        self._not_applicable: dict[str, list[str]] = defaultdict(list)
+        self._access = Access(cluster, running.jobs, adopt, self._findings)
+        self._costs = Costs(cluster, running, self._findings)
+        self._unrecorded = UnrecordedGrants(cluster, self._findings)
 
-    def finish(self) -> Plan:
-        for found, problems in (
-            (self._refusals, self._plan.refusals),
-            (self._problems, self._plan.problems),
-        ):
-            problems += [
-                Problem(code, f"{fold(hosts)}: {what}.", fix)
-                for (code, what, fix), hosts in found.items()
-            ]
-        self._plan.problems += [
-            Problem(code, f"{fold(hosts)}: {what}.", fix, "warning")
-            for (code, what, fix), hosts in self._warnings.items()
-        ]
-        return self._plan
-
-    def add(self, host: Host, parts: list[Part], answers: Answers) -> None:
-        declared = {id for part in parts for r in part.resources for id in ownership.ids(r)}
-        try:
-            if refusal := self._unfit(host, answers):
-                self._refusals[refusal].append(host.name)
-                return
-            self._plan.pending += [
-                item for part in parts for item in self._staged(host, part, declared, answers)
-            ]
-        except Unknown as error:
-            remedy = (
-                "Until it can be, only users' access is taken back there. "
-                "Look for a hung mount or a permission."
-            )
-            self._problems["unknown-state", f"the state cannot be read: {error}", remedy].append(
-                host.name
-            )
-            self._plan.excluded.add(host.name)
-            for part in (part for part in parts if part.component == revoking.COMPONENT):
+    def plan(
+        self, by_host: Mapping[str, Sequence[Part]], selected: Sequence[Host], looked: Round
+    ) -> Plan:
+        pending: list[Pending] = []
+        excluded = set(looked.unreachable)
+        for name, answers in looked.answers.items():
+            host = self._cluster.hosts[name]
+            try:
+                pending += self._of_host(host, by_host[name], answers)
+            except Unknown as error:
+                remedy = (
+                    "Until it can be, only users' access is taken back there. "
+                    "Look for a hung mount or a permission."
+                )
+                what = f"the state cannot be read: {error}"
+                self._findings.error(name, "unknown-state", what, remedy)
+                excluded.add(name)
                 with contextlib.suppress(Unknown):
-                    staged = self._staged(host, revoking.readable(part, answers), declared, answers)
-                    self._plan.pending += [
-                        revoking.without_bookkeeping(item)
-                        for item in staged
-                        if item.part.stage == "access"
-                    ]
+                    pending += self._of_unreadable_host(host, by_host[name], answers)
+        # Component by component: hosts that share a play must reach it in the same order.
+        pending.sort(key=lambda item: self._order[item.part.host, item.part.component])
+        plan = Plan(
+            looked,
+            tuple(pending),
+            read=frozenset(host.name for host in selected if host.group.manage) - excluded,
+            excluded=frozenset(excluded),
+            problems=self._findings.problems,
+            refusals=self._findings.refusals,
+            not_applicable=dict(self._not_applicable),
+        )
+        return plan.refusing(*self._access.refusals(plan))
 
-    def _staged(
-        self, host: Host, part: Part, declared: set[str], answers: Answers
-    ) -> list[Pending]:
-        if not (item := self._pending(host, part, declared, answers)):
+    def _state(self, host: Host, parts: Sequence[Part], answers: Answers) -> _HostState:
+        records = read_records(identity.own_records(self._cluster, answers))
+        resources = (resource for part in parts for resource in part.resources)
+        return _HostState(
+            host,
+            answers,
+            records,
+            owned=frozenset(id for record in records for id in record.resources),
+            declared=frozenset(id for resource in resources for id in ownership.ids(resource)),
+            unmounted=set(),
+        )
+
+    def _of_host(self, host: Host, parts: Sequence[Part], answers: Answers) -> list[Pending]:
+        if refusal := self._unfit(host, answers):
+            self._findings.refuse(host.name, *refusal)
             return []
-        if part.component != revoking.COMPONENT:
-            return [item]
-        first, rest = revoking.split(self._cluster, item, part, answers, self._running.jobs)
-        return [half for half in (first, rest) if half.changes]
+        if not parts:
+            return []
+        state = self._state(host, parts, answers)
+        return [item for part in parts for item in self._staged(state, part)]
 
-    def _unfit(self, host: Host, answers: Answers) -> tuple[str, str, str] | None:
-        machine, system = answers[Describe()], host.group.system
+    def _of_unreadable_host(
+        self, host: Host, parts: Sequence[Part], answers: Answers
+    ) -> list[Pending]:
+        state = self._state(host, parts, answers)
+        return [
+            revoking.without_bookkeeping(item)
+            for part in parts
+            if part.component == revoking.COMPONENT
+            for item in self._staged(state, revoking.readable(part, answers))
+            if item.part.stage == "access"
+        ]
+
+    def _unfit(self, host: Host, answers: Answers) -> Finding | None:
+        machine = answers[Describe()]
+        system = host.group.system
         if not host.group.manage:
             return None
         if system and not system.is_release(machine.os_id, machine.os_version):
-            return (
-                "wrong-os",
-                f"runs {machine.os_id} {machine.os_version}, not {system.name}",
-                "Correct `os`.",
-            )
+            what = f"runs {machine.os_id} {machine.os_version}, not {system.name}"
+            return Finding("wrong-os", what, "Correct `os`.")
         if machine.arch != host.group.arch:
-            return "wrong-arch", f"is {machine.arch}, not {host.group.arch}", "Correct `arch`."
-        if problem := self._setup.unfit(self._cluster, host, machine):
-            return problem.code, problem.message, problem.remedy
+            what = f"is {machine.arch}, not {host.group.arch}"
+            return Finding("wrong-arch", what, "Correct `arch`.")
+        if problem := setup_of(self._cluster).unfit(self._cluster, host, machine):
+            return Finding(problem.code, problem.message, problem.remedy)
         return None
 
-    def _pending(
-        self, host: Host, part: Part, declared: set[str], answers: Answers
-    ) -> Pending | None:
-        records = read_records(identity.own_records(self._cluster, answers))
-        owned = {resource_id for record in records for resource_id in record.resources}
-        own_records = [record for record in records if record.component == part.component]
-        listed = dict.fromkeys(
-            resource_id for record in own_records for resource_id in reversed(record.resources)
-        )
-        unrecorded = self.access.unrecorded(part, owned, answers)
-        owned.update(unrecorded)
-        undeclared = [id for id in listed | dict.fromkeys(unrecorded) if id not in declared]
-        gone = [
-            id
-            for id in undeclared
-            if ownership.can_remove(id)
-            and id not in self._shared
-            and not self._left_to_the_writer(host, part, id)
-            and self.access.may_take(host, id, answers)
-        ]
-        kept = sorted(set(undeclared) - set(gone) - self._shared)
-        gone.sort(key=lambda resource_id: not resource_id.startswith("service:"))
+    def _staged(self, state: _HostState, part: Part) -> list[Pending]:
+        if not (item := self._pending(state, part)):
+            return []
+        if part.component != revoking.COMPONENT:
+            return [item]
+        first, rest = revoking.split(self._cluster, item, part, state.answers, self._running.jobs)
+        return [half for half in (first, rest) if half.changes]
 
-        undo = {
-            resource_id: script
-            for record in own_records
-            for resource_id, script in record.undo.items()
-        }
-        found = list(self.access.removals(host, part.component, gone, undo))
-        differing = [
-            (r, r.id, difference)
-            for r, difference in self._differences(part, owned, declared, answers)
+    def _pending(self, state: _HostState, part: Part) -> Pending | None:
+        if unrecorded := self._unrecorded.of(part, state.owned, state.answers):
+            state = replace(state, owned=state.owned.union(unrecorded))
+        left = self._leftovers(state, part, unrecorded)
+        taken = self._access.removals(state.host, part.component, left.gone, left.undo)
+        removals = [Due(*removal) for removal in taken]
+        differing = list(self._differences(state, part))
+        visible = [
+            due for due in differing if not compare.is_internal(due.resource, due.difference)
         ]
-        if not found and all(compare.is_internal(r, difference) for r, _, difference in differing):
+        if not removals and not visible:
             return None
-        changes = {}
-        held = rolls = False
-        redefines = frozenset[str]()
-        differs_in_files = any(resource.name in self._setup.files for resource, _, _ in differing)
-        for resource, name, difference in (*found, *differing):
-            if compare.is_internal(resource, difference):
-                continue
-            if resource.disturbs_jobs and not difference.harmless:
-                impact = self._running.of_stopping([host.name])
-                # A host that no scheduler has cannot be drained, but still takes its turn.
-                rolls |= bool(impact.drains) or (resource.uses_gpus and not impact.held)
-            elif resource.id == f"service:{self._setup.server_unit}" and not differs_in_files:
-                # It drops what was made by hand, such as a partition with its jobs.
-                impact = self._of_rereading(part)
-            else:
-                impact = self._of_file(host, resource, answers)
-                redefines |= impact.drains
-            self._plan.closing |= impact.closing
-            if impact.held:
-                held = True
-                self._problems[
-                    "jobs-running", f"changing {name} {impact.held[0]}", impact.held[1]
-                ].append(host.name)
-            cost = "drain" if impact != Impact() and resource.cost != "reboot" else resource.cost
-            change = ResourceChange(part.component, name, difference.action, cost, difference.diff)
-            changes[resource.id] = replace(
-                change, consequence=difference.consequence, drains=impact.drains, jobs=impact.jobs
-            )
-
         # The new record is written before the old ones go, and those go only after what they list.
-        outdated = [record.path for record in own_records if set(gone) & set(record.resources)]
-        claim, forget = (
-            ownership.claim(part, self._folder, kept),
-            ownership.forget(outdated, self._folder, gone),
+        resources = [due.resource for due in removals]
+        if claim := ownership.claim(part, self._folder, left.kept):
+            resources.append(claim)
+        if left.gone:
+            resources.append(ownership.forget(left.outdated, self._folder, left.gone))
+        resources += _to_apply(part, [due.resource for due in differing])
+        return replace(
+            self._costs.pending(part, [*removals, *visible], state.answers),
+            part=replace(part, resources=tuple(resources)),
+            overwrites=_overwrites(state, differing),
         )
-        resources = [
-            *(r for r, _, _ in found),
-            *([claim] if claim else []),
-            *([forget] if gone else []),
+
+    def _leftovers(
+        self, state: _HostState, part: Part, unrecorded: Sequence[ResourceId]
+    ) -> _Leftovers:
+        records = [record for record in state.records if record.component == part.component]
+        listed = [id for record in records for id in reversed(record.resources)]
+        undeclared = [
+            id
+            for id in dict.fromkeys([*listed, *unrecorded])
+            if id not in state.declared and id not in self._shared
         ]
-        return Pending(
-            replace(part, resources=(*resources, *_due(part, [r for r, _, _ in differing]))),
-            changes,
-            held,
-            rolls,
-            redefines,
-            overwrites={
-                resource.name: digest
-                for resource, _, _ in differing
-                if resource.id in owned and (digest := _overwritten(resource, answers))
-            },
+        gone = [id for id in undeclared if self._may_remove(state, part, id)]
+        return _Leftovers(
+            gone=sorted(gone, key=lambda id: id.kind != "service"),
+            kept=sorted(set(undeclared) - set(gone)),
+            undo={id: script for record in records for id, script in record.undo.items()},
+            outdated=[own.path for own in records if gone and set(gone) & set(own.resources)],
         )
 
-    def _left_to_the_writer(self, host: Host, part: Part, resource_id: str) -> bool:
-        """Whether it is a file that this host once wrote, where its root is now squashed."""
-        path = resource_id.removeprefix("file:")
-        export = self._exports.get(self._cluster.storage_of(host, path) or "")
-        return bool(export and export.writer(host, part.section) is not host)
+    def _may_remove(self, state: _HostState, part: Part, resource_id: ResourceId) -> bool:
+        host = state.host
+        if resource_id.kind == "file":
+            # A host may once have written a file where its root is now squashed.
+            export = self._exports.get(self._cluster.storage_of(host, resource_id.name) or "")
+            if export and export.writer(host, part.section) is not host:
+                return False
+        if not ownership.can_remove(resource_id):
+            return False
+        return self._access.may_take(host, resource_id, state.answers)
 
-    def _differences(
-        self, part: Part, owned: set[str], declared: set[str], answers: Answers
-    ) -> Iterator[tuple[Resource, Difference]]:
-        changed: list[str] = []
+    def _differences(self, state: _HostState, part: Part) -> Iterator[Due]:
+        changed: set[str] = set()
         for resource in part.resources:
-            try:
-                result = compare.compare(resource, answers, self._controller)
-            except Conflict as error:
-                remedy = (
-                    resource.remedy if isinstance(resource, Command) else "Change one of the two."
-                )
-                self._refusals["conflict", str(error), remedy].append(part.host)
-                continue
-            except Unknown as error:
-                if not isinstance(resource, Command) or not resource.isolated:
-                    raise
-                what = f"one step is left out, as its state cannot be read: {error}"
-                self._problems["unknown-state", what, resource.remedy].append(part.host)
-                continue
-            if not result and (part.host, resource.storage) in self._unmounted:
-                result = Difference(
-                    "update", f"unless storage.{resource.storage} has it, once that is mounted"
-                )
-            if isinstance(result, NotApplicable):
-                self._plan.not_applicable.setdefault(f"{resource.id}: {result.reason}", []).append(
-                    part.host
-                )
+            difference = self._compare(state, resource)
+            if isinstance(difference, NotApplicable):
                 continue
             if isinstance(resource, User | UserGroup):
-                resource, result = self.access.review(
-                    part, resource, result, owned, declared, answers
+                resource, difference = self._access.review(
+                    part, resource, difference, state.owned, state.declared, state.answers
                 )
-            if (
-                not result
-                and isinstance(resource, Service)
-                and (inputs := set(changed) & set(resource.inputs))
-            ):
-                if resource.reload and self._takes_reload(part, inputs, answers):
-                    resource = replace(resource, reloading=True, cost="live")
-                how = "reconfigure" if resource.reloading else "restart"
-                result = Difference("update", f"{how} for {', '.join(sorted(inputs))}")
-            elif result and isinstance(resource, Service) and result.diff.endswith(OUTDATED):
-                resource = (
-                    replace(resource, reloading=True, cost="live")
-                    if set(changed).isdisjoint(resource.inputs)
-                    else resource
-                )
-            if not result:
+            elif isinstance(resource, Service):
+                resource, difference = self._after(changed, state, part, resource, difference)
+            if not difference:
                 continue
-            if (
-                result.replaces
-                and resource.needs_adopt
-                and resource.id not in owned
-                and part.section not in self._adopt
-            ):
-                what = f"{resource.id} was there first, and differs from the cluster file"
-                if isinstance(resource, Command):
-                    what = (
-                        f"{resource.id} would replace what was there first "
-                        f"({'; '.join(result.diff.splitlines())})"
-                    )
-                remedy = (
-                    f"Pass `--adopt {part.section}` to replace it, "
-                    f"or leave `{part.section}` out of `manage`."
-                )
-                self._refusals["adopt", what, remedy].append(part.host)
-            if isinstance(resource, Command) and result.consequence:
+            self._require_adoption(state, part, resource, difference)
+            if isinstance(resource, Command) and difference.consequence:
                 # `apply` asks about it before it starts.
                 resource = replace(resource, needs_consent=False)
             if isinstance(resource, Command) and resource.mounts:
-                self._unmounted.add((part.host, resource.mounts))
-            changed.append(resource.name)
-            yield resource, result
+                state.unmounted.add(resource.mounts)
+            changed.add(resource.name)
+            yield Due(resource, resource.id, difference)
 
-    def _takes_reload(self, part: Part, inputs: set[str], answers: Answers) -> bool:
-        """Whether the scheduler's daemon can take these changed files without a restart."""
-        files = [r for r in part.resources if isinstance(r, File) and r.name in inputs]
-        host = self._cluster.hosts[part.host]
-        return inputs <= set(self._setup.files) and all(
-            self._setup.takes_reload(self._cluster, host, _edit(file, answers)) for file in files
+    def _compare(self, state: _HostState, resource: Resource) -> Difference | NotApplicable | None:
+        """NotApplicable also stands for what is refused or left out, once that is noted."""
+        host = state.host.name
+        try:
+            result = compare.compare(resource, state.answers, self._controller)
+        except Conflict as error:
+            remedy = resource.remedy if isinstance(resource, Command) else "Change one of the two."
+            self._findings.refuse(host, "conflict", str(error), remedy)
+            return NotApplicable(str(error))
+        except Unknown as error:
+            if not isinstance(resource, Command) or not resource.isolated:
+                raise
+            what = f"one step is left out, as its state cannot be read: {error}"
+            self._findings.error(host, "unknown-state", what, resource.remedy)
+            return NotApplicable(what)
+        if isinstance(result, NotApplicable):
+            self._not_applicable[f"{resource.id}: {result.reason}"].append(host)
+        if not result and resource.storage in state.unmounted:
+            what = f"unless storage.{resource.storage} has it, once that is mounted"
+            return Difference("update", what)
+        return result
+
+    def _after(
+        self,
+        changed: set[str],
+        state: _HostState,
+        part: Part,
+        service: Service,
+        difference: Difference | None,
+    ) -> tuple[Service, Difference | None]:
+        """What a service needs once these files have changed."""
+        inputs = changed.intersection(service.inputs)
+        if not inputs and not difference:
+            return service, None
+        reloading = replace(service, reloading=True, cost="live")
+        if difference:
+            return reloading if difference.outdated and not inputs else service, difference
+        names = ", ".join(sorted(inputs))
+        if service.reload and self._costs.takes_reload(part, inputs, state.answers):
+            return reloading, Difference("update", f"reconfigure for {names}")
+        return service, Difference("update", f"restart for {names}")
+
+    def _require_adoption(
+        self, state: _HostState, part: Part, resource: Resource, difference: Difference
+    ) -> None:
+        was_there_first = difference.replaces and resource.id not in state.owned
+        if not was_there_first or not resource.needs_adopt or part.section in self._adopt:
+            return
+        if isinstance(resource, Command):
+            listed = "; ".join(difference.diff.splitlines())
+            what = f"{resource.id} would replace what was there first ({listed})"
+        else:
+            what = f"{resource.id} was there first, and differs from the cluster file"
+        remedy = (
+            f"Pass `--adopt {part.section}` to replace it, "
+            f"or leave `{part.section}` out of `manage`."
         )
-
-    def _of_rereading(self, part: Part) -> Impact:
-        main, *_ = (
-            r for r in part.resources if isinstance(r, File) and r.name in self._setup.files
-        )
-        text = (main.content or b"").decode(errors="replace")
-        impact = self._running.of_edit(Edit(main.name, text, text))
-        return (
-            Impact(jobs=impact.jobs, held=impact.held) if impact.held and impact.jobs else Impact()
-        )
-
-    def _of_file(self, host: Host, resource: Resource, answers: Answers) -> Impact:
-        is_judged = host.has("controller") and resource.name in self._setup.files
-        if not is_judged or not isinstance(resource, File):
-            return Impact()
-        edit = _edit(resource, answers)
-        if edit.old == edit.new or not answers[compare.question(resource)].exists:
-            return Impact()
-        return self._running.of_edit(edit)
+        self._findings.refuse(part.host, "adopt", what, remedy)
 
 
-def _due(part: Part, differing: Sequence[Resource]) -> Iterator[Resource]:
+def _to_apply(part: Part, differing: Sequence[Resource]) -> Iterator[Resource]:
     """Those that differ, and after a package those that have to be looked at again."""
     by_id = {resource.id: resource for resource in differing}
     installs = False
@@ -339,6 +320,14 @@ def _due(part: Part, differing: Sequence[Resource]) -> Iterator[Resource]:
             yield resource
 
 
+def _overwrites(state: _HostState, differing: Sequence[Due]) -> dict[str, str]:
+    return {
+        due.resource.name: digest
+        for due in differing
+        if due.subject in state.owned and (digest := _overwritten(due.resource, state.answers))
+    }
+
+
 def _overwritten(resource: Resource, answers: Answers) -> str | None:
     """The SHA-256 of the text that is lost when the resource is written."""
     if not isinstance(resource, File | Block):
@@ -348,9 +337,3 @@ def _overwritten(resource: Resource, answers: Answers) -> str | None:
         return found.sha256 if found.exists and found.sha256 != resource.sha256 else None
     _, begun, rest = (found.text or "").partition(f"{Block.BEGIN}\n")
     return hashlib.sha256(rest.partition(Block.END)[0].encode()).hexdigest() if begun else None
-
-
-def _edit(file: File, answers: Answers) -> Edit:
-    found = answers[compare.question(file)]
-    new = (file.content or b"").decode(errors="replace")
-    return Edit(file.name, new if found.sha256 == file.sha256 else found.text or "", new)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.state.ownership import FORMAT
+from hpcdeploy.state.resources import ResourceId
 
 
 class _Stored(BaseModel):
@@ -19,7 +20,7 @@ class _Stored(BaseModel):
 class OwnershipRecord:
     path: str
     component: str
-    resources: list[str]
+    resources: list[ResourceId]
     # The script that takes a command back, by its id.
     undo: dict[str, str]
 
@@ -33,5 +34,6 @@ def read_records(texts: dict[str, str]) -> list[OwnershipRecord]:
             raise Unknown(f"{path} is damaged") from None
         if stored.format > FORMAT:
             raise Unknown(f"{path} was written by a newer hpcdeploy")
-        records.append(OwnershipRecord(path, stored.component, stored.resources, stored.undo))
+        resources = list(map(ResourceId, stored.resources))
+        records.append(OwnershipRecord(path, stored.component, resources, stored.undo))
     return records

@@ -72,7 +72,7 @@ def split(
         if command.name.startswith("expire "):
             changes[command.id] = ResourceChange(COMPONENT, command.id, "update", "live", "")
 
-    losers = {grants.holder(c.resource) for c in changes.values() if "expiry:" not in c.resource}
+    losers = {grants.holder(c.resource) for c in changes.values() if c.resource.kind != "expiry"}
     host = cluster.hosts[whole.host]
     for user in _logged_in(whole, losers, answers):
         script = ending_logins(cluster, host, user, jobs, only_connections=True)

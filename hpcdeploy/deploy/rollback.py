@@ -11,7 +11,7 @@ from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import Part
-from hpcdeploy.state.resources import Command, Package, Resource
+from hpcdeploy.state.resources import Command, Package, Playbook, Resource
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _without_playbooks(part: Part) -> Part:
     """The history does not hold them, and today's are not those of that time."""
     return replace(
         part,
-        resources=tuple(r for r in part.resources if not (isinstance(r, Command) and r.playbook)),
+        resources=tuple(r for r in part.resources if not isinstance(r, Playbook)),
     )
 
 

@@ -139,7 +139,7 @@ class _Rollout:
         # An old slurmd would report its old hardware to the new controller, which then marks the
         # node invalid.
         unit = setup_of(self._cluster).node_unit
-        restarting = {i.part.host for i in self._plan.pending if f"service:{unit}" in i.changes}
+        restarting = {item.part.host for item in self._plan.pending if item.starts(unit)}
         self._stop(unit, (nodes & restarting) - stages.failed(nodes))
         # A node's MIG instances change with its definition.
         stages.run(lambda item: item.part.host in nodes and item.part.stage == "drivers")

@@ -17,12 +17,12 @@ from pydantic import BaseModel, TypeAdapter
 
 from hpcdeploy.spec.models.base import Section
 from hpcdeploy.state.parts import Part, Stage
-from hpcdeploy.state.resources import Resource
+from hpcdeploy.state.resources import Playbook, Program, Reboot, Resource
 
-FORMAT = 1
-# Fields of resources, by the names that earlier releases stored them under.
-_RENAMED = {"precious": "needs_adopt"}
+FORMAT = 2
 _KINDS = {kind.kind: kind for kind in get_args(Resource)}
+_KINDS |= {"program": Program, "playbook": Playbook, "reboot": Reboot}
+_NAMES_OF_KINDS = {kind: name for name, kind in _KINDS.items()}
 
 
 class _Alike(BaseModel, defer_build=True):
@@ -36,13 +36,31 @@ class _Alike(BaseModel, defer_build=True):
 
 def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
-        return {"base64": base64.b64encode(value).decode()}
+        return {"bytes": value.decode(errors="surrogateescape")}
     own = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return own | ({"kind": value.kind} if isinstance(value, Resource) else {})
+    return own | ({"kind": _NAMES_OF_KINDS[type(value)]} if isinstance(value, Resource) else {})
 
 
 def _from_plain(value: dict[str, Any]) -> Any:
-    return base64.b64decode(value["base64"]) if value.keys() == {"base64"} else value
+    if value.keys() == {"bytes"}:
+        return value["bytes"].encode(errors="surrogateescape")
+    # As format 1 has them.
+    if value.keys() == {"base64"}:
+        return base64.b64decode(value["base64"])
+    return value
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """A resource. That format had one kind for all commands."""
+    if "precious" in fields:
+        fields["needs_adopt"] = fields.pop("precious")
+    if fields.get("python"):
+        fields["kind"] = "program"
+    elif fields.get("playbook"):
+        fields |= {"kind": "playbook", "path": fields["playbook"]}
+    elif fields.get("reboots"):
+        fields["kind"] = "reboot"
+    return fields
 
 
 @dataclass(frozen=True)
@@ -85,12 +103,10 @@ def unpack(packed: bytes) -> Snapshot:
         if stored["format"] > FORMAT:
             raise ValueError("it was written by a newer hpcdeploy")
         adapters = {name: TypeAdapter(kind) for name, kind in _KINDS.items()}
-        resources = [
-            adapters[fields.pop("kind")].validate_python(
-                {_RENAMED.get(name, name): value for name, value in fields.items()}
-            )
-            for fields in stored["resources"]
-        ]
+        listed = stored["resources"]
+        if stored["format"] == 1:
+            listed = map(_from_format_1, listed)
+        resources = [adapters[fields.pop("kind")].validate_python(fields) for fields in listed]
         parts = []
         for alike in map(_Alike.model_validate, stored["parts"]):
             own = tuple(resources[place] for place in alike.resources)

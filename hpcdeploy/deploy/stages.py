@@ -174,7 +174,7 @@ class _StageRun:
         failed = self.failures.get(host)
         return (
             "failed"
-            if failed and resource_id in (resource.id for resource in failed.resources)
+            if failed and resource_id in [resource.id for resource in failed.resources]
             else "blocked"
         )
 

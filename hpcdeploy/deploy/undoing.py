@@ -27,19 +27,21 @@ _NOT_STATE = ("ssh", "connection", "checks", "manage")
 _Settings = dict[tuple[str, ...], object]
 
 
-def review(cluster: Cluster, plan: Plan, state: Snapshot | None) -> None:
-    """Adds to the plan. Without a `state`, the plan does not come from today's file."""
+def review(cluster: Cluster, plan: Plan, state: Snapshot | None) -> Plan:
+    """Without a `state`, the plan does not come from today's file."""
     if not plan.pending:
-        return
+        return plan
     runs = history.past_runs(cluster, skip=plan.unreachable)
-    _keep_hand_edits(cluster, plan, runs)
-    if state and runs:
-        with contextlib.suppress(BadInput):
-            if gist := runs[-1].gist:
-                before = Document(cluster.document.path, gist.file).data
-                plan.summary = differences(before, cluster.document.data)
-        plan.consequences += _omitted_sections(cluster, runs[-1])
-        plan.consequences += _undoing(cluster, state.digest, runs)
+    plan = _keeping_hand_edits(cluster, plan, runs)
+    if not state or not runs:
+        return plan
+    with contextlib.suppress(BadInput):
+        if gist := runs[-1].gist:
+            before = Document(cluster.document.path, gist.file).data
+            plan = replace(plan, summary=tuple(differences(before, cluster.document.data)))
+    return plan.asking(
+        *_omitted_sections(cluster, runs[-1]), *_undoing(cluster, state.digest, runs)
+    )
 
 
 def _settings(cluster: Cluster, run: PastRun) -> _Settings:
@@ -97,26 +99,26 @@ def _copied_from(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -
     return None
 
 
-def _keep_hand_edits(cluster: Cluster, plan: Plan, runs: Sequence[PastRun]) -> None:
+def _keeping_hand_edits(cluster: Cluster, plan: Plan, runs: Sequence[PastRun]) -> Plan:
     written = {digest for run in runs if run.gist for digest in run.gist.digests}
     edited_on = defaultdict(list)
-    for index, item in enumerate(plan.pending):
+    pending = []
+    for item in plan.pending:
         copying = []
         for path, digest in item.overwrites.items():
             if digest not in written:
                 copy = f"{state_folder(cluster)}/edited{path}.{digest[:8]}"
                 copying.append(_copy(path, copy))
                 edited_on[path, copy].append(item.part.host)
-        if copying:
-            part = replace(item.part, resources=(*copying, *item.part.resources))
-            plan.pending[index] = replace(item, part=part)
+        pending.append(item.after(*copying) if copying else item)
     for (path, copy), hosts in edited_on.items():
         message = (
             f"{fold(hosts)}: {path} was changed outside hpcdeploy. "
             f"Before that is undone, the file is kept as {copy}."
         )
         remedy = "To keep the edit, put it in the cluster file."
-        plan.problems.append(Problem("hand-edit", message, remedy, "warning"))
+        plan = plan.noting(Problem("hand-edit", message, remedy, "warning"))
+    return replace(plan, pending=tuple(pending))
 
 
 def _copy(path: str, copy: str) -> Command:

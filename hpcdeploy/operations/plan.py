@@ -85,17 +85,17 @@ def look(
             f"{', '.join(closing)} is not in the file but still has jobs, so it stays, closed."
         )
         remedy = "It goes at the first `apply` after they have ended."
-        made.problems.append(Problem("closing", message, remedy, "warning"))
+        made = made.noting(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
         if cluster.connection == "lab" and made.pending:
             from hpcdeploy.lab.repository import stock
 
             stock(cluster, (item.part for item in made.pending), listener.say)
-        packages.rehearse(cluster, made, adopt)
-        undoing.review(cluster, made, state)
+        made = packages.rehearse(cluster, made, adopt)
+        made = undoing.review(cluster, made, state)
     result.consequences = consequences(made)
     result.unreachable = list(made.unreachable)
     result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)
-    result.not_applicable = made.not_applicable
+    result.not_applicable = dict(made.not_applicable)
     result.add(made.problems)
     return made

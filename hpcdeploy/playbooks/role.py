@@ -11,14 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from hpcdeploy.agent.changes.steps import (
-    CONSEQUENCE,
-    HARMLESS,
-    PATIENTLY,
-    REFUSED,
-    REVERT_SECONDS,
-    THERE_FIRST,
-)
+from hpcdeploy.agent.changes.answer import AnsibleTests
+from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
 from hpcdeploy.playbooks import modules
 from hpcdeploy.playbooks.emit import to_yaml
 from hpcdeploy.remote import packer
@@ -200,11 +194,11 @@ class Role:
     ) -> tuple[list[dict[str, Any]], dict[str, str]]:
         """The tasks that decide whether the resource is changed, and the condition for that."""
         command = resource if isinstance(resource, r.Command) else None
-        guard, needed = self._guard(resource.name, resource.guard, bool(command and command.python))
+        guard, needed = self._guard(resource.name, resource.guard, isinstance(resource, r.Program))
         said = guard["register"]
-        stops = [f"{said}.rc not in [0, 1]", f"{said}.stdout.startswith('{REFUSED}')"]
+        stops = [f"{said}.rc not in [0, 1]", AnsibleTests(said).refused]
         if command and command.needs_consent:
-            stops.append(f"'{CONSEQUENCE}' in {said}.stdout")
+            stops.append(AnsibleTests(said).has_consequences)
         guard["failed_when"] = " or ".join(stops)
         if command and command.isolated:
             guard["ignore_errors"] = True
@@ -213,7 +207,7 @@ class Role:
             return [guard], needed
         script = _NO_JOBS + (_NO_GPU_WORK if resource.uses_gpus else "")
         stop = self._script(f"Stop if jobs run, before {resource.name}", "no-jobs", script)
-        harmless = f"{said}.stdout.startswith(('{HARMLESS}', '{THERE_FIRST}{HARMLESS}'))"
+        harmless = AnsibleTests(said).harmless
         stop |= {"changed_when": False, "when": f"{needed['when']} and not {harmless}"}
         return [guard, stop], needed
 
@@ -294,8 +288,9 @@ class Role:
     def _command(self, command: r.Command) -> list[dict[str, Any]]:
         checks, needed = self._checks(command)
         tasks = self._payload(command.name, command.payload) if command.payload else []
-        tasks += self._playbook(command.name, command.playbook) if command.playbook else []
-        if command.reboots:
+        if isinstance(command, r.Playbook):
+            tasks += self._playbook(command.name, command.path)
+        if isinstance(command, r.Reboot):
             # A server with many GPUs takes a quarter of an hour to start.
             tasks.append(
                 {
@@ -303,11 +298,12 @@ class Role:
                     "ansible.builtin.reboot": {"reboot_timeout": 1800},
                 }
             )
-        script = self._script(f"Apply {command.name}", command.name, command.script, command.python)
+        is_python = isinstance(command, r.Program)
+        script = self._script(f"Apply {command.name}", command.name, command.script, is_python)
         if command.isolated:
             script |= {"register": f"{self.name}_isolated", "ignore_errors": True}
         tasks.append(script | {"changed_when": True})
-        if not command.confirm:
+        if not isinstance(command, r.Program) or not command.confirm:
             return [*checks, *(task if "run_once" in task else task | needed for task in tasks)]
         # A large request and a large reply, which a path with too small an MTU would lose.
         echo = {
@@ -318,7 +314,7 @@ class Role:
             "timeout": REVERT_SECONDS,
         }
         confirm = self._script(
-            f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, command.python
+            f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, python=True
         )
         return [
             *checks,

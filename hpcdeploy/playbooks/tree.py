@@ -15,7 +15,7 @@ from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.base import Role as NodeRole
 from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import STAGES, Part, Resources, state_folder, write_once
-from hpcdeploy.state.resources import Command, Download, ImageFile, Payload
+from hpcdeploy.state.resources import Command, Download, ImageFile, Payload, Program
 
 _CONFIG = f"""\
 [defaults]
@@ -119,7 +119,7 @@ def tree(
             "hosts": f"hpcdeploy_{name}",
             "become": cluster.spec.become,
         }
-        if any(isinstance(r, Command) and r.confirm for r in resources):
+        if any(isinstance(r, Program) and r.confirm for r in resources):
             # A host has to be confirmed before its change undoes itself, so it cannot wait for one
             # that is cut off.
             play["strategy"] = "mitogen_host_pinned" if mitogen else "ansible.builtin.host_pinned"

@@ -1,6 +1,8 @@
 """What a user is given besides the account, by the ids that hosts' records list it under."""
 
-from hpcdeploy.state.resources import User, UserGroup
+from typing import NamedTuple
+
+from hpcdeploy.state.resources import ResourceId, User, UserGroup
 
 KEYS_FOLDER = "/etc/ssh/hpcdeploy-keys"
 _SUDO_FILES = "/etc/sudoers.d/hpcdeploy-"
@@ -15,31 +17,57 @@ def sudo_file(user: str) -> str:
     return _SUDO_FILES + user.replace(".", "+")
 
 
-def membership(user: str, group: str) -> str:
-    return f"membership:{user}:{group}"
+class Membership(NamedTuple):
+    user: str
+    group: str
+
+    @classmethod
+    def of(cls, resource_id: ResourceId) -> "Membership":
+        return cls(*resource_id.name.split(":", 1))
+
+    @property
+    def id(self) -> ResourceId:
+        return ResourceId.of("membership", f"{self.user}:{self.group}")
 
 
-def numbers(resource: User | UserGroup) -> list[str]:
-    """As `uid:2001:ada`. These are never removed, so a host knows whose a number has been."""
+class Number(NamedTuple):
+    """A uid or a gid. These are never removed, so a host knows whose a number has been."""
+
+    kind: str
+    value: int
+    holder: str
+
+    @classmethod
+    def of(cls, resource_id: ResourceId) -> "Number":
+        value, holder = resource_id.name.split(":", 1)
+        return cls(resource_id.kind, int(value), holder)
+
+    @property
+    def id(self) -> ResourceId:
+        return ResourceId.of(self.kind, f"{self.value}:{self.holder}")
+
+
+def numbers(resource: User | UserGroup) -> list[Number]:
     if isinstance(resource, UserGroup):
-        return [f"gid:{resource.gid}:{resource.name}"] if resource.gid else []
+        return [Number("gid", resource.gid, resource.name)] if resource.gid else []
     if not resource.home:
         return []
-    return [f"uid:{resource.uid}:{resource.name}", f"gid:{resource.gid}:{resource.name}"]
+    return [Number("uid", resource.uid, resource.name), Number("gid", resource.gid, resource.name)]
 
 
-def of(user: User) -> list[str]:
-    """Those that are part of the account: `membership:USER:GROUP` and `expiry:USER`."""
-    ids = [membership(user.name, group) for group in user.groups]
-    return ids if user.expiry_day is None else [*ids, f"expiry:{user.name}"]
+def of(user: User) -> list[ResourceId]:
+    """Those that are part of the account: its memberships and its expiry date."""
+    ids = [Membership(user.name, group).id for group in user.groups]
+    return ids if user.expiry_day is None else [*ids, ResourceId.of("expiry", user.name)]
 
 
-def holder(resource_id: str) -> str | None:
+def holder(resource_id: ResourceId) -> str | None:
     """The user whose account or grant it is."""
-    kind, _, name = resource_id.partition(":")
-    if kind in ("user", "membership", "expiry"):
-        return name.partition(":")[0]
+    if resource_id.kind in ("user", "expiry"):
+        return resource_id.name
+    if resource_id.kind == "membership":
+        return Membership.of(resource_id).user
     for start in (keys_file(""), _SUDO_FILES):
-        if kind == "file" and name.startswith(start):
-            return name.removeprefix(start).replace("+", ".")
+        if resource_id.kind == "file" and resource_id.name.startswith(start):
+            return resource_id.name.removeprefix(start).replace("+", ".")
     return None

@@ -18,6 +18,7 @@ from hpcdeploy.state.resources import (
     Command,
     File,
     Resource,
+    ResourceId,
     Secret,
     Service,
     User,
@@ -37,9 +38,9 @@ def component_of(record_path: str) -> str:
     return posixpath.basename(record_path).rpartition("-")[0]
 
 
-def can_remove(resource_id: str) -> bool:
+def can_remove(resource_id: ResourceId) -> bool:
     """A later release may have recorded a kind that this one does not know."""
-    return resource_id.partition(":")[0] in (
+    return resource_id.kind in (
         "file",
         "secret",
         "block",
@@ -51,13 +52,12 @@ def can_remove(resource_id: str) -> bool:
     )
 
 
-def ids(resource: Resource) -> list[str]:
+def ids(resource: Resource) -> list[ResourceId]:
     """Its own, and those of what comes with it."""
-    if isinstance(resource, User):
-        return [resource.id, *grants.of(resource), *grants.numbers(resource)]
-    if isinstance(resource, UserGroup):
-        return [resource.id, *grants.numbers(resource)]
-    return [resource.id]
+    if not isinstance(resource, User | UserGroup):
+        return [resource.id]
+    given = grants.of(resource) if isinstance(resource, User) else []
+    return [resource.id, *given, *(number.id for number in grants.numbers(resource))]
 
 
 def claim(part: Part, folder: str, kept: Sequence[str] = ()) -> Command | None:
@@ -103,39 +103,44 @@ def claim(part: Part, folder: str, kept: Sequence[str] = ()) -> Command | None:
     return Command(name=f"record {part.component}", guard=f"test -e {record}", script=script)
 
 
-def removal(resource_id: str, folder: str, undo: str | None = None) -> Command:
-    """Undoes an owned resource. Data stays: a user is locked, and a replaced file comes back."""
-    kind, _, name = resource_id.partition(":")
-    target, original = shlex.quote(name), shlex.quote(f"{folder}/originals{name}")
-    restore = (
+def _undoing(resource_id: ResourceId, folder: str) -> str:
+    target = shlex.quote(resource_id.name)
+    match resource_id.kind:
+        case "membership":
+            user, group = map(shlex.quote, grants.Membership.of(resource_id))
+            return (
+                f"if grep ^{group}: /etc/group | cut -d: -f4 | tr , '\\n' | grep -qxF {user}; "
+                f"then gpasswd -d {user} {group}; fi"
+            )
+        case "expiry":
+            return f"! id {target} >/dev/null 2>&1 || usermod --expiredate '' {target}"
+        case "user":
+            return f"! id {target} >/dev/null 2>&1 || usermod --expiredate {LOCKED_DAY} {target}"
+        case "block":
+            return f"[ ! -e {target} ] || sed -i '/^{Block.BEGIN}$/,/^{Block.END}$/d' {target}"
+        case "service":
+            return f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}"
+    original = shlex.quote(f"{folder}/originals{resource_id.name}")
+    return (
         f"if [ -e {original} ] || [ -L {original} ]; "
-        f"then cp -aT --remove-destination {original} {target}"
+        f"then cp -aT --remove-destination {original} {target}; else rm -f {target}; fi"
     )
-    user, _, group = map(shlex.quote, name.partition(":"))
-    script = {
-        "membership": (
-            f"if grep ^{group}: /etc/group | cut -d: -f4 | tr , '\\n' | grep -qxF {user}; "
-            f"then gpasswd -d {user} {group}; fi"
-        ),
-        "expiry": f"! id {target} >/dev/null 2>&1 || usermod --expiredate '' {target}",
-        "block": f"[ ! -e {target} ] || sed -i '/^{Block.BEGIN}$/,/^{Block.END}$/d' {target}",
-        "user": f"! id {target} >/dev/null 2>&1 || usermod --expiredate {LOCKED_DAY} {target}",
-        "service": f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}",
-    }.get(kind, f"{restore}; else rm -f {target}; fi")
-    is_daemon = kind == "service" and not name.endswith(".timer")
-    disturbs = is_daemon or bool(undo and undo.startswith(DISTURBS))
+
+
+def removal(resource_id: ResourceId, folder: str, undo: str | None = None) -> Command:
+    """Undoes an owned resource. Data stays: a user is locked, and a replaced file comes back."""
+    is_daemon = resource_id.kind == "service" and not resource_id.name.endswith(".timer")
     return Command(
-        name=f"remove {resource_id}", guard="false", script=undo or script, disturbs_jobs=disturbs
+        name=f"remove {resource_id}",
+        guard="false",
+        script=undo or _undoing(resource_id, folder),
+        disturbs_jobs=is_daemon or bool(undo and undo.startswith(DISTURBS)),
     )
 
 
-def forget(records: list[str], folder: str, removed: list[str]) -> Command:
+def forget(records: list[str], folder: str, removed: Sequence[ResourceId]) -> Command:
     """Drops the records that list removed resources, and the originals that have been put back."""
-    originals = [
-        f"{folder}/originals{id.partition(':')[2]}"
-        for id in removed
-        if id.startswith(("file:", "secret:"))
-    ]
+    originals = [f"{folder}/originals{id.name}" for id in removed if id.kind in ("file", "secret")]
     return Command(
         name="forget what was removed",
         guard="false",

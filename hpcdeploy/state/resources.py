@@ -1,24 +1,21 @@
 """The kinds of thing that a host can be told to have.
 
 Scripts run under `sh -e`. A guard changes nothing: it exits 0 when there is nothing to do, or
-prints why and exits 1. Any other status means that it could not tell. `agent.changes.steps` has the words
-that it may print first.
+prints why and exits 1. Any other status means that it could not tell. What it prints is a
+`GuardAnswer`.
 """
 
 import hashlib
-import shlex
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Literal
 
-from hpcdeploy.agent.changes.steps import NOT_APPLICABLE
+from hpcdeploy.agent.changes.answer import GuardAnswer
 
 Cost = Literal["live", "restart", "drain", "reboot"]
 
 # In a script, the name that the cluster file gives the host. Hosts can then share one script.
 HOST = "$HPCDEPLOY_HOST"
-# What a service's guard prints if only `current` fails.
-OUTDATED = "runs with other settings than its files have"
 # The day on which a locked user's account expired.
 LOCKED_DAY = "1"
 
@@ -27,7 +24,25 @@ def excused(reason: str, condition: str = "systemd-detect-virt -qc") -> str:
     """The start of a guard whose resource does not apply where `condition` holds: by default, in a
     container.
     """
-    return f"if {condition}; then echo {shlex.quote(NOT_APPLICABLE + reason)}; exit 0; fi\n"
+    return f"if {condition}; then {GuardAnswer(reason, not_applicable=True).echo()}; exit 0; fi\n"
+
+
+class ResourceId(str):
+    """`KIND:NAME`, as plans, the history and hosts' records write it."""
+
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, kind: str, name: str) -> "ResourceId":
+        return cls(f"{kind}:{name}")
+
+    @property
+    def kind(self) -> str:
+        return self.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.partition(":")[2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,9 +63,9 @@ class _Resource:
     follows_scheduler: bool = False
     remedy: str = "Mend the cause on the host, and apply again."
 
-    @property
-    def id(self) -> str:
-        return f"{self.kind}:{self.name}"
+    @cached_property
+    def id(self) -> ResourceId:
+        return ResourceId.of(self.kind, self.name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,13 +225,7 @@ class Command(_Resource):
     kind = "command"
     guard: str
     script: str
-    # Whether the guard, the script and the confirm are Python. Such a guard leaves its status and
-    # output in `result`.
-    python: bool = False
     payload: Payload | None = None
-    # Run next, over a new connection, by a change that undoes itself unless the host can still be
-    # reached.
-    confirm: str | None = None
     # Run once the command is no longer declared. It may depend on the command's name alone.
     undo: str | None = None
     # The system packages that the script may install. A lab has to have them.
@@ -227,14 +236,32 @@ class Command(_Resource):
     adds_repositories: bool = False
     # The shared storage that it mounts. Until it has, nothing there can be read.
     mounts: str | None = None
-    # A site's playbook, from the cluster file's folder. It runs before the script.
-    playbook: str | None = None
-    # Whether the host is rebooted before the script.
-    reboots: bool = False
     # Whether the host's other changes go on if it fails, as when it works in one user's home.
     isolated: bool = False
     # Whether it fails where its guard names a consequence that no plan has asked about.
     needs_consent: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program(Command):
+    """Its scripts are Python. Its guard leaves its status and output in `result`."""
+
+    # Run next, over a new connection, by a change that undoes itself unless the host can still be
+    # reached.
+    confirm: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Playbook(Command):
+    """A site's playbook. The script runs after it."""
+
+    # From the cluster file's folder.
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reboot(Command):
+    """The host is rebooted before the script runs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,13 +303,14 @@ class Service(_Resource):
 
     @property
     def guard(self) -> str:
+        outdated = GuardAnswer(outdated=True).echo()
         return (
             f"{self.unless}"
             f"systemctl is-active -q {self.name} || {{ echo 'not running'; exit 1; }}\n"
             f"systemctl is-enabled -q {self.name} || {{ echo 'not enabled'; exit 1; }}\n"
             f'[ "$(cat {self.stamp})" = {self._digest} ] || {{ echo \'not started on these '
             f"inputs'; exit 1; }}\n"
-        ) + (f"{self.current} || {{ echo '{OUTDATED}'; exit 1; }}\n" if self.current else "")
+        ) + (f"{self.current} || {{ {outdated}; exit 1; }}\n" if self.current else "")
 
     @property
     def await_ready(self) -> str:

@@ -1,5 +1,6 @@
 """Today's code against what each release wrote and promised."""
 
+import base64
 import gzip
 import json
 import os
@@ -137,6 +138,24 @@ def test_its_history_is_listed_whole(release):
     assert_documents_hold(release, {"history": document})
 
 
+def as_stored_today(old):
+    """A resource of format 1."""
+    new = json.loads(json.dumps(old), object_hook=_bytes_as_text)
+    if "precious" in new:
+        new["needs_adopt"] = new.pop("precious")
+    if new["kind"] != "command":
+        return new
+    python, playbook, reboots, confirm = map(new.pop, ("python", "playbook", "reboots", "confirm"))
+    if python:
+        return new | {"kind": "program", "confirm": confirm}
+    assert (playbook, reboots, confirm) == (None, False, None)
+    return new
+
+
+def _bytes_as_text(value):
+    return {"bytes": base64.b64decode(value["base64"]).decode()} if "base64" in value else value
+
+
 def _holds(new, old):
     """Later releases may add fields, at any depth."""
     if isinstance(old, dict):
@@ -151,13 +170,8 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
             json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed())
         )
         assert before["parts"] == again["parts"]
-        for old in before["resources"]:
-            if "precious" in old:
-                old["needs_adopt"] = old.pop("precious")
-        assert all(
-            _holds(new, old)
-            for old, new in zip(before["resources"], again["resources"], strict=True)
-        )
+        for old, new in zip(before["resources"], again["resources"], strict=True):
+            assert _holds(new, as_stored_today(old)), old["name"]
         tree = whole_tree(loader.load_unchecked(release / "lab.yaml", state.file), state.parts)
         assert any(b"ClusterName=small" in content for content in tree.files.values())
 

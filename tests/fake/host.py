@@ -188,7 +188,7 @@ class FakeHost:
 
     def _command(self, command):
         verb, _, rest = command.name.partition(" ")
-        self.reboots += command.reboots
+        self.reboots += isinstance(command, r.Reboot)
         if command.name == "record the cluster's id":
             *_, cluster_id, path = command.guard.split()
             self.write(path, f"{cluster_id}\n")

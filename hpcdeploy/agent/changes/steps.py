@@ -11,13 +11,11 @@ import subprocess
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-# What a guard may print first. With exit status 0: its resource cannot apply on this host.
-NOT_APPLICABLE = "not applicable: "
-# With exit status 1: the change must not be made; it replaces something of the site's; it harms no
-# job after all.
-REFUSED, THERE_FIRST, HARMLESS = "refused: ", "there first: ", "harmless: "
-# Starts any line of a guard's output that says what the admin has to agree to.
-CONSEQUENCE = "consequence: "
+from hpcdeploy.agent.changes.answer import GuardAnswer
+
+# Until schedulers/slurm is free to follow.
+REFUSED = GuardAnswer(refused=True).printed()
+THERE_FIRST = GuardAnswer(replaces=True).printed()
 REVERT_SECONDS = 45
 # Defines `patiently COMMAND`. While unattended upgrades run, `apt-get update` and `apt-mark` fail
 # at once, whatever DPkg::Lock::Timeout says.
@@ -109,13 +107,13 @@ def _verdict(steps: list[Step], revert: str | None) -> tuple[int, str]:
         steps = [Step("the last change is not confirmed", "")]
     if not steps:
         return 0, ""
-    said = "\n".join(dict.fromkeys(step.what for step in steps if step.what))
-    said += "".join(f"\n{CONSEQUENCE}{step.consequence}" for step in steps if step.consequence)
-    if not any(step.harms_jobs for step in steps):
-        said = HARMLESS + said
-    if any(step.replaces for step in steps):
-        said = THERE_FIRST + said
-    return 1, said
+    answer = GuardAnswer(
+        "\n".join(dict.fromkeys(step.what for step in steps if step.what)),
+        replaces=any(step.replaces for step in steps),
+        harmless=not any(step.harms_jobs for step in steps),
+        consequences=tuple(step.consequence for step in steps if step.consequence),
+    )
+    return 1, answer.printed()
 
 
 def _take(steps: Iterable[Step], revert: str | None) -> tuple[int, str]:
@@ -159,7 +157,7 @@ def outcome(
             return _confirm(steps, revert or "")
         return _verdict(list(steps()), revert) if mode == "guard" else _take(steps(), revert)
     except Refused as refusal:
-        return 1, f"{REFUSED}{refusal}"
+        return 1, GuardAnswer(str(refusal), refused=True).printed()
     except Exception as error:
         # Not 1, which says that the state was read.
         return 2, f"error: {error}"

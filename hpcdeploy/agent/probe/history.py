@@ -40,12 +40,18 @@ class ReadStateGists(Question[dict[str, StateGist]]):
         return gists
 
 
+def _bytes(stored: dict[str, str]) -> bytes:
+    if "base64" in stored:
+        return base64.b64decode(stored["base64"])
+    return stored["bytes"].encode(errors="surrogateescape")
+
+
 def gist(packed: bytes) -> StateGist:
     state = json.loads(gzip.decompress(packed))
     contents = []
     for resource in state["resources"]:
         if resource["kind"] == "file" and resource["content"]:
-            contents.append(base64.b64decode(resource["content"]["base64"]))
+            contents.append(_bytes(resource["content"]))
         elif resource["kind"] == "block":
             contents.append(f"{resource['text']}\n".encode())
     return StateGist(state["file"], [hashlib.sha256(content).hexdigest() for content in contents])

@@ -11,7 +11,7 @@ from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import support
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.spec import driver
-from hpcdeploy.state.resources import Command, Service
+from hpcdeploy.state.resources import Command, Program, Service
 from tests.support import NO_ROUTE, ansible_lint, hpcdeploy, run
 
 EVERYTHING = """
@@ -74,7 +74,9 @@ def renders_clean(cluster, folder):
     for resource in {
         r for part in desired_state(cluster, {}, cluster.hosts.values()) for r in part.resources
     }:
-        if isinstance(resource, Service) or (isinstance(resource, Command) and not resource.python):
+        if isinstance(resource, Service) or (
+            isinstance(resource, Command) and not isinstance(resource, Program)
+        ):
             run("sh", "-n", input=f"{resource.guard}\n{getattr(resource, 'script', '')}")
     hpcdeploy("render", cluster.document.path, "-o", folder, prefix=NO_ROUTE)
     ansible_lint(folder / "ansible")

@@ -80,9 +80,31 @@ def test_keys_are_revoked_outside_the_home_with_no_question(site):
     assert {host.text(KEYS) for host in site.hosts.values()} == {""}
 
 
-def test_a_failure_in_one_users_home_holds_back_nothing_else(site):
+def as_before_the_upgrade(site):
+    """Each home holds keys that the first release wrote."""
     for host in site.hosts.values():
-        host.remove("command:keys in the home of ada")
+        host.remove("command:mark the host as up to date")
+
+
+def test_keys_that_the_first_release_left_in_homes_go_and_are_then_not_looked_for(site):
+    as_before_the_upgrade(site)
+    assert changes(site.apply())["command:keys in the home of ada"] == HOSTS
+    site.edit(("max_time: 30m", "max_time: 45m"))
+    site.apply("--limit", "head1", code=None)
+    # Other hosts may still need the keys in the home.
+    assert "clear the old keys of ada" not in site.hosts["head1"].commands
+    for time in ("50m", "55m"):
+        site.edit(("max_time: 45m" if time == "50m" else "max_time: 50m", f"max_time: {time}"))
+        site.apply()
+    assert "clear the old keys of ada" in site.hosts["head1"].commands
+    for host in site.hosts.values():
+        hanging(host, "/home/ada/.ssh")
+    assert site.run("plan")["changes"] == []
+
+
+def test_a_failure_in_one_users_home_holds_back_nothing_else(site):
+    as_before_the_upgrade(site)
+    for host in site.hosts.values():
         host.remove("command:home of lin")
         host.failing["command:keys in the home of ada"] = "Permission denied"
     site.edit(("max_time: 30m", "max_time: 45m"))
@@ -106,6 +128,7 @@ def hanging(host, cue):
 
 
 def test_a_home_that_hangs_fails_that_users_step_alone(site):
+    as_before_the_upgrade(site)
     for host in site.hosts.values():
         hanging(host, "/home/lin/.ssh")
     site.edit(("[video, sudo]", "[video]"), ("max_time: 30m", "max_time: 45m"))

@@ -87,7 +87,7 @@ def test_a_stored_state_comes_back_whole(load, channel, tmp_path):
 @pytest.mark.parametrize(
     ("packed", "said"),
     [
-        (gzip.compress(b'{"format": 2}'), "newer"),
+        (gzip.compress(b'{"format": 3}'), "newer"),
         (gzip.compress(b'{"format": 1}'), "damaged"),
         (b"\x1f", "damaged"),
     ],

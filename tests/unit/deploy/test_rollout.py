@@ -2,8 +2,8 @@
 
 import pytest
 
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.agent.probe.command import Output
-from hpcdeploy.state.resources import OUTDATED
 from tests.fake.site import CLUSTER
 from tests.support import changes, problem
 
@@ -127,6 +127,8 @@ def test_a_daemon_that_cannot_be_stopped_stops_the_rollout(fake):
 def test_drift_is_not_put_right_while_a_partition_made_by_hand_has_jobs(fake):
     site = fake().deployed()
     site.scheduler.start_job("node1", partition="urgent")
-    site.hosts["head1"].outputs["made by hand"] = Output(1, OUTDATED, "")
+    site.hosts["head1"].outputs["made by hand"] = Output(
+        1, GuardAnswer(outdated=True).printed(), ""
+    )
     assert "partition urgent" in problem(site.apply("--yes", code=1), "jobs-running")["message"]
     assert ("head1", "service:slurmctld") not in site.log

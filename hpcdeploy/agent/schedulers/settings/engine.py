@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.changes.steps import CONSEQUENCE
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.agent.schedulers.interface import SchedulerError
 
 FORMAT = 1
@@ -170,7 +170,7 @@ class Reconciler:
 
     def _loss(self, name: str) -> Iterator[str]:
         if loss := self._store.loss(name):
-            yield CONSEQUENCE + loss
+            yield GuardAnswer(consequences=(loss,)).printed()
 
     def reconcile(self, early: bool) -> None:
         record, store = self._record, self._store
