@@ -37,25 +37,54 @@ class Mount(NamedTuple):
     disk: bool = False
 
 
-class _Mounted(NamedTuple):
+class Mounted(NamedTuple):
     source: str
     device: str
     # Those of this one mount, such as `ro` and `nosuid`.
     flags: list[str]
+    # Whether it is the file system that is wanted there.
+    is_wanted: bool = False
 
 
-def _mounted(path: str) -> _Mounted | None:
+class Disk(NamedTuple):
+    # What wipefs finds on it, such as `xfs` or `gpt`.
+    signatures: tuple[str, ...] = ()
+    # A device that is built on it, as by LVM or RAID.
+    holder: str | None = None
+    is_blank: bool = False
+
+
+class Place(NamedTuple):
+    """What a host has at a mount's path."""
+
+    real_path: str
+    mounted: Mounted | None = None
+    # The names in the folder, while nothing is mounted on it.
+    contents: tuple[str, ...] = ()
+    fstab: tuple[str, ...] = ()
+    # Of the file system on the disk.
+    uuid: str = ""
+    # The authorized_keys of the login that hpcdeploy uses, and that login.
+    keys: str = ""
+    login: str = ""
+
+    @property
+    def is_in_place(self) -> bool:
+        return bool(self.mounted and self.mounted.is_wanted)
+
+
+def _mounted(path: str) -> Mounted | None:
     """From the kernel's table, which a dead server cannot hang."""
     rows = [line.split() for line in (text_of("/proc/self/mountinfo") or "").splitlines()]
     found = [
-        _Mounted(row[row.index("-") + 2], row[2], row[5].split(","))
+        Mounted(row[row.index("-") + 2], row[2], row[5].split(","))
         for row in rows
         if row[4] == path and "autofs" not in row
     ]
     return found[-1] if found else None
 
 
-def _is_it(mount: Mount, found: _Mounted) -> bool:
+def _is_it(mount: Mount, found: Mounted) -> bool:
     if mount.disk:
         number = os.stat(mount.source).st_rdev if os.path.exists(mount.source) else 0
         return found.device == f"{os.major(number)}:{os.minor(number)}"
@@ -78,53 +107,75 @@ def _is_blank(path: str) -> bool:
     return True
 
 
-def _formatting(mount: Mount) -> Iterator[Step]:
-    if not os.path.exists(mount.source):
-        # An iSCSI volume appears once the host has logged in, and the script looks again then.
-        yield Step(
-            f"{mount.source} is not there yet; it is formatted only if it is blank", "exit 1"
-        )
-        return
+def read_disk(path: str) -> Disk | None:
+    if not os.path.exists(path):
+        return None
     # wipefs finds nothing on a disk that cannot be read, either.
-    with open(mount.source, "rb") as disk:
+    with open(path, "rb") as disk:
         disk.read(2**20)
-    listed = output("wipefs", "--no-act", "--json", mount.source)
-    found = sorted({entry["type"] for entry in json.loads(listed or "{}").get("signatures", [])})
-    device = os.path.basename(os.path.realpath(mount.source))
-    if holders := glob.glob(f"/sys/class/block/{device}/holders/*"):
-        raise Refused(f"{mount.source} is in use by {os.path.basename(holders[0])}")
-    if not found:
-        script = shlex.join([f"mkfs.{mount.kind}", mount.source])
-        if _is_blank(mount.source):
-            yield Step(f"format the blank {mount.source} as {mount.kind}", script)
-        else:
-            loss = f"erases {mount.source}, which holds data of no known kind"
-            yield Step(f"format {mount.source} as {mount.kind}", script, consequence=loss)
-    elif found != [mount.kind]:
+    listed = json.loads(output("wipefs", "--no-act", "--json", path) or "{}")
+    signatures = tuple(sorted({entry["type"] for entry in listed.get("signatures", [])}))
+    holders = glob.glob(f"/sys/class/block/{os.path.basename(os.path.realpath(path))}/holders/*")
+    return Disk(
+        signatures,
+        holder=os.path.basename(holders[0]) if holders else None,
+        is_blank=not signatures and _is_blank(path),
+    )
+
+
+def _read_place(mount: Mount) -> Place:
+    """The path of a mounted file system is not touched, since its server may be dead."""
+    fstab = tuple((text_of(FSTAB) or "").splitlines())
+    place = Place(mount.path, fstab=fstab)
+    if found := _mounted(mount.path):
+        place = place._replace(mounted=found._replace(is_wanted=_is_it(mount, found)))
+    else:
+        real_path = os.path.realpath(mount.path)
+        place = place._replace(real_path=real_path, contents=tuple(contents(mount.path)))
+    if mount.disk:
+        uuid = call("blkid", "-p", "-s", "UUID", "-o", "value", mount.source).stdout.strip()
+        place = place._replace(uuid=uuid)
+    if not place.is_in_place:
+        login = pwd.getpwnam(os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name)
+        keys = os.path.realpath(f"{login.pw_dir}/.ssh/authorized_keys")
+        if os.path.exists(keys):
+            place = place._replace(keys=keys, login=login.pw_name)
+    return place
+
+
+def formatting(mount: Mount, disk: Disk | None) -> Step | None:
+    source = mount.source
+    if not disk:
+        # An iSCSI volume appears once the host has logged in, and the script looks again then.
+        return Step(f"{source} is not there yet; it is formatted only if it is blank", "exit 1")
+    if disk.holder:
+        raise Refused(f"{source} is in use by {disk.holder}")
+    if disk.signatures == (mount.kind,):
+        return None
+    if disk.signatures:
+        found = ", ".join(disk.signatures)
+        raise Refused(f"{source} holds {found}, not {mount.kind}, and is never formatted over")
+    script = shlex.join([f"mkfs.{mount.kind}", source])
+    if disk.is_blank:
+        return Step(f"format the blank {source} as {mount.kind}", script)
+    loss = f"erases {source}, which holds data of no known kind"
+    return Step(f"format {source} as {mount.kind}", script, consequence=loss)
+
+
+def refuse_unfit(mount: Mount, place: Place) -> None:
+    if place.real_path != mount.path:
+        raise Refused(f"{mount.path} is a link to {place.real_path}, which has to be the `path`")
+    if place.keys.startswith(f"{mount.path}/"):
         raise Refused(
-            f"{mount.source} holds {', '.join(found)}, not {mount.kind}, "
-            "and is never formatted over"
+            f"a mount at {mount.path} would hide {place.keys}, and lock {place.login} out"
         )
-
-
-def _keep_the_way_in(mount: Mount) -> None:
-    login = pwd.getpwnam(os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name)
-    keys = os.path.realpath(f"{login.pw_dir}/.ssh/authorized_keys")
-    if keys.startswith(f"{mount.path}/") and os.path.exists(keys):
-        raise Refused(f"a mount at {mount.path} would hide {keys}, and lock {login.pw_name} out")
-
-
-def _hiding(mount: Mount) -> Iterator[Step]:
-    if names := contents(mount.path):
-        what = f"the mount hides {some_of(names)} in {mount.path}; they stay on the disk"
-        yield Step(what, "true", harms_jobs=True, replaces=True)
 
 
 def _but_for_live_flags(line: str) -> list[str]:
     return [word for word in re.split("[ ,]", line) if word not in _LIVE_FLAGS]
 
 
-def _restricting(mount: Mount, found: _Mounted) -> Iterator[Step]:
+def _restricting(mount: Mount, found: Mounted) -> Iterator[Step]:
     wanted = [flag for flag in _LIVE_FLAGS if flag in mount.options.split(",")]
     if missing := [flag for flag in wanted if flag not in found.flags]:
         # With `bind` only this mount's flags change, and the server is not asked.
@@ -134,23 +185,26 @@ def _restricting(mount: Mount, found: _Mounted) -> Iterator[Step]:
 
 
 def mounting(mount: Mount) -> Iterator[Step]:
-    path, found = shlex.quote(mount.path), _mounted(mount.path)
-    if not found and (real := os.path.realpath(mount.path)) != mount.path:
-        raise Refused(f"{mount.path} is a link to {real}, which has to be the `path`")
-    if not (in_place := bool(found and _is_it(mount, found))):
-        _keep_the_way_in(mount)
-    if mount.disk and not in_place:
-        yield from _formatting(mount)
-    uuid = (
-        call("blkid", "-p", "-s", "UUID", "-o", "value", mount.source).stdout.strip()
-        if mount.disk
-        else ""
-    )
-    line = (
-        f"{f'UUID={uuid}' if uuid else mount.source} {mount.path} {mount.kind} "
-        f"{mount.options},{MARK} 0 0"
-    )
-    lines = (text_of(FSTAB) or "").splitlines()
+    place = _read_place(mount)
+    refuse_unfit(mount, place)
+    if (
+        mount.disk
+        and not place.is_in_place
+        and (step := formatting(mount, read_disk(mount.source)))
+    ):
+        yield step
+        # For the new file system's UUID.
+        place = _read_place(mount)
+    yield from mount_steps(mount, place)
+
+
+def mount_steps(mount: Mount, place: Place) -> Iterator[Step]:
+    path = shlex.quote(mount.path)
+    found = place.mounted
+    in_place = place.is_in_place
+    source = f"UUID={place.uuid}" if place.uuid else mount.source
+    line = f"{source} {mount.path} {mount.kind} {mount.options},{MARK} 0 0"
+    lines = place.fstab
     same_path = [
         old for old in lines if re.match(rf"\s*[^#\s]\S*\s+{re.escape(mount.path)}/?\s", old)
     ]
@@ -164,8 +218,10 @@ def mounting(mount: Mount) -> Iterator[Step]:
         in_place = False
     elif found:
         yield from _restricting(mount, found)
-    else:
-        yield from _hiding(mount)
+    elif place.contents:
+        hidden = some_of(list(place.contents))
+        what = f"the mount hides {hidden} in {mount.path}; they stay on the disk"
+        yield Step(what, "true", harms_jobs=True, replaces=True)
     if same_path != [line]:
         text = [f"# {old}" if old in theirs else old for old in lines if old not in ours]
         what = "\n".join([*(f"-{old}" for old in same_path), f"+{line}"])
