@@ -12,9 +12,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from hpcdeploy.agent.probe.history import ReadStateGists, StateGist
+from hpcdeploy.agent.probe.history import ReadState, ReadStateGists, StateGist
 from hpcdeploy.agent.probe.question import Question
-from hpcdeploy.agent.probe.system import ReadBytes, ReadFiles
+from hpcdeploy.agent.probe.system import ReadFiles
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
@@ -159,7 +159,7 @@ def entries(cluster: Cluster, problems: list[Problem]) -> list[Entry]:
 def state_of(cluster: Cluster, entry: Entry) -> Snapshot:
     path = _path(cluster, entry.id, "state.gz")
     try:
-        return snapshot.unpack(base64.b64decode(_ask(cluster, ReadBytes(path))))
+        return snapshot.unpack(base64.b64decode(_ask(cluster, ReadState(path))))
     except ValueError as error:
         message = f"{path} cannot be used: {str(error).splitlines()[0]}."
         raise Failure(
@@ -224,7 +224,9 @@ class Recorder:
             commit=None if self._restores else _commit(self._cluster),
         )
         if state:
-            self.store(_path(self._cluster, self.entry.id, "state.gz"), state.packed())
+            self.store(
+                _path(self._cluster, self.entry.id, "state.gz"), state.packed(), is_state=True
+            )
         self._write(self.entry)
 
     def _is_news(self, state: Snapshot | None) -> bool:
@@ -245,8 +247,8 @@ class Recorder:
     def _write(self, entry: Entry) -> None:
         self.store(_path(self._cluster, entry.id), entry.model_dump_json(indent=1).encode())
 
-    def store(self, path: str, content: bytes) -> None:
-        if error := self._lock.store(path, content):
+    def store(self, path: str, content: bytes, is_state: bool = False) -> None:
+        if error := self._lock.store(path, content, is_state):
             message = f"The history on {self._lock.host} cannot be written: {error}."
             raise Failure(
                 Problem("history", message, "Check its free space, and run the command again.")

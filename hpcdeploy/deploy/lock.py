@@ -74,10 +74,12 @@ class ClusterLock:
             message = f"The connection to {self.host} was lost, and the lock with it."
             raise Failure(Problem("lock-lost", message, "Run the command again to finish."))
 
-    def store(self, path: str, content: bytes) -> str | None:
+    def store(self, path: str, content: bytes, is_state: bool = False) -> str | None:
         """Gives the reason if it fails."""
         self._session.send(
-            json.dumps({"path": path, "content": base64.b64encode(content).decode()})
+            json.dumps(
+                {"path": path, "content": base64.b64encode(content).decode(), "is_state": is_state}
+            )
         )
         try:
             error: str | None = self._session.receive()["error"]

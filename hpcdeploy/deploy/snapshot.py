@@ -93,7 +93,7 @@ class Snapshot:
 
     def packed(self) -> bytes:
         text = json.dumps({"format": FORMAT, "file": self.file, **self._state}, default=_plain)
-        return gzip.compress(text.encode(), mtime=0)
+        return gzip.compress(text.encode(), 1, mtime=0)
 
 
 def unpack(packed: bytes) -> Snapshot:

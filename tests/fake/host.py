@@ -2,6 +2,7 @@
 
 import base64
 import fnmatch
+import gzip
 import hashlib
 import re
 import shlex
@@ -78,7 +79,9 @@ class FakeHost:
                 return base64.b64encode(self.files[question.path].content).decode()
             case history.ReadStateGists():
                 recent = self.glob(question.pattern)[-question.count :]
-                return {path: history.gist(self.files[path].content) for path in recent}
+                return {
+                    path: history.gist(gzip.decompress(self.files[path].content)) for path in recent
+                }
             case system.Running():
                 return sorted(self._running().intersection(question.names))
             case system.ReadAccount():

@@ -102,7 +102,7 @@ def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, t
     hpcdeploy("render", small.file, "-o", tmp_path / "out")
     said = (
         started.said + json.dumps(document) + done.stdout + done.stderr,
-        small.sh("head1", "zcat -f /var/lib/hpcdeploy/small/history/*"),
+        small.sh("head1", "find /var/lib/hpcdeploy/small/history -type f | xargs zcat -f"),
     )
     forms = [
         form for secret in (old, key()) for form in (secret[:30], base64.b64encode(secret[:30]))

@@ -12,7 +12,17 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdeploy.agent.probe.chunks import read_state
 from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.system import ReadBytes
+
+
+@dataclass(frozen=True)
+class ReadState(ReadBytes):
+    """A whole state, compressed."""
+
+    def answer(self) -> str:
+        return base64.b64encode(gzip.compress(read_state(Path(self.path)), 1)).decode()
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class ReadStateGists(Question[dict[str, StateGist]]):
             with contextlib.suppress(
                 OSError, EOFError, zlib.error, ValueError, LookupError, TypeError
             ):
-                gists[path] = gist(Path(path).read_bytes())
+                gists[path] = gist(read_state(Path(path)))
         return gists
 
 
@@ -46,8 +56,8 @@ def _bytes(stored: dict[str, str]) -> bytes:
     return stored["bytes"].encode(errors="surrogateescape")
 
 
-def gist(packed: bytes) -> StateGist:
-    state = json.loads(gzip.decompress(packed))
+def gist(text: bytes) -> StateGist:
+    state = json.loads(text)
     contents = []
     for resource in state["resources"]:
         if resource["kind"] == "file" and resource["content"]:

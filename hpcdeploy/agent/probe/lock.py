@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from hpcdeploy.agent.probe.chunks import write_file, write_state
 from hpcdeploy.agent.probe.question import MARKER
 
 SILENCE_SECONDS = 60
@@ -71,17 +72,9 @@ def _take(descriptor: int) -> bool:
     return False
 
 
-def _store(path: str, content: str) -> None:
+def _store(path: str, content: str, is_state: bool) -> None:
     try:
-        # Only the innermost folder is private.
-        os.umask(0o022)
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        os.umask(0o077)
-        with open(f"{path}.new", "wb") as file:
-            file.write(base64.b64decode(content))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(f"{path}.new", path)
+        (write_state if is_state else write_file)(Path(path), base64.b64decode(content))
     except OSError as error:
         _say(error=str(error))
     else:
