@@ -26,6 +26,7 @@ from hpcdeploy.operations import lock as _lock
 from hpcdeploy.operations import nodes as _nodes
 from hpcdeploy.operations import plan as _plan
 from hpcdeploy.operations import render as _render
+from hpcdeploy.operations import restore as _restore
 from hpcdeploy.operations import rollback as _rollback
 from hpcdeploy.operations import rotate_key as _rotate_key
 from hpcdeploy.operations import run as _running
@@ -241,11 +242,18 @@ def backup(cluster: Cluster, output: _File) -> _backup.BackupResult:
 
 
 def restore(
-    cluster: Cluster, archive: _File, *, yes: bool = False, validate: bool = True
-) -> _backup.RestoreResult:
+    cluster: Cluster,
+    archive: _File,
+    *,
+    yes: bool = False,
+    validate: bool = True,
+    wait: str | None = None,
+    end_jobs: bool = False,
+) -> _restore.RestoreResult:
     """Puts a backup on the controller, then applies the file."""
-    request = _backup.RestoreRequest(_source(cluster), Path(archive), ChangeOptions(yes, validate))
-    return _run(_backup.restore, request)
+    options = ChangeOptions(yes, validate, wait=wait)
+    request = _restore.RestoreRequest(_source(cluster), Path(archive), options, end_jobs)
+    return _run(_restore.restore, request)
 
 
 def image_build(

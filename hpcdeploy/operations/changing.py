@@ -10,7 +10,7 @@ from typing import Self
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
-from hpcdeploy.deploy import history, identity
+from hpcdeploy.deploy import history, identity, witnesses
 from hpcdeploy.deploy.changes import Plan, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -58,6 +58,8 @@ class ChangeRun(contextlib.ExitStack):
         self._command = command
         self.wait = duration("--wait", options.wait, math.inf)
         self.options = options
+        # What the admin has agreed to already.
+        self.agreed: Collection[str] = ()
 
     def __enter__(self) -> Self:
         problems: list[Problem] = []
@@ -83,7 +85,8 @@ class ChangeRun(contextlib.ExitStack):
         if made.refusals:
             raise BadInput(*made.refusals)
         if self.lock:
-            if not self.options.yes and (deeds := to_confirm(made)):
+            deeds = [deed for deed in to_confirm(made) if deed not in self.agreed]
+            if deeds and not self.options.yes:
                 costly = [change for change in result.changes if change.needs_confirming]
                 self._listener.confirm(f"The plan {' and '.join(deeds)}", costly)
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
@@ -92,10 +95,15 @@ class ChangeRun(contextlib.ExitStack):
                 self._carry_out(cluster, made, recorder, state)
             else:
                 recorder.begin(state, ())
-            result.entry = recorder.entry.id if recorder.entry else None
+                self._note_entry(recorder, made)
             recorder.end(_ending(result), result.unread)
         if any(change.status != "done" for change in result.changes):
             result.fail(1)
+
+    def _note_entry(self, recorder: history.Recorder, made: Plan) -> None:
+        if recorder.entry:
+            self._result.entry = recorder.entry.id
+            witnesses.tell(self._cluster, recorder.entry.id, made.read, made.unreachable)
 
     def _carry_out(
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
@@ -111,10 +119,9 @@ class ChangeRun(contextlib.ExitStack):
         result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
         changed = {host for change in result.changes for host in change.hosts}
         recorder.begin(state, (change.resource for change in result.changes), made.summary, changed)
-        if recorder.entry:
-            result.entry = recorder.entry.id
-            if made.new_cluster_id:
-                recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
+        self._note_entry(recorder, made)
+        if recorder.entry and made.new_cluster_id:
+            recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
         pace = Pace(self.options.batch, self.wait)
         check = partial(self.failures, cluster)
         outcome = roll_out(cluster, made, self.lock, pace, check, listener)

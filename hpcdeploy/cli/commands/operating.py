@@ -87,14 +87,20 @@ def restore(
         Path, Argument(metavar="ARCHIVE", help="What `backup` wrote.", readable=False)
     ],
     yes: Yes = False,
+    wait: Annotated[
+        str | None,
+        Option(metavar="TIME", help="How long to wait for jobs newer than the backup."),
+    ] = None,
+    end_jobs: Annotated[bool, Option("--end-jobs", help="End those jobs instead.")] = False,
     no_validate: NoValidate = False,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
     """Put a backup on the controller, then apply the file."""
     from hpcdeploy.cli import show_hosts
-    from hpcdeploy.operations.backup import RestoreRequest, restore
     from hpcdeploy.operations.changing import ChangeOptions
+    from hpcdeploy.operations.restore import RestoreRequest, restore
 
-    request = RestoreRequest(Source(file, lab), archive, ChangeOptions(yes, not no_validate))
+    options = ChangeOptions(yes, not no_validate, wait=wait)
+    request = RestoreRequest(Source(file, lab), archive, options, end_jobs)
     run(context, restore, request, show_hosts.apply)
