@@ -29,7 +29,7 @@ from hpcdeploy.schedulers.recovery import Recovery
 from hpcdeploy.spec import secrets
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document
-from hpcdeploy.spec.scheduler_folders import scheduler_modules
+from hpcdeploy.spec.scheduler_folders import scheduler_module
 from hpcdeploy.state import backup_file
 from hpcdeploy.state.parts import state_folder
 
@@ -94,7 +94,7 @@ class _Restoring:
     def compare(self) -> Recovery:
         if not self._saved:
             return Recovery()
-        (restoring,) = scheduler_modules(self._cluster.scheduler, "restoring")
+        restoring = scheduler_module(self._cluster.scheduler, "restoring")
         made: Recovery = restoring.Comparison(self._cluster, self.backup).recovery()
         return made
 
