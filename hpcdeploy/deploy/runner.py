@@ -16,6 +16,7 @@ from hpcdeploy.base.log import LOG, line
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.playbooks.role import RoleTask
 from hpcdeploy.playbooks.tree import Tree
+from hpcdeploy.remote import fan_out
 from hpcdeploy.remote.route import SSH_ENVIRONMENT
 
 Kind = Literal["started", "item", "ok", "failed", "unreachable"]
@@ -107,6 +108,7 @@ def _settings(project: Path) -> dict[str, str]:
         "ANSIBLE_LOCAL_TEMP": str(project.parent / "tmp"),
         "ANSIBLE_STRATEGY": "mitogen_linear",
         "ANSIBLE_STRATEGY_PLUGINS": str(Path(mitogen.origin).parent / "plugins" / "strategy"),
+        **({"ANSIBLE_FORKS": str(fan_out.width())} if fan_out.VARIABLE in os.environ else {}),
         "LC_ALL": "C.UTF-8",
         **SSH_ENVIRONMENT,
         # For `connection: local` on a machine whose only Python is this one.

@@ -11,6 +11,7 @@ from hpcdeploy.deploy import runner
 from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange, Status, once
 from hpcdeploy.deploy.failures import Failed, explain
 from hpcdeploy.playbooks.tree import tree
+from hpcdeploy.remote import sharing
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import NEEDS, STAGES, Stage
 from hpcdeploy.state.progress import Progress
@@ -186,6 +187,7 @@ class _StageRun:
             runner.run(
                 tree(self._cluster, [item.part for item in pending], mitogen=True), self._on_event
             )
+            sharing.forget(self._cluster)
             self._flush()
             # Ansible gives up when all hosts of one play fail. The others go again.
             pending = [

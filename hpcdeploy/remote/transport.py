@@ -15,15 +15,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from hpcdeploy.agent.probe.question import AT_ONCE, MARKER, Question
+from hpcdeploy.remote import fan_out, sharing
 from hpcdeploy.remote.packer import pack
 from hpcdeploy.remote.route import SSH_ENVIRONMENT, gateway_of, route
 from hpcdeploy.spec.cluster import Cluster
 
-FAN_OUT = 64
 _ISOLATED = ("-I", "-S", "-B")
 # Prints a Python that is new enough, without starting one. EL 8's python3 is 3.6.
 FIND_PYTHON = (
@@ -33,6 +33,14 @@ FIND_PYTHON = (
     'echo "python3: there is none of 3.9 or later" >&2; exit 127'
 )
 _READ_PROGRAM = "import json, sys; exec(json.loads(sys.stdin.buffer.readline()))"
+_READY = "hpcdeploy-ready"
+# The program runs only after a second line, so it is safe to try another connection until then.
+_READ_AND_WAIT = (
+    "import json, sys; program = json.loads(sys.stdin.buffer.readline()); "
+    f"print({_READY!r}, flush=True); sys.stdin.buffer.readline() and exec(program)"
+)
+# For a connection that was kept open. Its host may have died since.
+_SECONDS_TO_ANSWER = 5
 
 # By what ssh, sudo or the shell says.
 REMEDIES = {
@@ -83,15 +91,24 @@ class Query:
         return f"{pack(*sorted(modules))}{last}\n".encode()
 
     def read(
-        self, code: int | None, out: bytes, err: bytes, sent: float, received: float
+        self,
+        code: int | None,
+        out: bytes,
+        err: bytes,
+        sent: float,
+        received: float,
+        known: dict[bytes, Any],
     ) -> Reply | str:
+        """`known` has the answers that were read before. Hosts share those that are the same."""
         if code is None:
             return f"no answer in {self.seconds:.0f} s"
         # Login scripts may print before the probe does.
         _, found, reply = out.rpartition(f"\n{MARKER}".encode())
         if code or not found:
             return _cause(err, code)
-        return Reply(json.loads(reply.partition(b"\n")[0]), sent, received)
+        texts = reply.partition(b"\n")[0].split(b"\t") if self.questions else []
+        known.update((text, json.loads(text)) for text in texts if text not in known)
+        return Reply([known[text] for text in texts], sent, received)
 
 
 class Session:
@@ -157,11 +174,16 @@ class Transport:
                 by_gateway.setdefault(gateway, []).append(query)
             else:
                 direct.append(query)
-        pool = ThreadPoolExecutor(max(FAN_OUT, together) + len(by_gateway))
+        replies: dict[str, Reply | str] = {}
+        known: dict[bytes, Any] = {}
+        pool = ThreadPoolExecutor(len(by_gateway) or 1)
         try:
-            futures = [pool.submit(_relay, cluster, *item) for item in by_gateway.items()]
-            futures += [pool.submit(_send, cluster, query) for query in direct]
-            return {host: reply for future in futures for host, reply in future.result().items()}
+            relayed = [pool.submit(_relay, cluster, *item, known) for item in by_gateway.items()]
+            talks = (_talk(cluster, query, replies, known) for query in direct)
+            fan_out.run(talks, max(fan_out.width(), together), os.environ | SSH_ENVIRONMENT)
+            for future in relayed:
+                replies |= future.result()
+            return replies
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
@@ -209,25 +231,41 @@ class Transport:
 current = Transport()
 
 
-def _send(cluster: Cluster, query: Query) -> dict[str, Reply | str]:
-    program = query.program
+def _talk(
+    cluster: Cluster, query: Query, replies: dict[str, Reply | str], known: dict[bytes, Any]
+) -> fan_out.Talk:
+    alone = fan_out.Exchange(
+        _python_command(cluster, query.host, "-c", _READ_AND_WAIT),
+        first=f"{json.dumps(query.program.decode())}\n".encode(),
+        cue=f"{_READY}\n".encode(),
+        then=b"\n",
+        seconds_to_cue=query.seconds,
+        seconds=query.seconds,
+    )
+    way = route(cluster, cluster.hosts[query.host])
     sent = time.time()
-    try:
-        done = subprocess.run(
-            _python_command(cluster, query.host, "-"),
-            input=program,
-            env=os.environ | SSH_ENVIRONMENT,
-            capture_output=True,
-            timeout=query.seconds,
+    if way and (socket := sharing.socket_of(cluster, way)):
+        was_open = socket.exists()
+        program, *rest = alone.command
+        ended = yield replace(
+            alone,
+            command=[program, *sharing.options(socket), *rest],
+            seconds_to_cue=_SECONDS_TO_ANSWER if was_open else query.seconds,
         )
-    except subprocess.TimeoutExpired:
-        return {query.host: query.read(None, b"", b"", sent, time.time())}
-    except FileNotFoundError as error:
-        return {query.host: f"this machine has no {error.filename}"}
-    return {query.host: query.read(done.returncode, done.stdout, done.stderr, sent, time.time())}
+        # Where it shares a connection, ssh does not pass on why a proxy failed.
+        lacks_the_cause = way.arguments and time.time() - sent < _SECONDS_TO_ANSWER
+        if not ended.was_cued and (was_open or lacks_the_cause):
+            socket.unlink(missing_ok=True)
+            sent = time.time()
+            ended = yield alone
+    else:
+        ended = yield alone
+    replies[query.host] = query.read(ended.code, ended.out, ended.err, sent, time.time(), known)
 
 
-def _relay(cluster: Cluster, gateway: str, queries: list[Query]) -> dict[str, Reply | str]:
+def _relay(
+    cluster: Cluster, gateway: str, queries: list[Query], known: dict[bytes, Any]
+) -> dict[str, Reply | str]:
     from hpcdeploy.remote import gateways
 
     way = route(cluster, cluster.hosts[gateway])
@@ -239,9 +277,9 @@ def _relay(cluster: Cluster, gateway: str, queries: list[Query]) -> dict[str, Re
         assert onward
         command = [*onward.ssh_command(), _remote_command(cluster, "-")]
         work.append(gateways.Work(command, query.program, query.seconds))
-    results = gateways.relay(way.ssh_command(), work, FAN_OUT)
+    results = gateways.relay(way.ssh_command(), work, fan_out.width())
     return {
-        query.host: query.read(done.code, done.out, done.err, sent, done.ended)
+        query.host: query.read(done.code, done.out, done.err, sent, done.ended, known)
         if done.reached
         else f"its gateway {gateway} fails: {_cause(done.err, 1)}"
         for query, done in zip(queries, results, strict=True)

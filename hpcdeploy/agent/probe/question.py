@@ -55,6 +55,7 @@ def serve(questions: list[Question[Any]]) -> None:
         deadlines[thread] = time.monotonic() + question.time_limit()
         thread.start()
     wait_until_fewer_than(1)
-    sys.stdout.write(f"\n{MARKER}{json.dumps(replies, default=dataclasses.asdict)}\n")
+    texts = "\t".join(json.dumps(reply, default=dataclasses.asdict) for reply in replies)
+    sys.stdout.write(f"\n{MARKER}{texts}\n")
     sys.stdout.flush()
     os._exit(0)
