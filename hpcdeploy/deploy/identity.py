@@ -184,6 +184,6 @@ def _recording(cluster: Cluster, cluster_id: str) -> Command:
     path = id_file(cluster)
     return Command(
         name="record the cluster's id",
-        guard=f"grep -qsx {cluster_id} {path}",
+        guard=f"test -e {path} && grep -qsx {cluster_id} {path}",
         script=f"umask 022; mkdir -p {state_folder(cluster)}; echo {cluster_id} > {path}",
     )
