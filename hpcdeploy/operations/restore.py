@@ -12,7 +12,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import ReadFile, ReadFiles
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
-from hpcdeploy.deploy import history, identity, snapshot, witnesses
+from hpcdeploy.deploy import history, identity, witnesses
 from hpcdeploy.deploy.changes import to_confirm
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.deploy.summary import differences
@@ -153,10 +153,9 @@ class _Restoring:
     def _edits(self) -> list[str]:
         """The file may be an old copy, and a reinstalled controller has no history to tell."""
         document = self._cluster.document
-        with contextlib.suppress(ValueError, BadInput):
-            then = Document(document.path, snapshot.unpack(self.backup.last_state or b"").file)
-            if edits := differences(then.data, document.data):
-                return [f"applies a file that differs from the backup's ({', '.join(edits)})"]
+        then = Document(document.path, self.backup.last_file or document.text)
+        if edits := differences(then.data, document.data):
+            return [f"applies a file that differs from the backup's ({', '.join(edits)})"]
         return []
 
     def await_newer_jobs(self, run: ChangeRun) -> None:

@@ -1,8 +1,10 @@
 """A backup, as the admin's machine reads it."""
 
+import contextlib
 import json
 import re
 import tarfile
+import tempfile
 import time
 import zlib
 from dataclasses import dataclass
@@ -10,14 +12,15 @@ from datetime import datetime
 from pathlib import Path
 
 from hpcdeploy.agent import archive
+from hpcdeploy.agent.probe.chunks import read_state
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.spec.cluster import Cluster
 
 FORMAT = 1
 _ENTRY = re.compile(r"own/history/([0-9]+)\.json")
-_STATE = re.compile(r"own/history/[0-9]+\.state\.gz")
+_HISTORY = "own/history/"
 # Large or many, and of no use before they are on the controller.
-_UNREAD = re.compile(rf"{archive.DUMP}|own/history/.*|scheduler/.*/.*")
+_UNREAD = re.compile(rf"{archive.DUMP}|scheduler/.*/.*")
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Backup:
     covers: float
     # The contents of its files by their names in the archive. None for those that are not read.
     members: dict[str, bytes | None]
-    # The last desired state of its history, packed.
-    last_state: bytes | None
+    # The cluster file that was last applied, if its history tells.
+    last_file: str | None
 
     def text(self, name: str) -> str:
         return (self.members.get(name) or b"").decode(errors="replace")
@@ -56,14 +59,14 @@ def manifest(cluster: Cluster) -> str:
 def read(path: Path, cluster: Cluster) -> Backup:
     """Raises BadInput unless the whole archive is sound, and of this cluster."""
     try:
-        members, last_state = _members(path)
+        members, last_file = _members(path)
         stored = json.loads(members[archive.MANIFEST] or b"")
         if stored["format"] > FORMAT:
             raise newer_format("The backup", stored["format"], str(path))
         if stored["cluster"] != cluster.name:
             raise ValueError(f"it is of the cluster {stored['cluster']}")
         covers = stored.get("covers") or datetime.fromisoformat(stored["time"]).timestamp()
-        return Backup(stored["time"], float(covers), members, last_state)
+        return Backup(stored["time"], float(covers), members, last_file)
     except (
         OSError,
         EOFError,
@@ -78,20 +81,29 @@ def read(path: Path, cluster: Cluster) -> Backup:
         raise BadInput(Problem("bad-backup", message, remedy, file=str(path))) from None
 
 
-def _members(path: Path) -> tuple[dict[str, bytes | None], bytes | None]:
+def _members(path: Path) -> tuple[dict[str, bytes | None], str | None]:
     members: dict[str, bytes | None] = {}
-    last_state = None
-    with tarfile.open(path, "r:gz") as opened:
+    with tarfile.open(path, "r:gz") as opened, tempfile.TemporaryDirectory() as folder:
         for member in opened:
             if not archive.is_safe(member):
                 raise ValueError(f"it has the entry {member.name!r}")
             members[member.name] = None
-            if file := member.isfile() and opened.extractfile(member):
-                if _STATE.fullmatch(member.name):
-                    last_state = file.read()
-                elif not _UNREAD.fullmatch(member.name):
-                    members[member.name] = file.read()
+            if not member.isfile() or not (file := opened.extractfile(member)):
+                continue
+            if member.name.startswith(_HISTORY):
+                copy = Path(folder, member.name)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(file.read())
+            elif not _UNREAD.fullmatch(member.name):
+                members[member.name] = file.read()
         # gzip's checksum comes at the very end.
         while opened.fileobj and opened.fileobj.read(2**20):
             pass
-    return members, last_state
+        return members, _last_file(Path(folder, _HISTORY))
+
+
+def _last_file(history: Path) -> str | None:
+    """A damaged history is no reason to refuse the queue."""
+    with contextlib.suppress(OSError, EOFError, zlib.error, ValueError, KeyError):
+        return str(json.loads(read_state(max(history.glob("*.state.gz"))))["file"])
+    return None
