@@ -29,10 +29,8 @@ def later_slurm(cluster: Cluster, system: System) -> slurm.LabRelease | None:
     scheduler = cluster.spec.scheduler
     if cluster.connection != "lab" or cluster.scheduler != "slurm" or system.installer != "apt":
         return None
-    if (
-        not scheduler
-        or scheduler.packages
-        or not (wanted := slurm.release(scheduler.version or ""))
-    ):
+    if not scheduler or scheduler.packages or not scheduler.version:
+        return None
+    if not (wanted := slurm.release(scheduler.version)):
         return None
     return slurm.lab_releases(system.lab_base).get(wanted.name)
