@@ -9,11 +9,15 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import secrets
 import shutil
 import string
+import sys
 from pathlib import Path
 from typing import Any
+
+from hpcdeploy.base.text import decode
 
 USER = "prometheus"
 
@@ -34,6 +38,15 @@ def _bcrypt(password: str) -> str:
     return hashed.decode()
 
 
+def webhook_url(saved: bytes) -> str:
+    """Alertmanager would write one that it cannot use to the journal."""
+    lines = [line.strip() for line in decode(saved).splitlines()]
+    urls = [line for line in lines if line and not line.startswith("#")]
+    if len(urls) != 1 or not re.fullmatch(r"https?://[!-~]+", urls[0]):
+        sys.exit("`monitoring.webhook_file` must hold one http or https URL, and nothing else")
+    return urls[0]
+
+
 def main(folder: str, mail: dict[str, Any] | None, has_webhook: bool) -> int:
     here = Path(folder)
     if not (here / "password").exists():
@@ -42,10 +55,10 @@ def main(folder: str, mail: dict[str, Any] | None, has_webhook: bool) -> int:
     _write(here / "web.yml", json.dumps({"basic_auth_users": users}))
     receiver: dict[str, Any] = {"name": "admins"}
     if has_webhook:
-        receiver["webhook_configs"] = [{"url": (here / "webhook").read_text("utf-8-sig").strip()}]
+        receiver["webhook_configs"] = [{"url": webhook_url((here / "webhook").read_bytes())}]
     if mail:
         if "auth_username" in mail:
-            mail["auth_password"] = (here / "mail-password").read_text("utf-8-sig").strip("\r\n")
+            mail["auth_password"] = decode((here / "mail-password").read_bytes()).strip("\r\n")
         receiver["email_configs"] = [{**mail, "send_resolved": True}]
     route = {"receiver": "admins", "group_by": ["alertname"], "group_wait": "20s"}
     _write(here / "alertmanager.yml", json.dumps({"route": route, "receivers": [receiver]}))

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.problems import Failure, Problem
 
 # The first that applies is the command's.
@@ -19,6 +20,7 @@ class Outcome:
     # What ended the command early.
     error: BaseException | None = field(default=None, init=False, repr=False)
     _seen: set[Problem] = field(default_factory=set, init=False, repr=False)
+    _earlier_changes: int = field(default_factory=effects.count, init=False, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -40,7 +42,10 @@ class Outcome:
         self.add(problem._replace(severity="warning") for problem in problems)
 
     def fail(self, exit_code: int) -> None:
+        """2 promises that nothing has changed. After a change it becomes 1."""
         self.exit_code = min(self.exit_code, exit_code, key=_EXIT_CODES.index)
+        if self.exit_code == 2 and not effects.take_back(self._earlier_changes):
+            self.exit_code = 1
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -51,6 +56,8 @@ class Outcome:
             self.error = failure
             self.add(failure.problems)
             self.fail(failure.exit_code)
+            if self.exit_code != failure.exit_code == 2:
+                self.error = Failure(*failure.problems)
         except KeyboardInterrupt as interrupt:
             self.error = interrupt
             self.add([Problem("interrupted", "Interrupted.", "Run the command again to finish.")])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Problem
+from hpcdeploy.deploy.hiding import hider
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.resources import Resource, Service
@@ -28,15 +29,18 @@ def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float
     alike: dict[tuple[str, str], list[Failed]] = {}
     for failed in failures:
         alike.setdefault((failed.task, failed.said), []).append(failed)
+    if not alike:
+        return []
+    hide = hider(cluster)
     problems = []
     for first, *others in alike.values():
         hosts = fold(failed.host for failed in (first, *others))
         what = "The connection was lost at" if first.unreachable else "Failed at"
-        lines = [f'{hosts}: {what} "{first.task}":', textwrap.indent(first.said, "    ")]
+        lines = [f'{hosts}: {what} "{first.task}":', textwrap.indent(hide(first.said), "    ")]
         if journal := _journal(cluster, first, seconds_since_start):
             lines += [
                 f"  Journal of {first.resources[0].name} on {first.host}:",
-                textwrap.indent(journal, "    "),
+                textwrap.indent(hide(journal), "    "),
             ]
         remedy = first.resources[0].remedy
         if first.unreachable:

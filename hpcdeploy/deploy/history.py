@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from hpcdeploy.agent.probe.history import ReadState, ReadStateGists, StateGist
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import ReadFiles
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
@@ -248,6 +249,7 @@ class Recorder:
         self.store(_path(self._cluster, entry.id), entry.model_dump_json(indent=1).encode())
 
     def store(self, path: str, content: bytes, is_state: bool = False) -> None:
+        effects.changing()
         if error := self._lock.store(path, content, is_state):
             message = f"The history on {self._lock.host} cannot be written: {error}."
             raise Failure(

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +16,10 @@ from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.costs import Costs, Due
 from hpcdeploy.deploy.findings import Finding, Findings
 from hpcdeploy.deploy.migrations import UnrecordedGrants
-from hpcdeploy.deploy.records import OwnershipRecord, read_records
+from hpcdeploy.deploy.records import DamagedRecord, OwnershipRecord, read_records
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.remote.ask import Answers, Round, Unknown
+from hpcdeploy.schedulers.slurm.changes import KEPT_FOR_JOBS
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
@@ -97,6 +99,8 @@ class Planner:
                     "Until it can be, only users' access is taken back there. "
                     "Look for a hung mount or a permission."
                 )
+                if isinstance(error, DamagedRecord):
+                    remedy = error.remedy
                 what = f"the state cannot be read: {error}"
                 self._findings.error(name, "unknown-state", what, remedy)
                 excluded.add(name)
@@ -334,6 +338,10 @@ def _overwritten(resource: Resource, answers: Answers) -> str | None:
         return None
     found = answers[compare.question(resource)]
     if isinstance(resource, File):
-        return found.sha256 if found.exists and found.sha256 != resource.sha256 else None
+        if not found.exists or found.sha256 == resource.sha256:
+            return None
+        # No state of the history has the lines that a plan added for the sake of jobs.
+        own, added = re.subn(rf"(?m)^.*{KEPT_FOR_JOBS}\n", "", found.text or "")
+        return hashlib.sha256(own.encode()).hexdigest() if added else found.sha256
     _, begun, rest = (found.text or "").partition(f"{Block.BEGIN}\n")
     return hashlib.sha256(rest.partition(Block.END)[0].encode()).hexdigest() if begun else None

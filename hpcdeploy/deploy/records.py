@@ -9,6 +9,13 @@ from hpcdeploy.state.ownership import FORMAT
 from hpcdeploy.state.resources import ResourceId
 
 
+class DamagedRecord(Unknown):
+    remedy = (
+        "Delete it and apply again, with `--adopt` where that is asked for. "
+        "Check by hand that what the file no longer declares is gone from the host."
+    )
+
+
 class _Stored(BaseModel):
     format: int
     component: str = ""
@@ -31,7 +38,7 @@ def read_records(texts: dict[str, str]) -> list[OwnershipRecord]:
         try:
             stored = _Stored.model_validate_json(text)
         except ValidationError:
-            raise Unknown(f"{path} is damaged") from None
+            raise DamagedRecord(f"{path} is damaged") from None
         if stored.format > FORMAT:
             raise Unknown(f"{path} was written by a newer hpcdeploy")
         resources = list(map(ResourceId, stored.resources))

@@ -8,6 +8,7 @@ from typing import Literal
 
 from rattler import Version
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import lockfile
 from hpcdeploy.envs.lockfile import Lock, Locked
@@ -78,12 +79,25 @@ def refresh(
     if found.lock and found.status == "current" and lock.package == found.lock.package:
         return replace(found, warnings=tuple(warnings))
     if write:
+        effects.changing(None if found.lock else _removal(found.path))
         found.path.parent.mkdir(parents=True, exist_ok=True)
         partial = found.path.with_name(f".{found.path.name}.{os.getpid()}")
         partial.write_text(lock.text(), "utf-8")
         partial.replace(found.path)
         say(f"Wrote {found.path}: {summary(cluster, found.name, lock)}")
     return Outcome(found.name, found.path, "written", found.lock, lock, warnings=tuple(warnings))
+
+
+def _removal(lock: Path) -> Callable[[], None]:
+    """Of a lock that is yet to be written, with the folders that are made for it."""
+    folders = [folder for folder in lock.parents if not folder.exists()]
+
+    def remove() -> None:
+        lock.unlink(missing_ok=True)
+        for folder in folders:
+            folder.rmdir()
+
+    return remove
 
 
 def for_use(

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.envs import cache
@@ -64,6 +65,7 @@ def bundle(request: BundleRequest, listener: Listener) -> BundleResult:
             note for file in files if (note := file.with_name(f".{file.name}.built")).exists()
         ]
         digests = {str(file.relative_to(cache.folder())): cache.sha256(file) for file in files}
+        effects.changing()
         output.mkdir(parents=True, exist_ok=True)
         (output / _MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": digests}, indent=1))
         for name, digest in digests.items():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.site_file import NAME, VARIABLE
@@ -101,6 +102,7 @@ def push(request: PushRequest, listener: Listener) -> ImagesResult:
         for image, built, tools in _built(result, listener, cluster, request):
             uri = registry.address.below(image.name, request.tag or image.tag)
             listener.say(f"Pushing {uri}")
+            effects.changing()
             apptainer = programs.apptainer(listener, tools)
             digest = transfer.push(
                 apptainer, built.file, uri, https, request.key, registry.public_key
@@ -144,6 +146,8 @@ def _built(
     for image in [describe(cluster, name, locked[declared[name].environment]) for name in names]:
         file = request.output / f"{image.name}.sif"
         built = builder.build(cluster, image, locked[TOOLS], file, listener, request.https)
+        if built.fresh:
+            effects.changing()
         result.add(built.warnings)
         yield image, built, locked[TOOLS]
 

@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state, monitoring, prometheus
@@ -65,6 +66,7 @@ def _write(result: Outcome, listener: Listener, cluster: Cluster, output: Path) 
             f"{name}/{path}": text.encode()
             for path, text in image.docker_context(cluster.spec.os).items()
         }
+    effects.changing()
     _replace(output / "ansible", whole_tree(cluster, parts))
     _replace(output / "containers", Tree(containers, {}))
     for name, image in images.items():

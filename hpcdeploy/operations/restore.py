@@ -10,6 +10,7 @@ from pathlib import Path
 from hpcdeploy.agent import archive
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import ReadFile, ReadFiles
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.deploy import history, identity, witnesses
@@ -183,6 +184,7 @@ class _Restoring:
             stop=recovery.stop,
             marker=recovery.marker,
         )
+        effects.changing()
         others = [host.name for host in cluster.with_role("controller")[1:] if orders.scheduler]
         if failed := run_on_each(cluster, others, Run(recovery.stop, 120))[1]:
             message = f"The scheduler cannot be stopped on {fold(failed)}."

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.components import desired_state
@@ -65,6 +66,7 @@ def _members(cluster: Cluster) -> list[Host]:
 def _make_key(cluster: Cluster, new_key: Run) -> None:
     assert cluster.controller
     controller = cluster.controller.name
+    effects.changing()
     try:
         run_on(cluster, controller, new_key)
     except Unknown as error:

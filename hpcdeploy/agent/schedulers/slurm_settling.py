@@ -41,7 +41,7 @@ def closed(conf: str) -> str:
     """The same slurm.conf, with which no job starts."""
 
     def down(line: re.Match[str]) -> str:
-        return re.sub(r"(?i)\sState=\S+", "", line[0]) + " State=DOWN"
+        return re.sub(r"(?i)\sState=\S+|\s#.*", "", line[0]) + " State=DOWN"
 
     conf = re.sub(r"(?im)^JobComp\w+=.*\n", "", conf)
     return re.sub(r"(?im)^PartitionName=.*", down, conf)

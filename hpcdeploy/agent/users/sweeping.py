@@ -18,6 +18,7 @@ from hpcdeploy.agent.jobs.sweep import script
 from hpcdeploy.agent.schedulers.interface import Array, Runner, Shape
 from hpcdeploy.agent.users.arguments import request
 from hpcdeploy.agent.users.submitting import await_job, say, show_script
+from hpcdeploy.base import effects
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.base.report import Report
 
@@ -76,6 +77,7 @@ def sweep(report: Report, site: JobSite, runner: Runner, given: Namespace) -> No
             trials = remaining[start : start + _MOST_TASKS]
             study.mend()
             job, _ = runner.submit(*array(trials), waited_for=False)
+            effects.changing()
             study.note_job(site.cluster, site.scheduler, job)
             report.fields["job_id"] = job
             say(

@@ -11,6 +11,9 @@ from hpcdeploy.base import hostlist
 from hpcdeploy.catalog import slurm as facts
 from hpcdeploy.schedulers.slurm import syntax
 
+# Ends the line of a partition that the cluster file lacks.
+KEPT_FOR_JOBS = " # closed, and kept for its jobs"
+
 
 @dataclass
 class Conf:
@@ -52,7 +55,7 @@ def closing_lines(old: str, names: Collection[str], nodes: Collection[str]) -> d
                 f'{key}="{text}"' if " " in text or not text else f"{key}={text}"
                 for key, text in pairs.items()
             )
-            lines[head.text] = f"PartitionName={head.text} {' '.join(words)}"
+            lines[head.text] = f"PartitionName={head.text} {' '.join(words)}{KEPT_FOR_JOBS}"
     return lines
 
 

@@ -65,6 +65,10 @@ def _plain(value: str | None) -> list[str]:
     return sorted(re.findall(r"[^\s,]+", (value or "").lower()))
 
 
+class DamagedRecord(Exception):
+    pass
+
+
 class Reconciler:
     """Its record says which objects it made, and for each attribute that it set what was there
     before.
@@ -78,7 +82,14 @@ class Reconciler:
         self._path = folder / "record.json"
         self._wanted = dict(wanted)
         empty: dict[str, Any] = {"format": FORMAT, "made": [], "before": {}, "shown": {}}
-        self._record = dict(json.loads(self._path.read_bytes())) if self._path.exists() else empty
+        try:
+            stored = json.loads(self._path.read_bytes()) if self._path.exists() else empty
+            self._record = {**stored, **{key: stored[key] for key in empty}}
+        except (ValueError, LookupError, TypeError):
+            raise DamagedRecord(
+                f"{self._path} is damaged. Delete it, apply again, "
+                "and remove by hand what the cluster file no longer declares"
+            ) from None
         if self._record["format"] != FORMAT:
             raise SchedulerError(f"{self._path} was written by a newer hpcdeploy")
         self._found: Objects = {}
@@ -100,7 +111,10 @@ class Reconciler:
                 self._closing.append(name)
 
     def _save(self) -> None:
-        self._path.with_suffix(".new").write_text(json.dumps(self._record))
+        with open(self._path.with_suffix(".new"), "w") as file:
+            json.dump(self._record, file)
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(self._path.with_suffix(".new"), self._path)
 
     def _changes(self, name: str) -> dict[str, str | None]:
@@ -252,4 +266,8 @@ def main(store: Store, arguments: list[str]) -> int:
     except SchedulerError as error:
         print(error, file=sys.stderr)
         return 1
+    except DamagedRecord as error:
+        print(error, file=sys.stderr)
+        # Not 1, which says that the state was read.
+        return 2
     return 0
