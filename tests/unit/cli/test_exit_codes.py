@@ -45,13 +45,17 @@ def test_a_command_that_is_refused_once_hosts_have_changed_exits_with_1(fake, mo
 
 def test_a_refused_command_leaves_no_lock_behind(write, channel, tmp_path):
     text = "os: debian-12\nsoftware: {channels: ./channel}\nenvironments:\n"
-    file = write(f"{text}  a: {{packages: [numpy]}}\n  b: {{packages: [nothing-so-named]}}\n")
+    file = write(
+        f"{text}  a: {{packages: [numpy], cuda: none}}\n  b: {{packages: [nothing-so-named], cuda: none}}\n"
+    )
     with pytest.raises(BadInput):
         api.render(api.load(file), tmp_path / "out")
     assert not (tmp_path / "locks").exists()
     assert not (tmp_path / "out").exists()
     # Here the lock of a is replaced before b is refused.
-    file = write(f"{text}  a: {{packages: [numpy]}}\n")
+    file = write(f"{text}  a: {{packages: [numpy], cuda: none}}\n")
     api.lock(api.load(file))
-    file = write(f"{text}  a: {{packages: [pip]}}\n  b: {{packages: [nothing-so-named]}}\n")
+    file = write(
+        f"{text}  a: {{packages: [bzip2], cuda: none}}\n  b: {{packages: [nothing-so-named], cuda: none}}\n"
+    )
     assert api.lock(api.load(file)).exit_code == 1
