@@ -21,10 +21,21 @@ _CONF, _CA, _PASSWORD = (
 )
 _SNIPPET = "/etc/sssd/conf.d/hpcdeploy-password.conf"
 _DOMAIN = "directory"
+# Debian's own profile makes homes that all may read. EL's are private.
+_PRIVATE_HOMES = File(
+    name="/usr/share/pam-configs/hpcdeploy-homes",
+    content=(
+        b"Name: Make a private home at the first login\nDefault: no\nPriority: 1\n"
+        b"Session-Type: Additional\nSession-Interactive-Only: yes\n"
+        b"Session:\n\toptional\tpam_mkhomedir.so umask=0077\n"
+    ),
+)
 
 
-@component("users", "mounts", keys=("directory",))
+@component("users", "mounts", keys=("name",))
 def directory(site: Site, host: Host) -> Iterator[Resource]:
+    if not site.cluster.spec.directory or site.cluster.is_retired(host):
+        return
     yield from packages(host, "sssd")
     yield from _sssd(site, system_of(host).installer)
 
@@ -47,7 +58,7 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
         "access_provider": "simple" if wanted.allow_groups else "permit",
         "simple_allow_groups": ", ".join(wanted.allow_groups) or None,
         "cache_credentials": "true",
-        "fallback_homedir": "/home/%u",
+        "fallback_homedir": f"{wanted.homes}/%u",
         "default_shell": "/bin/bash",
         **dict(sorted(wanted.settings.items())),
     }
@@ -83,4 +94,5 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
         remedy="Add SSSD to the host's own PAM and nsswitch files, if they were edited by hand.",
     )
     inputs = tuple(file.name for file in files)
-    return (*folders, *files, Service(name="sssd", stamp=site.stamp("sssd"), inputs=inputs), logins)
+    service = Service(name="sssd", stamp=site.stamp("sssd"), inputs=inputs)
+    return (*folders, *files, service, *([_PRIVATE_HOMES] if installer == "apt" else []), logins)

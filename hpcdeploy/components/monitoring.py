@@ -71,7 +71,9 @@ def _exporter(site: Site, host: Host, job: str, port: int) -> Iterator[Resource]
     network = _network(host)
     unit = "prometheus-node-exporter" if job == "node" else "nvidia-dcgm-exporter"
     folder = f"/etc/systemd/system/{unit}.service.d"
-    only_for = () if network else site.cluster.spec.monitoring.scrapers
+    wanted = site.cluster.spec.monitoring
+    server = site.cluster.hosts.get(wanted.server or "")
+    only_for = [*wanted.scrapers, *(server.addresses.values() if server else ())]
     content = template(
         "exporter.service", script=_ADDRESS_SCRIPT, job=job, port=port, only_for=only_for
     )

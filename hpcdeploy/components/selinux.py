@@ -35,7 +35,9 @@ def selinux(site: Site, host: Host) -> Iterator[Resource]:
 def _parents(site: Site) -> list[str]:
     spec = site.cluster.spec
     homes = [user.home_of(name) for name, user in spec.users.items()]
-    return sorted({*map(posixpath.dirname, homes), *(["/home"] if spec.directory else [])})
+    return sorted(
+        {*map(posixpath.dirname, homes), *([spec.directory.homes] if spec.directory else [])}
+    )
 
 
 @shared_by_hosts

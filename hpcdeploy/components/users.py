@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Iterator
-from datetime import date
 
 from hpcdeploy.agent.changes.sshd import further_keys
 from hpcdeploy.components.component import (
@@ -20,8 +19,6 @@ from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
 from hpcdeploy.state.parts import Resources
 from hpcdeploy.state.resources import Command, File, Folder, Resource, User, UserGroup
 
-_EPOCH = date(1970, 1, 1)
-
 
 @component("users", "mounts", keys=("groups",))
 def groups(site: Site, host: Host) -> Iterator[Resource]:
@@ -32,8 +29,11 @@ def groups(site: Site, host: Host) -> Iterator[Resource]:
             yield from _project_folder(site, host, name, group.folder)
 
 
-@component("users", "mounts")
+@component("users", "mounts", keys=("name",))
 def users(site: Site, host: Host) -> Resources:
+    """A file with no `users` gives access to nobody."""
+    if site.cluster.is_retired(host):
+        return Resources()
     sudo = named_packages(host, ["sudo"]) if host.group.system and _sudoers(site) else []
     return _users(site, tuple(sudo), site.cluster.mounts_of(host))
 
@@ -73,7 +73,7 @@ def _accounts(site: Site) -> tuple[Resource, ...]:
                 shell=user.shell,
                 groups=tuple(group for group in user.groups if group != name),
                 full_name=user.full_name,
-                expiry_day=(user.expires - _EPOCH).days if user.expires else None,
+                expiry_day=user.expiry_day,
             )
         )
         # Outside the home, where nothing that the user does can keep a key from being revoked.

@@ -7,12 +7,16 @@ from hpcdeploy.spec import driver
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.gpus import SOURCE_REMEDY
+from hpcdeploy.spec.scheduler_folders import setup_of
 
 
 def unsupported(cluster: Cluster) -> list[Problem]:
-    return sorted(
-        [*_combinations(cluster), *_missing_drivers(cluster)], key=lambda problem: problem.line or 0
-    )
+    problems = [
+        *_combinations(cluster),
+        *_missing_drivers(cluster),
+        *setup_of(cluster).unsupported(cluster),
+    ]
+    return sorted(problems, key=lambda problem: problem.line or 0)
 
 
 def unknown_systems(cluster: Cluster) -> list[Problem]:

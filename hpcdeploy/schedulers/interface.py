@@ -76,6 +76,10 @@ class Setup:
         """Why the host cannot run it. The message goes on from the host's name."""
         return None
 
+    def unsupported(self, cluster: Cluster) -> Iterable[Problem]:
+        """What makes `apply` refuse a valid file, before it reads any host."""
+        return ()
+
     def questions(self, cluster: Cluster) -> Sequence[Run]:
         """What `refusals` and `has_no_state` need to know of the controller."""
         return ()

@@ -22,7 +22,7 @@ def _only_slurms(cluster: Cluster) -> Iterator[tuple[KeyPath, str]]:
     ):
         if getattr(scheduler, key):
             yield ("scheduler", key), what
-    if scheduler.node_access != "open":
+    if "node_access" in scheduler.model_fields_set and scheduler.node_access != "open":
         yield ("scheduler", "node_access"), "a rule for logins"
     for name, partition in scheduler.partitions.items():
         if partition.preempt:

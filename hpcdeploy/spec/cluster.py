@@ -166,6 +166,14 @@ class Cluster:
     def _by_roles(self) -> dict[tuple[Role, ...], list[Host]]:
         return {}
 
+    def is_retired(self, host: Host) -> bool:
+        """Whether it has no role and serves nothing, so that no user has an account there."""
+        if host.group.spec.roles or (
+            self.spec.monitoring and self.spec.monitoring.server == host.name
+        ):
+            return False
+        return all(store.server != host.name for store in self.spec.storage.values())
+
     @cached_property
     def controller(self) -> Host | None:
         return next(iter(self.with_role("controller")), None)

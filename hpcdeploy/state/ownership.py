@@ -121,7 +121,9 @@ def _undoing(resource_id: ResourceId, folder: str) -> str:
         case "service":
             return f"! systemctl cat {target} >/dev/null 2>&1 || systemctl disable --now {target}"
     original = shlex.quote(f"{folder}/originals{resource_id.name}")
-    return (
+    # A site's munge key that was adopted is the cluster's key still.
+    unless_live = f"! cmp -s {original} {target} || rm {original}\n"
+    return (unless_live if resource_id.kind == "secret" else "") + (
         f"if [ -e {original} ] || [ -L {original} ]; "
         f"then cp -aT --remove-destination {original} {target}; else rm -f {target}; fi"
     )
@@ -129,7 +131,7 @@ def _undoing(resource_id: ResourceId, folder: str) -> str:
 
 def removal(resource_id: ResourceId, folder: str, undo: str | None = None) -> Command:
     """Undoes an owned resource. Data stays: a user is locked, and a replaced file comes back."""
-    is_daemon = resource_id.kind == "service" and not resource_id.name.endswith(".timer")
+    is_daemon = resource_id.kind == "service" and not resource_id.name.endswith((".timer", ".path"))
     return Command(
         name=f"remove {resource_id}",
         guard="false",

@@ -195,7 +195,11 @@ class Survey:
         if not self.cluster.spec.become:
             return machine.user
         login = "nobody" if machine.login == "root" else machine.login
-        return min(users, key=lambda name: users[name].uid) if users else login
+        return (
+            min(users, key=lambda name: users[name].uid)
+            if users and not self.cluster.is_retired(host)
+            else login
+        )
 
     def as_user(
         self, host: Host, script: str, seconds: float, environment: str | None = None

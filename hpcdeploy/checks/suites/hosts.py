@@ -103,7 +103,8 @@ def disk(survey: Survey) -> Iterator[Result]:
 def users(survey: Survey) -> Iterator[Result]:
     uids = {name: user.uid for name, user in sorted(survey.cluster.spec.users.items())}
     lookup = Run(f"getent passwd -- {' '.join(uids)} | cut -d: -f1,3", seconds=60)
-    answers = survey.recorded("host.users", {host.name: lookup for host in survey.hosts if uids})
+    hosts = [host for host in survey.hosts if uids and not survey.cluster.is_retired(host)]
+    answers = survey.recorded("host.users", {host.name: lookup for host in hosts})
     return survey.judge("host.users", answers, lambda _, output: judge_users(uids, output.out))
 
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent import archive
+from hpcdeploy.agent.changes.steps import THERE_FIRST
 from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
 from hpcdeploy.schedulers.settings import SettingsSync
@@ -23,6 +24,7 @@ _REMEDY = "Look at `journalctl -u slurmdbd`."
 
 def before_slurmctld(site: Site, host: Host) -> Iterator[Resource]:
     if slurm_accounts.own_database(site.cluster):
+        yield _taking_the_server(site, host)
         yield from packages(host, "mariadb")
         yield from slurm_packages.packages(site, host, "slurmdbd")
         yield from _database(site, host)
@@ -58,6 +60,24 @@ def joining(site: Site) -> str:
 def _sync(site: Site) -> SettingsSync:
     return SettingsSync(
         site, slurm_accounts.objects(site.cluster), Sacctmgr, site.cluster.name.lower()
+    )
+
+
+def _taking_the_server(site: Site, host: Host) -> Command:
+    """The mark goes before the package, so that a killed run's server is known as ours."""
+    mark = f"{state_folder(site.cluster)}/own-database"
+    is_there = "command -v mariadbd || command -v mysqld || [ -d /var/lib/mysql/mysql ]"
+    return Command(
+        name="database server",
+        guard=(
+            f"[ ! -e {mark} ] && [ ! -e {_TUNING[system_of(host).installer]} ] || exit 0\n"
+            f"if {{ {is_there}; }} >/dev/null; then\n"
+            f"  echo '{THERE_FIRST}restart the database server, and close it to the network'\n"
+            "else echo 'install MariaDB'; fi\n"
+            "exit 1"
+        ),
+        script=f"touch {mark}",
+        needs_adopt=True,
     )
 
 

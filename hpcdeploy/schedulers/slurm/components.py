@@ -30,6 +30,7 @@ from hpcdeploy.schedulers.slurm import live_partitions, packages
 from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.in_the_lab import lab_slurm
+from hpcdeploy.schedulers.slurm.job_gate import job_gate
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.schedulers.slurm.node_access import node_access
@@ -245,4 +246,4 @@ def _revision(site: Site, group: Group) -> str:
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
-COMPONENTS = (lab_slurm, munge, job_hooks, slurm, healing, node_access)
+COMPONENTS = (lab_slurm, munge, job_gate, job_hooks, slurm, healing, node_access)

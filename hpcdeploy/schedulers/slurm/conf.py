@@ -17,6 +17,7 @@ from hpcdeploy.spec.models.hosts import USABLE_MEMORY, Cpus
 
 FOLDER = "/etc/slurm"
 HEALTH_CHECK = f"{FOLDER}/health-check"
+JOB_GATE = f"{FOLDER}/job-gate"
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
 _HEADER = "# Written by hpcdeploy from the cluster file. Edits here are undone.\n"
@@ -104,6 +105,8 @@ def _hooks(cluster: Cluster) -> dict[str, str]:
     if cluster.spec.scheduler.node_access == "jobs":
         # Gives each job a step on every node, which logins are put into.
         keys["PrologFlags"] = _with_flag(keys.get("PrologFlags", own.get("prologflags")), "Contain")
+    if "users" in cluster.spec.model_fields_set:
+        keys["PrologSlurmctld"] = JOB_GATE
     if checked:
         # Otherwise a job that was requeued from a bad node is held.
         flags = own.get("schedulerparameters")
@@ -152,9 +155,13 @@ def uses_cgroups(cluster: Cluster) -> bool:
     assert cluster.spec.scheduler
     if cluster.spec.scheduler.cgroups is not None:
         return cluster.spec.scheduler.cgroups
-    versions = [version(cluster, group) for group in compute_groups(cluster) if group.system]
-    # Every supported system boots with cgroup v2, for which Slurm has had a plugin since 22.05.
-    return not in_containers(cluster) and all(catalog.version(text) >= (22, 5) for text in versions)
+    return not in_containers(cluster) and not without_cgroups(cluster)
+
+
+def without_cgroups(cluster: Cluster) -> list[Group]:
+    """Every supported system boots with cgroup v2, for which Slurm has had a plugin since 22.05."""
+    groups = [group for group in compute_groups(cluster) if group.system]
+    return [group for group in groups if catalog.version(version(cluster, group)) < (22, 5)]
 
 
 def files(cluster: Cluster, closing: Iterable[str] = ()) -> dict[str, str]:

@@ -28,7 +28,7 @@ def _names(cluster: Cluster, system: System, purpose: str) -> list[str]:
     return [pattern.replace("{part}", part).replace("--", "-").strip("-")]
 
 
-def _is_the_sites(cluster: Cluster, system: System) -> str:
+def is_the_sites(cluster: Cluster, system: System) -> str:
     """A condition: the host has a Slurm, and not from the packages that we would install."""
     client = _names(cluster, system, "slurm-client")[0]
     installed = {
@@ -49,7 +49,7 @@ def packages(site: Site, host: Host, *purposes: str) -> Iterator[Package]:
             yield Package(
                 name=name,
                 installer=system.installer,
-                unless=_is_the_sites(cluster, system),
+                unless=is_the_sites(cluster, system),
                 lowest=(cluster.spec.scheduler.version or "") if "slurm" in name else "",
                 expected="" if cluster.spec.scheduler.packages else system.slurm,
                 remedy=_REMEDY,
@@ -62,7 +62,7 @@ def usable(site: Site, host: Host, daemons: list[str]) -> Command:
     assert cluster.spec.scheduler
     check = template(
         "own-slurm.sh",
-        is_the_sites=_is_the_sites(cluster, system_of(host)),
+        is_the_sites=is_the_sites(cluster, system_of(host)),
         is_named=bool(cluster.spec.scheduler.version),
         refused=REFUSED,
         programs=["scontrol", *daemons],

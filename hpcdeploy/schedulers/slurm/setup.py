@@ -10,7 +10,7 @@ from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
-from hpcdeploy.schedulers.slurm import accounts, changes, conf, upgrades
+from hpcdeploy.schedulers.slurm import accounts, changes, conf, confinement, upgrades
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class SlurmSetup(Setup):
             remedy = "Set `scheduler.cgroups: false`."
             return Problem("no-cgroups", "has no cgroups that Slurm could use", remedy)
         return None
+
+    def unsupported(self, cluster: Cluster) -> Iterable[Problem]:
+        return confinement.unsaid_losses(cluster)
 
     def questions(self, cluster: Cluster) -> Sequence[Run]:
         return upgrades.questions(cluster)

@@ -3,9 +3,9 @@
 The JSON Schema and the reference page are generated from these models.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import SECTIONS, Arch, Model, Section, Sysctls, Variables
@@ -73,6 +73,17 @@ class ClusterFile(Model):
     )
     variables: Variables = Field({}, description="Environment variables for jobs and checks.")
     checks: dict[v.Name, CheckOverride] = Field({}, description="Overrides by check id.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_bare_section_is_empty(cls, data: Any) -> Any:
+        """Deleting the last storage leaves `storage:`, which is not the same as no such key."""
+        if not isinstance(data, dict):
+            return data
+        tables = [
+            k for k, field in cls.model_fields.items() if get_origin(field.annotation) is dict
+        ]
+        return data | {key: {} for key in tables if key in data and data[key] is None}
 
 
 def json_schema() -> dict[str, Any]:

@@ -101,7 +101,7 @@ class Scheduler(Model):
         None,
         description=(
             "Whether cgroups confine jobs. "
-            "By default they do, except in the lab and before Slurm 22.05."
+            "By default they do, except in the lab. Before Slurm 22.05 it has to be set."
         ),
     )
     health_check: v.Duration | None = Field(
@@ -112,7 +112,8 @@ class Scheduler(Model):
         ),
     )
     node_access: Literal["open", "jobs"] = Field(
-        "open", description="With `jobs`, users can log in only to nodes where they have a job."
+        "jobs",
+        description="With `jobs`, Slurm's users can log in only to nodes where they have a job.",
     )
     partitions: dict[v.Name, Partition] = Field(
         {}, description="By default one, `batch`, with every compute host."

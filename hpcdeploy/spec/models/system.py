@@ -68,6 +68,7 @@ class Directory(Model):
     layout: Literal["rfc2307", "rfc2307bis", "ad"] = Field(
         "rfc2307", description="The directory's schema."
     )
+    homes: v.HostPath = Field("/home", description="The folder that holds its users' homes.")
     allow_groups: v.Many[v.Text] = Field(
         (), description="The groups that may log in. By default, all."
     )
@@ -108,7 +109,7 @@ class Monitoring(Model):
         False, description="Whether GPU hosts export those of their GPUs, on port 9400."
     )
     scrapers: v.Many[v.Address] = Field(
-        (), description="Addresses that a host's firewall lets through to them."
+        (), description="The addresses that may read the exporters, besides `server`."
     )
 
 

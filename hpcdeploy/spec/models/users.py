@@ -1,5 +1,7 @@
 """Local users and groups."""
 
+from datetime import date
+
 from pydantic import Field
 
 from hpcdeploy.spec import values as v
@@ -33,7 +35,8 @@ class User(Model):
     )
     sudo: bool = Field(False, description="Whether the user may become root, with no password.")
     expires: v.Date | None = Field(
-        None, description="The first day on which the user cannot log in, as `2030-06-30`."
+        None,
+        description="The first day on which the user can neither log in nor start a job, as `2030-06-30`.",
     )
     ssh_keys: v.Many[v.PublicKey] = Field(
         (), description="Public keys. Those that the user added work too."
@@ -54,6 +57,11 @@ class User(Model):
         """The keys that are set, and that only Slurm's accounts can hold."""
         keys = ("share", "max_gpus", "max_cpus", "max_jobs", "max_time")
         return [key for key in keys if getattr(self, key) is not None]
+
+    @property
+    def expiry_day(self) -> int | None:
+        """In days since 1970, as in /etc/shadow."""
+        return (self.expires - date(1970, 1, 1)).days if self.expires else None
 
     def home_of(self, name: str) -> str:
         return self.home or f"/home/{name}"
