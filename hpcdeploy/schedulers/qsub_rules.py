@@ -44,7 +44,7 @@ def lacks(cluster: Cluster, path: KeyPath, what: str) -> Finding:
 def inexpressible(cluster: Cluster, queue_name: str, remedy: str) -> Findings:
     """`queue_name` is the pattern that a partition's name has to match."""
     assert cluster.queue and cluster.spec.scheduler
-    if cluster.spec.scheduler.health_check:
+    if isinstance(cluster.spec.scheduler.health_check, int):
         path = ("scheduler", "health_check")
         message = "Only Slurm runs a health check."
         yield Finding(path, "conflict", message, "Remove it, or use `kind: slurm`.")

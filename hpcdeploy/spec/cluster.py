@@ -188,6 +188,13 @@ class Cluster:
         return SCHEDULERS.get(self.scheduler)
 
     @cached_property
+    def health_interval(self) -> int:
+        """The seconds between a node's checks of itself. 0 where there is no healing."""
+        if not self.spec.scheduler or self.scheduler != "slurm":
+            return 0
+        return self.spec.scheduler.health_check or 0
+
+    @cached_property
     def partitions(self) -> dict[str, Partition]:
         if not self.spec.scheduler or not self.queue:
             return {}

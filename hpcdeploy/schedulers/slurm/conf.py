@@ -20,6 +20,9 @@ HEALTH_CHECK = f"{FOLDER}/health-check"
 JOB_GATE = f"{FOLDER}/job-gate"
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
+# With the release that has each. No script starts until all its nodes have passed their checks, and
+# a job that one of them refuses waits, even if it asked never to be run twice.
+_PROLOG_FLAGS = {"DeferBatch": (22, 5), "ForceRequeueOnFail": (23, 2)}
 _HEADER = "# Written by hpcdeploy from the cluster file. Edits here are undone.\n"
 
 
@@ -62,12 +65,15 @@ def settings(cluster: Cluster) -> dict[str, str]:
         generated["TopologyPlugin"] = "topology/tree"
     if has_task_prolog(cluster):
         generated["TaskProlog"] = f"{FOLDER}/task-variables"
-    if interval := cluster.spec.scheduler.health_check:
+    if cluster.health_interval and not has_own_health_check(cluster):
         generated["HealthCheckProgram"] = HEALTH_CHECK
-        generated["HealthCheckInterval"] = str(interval)
+        generated["HealthCheckInterval"] = str(cluster.health_interval)
         generated["HealthCheckNodeState"] = "ANY"
+    if cluster.health_interval:
         # A node that crashed stays out until it has passed the check.
         generated["ReturnToService"] = "1"
+        # A job that frees terabytes takes longer to end than Slurm's 60 s, and would drain its node.
+        generated["UnkillableStepTimeout"] = "300"
     if len(controllers) > 1:
         # How long a backup waits before it takes over.
         generated["SlurmctldTimeout"] = "30"
@@ -88,6 +94,11 @@ def site_settings(cluster: Cluster) -> dict[str, str]:
     return {key.lower(): value for key, value in cluster.spec.scheduler.settings.items()}
 
 
+def has_own_health_check(cluster: Cluster) -> bool:
+    """Whether the site sets how Slurm runs one. A timer then runs ours."""
+    return any(key.startswith("healthcheck") for key in site_settings(cluster))
+
+
 def has_task_prolog(cluster: Cluster) -> bool:
     return any(group.managed_scratch or group.spec.variables for group in compute_groups(cluster))
 
@@ -96,7 +107,7 @@ def _hooks(cluster: Cluster) -> dict[str, str]:
     """These keys take in what the site has set: our prolog and epilog call the site's."""
     assert cluster.spec.scheduler
     own = site_settings(cluster)
-    checked = cluster.spec.scheduler.health_check
+    checked = cluster.health_interval
     keys = {}
     if checked or any(group.managed_scratch for group in compute_groups(cluster)):
         keys = {"Prolog": f"{FOLDER}/job-prolog", "Epilog": f"{FOLDER}/job-epilog"}
@@ -108,6 +119,11 @@ def _hooks(cluster: Cluster) -> dict[str, str]:
     if "users" in cluster.spec.model_fields_set:
         keys["PrologSlurmctld"] = JOB_GATE
     if checked:
+        releases = [version(cluster, group) for group in cluster.groups.values() if group.system]
+        oldest = min(map(catalog.version, releases), default=(0,))
+        for flag, since in _PROLOG_FLAGS.items():
+            if oldest >= since:
+                keys["PrologFlags"] = _with_flag(keys["PrologFlags"], flag)
         # Otherwise a job that was requeued from a bad node is held.
         flags = own.get("schedulerparameters")
         keys["SchedulerParameters"] = _with_flag(flags, "nohold_on_prolog_fail")

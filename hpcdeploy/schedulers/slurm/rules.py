@@ -151,7 +151,7 @@ def preemption_has_a_higher_partition(cluster: Cluster) -> Findings:
 @rule()
 def the_health_check_can_be_timed(cluster: Cluster) -> Findings:
     assert cluster.spec.scheduler
-    if (cluster.spec.scheduler.health_check or 0) > _LONGEST_INTERVAL:
+    if cluster.health_interval > _LONGEST_INTERVAL:
         message = f"Slurm cannot wait more than {_LONGEST_INTERVAL} seconds between health checks."
         yield Finding(("scheduler", "health_check"), "invalid", message, "Give 18h or less, as 5m.")
 
