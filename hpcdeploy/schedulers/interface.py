@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
@@ -10,11 +10,13 @@ from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers.interface import Job
 from hpcdeploy.agent.schedulers.slurm_usage import Usage
 from hpcdeploy.base.problems import Problem
+from hpcdeploy.schedulers.releases import Releases
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:
     from hpcdeploy.components.component import Component
     from hpcdeploy.remote.ask import Answers
+    from hpcdeploy.state.parts import Part
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,20 @@ class Setup:
 
     def refusals(self, cluster: Cluster, controller: "Answers | None") -> Iterable[Problem]:
         return ()
+
+    def release_questions(self, cluster: Cluster, host: Host) -> Iterable[Question[Any]]:
+        return ()
+
+    def releases(
+        self,
+        cluster: Cluster,
+        parts: "Sequence[Part]",
+        answers: "Mapping[str, Answers]",
+        selected: Collection[str],
+        installing: Mapping[str, Collection[str]],
+    ) -> Releases:
+        """`installing` has the packages that the same plan gives each host."""
+        return Releases()
 
     def has_no_state(self, cluster: Cluster, controller: "Answers | None") -> bool:
         """Whether it would start with an empty queue."""

@@ -47,7 +47,7 @@ class Rehearse(Question[list[Transaction]]):
         if not any(wanted):
             return [Transaction() for _ in wanted]
         with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as folder:
-            kind = _Apt if self.installer == "apt" else _Dnf
+            kind = Apt if self.installer == "apt" else Dnf
             manager = kind(Path(folder), dict(self.settings))
             return [manager.install(names) if names else Transaction() for names in wanted]
 
@@ -56,7 +56,7 @@ def _run(*words: str) -> Output:
     return Run(shlex.join(words), _SECONDS).answer()
 
 
-class _Apt:
+class Apt:
     """With lists of its own, since the host's may be old or locked."""
 
     def __init__(self, folder: Path, settings: dict[str, str]) -> None:
@@ -105,7 +105,7 @@ class _Apt:
         )
 
 
-class _Dnf:
+class Dnf:
     def __init__(self, folder: Path, settings: dict[str, str]) -> None:
         lines = settings.get("/etc/dnf/dnf.conf", "").splitlines()
         keys = dict(line.split("=", 1) for line in lines)

@@ -158,6 +158,11 @@ def version(cluster: Cluster, group: Group) -> str:
     return cluster.spec.scheduler.version or group.system.slurm
 
 
+def release(cluster: Cluster, group: Group) -> str:
+    """The first two numbers of that."""
+    return ".".join(f"{number:02}" for number in catalog.version(version(cluster, group))[:2])
+
+
 def has_pmix(cluster: Cluster) -> bool:
     """A Slurm that is not the system's is taken to have it. `plan` checks that."""
     assert cluster.spec.scheduler

@@ -30,15 +30,20 @@ def _names(cluster: Cluster, system: System, purpose: str) -> list[str]:
 
 def is_the_sites(cluster: Cluster, system: System) -> str:
     """A condition: the host has a Slurm, and not from the packages that we would install."""
-    client = _names(cluster, system, "slurm-client")[0]
+    name = client(cluster, system)
     installed = {
-        "apt": f"[ -e /var/lib/dpkg/info/{client}.list ] && dpkg -L {client} | grep -q /bin/",
-        "dnf": f"rpm -q {client}",
+        "apt": f"[ -e /var/lib/dpkg/info/{name}.list ] && dpkg -L {name} | grep -q /bin/",
+        "dnf": f"rpm -q {name}",
     }[system.installer]
     return (
         f"{{ ! {{ {installed}; }} && {{ command -v scontrol || systemctl is-active slurmd slurmctld; }}; }}"
         " >/dev/null 2>&1"
     )
+
+
+def client(cluster: Cluster, system: System) -> str:
+    """The package of Slurm's commands."""
+    return _names(cluster, system, "slurm-client")[0]
 
 
 def packages(site: Site, host: Host, *purposes: str) -> Iterator[Package]:
@@ -66,7 +71,7 @@ def usable(site: Site, host: Host, daemons: list[str]) -> Command:
         is_named=bool(cluster.spec.scheduler.version),
         refused=REFUSED,
         programs=["scontrol", *daemons],
-        release=".".join(conf.version(cluster, host.group).split(".")[:2]),
+        release=conf.release(cluster, host.group),
         needs_pmix=host.has("compute") and conf.setting(cluster, "MpiDefault").startswith("pmix"),
     )
     remedy = "Do what it says, or leave `scheduler` out of `manage`."

@@ -1,21 +1,24 @@
 """Slurm's answers to `schedulers.interface`."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers.interface import Job, job_list
 from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
+from hpcdeploy.schedulers.releases import Releases
 from hpcdeploy.schedulers.slurm import accounts, changes, conf, confinement, upgrades
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 
 if TYPE_CHECKING:
     from hpcdeploy.components.component import Component
     from hpcdeploy.remote.ask import Answers
+    from hpcdeploy.state.parts import Part
 
 _CONF = f"{conf.FOLDER}/slurm.conf"
 _GRES = f"{conf.FOLDER}/gres.conf"
@@ -51,6 +54,23 @@ class SlurmSetup(Setup):
 
     def refusals(self, cluster: Cluster, controller: "Answers | None") -> Iterable[Problem]:
         return upgrades.refusals(cluster, controller)
+
+    def release_questions(self, cluster: Cluster, host: Host) -> Iterable[Question[Any]]:
+        from hpcdeploy.schedulers.slurm import releases
+
+        return releases.questions(cluster, host)
+
+    def releases(
+        self,
+        cluster: Cluster,
+        parts: "Sequence[Part]",
+        answers: "Mapping[str, Answers]",
+        selected: Collection[str],
+        installing: Mapping[str, Collection[str]],
+    ) -> Releases:
+        from hpcdeploy.schedulers.slurm import releases
+
+        return releases.review(cluster, parts, answers, selected, installing)
 
     def has_no_state(self, cluster: Cluster, controller: "Answers | None") -> bool:
         return upgrades.saved_name(cluster, controller) == ""

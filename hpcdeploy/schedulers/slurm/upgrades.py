@@ -34,6 +34,14 @@ def saved_name(cluster: Cluster, controller: Answers | None) -> str | None:
     return None
 
 
+def way(old: facts.Release, new: facts.Release) -> str:
+    """In the fewest steps that Slurm supports."""
+    stops = [old]
+    while not new.accepts(stops[-1]):
+        stops.append(max(release for release in facts.releases() if release.accepts(stops[-1])))
+    return f"Upgrade to {' and then to '.join(stop.name for stop in stops[1:])} first"
+
+
 def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
     if not (asked := questions(cluster)) or not cluster.controller:
         return
@@ -61,11 +69,8 @@ def refusals(cluster: Cluster, controller: Answers | None) -> Iterator[Problem]:
                 f"The controller's saved state is of Slurm {saved.name}, "
                 f"which {wanted.name} cannot read."
             )
-            steps = [r.name for r in facts.releases() if r.accepts(saved) and saved < r < wanted]
             remedy = (
-                f"Upgrade to {steps[-1]} first"
-                if steps
-                else "Slurm cannot go back. Keep the version"
+                way(saved, wanted) if saved < wanted else "Slurm cannot go back. Keep the version"
             )
             remedy += (
                 ", or empty the queue, stop slurmctld, move its StateSaveLocation aside "

@@ -1,0 +1,1 @@
+"""One host's part in an upgrade of Slurm."""
