@@ -75,6 +75,17 @@ def _apptainer(site: Site, arch: str, storage: str | None) -> tuple[Resource, ..
             owner=None,
             storage=storage,
         ),
+        Folder(name=f"{prefix}/libexec", owner=None, storage=storage),
+        *(
+            File(
+                name=f"{prefix}/libexec/{program}",
+                content=template("fuse.sh", folders=folders, program=program).encode(),
+                mode=0o755,
+                owner=None,
+                storage=storage,
+            )
+            for program in ("squashfuse_ll", "fuse-overlayfs")
+        ),
         *_module(site, "apptainer", "Apptainer", variables, frozenset(site.cluster.hosts), storage),
     )
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from hpcdeploy.agent.jobs.site import Alike, JobSite, Partition, Software
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import (
+    AFTER_GRACE,
+    GRACE,
     Array,
     Runner,
     Scheduler,
@@ -23,6 +25,12 @@ from hpcdeploy.base.durations import UNLIMITED, clock
 from hpcdeploy.base.hostlist import brief, expand
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
+
+_SHORT_GRACE = 25
+# Slurm may signal a job a minute early, and the job should have started by then.
+_LEAST_WORK = 70
+# Slurm keeps the notice in 16 bits.
+_LONGEST_GRACE = 18 * 3600
 
 
 @dataclass(frozen=True)
@@ -45,11 +53,18 @@ class Request:
     per_node: bool = False
     after: str | None = None
     requeue: bool = False
+    grace: int | None = None
 
     @property
     def ranks(self) -> int:
         """On each host."""
         return 1 if self.per_node else self.gpus or 1
+
+    @property
+    def seconds_to_save(self) -> int | None:
+        if self.grace or not self.requeue:
+            return self.grace
+        return GRACE if (self.seconds or UNLIMITED) >= 1800 else _SHORT_GRACE
 
 
 @dataclass(frozen=True)
@@ -139,10 +154,16 @@ def _check_options(site: JobSite, runner: Runner, request: Request, software: So
             raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
     if request.requeue and not runner.requeues:
         raise usage(f"--requeue does not work under {runner.title}.", "Chain jobs with --after.")
-    if request.requeue and (request.seconds or UNLIMITED) < 120:
-        raise usage(
-            "Slurm signals a job up to a minute early.", "With --requeue, give --time 2m or more."
-        )
+    if request.grace and not runner.requeues:
+        raise usage(f"--grace does not work under {runner.title}.", "Leave it out.")
+    if grace := request.seconds_to_save:
+        if grace > _LONGEST_GRACE:
+            raise usage("Slurm gives no more than 18 hours to save.", "Give a shorter --grace.")
+        if (request.seconds or UNLIMITED) < (least := grace + AFTER_GRACE + _LEAST_WORK):
+            raise usage(
+                f"With {grace} s to save, the job would be told to before it has done any work.",
+                f"Give --time {-(-least // 60)}m or more.",
+            )
     if request.binds and not software.image:
         raise usage("--bind is for an image. An environment sees all of the host.", "Leave it out.")
     if request.mpi and not (software.may_have("openmpi") or software.may_have("mpich")):
@@ -297,6 +318,7 @@ class _Offer:
             request.per_node,
             request.after,
             request.requeue,
+            request.seconds_to_save,
         )
 
     def _teams(self, runner: Direct, cpus: int | None) -> list[str]:

@@ -41,8 +41,10 @@ _SLURM_TASK = """\
 # A rank that fails at once gives the others time to get as far as their traps.
 task() {
   local rank_code=1 ended
-  trap 'exit "$rank_code"' TERM
-  (rank)
+  # In a cgroup, Slurm signals only this shell. Otherwise it signals the rank too.
+  trap '! grep -qs /step_ /proc/self/cgroup || kill $!; wait $!; exit "$rank_code"' TERM
+  (trap - INT QUIT; rank) <&0 &
+  wait $!
   ended=$?
   # Slurm signals one process after another, so this shell's SIGTERM may be yet to come.
   if ((ended == 143)); then sleep 1; fi
@@ -53,18 +55,6 @@ task() {
   if ((rank_code && WORLD_SIZE > 1 && SECONDS < 4)); then sleep 3; fi
   exit "$rank_code"
 }"""
-_MOST_RESTARTS = 100
-_REQUEUE = """\
-# Near its time limit the ranks get SIGUSR1, and {seconds} s to save. The job is then queued again.
-again() {{
-  scancel --signal=USR1 "$SLURM_JOB_ID"
-  for _ in $(seq {seconds}); do kill -0 "$ranks" 2>/dev/null || break; sleep 1; done
-  ((${{SLURM_RESTART_COUNT:-0}} < {most})) || exit 1
-  echo "hpcdeploy: its time is up, so the job starts again." >&2
-  scontrol requeue "$SLURM_JOB_ID"
-  sleep 60
-}}
-trap again USR1"""
 
 
 def quoted(word: str) -> str:
@@ -92,7 +82,21 @@ class Script:
         self._for_tensorflow = placed.software.may_have("tensorflow")
 
     def of_job(self) -> str:
-        return self.around([quoted(word) for word in self._placed.request.command], self.launch())
+        *before, start = self.launch()
+        if self._runner.starts_ranks:
+            start = " ".join([*self._watcher(), start])
+        return self.around(
+            [quoted(word) for word in self._placed.request.command], [*before, start]
+        )
+
+    def _watcher(self) -> list[str]:
+        # sh would drop the functions that the user has exported.
+        words = ["exec", "bash", self._site.program, "watch"]
+        if self._shape.grace:
+            words.append(f"--grace {self._shape.grace}")
+        if self._shape.requeue:
+            words.append("--requeue")
+        return [*words, "--"]
 
     def of_terminal(self) -> str:
         """Runs the command in the environment, with no ranks."""
@@ -110,7 +114,10 @@ class Script:
         head.append("set -eo pipefail")
         if self._shape.after and isinstance(self._runner, Direct):
             head.append(f"{self._site.program} job wait {self._shape.after}")
-        sections = (head, self._meeting(), self._rank(words), ending)
+        if self._shape.grace:
+            head.append("trap '' USR1")
+        before, after = self._runner.before_and_after(self._shape, self._site.cluster)
+        sections = ([*head, *before], self._meeting(), self._rank(words), [*ending, *after])
         return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
     def _meeting(self) -> list[str]:
@@ -219,13 +226,10 @@ class Script:
         )
         if self._runner.starts_ranks:
             each = 'bash -c "$(declare -f rank task); task"'
-            if shape.requeue:
-                # A program that does not handle the signal goes on until its time is up.
+            if shape.grace:
+                # `scancel --signal=USR1` must not end a program that has no handler for it.
                 each = each.replace("; task", "; trap '' USR1; task")
             start = " ".join(["srun", *self._srun_options(), each])
-            if shape.requeue:
-                again = _REQUEUE.format(seconds=shape.notice // 2, most=_MOST_RESTARTS)
-                start = f'{again}\n{start} &\nranks=$!\nwait "$ranks"'
             if self._uses_mpi and self._family != "mpich":
                 lines = [*_NEEDS_PMIX.splitlines(), *lines]
             return [*lines, *_SLURM_TASK.splitlines(), *start.splitlines()]

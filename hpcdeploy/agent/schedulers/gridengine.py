@@ -35,6 +35,16 @@ ENVIRONMENT = "hpcdeploy"
 REASON = "drain_reason"
 _LISTING = "qstat -f -u '*' -xml"
 _BYTES = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+# A compute host cannot read the accounting file, unless the site shares it. So each task of a job
+# that ends well adds a line with the number of the job's tasks, or `undefined`, to a file.
+_ENDED_WELL = "ended=${{XDG_STATE_HOME:-$HOME/.local/state}}/hpcdeploy/{cluster}/ended-well"
+_ONLY_AFTER = """\
+# Grid Engine releases a job when the one before it has ended, even if that failed.
+awk 'END {{exit !(NR && NR >= $1 + 0)}}' "$ended/{job}" 2>/dev/null ||
+  qacct -j {job} 2>/dev/null | awk '/^(failed|exit_status) / {{n++; bad += $2}} END {{exit !n || bad}}' || {{
+  echo 'hpcdeploy: job {job} is not known to have ended well, so this job does not run.' >&2
+  exit 1
+}}"""
 
 
 def _tree(output: str) -> ElementTree.Element:
@@ -196,6 +206,20 @@ class GridEngine(Scheduler):
 
     def find_hosts(self, shape: Shape) -> list[str]:
         return ["""hosts=($(cut -d ' ' -f 1 "$PE_HOSTFILE"))"""]
+
+    def before_and_after(self, shape: Shape, cluster: str) -> tuple[list[str], list[str]]:
+        before = [_ENDED_WELL.format(cluster=cluster)]
+        if not shape.array:
+            # Ids start again at a new installation.
+            before.append('rm -f "$ended/$JOB_ID" || true')
+        if shape.after:
+            before += _ONLY_AFTER.format(job=shlex.quote(shape.after)).splitlines()
+        after = [
+            "# For jobs that start --after this one.",
+            'mkdir -p "$ended" && echo "$SGE_TASK_LAST" >> "$ended/$JOB_ID" || true',
+            'find "$ended" -type f -mtime +365 -delete || true',
+        ]
+        return before, after
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
         said = self._sync(script) if waited_for else call(["qsub", "-terse"], script, _variables())

@@ -16,9 +16,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.base.durations import UNLIMITED
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.log import running
+
+# The seconds that a job has to save, unless it asks for more, and those that it then needs to end.
+GRACE = 150
+AFTER_GRACE = 25
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,8 @@ class Shape:
     after: str | None = None
     # Whether it starts again when its time is up.
     requeue: bool = False
+    # The seconds that its ranks have to save, before its time ends. None if they are not told.
+    grace: int | None = None
 
     @property
     def ranks(self) -> int:
@@ -125,9 +130,9 @@ class Shape:
         return 1 if self.per_node else self.gpus or 1
 
     @property
-    def notice(self) -> int:
-        """How many seconds before its time ends a job that requeues is told."""
-        return 300 if (self.seconds or UNLIMITED) >= 1800 else 50
+    def notice(self) -> int | None:
+        """How many seconds before its time ends it is told."""
+        return self.grace and self.grace + AFTER_GRACE
 
     @property
     def host_cpus(self) -> int:
@@ -239,6 +244,14 @@ class Runner(ABC):
     @abstractmethod
     def own_jobs(self) -> list[Listed]:
         """The user's jobs that wait or run."""
+
+    def before_and_after(self, shape: Shape, cluster: str) -> tuple[list[str], list[str]]:
+        """Lines of bash for the start of a script, and for when its ranks have ended well."""
+        return [], []
+
+    def preemption_grace(self, partition: str) -> int | None:
+        """The seconds that a job has when it is preempted there. None if it never is."""
+        return None
 
     def facts(self, job: str) -> JobFacts:
         """What it knows beyond `poll`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -41,6 +42,10 @@ _ENDS = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY P
 _NODE_FORMAT = short_format("%N", "%R", "%T", "%m", "%c", "%G", "%E")
 _JOB_FORMAT = short_format("%i", "%P", "%N", "%u")
 _STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
+_HOSTS_BY_RANK = """\
+# Slurm may number the ranks by switch, and not by the hosts' names, so it is asked.
+places=$(srun --mpi=none CPUS sh -c 'echo "rank $SLURM_PROCID $SLURMD_NODENAME"')
+hosts=($(sort -nk 2 <<< "$places" | awk '$1 == "rank" && !seen[$3]++ {print $3}'))"""
 
 
 def count_gpus(gres: str) -> int:
@@ -200,7 +205,7 @@ class Slurm(Scheduler):
             else f"{shape.name}-%j.log",
             "dependency": shape.after and f"afterok:{shape.after}",
             "kill-on-invalid-dep": shape.after and "yes",
-            "signal": shape.requeue and f"B:USR1@{shape.notice}",
+            "signal": shape.notice and f"B:USR1@{shape.notice}",
         }
         own = [f"--{key}={value}" for key, value in options.items() if value]
         # Appending keeps the first part of the log when a preempted job runs again.
@@ -210,7 +215,18 @@ class Slurm(Scheduler):
         return [f"#SBATCH {option}" for option in (*own, *shape.extra)]
 
     def find_hosts(self, shape: Shape) -> list[str]:
-        return ['hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))']
+        if shape.nodes == 1:
+            return ['hosts=("$SLURM_JOB_NODELIST")']
+        cpus = "--overcommit" if shape.crowded else f"--cpus-per-task={shape.cpus or 1}"
+        return _HOSTS_BY_RANK.replace("CPUS", cpus).splitlines()
+
+    def preemption_grace(self, partition: str) -> int | None:
+        with contextlib.suppress(SchedulerError):
+            shown = call(["scontrol", "show", "partition", partition])
+            grace = re.search(r"GraceTime=(\d+)", shown)
+            if grace and re.search("PreemptMode=(REQUEUE|CANCEL)", shown):
+                return int(grace[1])
+        return None
 
     def submit(self, script: str, shape: Shape, waited_for: bool) -> tuple[str, str]:
         dropped = {

@@ -164,7 +164,13 @@ def parser() -> argparse.ArgumentParser:
     submit.add_argument(
         "--requeue",
         action="store_true",
-        help="Send SIGUSR1 before its time ends, and start it again.",
+        help="Start it again when its time ends or it is preempted, after SIGUSR1.",
+    )
+    submit.add_argument(
+        "--grace",
+        metavar="T",
+        type=_told(parse),
+        help="The time to save after SIGUSR1. Default with --requeue: 150s.",
     )
     submit.add_argument(
         "--interactive",
@@ -218,7 +224,7 @@ def parser() -> argparse.ArgumentParser:
     job.add_argument("id", metavar="ID", type=_JOB_ID, nargs="?")
     job.add_argument("-f", "--follow", action="store_true", help="Show the log until the job ends.")
 
-    # Scripts that users keep call these three, which have no help.
+    # Scripts that users keep call these, which have no help.
     add = commands.add_parser("launch").add_argument
     add("--by", choices=["ssh", "qrsh", "tm"], required=True)
     add("--hosts", type=str.split, required=True)
@@ -228,6 +234,11 @@ def parser() -> argparse.ArgumentParser:
     add("--mpi", choices=["openmpi", "mpich"])
     add("command", nargs=argparse.REMAINDER)
     commands.add_parser("ranks").add_argument("order", nargs="?")
+    add = commands.add_parser("watch").add_argument
+    add("--grace", type=_whole(1))
+    add("--requeue", action="store_true")
+    add("command", nargs=argparse.REMAINDER)
+    commands.add_parser("watch-node")
     add = commands.add_parser("trial").add_argument
     add("action", choices=["ask", "tell"])
     add("study")
@@ -292,4 +303,5 @@ def request(given: argparse.Namespace) -> Request:
         per_node=is_launcher if given.per_node is None else given.per_node,
         after=given.after,
         requeue=getattr(given, "requeue", False),
+        grace=getattr(given, "grace", None),
     )

@@ -18,6 +18,7 @@ from hpcdeploy.agent.users.arguments import read
 from hpcdeploy.agent.users.following import job
 from hpcdeploy.agent.users.submitting import submit
 from hpcdeploy.agent.users.sweeping import sweep
+from hpcdeploy.agent.watch import lead, node
 from hpcdeploy.base.log import show_on_stderr
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
@@ -48,6 +49,11 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
 
 
 def _inside_job(given: Namespace) -> int:
+    if given.which == "watch":
+        orders = lead.Orders(given.grace, given.requeue)
+        return lead.main(os.path.abspath(sys.argv[0]), orders, given.command)
+    if given.which == "watch-node":
+        return node.main()
     restore_variables()
     if given.which == "ranks":
         return take_order(given.order)

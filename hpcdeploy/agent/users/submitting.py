@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hpcdeploy.agent.jobs import logs, why
-from hpcdeploy.agent.jobs.request import place, usage
+from hpcdeploy.agent.jobs.request import Placed, place, usage
 from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower, wait
@@ -53,7 +53,8 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
                 )
             ]
         )
-        report.print_problems()
+    _check_grace(report, runner, placed)
+    report.print_problems()
     if given.dry_run:
         return show_script(report, script)
     if not os.access(".", os.W_OK):
@@ -71,6 +72,14 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
     if given.wait:
         follow = Follower(log, sys.stdout.buffer).catch_up
         end(report, site, runner, job, await_job(runner, job, bool if report.as_json else follow))
+
+
+def _check_grace(report: Report, runner: Runner, placed: Placed) -> None:
+    wanted, partition = placed.shape.grace, placed.shape.partition
+    if wanted and (given := runner.preemption_grace(partition)) is not None and given < wanted:
+        message = f"When it is preempted, a job in {partition} has {given} s to save, not {wanted}."
+        remedy = "Save at intervals too, or ask the admin for a longer GraceTime."
+        report.add([Problem("short-grace", message, remedy, "warning")])
 
 
 def await_job(runner: Runner, job: str, meanwhile: Callable[[], object]) -> Status:
@@ -118,7 +127,7 @@ def end(report: Report, site: JobSite, runner: Runner, job: str, status: Status)
 
 
 def _open_terminal(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
-    if given.nodes > 1 or given.requeue or given.mpi or report.as_json:
+    if given.nodes > 1 or given.requeue or given.grace or given.mpi or report.as_json:
         raise usage("--interactive is for one host and a person.", "Leave out the other flags.")
     placed = place(site, runner, replace(request(given), per_node=True))
     if not (

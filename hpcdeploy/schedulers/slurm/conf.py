@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.schedulers.interface import AFTER_GRACE, GRACE
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.durations import clock
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
@@ -127,7 +128,20 @@ def _hooks(cluster: Cluster) -> dict[str, str]:
         # Otherwise a job that was requeued from a bad node is held.
         flags = own.get("schedulerparameters")
         keys["SchedulerParameters"] = _with_flag(flags, "nohold_on_prolog_fail")
+    if restarts_jobs(cluster):
+        keys["EpilogSlurmctld"] = f"{FOLDER}/controller-epilog"
+    if any(partition.preempt for partition in cluster.partitions.values()):
+        # A job that asked for a signal before its time limit gets it on preemption too.
+        flags = own.get("slurmctldparameters", "enable_configless")
+        keys["SlurmctldParameters"] = _with_flag(flags, "preempt_send_user_signal")
     return keys
+
+
+def restarts_jobs(cluster: Cluster) -> bool:
+    """Whether the controller helps a job that asks to start again."""
+    assert cluster.spec.scheduler
+    preempts = any(partition.preempt for partition in cluster.partitions.values())
+    return preempts or bool(cluster.spec.scheduler.health_check)
 
 
 def _with_flag(flags: str | None, flag: str) -> str:
@@ -306,6 +320,8 @@ def _partition_line(cluster: Cluster, name: str) -> str:
         keys["PriorityTier"] = str(partition.priority)
     if any(other.preempt for other in cluster.partitions.values()):
         keys["PreemptMode"] = (partition.preempt or "off").upper()
+    if partition.preempt:
+        keys["GraceTime"] = str(GRACE + AFTER_GRACE)
     groups = {host.group for host in hosts}
     keys |= slurm_accounts.billing(cluster, groups)
     chosen = any(

@@ -6,6 +6,7 @@ from hpcdeploy.components.component import Site, component, shared_by_hosts, tem
 from hpcdeploy.schedulers.slurm import conf
 from hpcdeploy.schedulers.slurm.conf import FOLDER, HEALTH_CHECK
 from hpcdeploy.schedulers.slurm.healing import health_check
+from hpcdeploy.schedulers.slurm.restarts import restarts
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.traffic import cluster_variables
 from hpcdeploy.state.resources import File, Folder, Resource
@@ -14,8 +15,11 @@ from hpcdeploy.state.resources import File, Folder, Resource
 @component("scheduler")
 def job_hooks(site: Site, host: Host) -> Iterator[Resource]:
     """They are in place before slurm.conf names them: Slurm drains a node that lacks one."""
-    if host.has("compute"):
+    if host.has("compute", "controller"):
         yield Folder(name=FOLDER)
+    if host.has("controller"):
+        yield from restarts(site, host)
+    if host.has("compute"):
         yield from health_check(site, host)
         yield from _scripts(site, host.group)
 

@@ -1,0 +1,123 @@
+"""What the watching asks of Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import datetime
+
+from hpcdeploy.agent.schedulers.interface import SchedulerError, call
+from hpcdeploy.agent.schedulers.slurm_listing import sinfo, squeue
+from hpcdeploy.agent.watch.processes import WATCHER
+
+# Words that a job keeps in its Comment, for the controller and for `status`.
+RESTART = "hpcdeploy-restart"
+_OWN_WORD = re.compile(r"\s*hpcdeploy-(restart|idle-gpus)\S*")
+_ANSWER_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class JobState:
+    state: str
+    restarts: int
+    requeues: bool
+    preempted: bool
+    # When Slurm will end it, in seconds since 1970.
+    end: float | None
+    comment: str
+
+
+def scontrol(*words: str) -> bool:
+    with contextlib.suppress(SchedulerError):
+        call(["scontrol", *words])
+        return True
+    return False
+
+
+def job_state(job: str) -> JobState | None:
+    """None if Slurm does not answer."""
+    fields = ["JobID", "State", "RestartCnt", "Requeue", "PreemptTime", "EndTime", "Comment"]
+    try:
+        listed = squeue(fields, "--states=all", f"--jobs={job}")
+        # The id of an array's last task is also that of the whole array.
+        _, state, restarts, requeues, preempted, end, comment = next(
+            row for row in listed if row[0] == job
+        )
+    except (SchedulerError, StopIteration):
+        return None
+    return JobState(
+        state,
+        int(restarts),
+        requeues=requeues == "1",
+        preempted=preempted[:1].isdigit(),
+        end=datetime.fromisoformat(end).timestamp() if end[:1].isdigit() else None,
+        comment="" if comment == "(null)" else comment,
+    )
+
+
+def mark(job: str, word: str) -> None:
+    """Puts the word in the job's comment, in place of our last one. The user's own text stays."""
+    if now := job_state(job):
+        marked = f"{_OWN_WORD.sub('', now.comment)} {word}".strip()
+        if marked != now.comment:
+            scontrol("update", f"JobId={job}", f"Comment={marked}")
+
+
+def requeue(job: str, lost: Sequence[str] = ()) -> bool:
+    """The mark has the controller end the waits: for the lost hosts, and before the next start."""
+    mark(job, f"{RESTART}={','.join(lost)}")
+    return scontrol("requeue", job)
+
+
+def step_on_each_host(job: str, hosts: int, command: Sequence[str]) -> subprocess.Popen[bytes]:
+    """Beside the ranks. One that ends leaves the others running."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SLURM_", "SRUN_")) or name.startswith("SLURM_CONF")
+    }
+    options = [f"--jobid={job}", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
+    options += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
+    options += ["--job-name=hpcdeploy-watch", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
+    return subprocess.Popen(
+        ["srun", "--quiet", "--chdir=/", *options, *command],
+        env={**inherited, WATCHER: "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+
+
+def is_dead(address: str, port: int) -> bool:
+    """Whether nothing answers at slurmd's port. A host that refuses the connection is alive, and
+    its jobs run on. A frozen one accepts it, and then says nothing.
+    """
+    try:
+        with socket.create_connection((address, port), _ANSWER_SECONDS) as connection:
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
+    except (ConnectionError, socket.gaierror):
+        return False
+    except OSError:
+        return True
+    return False
+
+
+def dead_among(hosts: Sequence[str]) -> list[str]:
+    """None of them if the controller is silent too: then this host may be the one that is cut off."""
+    try:
+        listed = sinfo(
+            ["NodeList", "NodeAddr", "Port"], "--all", "--Node", f"--nodes={','.join(hosts)}"
+        )
+    except SchedulerError:
+        return []
+    places = {name: (address, int(port)) for name, address, port in listed}
+    with ThreadPoolExecutor(64) as pool:
+        dead = pool.map(lambda place: is_dead(*place), places.values())
+        return [name for name, gone in zip(places, dead) if gone]

@@ -1,0 +1,66 @@
+"""What the controller does when a job that asked to start again has left its nodes.
+
+Slurm would wait SlurmdTimeout for a dead node, and then two minutes more. A user may end neither
+wait, so the job asks in its comment, and the controller believes only what it sees itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+
+from hpcdeploy.agent.schedulers.interface import SchedulerError
+from hpcdeploy.agent.schedulers.slurm_listing import squeue
+from hpcdeploy.agent.watch import control
+from hpcdeploy.base.hostlist import expand
+
+# After this, Slurm's own waits are over as well.
+_PATIENCE_SECONDS = 300
+# A node takes the job again only with a credential that is newer than the end of the last run.
+_CREDENTIAL_SECONDS = 2
+
+
+def _is_unused(host: str) -> bool:
+    """To set a node down ends its jobs, and only this one has asked for that."""
+    with contextlib.suppress(SchedulerError):
+        return not squeue(["JobID"], "--all", "--states=R,S", f"--nodelist={host}")
+    return False
+
+
+def _hurry(job: str, lost: list[str]) -> None:
+    for host in control.dead_among(lost) if lost else []:
+        if _is_unused(host):
+            # Slurm's own words, by which it lets the node return.
+            control.scontrol("update", f"NodeName={host}", "State=DOWN", "Reason=Not responding")
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (now := control.job_state(job)) or now.state == "COMPLETING":
+        if time.monotonic() > deadline:
+            return
+        time.sleep(1)
+    if now.state == "PENDING":
+        time.sleep(_CREDENTIAL_SECONDS)
+        control.scontrol("update", f"JobId={job}", "StartTime=now")
+
+
+def main(arguments: list[str]) -> int:
+    """As EpilogSlurmctld."""
+    job = os.environ["SLURM_JOB_ID"]
+    if arguments == ["preempted"]:
+        # Before 24.05, Slurm takes a job that ends in its grace time for finished or failed.
+        now = control.job_state(job)
+        if now and now.preempted and now.requeues and now.state not in ("CANCELLED", "PENDING"):
+            control.scontrol("requeue", job)
+        return 0
+    asked = re.search(rf"{control.RESTART}=(\S*)", os.environ.get("SLURM_JOB_COMMENT", ""))
+    named = asked[1].split(",") if asked else []
+    lost = [host for host in expand(os.environ["SLURM_JOB_NODELIST"]) if host in named]
+    # The job counts as completing until this program has ended.
+    if not os.fork():
+        os.setsid()
+        _hurry(job, lost)
+    else:
+        # Slurm kills this process group at its end.
+        time.sleep(0.2)
+    return 0

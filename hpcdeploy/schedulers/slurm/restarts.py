@@ -1,0 +1,42 @@
+"""The controller's part in starting a job again."""
+
+from collections.abc import Iterator
+
+from hpcdeploy import catalog
+from hpcdeploy.agent.watch import control, controller
+from hpcdeploy.components.component import Site, template
+from hpcdeploy.components.program import program_file
+from hpcdeploy.schedulers.slurm import conf
+from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.spec.cluster import Host
+from hpcdeploy.state.resources import File, Resource
+
+# From this release on, Slurm itself requeues a preempted job that ends in its grace time.
+_REQUEUES_IN_GRACE = (24, 5)
+
+
+def restarts(site: Site, host: Host) -> Iterator[Resource]:
+    cluster = site.cluster
+    if not conf.restarts_jobs(cluster):
+        return
+    program = program_file(f"{FOLDER}/restart-job", "main(sys.argv[1:])", controller.__name__)
+    is_old = not host.group.system or (
+        catalog.version(conf.version(cluster, host.group)) < _REQUEUES_IN_GRACE
+    )
+    partitions = [
+        name for name, own in cluster.partitions.items() if is_old and own.preempt == "requeue"
+    ]
+    scripts = {
+        "job-left": template(
+            "job-left.sh", mark=control.RESTART, program=program.name, partitions=partitions
+        ),
+        "controller-epilog": template(
+            "job-hook.sh",
+            first=[f"{FOLDER}/job-left || true"],
+            own=conf.site_settings(cluster).get("epilogslurmctld"),
+            last=[],
+        ),
+    }
+    yield program
+    for name, text in scripts.items():
+        yield File(name=f"{FOLDER}/{name}", content=text.encode(), mode=0o755)
