@@ -15,6 +15,7 @@ from hpcdeploy.components.component import (
 )
 from hpcdeploy.components.program import program
 from hpcdeploy.spec.cluster import Host, Mounts
+from hpcdeploy.spec.key_files import keys_of
 from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
 from hpcdeploy.state.parts import Resources
 from hpcdeploy.state.resources import Command, File, Folder, Resource, User, UserGroup
@@ -77,7 +78,7 @@ def _accounts(site: Site) -> tuple[Resource, ...]:
             )
         )
         # Outside the home, where nothing that the user does can keep a key from being revoked.
-        keys = "".join(f"{key}\n" for key in user.ssh_keys)
+        keys = "".join(f"{key}\n" for key in keys_of(site.cluster, name))
         resources.append(File(name=keys_file(name), content=keys.encode()))
     if any(user.ssh_keys for _, user in declared):
         resources.append(

@@ -23,9 +23,9 @@ umask 077
 new=$(mktemp {path}.XXXXXX)
 trap 'rm -f "$new"' EXIT
 base64 -d > "$new"
-chown {owner}:{owner} "$new"
+chown {owner}:{group} "$new"
 chmod {mode:o} "$new"
-if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{owner}{mode:o} ]; then exit 0; fi
+if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{group}{mode:o} ]; then exit 0; fi
 mv "$new" {path}
 echo changed
 """
@@ -265,7 +265,12 @@ class Role:
         # Through standard input, because `copy: content=` would put it in a file on the admin's
         # machine.
         held, written = f"{self.name}_secret", f"{self.name}_written"
-        script = _SECRET_SCRIPT.format(path=secret.name, owner=secret.owner, mode=secret.mode)
+        script = _SECRET_SCRIPT.format(
+            path=secret.name,
+            owner=secret.owner,
+            group=secret.group or secret.owner,
+            mode=secret.mode,
+        )
         read = {
             "name": f"Read {secret.source} on the controller",
             "ansible.builtin.slurp": {"src": secret.source},

@@ -11,6 +11,8 @@ KEYS = (
     "directory.password_file",
     "monitoring.webhook_file",
     "monitoring.mail.password_file",
+    "scheduler.secret_settings.*",
+    "secret_variables.*.file",
 )
 
 

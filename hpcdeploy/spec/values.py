@@ -194,12 +194,23 @@ def _cuda(value: Any) -> str:
     return word
 
 
-def _public_key(value: Any) -> str:
+def public_key(value: Any) -> str:
     # The value stays out of the message: the likeliest mistake is a private key.
     key = " ".join(value.split()) if isinstance(value, str) and "\n" not in value.strip() else ""
     if not re.fullmatch(r"(\S.* )?(ssh|ecdsa|sk)-[\w@.-]+ AAAA[A-Za-z0-9+/]+=*( .*)?", key):
-        raise ValueError("This is not an SSH public key. Paste the one line of a .pub file.")
+        raise ValueError("This is not an SSH public key. Name a .pub file, or paste its one line.")
     return text(key)
+
+
+class KeyFile(str):
+    """The path of a file with public keys."""
+
+
+def _key_or_file(value: Any) -> str:
+    is_path = isinstance(value, str) and "AAAA" not in value
+    if is_path and value.lower().endswith((".pub", ".keys")):
+        return KeyFile(text(value))
+    return public_key(value)
 
 
 def _url(value: Any) -> str:
@@ -292,4 +303,4 @@ Selector = Annotated[tuple[str, ...], parsed(_selector, _TEXTS)]
 HostPath = Annotated[str, parsed(_absolute_path, {"type": "string"})]
 SystemName = Annotated[str, parsed(_system, {"enum": list(catalog.systems())})]
 Cuda = Annotated[str, parsed(_cuda)]
-PublicKey = Annotated[str, parsed(_public_key, {"type": "string"})]
+PublicKey = Annotated[str, parsed(_key_or_file, {"type": "string"})]

@@ -11,6 +11,7 @@ from hpcdeploy.schedulers.settings import SettingsSync
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import packages as slurm_packages
 from hpcdeploy.schedulers.slurm.accounts import DATABASE
+from hpcdeploy.schedulers.slurm.budgets import budgets
 from hpcdeploy.schedulers.slurm.conf import FOLDER, setting
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.parts import state_folder
@@ -39,6 +40,7 @@ def after_slurmctld(site: Site) -> Iterator[Resource]:
     objects = slurm_accounts.objects(site.cluster) if slurm_accounts.enforced(site.cluster) else {}
     if any(key.endswith(":gres/gpu") for own in objects.values() for key in own):
         yield _sync(site).command("limits on GPUs", _REMEDY, "--late")
+    yield from budgets(site)
 
 
 def joining(site: Site) -> str:

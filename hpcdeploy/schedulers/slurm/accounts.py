@@ -60,14 +60,6 @@ def settings(cluster: Cluster, cgroups: bool) -> dict[str, str]:
         if _scheduler(cluster).qos:
             # One step of a QoS's priority then outweighs the other two.
             keys |= {"PriorityFlags": "MAX_TRES,NO_NORMAL_QOS", "PriorityWeightQOS": "200000"}
-    if any(account.gpu_hours for account in _scheduler(cluster).accounts.values()):
-        keys |= {
-            # Without `safe`, Slurm kills the running jobs when a budget is spent.
-            "AccountingStorageEnforce": "associations,limits,qos,safe",
-            # Usage that decays would refill a budget.
-            "PriorityDecayHalfLife": "0",
-            "PriorityUsageResetPeriod": _scheduler(cluster).budget_period.upper(),
-        }
     return keys
 
 
@@ -144,7 +136,6 @@ def _account(account: Account) -> dict[str, str]:
         MaxWall=account.max_time,
         GrpTRES_cpu=account.max_cpus,
         GrpTRES_gpu=account.max_gpus,
-        GrpTRESMins_gpu=account.gpu_hours and account.gpu_hours * 60,
     )
     return own | {"QOS": ",".join(qos), "DefaultQOS": qos[0]} | limits
 

@@ -26,7 +26,7 @@ from hpcdeploy.schedulers.slurm import accounting as slurm_accounting
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
-from hpcdeploy.schedulers.slurm import live_partitions, packages
+from hpcdeploy.schedulers.slurm import live_partitions, packages, secret_settings
 from hpcdeploy.schedulers.slurm.conf import FOLDER
 from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.in_the_lab import lab_slurm
@@ -164,11 +164,12 @@ def _drop_in(daemon: str, options: str | None = None) -> tuple[Folder, File]:
 def _controller(site: Site, primary: bool) -> Iterator[Resource]:
     folder, drop_in = _drop_in("slurmctld")
     yield from _own_folder(site, "StateSaveLocation", "slurm", 0o700)
-    yield from (folder, drop_in)
+    secrets = secret_settings.inputs(site)
+    yield from (folder, drop_in, *secrets)
     service = Service(
         name="slurmctld",
         stamp=site.stamp("slurmctld"),
-        inputs=(drop_in.name, *(file.name for file in _configuration(site))),
+        inputs=(drop_in.name, *(file.name for file in (*_configuration(site), *secrets))),
         # sinfo, because slurmctld answers a ping before it has read its nodes and its saved state.
         ready="timeout 3 sinfo --noheader",
         reload="scontrol reconfigure",

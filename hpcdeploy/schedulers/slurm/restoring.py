@@ -17,7 +17,7 @@ from hpcdeploy.agent import archive
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.slurm_steps import ReadSteps
-from hpcdeploy.agent.probe.system import ListFiles, ReadBytes, ReadFile, Running
+from hpcdeploy.agent.probe.system import ReadBytes, ReadFile, ReadFiles, Running
 from hpcdeploy.agent.schedulers import slurm_settling
 from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.base.hostlist import fold
@@ -93,7 +93,7 @@ class Comparison:
         self._queue = backup.members.get("scheduler/job_state") or b""
         self._kept_key = ReadFile(f"{self._own}/secrets/munge.key")
         # A node that hpcdeploy has not reached yet has the key that its package made up.
-        self._has_our_key = ListFiles(f"{self._own}/owned/munge-*")
+        self._has_our_key = ReadFiles(f"{self._own}/owned/munge-*")
         state = f"{conf.state_folder(cluster)}/job_state"
         offset = slurm_settling.HEADER.size - 4
         self._live_id = Run(

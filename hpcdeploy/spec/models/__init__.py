@@ -25,6 +25,13 @@ class CheckOverride(Model):
     skip: v.Text | None = Field(None, description="Why the check is not to run.")
 
 
+class SecretVariable(Model):
+    """A variable whose value is in no file but its own, and in no image."""
+
+    file: v.HostPath = Field(description="The file on the controller that holds the value.")
+    group: v.UserName = Field(description="The group whose members get it. A user's own will do.")
+
+
 class ClusterFile(Model):
     """A GPU cluster."""
 
@@ -72,6 +79,9 @@ class ClusterFile(Model):
         {}, description="The site's own packages, files and playbooks, by name."
     )
     variables: Variables = Field({}, description="Environment variables for jobs and checks.")
+    secret_variables: dict[v.VariableName, SecretVariable] = Field(
+        {}, description="Variables that hold a password or a token, for logins and their jobs."
+    )
     checks: dict[v.Name, CheckOverride] = Field({}, description="Overrides by check id.")
 
     @model_validator(mode="before")

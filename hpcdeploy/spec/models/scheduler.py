@@ -30,7 +30,7 @@ class Account(Model):
     max_jobs: v.Count | None = Field(None, description="Jobs running at once.")
     max_time: v.Duration | None = Field(None, description="The longest job.")
     gpu_hours: Annotated[int, v.whole(1, 10**9)] | None = Field(
-        None, description="Its budget for each `budget_period`. A job waits if it could exceed it."
+        None, description="Its budget for each `budget_period`. Once spent, it gets no GPU."
     )
 
 
@@ -139,6 +139,9 @@ class Scheduler(Model):
         ),
     )
     settings: Settings = Field({}, description="Native keys, over the generated defaults.")
+    secret_settings: dict[Literal["JobCompPass"], v.HostPath] = Field(
+        {}, description="Slurm's keys that hold a password, each with its file on the controller."
+    )
     files: Annotated[
         dict[v.Name, v.Text],
         BeforeValidator(_files_by_name),

@@ -39,7 +39,8 @@ class User(Model):
         description="The first day on which the user can neither log in nor start a job, as `2030-06-30`.",
     )
     ssh_keys: v.Many[v.PublicKey] = Field(
-        (), description="Public keys. Those that the user added work too."
+        (),
+        description="Public keys, or .pub files that hold them. Those that the user added work too.",
     )
     account: v.Name | None = Field(
         None, description="The scheduler account that the user's jobs are charged to."

@@ -2,8 +2,10 @@
 
 import re
 
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.key_files import keys_of
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
 from hpcdeploy.spec.scheduler_folders import setup_of
 
@@ -97,6 +99,15 @@ def project_folders_are_their_groups_alone(cluster: Cluster) -> Findings:
             message = "It is on no shared storage, so each host would have one of its own."
             yield Finding(here, "not-shared", message, "Put it under a `storage` path.", "warning")
         needed[group.folder] = f"the folder of {name}"
+
+
+@rule()
+def key_files_hold_keys(cluster: Cluster) -> Findings:
+    for name in cluster.spec.users:
+        try:
+            keys_of(cluster, name)
+        except BadInput as refused:
+            yield from refused.problems
 
 
 @rule()

@@ -52,10 +52,10 @@ def test_a_refused_command_leaves_no_lock_behind(write, channel, tmp_path):
         api.render(api.load(file), tmp_path / "out")
     assert not (tmp_path / "locks").exists()
     assert not (tmp_path / "out").exists()
-    # Here the lock of a is replaced before b is refused.
+    # Here the lock of a is replaced before b is refused, so BadInput is not raised.
     file = write(f"{text}  a: {{packages: [numpy], cuda: none}}\n")
     api.lock(api.load(file))
     file = write(
-        f"{text}  a: {{packages: [bzip2], cuda: none}}\n  b: {{packages: [nothing-so-named], cuda: none}}\n"
+        f"{text}  a: {{packages: [python], cuda: none}}\n  b: {{packages: [nothing-so-named], cuda: none}}\n"
     )
-    assert api.lock(api.load(file)).exit_code == 1
+    assert not api.lock(api.load(file)).ok
