@@ -96,7 +96,7 @@ class Role:
     def _tasks(self, batch: tuple[r.Resource, ...]) -> list[dict[str, Any]]:
         match resource := batch[0]:
             case r.Package():
-                return self._packages(resource, [package.name for package in batch])
+                return self._packages([one for one in batch if isinstance(one, r.Package)])
             case r.Folder():
                 arguments = {
                     "path": resource.name,
@@ -211,9 +211,13 @@ class Role:
         stop |= {"changed_when": False, "when": f"{needed['when']} and not {harmless}"}
         return [guard, stop], needed
 
-    def _packages(self, first: r.Package, names: list[str]) -> list[dict[str, Any]]:
+    def _packages(self, packages: list[r.Package]) -> list[dict[str, Any]]:
+        first = packages[0]
         tasks = [self._prepare_apt()] if first.installer == "apt" else []
-        install = modules.install(first.installer, names)
+        install = modules.install(first.installer, [package.name for package in packages])
+        if first.installer == "apt" and any(package.stays_stopped for package in packages):
+            # Unlike a policy-rc.d, this leaves nothing behind if the run is killed.
+            install["environment"] = {"SYSTEMD_OFFLINE": "1"}
         if not first.unless:
             return [*tasks, install]
         guard, needed = self._guard(f"for the site's own {first.name}", first.unless)

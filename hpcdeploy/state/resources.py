@@ -78,6 +78,8 @@ class Package(_Resource):
     lowest: str = ""
     # The release in a repository that is not there until `apply` has added it.
     expected: str = ""
+    # Whether its daemon has to wait for its settings. Debian's packages start theirs at once.
+    stays_stopped: bool = False
     remedy: str = (
         "Check that the host reaches its package repositories, and that they have the package."
     )

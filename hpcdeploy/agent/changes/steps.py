@@ -13,9 +13,6 @@ from typing import NamedTuple
 
 from hpcdeploy.agent.changes.answer import GuardAnswer
 
-# Until schedulers/slurm is free to follow.
-REFUSED = GuardAnswer(refused=True).printed()
-THERE_FIRST = GuardAnswer(replaces=True).printed()
 REVERT_SECONDS = 45
 # Defines `patiently COMMAND`. While unattended upgrades run, `apt-get update` and `apt-mark` fail
 # at once, whatever DPkg::Lock::Timeout says.

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.agent import archive
-from hpcdeploy.agent.changes.steps import THERE_FIRST
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.agent.schedulers.settings.sacctmgr import Sacctmgr
 from hpcdeploy.components.component import Site, packages, system_of, template
 from hpcdeploy.schedulers.settings import SettingsSync
@@ -74,7 +74,7 @@ def _taking_the_server(site: Site, host: Host) -> Command:
         guard=(
             f"[ ! -e {mark} ] && [ ! -e {_TUNING[system_of(host).installer]} ] || exit 0\n"
             f"if {{ {is_there}; }} >/dev/null; then\n"
-            f"  echo '{THERE_FIRST}restart the database server, and close it to the network'\n"
+            f"  echo '{GuardAnswer(replaces=True).printed()}restart the database server, and close it to the network'\n"
             "else echo 'install MariaDB'; fi\n"
             "exit 1"
         ),

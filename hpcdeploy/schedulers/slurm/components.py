@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.changes import folders
-from hpcdeploy.agent.changes.steps import REFUSED, THERE_FIRST
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import (
     Site,
     component,
@@ -93,7 +93,7 @@ def _no_local_conf(site: Site, installer: str) -> Resource:
         name=f"link {path} to the controller's",
         guard=(
             f'[ "$(readlink {path})" != {fetched} ] || exit 0\n'
-            f"[ ! -e {path} ] || {{ {is_packaged}; }} || printf '{THERE_FIRST}'\n"
+            f"[ ! -e {path} ] || {{ {is_packaged}; }} || printf '{GuardAnswer(replaces=True).printed()}'\n"
             f"echo 'link {path}'; exit 1"
         ),
         script=f"ln -sf --backup=numbered {fetched} {path}",
@@ -192,8 +192,10 @@ def _mig_support(site: Site, group: Group) -> Iterator[Resource]:
         "ls /usr/lib*/slurm*/gpu_nvml.so /usr/lib/*/slurm*/gpu_nvml.so "
         "/usr/local/lib/slurm/gpu_nvml.so"
     )
-    lacks = f"{REFUSED}its Slurm was built without NVML, and so cannot see MIG instances"
-    check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! echo '{lacks}'"
+    lacks = GuardAnswer(
+        "its Slurm was built without NVML, and so cannot see MIG instances", refused=True
+    )
+    check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! {lacks.echo()}"
     yield Command(
         name="NVML in Slurm", guard=check, script=check, remedy="Install a Slurm that has it."
     )

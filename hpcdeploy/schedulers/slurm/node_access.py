@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.changes import pam
-from hpcdeploy.agent.changes.steps import REFUSED
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import Site, component, shared_by_hosts, system_of, template
 from hpcdeploy.components.program import program
 from hpcdeploy.schedulers.slurm.conf import FOLDER
@@ -35,7 +35,7 @@ def _has_the_module(is_the_sites: str) -> Command:
     check = (
         f"{is_the_sites} || exit 0\n"
         f"for folder in {places}; do [ ! -e $folder/pam_slurm_adopt.so ] || exit 0; done\n"
-        f"echo '{REFUSED}its own Slurm has no pam_slurm_adopt'; exit 1"
+        f"echo '{GuardAnswer(refused=True).printed()}its own Slurm has no pam_slurm_adopt'; exit 1"
     )
     remedy = "Install that module, or set `scheduler.node_access: open`."
     return Command(name="Slurm's PAM module", guard=check, script=check, remedy=remedy)

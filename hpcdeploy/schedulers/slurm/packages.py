@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from hpcdeploy.agent.changes.steps import REFUSED
+from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.catalog import System
 from hpcdeploy.components.component import Site, system_of, template
 from hpcdeploy.schedulers.slurm import conf
@@ -57,6 +57,8 @@ def packages(site: Site, host: Host, *purposes: str) -> Iterator[Package]:
                 unless=is_the_sites(cluster, system),
                 lowest=(cluster.spec.scheduler.version or "") if "slurm" in name else "",
                 expected="" if cluster.spec.scheduler.packages else system.slurm,
+                # Without settings, slurmd 24.11 holds up its package until systemd gives up on it.
+                stays_stopped=True,
                 remedy=_REMEDY,
             )
 
@@ -69,7 +71,7 @@ def usable(site: Site, host: Host, daemons: list[str]) -> Command:
         "own-slurm.sh",
         is_the_sites=is_the_sites(cluster, system_of(host)),
         is_named=bool(cluster.spec.scheduler.version),
-        refused=REFUSED,
+        refused=GuardAnswer(refused=True).printed(),
         programs=["scontrol", *daemons],
         release=conf.release(cluster, host.group),
         needs_pmix=host.has("compute") and conf.setting(cluster, "MpiDefault").startswith("pmix"),
