@@ -46,7 +46,7 @@ def target(entries: Sequence[Entry], wanted: int | None) -> Entry:
 def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> Earlier:
     entry = target(entries, wanted)
     stored = history.state_of(cluster, entry)
-    then = _as_reached_today(stored.file, cluster)
+    then = as_reached_today(stored.file, cluster)
     since = [other for other in entries if other.id > entry.id]
     distinct = {other.state: other for other in since if other.state not in (None, entry.state)}
     states = [history.state_of(cluster, other) for other in distinct.values()]
@@ -71,7 +71,7 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
     deleted = {
         name
         for state in states
-        for name in _accounts(then) - _accounts(_as_reached_today(state.file, cluster))
+        for name in _accounts(then) - _accounts(as_reached_today(state.file, cluster))
     }
     notes += [
         f"the account {name} has no usage from before its deletion" for name in sorted(deleted)
@@ -85,7 +85,7 @@ def _accounts(cluster: Cluster) -> set[str]:
     return set(cluster.spec.scheduler.accounts) if cluster.spec.scheduler else set()
 
 
-def _as_reached_today(text: str, now: Cluster) -> Cluster:
+def as_reached_today(text: str, now: Cluster) -> Cluster:
     """Logins, keys and jump hosts are those of whoever runs this."""
     then = loader.load_unchecked(now.document.path, text)
     spec, network = then.spec, {"network": then.spec.ssh.network}

@@ -36,6 +36,10 @@ def release(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "release")
 
 
+# CHANGELOG.md has the upgrade step for each.
+CHANGED_DEFAULTS = {("scheduler", "node_access")}
+
+
 def kept(release, name):
     return json.loads((release / f"{name}.json").read_text())
 
@@ -88,7 +92,8 @@ def test_every_name_is_still_there_with_its_default_and_nothing_new_is_required(
     today = surface.whole()[kind]
     for owner, names in kept(release, "surface")[kind].items():
         for name, default in names.items():
-            assert default in (today[owner][name], surface.REQUIRED), (owner, name)
+            if (owner, name) not in CHANGED_DEFAULTS:
+                assert default in (today[owner][name], surface.REQUIRED), (owner, name)
         assert {
             name for name, default in today[owner].items() if default == surface.REQUIRED
         } <= names.keys()

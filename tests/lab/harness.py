@@ -18,8 +18,8 @@ SITE_FILES = {
     "file:/etc/hpcdeploy/site.json": ["head1"],
 }
 _ONLY_UNDOES = re.compile(
-    r"The plan undoes entry \d+ of the history, by \S+ at \S+( and \d+ after it,)? "
-    r"and there is no terminal to ask at\."
+    r"The plan (undoes entry \d+ of the history, by \S+ at \S+"
+    r"( and \d+ after it,?| in \S+( \(\d+ in all\),?)?)? and )+there is no terminal to ask at\."
 )
 
 

@@ -120,7 +120,7 @@ def test_a_user_is_adopted_gets_keys_is_locked_and_comes_back(small, tmp_path):
         "users:\n",
         f"users:\n  lin: {{uid: 2002, groups: video, ssh_keys: {json.dumps(key)}}}\n",
     )
-    login = "ssh -i /tmp/key -o BatchMode=yes -o StrictHostKeyChecking=no lin@node2 id"
+    login = "ssh -i /tmp/key -o BatchMode=yes -o StrictHostKeyChecking=no lin@head1 id"
     small.sh("head1", "umask 077; cat > /tmp/key", input=(tmp_path / "key").read_text())
     small.sh("node2", "useradd -u 1500 lin")
     with small.edited(lin):

@@ -84,8 +84,8 @@ def test_a_discovered_lab_validates_and_would_get_the_same_slurm_files(small, ad
     admin("init", "--discover", HOSTS)
     assert checks(admin("validate", "cluster.yaml"), "fail") == {}
     file = tmp_path / "cluster.yaml"
-    # `init` proposes these for every cluster.
-    file.write_text(re.sub(r"  (node_access|health_check): .*\n", "", file.read_text()))
+    # `init` proposes it for every cluster.
+    file.write_text(re.sub(r"  health_check: .*\n", "", file.read_text()))
     before = small.sh("head1", "cat /etc/slurm/slurm.conf")
     assert sorted(rendered(loader.load(file)[0])["slurm.conf"].split()) == sorted(before.split())
 

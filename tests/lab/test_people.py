@@ -36,7 +36,6 @@ users:
   boss: {uid: 2002, sudo: true, account: vision, ssh_keys: KEY}
   lin: {uid: 2003, account: vision, max_jobs: 1}
 scheduler:
-  node_access: jobs
   health_check: 30s
   accounts: {vision: {gpu_hours: 1000}}
   partitions:

@@ -31,7 +31,7 @@ scheduler: {}
 switches:
   left: {nodes: node1}
   right: {nodes: node2}
-monitoring: {scrapers: 10.77.0.200}
+monitoring: {scrapers: [10.77.0.200, 10.77.0.1]}
 # more
 """
 FIREWALLS = {"node1": "firewall-cmd --state", "node2": "ufw status | grep -x 'Status: active'"}

@@ -222,6 +222,22 @@ def test_removing_a_user_names_her_jobs_and_takes_all_that_she_was_given(fake, k
     assert ends == {"head1": 0, "node1": 0, "node2": 1, "node3": 0}
 
 
+@pytest.mark.parametrize("left", ["users:\n", ""], ids=["a bare key", "no key"])
+def test_deleting_the_last_user_takes_her_access(fake, left):
+    site = fake(CLUSTER.replace("2001", "2001, sudo: true")).deployed()
+    site.edit(("users:\n  ada: {uid: 2001, sudo: true}\n", left))
+    assert "removes user:ada" in problem(site.apply(code=2), "confirm")["message"]
+    assert changes(site.apply("--yes"), action="remove")["user:ada"] == HOSTS
+
+
+def test_a_retired_node_loses_its_users_and_the_other_hosts_keep_them(site):
+    site.scheduler.start_job("node1", user="ada")
+    site.edit(("node[1-3]", "node[1-2]"), ("users:", RETIRED))
+    document = site.apply("--yes")
+    assert changes(document, action="remove")["user:ada"] == ["node3"]
+    assert document["consequences"] == []
+
+
 def test_a_removed_user_is_not_let_back_in_unasked(site):
     site.edit((ADA, ""))
     site.apply("--yes")

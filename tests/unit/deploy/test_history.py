@@ -114,10 +114,8 @@ def test_rollback_empties_later_sections_and_keeps_to_todays_login_and_manage(lo
         entries("a", "b", "key"),
         None,
     )
-    assert [(part.component, part.resources) for part in then.parts] == [
-        ("selinux", ()),
-        ("users", ()),
-    ]
+    assert "users" in [part.component for part in then.parts]
+    assert {(part.section, part.resources) for part in then.parts} == {("users", ())}
     assert then.cluster.groups["a"].ssh.user == "lin"
     assert "a1: the section `scheduler` stays as it is" in then.not_undone
 

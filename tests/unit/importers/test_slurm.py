@@ -32,8 +32,9 @@ PartitionName=all Nodes=ALL Default=YES
 PartitionName=quick Nodes=quick MaxTime=12:00:00 OverSubscribe=NO
 PartitionName=some Nodes=c[01,03],odd MaxTime=INFINITE
 """
-# What hpcdeploy cannot deploy Slurm without.
+# What hpcdeploy cannot deploy Slurm without, and what `node_access` needs.
 ADDED = {
+    "prologflags",
     "selecttype",
     "selecttypeparameters",
     "slurmctldparameters",
