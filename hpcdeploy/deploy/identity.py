@@ -174,8 +174,8 @@ def _refuse_new_scheduler(cluster: Cluster, lost: str, adopt: Collection[str], p
         "A new scheduler would end their jobs, and lose the queue and the record of usage."
     )
     remedy = (
-        f"First restore {state_folder(cluster)}, the scheduler's saved state and its database "
-        "on the controller. To start afresh instead, pass `--adopt scheduler`."
+        "Run `hpcdeploy restore` with the last backup. "
+        "To start afresh instead, pass `--adopt scheduler`."
     )
     return plan.refusing(Problem("forgotten-nodes", message, remedy))
 

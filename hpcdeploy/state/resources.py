@@ -131,6 +131,7 @@ class Secret(_Path):
     kind = "secret"
     controller: str
     source: str
+    remedy: str = "Check that the controller has the file that it is copied from."
 
 
 @dataclass(frozen=True, kw_only=True)
