@@ -6,9 +6,12 @@ DRIVER = "580.65.06"
 _GPU = """\
 <gpu id="00000000:{index:02X}:00.0"><product_name>{name}</product_name>
 <mig_mode><current_mig>{mig}</current_mig></mig_mode><mig_devices>{instances}</mig_devices>
+<compute_mode>{compute_mode}</compute_mode><vbios_version>{vbios}</vbios_version>
+<fb_memory_usage><total>{mib} MiB</total></fb_memory_usage><serial>10{index}</serial>
+<temperature><gpu_temp>{celsius} C</gpu_temp></temperature>{more}
 <gpu_recovery_action>{recovery}</gpu_recovery_action>
 <pci><pci_gpu_link_info>
-<pcie_gen><max_link_gen>5</max_link_gen><current_link_gen>{generation}</current_link_gen></pcie_gen>
+<pcie_gen><max_link_gen>{top_generation}</max_link_gen><current_link_gen>{generation}</current_link_gen></pcie_gen>
 <link_widths><max_link_width>16x</max_link_width><current_link_width>{lanes}x</current_link_width></link_widths>
 </pci_gpu_link_info><replay_counter>{replays}</replay_counter></pci>
 <gpu_power_readings><current_power_limit>{watts}.00 W</current_power_limit></gpu_power_readings>
@@ -26,6 +29,12 @@ _HEALTHY = {
     "mig": "Disabled",
     "instances": "None",
     "recovery": "None",
+    "compute_mode": "Default",
+    "vbios": "96.00.89",
+    "mib": 81559,
+    "celsius": 34,
+    "more": "",
+    "top_generation": 5,
     "generation": 1,
     "lanes": 16,
     "reason": "gpu_idle",
@@ -68,6 +77,13 @@ def nvlinks(*up, speed=26.562):
             for link in range(18)
         )
         for index, number in enumerate(up)
+    )
+
+
+def nvlink_errors(*counts):
+    return "".join(
+        f"GPU {index}: NVIDIA H100 80GB HBM3 (UUID: GPU-{index})\n\t Link 0: CRC Errors: {count}\n"
+        for index, count in enumerate(counts)
     )
 
 

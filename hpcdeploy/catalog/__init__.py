@@ -1,6 +1,5 @@
 """Facts as data: GPUs, CUDA, operating systems and links."""
 
-import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -8,6 +7,8 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import yaml
+
+from hpcdeploy.base.gpu_names import gpu_key as gpu_key
 
 Version = tuple[int, ...]
 
@@ -84,7 +85,7 @@ class Gpu(NamedTuple):
     mig: tuple[int, ...] = ()
     # To the RAM, where that is not over PCIe.
     to_cpu: float | None = None
-    # What healthy hosts were seen to give, in GB/s: `allreduce` among eight, `memory`, `transfer`.
+    # What healthy hosts were seen to give, by the name of the figure in gpus.yaml.
     published: Mapping[str, float] = MappingProxyType({})
 
     @property
@@ -98,13 +99,6 @@ class Gpu(NamedTuple):
 def pcie_bandwidth(generation: int) -> float:
     """Of 16 lanes, in bytes a second each way."""
     return 15.75e9 * 2.0 ** (generation - 3)
-
-
-def gpu_key(text: str) -> str:
-    """One spelling for `H100-SXM`, `h100 sxm` and the like, without the maker's prefix."""
-    return re.sub(
-        r"^((nvidia|tesla|geforce)-)+", "", re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
-    )
 
 
 @cache

@@ -12,3 +12,4 @@ capabilities:
   "10.0": {first: "12.8", driver: 570}
   "10.3": {first: "12.9", driver: 580}
   "12.0": {first: "12.8", driver: 570}
+  "12.1": {first: "12.9", driver: 580}

@@ -16,7 +16,7 @@ from hpcdeploy.components.component import (
     shared_by_hosts,
     site_file,
 )
-from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.cluster import Host
 from hpcdeploy.state.resources import Command, File, Folder, Playbook, Resource
 
 
@@ -88,16 +88,6 @@ def _reload(site: Site, unit: str, files: tuple[tuple[str, str], ...]) -> Comman
         cost="restart",
         remedy=f"Look at `journalctl -u {unit}`.",
     )
-
-
-def site_checks(cluster: Cluster, host: Host) -> dict[str, str]:
-    """The commands that the host must pass, by the id of their check."""
-    return {
-        f"site.{check}": command
-        for _, extra in sorted(cluster.spec.extras.items())
-        if extra.checks and host.name in cluster.names(extra.nodes)
-        for check, command in extra.checks.items()
-    }
 
 
 @shared_by_hosts

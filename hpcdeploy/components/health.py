@@ -1,53 +1,85 @@
 """What the checks on a node are to expect of it."""
 
+from collections.abc import Iterator
+from functools import cache
+
 from hpcdeploy import catalog
-from hpcdeploy.agent.health import disks
-from hpcdeploy.agent.health.gpus import Declared
-from hpcdeploy.agent.health.local import Expected
-from hpcdeploy.components.extras import site_checks
-from hpcdeploy.spec.cluster import Cluster, Group, Host
+from hpcdeploy.agent.health.expected import (
+    Expected,
+    ExpectedFabric,
+    ExpectedGpus,
+    ExpectedMount,
+    ExpectedNetwork,
+    GpuModel,
+    SiteCommand,
+)
+from hpcdeploy.spec.cluster import Cluster, Host
 
-
-def declared_gpus(cluster: Cluster, group: Group) -> Declared:
-    spec = group.spec
-    models = [model for entry in spec.gpus if (model := catalog.gpu(entry.model))]
-    known = len(models) == len(spec.gpus)
-    # A virtual machine with part of a board, and a workstation, have fewer links up.
-    whole_board = known and len(models) == 1 and spec.gpu_count >= 8
-    return Declared(
-        spec.gpu_count,
-        cluster.spec.nvidia.driver if cluster.spec.nvidia else None,
-        min(model.lanes for model in models) if known else None,
-        models[0].nvlinks if whole_board else None,
-        known and len(models) == 1 and bool(models[0].nvlinks),
-    )
-
-
-def is_client(cluster: Cluster, host: Host) -> bool:
-    """Whether shared storage has to come from another host."""
-    return len(cluster.hosts) > 1 and not host.has("controller", "login", "storage")
-
-
-def local_folders(host: Host) -> tuple[str, ...]:
-    return (*disks.FOLDERS, *filter(None, [host.group.spec.scratch]))
+_LOCAL_FOLDERS = ("/", "/tmp", "/var/spool")
 
 
 def expected_of(cluster: Cluster, host: Host) -> Expected:
-    networks = cluster.spec.networks
-    mounted = (
-        store for store in cluster.spec.storage.values() if cluster.storage_of(host, store.path)
-    )
+    spec = host.group.spec
+    driver = cluster.spec.nvidia.driver if cluster.spec.nvidia else None
+    models = tuple(entry.model for entry in spec.gpus)
+    networks = {name: cluster.spec.networks[name] for name in sorted(host.addresses)}
     return Expected(
-        declared_gpus(cluster, host.group) if host.group.spec.gpus else None,
-        tuple(sorted(store.path for store in mounted if store.server != host.name)),
-        tuple((name, str(networks[name].subnet), networks[name].mtu) for name in host.addresses),
-        local_folders(host),
-        tuple(sorted(name for name, override in cluster.spec.checks.items() if override.skip)),
-        is_client(cluster, host),
-        tuple(
-            (network.adapters or (), "ethernet" if network.kind == "roce" else "infiniband")
-            for network in map(networks.__getitem__, host.addresses)
-            if network.kind != "ethernet"
+        gpus=ExpectedGpus(spec.gpu_count, driver, _models(models), spec.has_mig)
+        if models
+        else None,
+        mounts=tuple(
+            ExpectedMount(name, path)
+            for path, name in sorted(cluster.mounts_of(host))
+            if cluster.spec.storage[name].server != host.name
         ),
-        tuple(site_checks(cluster, host).items()),
+        networks=tuple(
+            ExpectedNetwork(name, str(network.subnet), network.mtu)
+            for name, network in networks.items()
+        ),
+        local_folders=(*_LOCAL_FOLDERS, *filter(None, [spec.scratch])),
+        skip=tuple(sorted(name for name, override in cluster.spec.checks.items() if override.skip)),
+        is_client=len(cluster.hosts) > 1 and not host.has("controller", "login", "storage"),
+        fabrics=tuple(_fabrics(cluster, host)),
+        site_commands=tuple(_site_commands(cluster, host)),
     )
+
+
+@cache
+def _models(declared: tuple[str, ...]) -> tuple[tuple[str, GpuModel], ...]:
+    """The whole catalogue, unless it has every model that the file names."""
+
+    def described(gpu: catalog.Gpu) -> GpuModel:
+        return GpuModel(gpu.lanes, gpu.nvlinks, on_board=4 if gpu.to_cpu else 8)
+
+    known = [catalog.gpu(model) for model in declared]
+    rows = {key: gpu for key, gpu in catalog.gpus().items() if gpu in known or None in known}
+    if len(known) == 1 and known[0]:
+        rows = {"": known[0]}
+    return tuple((key, described(gpu)) for key, gpu in rows.items())
+
+
+def _site_commands(cluster: Cluster, host: Host) -> list[SiteCommand]:
+    own = {
+        f"site.{name}": check
+        for _, extra in sorted(cluster.spec.extras.items())
+        if extra.checks and host.name in cluster.names(extra.nodes)
+        for name, check in extra.checks.items()
+    }
+    return [SiteCommand(name, one.run, one.nagios, one.remedy) for name, one in own.items()]
+
+
+def _fabrics(cluster: Cluster, host: Host) -> Iterator[ExpectedFabric]:
+    fabrics = {name: own for name, own in cluster.spec.networks.items() if own.kind != "ethernet"}
+    if not fabrics and host.group.spec.gpus:
+        yield ExpectedFabric("the fabric")
+    for name in sorted(fabrics.keys() & host.addresses.keys()):
+        network = fabrics[name]
+        yield ExpectedFabric(
+            name,
+            kind=network.kind,
+            adapters=tuple(network.adapters or ()),
+            subnet=str(network.subnet),
+            gbits=round(network.speed * 8 / 1e9, 1) if network.speed else None,
+            mtu=network.mtu,
+            is_the_only_one=len(fabrics) == 1,
+        )

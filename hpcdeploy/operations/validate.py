@@ -14,6 +14,7 @@ from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.checks.engine.registry import GROUPS, all_checks
 from hpcdeploy.checks.engine.run import run_checks, selectable
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
+from hpcdeploy.checks.engine.untested import untested
 from hpcdeploy.checks.reports import Findings
 from hpcdeploy.checks.reports.html import html
 from hpcdeploy.checks.reports.junit import junit
@@ -77,6 +78,9 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         if request.from_evidence:
             kept = _saved_evidence(cluster, request.from_evidence, request)
             hosts = [cluster.hosts[name] for name in kept.record.hosts if name in cluster.hosts]
+            if gone := [name for name in kept.record.hosts if name not in cluster.hosts]:
+                message = f"Not judged, since the file no longer has them: {hostlist.fold(gone)}."
+                result.warn([Problem("not-judged", message, "Give that run's cluster file.")])
         else:
             hosts = selected_hosts(cluster, request.limit)
             kept = _new_evidence(cluster, hosts, request.options)
@@ -87,22 +91,12 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         for flag, path in request.outputs.items():
             if path:
                 _write(path, _WRITERS[flag](findings))
-        result.add(_unloaded(survey, findings.results))
+        result.add(untested(kept.record, findings.results))
         if survey.stopped:
             message = "The burn-in was stopped. The findings are of the rounds that ended."
             result.add([Problem("interrupted", message, "Run it again for the whole time.")])
             result.fail(130)
     return result
-
-
-def _unloaded(survey: Survey, results: Sequence[Result]) -> list[Problem]:
-    """Skipped loads must not pass for working GPUs."""
-    loads = [result for result in results if result.id == "gpu.compute" and result.hosts]
-    if not loads or any(result.status != "skip" or result.measured for result in loads):
-        return []
-    why = loads[0].message.removeprefix("Not tested: ").partition(". ")[0].rstrip(".")
-    remedy = "Name a Python with CUDA PyTorch in --python, or run it when the hosts are idle."
-    return [Problem("no-gpu-loaded", f"No GPU was loaded: {why}.", remedy)]
 
 
 def _drain(result: ValidateResult, survey: Survey) -> list[str]:

@@ -6,7 +6,6 @@ import ipaddress
 import json
 from dataclasses import dataclass
 
-from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.command import Output, Run
 
 LINKS = Run("ip -json address show")
@@ -18,6 +17,10 @@ class Link:
     mtu: int
     up: bool
     addresses: tuple[str, ...]
+
+    def is_in(self, subnet: str) -> bool:
+        network = ipaddress.ip_network(subnet)
+        return any(ipaddress.ip_address(own) in network for own in self.addresses)
 
 
 def read_links(output: Output) -> list[Link]:
@@ -34,40 +37,5 @@ def read_links(output: Output) -> list[Link]:
 
 def link_with(output: Output, address: str) -> Link | None:
     """The interface that has the address; or, given a subnet, any address in it."""
-    subnet = ipaddress.ip_network(address)
-    return next(
-        (
-            x
-            for x in read_links(output)
-            if any(ipaddress.ip_address(own) in subnet for own in x.addresses)
-        ),
-        None,
-    )
-
-
-def link_mtu(network: str, address: str, mtu: int | None, output: Output) -> Result:
-    if output.code:
-        return Result(
-            "net.mtu.link",
-            "skip",
-            (),
-            f"`ip address` fails: {output.gist()}.",
-            remedy="Install iproute2.",
-        )
-    if not (link := link_with(output, address)):
-        message = f"No interface has the address {address} of {network}."
-        return Result(
-            "net.mtu.link", "fail", (), message, remedy="Bring the link up, or correct `addresses`."
-        )
-    if not link.up:
-        message = f"{link.name} on {network} is down."
-        return Result(
-            "net.mtu.link", "fail", (), message, remedy="Check its cable and its switch port."
-        )
-    message = f"{link.name} on {network} has MTU {link.mtu}"
-    if mtu in (None, link.mtu):
-        return Result("net.mtu.link", "pass", (), f"{message}.", link.mtu, mtu, "bytes")
-    remedy = "Set it, or declare `mtu` and run `apply` with `network` managed."
-    return Result(
-        "net.mtu.link", "fail", (), f"{message}, not {mtu}.", link.mtu, mtu, "bytes", remedy
-    )
+    inside = [link for link in read_links(output) if link.is_in(address)]
+    return max(inside, key=lambda link: link.up, default=None)

@@ -44,12 +44,19 @@ XIDS: dict[int, tuple[Action, str]] = {
     158: ("reset", "a fatal timeout"),
     160: ("watch", "a memory channel is to be retired"),
     161: ("watch", "a memory channel could not be retired"),
+    167: ("reset", "a fatal PCIe timeout"),
+    169: ("reset", "the security processor halted"),
     171: ("reset", "an uncorrectable error in DRAM"),
     172: ("reset", "an uncorrectable error in SRAM"),
+    173: ("reset", "a fatal error on the link to the CPU"),
+    175: ("reset", "an error in the memory system"),
 }
+# A reset leaves no line in the log by itself, and older drivers show no other sign of it.
+WERE_RESET = "GPUs were reset"
 REMEDIES: dict[Action, str] = {
     "reboot": "Reboot the host. If it comes back, replace the part.",
     "inspect": "Have the GPU and its power cables looked at.",
-    "reset": "Reset the GPU (`nvidia-smi -r`), or reboot. If it comes back, replace the GPU.",
+    "reset": f"Reboot, or run `nvidia-smi -r && echo {WERE_RESET} >/dev/kmsg`. "
+    "If it comes back, replace the GPU.",
     "watch": "Watch the GPU, and look at `gpu.ecc` and `gpu.nvlink`.",
 }

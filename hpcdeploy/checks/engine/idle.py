@@ -42,10 +42,8 @@ def idle(survey: Survey, hosts: Iterable[Host]) -> Idle:
         for name, node in known.items():
             if node.idle and survey.scheduler.starts_ranks and (own := node.partitions & declared):
                 # The largest, so that as many hosts as possible can be in one job.
-                found.free[name], found.gpus[name] = (
-                    max(sorted(own), key=sizes.__getitem__),
-                    node.gpus,
-                )
+                found.free[name] = max(sorted(own), key=sizes.__getitem__)
+                found.gpus[name] = node.gpus
             elif not node.idle and not node.parked:
                 found.taken[name] = f"{survey.scheduler.title} has the node as {node.state}"
     direct = [host for host in hosts if host.group.spec.gpus and not found.free[host.name]]

@@ -84,7 +84,8 @@ class Launched:
 
 class Launcher:
     def __init__(self, survey: Survey, hosts: Iterable[Host]) -> None:
-        self._survey, self._idle = survey, idle(survey, hosts)
+        self._survey = survey
+        self._idle = idle(survey, hosts)
         # The hosts that are not to be loaded, with the reason. It grows when others' jobs arrive
         # between rounds.
         self.taken = self._idle.taken
@@ -107,7 +108,8 @@ class Launcher:
 
         One that the scheduler will not start has no job.
         """
-        survey, hosts = self._survey, self._survey.cluster.hosts
+        survey = self._survey
+        hosts = self._survey.cluster.hosts
         teams = [team for team in teams if self.taken.keys().isdisjoint(team)]
         seconds = seconds or survey.seconds
         questions: dict[str, Run] = {}

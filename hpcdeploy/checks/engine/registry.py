@@ -1,4 +1,4 @@
-"""Finds the checks, each of which is declared where it is written."""
+"""Finds the checks, each of which is declared once, where it is written."""
 
 import importlib
 import pkgutil
@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args
 
+from hpcdeploy.agent.health.node_check import NodeCheck, node_checks
 from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.traits import Cure, Harm, Needs, Traits
 from hpcdeploy.checks.store.evidence import Level
 from hpcdeploy.spec.scheduler_folders import FOLDERS, scheduler_modules
 
@@ -24,13 +26,18 @@ GROUPS = ("host", "storage", "net", "site", "scheduler", "gpu", "env", "mpi", "n
 @dataclass(frozen=True)
 class Check:
     id: str
+    passes_when: str
+    traits: Traits
     run: Judge
-    facts: Sequence["Fact[Any]"]
-    level: Level
-    unit: str | None
-    early: bool
+    facts: Sequence["Fact[Any]"] = ()
+    level: Level = "quick"
+    unit: str | None = None
+    early: bool = False
+    part_of: str | None = None
     # The `scheduler.kind` that it is for, if it is in that one's folder.
     scheduler: str | None = None
+    # If it needs only the node.
+    on_node: NodeCheck | None = None
 
     @property
     def group(self) -> str:
@@ -42,25 +49,49 @@ _declared: dict[str, Check] = {}
 
 def check(
     check_id: str,
+    passes_when: str,
     *,
+    needs: Needs,
+    harm: Harm,
+    cure: Cure = Cure.PERSON,
     facts: Sequence["Fact[Any]"] = (),
     level: Level = "quick",
     unit: str | None = None,
     early: bool = False,
+    part_of: str | None = None,
 ) -> Callable[[Judge], Judge]:
-    """Declares a check.
+    """Declares a check that needs more than the node. The others are under `@node_check`.
 
-    `facts` are asked for in the first round; one that is left out costs a round of its own.
-    `level` is the lowest that runs the check. With a `unit`, the cluster file may give it a `min`.
-    An `early` check runs before the rest of its group.
+    `passes_when` is its line in the manual. `facts` are asked for in the first round; one that is
+    left out costs a round of its own. `level` is the lowest that runs the check. With a `unit`, the
+    cluster file may give it a `min`. An `early` check runs before the rest of its group. It takes
+    the `skip` and the `min` of the check that it is `part_of`.
     """
 
     def declare(run: Judge) -> Judge:
         assert check_id not in _declared, f"two checks are named {check_id}"
-        _declared[check_id] = Check(check_id, run, facts, level, unit, early)
+        assert needs != Needs.NODE, f"{check_id} belongs in agent/health/checks"
+        _declared[check_id] = Check(
+            check_id,
+            passes_when,
+            Traits(needs, harm, cure),
+            run,
+            facts=facts,
+            level=level,
+            unit=unit,
+            early=early,
+            part_of=part_of,
+        )
         return run
 
     return declare
+
+
+def _for_validate(own: NodeCheck) -> Check:
+    def run(survey: "Survey") -> Iterable[Result]:
+        return survey.judge_nodes(own)
+
+    return Check(own.id, own.passes_when, own.traits, run, early=True, on_node=own)
 
 
 @cache
@@ -74,9 +105,23 @@ def all_checks() -> dict[str, Check]:
         for one in list(_declared.values()):
             if one.run.__module__ in own:
                 _declared[one.id] = replace(one, scheduler=kind)
-    return {one.id: one for one in sorted(_declared.values(), key=_turn)}
+    every = [*map(_for_validate, node_checks()), *_declared.values()]
+    by_id = {one.id: one for one in sorted(every, key=_turn)}
+    assert len(by_id) == len(every), "a check has the id of a node check"
+    return by_id
 
 
-def _turn(one: Check) -> tuple[int, int, bool, str]:
+def traits() -> dict[str, Traits]:
+    """Of every check, for code that cannot import them. `traits_of` reads it."""
+    return {one.id: one.traits for one in all_checks().values()}
+
+
+def _turn(one: Check) -> tuple[bool, int, int, bool, str]:
     """The checks of one module tie, and so keep the order in which they are written."""
-    return LEVELS.index(one.level), GROUPS.index(one.group), not one.early, one.run.__module__
+    return (
+        one.id != "host.reachable",
+        LEVELS.index(one.level),
+        GROUPS.index(one.group),
+        not one.early,
+        one.run.__module__,
+    )

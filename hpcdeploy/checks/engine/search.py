@@ -103,7 +103,8 @@ def search(
     Neighbours go first, which connects a healthy cluster in two rounds. With a `relative` floor a
     third round pairs distant hosts, since a slow pair shows only beside a fast one.
     """
-    size, half = len(hosts), math.ceil(len(hosts) / 2)
+    size = len(hosts)
+    half = math.ceil(len(hosts) / 2)
     ring = [(hosts[i], hosts[(i + 1) % size]) for i in range(size - (size % 2 or size == 2))]
     across = list(zip(hosts, hosts[half:], strict=False)) if relative and size > 2 else []
     opening = [pairs for pairs in (ring[::2], ring[1::2], across) if pairs]
@@ -148,7 +149,8 @@ def _retests(found: list[list[str]], trials: Sequence[Measurement], floor: float
     pairs = []
     # Large sides choose first. Joining those gives the most known-good partners for the next round.
     for small in range(1, len(found)):
-        own, spent = free[small], []
+        own = free[small]
+        spent = []
         for large, others in free.items():
             if not own or large == small:
                 break

@@ -1,5 +1,6 @@
 """The hosts under test, and the means to question them."""
 
+import contextlib
 import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -7,15 +8,25 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
-from hpcdeploy.agent.health.result import Result, folded, unanswered
+from hpcdeploy.agent.health.node_check import (
+    AnswerLost,
+    NodeCheck,
+    NotRecorded,
+    Subject,
+    for_want_of_an_answer,
+)
+from hpcdeploy.agent.health.result import Result, folded, folded_pairs, unanswered
+from hpcdeploy.agent.health.verdict import Verdict, verdicts_of
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe, Machine
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.engine.registry import all_checks
-from hpcdeploy.checks.store.evidence import Evidence, NotRecorded, StoredEvidence
+from hpcdeploy.checks.store.evidence import Evidence, StoredEvidence
+from hpcdeploy.components.health import expected_of
 from hpcdeploy.remote.ask import Round, Unknown, answer_type, ask
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -54,9 +65,11 @@ class Survey:
         selected: Sequence[Host],
         evidence: Evidence | None = None,
         facts: Iterable[Fact[Any]] = (),
+        node_checks: Iterable[NodeCheck] = (),
         seconds: float = TIME_LIMIT,
     ) -> None:
-        self.cluster, self.seconds = cluster, seconds
+        self.cluster = cluster
+        self.seconds = seconds
         self.evidence = evidence or Evidence(
             StoredEvidence(
                 format=1, cluster=cluster.name, level="quick", only=[], user=None, hosts=[]
@@ -79,32 +92,82 @@ class Survey:
             if cluster.partitions
             else []
         )
-        first: dict[str, list[Question[Any]]] = {
-            host.name: [Describe()] for host in (*selected, *self._gateways)
-        }
-        self._first_facts = set(facts)
+        self._nodes = {host.name: self._subject(host) for host in selected}
         self._facts: dict[str, dict[str, Any]] = {}
-        for host in selected:
-            first[host.name] += [
-                fact.question for fact in self._first_facts if fact.wanted_of(host)
-            ]
-        self._first = Round({}, {}) if self.evidence.saved_in else ask(cluster, first)
+        self._node_answers: dict[str, dict[str, Output | Unknown]] = {}
+        self._first = self._first_round(selected, set(facts), list(node_checks))
         described = self.evidence.answers(
-            "host", Machine, lambda: {h: answer_in(self._first, h, Describe()) for h in first}
+            "host",
+            Machine,
+            dict.fromkeys(host.name for host in (*selected, *self._gateways)),
+            lambda names: {name: answer_in(self._first, name, Describe()) for name in names},
         )
         self.machines = {
             name: answer for name, answer in described.items() if not isinstance(answer, Unknown)
         }
         self.unreachable = {
-            h: str(a)
-            for h, a in described.items()
-            if isinstance(a, Unknown) and h in self._selected
+            name: str(answer)
+            for name, answer in described.items()
+            if isinstance(answer, Unknown) and name in self._selected
         }
+        # Those of which saved evidence has nothing.
+        self.unrecorded = [host.name for host in selected if host.name not in described]
         self.hosts = [host for host in selected if host.name in self.machines]
 
-    @property
-    def loads(self) -> bool:
-        return self.evidence.record.level != "quick"
+    def _subject(self, host: Host) -> Subject:
+        had = self.evidence.record.had.get(host.name, {})
+        return Subject(expected_of(self.cluster, host), partial(self._node_answer, host.name), had)
+
+    def _first_round(
+        self, selected: Sequence[Host], facts: Iterable[Fact[Any]], checks: Sequence[NodeCheck]
+    ) -> Round:
+        self._asked_first: dict[str, dict[Question[Any], None]] = {}
+        if self.evidence.saved_in:
+            return Round({}, {})
+        self._asked_first = {host.name: {Describe(): None} for host in (*selected, *self._gateways)}
+        for host in selected:
+            expected = self.node(host).expected
+            own = [fact.question for fact in facts if fact.wanted_of(host)]
+            own += [question for check in checks for question in check.asks(expected).values()]
+            self._asked_first[host.name] |= dict.fromkeys(own)
+        return ask(self.cluster, {name: list(own) for name, own in self._asked_first.items()})
+
+    def node(self, host: Host) -> Subject:
+        """The host as the node checks see it."""
+        return self._nodes[host.name]
+
+    @cached_property
+    def _node_questions(self) -> dict[str, dict[str, Run]]:
+        """By the question's name, and the host's."""
+        questions: dict[str, dict[str, Run]] = {}
+        checks = [check.on_node for check in all_checks().values() if check.on_node]
+        for host in self.hosts:
+            for check in checks:
+                for name, question in check.asks(self.node(host).expected).items():
+                    questions.setdefault(name, {})[host.name] = question
+        return questions
+
+    def _answers_to(self, name: str) -> dict[str, Output | Unknown]:
+        if name not in self._node_answers:
+            self._node_answers[name] = self._answers(name, self._node_questions[name])
+        return self._node_answers[name]
+
+    def _node_answer(self, host: str, name: str) -> Output | Unknown:
+        if host not in (answers := self._answers_to(name)):
+            raise AnswerLost(name)
+        return answers[host]
+
+    def judge_nodes(self, check: NodeCheck) -> Iterator[Result]:
+        # Damaged evidence is refused here, and not taken for a check that broke.
+        for name in {name for host in self.hosts for name in check.asks(self.node(host).expected)}:
+            with contextlib.suppress(NotRecorded):
+                self._answers_to(name)
+        found = [(h.name, result) for h in self.hosts for result in check.findings(self.node(h))]
+        self.unfit |= {name: node.unfit for name, node in self._nodes.items() if node.unfit}
+        return folded_pairs(found)
+
+    def verdicts(self, results: Iterable[Result], host: str) -> dict[str, Verdict]:
+        return verdicts_of(results, host, self._nodes[host].has)
 
     def among(self, hosts: Iterable[Host]) -> list[Host]:
         """Those that are under test and reachable."""
@@ -114,7 +177,8 @@ class Survey:
 
     def minimum(self, check: str) -> float | None:
         """The file's `min` for a check, in the check's unit."""
-        override = self.cluster.spec.checks.get(check)
+        overrides = self.cluster.spec.checks
+        override = overrides.get(check) or overrides.get(all_checks()[check].part_of or "")
         if not override or not override.min:
             return None
         unit = all_checks()[check].unit or ""
@@ -125,16 +189,9 @@ class Survey:
         )
 
     def fact(self, fact: Fact[A]) -> dict[str, A | Unknown]:
-        if fact.name in self._facts:
-            return self._facts[fact.name]
-        questions = {host.name: fact.question for host in self.hosts if fact.wanted_of(host)}
-
-        def from_first_round() -> dict[str, A | Unknown]:
-            return {host: answer_in(self._first, host, fact.question) for host in questions}
-
-        self._facts[fact.name] = self.recorded(
-            fact.name, questions, from_first_round if fact in self._first_facts else None
-        )
+        if fact.name not in self._facts:
+            questions = {host.name: fact.question for host in self.hosts if fact.wanted_of(host)}
+            self._facts[fact.name] = self.recorded(fact.name, questions)
         return self._facts[fact.name]
 
     def recorded(
@@ -144,28 +201,53 @@ class Survey:
         gather: Callable[[], dict[str, A | Unknown]] | None = None,
     ) -> dict[str, A | Unknown]:
         """Each host's answer to its question, kept as evidence under `name`."""
+        answers = self._answers(name, questions, gather)
+        if len(answers) < len(questions):
+            raise AnswerLost(name)
+        return answers
+
+    def _answers(
+        self,
+        name: str,
+        questions: Mapping[str, Question[A]],
+        gather: Callable[[], dict[str, A | Unknown]] | None = None,
+    ) -> dict[str, A | Unknown]:
+        def recall_or_ask(hosts: list[str]) -> dict[str, A | Unknown]:
+            if gather:
+                return gather()
+            if all(questions[host] in self._asked_first.get(host, ()) for host in hosts):
+                return {host: answer_in(self._first, host, questions[host]) for host in hosts}
+            return self.ask({host: questions[host] for host in hosts})
+
         if not questions:
             return {}
         kind = answer_type(next(iter(questions.values())))
-        answers = self.evidence.answers(name, kind, gather or partial(self.ask, questions))
-        if not answers.keys() >= questions.keys():
-            raise NotRecorded(name)
-        return {host: answers[host] for host in questions}
+        return self.evidence.answers(name, kind, questions, recall_or_ask)
+
+    def judge_each(
+        self, hosts: Iterable[Host], judge: Callable[[Host], Result | None]
+    ) -> Iterator[Result]:
+        """What goes wrong with one host hides no other's verdict."""
+        results = {}
+        for host in hosts:
+            try:
+                results[host.name] = judge(host)
+            except BadInput:
+                raise
+            except Exception as error:
+                results[host.name] = for_want_of_an_answer(error)
+        return folded(results)
 
     def judge(
-        self,
-        check: str,
-        answers: Mapping[str, A | Unknown],
-        judge: Callable[[Host, A], Result | None],
+        self, answers: Mapping[str, A | Unknown], judge: Callable[[Host, A], Result | None]
     ) -> Iterator[Result]:
         """No answer is a failure."""
-        hosts = self.cluster.hosts
-        return folded(
-            {
-                h: unanswered(check, a) if isinstance(a, Unknown) else judge(hosts[h], a)
-                for h, a in answers.items()
-            }
-        )
+
+        def judge_answer(host: Host) -> Result | None:
+            answer = answers[host.name]
+            return unanswered(answer) if isinstance(answer, Unknown) else judge(host, answer)
+
+        return self.judge_each((self.cluster.hosts[name] for name in answers), judge_answer)
 
     def round(self, questions: Mapping[str, Sequence[Question[Any]]], together: int = 1) -> Round:
         """Reaches the hosts, so it belongs inside what `evidence.keep` gathers."""
@@ -189,7 +271,8 @@ class Survey:
 
     def user_on(self, host: Host) -> str:
         """An ordinary user: the one asked for, the first declared, or the login."""
-        machine, users = self.machines[host.name], self.cluster.spec.users
+        machine = self.machines[host.name]
+        users = self.cluster.spec.users
         if self.evidence.record.user:
             return self.evidence.record.user
         if not self.cluster.spec.become:

@@ -5,7 +5,7 @@ hosts.
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.result import Result, failed, folded, passed, skipped
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.search import (
     Measurement,
@@ -87,11 +87,12 @@ def judge_inquiries(
     ]
     yield from (result for result in results if len(result.hosts) > 1)
     yield from folded({r.hosts[0]: replace(r, hosts=()) for r in results if len(r.hosts) == 1})
-    yield from skipped(words(0).check, found.taken)
+    yield from skipped(found.taken)
 
 
 def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -> Iterator[Result]:
-    floor, whole = rate_floor(lowest)(inquiry.pairs), inquiry.whole
+    floor = rate_floor(lowest)(inquiry.pairs)
+    whole = inquiry.whole
     if not whole or (inquiry.pairs and not _pairs_are_sound(inquiry, floor)):
         yield from judge_pairs(inquiry.hosts, inquiry.pairs, floor, words(floor))
         return
@@ -103,18 +104,18 @@ def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -
         where = (
             f"all {len(whole.hosts)} hosts together" if len(whole.hosts) > 1 else "within the host"
         )
-        yield Result(
-            say.check,
-            "pass",
-            whole.hosts,
+        yield passed(
             f"{say.figure(measured or 0)}, {where}.",
-            measured,
-            expected,
-            say.unit,
+            hosts=whole.hosts,
+            measured=measured,
+            expected=expected,
+            unit=say.unit,
         )
         return
     for trial in smallest_failing([whole, *inquiry.halves], floor):
-        message, remedy, middle = f"{say.fault(trial)}.", say.remedy, len(trial.hosts) // 2
+        message = f"{say.fault(trial)}."
+        remedy = say.remedy
+        middle = len(trial.hosts) // 2
         if inquiry.pairs:
             message += " Pairs of these hosts pass."
             remedy = (
@@ -122,14 +123,12 @@ def _judge(inquiry: Inquiry, lowest: float, words: Callable[[float], Wording]) -
                 f"{fold(trial.hosts[middle:])}."
             )
         measured = short(trial.value) if say.unit else None
-        yield Result(
-            say.check,
-            "fail",
-            trial.hosts,
+        yield failed(
             message,
-            measured,
-            expected,
-            say.unit,
-            remedy,
+            hosts=trial.hosts,
+            measured=measured,
+            expected=expected,
+            unit=say.unit,
+            remedy=remedy,
             pinned=len(trial.hosts) == 1,
         )

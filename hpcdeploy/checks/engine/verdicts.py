@@ -7,13 +7,25 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hpcdeploy.agent.health.result import Result, Status, folded
+from hpcdeploy.agent.health.result import (
+    Result,
+    Status,
+    failed,
+    finding,
+    folded,
+    not_judged,
+    passed,
+)
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.charts import Matrix
 from hpcdeploy.checks.engine.search import Floor, Measurement, best_by_host, passes, sides, typical
 from hpcdeploy.spec.cluster import Host
 
+# Below these shares of what healthy hardware gives, a figure warns, and fails.
 SHARE_OF_PUBLISHED = 0.85
+FLOOR_OF_PUBLISHED = 0.7
+# A part that is this far behind its siblings holds back every job that it is in.
+FAR_BEHIND = 0.75
 _UNDECIDED = (
     "Too many hosts fail for these to have met a healthy one. Mend the others, and check again."
 )
@@ -47,11 +59,12 @@ class Wording:
     `figure` and `fault` give a clause about a passing and a failing trial.
     """
 
-    check: str
     unit: str | None
     figure: Callable[[float], str]
     fault: Callable[[Measurement], str]
     remedy: str
+    # The parts that a failing trial points at.
+    devices: Callable[[Measurement], Iterable[str]] = lambda trial: ()
 
 
 def judge_pairs(
@@ -66,20 +79,17 @@ def judge_pairs(
     def failure(
         culprits: Sequence[str], trial: Measurement, after: str, remedy: str, pinned: bool
     ) -> Result:
-        measured, message = (
-            short(trial.value) if words.unit else None,
-            f"{words.fault(trial)}{after}.",
-        )
-        return Result(
-            words.check,
-            "fail",
-            tuple(culprits),
+        measured = short(trial.value) if words.unit else None
+        message = f"{words.fault(trial)}{after}."
+        return failed(
             message,
-            measured,
-            expected,
-            words.unit,
-            remedy,
+            hosts=culprits,
+            measured=measured,
+            expected=expected,
+            unit=words.unit,
+            remedy=remedy,
             pinned=pinned,
+            devices=words.devices(trial),
         )
 
     core = found[0]
@@ -93,8 +103,8 @@ def judge_pairs(
     figures = {host: short(best[host].value) for host in core} if words.unit else {}
     lowest = min(figures.values(), default=None)
     message = f"{words.figure(lowest or 0)}."
-    yield Result(
-        words.check, "pass", tuple(core), message, lowest, expected, words.unit, by_host=figures
+    yield passed(
+        message, hosts=core, measured=lowest, expected=expected, unit=words.unit, by_host=figures
     )
 
     alone: dict[str, Result | None] = {}
@@ -104,7 +114,7 @@ def judge_pairs(
     }
     for side in found[1:]:
         if met_core.isdisjoint(side):
-            alone |= dict.fromkeys(side, Result(words.check, "skip", (), _UNDECIDED))
+            alone |= dict.fromkeys(side, not_judged(_UNDECIDED))
             continue
         if len(side) == 1:
             alone[side[0]] = failure((), best[side[0]], "", words.remedy, pinned=True)
@@ -152,6 +162,7 @@ class Reading:
     family: Hashable
     # What healthy hardware of the kind is known to give.
     published: float | None = None
+    share_of_published: float = SHARE_OF_PUBLISHED
 
 
 class _Verdict(NamedTuple):
@@ -161,9 +172,15 @@ class _Verdict(NamedTuple):
 
 
 def judge_readings(
-    check: str, what: str, unit: str, readings: Sequence[Reading], share: float, remedy: str
+    check: str,
+    what: str,
+    unit: str,
+    readings: Sequence[Reading],
+    share: float,
+    remedy: str,
+    failing_share: float = 0,
 ) -> Iterator[Result]:
-    """Below its floor a reading fails.
+    """A reading fails below its floor, or below `failing_share` of its siblings' median.
 
     It is a warning below `share` of its siblings' median, or well below a published figure.
     """
@@ -178,9 +195,11 @@ def judge_readings(
         siblings = usual[reading.family]
         if reading.floor and reading.value < reading.floor:
             return _Verdict("fail", reading.floor, f", under the floor of {short(reading.floor):g}")
+        if reading.value < (limit := failing_share * siblings):
+            return _Verdict("fail", limit, f", where siblings give {short(siblings):g}")
         if reading.value < share * siblings:
             return _Verdict("warn", share * siblings, f", where siblings give {short(siblings):g}")
-        if reading.value < (limit := SHARE_OF_PUBLISHED * (reading.published or 0)):
+        if reading.value < (limit := reading.share_of_published * (reading.published or 0)):
             return _Verdict("warn", limit, f", where healthy hosts give {reading.published:g}")
         if reading.floor:
             return _Verdict("pass", reading.floor, " or more" if len(readings) > 1 else "")
@@ -189,28 +208,29 @@ def judge_readings(
         return _Verdict("skip", None, ". There is no sibling or known peak to compare it with")
 
     # The worst reading of each host, with the hosts of which the same can be said.
-    alike: dict[tuple[_Verdict, Hashable, str], list[Reading]] = {}
+    alike: dict[tuple[_Verdict, Hashable, tuple[str, ...]], list[Reading]] = {}
     order = ("fail", "warn", "pass", "skip")
     for own in by_host.values():
         worst = min(own, key=lambda one: (order.index(verdict(one).status), one.value))
         said = verdict(worst)
         low = [r for r in own if said.status in order[:2] and verdict(r).status == said.status]
-        devices = ", ".join(filter(None, (reading.device for reading in low)))
+        devices = tuple(reading.device for reading in low if reading.device)
         alike.setdefault((said, worst.family, devices), []).append(worst)
     advice = {"pass": None, "skip": f"Give {check} a `min` under `checks`."}
     for (said, _, devices), members in alike.items():
         figures = {reading.host: short(reading.value) for reading in members}
         lowest = min(figures.values())
-        yield Result(
-            check,
+        where = f" on {', '.join(devices)}" if devices else ""
+        yield finding(
             said.status,
-            tuple(figures),
-            f"{what}{f' on {devices}' if devices else ''}: {lowest:g} {unit}{said.words}.",
-            lowest,
-            said.limit and short(said.limit),
-            unit,
-            advice.get(said.status, remedy),
-            figures,
+            f"{what}{where}: {lowest:g} {unit}{said.words}.",
+            hosts=figures,
+            measured=lowest,
+            expected=said.limit and short(said.limit),
+            unit=unit,
+            remedy=advice.get(said.status, remedy),
+            by_host=figures,
+            devices=devices,
         )
 
 

@@ -31,7 +31,8 @@ class Findings:
     parts: Sequence[FailedPart] = ()
 
     def fails(self, result: Result) -> bool:
-        return result.status == "fail" or (self.strict and result.status != "pass")
+        is_bad = result.status == "fail" or result.incomplete
+        return is_bad or (self.strict and result.status != "pass")
 
     def worst_first(self) -> list[Result]:
         return sorted(self.results, key=lambda result: -STATUSES.index(result.status))

@@ -17,7 +17,8 @@ from hpcdeploy.checks.engine.charts import Curves, Matrix
 from hpcdeploy.checks.engine.verdicts import short
 from hpcdeploy.checks.reports import STATUSES, Findings
 
-_WIDTH, _HEIGHT = 440, 240
+_WIDTH = 440
+_HEIGHT = 240
 # With more lines than this, those between the slowest and the fastest are left out.
 _LINES = 8
 

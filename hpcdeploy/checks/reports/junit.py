@@ -23,7 +23,8 @@ def _line(result: Result) -> str:
 
 
 def junit(findings: Findings) -> str:
-    root, record = Element("testsuites"), findings.record
+    root = Element("testsuites")
+    record = findings.record
     suite = SubElement(root, "testsuite", name=record.cluster)
     for check in dict.fromkeys(result.id for result in findings.results):
         own = [result for result in findings.worst_first() if result.id == check]

@@ -6,12 +6,13 @@ therefore part of a stored format: add one only with a default, and rename none.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from hpcdeploy.agent.health.node_check import NotRecorded
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.remote.ask import Unknown, adapter
 from hpcdeploy.spec.text import read_text
@@ -19,10 +20,6 @@ from hpcdeploy.spec.text import read_text
 MAX_BYTES = 512 * 2**20
 Level = Literal["quick", "full", "burn-in"]
 T = TypeVar("T")
-
-
-class NotRecorded(Exception):
-    """Saved evidence lacks what a check needs."""
 
 
 class StoredEvidence(BaseModel):
@@ -40,6 +37,10 @@ class StoredEvidence(BaseModel):
     python: str | None = Field(default=None, exclude=True)
     burn_seconds: float = 3600
     pieces: dict[str, Any] = {}
+    # What each host had when it last passed, before this run.
+    had: dict[str, dict[str, str]] = {}
+    # The hosts that failed each check.
+    failed: dict[str, list[str]] = {}
 
 
 def read(path: Path) -> StoredEvidence:
@@ -58,7 +59,8 @@ def read(path: Path) -> StoredEvidence:
 
 class Evidence:
     def __init__(self, record: StoredEvidence, saved_in: Path | None = None) -> None:
-        self.record, self.saved_in = record, saved_in
+        self.record = record
+        self.saved_in = saved_in
         self._read: dict[str, Any] = {}
 
     def can_give(self, name: str) -> bool:
@@ -77,31 +79,41 @@ class Evidence:
         return kept
 
     def answers(
-        self, name: str, kind: type[T], gather: Callable[[], dict[str, T | Unknown]]
+        self,
+        name: str,
+        kind: type[T],
+        hosts: Iterable[str],
+        gather: Callable[[list[str]], Mapping[str, T | Unknown]],
     ) -> dict[str, T | Unknown]:
-        """The same for one answer from each host."""
+        """The same for one answer from each host. `gather` is given those that have yet to answer.
 
-        def replies() -> dict[str, dict[str, Any]]:
-            return {
-                h: {"error": str(a)} if isinstance(a, Unknown) else {"value": a}
-                for h, a in gather().items()
-            }
-
+        Saved evidence may lack some.
+        """
+        if not self.can_give(name):
+            raise NotRecorded(name)
+        replies = self._parse(name, dict[str, dict[str, Any]], self.record.pieces.get(name, {}))
+        hosts = list(hosts)
+        if not self.saved_in and (missing := [host for host in hosts if host not in replies]):
+            for host, answer in gather(missing).items():
+                if isinstance(answer, Unknown):
+                    replies[host] = {"error": str(answer)}
+                else:
+                    replies[host] = {"value": adapter(kind).dump_python(answer, mode="json")}
+            self.record.pieces[name] = replies
         return {
-            host: Unknown(reply["error"])
-            if "error" in reply
-            else self._parse(name, kind, reply.get("value"))
-            for host, reply in self.keep(name, dict[str, dict[str, Any]], replies).items()
+            host: Unknown(replies[host]["error"])
+            if "error" in replies[host]
+            else self._parse(name, kind, replies[host].get("value"))
+            for host in hosts
+            if host in replies
         }
 
     def _parse(self, name: str, kind: type[T], stored: Any) -> T:
         try:
             value: T = adapter(kind).validate_python(stored)
         except ValidationError as error:
-            message, remedy = (
-                f"{error.errors()[0]['msg']}.",
-                "Give the file as `hpcdeploy validate` saved it.",
-            )
+            message = f"{error.errors()[0]['msg']}."
+            remedy = "Give the file as `hpcdeploy validate` saved it."
             raise BadInput(
                 Problem("bad-evidence", message, remedy, file=str(self.saved_in), path=name)
             ) from None

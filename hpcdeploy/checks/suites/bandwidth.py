@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.result import Result, finding, folded, passed, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.stream import Stream
 from hpcdeploy.checks.engine.idle import idle
@@ -31,7 +32,8 @@ TCP_CEILING = 1.25
 
 def _link_speeds(survey: Survey, segment: Segment) -> dict[str, int]:
     """What each link has negotiated, in Mb/s. Virtual adapters say -1, and are left out."""
-    listings, speeds = survey.fact(SPEEDS), {}
+    listings = survey.fact(SPEEDS)
+    speeds = {}
     for host, link in segment.links.items():
         by_name = dict(line.split("/speed:") for line in text_of(listings[host]).splitlines())
         if (speed := int(by_name.get(link.name, 0))) > 0:
@@ -60,16 +62,22 @@ def _expected_speeds(segment: Segment, speeds: Mapping[str, int]) -> dict[str, i
     }
 
 
-@check("net.speed", facts=[LINKS, SPEEDS])
+@check(
+    "net.speed",
+    "An Ethernet link has negotiated the declared `speed`. Without one, less than its node group "
+    "is a warning",
+    needs=Needs.SIBLINGS,
+    harm=Harm.SLOWS_JOBS,
+    facts=[LINKS, SPEEDS],
+)
 def link_speed(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
-        network, speeds = survey.cluster.spec.networks[segment.name], _link_speeds(survey, segment)
+        network = survey.cluster.spec.networks[segment.name]
+        speeds = _link_speeds(survey, segment)
         # On InfiniBand and Omni-Path the rate is the port's, which `net.rdma` judges.
         if network.kind in ("ethernet", "roce"):
-            usual, declared = (
-                _expected_speeds(segment, speeds),
-                network.speed and round(network.speed * 8 / 1e6),
-            )
+            usual = _expected_speeds(segment, speeds)
+            declared = network.speed and round(network.speed * 8 / 1e6)
             yield from folded(
                 {
                     h: judge_speed(segment.name, s, declared or usual[h], bool(declared))
@@ -81,44 +89,49 @@ def link_speed(survey: Survey) -> Iterator[Result]:
 def judge_speed(network: str, speed: int, expected: int, declared: bool) -> Result:
     message = f"The link on {network} runs at {speed / 1000:g} Gb/s"
     if speed >= expected:
-        return Result("net.speed", "pass", (), f"{message}.", speed / 1000, expected / 1000, "Gb/s")
+        return passed(f"{message}.", measured=speed / 1000, expected=expected / 1000, unit="Gb/s")
     message += (
         f", not the {expected / 1000:g} {'declared' if declared else 'of others in its group'}."
     )
     remedy = "Check the cable, the transceivers and the port's settings."
-    return Result(
-        "net.speed",
+    return finding(
         "fail" if declared else "warn",
-        (),
         message,
-        speed / 1000,
-        expected / 1000,
-        "Gb/s",
-        remedy,
+        measured=speed / 1000,
+        expected=expected / 1000,
+        unit="Gb/s",
+        remedy=remedy,
     )
 
 
-@check("net.bandwidth", facts=[LINKS, SPEEDS], level="full", unit="GB/s")
+@check(
+    "net.bandwidth",
+    "TCP, each way, gives half of what other pairs do, and half of `speed` as far as 10 Gb/s",
+    needs=Needs.PEER | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    facts=[LINKS, SPEEDS],
+    level="full",
+    unit="GB/s",
+)
 def bandwidth(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
+        if sum(segment.name in host.addresses for host in survey.cluster.hosts.values()) < 2:
+            continue
         speed = survey.cluster.spec.networks[segment.name].speed or _negotiated(survey, segment)
         lowest = survey.minimum("net.bandwidth") or (speed and min(speed / 1e9, TCP_CEILING) / 2)
         found = survey.evidence.keep(
             f"net.bandwidth {segment.name}", Pools, partial(_gather, survey, segment, lowest)
         )
-        what, remedy = (
-            f"TCP on {segment.name}",
-            "Check the host's port, cable and traffic shaping, and any firewall.",
-        )
+        what = f"TCP on {segment.name}"
+        remedy = "Check the host's port, cable and traffic shaping, and any firewall."
         judged: set[str] = set()
         for pool in found.pools:
             floor = rate_floor(lowest)(pool.trials)
             words = Wording(
-                "net.bandwidth",
-                "GB/s",
-                f"{what}: {{:g}} GB/s or more, each way".format,
-                rate_fault(what, floor),
-                remedy,
+                unit="GB/s",
+                figure=f"{what}: {{:g}} GB/s or more, each way".format,
+                fault=rate_fault(what, floor),
+                remedy=remedy,
             )
             survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
             for result in judge_pairs(pool.hosts, pool.trials, floor, words):
@@ -128,14 +141,12 @@ def bandwidth(survey: Survey) -> Iterator[Result]:
                     result, hosts=own, by_host={h: v for h, v in result.by_host.items() if h in own}
                 )
             judged.update(pool.hosts)
-        yield from skipped("net.bandwidth", found.taken)
+        yield from skipped(found.taken)
 
 
 def _gather(survey: Survey, segment: Segment, lowest: float | None) -> Pools:
-    taken, speeds = (
-        idle(survey, segment.hosts).taken,
-        _expected_speeds(segment, _link_speeds(survey, segment)),
-    )
+    taken = idle(survey, segment.hosts).taken
+    speeds = _expected_speeds(segment, _link_speeds(survey, segment))
     free = [host for host in segment.hosts if host.name not in taken]
     if len(free) < 2:
         return Pools(
@@ -157,7 +168,9 @@ def _gather(survey: Survey, segment: Segment, lowest: float | None) -> Pools:
 
 
 def _measure(survey: Survey, network: str, pairs: list[Pair]) -> Iterator[Measurement]:
-    port, token, hosts = random_port(), secrets.token_hex(8), survey.cluster.hosts
+    port = random_port()
+    token = secrets.token_hex(8)
+    hosts = survey.cluster.hosts
     questions = {
         h: Stream(str(hosts[pair[0]].addresses[network]), port, token, h == pair[0])
         for pair in pairs

@@ -20,7 +20,8 @@ def run_everywhere(
 
     It finds the host's name in $NODE.
     """
-    cluster, file = survey.cluster, f"/tmp/hpcdeploy-check-{secrets.token_hex(8)}"
+    cluster = survey.cluster
+    file = f"/tmp/hpcdeploy-check-{secrets.token_hex(8)}"
     scheduler = survey.scheduler
 
     def start(host: str) -> str:

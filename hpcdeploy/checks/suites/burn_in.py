@@ -4,13 +4,24 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
-from hpcdeploy.agent.health import port_counters, smi, xid
-from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
-from hpcdeploy.agent.health.smi import named
+from hpcdeploy.agent.health import smi
+from hpcdeploy.agent.health.checks import port_counters, xid
+from hpcdeploy.agent.health.result import (
+    Result,
+    failed,
+    finding,
+    folded,
+    not_judged,
+    passed,
+    skipped,
+    unanswered,
+)
+from hpcdeploy.agent.health.smi import labels, named
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.durations import clock
 from hpcdeploy.checks.engine.burn import Burn, Burner
@@ -27,7 +38,7 @@ from hpcdeploy.spec.cluster import Host
 
 _COUNTERS = {
     "gpus": smi.STATE,
-    "xids": xid.recent(10**9),
+    "xids": xid.LOG,
     "ports": port_counters.COUNTERS,
     "ram": Run("grep -sH . /sys/devices/system/edac/mc/mc*/[cu]e_count || true"),
 }
@@ -95,13 +106,20 @@ def _outcome(survey: Survey) -> Outcome:
     return Outcome([host for host in hosts if burn.jobs_of(host.name)], burn, counters)
 
 
-def _left_out(check_id: str, outcome: Outcome, hosts: Sequence[Host]) -> Iterator[Result]:
+def _left_out(outcome: Outcome, hosts: Sequence[Host]) -> Iterator[Result]:
     why = "no round of the burn-in ended"
     missed = [host.name for host in hosts if host not in outcome.hosts]
-    return skipped(check_id, {name: outcome.burn.taken.get(name, why) for name in missed})
+    return skipped({name: outcome.burn.taken.get(name, why) for name in missed})
 
 
-@check("host.burn", facts=[STATE, rdma.PORTS], level="burn-in")
+@check(
+    "host.burn",
+    "Every CPU reads back what it wrote, and the RAM counts no errors",
+    needs=Needs.LOAD,
+    harm=Harm.BREAKS_JOBS,
+    facts=[STATE, rdma.PORTS],
+    level="burn-in",
+)
 def host_burn(survey: Survey) -> Iterator[Result]:
     outcome = _outcome(survey)
     burn = outcome.burn
@@ -112,14 +130,14 @@ def host_burn(survey: Survey) -> Iterator[Result]:
             for host in outcome.hosts
         }
     )
-    yield from _left_out("host.burn", outcome, [h for h in survey.hosts if h.has("compute")])
+    yield from _left_out(outcome, [h for h in survey.hosts if h.has("compute")])
 
 
 def judge_host(jobs: Sequence[Launched], ram: Readings, round_seconds: float) -> Result:
     records = [record for job in jobs for record in job.records() if "cpus" in record]
     if wrong := sorted({cpu for record in records for cpu in record["wrong"]}):
         message = f"CPU {', '.join(map(str, wrong))} read back other data than was written."
-        return Result("host.burn", "fail", (), message, remedy="Have the CPU and its DIMMs tested.")
+        return failed(message, remedy="Have the CPU and its DIMMs tested.")
 
     def errors(kind: str) -> int:
         before, after = (
@@ -132,14 +150,22 @@ def judge_host(jobs: Sequence[Launched], ram: Readings, round_seconds: float) ->
         message = f"The RAM had {errors('ue')} uncorrected and {errors('ce')} corrected errors."
         is_bad = errors("ue") > 0 or errors("ce") > _MANY_CORRECTIONS
         remedy = "`edac-util -v` names the DIMM."
-        return Result("host.burn", "fail" if is_bad else "warn", (), message, remedy=remedy)
+        return finding("fail" if is_bad else "warn", message, remedy=remedy)
     if len(records) < len(jobs):
-        return unanswered("host.burn", next(filter(None, map(Launched.failure, jobs)), "no result"))
+        return unanswered(next(filter(None, map(Launched.failure, jobs)), "no result"))
     spent = clock(round(len(jobs) * round_seconds))
-    return Result("host.burn", "pass", (), f"CPUs and RAM gave right results for {spent}.")
+    return passed(f"CPUs and RAM gave right results for {spent}.")
 
 
-@check("gpu.burn", facts=[STATE, rdma.PORTS], level="burn-in")
+@check(
+    "gpu.burn",
+    "Every GPU fills and verifies its memory, and computes the same each time. None slows by over "
+    "10% as it heats and ends behind its siblings",
+    needs=Needs.LOAD,
+    harm=Harm.BREAKS_JOBS,
+    facts=[STATE, rdma.PORTS],
+    level="burn-in",
+)
 def gpu_burn(survey: Survey) -> Iterator[Result]:
     outcome = _outcome(survey)
     unfit = unloadable(survey)
@@ -152,11 +178,11 @@ def gpu_burn(survey: Survey) -> Iterator[Result]:
         for name, own in jobs.items():
             if all(len(job.ranks) == 1 for job in own):
                 why = unfit.get(name, NO_TORCH)
-                results[name] = Result("gpu.burn", "skip", (), f"Not tested: {why}.")
+                results[name] = not_judged(f"Not tested: {why}.")
             else:
                 results[name] = judge_gpus(own, statistics.median_high(last or [0]))
     yield from folded(results)
-    yield from _left_out("gpu.burn", outcome, list(states(survey)))
+    yield from _left_out(outcome, list(states(survey)))
 
 
 def judge_gpus(jobs: Sequence[Launched], usual: float) -> Result:
@@ -169,14 +195,14 @@ def judge_gpus(jobs: Sequence[Launched], usual: float) -> Result:
         ("bad_products", "results differ"),
     ):
         if bad := [index for index, own in by_gpu.items() if any(record[key] for record in own)]:
-            return Result(
-                "gpu.burn", "fail", (), f"{named(bad)}: {what}.", remedy="Replace the GPU."
-            )
+            return failed(f"{named(bad)}: {what}.", remedy="Replace the GPU.", devices=labels(bad))
     if failure := next(filter(None, map(Launched.failure, jobs)), None):
-        return unanswered("gpu.burn", failure)
+        return unanswered(failure)
     # All GPUs lose some speed as they warm up. One that ends with its siblings has not faded.
     for index, own in sorted(by_gpu.items(), key=lambda item: item[1][-1]["last"]):
-        first, last, celsius = own[0]["first"], own[-1]["last"], own[-1]["celsius"]
+        first = own[0]["first"]
+        last = own[-1]["last"]
+        celsius = own[-1]["celsius"]
         behind = last < _FADED * usual
         if last < _FADED * first and (behind or last < _FADED**2 * first):
             message = (
@@ -184,22 +210,27 @@ def judge_gpus(jobs: Sequence[Launched], usual: float) -> Result:
                 f"to {celsius} C. Its siblings end at {short(usual):g}."
             )
             remedy = "Check its heat sink, the fans and the air flow."
-            return Result(
-                "gpu.burn",
+            return finding(
                 "fail" if behind else "warn",
-                (),
                 message,
-                short(last),
-                short(usual),
-                "TFLOPS",
-                remedy,
+                measured=short(last),
+                expected=short(usual),
+                unit="TFLOPS",
+                remedy=remedy,
+                harm=Harm.SLOWS_JOBS,
+                devices=labels([index]),
             )
-    return Result(
-        "gpu.burn", "pass", (), "Every GPU filled its memory, computed right and held its speed."
-    )
+    return passed("Every GPU filled its memory, computed right and held its speed.")
 
 
-@check("gpu.counters", facts=[STATE, rdma.PORTS], level="burn-in")
+@check(
+    "gpu.counters",
+    "No ECC, Xid or PCIe counter grew during the burn-in",
+    needs=Needs.LOAD,
+    harm=Harm.BREAKS_JOBS,
+    facts=[STATE, rdma.PORTS],
+    level="burn-in",
+)
 def gpu_counters(survey: Survey) -> Iterator[Result]:
     outcome = _outcome(survey)
     counters = outcome.counters
@@ -214,21 +245,20 @@ def gpu_counters(survey: Survey) -> Iterator[Result]:
 
 def judge_gpu_counters(gpus: Readings, log: Readings) -> Result:
     new = Counter(text_of(log.after).splitlines()) - Counter(text_of(log.before).splitlines())
-    logged = replace(xid.xid(Output(0, "\n".join(new.elements()), "")), id="gpu.counters")
+    logged = xid.judge_events(xid.read_events("\n".join(new.elements())))
     if logged.status == "fail":
         return logged
     if isinstance(gpus.before, Unknown) or isinstance(gpus.after, Unknown):
-        return unanswered(
-            "gpu.counters", gpus.after if isinstance(gpus.after, Unknown) else gpus.before
-        )
-    before, after = smi.read_state(gpus.before), smi.read_state(gpus.after)
+        return unanswered(gpus.after if isinstance(gpus.after, Unknown) else gpus.before)
+    before = smi.read_state(gpus.before)
+    after = smi.read_state(gpus.after)
     if isinstance(before, str):
-        return Result("gpu.counters", "skip", (), f"Not tested: {before}.")
+        return not_judged(f"Not tested: {before}.")
     now = {} if isinstance(after, str) else {gpu.bus: gpu for gpu in after.gpus}
-    faults = []
+    faults: list[tuple[int, str]] = []
     for old in before.gpus:
         if not (gpu := now.get(old.bus)):
-            faults.append(f"GPU {old.index} is gone")
+            faults.append((old.index, "is gone"))
             continue
         grown = (
             (gpu.uncorrected - old.uncorrected, 0, "uncorrectable memory errors"),
@@ -236,16 +266,26 @@ def judge_gpu_counters(gpus: Readings, log: Readings) -> Result:
             (gpu.corrected - old.corrected, _MANY_CORRECTIONS, "corrected memory errors"),
             (gpu.replays - old.replays, _MANY_REPLAYS, "PCIe replays"),
         )
-        faults += [f"GPU {old.index} had {n} {what}" for n, most, what in grown if n > most]
+        faults += [(old.index, f"had {n} {what}") for n, most, what in grown if n > most]
     if faults:
-        message = f"{'; '.join(faults)} during the burn-in."
-        return Result("gpu.counters", "fail", (), message, remedy="Have the GPU replaced.")
+        message = (
+            "; ".join(f"GPU {index} {what}" for index, what in faults) + " during the burn-in."
+        )
+        culprits = labels({index for index, _ in faults})
+        return failed(message, remedy="Have the GPU replaced.", devices=culprits)
     if logged.status == "warn":
         return logged
-    return Result("gpu.counters", "pass", (), "No ECC, PCIe or Xid count grew.")
+    return passed("No ECC, PCIe or Xid count grew.")
 
 
-@check("net.rdma.counters", facts=[STATE, rdma.PORTS], level="burn-in")
+@check(
+    "net.rdma.counters",
+    "No port counter grew during the burn-in",
+    needs=Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    facts=[STATE, rdma.PORTS],
+    level="burn-in",
+)
 def rail_counters(survey: Survey) -> Iterator[Result]:
     outcome = _outcome(survey)
     results = {}
@@ -256,8 +296,6 @@ def rail_counters(survey: Survey) -> Iterator[Result]:
             for one in (own.before, own.after)
         )
         hours = outcome.burn.seconds / 3600
-        grown = port_counters.growth(before, after)
-        results[host.name] = port_counters.judge(
-            "net.rdma.counters", grown, hours, 0, "during the burn-in"
-        )
+        grown = port_counters.growth(after | before, after)
+        results[host.name] = port_counters.judge(grown, hours, 0, "during the burn-in")
     return folded(results)

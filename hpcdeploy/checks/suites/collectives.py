@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.health.result import Result, failed, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.charts import Curves
 from hpcdeploy.checks.engine.launch import (
@@ -22,6 +23,7 @@ from hpcdeploy.checks.engine.search import Measurement, Team
 from hpcdeploy.checks.engine.survey import Survey, text_of
 from hpcdeploy.checks.engine.teams import Inquiries, Inquiry, investigate, judge_inquiries
 from hpcdeploy.checks.engine.verdicts import (
+    FAR_BEHIND,
     Reading,
     Wording,
     grouped,
@@ -60,17 +62,16 @@ def read_allreduce(job: Launched, ranks: int) -> Measurement:
             str(record["bytes"]): record["bytes"] / record["seconds"] * factor / 1e9
             for record in records
         }
-        wrong, whole = (
-            any(record["wrong"] for record in records),
-            {record["world"] for record in records} == {ranks},
-        )
+        wrong = any(record["wrong"] for record in records)
+        whole = {record["world"] for record in records} == {ranks}
     else:
         rows = [
             row
             for table in nccl.read_tables("\n".join(x for rank in job.ranks for x in rank.out))
             for row in table.rows
         ]
-        curve, wrong = {str(row.size): row.bus for row in rows}, any(row.wrong for row in rows)
+        curve = {str(row.size): row.bus for row in rows}
+        wrong = any(row.wrong for row in rows)
         # A build without MPI makes a world of each host, and each then prints its own table.
         whole = len(curve) == len(rows)
     if not curve or wrong or not whole:
@@ -89,7 +90,8 @@ class _Runs:
     """The all-reduces of one check, through PyTorch or else through the site's nccl-tests."""
 
     def __init__(self, survey: Survey, hosts: Sequence[Host], backend: str) -> None:
-        self._survey, self._backend = survey, backend
+        self._survey = survey
+        self._backend = backend
         self._pythons = with_torch(survey, hosts, cuda=backend == "nccl")
         without = [host for host in hosts if host.name not in self._pythons]
         found = survey.ask(
@@ -120,7 +122,8 @@ class _Runs:
     def measure(self, teams: Sequence[Team]) -> list[Measurement]:
         if not teams:
             return []
-        first, sizes = self._survey.cluster.hosts[teams[0][0]], _SIZES[self._backend]
+        first = self._survey.cluster.hosts[teams[0][0]]
+        sizes = _SIZES[self._backend]
         ranks = (
             first.group.spec.gpu_count
             if self._backend == "nccl"
@@ -161,10 +164,21 @@ def _curve(trial: Measurement) -> list[tuple[int, float]]:
     return sorted((int(size), rate) for size, rate in trial.detail.items())
 
 
-@check("nccl.allreduce.node", facts=[STATE], level="full", unit="GB/s")
+@check(
+    "nccl.allreduce.node",
+    "Among a host's GPUs, sums are right and the bus bandwidth reaches its floor. An all-reduce "
+    "that does not end breaks jobs",
+    needs=Needs.SIBLINGS | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    facts=[STATE],
+    level="full",
+    unit="GB/s",
+)
 def node(survey: Survey) -> Iterator[Result]:
-    check_id, (hosts, unfit) = "nccl.allreduce.node", _gpu_hosts(survey)
-    by_name, hosts = survey.cluster.hosts, [host for host in hosts if host.group.spec.gpu_count > 1]
+    check_id = "nccl.allreduce.node"
+    (hosts, unfit) = _gpu_hosts(survey)
+    by_name = survey.cluster.hosts
+    hosts = [host for host in hosts if host.group.spec.gpu_count > 1]
 
     def gather() -> Inquiries:
         runs = _Runs(survey, hosts, "nccl")
@@ -192,19 +206,17 @@ def node(survey: Survey) -> Iterator[Result]:
     ]
     remedy = "Look at `gpu.nvlink`, `gpu.acs`, `gpu.iommu` and `scheduler.shm`."
     yield from judge_readings(
-        check_id, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy
+        check_id, "Bus bandwidth among a host's GPUs", "GB/s", readings, 0.8, remedy, FAR_BEHIND
     )
     for trial in (trial for trial in trials.values() if not trial.value):
-        yield Result(
-            check_id,
-            "fail",
-            trial.hosts,
+        yield failed(
             f"An all-reduce among the host's GPUs: {trial.note}.",
+            hosts=trial.hosts,
             remedy=remedy,
+            harm=Harm.BREAKS_JOBS,
         )
     yield from skipped(
-        check_id,
-        found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1},
+        found.taken | {h: why for h, why in unfit.items() if by_name[h].group.spec.gpu_count > 1}
     )
     if readings:
         lines = {host.name: _curve(trial) for host, trial in trials.items() if trial.value}
@@ -226,7 +238,8 @@ def _lowest(survey: Survey, check_id: str, team: Sequence[str]) -> float:
 
 def _across(survey: Survey, check_id: str, hosts: list[Host], backend: str) -> Inquiries:
     def gather() -> Inquiries:
-        runs, inquiries = _Runs(survey, hosts, backend), []
+        runs = _Runs(survey, hosts, backend)
+        inquiries = []
         for pool in runs.pools:
             names = [host.name for host in pool]
             if backend == "nccl" and (len(pool) == 1 or not runs.can_span(pool[0])):
@@ -251,11 +264,10 @@ def _across(survey: Survey, check_id: str, hosts: list[Host], backend: str) -> I
 def _judge_across(survey: Survey, check_id: str, what: str, found: Inquiries) -> Iterator[Result]:
     def words(floor: float) -> Wording:
         return Wording(
-            check_id,
-            "GB/s",
-            f"{what}: right sums at a bus bandwidth of {{:g}} GB/s".format,
-            rate_fault(what, floor),
-            _REMEDY,
+            unit="GB/s",
+            figure=f"{what}: right sums at a bus bandwidth of {{:g}} GB/s".format,
+            fault=rate_fault(what, floor),
+            remedy=_REMEDY,
         )
 
     for one in (one for one in found.inquiries if one.hosts):
@@ -281,14 +293,29 @@ def across_gpus(survey: Survey) -> Inquiries:
     return replace(found, taken=found.taken | unfit)
 
 
-@check("nccl.allreduce.cluster", facts=[STATE, PORTS], level="full", unit="GB/s")
+@check(
+    "nccl.allreduce.cluster",
+    "Across GPU hosts, sums are right and the bus bandwidth reaches its floor",
+    needs=Needs.PEER | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    facts=[STATE, PORTS],
+    level="full",
+    unit="GB/s",
+)
 def cluster(survey: Survey) -> Iterator[Result]:
     check_id = "nccl.allreduce.cluster"
     for result in _judge_across(survey, check_id, "An NCCL all-reduce", across_gpus(survey)):
         yield result if survey.minimum(check_id) else floors.against_published(survey, result)
 
 
-@check("mpi.collective", level="full", unit="GB/s")
+@check(
+    "mpi.collective",
+    "The same all-reduce, on Gloo, among compute hosts without GPUs",
+    needs=Needs.PEER | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    level="full",
+    unit="GB/s",
+)
 def without_gpus(survey: Survey) -> Iterator[Result]:
     hosts = [host for host in survey.hosts if host.has("compute") and not host.group.spec.gpus]
     return _judge_across(

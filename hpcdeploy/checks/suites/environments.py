@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.health.result import Result, failed, passed, skipped, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.install_environment import MARKER
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
@@ -16,16 +17,19 @@ from hpcdeploy.envs.request import request
 from hpcdeploy.spec.cluster import Host
 
 
-@check("env.smoke")
+@check(
+    "env.smoke",
+    "The environment loads and computes on each host, on its GPU if it is for CUDA",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def smoke_tests(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):
         hosts = survey.among(cluster.environment_hosts(name))
         taken = taken_hosts(survey)
-        programs, for_cuda = (
-            smoke.programs(cluster, name),
-            bool(request(cluster, name).targets[0].cuda_families),
-        )
+        programs = smoke.programs(cluster, name)
+        for_cuda = bool(request(cluster, name).targets[0].cuda_families)
         questions = {}
         for host in (host for host in hosts if host.name not in taken):
             device = "cuda" if for_cuda and host.group.spec.gpus else "cpu"
@@ -41,14 +45,18 @@ def smoke_tests(survey: Survey) -> Iterator[Result]:
             ]
             questions[host.name] = survey.as_user(host, "\n".join(lines), 300, name)
         yield from survey.judge(
-            "env.smoke", survey.recorded(f"env.smoke {name}", questions), partial(judge_smoke, name)
+            survey.recorded(f"env.smoke {name}", questions), partial(judge_smoke, name)
         )
-        yield from skipped(
-            "env.smoke", {host.name: taken[host.name] for host in hosts if host.name in taken}
-        )
+        yield from skipped({host.name: taken[host.name] for host in hosts if host.name in taken})
 
 
-@check("env.unchanged")
+@check(
+    "env.unchanged",
+    "The environment has the packages and the files that it was installed with. A file that was "
+    "written later is a warning",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
 def unchanged(survey: Survey) -> Iterator[Result]:
     """On one host of each that share the prefix, since it looks at every file."""
     cluster = survey.cluster
@@ -68,9 +76,7 @@ def unchanged(survey: Survey) -> Iterator[Result]:
             f"{edited} | head -n 3"
         )
         questions = {host.name: Run(script, 120) for host in one_each.values()}
-        yield from survey.judge(
-            "env.unchanged", survey.recorded(key, questions), partial(judge_unchanged, name)
-        )
+        yield from survey.judge(survey.recorded(key, questions), partial(judge_unchanged, name))
 
 
 def judge_unchanged(name: str, _: Host, output: Output) -> Result | None:
@@ -78,12 +84,12 @@ def judge_unchanged(name: str, _: Host, output: Output) -> Result | None:
         return None
     if output.code:
         message = f"{name} has {output.out.partition(chr(10))[0] or output.gist()}."
-        return Result("env.unchanged", "fail", (), message, remedy="Run `apply`.")
+        return failed(message, remedy="Run `apply`.")
     if files := output.out.splitlines():
         message = f"{name} has files that were written after it was installed: {', '.join(files)}."
         remedy = "Delete that version's folder, and run `apply`."
-        return Result("env.unchanged", "warn", (), message, remedy=remedy)
-    return Result("env.unchanged", "pass", (), f"{name} is as it was installed.")
+        return warned(message, remedy=remedy)
+    return passed(f"{name} is as it was installed.")
 
 
 def taken_hosts(survey: Survey) -> dict[str, str]:
@@ -100,8 +106,6 @@ def reinstalling(host: Host, folder: str) -> str:
 
 def judge_smoke(name: str, host: Host, output: Output) -> Result:
     if not output.code and output.out.strip():
-        return Result("env.smoke", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
+        return passed(f"{name}: {output.out.strip().splitlines()[-1]}.")
     remedy = reinstalling(host, f"envs/{name}")
-    return Result(
-        "env.smoke", "fail", (), f"{name} does not work: {reason(output)}.", remedy=remedy
-    )
+    return failed(f"{name} does not work: {reason(output)}.", remedy=remedy)

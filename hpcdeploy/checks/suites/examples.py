@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.health.result import Result, failed, passed, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.checks.engine.launch import Launched, Launcher, random_port
 from hpcdeploy.checks.engine.pythons import ENVIRONMENT_PYTHON
 from hpcdeploy.checks.engine.registry import check
@@ -31,7 +32,13 @@ class Runs:
     taken: dict[str, str]
 
 
-@check("env.examples", level="full")
+@check(
+    "env.examples",
+    "The recipes' [example workloads](jobs.md#examples) train on idle hosts, and reach their goals",
+    needs=Needs.LOAD,
+    harm=Harm.UNSURE,
+    level="full",
+)
 def workloads(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):
@@ -43,11 +50,12 @@ def workloads(survey: Survey) -> Iterator[Result]:
                 f"{_CHECK} {name}", Runs, partial(_gather, survey, name, hosts, programs)
             )
             yield from (judge(name, example, job) for example, job in runs.jobs.items())
-            yield from skipped(_CHECK, runs.taken if len(runs.jobs) < len(programs) else {})
+            yield from skipped(runs.taken if len(runs.jobs) < len(programs) else {})
 
 
 def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) -> Runs:
-    launcher, jobs = Launcher(survey, hosts), {}
+    launcher = Launcher(survey, hosts)
+    jobs = {}
     for_cuda = bool(request(survey.cluster, name).targets[0].cuda_families)
     on_gpu = f"{ENVIRONMENT_PYTHON} -c {shlex.quote(smoke.programs(survey.cluster, name)[-1])} cuda"
 
@@ -78,8 +86,8 @@ def _gather(survey: Survey, name: str, hosts: list[Host], programs: list[Path]) 
         )
         variables = {"LOCAL_WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
         names = tuple(host.name for host in team)
-        failed = blind(names) if gpus else []
-        for job in failed or launcher.run([names], command, name, ranks, variables):
+        blinded = blind(names) if gpus else []
+        for job in blinded or launcher.run([names], command, name, ranks, variables):
             jobs[path.name] = job
     return Runs(jobs, launcher.taken)
 
@@ -100,15 +108,8 @@ def judge(environment: str, example: str, job: Launched) -> Result:
             "and read its log."
         )
         # It runs on two hosts at most, so the cause may well be the environment.
-        return Result(
-            _CHECK,
-            "fail",
-            job.hosts,
-            f"{environment}: {example}: {failure}.",
-            remedy=remedy,
-            pinned=False,
+        return failed(
+            f"{environment}: {example}: {failure}.", hosts=job.hosts, remedy=remedy, pinned=False
         )
     ranks = f"{len(job.ranks)} rank{'s' if len(job.ranks) > 1 else ''}"
-    return Result(
-        _CHECK, "pass", job.hosts, f"{environment}: {example} reaches its goal on {ranks}."
-    )
+    return passed(f"{environment}: {example} reaches its goal on {ranks}.", hosts=job.hosts)

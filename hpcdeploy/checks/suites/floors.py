@@ -6,7 +6,7 @@ from dataclasses import replace
 from hpcdeploy import catalog
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.checks.engine.verdicts import SHARE_OF_PUBLISHED, short
+from hpcdeploy.checks.engine.verdicts import FLOOR_OF_PUBLISHED, SHARE_OF_PUBLISHED, short
 from hpcdeploy.checks.suites import rdma
 from hpcdeploy.checks.suites.bandwidth import TCP_CEILING
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -21,9 +21,11 @@ def _model(host: Host) -> catalog.Gpu | None:
 
 
 def within_host(host: Host) -> float | None:
-    """Half of NVLink's rate on a full board, and less with fewer peers to use the links; or a tenth
-    of PCIe's.
+    """A share of the published figure. Without one, half of NVLink's rate on a full board, and less
+    with fewer peers to use the links; or a tenth of PCIe's.
     """
+    if published := published_within_host(host):
+        return FLOOR_OF_PUBLISHED * published
     if not (model := _model(host)):
         return None
     peers = min(host.group.spec.gpu_count - 1, 7)
@@ -32,7 +34,10 @@ def within_host(host: Host) -> float | None:
 
 def published_within_host(host: Host) -> float | None:
     model = _model(host)
-    return model.published.get("allreduce") if model and host.group.spec.gpu_count == 8 else None
+    count = host.group.spec.gpu_count
+    if not model or count < 4:
+        return None
+    return model.published.get("allreduce" if count == 8 else "allreduce4")
 
 
 def rail_rates(survey: Survey, name: str) -> list[float]:

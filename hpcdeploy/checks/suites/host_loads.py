@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, folded, skipped, unanswered
+from hpcdeploy.agent.health.result import Result, folded, passed, skipped, unanswered, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.checks.engine.launch import (
     Launched,
     run_alone,
@@ -23,15 +24,24 @@ def _compute_hosts(survey: Survey) -> list[Host]:
     return [host for host in survey.hosts if host.has("compute")]
 
 
-@check("host.memory.bandwidth", level="full", unit="GB/s")
+@check(
+    "host.memory.bandwidth",
+    "Copying on all CPUs gives 70% of the siblings' median, at the best of three tries",
+    needs=Needs.SIBLINGS | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    level="full",
+    unit="GB/s",
+)
 def memory_bandwidth(survey: Survey) -> Iterator[Result]:
-    check_id, hosts = "host.memory.bandwidth", _compute_hosts(survey)
+    check_id = "host.memory.bandwidth"
+    hosts = _compute_hosts(survey)
     remedy = "Look for a missing or slow DIMM with `dmidecode -t 17`."
     solos = run_alone(survey, check_id, hosts, of_the_system, "memory")
     rates = {job.hosts[0]: job.records()[0]["rate"] for job in solos.jobs if not job.failure()}
 
     def findings() -> list[Result]:
-        floor, by_name = survey.minimum(check_id), survey.cluster.hosts
+        floor = survey.minimum(check_id)
+        by_name = survey.cluster.hosts
         readings = [
             Reading(name, "", rate, floor, hardware(by_name[name])) for name, rate in rates.items()
         ]
@@ -52,12 +62,19 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
                 )
     yield from findings()
     yield from folded(
-        {job.hosts[0]: unanswered(check_id, job.failure()) for job in solos.jobs if job.failure()}
+        {job.hosts[0]: unanswered(job.failure()) for job in solos.jobs if job.failure()}
     )
-    yield from skipped(check_id, solos.taken)
+    yield from skipped(solos.taken)
 
 
-@check("host.openmp", level="full")
+@check(
+    "host.openmp",
+    "A job gets half the host's CPUs or more. With four cores or more, PyTorch on all is max(1.5, "
+    "cores / 4) times as fast as on one",
+    needs=Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    level="full",
+)
 def openmp(survey: Survey) -> Iterator[Result]:
     find = partial(with_torch, survey, cuda=False)
     solos = run_alone(survey, "host.openmp", _compute_hosts(survey), find, "openmp")
@@ -71,26 +88,25 @@ def openmp(survey: Survey) -> Iterator[Result]:
             "A job has the host's CPUs, "
             f"and runs at least {lowest:g} times as fast on all as on one."
         )
-        yield Result(
-            "host.openmp", "pass", tuple(figures), message, lowest, unit="x", by_host=figures
-        )
-    yield from skipped("host.openmp", solos.taken)
+        yield passed(message, hosts=figures, measured=lowest, unit="x", by_host=figures)
+    yield from skipped(solos.taken)
 
 
 def judge_openmp(cpus: int, job: Launched) -> Result:
     if failure := job.failure():
-        return unanswered("host.openmp", failure)
+        return unanswered(failure)
     record = job.records()[0]
-    speedup, cores = short(record["speedup"]), record["cores"]
+    speedup = short(record["speedup"])
+    cores = record["cores"]
     # Slurm may keep a few CPUs for the system, or give a job one thread of each core.
     if record["cpus"] * 2 < cpus or record["cpus"] == 1 < cpus:
         message = f"A job with the whole host is confined to {record['cpus']} of {cpus} CPUs."
         remedy = "Look at the node's CPUs in the scheduler, and at any CPU affinity of its daemon."
-        return Result("host.openmp", "warn", (), message, speedup, unit="x", remedy=remedy)
+        return warned(message, measured=speedup, unit="x", remedy=remedy)
     if cores >= _CORES_TO_SCALE and speedup < (floor := max(1.5, cores / 4)):
         message = f"{cores} cores multiply matrices only {speedup:g} times as fast as one."
         remedy = (
             "Look at OMP_PROC_BIND and OMP_PLACES, at the CPUs' clocks, and for stray processes."
         )
-        return Result("host.openmp", "warn", (), message, speedup, floor, "x", remedy)
-    return Result("host.openmp", "pass", (), "", by_host={job.hosts[0]: speedup})
+        return warned(message, measured=speedup, expected=floor, unit="x", remedy=remedy)
+    return passed("", by_host={job.hosts[0]: speedup})

@@ -3,21 +3,42 @@
 from collections.abc import Iterator, Mapping
 from statistics import median_high, median_low
 
-from hpcdeploy.agent.health import disks
-from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.health.node_check import AnswerLost, for_want_of_an_answer
+from hpcdeploy.agent.health.result import Result, failed, finding, folded, passed
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.clock import Clock
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey
-from hpcdeploy.components.health import local_folders
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.hosts import USABLE_MEMORY
 
-_SKEW_WARNS, _SKEW_FAILS = 2, 60
+_SKEW_WARNS = 2
+_SKEW_FAILS = 60
 
 
-@check("host.os")
+@check(
+    "host.reachable",
+    "The host answers. It is reported whatever `--only` says",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
+def reachable(survey: Survey) -> Iterator[Result]:
+    results = {host.name: passed("Reachable.") for host in survey.hosts}
+    remedy = "Check that the host is up and that ssh reaches it."
+    for name, why in survey.unreachable.items():
+        results[name] = failed(f"Not reachable: {why.rstrip('.')}.", remedy=remedy)
+    results |= dict.fromkeys(survey.unrecorded, for_want_of_an_answer(AnswerLost()))
+    return folded(results)
+
+
+@check(
+    "host.os",
+    "System and architecture are the declared ones",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
 def system(survey: Survey) -> Iterator[Result]:
     return folded(
         {host.name: judge_system(host, survey.machines[host.name]) for host in survey.hosts}
@@ -25,24 +46,27 @@ def system(survey: Survey) -> Iterator[Result]:
 
 
 def judge_system(host: Host, machine: Machine) -> Result:
-    declared, found = host.group.system, f"{machine.os_id} {machine.os_version} on {machine.arch}"
+    declared = host.group.system
+    found = f"{machine.os_id} {machine.os_version} on {machine.arch}"
     expected = f"{declared.name if declared else 'any system'} on {host.group.arch}"
     if machine.arch == host.group.arch and (
         not declared or declared.is_release(machine.os_id, machine.os_version)
     ):
-        return Result("host.os", "pass", (), f"Runs {found}.", found, expected)
-    return Result(
-        "host.os",
-        "fail",
-        (),
+        return passed(f"Runs {found}.", measured=found, expected=expected)
+    return failed(
         f"Runs {found}, not {expected}.",
-        found,
-        expected,
+        measured=found,
+        expected=expected,
         remedy="Correct `os` or `arch`.",
     )
 
 
-@check("host.cpus")
+@check(
+    "host.cpus",
+    "There are at least the declared CPUs",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
 def cpus(survey: Survey) -> Iterator[Result]:
     declared = {host.name: count for host in survey.hosts if (count := host.group.spec.cpu_count)}
     return folded(
@@ -53,20 +77,22 @@ def cpus(survey: Survey) -> Iterator[Result]:
 def judge_cpus(declared: int, found: int) -> Result:
     message = f"{found} CPUs, {declared} declared."
     if found >= declared:
-        return Result("host.cpus", "pass", (), message, found, declared, "CPUs")
-    return Result(
-        "host.cpus",
-        "fail",
-        (),
+        return passed(message, measured=found, expected=declared, unit="CPUs")
+    return failed(
         message,
-        found,
-        declared,
-        "CPUs",
-        "Check that SMT is on, or correct `cpus`.",
+        measured=found,
+        expected=declared,
+        unit="CPUs",
+        remedy="Check that SMT is on, or correct `cpus`.",
     )
 
 
-@check("host.memory")
+@check(
+    "host.memory",
+    "There is at least 95% of the declared memory",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def memory(survey: Survey) -> Iterator[Result]:
     declared = {host.name: size for host in survey.hosts if (size := host.group.spec.memory)}
     return folded(
@@ -75,37 +101,32 @@ def memory(survey: Survey) -> Iterator[Result]:
 
 
 def judge_memory(declared: int, found: int) -> Result:
-    measured, expected = round(found / 2**30, 1), round(declared / 2**30, 1)
+    measured = round(found / 2**30, 1)
+    expected = round(declared / 2**30, 1)
     message = f"{measured:g} GiB of memory, {expected:g} declared."
     if found >= declared * USABLE_MEMORY:
-        return Result("host.memory", "pass", (), message, measured, expected, "GiB")
-    return Result(
-        "host.memory",
-        "fail",
-        (),
+        return passed(message, measured=measured, expected=expected, unit="GiB")
+    return failed(
         message,
-        measured,
-        expected,
-        "GiB",
-        "Look for a failed DIMM, or correct `memory`.",
+        measured=measured,
+        expected=expected,
+        unit="GiB",
+        remedy="Look for a failed DIMM, or correct `memory`.",
     )
 
 
-@check("host.disk")
-def disk(survey: Survey) -> Iterator[Result]:
-    questions = {host.name: disks.space(local_folders(host)) for host in survey.hosts}
-    if survey.evidence.can_give("host.disk"):
-        answers = survey.recorded("host.disk", questions)
-        yield from survey.judge("host.disk", answers, lambda _, output: disks.disk(output))
-
-
-@check("host.users")
+@check(
+    "host.users",
+    "Every user has the declared uid",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def users(survey: Survey) -> Iterator[Result]:
     uids = {name: user.uid for name, user in sorted(survey.cluster.spec.users.items())}
     lookup = Run(f"getent passwd -- {' '.join(uids)} | cut -d: -f1,3", seconds=60)
     hosts = [host for host in survey.hosts if uids and not survey.cluster.is_retired(host)]
     answers = survey.recorded("host.users", {host.name: lookup for host in hosts})
-    return survey.judge("host.users", answers, lambda _, output: judge_users(uids, output.out))
+    return survey.judge(answers, lambda _, output: judge_users(uids, output.out))
 
 
 def judge_users(uids: Mapping[str, int], listing: str) -> Result:
@@ -116,17 +137,17 @@ def judge_users(uids: Mapping[str, int], listing: str) -> Result:
         if found.get(name) != str(uid)
     ]
     if faults:
-        return Result(
-            "host.users",
-            "fail",
-            (),
-            f"{'; '.join(faults[:5])}.",
-            remedy="Run `apply`, with `users` managed.",
-        )
-    return Result("host.users", "pass", (), "Every user has the declared uid.")
+        return failed(f"{'; '.join(faults[:5])}.", remedy="Run `apply`, with `users` managed.")
+    return passed("Every user has the declared uid.")
 
 
-@check("host.clock")
+@check(
+    "host.clock",
+    "The clock is within 2 s of the other hosts'; 60 s fails. Only skew beyond the time that the "
+    "SSH call took counts",
+    needs=Needs.SIBLINGS,
+    harm=Harm.BREAKS_JOBS,
+)
 def clock(survey: Survey) -> Iterator[Result]:
     def gather() -> dict[str, tuple[float, float]]:
         asked = survey.round({host.name: [Clock()] for host in survey.hosts})
@@ -147,7 +168,8 @@ def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]
     """
     # This machine breaks a tie, and is all that there is to compare a single host with.
     voters = [*offsets.values(), *([(0.0, 0.0)] if len(offsets) < 3 else [])]
-    earliest, latest = median_low(low for low, _ in voters), median_high(high for _, high in voters)
+    earliest = median_low(low for low, _ in voters)
+    latest = median_high(high for _, high in voters)
     if len(offsets) == 1:
         earliest = latest = 0
     results = {}
@@ -158,17 +180,15 @@ def judge_clocks(offsets: Mapping[str, tuple[float, float]]) -> Iterator[Result]
         )
         remedy = "Look at `chronyc tracking`. munge refuses credentials from 300 s of skew."
         results[host] = (
-            Result(
-                "host.clock",
+            finding(
                 "fail" if skew >= _SKEW_FAILS else "warn",
-                (),
                 message,
-                skew,
-                0,
-                "s",
-                remedy,
+                measured=skew,
+                expected=0,
+                unit="s",
+                remedy=remedy,
             )
             if skew >= _SKEW_WARNS
-            else Result("host.clock", "pass", (), "The clocks agree.")
+            else passed("The clocks agree.")
         )
     return folded(results)

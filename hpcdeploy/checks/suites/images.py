@@ -5,7 +5,8 @@ here computes.
 from collections.abc import Iterator
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.health.result import Result, failed, passed, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, has_gpus, reason
@@ -26,21 +27,26 @@ _REMEDIES = {
 }
 
 
-@check("env.image")
+@check(
+    "env.image",
+    "Each image starts for an ordinary user, with `--nv` on hosts with GPUs. One that was built "
+    "here also runs its smoke tests",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def images(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in delivery.names(cluster):
-        hosts, taken = survey.among(delivery.hosts(cluster, name)), taken_hosts(survey)
+        hosts = survey.among(delivery.hosts(cluster, name))
+        taken = taken_hosts(survey)
         questions = {
             host.name: survey.as_user(host, _script(cluster, name, host), 300, f"image/{name}")
             for host in hosts
             if host.name not in taken
         }
         answers = survey.recorded(f"env.image {name}", questions)
-        yield from survey.judge("env.image", answers, partial(judge_image, name))
-        yield from skipped(
-            "env.image", {host.name: taken[host.name] for host in hosts if host.name in taken}
-        )
+        yield from survey.judge(answers, partial(judge_image, name))
+        yield from skipped({host.name: taken[host.name] for host in hosts if host.name in taken})
 
 
 def _script(cluster: Cluster, name: str, host: Host) -> str:
@@ -55,9 +61,7 @@ def _script(cluster: Cluster, name: str, host: Host) -> str:
 
 def judge_image(name: str, host: Host, output: Output) -> Result:
     if not output.code and output.out.strip():
-        return Result("env.image", "pass", (), f"{name}: {output.out.strip().splitlines()[-1]}.")
+        return passed(f"{name}: {output.out.strip().splitlines()[-1]}.")
     otherwise = reinstalling(host, f"images/{name}")
     remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in output.err), otherwise)
-    return Result(
-        "env.image", "fail", (), f"The image {name} does not work: {reason(output)}.", remedy=remedy
-    )
+    return failed(f"The image {name} does not work: {reason(output)}.", remedy=remedy)

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.result import Result, not_judged, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.checks.engine.launch import Launched, Launcher, program
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.search import Measurement, Team
@@ -27,7 +28,13 @@ _ON_ONE_HOST = {
 _OUTSIDE_JOB = "unset $(env | grep -oE '^(SLURM|PMIX|PMI)_\\w*'); "
 
 
-@check("mpi.allreduce")
+@check(
+    "mpi.allreduce",
+    "One rank on each idle node gets the right sum and world size. Without Slurm, two ranks "
+    "within each host",
+    needs=Needs.PEER,
+    harm=Harm.BREAKS_JOBS,
+)
 def allreduce(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     for name in sorted(cluster.spec.environments):
@@ -41,12 +48,12 @@ def allreduce(survey: Survey) -> Iterator[Result]:
             yield from judge_inquiries(found, lambda _: 0, partial(_words, name))
             if not (cluster.queue and cluster.queue.starts_ranks) and len(hosts) > 1:
                 message = f"{name}: this check starts MPI across hosts only through Slurm."
-                yield Result("mpi.allreduce", "skip", tuple(host.name for host in hosts), message)
+                yield not_judged(message, hosts=tuple(host.name for host in hosts))
             elif _lacks_pmix(cluster, name) and len(hosts) > 1:
                 message = f"{name}: this Slurm has no PMIx, so srun cannot start Open MPI."
                 remedy = "Use MPICH, or a Slurm of your own."
                 names = tuple(host.name for host in hosts)
-                yield Result("mpi.allreduce", "warn", names, message, remedy=remedy)
+                yield warned(message, hosts=names, remedy=remedy)
 
 
 def _lacks_pmix(cluster: Cluster, name: str) -> bool:
@@ -59,11 +66,10 @@ def _words(name: str, _floor: float) -> Wording:
         "then whether `srun --mpi=list` suits the MPI."
     )
     return Wording(
-        "mpi.allreduce",
-        None,
-        lambda _: f"{name}: every rank has the right sum",
-        lambda trial: f"{name}: {trial.note}",
-        remedy,
+        unit=None,
+        figure=lambda _: f"{name}: every rank has the right sum",
+        fault=lambda trial: f"{name}: {trial.note}",
+        remedy=remedy,
     )
 
 
@@ -101,7 +107,8 @@ def _gather(survey: Survey, name: str, hosts: list[Host]) -> Inquiries:
 
 
 def read_sums(job: Launched, ranks: int) -> Measurement:
-    records, expected = job.records(), ranks * (ranks + 1) // 2
+    records = job.records()
+    expected = ranks * (ranks + 1) // 2
     if failure := job.failure():
         return Measurement(job.hosts, 0, failure)
     if sorted((record["rank"], record["world"]) for record in records) != [

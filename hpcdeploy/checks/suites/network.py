@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from hpcdeploy.agent.health import links
+from hpcdeploy.agent.health.checks.interfaces import judge_mtu
 from hpcdeploy.agent.health.links import Link
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.result import Result, failed, folded, passed, skipped, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.echo import LargestEcho
 from hpcdeploy.checks.engine.registry import check
@@ -19,7 +21,8 @@ from hpcdeploy.spec.cluster import Host
 
 LINKS = Fact("net.links", links.LINKS)
 # A round trip is slow above this many milliseconds, if it is also this many times the median.
-_SLOW_MS, _SLOW_TIMES = 1.0, 10
+_SLOW_MS = 1.0
+_SLOW_TIMES = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Segment:
     """A network, with those of its hosts that are under test."""
 
     name: str
+    subnet: str
     hosts: list[Host]
     # The interface of each host that has its address.
     links: dict[str, Link]
@@ -50,22 +54,58 @@ def segments(survey: Survey) -> Iterator[Segment]:
             own = {host: link for host, link in found.items() if link}
             yield Segment(
                 name,
+                str(network.subnet),
                 hosts,
                 own,
                 network.mtu or (usual_value(link.mtu for link in own.values()) if own else None),
             )
 
 
-@check("net.mtu.link", facts=[LINKS])
-def link_mtu(survey: Survey) -> Iterator[Result]:
+@check(
+    "net.mtu.link.address",
+    "An interface that is up has the host's own address on each network",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+    facts=[LINKS],
+    part_of="net.mtu.link",
+)
+def address(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
-        outputs = survey.fact(LINKS)
-        own = {host.name: outputs[host.name] for host in segment.hosts}
-        yield from survey.judge("net.mtu.link", own, partial(_judge_link, segment))
+        answers = {host.name: survey.fact(LINKS)[host.name] for host in segment.hosts}
+        yield from survey.judge(answers, partial(_judge_address, segment))
 
 
-def _judge_link(segment: Segment, host: Host, output: Output) -> Result:
-    return links.link_mtu(segment.name, str(host.addresses[segment.name]), segment.mtu, output)
+def _judge_address(segment: Segment, host: Host, output: Output) -> Result | None:
+    address = host.addresses[segment.name]
+    if not any(link.up for link in links.read_links(output) if link.is_in(segment.subnet)):
+        # `net.mtu.link` has said so.
+        return None
+    link = segment.links.get(host.name)
+    if link and link.up:
+        return passed(f"The host has its address on {segment.name}.")
+    return failed(
+        f"No interface that is up has {address} of {segment.name}.",
+        remedy="Bring the link up, or correct `addresses`.",
+    )
+
+
+@check(
+    "net.mtu.link.siblings",
+    "On a network with no declared MTU, the host has the one that most hosts have",
+    needs=Needs.SIBLINGS,
+    harm=Harm.SLOWS_JOBS,
+    facts=[LINKS],
+    part_of="net.mtu.link",
+)
+def usual_mtu(survey: Survey) -> Iterator[Result]:
+    for segment in segments(survey):
+        if not survey.cluster.spec.networks[segment.name].mtu and len(segment.links) > 1:
+            yield from folded(
+                {
+                    host: judge_mtu(segment.name, link, segment.mtu)
+                    for host, link in segment.links.items()
+                }
+            )
 
 
 @dataclass
@@ -117,13 +157,21 @@ def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterato
             yield Measurement(pair, 0, str(echo))
 
 
-@check("net.mtu.path", facts=[LINKS])
+@check(
+    "net.mtu.path",
+    "Small don't-fragment echoes come back, and then ones of the network's MTU. On loss it gives "
+    "the largest size that passes, and says whether the host or the switch is at fault",
+    needs=Needs.PEER,
+    harm=Harm.SLOWS_JOBS,
+    facts=[LINKS],
+)
 def path_mtu(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
-        echoes, names = _echoes(survey, segment), [host.name for host in segment.hosts]
+        echoes = _echoes(survey, segment)
+        names = [host.name for host in segment.hosts]
         size = segment.mtu or 1500
         if echoes.refusal:
-            yield from skipped("net.mtu.path", dict.fromkeys(names, echoes.refusal))
+            yield from skipped(dict.fromkeys(names, echoes.refusal))
             continue
         survey.charts.append(
             matrix(f"Largest frame on {segment.name}", "bytes", names, echoes.trials, size)
@@ -154,41 +202,46 @@ def judge_path(
             (trial for trial in trials if host in trial.hosts), key=lambda trial: trial.value
         )
         remedy = f"The host's own MTU is {own_mtu}. Run `apply`, with `network` managed."
-        results[host] = Result(
-            "net.mtu.path",
-            "fail",
-            (),
+        results[host] = failed(
             f"{fault(largest)}.",
-            int(largest.value),
-            mtu,
-            "bytes",
-            remedy,
+            measured=int(largest.value),
+            expected=mtu,
+            unit="bytes",
+            remedy=remedy,
         )
     others = [host for host in hosts if host not in too_low]
     trials = [trial for trial in trials if too_low.keys().isdisjoint(trial.hosts)]
     remedy = "The hosts are set correctly; check their switch ports."
     words = Wording(
-        "net.mtu.path", "bytes", lambda _: f"{mtu}-byte frames cross {network}", fault, remedy
+        unit="bytes",
+        figure=lambda _: f"{mtu}-byte frames cross {network}",
+        fault=fault,
+        remedy=remedy,
     )
     for result in judge_pairs(others, trials, mtu, words):
-        silent = result.measured == 0 and result.remedy == remedy
-        yield (
-            replace(result, remedy="Check the cable, the VLAN and any ICMP filter.")
-            if silent
-            else result
-        )
+        is_cut_off = result.measured == 0 and result.pinned
+        if is_cut_off:
+            remedy = "Check the cable, the VLAN and any ICMP filter."
+            result = replace(result, remedy=remedy, harm=Harm.BREAKS_JOBS)
+        yield result
     yield from folded(results)
     tested = {host for trial in trials for host in trial.hosts}
     yield from skipped(
-        "net.mtu.path",
-        {host: "no partner has the right MTU" for host in others if host not in tested},
+        {host: "no partner has the right MTU" for host in others if host not in tested}
     )
 
 
-@check("net.latency", facts=[LINKS])
+@check(
+    "net.latency",
+    "A round trip takes under 1 ms, or under ten times the median. A warning",
+    needs=Needs.PEER,
+    harm=Harm.SLOWS_JOBS,
+    facts=[LINKS],
+)
 def latency(survey: Survey) -> Iterator[Result]:
     for segment in segments(survey):
-        echoes, best = _echoes(survey, segment), dict[str, float]()
+        echoes = _echoes(survey, segment)
+        best = dict[str, float]()
         for trial in echoes.trials:
             best |= {
                 h: min(trial.detail["ms"], best.get(h, 1e9))
@@ -197,9 +250,7 @@ def latency(survey: Survey) -> Iterator[Result]:
             }
         yield from judge_latency(segment.name, best)
         why = echoes.refusal or f"no echo came back on {segment.name}"
-        yield from skipped(
-            "net.latency", {host.name: why for host in segment.hosts if host.name not in best}
-        )
+        yield from skipped({host.name: why for host in segment.hosts if host.name not in best})
 
 
 def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
@@ -209,14 +260,12 @@ def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
     limit = short(max(_SLOW_MS, _SLOW_TIMES * usual))
     figures = {host: short(ms) for host, ms in best.items() if ms <= limit}
     message = f"A round trip on {network} takes {max(figures.values()):g} ms at most."
-    yield Result(
-        "net.latency",
-        "pass",
-        tuple(figures),
+    yield passed(
         message,
-        max(figures.values()),
-        limit,
-        "ms",
+        hosts=figures,
+        measured=max(figures.values()),
+        expected=limit,
+        unit="ms",
         by_host=figures,
     )
     for host in (host for host in best if host not in figures):
@@ -224,13 +273,11 @@ def judge_latency(network: str, best: dict[str, float]) -> Iterator[Result]:
             f"A round trip on {network} takes {short(best[host]):g} ms, "
             f"where others take {short(usual):g}."
         )
-        yield Result(
-            "net.latency",
-            "warn",
-            (host,),
+        yield warned(
             message,
-            short(best[host]),
-            limit,
-            "ms",
-            "Look for a congested or shaped port.",
+            hosts=(host,),
+            measured=short(best[host]),
+            expected=limit,
+            unit="ms",
+            remedy="Look for a congested or shaped port.",
         )

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from hpcdeploy.agent.health.events import Offenders
-from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.health.result import Result, failed, folded, not_judged, passed, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.agent.probe.system import Running
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler
@@ -25,9 +26,10 @@ DAEMONS = Fact(
 
 
 def recorded_nodes(survey: Survey) -> dict[str, Node] | str:
-    return survey.read_nodes(
-        survey.evidence.answers("scheduler.nodes", Output, lambda: {"": survey.ask_scheduler()})[""]
+    answers = survey.evidence.answers(
+        "scheduler.nodes", Output, [""], lambda _: {"": survey.ask_scheduler()}
     )
+    return survey.read_nodes(answers[""])
 
 
 def queued(survey: Survey) -> list[Host]:
@@ -57,7 +59,13 @@ def _without_daemon(survey: Survey) -> set[str]:
     }
 
 
-@check("scheduler.nodes", facts=[DAEMONS])
+@check(
+    "scheduler.nodes",
+    "The scheduler has the node in service, and its daemon runs. A drained node is a warning",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+    facts=[DAEMONS],
+)
 def nodes(survey: Survey) -> Iterator[Result]:
     if not (scheduler := survey.cluster.queue):
         return
@@ -65,7 +73,7 @@ def nodes(survey: Survey) -> Iterator[Result]:
         controllers = tuple(host.name for host in survey.cluster.with_role("controller"))
         message = f"{scheduler.title} does not answer: {found}."
         remedy = f"Look at {scheduler.server_log} on the controller."
-        yield Result("scheduler.nodes", "fail", controllers, message, remedy=remedy, pinned=False)
+        yield failed(message, hosts=controllers, remedy=remedy, pinned=False)
         return
     results = {host.name: judge_node(found.get(host.name), scheduler) for host in queued(survey)}
     for name in _without_daemon(survey) & results.keys() & found.keys():
@@ -73,7 +81,7 @@ def nodes(survey: Survey) -> Iterator[Result]:
             survey.unfit[name] = f"{scheduler.node_daemon} is not running"
             remedy = f"Look at {scheduler.node_log} there. `apply` starts it again."
             message = f"{survey.unfit[name]}."
-            results[name] = Result("scheduler.nodes", "fail", (), message, remedy=remedy)
+            results[name] = failed(message, remedy=remedy)
     for result in folded(results):
         if result.status == "warn":
             command = f"hpcdeploy node resume {survey.cluster.document.path} '{fold(result.hosts)}'"
@@ -84,18 +92,23 @@ def nodes(survey: Survey) -> Iterator[Result]:
 def judge_node(node: Node | None, scheduler: Scheduler) -> Result:
     if not node:
         message = f"{scheduler.title} has no such node in any partition."
-        return Result("scheduler.nodes", "fail", (), message, remedy="Run `apply`.")
+        return failed(message, remedy="Run `apply`.")
     if node.healthy:
-        return Result("scheduler.nodes", "pass", (), "In service.")
+        return passed("In service.")
     reason = f": {node.reason.rstrip('.')}" if node.reason else ""
     message = f"{scheduler.title} has it as {node.state}{reason}."
     if node.state.rstrip("$") in ("drained", "draining", "maint"):
-        return Result("scheduler.nodes", "warn", (), message, node.state)
+        return warned(message, measured=node.state)
     remedy = f"Look at {scheduler.node_log} there."
-    return Result("scheduler.nodes", "fail", (), message, node.state, remedy=remedy)
+    return failed(message, measured=node.state, remedy=remedy)
 
 
-@check("scheduler.partitions")
+@check(
+    "scheduler.partitions",
+    "Each partition is up, and has a node in service",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def partitions(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     if not cluster.queue or isinstance(found := recorded_nodes(survey), str):
@@ -115,15 +128,20 @@ def judge_partition(
     if closed:
         message = f"No new job can run in {name}, which is {closed}."
         remedy = f"Open it with `{scheduler.open_by_hand.format(name)}`."
-        return Result("scheduler.partitions", "fail", (), message, remedy=remedy)
+        return failed(message, remedy=remedy)
     if not any(node.healthy for node in nodes.values()):
         message = f"No job can run in {name}: all its nodes are out of service."
         remedy = "Mend what `scheduler.nodes` names."
-        return Result("scheduler.partitions", "fail", (), message, remedy=remedy)
-    return Result("scheduler.partitions", "pass", (), f"{name} takes jobs.")
+        return failed(message, remedy=remedy)
+    return passed(f"{name} takes jobs.")
 
 
-@check("host.faults")
+@check(
+    "host.faults",
+    "The node is no [repeat offender](operating.md#healing). A warning",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
 def faults(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     controllers = [host for host in lock_hosts(cluster)[:1] if host in survey.machines]
@@ -133,20 +151,14 @@ def faults(survey: Survey) -> Iterator[Result]:
         "host.faults", {controllers[0]: Offenders(state_folder(cluster))}
     ).values()
     if isinstance(counts, Unknown):
-        yield Result("host.faults", "skip", (), f"The nodes' history cannot be read: {counts}.")
+        yield not_judged(f"The nodes' history cannot be read: {counts}.")
         return
     remedy = "Look at `hpcdeploy node history`, and have it repaired."
     yield from folded(
         {
-            host.name: Result(
-                "host.faults",
-                "warn",
-                (),
-                f"A repeat offender: {count} faults in a week.",
-                remedy=remedy,
-            )
+            host.name: warned(f"A repeat offender: {count} faults in a week.", remedy=remedy)
             if (count := counts.get(host.name))
-            else Result("host.faults", "pass", (), "No repeat offender.")
+            else passed("No repeat offender.")
             for host in queued(survey)
         }
     )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.checks.engine.survey import Survey, text_of
+from hpcdeploy.checks.engine.survey import Survey, has_gpus, text_of
 from hpcdeploy.checks.reports import FailedPart
-from hpcdeploy.checks.suites.gpu_state import STATE, states
+from hpcdeploy.checks.suites.gpu_state import STATE, state_of
 
 _INVENTORY = Run(
     r"""set +e; exec 2>/dev/null
@@ -55,13 +55,13 @@ def _parts(survey: Survey, name: str, listed: str, result: Result) -> Iterator[F
 
     found = []
     host = survey.cluster.hosts[name]
-    state = states(survey).get(host) if survey.evidence.can_give(STATE.name) else None
-    numbers = re.findall(r"\d+", " ".join(re.findall(r"GPUs? (\d+(?:, \d+)*)", result.message)))
+    is_listed = has_gpus(host) and name in survey.evidence.record.pieces.get(STATE.name, ())
+    state = state_of(survey, host) if is_listed else None
     for gpu in state.gpus if state and not isinstance(state, str) else ():
-        if str(gpu.index) in numbers or gpu.bus.partition(".")[0] in result.message:
+        if {f"GPU {gpu.index}", gpu.bus, gpu.bus.partition(".")[0]}.intersection(result.devices):
             found.append((f"GPU {gpu.index}, {gpu.name}", place(gpu.bus, gpu.module), gpu.serial))
     for adapter, bus, serial in re.findall(r"(?m)^adapter (\S+) (\S+) ?(.*)$", listed):
-        if adapter in re.findall(r"[\w-]+", result.message):
+        if adapter in result.devices:
             found.append((adapter, place(bus), serial))
     for part, where, serial in found or [("", "", "")]:
         yield FailedPart(name, host_serial, part, where, serial, result)

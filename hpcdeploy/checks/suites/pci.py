@@ -6,7 +6,8 @@ traffic.
 
 from collections.abc import Callable, Iterator
 
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.result import Result, not_judged, passed, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Fact, Survey
@@ -45,27 +46,29 @@ def _on_metal(
     survey: Survey, fact: Fact[Output], judge: Callable[[Host, Output], Result | None]
 ) -> Iterator[Result]:
     return survey.judge(
-        fact.name,
-        survey.fact(fact),
-        lambda h, out: None if out.out == "virtual\n" else judge(h, out),
+        survey.fact(fact), lambda h, out: None if out.out == "virtual\n" else judge(h, out)
     )
 
 
-@check("gpu.acs", facts=[ACS])
+@check(
+    "gpu.acs",
+    "ACS is off on the bridges above the GPUs. A warning; not asked of virtual machines",
+    needs=Needs.CLUSTER,
+    harm=Harm.SLOWS_JOBS,
+    facts=[ACS],
+)
 def acs(survey: Survey) -> Iterator[Result]:
     return _on_metal(survey, ACS, lambda _, output: judge_acs(output))
 
 
 def judge_acs(output: Output) -> Result:
     if output.code:
-        return Result(
-            "gpu.acs", "skip", (), f"lspci fails: {output.gist()}.", remedy="Install pciutils."
-        )
+        return not_judged(f"lspci fails: {output.gist()}.", remedy="Install pciutils.")
     if "access denied" in output.out:
-        return Result("gpu.acs", "skip", (), "Only root can read the bridges' settings.")
+        return not_judged("Only root can read the bridges' settings.")
     devices = read_devices(output.out)
     if not (gpus := [device for device in devices if device.is_gpu]):
-        return Result("gpu.acs", "skip", (), "lspci shows no GPU.")
+        return not_judged("lspci shows no GPU.")
     if bridges := [
         d.address for d in devices if d.acs & _REDIRECTING and any(d.leads_to(gpu) for gpu in gpus)
     ]:
@@ -73,13 +76,19 @@ def judge_acs(output: Output) -> Result:
             f"ACS is on at {len(bridges)} of the bridges above the GPUs ({', '.join(bridges[:4])})."
         )
         remedy = "Turn ACS off in the firmware: it sends GPUDirect traffic through the CPU."
-        return Result("gpu.acs", "warn", (), message, len(bridges), 0, "bridges", remedy)
-    return Result(
-        "gpu.acs", "pass", (), "ACS is off on every bridge above the GPUs.", 0, 0, "bridges"
+        return warned(message, measured=len(bridges), expected=0, unit="bridges", remedy=remedy)
+    return passed(
+        "ACS is off on every bridge above the GPUs.", measured=0, expected=0, unit="bridges"
     )
 
 
-@check("gpu.iommu", facts=[IOMMU])
+@check(
+    "gpu.iommu",
+    "The IOMMU is off or passes GPUs through. A warning; not asked of virtual machines or Arm",
+    needs=Needs.CLUSTER,
+    harm=Harm.SLOWS_JOBS,
+    facts=[IOMMU],
+)
 def iommu(survey: Survey) -> Iterator[Result]:
     # NVIDIA's Arm systems are built to run with it on.
     return _on_metal(
@@ -91,17 +100,11 @@ def iommu(survey: Survey) -> Iterator[Result]:
 
 def judge_iommu(output: Output) -> Result:
     if output.code:
-        return Result("gpu.iommu", "skip", (), "No GPU is bound to the NVIDIA driver.")
+        return not_judged("No GPU is bound to the NVIDIA driver.")
     if any(mode.startswith("DMA") for mode in output.out.split()):
         message = (
             "The IOMMU translates the GPUs' addresses, "
             "which can slow or hang transfers between them."
         )
-        return Result(
-            "gpu.iommu",
-            "warn",
-            (),
-            message,
-            remedy="Boot with `iommu=pt`, or turn it off in the firmware.",
-        )
-    return Result("gpu.iommu", "pass", (), "The IOMMU is off, or passes the GPUs through.")
+        return warned(message, remedy="Boot with `iommu=pt`, or turn it off in the firmware.")
+    return passed("The IOMMU is off, or passes the GPUs through.")

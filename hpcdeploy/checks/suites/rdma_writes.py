@@ -27,6 +27,8 @@ from hpcdeploy.spec.cluster import Host
 # The share of its port's rate that a rail must carry.
 _SHARE = 0.7
 _RAIL_SECONDS = 20
+# Without a peer memory module, perftest reaches GPU memory only through DMA-BUF.
+DMABUF = "grep -qsE '^(nvidia_peermem|nv_peer_mem) ' /proc/modules || dmabuf=--use_cuda_dmabuf\n"
 # The one whose path on the PCI bus shares the most with the adapter's.
 _NEAREST_GPU = """\
 gpu=$(readlink -f /sys/bus/pci/drivers/nvidia/*:* |
@@ -45,7 +47,8 @@ def writes(
     from_gpus: bool = False,
 ) -> Iterator[Result]:
     """`own` has the rails of each host whose ports are sound."""
-    check_id = "net.rdma.gpudirect" if from_gpus else "net.rdma"
+    check_id = "net.rdma.gpudirect" if from_gpus else "net.rdma.writes"
+    kept_as = f"{check_id.removesuffix('.writes')} {fabric}"
 
     def lowest(team: Sequence[str]) -> float:
         slowest = min((port.gbits or 0 for host in team for port in own.get(host, ())), default=0)
@@ -73,17 +76,13 @@ def writes(
             taken,
         )
 
-    found, what = (
-        survey.evidence.keep(f"{check_id} {fabric}", Pools, gather),
-        f"RDMA writes{' between GPUs' if from_gpus else ''} on {fabric}",
-    )
+    found = survey.evidence.keep(kept_as, Pools, gather)
+    what = f"RDMA writes{' between GPUs' if from_gpus else ''} on {fabric}"
     for pool in found.pools:
         floor = rate_floor(lowest(pool.hosts))(pool.trials)
 
         def fault(trial: Measurement, floor: float = floor) -> str:
-            return rate_fault(
-                f"{what}, rail {min(trial.detail, key=trial.detail.__getitem__)}", floor
-            )(trial)
+            return rate_fault(f"{what}, rail {_slowest(trial)}", floor)(trial)
 
         remedy = (
             "Check that rail's cable and switch port, "
@@ -91,10 +90,18 @@ def writes(
         )
         survey.charts.append(matrix(what, "GB/s", pool.hosts, pool.trials, floor))
         words = Wording(
-            check_id, "GB/s", f"{what}: {{:g}} GB/s or more on each rail".format, fault, remedy
+            unit="GB/s",
+            figure=f"{what}: {{:g}} GB/s or more on each rail".format,
+            fault=fault,
+            remedy=remedy,
+            devices=lambda trial: [_slowest(trial)],
         )
         yield from judge_pairs(pool.hosts, pool.trials, floor, words)
-    yield from skipped(check_id, found.taken)
+    yield from skipped(found.taken)
+
+
+def _slowest(trial: Measurement) -> str:
+    return min(trial.detail, key=trial.detail.__getitem__)
 
 
 def meeting_address(host: Host, fabric: str) -> str:
@@ -106,7 +113,8 @@ def meeting_address(host: Host, fabric: str) -> str:
 def _measure(
     survey: Survey, fabric: str, own: Mapping[str, list[Port]], from_gpus: bool, pairs: list[Pair]
 ) -> Iterator[Measurement]:
-    first_port, questions = random_port(), {}
+    first_port = random_port()
+    questions = {}
     for server, client in pairs:
         address = meeting_address(survey.cluster.hosts[server], fabric)
         for name, peer in ((server, None), (client, address)):
@@ -166,8 +174,8 @@ def write_test(
     )
     start = f"${{cpus:+taskset -c $cpus}} {shlex.join(command)}"
     if from_gpus:
-        near += _NEAREST_GPU.replace("ADAPTER", shlex.quote(port.adapter))
-        start += " --use_cuda_bus_id=$gpu"
+        near += DMABUF + _NEAREST_GPU.replace("ADAPTER", shlex.quote(port.adapter))
+        start += " --use_cuda_bus_id=$gpu $dmabuf"
     if not peer:
         return f"{near}timeout {limit + _RAIL_SECONDS} {start} >/dev/null 2>&1 || true"
     return (

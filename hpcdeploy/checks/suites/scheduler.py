@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.result import Result, failed, folded, passed, skipped, warned
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.agent.schedulers.interface import Node, Scheduler
@@ -57,7 +58,8 @@ def _jobs(survey: Survey) -> dict[str, Jobs]:
 
 def _run_jobs(survey: Survey, partition: str) -> Jobs:
     members = [host.name for host in survey.among(survey.cluster.partition_hosts(partition))]
-    found, submit = survey.nodes(), survey.submit_host
+    found = survey.nodes()
+    submit = survey.submit_host
     if isinstance(found, str) or not submit:
         return Jobs(
             "",
@@ -127,7 +129,12 @@ def read_inside(output: str) -> dict[str, Inside]:
     }
 
 
-@check("scheduler.job")
+@check(
+    "scheduler.job",
+    "A job runs on every idle node of each partition",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def job(survey: Survey) -> Iterator[Result]:
     for partition, jobs in _jobs(survey).items():
         results = judge_jobs(partition, jobs, survey.scheduler)
@@ -137,24 +144,20 @@ def job(survey: Survey) -> Iterator[Result]:
             if result.status == "fail"
         }
         yield from folded(results)
-        yield from skipped("scheduler.job", jobs.taken)
+        yield from skipped(jobs.taken)
 
 
 def judge_jobs(partition: str, jobs: Jobs, scheduler: Scheduler) -> dict[str, Result]:
     user = jobs.user
-    failed = jobs.failed | {
+    causes = jobs.failed | {
         host: f"it ran as {inside.user}" for host, inside in jobs.ran.items() if inside.user != user
     }
     remedy = f"Look at {scheduler.node_log} there, and check that {user} may use the partition."
-    results = dict.fromkeys(
-        jobs.ran, Result("scheduler.job", "pass", (), f"A job of {user} ran in {partition}.")
-    )
-    for host, why in failed.items():
+    results = dict.fromkeys(jobs.ran, passed(f"A job of {user} ran in {partition}."))
+    for host, why in causes.items():
         message = f"A job of {user} failed in {partition}: {why}."
         # A job that never got its node says nothing about the node.
-        results[host] = Result(
-            "scheduler.job", "fail", (), message, remedy=remedy, pinned=not slurm.never_started(why)
-        )
+        results[host] = failed(message, remedy=remedy, pinned=not slurm.never_started(why))
     return results
 
 
@@ -167,12 +170,17 @@ def _inside(
         else {}
     )
     others = skipped(
-        check_id, {host.name: "no test job ran there" for host in hosts if host.name not in seen}
+        {host.name: "no test job ran there" for host in hosts if host.name not in seen}
     )
     return {host.name: seen[host.name] for host in hosts if host.name in seen}, others
 
 
-@check("scheduler.shm")
+@check(
+    "scheduler.shm",
+    "Inside that job, /dev/shm has 1 GiB free. A warning",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def shm(survey: Survey) -> Iterator[Result]:
     seen, others = _inside(survey, "scheduler.shm", queued(survey))
     yield from folded({host: judge_shm(inside) for host, inside in seen.items()})
@@ -181,24 +189,27 @@ def shm(survey: Survey) -> Iterator[Result]:
 
 def judge_shm(inside: Inside) -> Result:
     if inside.shm_mib >= _SHM_MIB:
-        return Result("scheduler.shm", "pass", (), "A job has 1 GiB or more free in /dev/shm.")
+        return passed("A job has 1 GiB or more free in /dev/shm.")
     message = (
         f"A job has {inside.shm_mib} MiB free in /dev/shm, "
         "too little for NCCL and for data loaders."
     )
-    return Result(
-        "scheduler.shm",
-        "warn",
-        (),
+    return warned(
         message,
-        inside.shm_mib,
-        _SHM_MIB,
-        "MiB",
-        "Enlarge it, or clear it.",
+        measured=inside.shm_mib,
+        expected=_SHM_MIB,
+        unit="MiB",
+        remedy="Enlarge it, or clear it.",
     )
 
 
-@check("scheduler.memlock", facts=[PORTS])
+@check(
+    "scheduler.memlock",
+    "Inside that job, on a host with RDMA, half the memory may be locked",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+    facts=[PORTS],
+)
 def memlock(survey: Survey) -> Iterator[Result]:
     """Only RDMA needs it. A lab's simulated fabric moves no data."""
     if in_containers(survey.cluster):
@@ -220,12 +231,12 @@ def memlock(survey: Survey) -> Iterator[Result]:
 
 def judge_memlock(inside: Inside, machine: Machine) -> Result:
     if not inside.memlock.isdigit() or int(inside.memlock) * 1024 >= machine.memory / 2:
-        return Result("scheduler.memlock", "pass", (), "A job may lock its memory.")
+        return passed("A job may lock its memory.")
     message = f"A job may lock only {inside.memlock} KiB, so RDMA cannot register its memory."
     remedy = (
         "Give the node's daemon LimitMEMLOCK=infinity. "
         "Slurm also needs PropagateResourceLimitsExcept=MEMLOCK."
     )
-    return Result(
-        "scheduler.memlock", "fail", (), message, int(inside.memlock), "unlimited", "KiB", remedy
+    return failed(
+        message, measured=int(inside.memlock), expected="unlimited", unit="KiB", remedy=remedy
     )

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hpcdeploy.agent.health import mounts
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.checks import mounts
+from hpcdeploy.agent.health.expected import ExpectedMount
+from hpcdeploy.agent.health.result import Result, failed, folded, passed, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
-from hpcdeploy.components.health import is_client
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.storage import Storage
@@ -42,35 +43,16 @@ class Attempt:
 
 
 def _stores(survey: Survey) -> Iterator[tuple[str, Storage, dict[str, Result]]]:
+    """With what `storage.mounted` finds on each host."""
     for name, store in sorted(survey.cluster.spec.storage.items()):
-        hosts = [
-            host
-            for host in survey.among(survey.cluster.select(store.nodes))
-            if host.name != store.server
-        ]
-        answers = survey.recorded(
-            f"storage.mounted {name}", {host.name: mounts.mount_of(store.path) for host in hosts}
-        )
-        yield (
-            name,
-            store,
-            {
-                host: mounts.mounted(
-                    store.path, answer, is_client(survey.cluster, survey.cluster.hosts[host])
-                )
-                for host, answer in answers.items()
-            },
-        )
-
-
-@check("storage.mounted")
-def mounted(survey: Survey) -> Iterator[Result]:
-    for _, store, results in _stores(survey):
-        hangs = f"{store.path} hangs"
-        survey.unfit |= {
-            host: hangs for host, result in results.items() if result.message.startswith(hangs)
-        }
-        yield from folded(results)
+        mount = ExpectedMount(name, store.path)
+        results = {}
+        for host in survey.hosts:
+            node = survey.node(host)
+            if mount in node.expected.mounts:
+                answer = node.answer(mounts.question_about(mount))
+                results[host.name] = mounts.mounted(store.path, answer, node.expected.is_client)
+        yield name, store, results
 
 
 def _attempts(survey: Survey) -> Iterator[tuple[Storage, dict[str, Attempt], dict[str, str]]]:
@@ -132,7 +114,13 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
     return attempts
 
 
-@check("storage.writable")
+@check(
+    "storage.writable",
+    "A user can write in their home, in a folder of their name, or at the top. Not asked of "
+    "storage where the user has no place, as a project's share",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def writable(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         anyone = not all(attempt.error for attempt in attempts.values())
@@ -140,39 +128,37 @@ def writable(survey: Survey) -> Iterator[Result]:
         yield from folded(
             {h: judge_writable(store.path, a, anyone, for_software) for h, a in attempts.items()}
         )
-        yield from skipped("storage.writable", absent)
+        yield from skipped(absent)
 
 
 def judge_writable(
     path: str, attempt: Attempt, works_elsewhere: bool, for_software: bool
 ) -> Result | None:
     if not attempt.error:
-        return Result(
-            "storage.writable", "pass", (), f"{attempt.user} can write in {attempt.place}."
-        )
+        return passed(f"{attempt.user} can write in {attempt.place}.")
     cause = attempt.error.rpartition(": ")[2]
     # Storage for software or for one project is not meant for this user, so there is no verdict.
     not_theirs = for_software or cause == "Permission denied"
     if attempt.place == path and not works_elsewhere and not_theirs:
         return None
     message = f"{attempt.user} cannot write in {attempt.place or path}: {cause}."
-    return Result(
-        "storage.writable",
-        "fail",
-        (),
-        message,
-        remedy="Check the mount's options, the free space and the owner.",
-    )
+    return failed(message, remedy="Check the mount's options, the free space and the owner.")
 
 
-@check("storage.shared")
+@check(
+    "storage.shared",
+    "The hosts see each other's test files. These lie in a `.hpcdeploy-check-*` folder, which is "
+    "then removed",
+    needs=Needs.PEER,
+    harm=Harm.BREAKS_JOBS,
+)
 def shared(survey: Survey) -> Iterator[Result]:
     for store, attempts, absent in _attempts(survey):
         if len(survey.cluster.names(store.nodes) - {store.server}) > 1:
             yield from judge_shared(
                 store.path, {host: attempt.first_seen for host, attempt in attempts.items()}
             )
-            yield from skipped("storage.shared", absent)
+            yield from skipped(absent)
 
 
 def judge_shared(path: str, first_seen: Mapping[str, str]) -> Iterator[Result]:
@@ -183,7 +169,7 @@ def judge_shared(path: str, first_seen: Mapping[str, str]) -> Iterator[Result]:
     most = max(views.values(), key=len, default=[])
     if not most or len(first_seen) < 2:
         why = f"no second host has {path}" if most else f"no file could be written in {path}"
-        yield from skipped("storage.shared", dict.fromkeys(first_seen, why))
+        yield from skipped(dict.fromkeys(first_seen, why))
         return
     remedy = (
         "Mount the shared file system there. "
@@ -191,19 +177,11 @@ def judge_shared(path: str, first_seen: Mapping[str, str]) -> Iterator[Result]:
     )
     if len(most) == 1:
         message = f"No two hosts see the same files in {path}."
-        yield Result(
-            "storage.shared", "fail", tuple(first_seen), message, remedy=remedy, pinned=False
-        )
+        yield failed(message, hosts=first_seen, remedy=remedy, pinned=False)
         return
-    yield Result("storage.shared", "pass", tuple(most), f"They see each other's files in {path}.")
+    yield passed(f"They see each other's files in {path}.", hosts=most)
     if others := [
         *blind,
         *(host for hosts in views.values() if hosts is not most for host in hosts),
     ]:
-        yield Result(
-            "storage.shared",
-            "fail",
-            tuple(others),
-            f"{path} is not the one that {fold(most)} share.",
-            remedy=remedy,
-        )
+        yield failed(f"{path} is not the one that {fold(most)} share.", hosts=others, remedy=remedy)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from hpcdeploy.agent.health.result import Result, skipped
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.registry import check
@@ -51,7 +52,14 @@ def _measure(survey: Survey, questions: dict[str, Run]) -> dict[str, Output | Un
     return {name: survey.ask({name: question})[name] for name, question in questions.items()}
 
 
-@check("storage.speed", level="full", unit="GB/s")
+@check(
+    "storage.speed",
+    "Writing and reading past the cache, with fio or else dd, give 30% of the siblings' median",
+    needs=Needs.SIBLINGS | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    level="full",
+    unit="GB/s",
+)
 def speed(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     hosts = [host for host in survey.hosts if host.has("compute")]
@@ -97,7 +105,6 @@ def speed(survey: Survey) -> Iterator[Result]:
         # Where the user has no place, as on a project's share, there is nothing to say.
         failed = {name: reason(answers[name]) for name, rates in speeds.items() if not rates}
         yield from skipped(
-            "storage.speed",
-            {n: f"{path}: {why}" for n, why in failed.items() if "no place" not in why},
+            {n: f"{path}: {why}" for n, why in failed.items() if "no place" not in why}
         )
-    yield from skipped("storage.speed", taken)
+    yield from skipped(taken)

@@ -7,7 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.health.links import Link, read_links
-from hpcdeploy.agent.health.result import Result, Status, folded, skipped
+from hpcdeploy.agent.health.result import (
+    Result,
+    Status,
+    failed,
+    finding,
+    folded,
+    not_judged,
+    passed,
+    skipped,
+    warned,
+)
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.pythons import torch_environments
 from hpcdeploy.checks.engine.registry import check
@@ -38,7 +49,6 @@ def _links(survey: Survey) -> tuple[dict[str, list[Link]], set[str]]:
         for host, output in survey.fact(LINKS).items()
         if not isinstance(output, Unknown)
     }
-    # A bridge with nothing attached has no carrier, and is still tried.
     links = {
         host: [link for link in read_links(output) if link.addresses]
         for host, output in outputs.items()
@@ -69,12 +79,20 @@ def _variables(cluster: Cluster, hosts: Mapping[str, str | None]) -> dict[str, d
     }
 
 
-@check("nccl.interface", facts=[LINKS, NCCL_CONF])
+@check(
+    "nccl.interface",
+    "The interface that NCCL would choose reaches the other hosts",
+    needs=Needs.SIBLINGS,
+    harm=Harm.BREAKS_JOBS,
+    facts=[LINKS, NCCL_CONF],
+)
 def nccl_interface(survey: Survey) -> Iterator[Result]:
     if sum(map(has_gpus, survey.cluster.hosts.values())) < 2:
         return
-    (links, repeated), results = _links(survey), {}
-    answers, environments = survey.fact(NCCL_CONF), torch_environments(survey.cluster, cuda=True)
+    (links, repeated) = _links(survey)
+    results = {}
+    answers = survey.fact(NCCL_CONF)
+    environments = torch_environments(survey.cluster, cuda=True)
     variables = _variables(survey.cluster, {name: environments.get(name) for name in answers})
     for name, answer in answers.items():
         in_file = next((line.partition("=")[2] for line in text_of(answer).split()), None)
@@ -84,46 +102,52 @@ def nccl_interface(survey: Survey) -> Iterator[Result]:
     yield from folded(results)
 
 
-def nccl_choice(setting: str | None, links: Sequence[Link]) -> list[Link]:
-    """The interfaces that NCCL takes.
+def nccl_choice(setting: str | None, links: Sequence[Link], is_old: bool = False) -> list[Link]:
+    """The interfaces that NCCL takes, in its order: those with an IPv4 address come first.
 
-    Without a setting it tries InfiniBand, then all but Docker's and loopback.
+    Without a setting it tries InfiniBand, and then all but bridges and loopback. A release before
+    2.28.3 `is_old`: it does not know libvirt's bridge, and takes links that have no carrier.
     """
-    for rule in [setting] if setting else ["ib", "^docker,lo", "docker", "lo"]:
-        exclude, exact = rule.startswith("^"), rule.lstrip("^").startswith("=")
-        names = [name.partition(":")[0] for name in rule.lstrip("^=").split(",")]
-        if found := [
-            x
-            for x in links
-            if exclude != any(x.name == n if exact else x.name.startswith(n) for n in names)
-        ]:
+    usable = [x for x in links if (x.up or is_old) and x.addresses != ("::1",)]
+    usable.sort(key=lambda link: all(":" in address for address in link.addresses))
+    rules = ["ib", "^docker,lo" if is_old else "^docker,lo,virbr", "docker", "lo", "virbr"]
+    for rule in [setting] if setting and len(setting) > 1 else rules:
+        excludes = rule.startswith("^")
+        is_exact = rule.removeprefix("^").startswith("=")
+        words = rule.removeprefix("^").removeprefix("=").split(",")
+        names = tuple(word.partition(":")[0] for word in words if word)
+        named = [x for x in usable if (x.name in names if is_exact else x.name.startswith(names))]
+        if found := [link for link in usable if (link in named) != excludes]:
             return found
     return []
 
 
 def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: set[str]) -> Result:
-    chosen, how = (
-        nccl_choice(setting, links),
-        f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}",
-    )
+    chosen = nccl_choice(setting, links)
+    how = f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}"
     remedy = "Name the cluster's interface in NCCL_SOCKET_IFNAME, under `variables`."
     if not chosen:
-        return Result(
-            "nccl.interface", "fail", (), f"{how}, NCCL finds no interface.", remedy=remedy
-        )
+        return failed(f"{how}, NCCL finds no interface.", remedy=remedy)
     # Ranks meet over the first. The others carry data only where there is no RDMA.
     if _is_local(chosen[0], repeated):
-        return Result(
-            "nccl.interface",
-            "fail",
-            (),
-            f"{how}, NCCL takes {chosen[0].name}, which reaches no other host.",
-            remedy=remedy,
+        return failed(
+            f"{how}, NCCL takes {chosen[0].name}, which reaches no other host.", remedy=remedy
         )
-    return Result("nccl.interface", "pass", (), f"{how}, NCCL's ranks meet over {chosen[0].name}.")
+    message = f"{how}, NCCL's ranks meet over {chosen[0].name}."
+    older = nccl_choice(setting, links, is_old=True)[0]
+    if not older.up or _is_local(older, repeated):
+        return passed(f"{message} Before 2.28.3 it takes {older.name}, and hangs.", remedy=remedy)
+    return passed(message)
 
 
-@check("mpi.interface", facts=[LINKS])
+@check(
+    "mpi.interface",
+    "Open MPI's interface filter, applied to the real interfaces, chooses no loopback or "
+    "container bridge",
+    needs=Needs.SIBLINGS,
+    harm=Harm.BREAKS_JOBS,
+    facts=[LINKS],
+)
 def mpi_interface(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     users = [
@@ -143,7 +167,8 @@ def mpi_interface(survey: Survey) -> Iterator[Result]:
     }
     if not spread:
         return
-    (links, repeated), results = _links(survey), dict[str, Result]()
+    (links, repeated) = _links(survey)
+    results = dict[str, Result]()
     for name, hosts in spread.items():
         variables = _variables(cluster, dict.fromkeys(hosts, name))
         # A host keeps the first finding among its environments.
@@ -180,22 +205,24 @@ def judge_mpi_interface(
         message = (
             f"Over TCP, Open MPI would dial {', '.join(traps)}, whose address other hosts have too."
         )
-        return Result("mpi.interface", "warn", (), message, remedy=remedy)
+        return warned(message, remedy=remedy)
     if not used:
-        return Result(
-            "mpi.interface", "fail", (), "The variables leave Open MPI no interface.", remedy=remedy
-        )
-    return Result(
-        "mpi.interface",
-        "pass",
-        (),
-        f"Over TCP, Open MPI uses {', '.join(link.name for link in used)}.",
-    )
+        return failed("The variables leave Open MPI no interface.", remedy=remedy)
+    return passed(f"Over TCP, Open MPI uses {', '.join(link.name for link in used)}.")
 
 
-@check("nccl.transport", facts=[STATE, PORTS], level="full")
+@check(
+    "nccl.transport",
+    "NCCL's log of that run shows RDMA where the host has it, GPUDirect for SXM GPUs, and no "
+    "wrong interface or adapter",
+    needs=Needs.PEER | Needs.LOAD,
+    harm=Harm.SLOWS_JOBS,
+    facts=[STATE, PORTS],
+    level="full",
+)
 def transport(survey: Survey) -> Iterator[Result]:
-    found, cluster = across_gpus(survey), survey.cluster
+    found = across_gpus(survey)
+    cluster = survey.cluster
     results = {}
     for name in (name for one in found.inquiries for name in one.hosts):
         host = cluster.hosts[name]
@@ -213,7 +240,7 @@ def transport(survey: Survey) -> Iterator[Result]:
             routes, bool(fabrics), bool(rdma.rails_of(survey, host)), adapters, on_board
         )
     yield from folded(results)
-    yield from skipped("nccl.transport", found.taken)
+    yield from skipped(found.taken)
 
 
 def judge_transport(
@@ -227,42 +254,28 @@ def judge_transport(
     in_use = routes.bootstrap | (routes.sockets if "Socket" in networks else frozenset())
     if local := sorted(filter(_LOCAL_NAMES.match, in_use)):
         message = f"NCCL uses {', '.join(local)}, which reaches no other host."
-        return Result(
-            "nccl.transport",
-            "fail",
-            (),
-            message,
-            remedy="Set NCCL_SOCKET_IFNAME under `variables`.",
-        )
+        return failed(message, remedy="Set NCCL_SOCKET_IFNAME under `variables`.")
     if routes.over_nvlink and not networks:
-        return Result("nccl.transport", "pass", (), "NCCL uses NVLink between the hosts.")
+        return passed("NCCL uses NVLink between the hosts.")
     if not networks:
-        return Result("nccl.transport", "skip", (), "NCCL's log shows no channel between hosts.")
+        return not_judged("NCCL's log shows no channel between hosts.")
     if "Socket" in networks and (declared or has_ports):
         remedy = (
             "Check NCCL_IB_HCA and NCCL_IB_DISABLE, "
             "and that the host has libibverbs and its adapter's provider."
         )
-        return Result(
-            "nccl.transport",
+        return finding(
             status,
-            (),
             "NCCL falls back to sockets, though the host has RDMA.",
-            "Socket",
-            "IB",
+            measured="Socket",
+            expected="IB",
             remedy=remedy,
         )
     if adapters and "IB" in networks and (strays := sorted(routes.adapters - adapters)):
         message = (
             f"NCCL also takes {', '.join(strays)}, which the file does not list under `adapters`."
         )
-        return Result(
-            "nccl.transport",
-            "warn",
-            (),
-            message,
-            remedy="Name the fabric's adapters in NCCL_IB_HCA.",
-        )
+        return warned(message, remedy="Name the fabric's adapters in NCCL_IB_HCA.")
     direct = all(is_direct for _, is_direct in routes.channels)
     if (
         on_board
@@ -277,10 +290,5 @@ def judge_transport(
             "Load nvidia_peermem or use the open kernel modules, "
             "and look at NCCL_NET_GDR_LEVEL and NCCL's version."
         )
-        return Result("nccl.transport", status, (), message, remedy=remedy)
-    return Result(
-        "nccl.transport",
-        "pass",
-        (),
-        f"NCCL uses {', '.join(networks)}{' with GPUDirect' if direct else ''}.",
-    )
+        return finding(status, message, remedy=remedy)
+    return passed(f"NCCL uses {', '.join(networks)}{' with GPUDirect' if direct else ''}.")

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from hpcdeploy.agent.health.result import Result, folded, skipped
+from hpcdeploy.agent.health.result import Result, failed, finding, folded, passed, skipped
 from hpcdeploy.agent.health.smi import State
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers.interface import Node
@@ -22,22 +23,26 @@ def _ask(survey: Survey, check_id: str, script: str) -> Output | Unknown:
     return survey.recorded(check_id, {host.name: Run(script, 60)})[host.name]
 
 
-@check("scheduler.accounting")
+@check(
+    "scheduler.accounting",
+    "slurmdbd answers, and has every declared member of every account",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+)
 def accounting(survey: Survey) -> Iterator[Result]:
-    cluster, check_id = survey.cluster, "scheduler.accounting"
+    cluster = survey.cluster
     if not cluster.controller or not slurm_accounts.enabled(cluster):
         return
     listing = f"sacctmgr -nP show association cluster={cluster.name.lower()} format=Account,User"
-    answer, hosts = _ask(survey, check_id, listing), (cluster.controller.name,)
+    answer = _ask(survey, "scheduler.accounting", listing)
+    hosts = (cluster.controller.name,)
     wanted = slurm_accounts.members(cluster) if slurm_accounts.enforced(cluster) else {}
     rows = set(text_of(answer).split())
     if not rows:
         message = f"slurmdbd does not answer, or does not know this cluster: {reason(answer)}."
-        yield Result(
-            check_id,
-            "fail",
-            hosts,
+        yield failed(
             message,
+            hosts=hosts,
             remedy="Look at `journalctl -u slurmdbd -u mariadb`.",
             pinned=False,
         )
@@ -45,43 +50,48 @@ def accounting(survey: Survey) -> Iterator[Result]:
         f"{u} in {a}" for a, users in wanted.items() for u in users if f"{a}|{u}" not in rows
     ]:
         message = f"Slurm does not have {', '.join(missing[:10])}."
-        yield Result(check_id, "fail", hosts, message, remedy="Run `apply`.", pinned=False)
+        yield failed(message, hosts=hosts, remedy="Run `apply`.", pinned=False)
     else:
-        yield Result(
-            check_id,
-            "pass",
-            hosts,
-            "slurmdbd answers, and has every declared member of every account.",
+        yield passed(
+            "slurmdbd answers, and has every declared member of every account.", hosts=hosts
         )
 
 
-@check("scheduler.controllers")
+@check(
+    "scheduler.controllers",
+    "Each of several Slurm controllers answers",
+    needs=Needs.CLUSTER,
+    harm=Harm.UNSURE,
+)
 def controllers(survey: Survey) -> Iterator[Result]:
-    hosts, check_id = survey.cluster.with_role("controller"), "scheduler.controllers"
+    hosts = survey.cluster.with_role("controller")
     if len(hosts) < 2:
         return
-    pinged = text_of(_ask(survey, check_id, "scontrol ping || true"))
+    pinged = text_of(_ask(survey, "scheduler.controllers", "scontrol ping || true"))
     up = {
         name.partition(".")[0]
         for name in re.findall(r"(?m)^Slurmctld\(\w+\) at (\S+) is UP", pinged)
     }
     if down := tuple(host.name for host in hosts if host.name.partition(".")[0] not in up):
         remedy = "Look at `journalctl -u slurmctld` there."
-        yield Result(
-            check_id, "fail", down, "Its slurmctld does not answer.", remedy=remedy, pinned=False
-        )
+        yield failed("Its slurmctld does not answer.", hosts=down, remedy=remedy, pinned=False)
     if others := tuple(host.name for host in hosts if host.name not in down):
-        yield Result(check_id, "pass", others, "Its slurmctld answers.")
+        yield passed("Its slurmctld answers.", hosts=others)
 
 
-@check("scheduler.resources", facts=[STATE])
+@check(
+    "scheduler.resources",
+    "The host has the CPUs, the GPUs or MIG instances, and with a margin the memory, that Slurm "
+    "expects",
+    needs=Needs.CLUSTER,
+    harm=Harm.BREAKS_JOBS,
+    facts=[STATE],
+)
 def resources(survey: Survey) -> Iterator[Result]:
     if not (hosts := queued(survey)):
         return
     if isinstance(found := recorded_nodes(survey), str):
-        yield from skipped(
-            "scheduler.resources", {host.name: "Slurm does not answer" for host in hosts}
-        )
+        yield from skipped({host.name: "Slurm does not answer" for host in hosts})
         return
     gpus = states(survey)
     yield from folded(
@@ -94,20 +104,18 @@ def resources(survey: Survey) -> Iterator[Result]:
 
 
 def judge_resources(node: Node, machine: Machine, gpus: State | str | None) -> Result:
-    def finding(what: str, found: int, configured: int, unit: str) -> Result:
+    def mismatch(what: str, found: int, configured: int, unit: str) -> Result:
         message = f"Slurm expects {configured} {what}, and the host has {found}."
         remedy = (
             "Make the node's definition match. Slurm takes a node that has less out of service."
         )
-        return Result(
-            "scheduler.resources",
+        return finding(
             "fail" if found < configured else "warn",
-            (),
             message,
-            found,
-            configured,
-            unit,
-            remedy,
+            measured=found,
+            expected=configured,
+            unit=unit,
+            remedy=remedy,
         )
 
     mib = machine.memory // 2**20
@@ -117,17 +125,17 @@ def judge_resources(node: Node, machine: Machine, gpus: State | str | None) -> R
         else node.gpus
     )
     if machine.cpus < node.cpus:
-        return finding("CPUs", machine.cpus, node.cpus, "CPUs")
+        return mismatch("CPUs", machine.cpus, node.cpus, "CPUs")
     if devices < node.gpus:
-        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
+        return mismatch("GPUs or MIG instances", devices, node.gpus, "GPUs")
     # What the kernel leaves differs a little from boot to boot.
     if mib * 0.995 < node.mib:
-        return finding(
+        return mismatch(
             "MiB of memory, which leaves no margin" if mib >= node.mib else "MiB of memory",
             mib,
             node.mib,
             "MiB",
         )
     if devices > node.gpus:
-        return finding("GPUs or MIG instances", devices, node.gpus, "GPUs")
-    return Result("scheduler.resources", "pass", (), "The host has what Slurm expects of it.")
+        return mismatch("GPUs or MIG instances", devices, node.gpus, "GPUs")
+    return passed("The host has what Slurm expects of it.")

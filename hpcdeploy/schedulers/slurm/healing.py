@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from hpcdeploy.agent.health import healer, local, node
+from hpcdeploy.agent.health.expected import Expected
 from hpcdeploy.components.component import Site, component, shared_by_hosts
 from hpcdeploy.components.health import expected_of
 from hpcdeploy.components.program import program_file
@@ -23,9 +24,9 @@ def health_check(site: Site, host: Host) -> Iterator[File]:
 
 
 @shared_by_hosts
-def _program(site: Site, expected: local.Expected, interval: int) -> File:
+def _program(site: Site, expected: Expected, interval: int) -> File:
     call = f"main({expected!r}, {interval}, sys.argv[1:])"
-    return program_file(conf.HEALTH_CHECK, call, local.__name__, node.__name__)
+    return program_file(conf.HEALTH_CHECK, call, local.__name__, *local.modules(), node.__name__)
 
 
 @component("scheduler", "site")

@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hpcdeploy.agent.health.result import Result, folded
+from hpcdeploy.agent.health.result import Result, failed, folded, not_judged, passed
+from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.checks.engine.registry import check
 from hpcdeploy.checks.engine.survey import Survey, reason, text_of
@@ -30,7 +31,13 @@ class Exchange:
     errors: dict[str, str]
 
 
-@check("scheduler.munge", early=True)
+@check(
+    "scheduler.munge",
+    "A credential from the controller is accepted on the host",
+    needs=Needs.PEER,
+    harm=Harm.BREAKS_JOBS,
+    early=True,
+)
 def munge(survey: Survey) -> Iterator[Result]:
     cluster = survey.cluster
     if not cluster.controller or "auth/slurm" in slurm_conf.setting(cluster, "AuthType"):
@@ -72,13 +79,12 @@ def munge(survey: Survey) -> Iterator[Result]:
 
 
 def judge_exchange(exchange: Exchange) -> dict[str, Result]:
-    source, errors = exchange.source, exchange.errors
+    source = exchange.source
+    errors = exchange.errors
     others = [error for host, error in errors.items() if host != source]
     if len(others) > 1 and all(any(cue in error for cue in _REMEDIES) for error in others):
         # When no one accepts it, it is the credential that is wrong.
-        untested = Result(
-            "scheduler.munge", "skip", (), f"Not tested: the credential from {source} is bad."
-        )
+        untested = not_judged(f"Not tested: the credential from {source} is bad.")
         refused = f"no other host accepts its credentials ({others[0].rpartition(': ')[2]})"
         return dict.fromkeys(errors, untested) | _verdicts(source, {source: refused})
     return _verdicts(source, errors)
@@ -86,10 +92,7 @@ def judge_exchange(exchange: Exchange) -> dict[str, Result]:
 
 def _verdicts(source: str, errors: dict[str, str]) -> dict[str, Result]:
     return {
-        host: Result(
-            "scheduler.munge",
-            "fail",
-            (),
+        host: failed(
             f"munge fails: {error.rpartition('Error: ')[2]}.",
             remedy=next(
                 (r for cue, r in _REMEDIES.items() if cue in error),
@@ -97,6 +100,6 @@ def _verdicts(source: str, errors: dict[str, str]) -> dict[str, Result]:
             ),
         )
         if error
-        else Result("scheduler.munge", "pass", (), f"A credential from {source} is accepted.")
+        else passed(f"A credential from {source} is accepted.")
         for host, error in errors.items()
     }

@@ -147,6 +147,16 @@ class SiteFolder(Model):
     group: v.UserName | None = Field(None, description="By default the owner's.")
 
 
+class SiteCheck(Model):
+    """A check of the site's own. Text alone is its `run`."""
+
+    run: v.Text = Field(description="A shell command that must succeed within 20 s.")
+    nagios: bool = Field(
+        False, description="Read its exit code, first line and first figure as a Nagios plugin's."
+    )
+    remedy: v.Text | None = Field(None, description="What to do when it does not pass.")
+
+
 def _or_text(schema: Any, handler: Any) -> dict[str, Any]:
     return {"anyOf": [handler(schema), {"type": "string"}]}
 
@@ -157,9 +167,14 @@ class Extra(Model):
     nodes: v.Selector = Field(("all",), description="The hosts that get them.")
     packages: v.Many[v.PackageName] = Field((), description="System packages.")
     folders: dict[v.HostPath, SiteFolder] = Field({}, description="Folders by their path.")
-    checks: dict[v.Name, v.Text] = Field(
-        {}, description="Commands that must succeed within 20 s. Each is the check `site.NAME`."
-    )
+    checks: dict[
+        v.Name,
+        Annotated[
+            SiteCheck,
+            BeforeValidator(lambda value: value if isinstance(value, dict) else {"run": value}),
+            GetPydanticSchema(get_pydantic_json_schema=_or_text),
+        ],
+    ] = Field({}, description="Checks by their name. Each has the id `site.NAME`.")
     files: dict[
         v.HostPath,
         Annotated[

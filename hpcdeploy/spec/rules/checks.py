@@ -16,6 +16,7 @@ def overrides_fit_their_checks(cluster: Cluster) -> Findings:
     from hpcdeploy.checks.engine.registry import all_checks
 
     units = {check.id: check.unit for check in all_checks().values()}
+    units |= {one.part_of: one.unit for one in all_checks().values() if one.part_of and one.unit}
     for name, override in cluster.spec.checks.items():
         path = ("checks", name)
         if name not in units:

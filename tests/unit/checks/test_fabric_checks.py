@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hpcdeploy.agent.health.links import Link
-from hpcdeploy.agent.health.ports import Port, read_ports
+from hpcdeploy.agent.health.ports import Port
 from hpcdeploy.checks.engine.launch import Launched, Rank
 from hpcdeploy.checks.engine.search import Measurement
 from hpcdeploy.checks.readers.nccl import read_routes
@@ -14,11 +14,10 @@ from hpcdeploy.checks.suites import (
     collectives,
     floors,
     network,
-    rdma,
     rdma_writes,
     transport,
 )
-from tests.standins import devinfo, printed
+from tests.standins import printed
 from tests.unit.checks.test_host_checks import by_host, replayed, said
 
 
@@ -47,56 +46,6 @@ def test_a_link_below_the_declared_speed_fails_and_below_its_siblings_warns():
         "fail",
         "warn",
     ]
-
-
-IB, ROCE = "kind: infiniband, adapters: 'mlx5_[0-1]', speed: 400Gb/s", "kind: roce, mtu: 9000"
-ON_ROCE = {"layer": "Ethernet", "gid": "10.0.0.1"}
-
-
-@pytest.mark.parametrize(
-    ("keys", "listing", "expected"),
-    [
-        (
-            IB,
-            devinfo() + devinfo("mlx5_1") + devinfo("mlx5_10", "DOWN"),
-            "pass: f: 2 active at 400 Gb/s",
-        ),
-        (IB, devinfo(), "fail: f: there is no adapter mlx5_1"),
-        (IB, devinfo() + devinfo("mlx5_1", "DOWN"), "fail: f: mlx5_1 is down"),
-        (IB, devinfo() + devinfo("mlx5_1", "INIT"), "subnet manager"),
-        (IB, devinfo() + devinfo("mlx5_1", speed=50), "fail: f: mlx5_1 runs at 200 Gb/s, not 400"),
-        (
-            IB,
-            devinfo() + devinfo("mlx5_1", mtu=2048),
-            "fail: f: mlx5_1 has active_mtu 2048, not 4096",
-        ),
-        (IB, devinfo() + devinfo("mlx5_1", **ON_ROCE), "fail: f: mlx5_1 is in ethernet mode"),
-        (
-            "kind: infiniband, speed: 400Gb/s",
-            devinfo() + devinfo("mlx5_1", speed=25),
-            "pass: f: 1 active",
-        ),
-        ("kind: infiniband", "No IB devices found", "fail: f: no RDMA port is active"),
-        (ROCE, devinfo(**ON_ROCE) + devinfo("mlx5_1", mtu=1024, layer="Ethernet"), "pass"),
-        (ROCE, devinfo(mtu=1024, **ON_ROCE), "fail: f: mlx5_0 has active_mtu 1024, not 4096"),
-        (ROCE, devinfo(layer="Ethernet"), "fail: f: mlx5_0 has no RoCE v2 GID"),
-        (
-            "kind: roce, mtu: 4191",
-            devinfo(mtu=2048, **ON_ROCE),
-            "warn: f: active_mtu is 2048 everywhere",
-        ),
-        ("kind: roce, mtu: 4192", devinfo(**ON_ROCE), "pass"),
-    ],
-)
-def test_rdma_ports(load, keys, listing, expected):
-    cluster = load(
-        f"networks: {{f: {{subnet: 10.0.0.0/24, {keys}}}}}\n"
-        f"nodes: {{g: {{hosts: g1, addresses: {{f: 10.0.0.1}}}}}}"
-    )
-    fabric = rdma.Fabric("f", [], cluster.spec.networks["f"])
-    ports = rdma.rails(fabric, cluster.hosts["g1"], read_ports(listing))
-    result = rdma.judge_ports(fabric, printed(listing), ports, rdma.Usual(len(ports), 400, 4096))
-    assert expected in f"{result.status}: {result.message} {result.remedy}"
 
 
 @pytest.mark.parametrize(
@@ -172,7 +121,7 @@ def test_each_environments_own_variables_choose_the_interface(load, tmp_path, ot
     def listing(own):
         addresses = {"virbr0": "192.168.122.1", "eth0": own}
         rows = [
-            {"ifname": n, "mtu": 1500, "flags": [], "addr_info": [{"local": a}]}
+            {"ifname": n, "mtu": 1500, "flags": ["UP", "LOWER_UP"], "addr_info": [{"local": a}]}
             for n, a in addresses.items()
         ]
         return said(json.dumps(rows))

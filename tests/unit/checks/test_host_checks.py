@@ -5,17 +5,17 @@ from dataclasses import asdict
 
 import pytest
 
-from hpcdeploy.agent.health import mounts, policy, smi
+from hpcdeploy.agent.health import policy, smi
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.launch import Launched, Rank
+from hpcdeploy.checks.engine.registry import all_checks
 from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.store.evidence import Evidence, StoredEvidence
 from hpcdeploy.checks.suites import host_loads, hosts, mpi, scheduler, storage
 from hpcdeploy.checks.suites.nodes import judge_node
 from hpcdeploy.maintenance.culprits import culprits
-from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.schedulers.slurm import checks as slurm_checks
 from hpcdeploy.schedulers.slurm import munge_check
 from tests.standins import printed, smi_xml
@@ -96,25 +96,12 @@ def test_openmp(cpus, cores, speedup, status):
     )
 
 
-@pytest.mark.parametrize(
-    ("answer", "status"),
-    [
-        (printed("/home\n"), "pass"),
-        (printed("/\n"), "warn"),
-        (printed("", 2), "fail"),
-        (Unknown("no answer"), "fail"),
-    ],
-)
-def test_mounts(answer, status):
-    assert mounts.mounted("/home", answer).status == status
-
-
 def test_only_a_mount_that_hangs_keeps_jobs_off_its_host_whatever_its_name(load):
     cluster = load("nodes: {g: {hosts: 'n[1-2]'}}\nstorage: {z: {kind: external, path: /zhangs}}")
     survey = replayed(
         cluster, {"storage.mounted z": {"n1": said("/zhangs\n"), "n2": {"error": "no answer"}}}
     )
-    assert by_host(storage.mounted(survey)) == {"n1": "pass", "n2": "fail"}
+    assert by_host(all_checks()["storage.mounted"].run(survey)) == {"n1": "pass", "n2": "fail"}
     assert survey.unfit == {"n2": "/zhangs hangs"}
 
 

@@ -10,14 +10,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hpcdeploy.agent.health import gpus, ports, smi, xid
-from hpcdeploy.agent.health.driver import driver
-from hpcdeploy.agent.health.gpus import Declared
+from hpcdeploy.agent.health import ports, smi
+from hpcdeploy.agent.health.checks import xid
 from hpcdeploy.checks.readers import nccl, perftest
 from hpcdeploy.checks.readers.pci import read_devices
 from hpcdeploy.checks.suites import pci, transport
-from tests.standins import driver_facts, printed
+from tests.standins import nvlinks, printed
 from tests.support import SAMPLES, run
+from tests.unit.checks.runners import HUNG, examined, words
 
 pytestmark = pytest.mark.skipif(
     not SAMPLES.exists(), reason="the recordings are not part of the project"
@@ -26,6 +26,22 @@ pytestmark = pytest.mark.skipif(
 
 def recorded(name):
     return (SAMPLES / "recorded" / name).read_text(errors="replace")
+
+
+@pytest.fixture
+def examine(load):
+    """The findings of a host whose file does not say what its GPUs are."""
+
+    def examine(output, count, more=None):
+        cluster = load(f"nodes: {{g: {{hosts: g1, gpus: {{model: unknown, count: {count}}}}}}}")
+        answers = {"gpu.state": output, "gpu.driver": "cuda 0", "gpu.nvlink": ""}
+        return examined(cluster, answers | (more or {})).results
+
+    return examine
+
+
+def alarms(results):
+    return {result.id: result.status for result in results if result.status in ("warn", "fail")}
 
 
 def through_the_probe(name):
@@ -58,23 +74,19 @@ def through_the_probe(name):
         ("t4_515", "515.105.01", "Tesla T4", 15360, (3, 3, 8), [40], True),
     ],
 )
-def test_healthy_gpus_are_read_and_raise_no_alarm(name, version, model, mib, link, celsius, ecc):
+def test_healthy_gpus_are_read_and_raise_no_alarm(
+    examine, name, version, model, mib, link, celsius, ecc
+):
     state = smi.read_state(through_the_probe(name))
     assert (state.driver, [gpu.celsius for gpu in state.gpus]) == (version, celsius)
     assert {
         (g.name, g.mib, (g.generation, g.top_generation, g.lanes), g.ecc) for g in state.gpus
     } == {(model, mib, link, ecc)}
-    declared, facts = Declared(len(celsius), lanes=link[2]), printed("cuda 0")
-    results = [
-        driver(declared, state, facts),
-        gpus.throttle(declared, state.gpus),
-        gpus.pcie(declared, state.gpus),
-    ]
-    assert {result.status for result in results} == {"pass"}
-    assert (
-        getattr(gpus.ecc(declared, state.gpus), "status", None)
-        == {True: "pass", False: "skip", None: None}[ecc]
-    )
+    results = examine(through_the_probe(name), len(celsius))
+    # That card was recorded in a slot of half its width.
+    assert alarms(results) == ({"gpu.pcie": "warn"} if "p2000" in name else {})
+    assert words(results, "gpu.ecc")[:4] == {True: "pass", False: "skip", None: ""}[ecc]
+    assert not any(result.incomplete for result in results)
 
 
 def test_a_listing_with_fewer_gpus_than_it_announces_is_not_healthy():
@@ -123,7 +135,7 @@ def as_xml(plain):
         element = ElementTree.SubElement(parents[-1][2], tag, id=label[4:])
         element.text = value
         parents.append((len(indent), label, element))
-    return smi.read_state(printed(ElementTree.tostring(root, "unicode")))
+    return printed(ElementTree.tostring(root, "unicode"))
 
 
 def plain(name):
@@ -137,32 +149,25 @@ def section(bundle, command):
     )[1]
 
 
-def test_recorded_faults():
-    eight = Declared(8, lanes=16)
-    braked = plain("8xh100-power-brake")
-    assert {(gpu.mib, gpu.generation, gpu.lanes) for gpu in braked.gpus} == {(81559, 5, 16)}
-    assert (
-        gpus.throttle(eight, braked.gpus).message
-        == "GPUs 0, 1, 2, 3, 4, 5, 6, 7: slowed by the power brake."
+def test_recorded_faults(examine):
+    whole = {"gpu.nvlink": nvlinks(*[18] * 8)}
+    braked = examine(plain("8xh100-power-brake"), 8, whole)
+    assert alarms(braked) == {"gpu.throttle": "fail"}
+    assert "GPUs 0, 1, 2, 3, 4, 5, 6, 7: slowed by the power brake." in words(
+        braked, "gpu.throttle"
     )
 
     hot = plain("8xh100-thermal")
-    (culprit,) = [gpu for gpu in hot.gpus if "sw_thermal_slowdown" in gpu.slowed_by]
+    (culprit,) = [gpu for gpu in smi.read_state(hot).gpus if "sw_thermal_slowdown" in gpu.slowed_by]
     assert (culprit.bus, culprit.celsius) == ("0000:75:00.0", 39)
-    assert gpus.throttle(eight, hot.gpus).message.startswith(f"GPU {culprit.index}: ")
+    assert f": GPU {culprit.index}: " in words(examine(hot, 8, whole), "gpu.throttle")
 
-    (a10,) = plain("a10-remap-pending").gpus
-    assert (a10.remapped, a10.uncorrected, a10.beyond_repair, gpus.ecc(eight, [a10]).status) == (
-        4,
-        0,
-        False,
-        "fail",
-    )
+    assert "(4 rows)" in words(examine(plain("a10-remap-pending"), 1), "gpu.ecc")
 
-    odd = plain("8xrtx4090-unknown-error")
-    assert gpus.pcie(eight, odd.gpus).status == "pass"
-    assert "Unknown Error for addressing_mode" in driver(eight, odd, printed("cuda 0")).message
-    assert "1 of 8 GPUs" in plain("h100-truncated")
+    odd = examine(plain("8xrtx4090-unknown-error"), 8)
+    assert alarms(odd) == {"gpu.driver": "warn"}
+    assert "Unknown Error for addressing_mode" in words(odd, "gpu.driver")
+    assert "1 of 8 GPUs" in smi.read_state(plain("h100-truncated"))
 
 
 @pytest.mark.parametrize(
@@ -174,21 +179,13 @@ def test_recorded_faults():
         ("l40s_595", 46068, None, None),
     ],
 )
-def test_healthy_data_centre_gpus_raise_no_alarm(bundle, mib, mig, links):
-    state, one = as_xml(section(bundle, "-q")), Declared(1, lanes=16)
-    assert (state.gpus[0].mib, state.gpus[0].mig is None) == (mib, mig is None)
-    facts = printed(
-        driver_facts(**dict.fromkeys(("loaded", "module", "library", "manager"), state.driver))
-    )
-    results = [
-        driver(one, state, facts),
-        *(judge(one, state.gpus) for judge in (gpus.ecc, gpus.throttle, gpus.pcie)),
-    ]
-    assert {result.status for result in results} == {"pass"}
-    assert (
-        getattr(gpus.nvlink(one, state.gpus, printed(section(bundle, "nvlink -s"))), "status", None)
-        == links
-    )
+def test_healthy_data_centre_gpus_raise_no_alarm(examine, bundle, mib, mig, links):
+    output = as_xml(section(bundle, "-q"))
+    (gpu,) = smi.read_state(output).gpus
+    assert (gpu.mib, gpu.mig is None) == (mib, mig is None)
+    results = examine(output, 1, {"gpu.nvlink": section(bundle, "nvlink -s")})
+    assert alarms(results) == {}
+    assert words(results, "gpu.nvlink")[:4] == (links or "")
 
 
 def test_nvlinks():
@@ -220,7 +217,7 @@ def test_xids():
         ("0000:19:00", 63): 1,
         ("0000:19:00", 94): 9,
     }
-    assert xid.xid(printed(log)).status == "fail"
+    assert xid.judge_events(xid.read_events(log)).status == "fail"
 
 
 def test_acs_on_the_switch_that_manages_the_nvswitches_is_no_alarm():
@@ -269,7 +266,7 @@ def test_ibstat(name, expected):
 
 def test_ibv_devinfo():
     found = ports.read_ports(recorded("infiniband/ibv_devinfo-v.txt"))
-    assert [replace(port, model="") for port in found] == [
+    assert [replace(port, model="", fields=()) for port in found] == [
         ports.Port("mlx5_0", 1, "active", "infiniband", 200, 4096),
         ports.Port("mlx5_1", 1, "active", "ethernet", 100, 1024, ((3, "192.0.2.1"),)),
         ports.Port("mlx5_2", 1, "active", "ethernet", 100, 1024, ((3, "10.60.32.11"),)),
@@ -353,8 +350,15 @@ def test_nccl_logs(name, channels, bootstrap, status):
     assert transport.judge_transport(routes, True, True, set(), True).status == status
 
 
-def test_the_recorded_host_with_two_dead_rails_fails():
-    listing = printed(recorded("infiniband/ibstat-h100-polling.txt"))
-    assert ports.rails_up([], "ethernet", 8, listing).status == "fail"
-    listing = printed(recorded("infiniband/ibstat-h100-some-down.txt"))
-    assert ports.rails_up([], "infiniband", 8, listing).status == "pass"
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("a100-all-active", "pass"),
+        ("h100-all-active", "pass"),
+        ("h100-some-down", "pass"),
+        ("h100-polling", "fail"),
+    ],
+)
+def test_of_the_recorded_hosts_only_the_one_with_two_dead_rails_fails(examine, name, status):
+    results = examine(HUNG, 8, {"net.rdma": recorded(f"infiniband/ibstat-{name}.txt")})
+    assert words(results, "net.rdma").startswith(status)

@@ -6,7 +6,7 @@ from tests.unit.checks.test_host_checks import replayed
 def test_what_finds_a_host_unfit_runs_before_any_job_starts_there():
     order = list(all_checks())
     gates = [order.index(name) for name in ("storage.mounted", "scheduler.munge", "scheduler.job")]
-    loads = [order.index(name) for name in ("host.openmp", "mpi.allreduce", "gpu.throttle")]
+    loads = [order.index(name) for name in ("host.openmp", "mpi.allreduce", "gpu.throttle.load")]
     assert gates == sorted(gates)
     assert gates[-1] < min(loads)
 

@@ -192,9 +192,9 @@ def test_evidence_that_lacks_something_gives_a_skip_and_no_pass(judged):
         (
             {"multiplies": False, "under_load": "5, 0x0000000000000048"},
             "fail",
-            ["gpu.compute", "gpu.throttle"],
+            ["gpu.compute", "gpu.throttle.load"],
         ),
-        ({"transfer": 8, "under_load": "2, 0x0"}, "fail", ["gpu.transfer", "gpu.pcie"]),
+        ({"transfer": 8, "under_load": "2, 0x0"}, "fail", ["gpu.transfer", "gpu.pcie.load"]),
     ],
 )
 def test_one_gpu_is_judged_against_the_catalogue_and_its_siblings(judged, changed, status, ids):
@@ -228,7 +228,6 @@ def test_flags_that_cannot_work_are_refused_at_once(judged, flags, code):
         (lambda text: text.replace('"format": 1', '"format": 2'), "Upgrade hpcdeploy"),
         (lambda text: text.replace('"test"', '"other"'), "of the cluster 'other'"),
         (lambda text: text.replace('"cpus": 8', '"cpus": "many"'), "valid integer"),
-        (lambda text: text.replace('\\"compute\\"', '\\"other\\"'), "gpu.compute"),
     ],
 )
 def test_damaged_evidence_is_refused_with_the_cause(judged, tmp_path, change, words):

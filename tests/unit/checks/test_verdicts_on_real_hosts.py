@@ -6,44 +6,23 @@ import shlex
 import pytest
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.health import gpus, smi
-from hpcdeploy.agent.health.driver import driver
-from hpcdeploy.agent.health.gpus import Declared
+from hpcdeploy.agent.health import smi
 from hpcdeploy.agent.health.ports import Port
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.health.xid import xid
 from hpcdeploy.checks.engine.launch import Launched, Rank
 from hpcdeploy.checks.engine.verdicts import Reading, judge_readings
 from hpcdeploy.checks.readers.nccl import read_routes
 from hpcdeploy.checks.suites import burn_in, floors, rdma, rdma_writes, transport
 from hpcdeploy.checks.suites.acceptance import judge_cabling, judge_dcgm
-from tests.standins import devinfo, driver_facts, nvlinks, printed, smi_xml
+from tests.standins import devinfo, printed, smi_xml
 from tests.unit.checks.test_fabric_checks import link, log
-from tests.unit.checks.test_gpu_checks import state
 from tests.unit.checks.test_host_checks import by_host, replayed, said
 
-BOARD = Declared(8, lanes=16, nvlinks=18, on_board=True)
 H100 = "nodes: {g: {hosts: g1, gpus: {model: h100-sxm, count: 8}}}"
 
 
 def rails(**last):
     return "".join(devinfo(f"mlx5_{n}") for n in range(7)) + devinfo("mlx5_7", **last)
-
-
-@pytest.mark.parametrize(
-    ("listing", "status"),
-    [
-        (rails(), "pass"),
-        (rails(state="DOWN"), "fail"),
-        (rails(speed=50), "fail"),
-        (devinfo(layer="Ethernet", speed=6, mtu=1024), None),
-    ],
-)
-def test_rails_are_judged_in_a_file_that_names_none_and_an_ordinary_card_is_no_rail(
-    load, listing, status
-):
-    survey = replayed(load(H100), {"net.rdma": {"g1": said(listing)}})
-    assert by_host(rdma.rdma(survey)).get("g1") == status
 
 
 def test_rails_that_are_declared_one_by_one_add_up_and_so_do_negotiated_ones(load):
@@ -65,39 +44,6 @@ def test_hosts_that_are_all_well_below_the_published_figure_are_a_warning(load):
     survey = replayed(load(H100), {"net.rdma": {"g1": said(rails())}})
     found = [Result("nccl.allreduce.cluster", "pass", ("g1",), "", rate) for rate in (250, 360)]
     assert [floors.against_published(survey, one).status for one in found] == ["warn", "pass"]
-
-
-def test_a_gpu_with_no_nvlink_on_a_board_of_four_and_an_unhealthy_fabric_fail():
-    four = Declared(4, on_board=True)
-    assert gpus.nvlink(four, state(4).gpus, printed(nvlinks(18, 18, 18, 0))).status == "fail"
-    result = gpus.nvlink(BOARD, state(health="Unhealthy").gpus, printed(nvlinks(*[18] * 8)))
-    assert (result.status, result.message[:5]) == ("fail", "GPU 7")
-
-
-@pytest.mark.parametrize(
-    ("line", "status"),
-    [
-        *(
-            (f"Xid (PCI:0000:17:00): {code}, x", "fail")
-            for code in (46, 109, 110, 136, 155, 156, 158)
-        ),
-        *((f"Xid (PCI:0000:17:00): {code}, SAW Fatal XC0", "fail") for code in range(144, 151)),
-        ("Xid (PCI:0000:17:00): 145, RLW Nonfatal XC0", "warn"),
-        ("Xid (PCI:0000:17:00): 154, changed from 0x0 (None) to 0x1 (GPU Reset Required)", "fail"),
-        ("Xid (PCI:0000:17:00): 154, changed from 0x1 (GPU Reset Required) to 0x0 (None)", "pass"),
-        ("SXid (PCI:0000:05:00.0): 20034, Fatal, Link 30 LTSSM Fault Up", "fail"),
-        ("SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 32 egress", "warn"),
-    ],
-)
-def test_xids(line, status):
-    assert xid(printed(line)).status == status
-
-
-def test_a_gpu_that_differs_from_its_siblings_in_power_or_replays():
-    assert [gpus.power(BOARD, state(watts=w).gpus).status for w in (700, 500)] == ["pass", "fail"]
-    assert gpus.power(BOARD, state(every={"watts": 500}).gpus).status == "pass"
-    found = [gpus.pcie(BOARD, state(replays=n).gpus).status for n in (900, 5000, 60000)]
-    assert found == ["pass", "warn", "fail"]
 
 
 @pytest.mark.parametrize(
@@ -132,13 +78,6 @@ def test_an_unknown_gpu_is_judged_by_its_siblings_and_said_to_have_no_floor():
 def test_nccl_must_not_meet_over_a_link_local_address():
     links = [link("enx0", "169.254.3.1"), link("eth0", "10.0.0.1")]
     assert transport.judge_nccl_interface(None, links, set()).status == "fail"
-
-
-def test_cloud_hosts_are_healthy():
-    guest = state(1, lanes=8, virtual="Pass-Through", name="NVIDIA L40S")
-    assert gpus.pcie(Declared(1, lanes=16), guest.gpus).status == "pass"
-    for facts in ({"service": "inactive", "manager": ""}, {"switches": 0, "service": "inactive"}):
-        assert driver(BOARD, state(), printed(driver_facts(**facts))).status == "pass"
 
 
 def test_efa_is_not_given_to_perftest_and_a_fast_rail_gets_several_queue_pairs(load):

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 
-from hpcdeploy.agent.health.gpus import Declared
-from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.health.smi import State, named
+from hpcdeploy.agent.health import smi
+from hpcdeploy.agent.health.expected import ExpectedGpus
+from hpcdeploy.agent.health.node_check import Subject, node_check
+from hpcdeploy.agent.health.result import Result, failed, passed, warned
+from hpcdeploy.agent.health.smi import State, labels, named
+from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.probe.command import Output, Run
 
 # cuInit makes no context, so it takes nothing from a job that is running.
@@ -37,7 +41,21 @@ _CUDA_ERRORS = {
 }
 
 
-def driver(declared: Declared, state: State | str, output: Output) -> Result:
+@node_check(
+    "gpu.driver",
+    "Loaded module, installed module, library and `nvidia.driver` agree, and `cuInit` works. With "
+    "NVSwitches, Fabric Manager runs at the driver's version. Packages that unattended upgrades "
+    "may move are a warning",
+    asks=smi.asking({"gpu.driver": FACTS}),
+    harm=Harm.BREAKS_JOBS,
+    cure=Cure.REBOOT,
+)
+def driver(node: Subject) -> Result:
+    assert node.expected.gpus
+    return judge_driver(node.expected.gpus, node.read(smi.state_of), node.output("gpu.driver"))
+
+
+def judge_driver(declared: ExpectedGpus, state: State | str, output: Output) -> Result:
     facts = {
         name: value.strip()
         for name, _, value in (line.partition(" ") for line in output.out.splitlines())
@@ -45,9 +63,16 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
     gpus = () if isinstance(state, str) else state.gpus
     loaded = facts.get("loaded") or ("" if isinstance(state, str) else state.driver)
 
-    def failure(message: str, remedy: str) -> Result:
-        return Result(
-            "gpu.driver", "fail", (), message, loaded or None, declared.driver, remedy=remedy
+    def failure(
+        message: str, remedy: str, gpus: Sequence[int] = (), harm: Harm | None = None
+    ) -> Result:
+        return failed(
+            message,
+            measured=loaded or None,
+            expected=declared.driver,
+            remedy=remedy,
+            harm=harm,
+            devices=labels(gpus),
         )
 
     if not loaded and facts.get("bus") == "0":
@@ -73,14 +98,12 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
             return failure(
                 message, "Reboot. Then hold the driver's packages, so that no upgrade moves them."
             )
-    if declared.driver and not f"{loaded}.".startswith(f"{declared.driver}."):
-        return failure(
-            f"The driver is {loaded}, not {declared.driver}.",
-            "Install that one, or correct `nvidia.driver`.",
-        )
+    if lost := [gpu.index for gpu in gpus if gpu.lost]:
+        return failure(f"{named(lost)}: lost.", "Reboot. If it comes back, replace the GPU.", lost)
 
     remedy = f"Install Fabric Manager {loaded}, and look at `journalctl -u nvidia-fabricmanager`."
-    has_switches, manager = facts.get("switches", "0") != "0", facts.get("manager")
+    has_switches = facts.get("switches", "0") != "0"
+    manager = facts.get("manager")
     # A virtual machine has a fabric, and may leave the switches and their manager to its host.
     is_running = facts.get("service") == "active"
     if (has_switches or is_running) and manager and manager != loaded:
@@ -96,12 +119,14 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
             f"{named(gpu.index for gpu in outside)}: "
             f"not on the NVSwitch fabric ({outside[0].fabric}).",
             remedy,
+            [gpu.index for gpu in outside],
         )
 
     if stuck := [gpu.index for gpu in gpus if gpu.needs_reset]:
         return failure(
             f"{named(stuck)}: the driver asks for a reset.",
             "Drain the host and run `nvidia-smi -r`, or reboot.",
+            stuck,
         )
     # With MIG on and no instance made there is nothing for CUDA to start on.
     if (code := facts.get("cuda", "none")) != "0" and not (
@@ -113,18 +138,19 @@ def driver(declared: Declared, state: State | str, output: Output) -> Result:
             remedy if code == "802" else "Look in `dmesg`, and check that nvidia_uvm is loaded.",
         )
 
+    # Last of the failures, since jobs do run on another version.
+    if declared.driver and not f"{loaded}.".startswith(f"{declared.driver}."):
+        remedy = "Install that one, or correct `nvidia.driver`."
+        return failure(f"The driver is {loaded}, not {declared.driver}.", remedy, harm=Harm.UNSURE)
+
     if odd := [gpu for gpu in gpus if gpu.unreadable]:
         message = (
             f"{named(gpu.index for gpu in odd)}: "
             f"nvidia-smi gives Unknown Error for {odd[0].unreadable[0]}."
         )
-        return Result(
-            "gpu.driver", "warn", (), message, loaded, declared.driver, remedy="Look in `dmesg`."
-        )
+        return warned(message, measured=loaded, expected=declared.driver, remedy="Look in `dmesg`.")
     if package := facts.get("unheld"):
         message = f"Unattended upgrades may replace {package} under running jobs."
         remedy = "Hold the driver's packages with `apt-mark hold`."
-        return Result("gpu.driver", "warn", (), message, loaded, declared.driver, remedy=remedy)
-    return Result(
-        "gpu.driver", "pass", (), f"Driver {loaded} starts CUDA.", loaded, declared.driver
-    )
+        return warned(message, measured=loaded, expected=declared.driver, remedy=remedy)
+    return passed(f"Driver {loaded} starts CUDA.", measured=loaded, expected=declared.driver)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
-import time
 from collections.abc import Mapping
-from pathlib import Path
 
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.node_check import Subject, node_check
+from hpcdeploy.agent.health.result import Result, failed, passed
+from hpcdeploy.agent.health.traits import Harm
 from hpcdeploy.agent.probe.command import Output, Run
 
 # perfquery is for adapters whose driver shows no counters in sysfs.
@@ -53,40 +52,53 @@ def read_counts(output: Output) -> Counts:
 
 
 def growth(before: Mapping[str, int], after: Mapping[str, int]) -> Counts:
-    return {key: max(count - before.get(key, count), 0) for key, count in after.items()}
+    """A counter that fell was cleared, and has counted from 0 since."""
+    return {
+        key: count - before.get(key, 0) if count >= before.get(key, 0) else count
+        for key, count in after.items()
+    }
 
 
-def judge(check: str, counts: Counts, hours: float, flaps: int, when: str) -> Result | None:
+def judge(counts: Counts, hours: float, flaps: int, when: str) -> Result | None:
     """`flaps` is the most that pass."""
     limits = {"errors": min(ERRORS_AN_HOUR * max(hours, 1), _MOST_ERRORS), "flaps": flaps}
     faults = []
+    adapters = []
     for key, count in counts.items():
         adapter, kind = key.split()
         if count > limits[kind]:
             what = f"has {count} errors" if kind == "errors" else f"lost its link {count} times"
             faults.append(f"{adapter} {what}")
+            adapters.append(adapter)
     if faults:
-        return Result(check, "fail", (), f"{'; '.join(faults)} {when}.", remedy=REMEDY)
-    return Result(check, "pass", (), f"No port has many errors {when}.") if counts else None
+        message = f"{'; '.join(faults)} {when}."
+        return failed(message, remedy=REMEDY, devices=dict.fromkeys(adapters))
+    return passed(f"No port has many errors {when}.") if counts else None
 
 
-def since_boot(output: Output) -> Result | None:
-    """A switch that restarts takes a link down too, so one flap a week is allowed."""
-    uptime = re.match(r"uptime (\d+)", output.out)
-    hours = int(uptime[1]) / _HOUR if uptime else 1
-    flaps = _MOST_FLAPS + int(hours / 168)
-    return judge("net.rdma.errors", read_counts(output), hours, flaps, "since the last reset")
-
-
-def lately(memory: str, output: Output) -> Result | None:
-    """In the last hour or two. `memory` is a file with two earlier readings."""
+@node_check(
+    "net.rdma.errors",
+    "No port counts over 120 errors an hour, or has gone down more than twice and once for each "
+    "week, since the host last passed or booted",
+    asks=lambda expected: {"net.rdma.errors": COUNTERS},
+    harm=Harm.SLOWS_JOBS,
+)
+def errors(node: Subject) -> Result | None:
+    output = node.output("net.rdma.errors")
     counts = read_counts(output)
-    now = time.time()
-    readings: list[tuple[float, Counts]] = [(now, counts)]
-    with contextlib.suppress(OSError, ValueError):
-        readings = json.loads(Path(memory).read_bytes())
-    if now - readings[-1][0] > _HOUR:
-        readings = [readings[-1], (now, counts)]
-    with contextlib.suppress(OSError):
-        Path(memory).write_text(json.dumps(readings))
-    return judge("net.rdma.errors", growth(readings[0][1], counts), 2, _MOST_FLAPS, "in two hours")
+    found = re.match(r"uptime (\d+)", output.out)
+    uptime = int(found[1]) if found else _HOUR
+    then, before = json.loads(node.had.get("net.rdma.errors") or "[0, {}]")
+    if then > uptime:
+        then, before = 0, {}
+    grown = growth(before, counts)
+    hours = (uptime - then) / _HOUR
+    # A switch that restarts takes a link down too, so one flap a week is allowed.
+    flaps = _MOST_FLAPS + int(hours / 168)
+    result = judge(grown, hours, flaps, "lately" if then else "since the last reset")
+    if result:
+        # A reading is kept for two hours, so that a link that flaps slowly adds up.
+        is_kept = then and hours < 2 and result.status == "pass"
+        reading = [then, before] if is_kept else [uptime, {k: n for k, n in counts.items() if n}]
+        node.has["net.rdma.errors"] = json.dumps(reading, separators=(",", ":"))
+    return result
