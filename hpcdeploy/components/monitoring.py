@@ -77,6 +77,7 @@ def _exporter(site: Site, host: Host, job: str, port: int) -> Iterator[Resource]
     content = template(
         "exporter.service", script=_ADDRESS_SCRIPT, job=job, port=port, only_for=only_for
     )
+    yield from named_packages(host, ["nftables"])
     # Before the package, which starts the exporter.
     yield _address_script(site, network)
     yield Folder(name=folder)

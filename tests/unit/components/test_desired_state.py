@@ -130,7 +130,9 @@ def test_a_shared_home_is_made_by_one_host(load):
                 "limits",
                 "users",
                 "munge",
+                "job_gate",
                 "job_hooks",
+                "node_access",
                 "slurm",
                 "ssh_jobs",
             },
@@ -147,15 +149,15 @@ def test_only_what_is_managed_is_wanted(load, top, components):
 
 
 def test_an_omitted_section_has_no_part_and_an_empty_one_has_an_empty_part(load):
-    def users(text):
+    def groups(text):
         cluster = load(f"os: debian-12\nnodes: {{a: {{hosts: a1}}}}\n{text}")
         return [
             p.resources
             for p in desired_state(cluster, {}, cluster.hosts.values())
-            if p.component == "users"
+            if p.component == "groups"
         ]
 
-    assert (users(""), users("users: {}")) == ([], [()])
+    assert (groups(""), groups("groups: {}"), groups("groups:")) == ([], [()], [()])
 
 
 @pytest.mark.parametrize("system", catalog.systems())
