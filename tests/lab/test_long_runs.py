@@ -77,3 +77,14 @@ def test_an_image_outlives_sigterm_to_all_its_processes_and_leaves_none(ada, lab
     ada.sh(f"hpcdeploy job cancel {job}")
     ada.until('[ "$(grep -c saved train-*.log)" = 2 ]')
     lab.wait_until("node1", "! pgrep -u ada >/dev/null")
+
+
+def test_a_plain_script_that_is_preempted_runs_again_only_once(ada, lab):
+    change = "scontrol update PartitionName=batch GraceTime={}"
+    with lab.broken("head1", change.format(25), change.format(175)):
+        script = "echo ran >> runs; [ -e go ] || sleep 600"
+        job = ada.sh(f"sbatch --parsable -w node1 --exclusive --wrap '{script}'")
+        ada.until("[ -e runs ]")
+        preempt(ada, "--hosts node1")
+    ada.sh(f"touch go; scontrol update JobId={job} StartTime=now; hpcdeploy job wait {job}")
+    assert ada.sh("cat runs").split() == ["ran", "ran"]

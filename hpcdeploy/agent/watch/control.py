@@ -20,6 +20,7 @@ from hpcdeploy.agent.watch.processes import WATCHER
 RESTART = "hpcdeploy-restart"
 _OWN_WORD = re.compile(r"\s*hpcdeploy-(restart|idle-gpus)\S*")
 _ANSWER_SECONDS = 4
+REQUEUES_IN_GRACE = (24, 5)
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,22 @@ def requeue(job: str, lost: Sequence[str] = ()) -> bool:
     """The mark has the controller end the waits: for the lost hosts, and before the next start."""
     mark(job, f"{RESTART}={','.join(lost)}")
     return scontrol("requeue", job)
+
+
+def requeues_preempted() -> bool:
+    """Whether Slurm itself deals with a preempted job that ends in its grace time. One that is
+    requeued in any other way then runs once more after it has finished.
+    """
+    with contextlib.suppress(SchedulerError):
+        if found := re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"])):
+            return (int(found[1]), int(found[2])) >= REQUEUES_IN_GRACE
+    return True
+
+
+def cancels_preempted(partition: str) -> bool:
+    with contextlib.suppress(SchedulerError):
+        return "PreemptMode=CANCEL" in call(["scontrol", "show", "partition", partition])
+    return False
 
 
 def step_on_each_host(job: str, hosts: int, command: Sequence[str]) -> subprocess.Popen[bytes]:

@@ -10,8 +10,9 @@ import contextlib
 import os
 import re
 import time
+from datetime import datetime
 
-from hpcdeploy.agent.schedulers.interface import SchedulerError
+from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.slurm_listing import squeue
 from hpcdeploy.agent.watch import control
 from hpcdeploy.base.hostlist import expand
@@ -20,6 +21,8 @@ from hpcdeploy.base.hostlist import expand
 _PATIENCE_SECONDS = 300
 # A node takes the job again only with a credential that is newer than the end of the last run.
 _CREDENTIAL_SECONDS = 2
+# Before the end of a grace time.
+LAST_CALL_SECONDS = 20
 
 
 def _is_unused(host: str) -> bool:
@@ -44,8 +47,24 @@ def _hurry(job: str, lost: list[str]) -> None:
         control.scontrol("update", f"JobId={job}", "StartTime=now")
 
 
+def _end_grace(partitions: str) -> None:
+    """Slurm tells only a job's steps that it is preempted. If the script then outlasts the grace
+    time, Slurm 24.05 and later run the job once more after it has finished.
+    """
+    fields = ["JobID", "PreemptTime", "EndTime"]
+    for job, preempted, end in squeue(fields, "--states=R", f"--partition={partitions}"):
+        is_timed = preempted[:1].isdigit() and end[:1].isdigit()
+        if is_timed and datetime.fromisoformat(end).timestamp() - time.time() <= LAST_CALL_SECONDS:
+            with contextlib.suppress(SchedulerError):
+                call(["scancel", "--full", "--signal=TERM", job])
+
+
 def main(arguments: list[str]) -> int:
-    """As EpilogSlurmctld."""
+    """As EpilogSlurmctld, or from a timer."""
+    if arguments[:1] == ["end-grace"]:
+        with contextlib.suppress(SchedulerError):
+            _end_grace(arguments[1])
+        return 0
     job = os.environ["SLURM_JOB_ID"]
     if arguments == ["preempted"]:
         # Before 24.05, Slurm takes a job that ends in its grace time for finished or failed.

@@ -66,6 +66,9 @@ def main(own: str, orders: Orders, command: Sequence[str]) -> int:
             if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= _MOST_RESTARTS:
                 return 1
             say(f"{why}, so the job starts again.")
+            if preempted and control.requeues_preempted():
+                control.mark(job, f"{control.RESTART}=")
+                return 1
             control.requeue(job)
             ranks.wait()
             return 1
