@@ -4,7 +4,7 @@ from hpcdeploy.agent.jobs.launch import KEY
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.spec.cluster import Host, Mounts
 from hpcdeploy.state.parts import Resources
-from hpcdeploy.state.resources import Command, File, Folder, Resource
+from hpcdeploy.state.resources import File, Folder, JobKey, Resource
 
 
 @component("scheduler", "software")
@@ -35,7 +35,7 @@ def _client_settings(site: Site) -> tuple[Resource, ...]:
 
 
 @shared_by_hosts
-def _key(site: Site, name: str, home: str, storage: str) -> Command:
+def _key(site: Site, name: str, home: str, storage: str) -> JobKey:
     user, subnets = (
         site.cluster.spec.users[name],
         sorted(str(n.subnet) for n in site.cluster.spec.networks.values()),
@@ -48,23 +48,18 @@ def _key(site: Site, name: str, home: str, storage: str) -> Command:
             *([f'from="{",".join(subnets)}"'] if subnets else []),
         ]
     )
-    values = {
-        "home": home,
-        "key": f"{home}/{KEY}",
-        "options": options,
-        "uid": user.uid,
-        "gid": user.gid or user.uid,
-    }
-    return Command(
+    return JobKey(
         name=f"key for the jobs of {name}",
-        guard=template("job-key.sh", **values, write=False),
-        script=template("job-key.sh", **values, write=True),
+        home=home,
+        uid=user.uid,
+        gid=user.gid or user.uid,
+        key=KEY,
+        options=options,
         # As the user, who is asked for by name: this may depend on nothing else.
         undo=(
             f'timeout 20 runuser -u {name} -- sh -c \'sed -i "/ hpcdeploy-jobs$/d" '
             "~/.ssh/authorized_keys' || true"
         ),
         storage=storage,
-        isolated=True,
         remedy=f"Check that {name} owns {home} and may write there.",
     )

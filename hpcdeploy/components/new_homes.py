@@ -6,6 +6,7 @@ that folder, looks the name up in the directory, and makes the home.
 
 from collections.abc import Iterator
 
+from hpcdeploy.agent.changes.accounts import MAKE_HOME
 from hpcdeploy.components.component import Site, component, ini, template
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.storage import Storage
@@ -58,7 +59,7 @@ def new_homes(site: Site, host: Host) -> Iterator[Resource]:
 def _server(site: Site, homes: str, store: Storage) -> Iterator[Resource]:
     export = store.export or store.path
     requests = f"{export}/{_REQUESTS}"
-    making = template("home.sh", home='"$home"', uid="$uid", gid="$gid")
+    making = f'set -- "$home" "$uid:$gid"\n{MAKE_HOME}'
     script = template(
         "make-homes.sh",
         requests=requests,

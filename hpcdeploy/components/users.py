@@ -11,14 +11,13 @@ from hpcdeploy.components.component import (
     folder_if_missing,
     named_packages,
     shared_by_hosts,
-    template,
 )
 from hpcdeploy.components.program import program
 from hpcdeploy.spec.cluster import Host, Mounts
 from hpcdeploy.spec.key_files import keys_of
 from hpcdeploy.state.grants import KEYS_FOLDER, keys_file, sudo_file
 from hpcdeploy.state.parts import Resources
-from hpcdeploy.state.resources import Command, File, Folder, Resource, User, UserGroup
+from hpcdeploy.state.resources import File, Folder, Home, Resource, User, UserGroup
 
 
 @component("users", "mounts", keys=("groups",))
@@ -42,9 +41,8 @@ def users(site: Site, host: Host) -> Resources:
 @shared_by_hosts
 def _users(site: Site, sudo: tuple[Resource, ...], mounts: Mounts) -> Resources:
     homes = (
-        command
+        _home(site, name, mounts.storage_of(user.home_of(name)))
         for name, user in sorted(site.cluster.spec.users.items())
-        for command in _home(site, name, mounts.storage_of(user.home_of(name)))
     )
     return Resources.of((*_joined(site), *_accounts(site), *sudo, *_sudoers(site), *homes))
 
@@ -110,20 +108,17 @@ def _sudoers(site: Site) -> tuple[File, ...]:
 
 
 @shared_by_hosts
-def _home(site: Site, name: str, storage: str | None) -> tuple[Command, ...]:
+def _home(site: Site, name: str, storage: str | None) -> Home:
+    """Apart from the account, because hosts that share a home would race to make it."""
     user = site.cluster.spec.users[name]
     home = user.home_of(name)
-    values = {"home": home, "uid": user.uid, "gid": user.gid or user.uid}
-    return (
-        # Apart from the account, because hosts that share a home would race to make it.
-        Command(
-            name=f"home of {name}",
-            guard=f"[ -d {home} ] || {{ echo '{home} does not exist'; exit 1; }}",
-            script=template("home.sh", **values),
-            storage=storage,
-            isolated=True,
-            remedy=f"Check that root may create {home}.",
-        ),
+    return Home(
+        name=f"home of {name}",
+        home=home,
+        uid=user.uid,
+        gid=user.gid or user.uid,
+        storage=storage,
+        remedy=f"Check that root may create {home}.",
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from hpcdeploy.agent.probe.system import AccountState, Describe
 from hpcdeploy.agent.schedulers.interface import Job, job_list
@@ -91,7 +92,7 @@ class Access:
         part: Part,
         resource: User | UserGroup,
         difference: Difference | None,
-        owned: Collection[ResourceId],
+        owned: frozenset[ResourceId],
         declared: Collection[str],
         answers: Answers,
     ) -> tuple[Resource, Difference | None]:
@@ -161,13 +162,20 @@ class Access:
                 yield Problem("user-busy", message, "Let them end, or cancel them.")
 
 
-def _reuses(resource: User | UserGroup, owned: Collection[ResourceId]) -> Iterator[str]:
+@lru_cache(maxsize=1)
+def _holders(owned: frozenset[ResourceId]) -> dict[tuple[str, int], list[str]]:
+    holders: dict[tuple[str, int], list[str]] = {}
+    for number in (grants.Number.of(id) for id in owned if id.kind in ("uid", "gid")):
+        holders.setdefault((number.kind, number.value), []).append(number.holder)
+    return holders
+
+
+def _reuses(resource: User | UserGroup, owned: frozenset[ResourceId]) -> Iterator[str]:
     """Files keep their owner's number, and so pass to whoever gets it next."""
     for number in grants.numbers(resource):
         if number.id in owned:
             continue
-        recorded = (grants.Number.of(id) for id in owned if id.kind == number.kind)
-        if former := sorted(other.holder for other in recorded if other.value == number.value):
+        if former := sorted(_holders(owned).get((number.kind, number.value), ())):
             yield (
                 f"gives {resource.name} the {number.kind} {number.value} that "
                 f"{' and '.join(former)} had, and every file that still has it"

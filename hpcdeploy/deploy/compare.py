@@ -11,6 +11,7 @@ from typing import Any, Literal, assert_never
 
 from hpcdeploy.agent.changes import answer
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
+from hpcdeploy.agent.probe.homes import HasHome, HasJobKey
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import (
@@ -76,6 +77,12 @@ def question(resource: r.Resource) -> Question[Any]:
             )
         case r.UserGroup():
             return ReadGroup(resource.name, resource.gid)
+        case r.Home():
+            return HasHome(resource.home)
+        case r.JobKey():
+            return HasJobKey(
+                resource.home, resource.uid, resource.gid, resource.key, resource.options
+            )
         case r.Program():
             return Evaluate(resource.guard)
         case r.Command() | r.Service():

@@ -4,9 +4,9 @@ A host is looked at until it has a mark, which it gets once nothing of that rele
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hpcdeploy.agent.probe.command import Run
@@ -20,7 +20,7 @@ from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state import grants
 from hpcdeploy.state.parts import Part, state_folder
-from hpcdeploy.state.resources import Block, Command, ResourceId, User
+from hpcdeploy.state.resources import Block, Command, Resource, ResourceId, User
 
 _COMPONENT = "upgrade"
 # Each takes a round trip to read.
@@ -49,10 +49,20 @@ def _people(parts: Sequence[Part]) -> Iterator[User]:
     return (r for part in parts for r in part.resources if isinstance(r, User) and r.home)
 
 
-def _has_keys_in_homes(parts: Sequence[Part]) -> bool:
-    """Whether a host's parts are from release 0.1.0, as in a rollback."""
-    names = {resource.name for part in parts for resource in part.resources}
-    return any(grants.keys_file(user.name) not in names for user in _people(parts))
+@lru_cache(maxsize=256)
+def _without_keys_files(
+    resources: tuple[Resource, ...], ids: frozenset[ResourceId] | None
+) -> list[User]:
+    """The people whom release 0.1.0 made, by a host's records or else by the resources alone."""
+    ids = frozenset(resource.id for resource in resources) if ids is None else ids
+    return [
+        user
+        for user in resources
+        if isinstance(user, User)
+        and user.home
+        and user.id in ids
+        and ResourceId.of("file", grants.keys_file(user.name)) not in ids
+    ]
 
 
 class Migration:
@@ -78,9 +88,10 @@ class Migration:
                 self._look_at(host, by_host[host], own)
 
     def _look_at(self, host: str, parts: Sequence[Part], answers: Answers) -> None:
-        if not self._cluster.hosts[host].manages("users") or not any(_people(parts)):
+        parts = [part for part in parts if part.section == "users"]
+        if not any(_people(parts)):
             return
-        if _has_keys_in_homes(parts):
+        if any(_without_keys_files(part.resources, None) for part in parts):
             self._rolled_back.append(host)
         elif answers[question(self._cluster)].code:
             self._unmarked.append(host)
@@ -141,11 +152,9 @@ class UnrecordedGrants:
         self._cluster = cluster
         self._findings = findings
 
-    def of(self, part: Part, owned: Collection[ResourceId], answers: Answers) -> list[ResourceId]:
+    def of(self, part: Part, owned: frozenset[ResourceId], answers: Answers) -> list[ResourceId]:
         found: list[ResourceId] = []
-        for user in _people([part]):
-            if user.id not in owned or ResourceId.of("file", grants.keys_file(user.name)) in owned:
-                continue
+        for user in _without_keys_files(part.resources, owned) if part.section == "users" else ():
             if not (account := answers[compare.question(user)].account):
                 continue
             past = [users[user.name] for users in self._past if user.name in users]

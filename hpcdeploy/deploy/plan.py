@@ -12,11 +12,12 @@ from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import natural
 from hpcdeploy.deploy import compare, identity, migrations, workload
+from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.maintenance.drains import drained_for
-from hpcdeploy.remote.ask import Answers, ask, unreachable_problems
+from hpcdeploy.remote.ask import Answers, Round, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state.parts import Part
@@ -36,19 +37,21 @@ def make_plan(
     """
     controller = _controller_to_read(cluster, parts)
     by_host = _by_host(parts, selected, controller)
-    looked = ask(cluster, _questions(cluster, parts, by_host, controller, also))
+    asking = Asking()
+    about = _about_hosts(cluster, parts, by_host, controller, also)
+    looked = _look(cluster, asking, by_host, about)
     migration = migrations.Migration(cluster, by_host, looked.answers)
     if migration.parts:
         parts = [*parts, *migration.parts]
         by_host = _by_host(parts, selected, controller)
-        questions = _questions(cluster, parts, by_host, controller, also)
-        looked = ask(
-            cluster, {host: own + migration.questions(host) for host, own in questions.items()}
-        )
+        about = {host: own + migration.questions(host) for host, own in about.items()}
+        looked = _look(cluster, asking, by_host, about)
 
     running = Workload(cluster, looked.answers)
     on_controller = looked.answers.get(controller or "")
-    plan = Planner(cluster, parts, adopt, on_controller, running).plan(by_host, selected, looked)
+    plan = Planner(cluster, parts, adopt, on_controller, running, asking).plan(
+        by_host, selected, looked
+    )
     plan = plan.noting(*unreachable_problems(cluster, looked.unreachable))
     plan = _with_the_scheduler(cluster, plan, running, on_controller)
     if controller and controller not in {host.name for host in selected}:
@@ -85,7 +88,31 @@ def _by_host(
     return by_host
 
 
-def _questions(
+def _look(
+    cluster: Cluster,
+    asking: Asking,
+    by_host: Mapping[str, Sequence[Part]],
+    about: Mapping[str, list[Question[Any]]],
+) -> Round:
+    """A host is asked again only to read shared storage in place of one that was not reached."""
+    looked = Round({}, {})
+    asked: dict[str, list[Question[Any]]] = {}
+    while due := {
+        host: own
+        for host, own in asking.by_host(by_host, looked.unreachable).items()
+        if host not in asked or len(own) > len(asked[host])
+    }:
+        asked |= due
+        more = ask(cluster, {host: about[host] + own for host, own in due.items()})
+        unreachable = looked.unreachable | more.unreachable
+        answers = looked.answers | more.answers
+        looked = Round({h: own for h, own in answers.items() if h not in unreachable}, unreachable)
+        if not more.unreachable:
+            break
+    return looked
+
+
+def _about_hosts(
     cluster: Cluster,
     parts: Sequence[Part],
     by_host: Mapping[str, Sequence[Part]],
@@ -100,11 +127,10 @@ def _questions(
     questions: dict[str, list[Question[Any]]] = {
         host: [
             *about_host,
-            *(compare.question(resource) for part in own for resource in part.resources),
             *workload.questions(cluster, host),
             *also(host),
         ]
-        for host, own in by_host.items()
+        for host in by_host
     }
     if controller:
         questions[controller] += setup_of(cluster).questions(cluster)

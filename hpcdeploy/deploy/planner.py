@@ -4,13 +4,15 @@ import contextlib
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.deploy import compare, identity, revoking
 from hpcdeploy.deploy.access import Access
+from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.costs import Costs, Due
@@ -23,7 +25,7 @@ from hpcdeploy.schedulers.slurm.changes import KEPT_FOR_JOBS
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
-from hpcdeploy.state import ownership
+from hpcdeploy.state import grants, ownership
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import (
     Block,
@@ -38,11 +40,26 @@ from hpcdeploy.state.resources import (
 )
 
 
+@dataclass(frozen=True, eq=False)
+class _Records:
+    each: list[OwnershipRecord]
+    owned: frozenset[ResourceId]
+
+
+def _records(*texts: tuple[str, str]) -> _Records:
+    records = read_records(dict(texts))
+    return _Records(records, frozenset(id for record in records for id in record.resources))
+
+
+def _declared(*parts: tuple[Resource, ...]) -> frozenset[ResourceId]:
+    return frozenset(id for own in parts for resource in own for id in ownership.ids(resource))
+
+
 @dataclass(frozen=True)
 class _HostState:
     host: Host
     answers: Answers
-    records: list[OwnershipRecord]
+    records: _Records
     # What its records list, and what its parts have.
     owned: frozenset[ResourceId]
     declared: frozenset[ResourceId]
@@ -69,7 +86,9 @@ class Planner:
         adopt: Collection[str],
         controller: Answers | None,
         running: Workload,
+        asking: Asking,
     ) -> None:
+        self._asking = asking
         self._cluster = cluster
         self._adopt = adopt
         self._controller = controller
@@ -80,6 +99,12 @@ class Planner:
         self._order = {(part.host, part.component): index for index, part in enumerate(parts)}
         self._exports = squash.exports(cluster)
         self._findings = Findings()
+        # Most hosts have the same records and accounts, which are then gone through once.
+        self._records = cache(_records)
+        self._declared = cache(_declared)
+        self._undeclared = cache(self._find_undeclared)
+        self._claim = cache(self._make_claim)
+        self._suspects: dict[Hashable, list[Resource]] = {}
         self._not_applicable: dict[str, list[str]] = defaultdict(list)
         self._access = Access(cluster, running.jobs, adopt, self._findings)
         self._costs = Costs(cluster, running, self._findings)
@@ -120,14 +145,13 @@ class Planner:
         return plan.refusing(*self._access.refusals(plan))
 
     def _state(self, host: Host, parts: Sequence[Part], answers: Answers) -> _HostState:
-        records = read_records(identity.own_records(self._cluster, answers))
-        resources = (resource for part in parts for resource in part.resources)
+        records = self._records(*identity.own_records(self._cluster, answers).items())
         return _HostState(
             host,
             answers,
             records,
-            owned=frozenset(id for record in records for id in record.resources),
-            declared=frozenset(id for resource in resources for id in ownership.ids(resource)),
+            owned=records.owned,
+            declared=self._declared(*(part.resources for part in parts)),
             unmounted=set(),
         )
 
@@ -189,10 +213,12 @@ class Planner:
             return None
         # The new record is written before the old ones go, and those go only after what they list.
         resources = [due.resource for due in removals]
-        if claim := ownership.claim(part, self._folder, left.kept):
+        if claim := self._claim(part.component, part.resources, tuple(left.kept)):
             resources.append(claim)
         if left.gone:
             resources.append(ownership.forget(left.outdated, self._folder, left.gone))
+        elif claim and (superseded := self._superseded(state, part, claim)):
+            resources.append(ownership.supersede(superseded))
         resources += _to_apply(part, [due.resource for due in differing])
         return replace(
             self._costs.pending(part, [*removals, *visible], state.answers),
@@ -200,16 +226,35 @@ class Planner:
             overwrites=_overwrites(state, differing),
         )
 
+    def _make_claim(
+        self, component: str, resources: tuple[Resource, ...], kept: tuple[str, ...]
+    ) -> Command | None:
+        return ownership.claim(component, resources, self._folder, kept)
+
+    def _superseded(self, state: _HostState, part: Part, claim: Command) -> list[str]:
+        """Each record of users lists them all, so old ones must not pile up."""
+        if not self._asking.of(part).bundles:
+            return []
+        own = (record for record in state.records.each if record.component == part.component)
+        return [record.path for record in own if record.path not in claim.guard]
+
+    def _find_undeclared(
+        self, records: _Records, component: str, declared: frozenset[ResourceId]
+    ) -> list[ResourceId]:
+        own = (record for record in records.each if record.component == component)
+        listed = (id for record in own for id in reversed(record.resources))
+        return [id for id in listed if id not in declared and id not in self._shared]
+
     def _leftovers(
         self, state: _HostState, part: Part, unrecorded: Sequence[ResourceId]
     ) -> _Leftovers:
-        records = [record for record in state.records if record.component == part.component]
-        listed = [id for record in records for id in reversed(record.resources)]
-        undeclared = [
-            id
-            for id in dict.fromkeys([*listed, *unrecorded])
-            if id not in state.declared and id not in self._shared
-        ]
+        listed = self._undeclared(state.records, part.component, state.declared)
+        undeclared = dict.fromkeys(
+            [*listed, *(id for id in unrecorded if id not in state.declared)]
+        )
+        if not undeclared:
+            return _Leftovers(gone=[], kept=[], undo={}, outdated=[])
+        records = [record for record in state.records.each if record.component == part.component]
         gone = [id for id in undeclared if self._may_remove(state, part, id)]
         return _Leftovers(
             gone=sorted(gone, key=lambda id: id.kind != "service"),
@@ -231,7 +276,12 @@ class Planner:
 
     def _differences(self, state: _HostState, part: Part) -> Iterator[Due]:
         changed: set[str] = set()
-        for resource in part.resources:
+        in_place: set[ResourceId] = set()
+        alike = self._likeness(state, part)
+        resources = self._suspects.get(alike)
+        if resources is None:
+            resources = self._asked_about(state, part)
+        for resource in resources:
             difference = self._compare(state, resource)
             if isinstance(difference, NotApplicable):
                 continue
@@ -242,6 +292,7 @@ class Planner:
             elif isinstance(resource, Service):
                 resource, difference = self._after(changed, state, part, resource, difference)
             if not difference:
+                in_place.update([resource.id] if grants.is_per_user(resource) else [])
                 continue
             self._require_adoption(state, part, resource, difference)
             if isinstance(resource, Command) and difference.consequence:
@@ -251,6 +302,21 @@ class Planner:
                 state.unmounted.add(resource.mounts)
             changed.add(resource.name)
             yield Due(resource, resource.id, difference)
+        if alike:
+            self._suspects[alike] = [own for own in resources if own.id not in in_place]
+
+    def _likeness(self, state: _HostState, part: Part) -> Hashable:
+        """The same for hosts whose users need the same. None for a part with no users."""
+        if not (bundles := self._asking.of(part).bundles.values()):
+            return None
+        answers = tuple(state.answers.identity(own) for own in bundles if own in state.answers)
+        return part.resources, answers, state.owned, state.declared, frozenset(state.unmounted)
+
+    def _asked_about(self, state: _HostState, part: Part) -> list[Resource]:
+        """Less what another host has read on shared storage."""
+        bundles = self._asking.of(part).bundles
+        left = {storage for storage, own in bundles.items() if storage and own not in state.answers}
+        return [r for r in part.resources if r.storage not in left or not grants.is_per_user(r)]
 
     def _compare(self, state: _HostState, resource: Resource) -> Difference | NotApplicable | None:
         """NotApplicable also stands for what is refused or left out, once that is noted."""

@@ -1,5 +1,6 @@
 """Taking access back goes first, in a stage that nothing else can hold up."""
 
+import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from hpcdeploy.deploy.changes import Pending, ResourceChange
 from hpcdeploy.remote import packer
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.state import grants
+from hpcdeploy.state import grants, ownership
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Command, File, Resource, User
 
@@ -36,12 +37,10 @@ def readable(part: Part, answers: Answers) -> Part:
     """The accounts and their files, as far as a host tells that cannot be read whole."""
     known = []
     for resource in part.resources:
-        try:
-            answers[compare.question(resource)]
-        except Unknown:
-            continue
-        if grants.holder(resource.id):
-            known.append(resource)
+        with contextlib.suppress(Unknown):
+            if grants.holder(resource.id):
+                answers[compare.question(resource)]
+                known.append(resource)
     return replace(part, resources=tuple(known))
 
 
@@ -56,7 +55,9 @@ def split(
     first: list[Resource] = []
     rest: list[Resource] = []
     for resource in item.part.resources:
-        if resource.id not in declared:
+        if resource.name == ownership.SUPERSEDING:
+            rest.append(resource)
+        elif resource.id not in declared:
             # A removal, or the bookkeeping around it. The record also goes before what it lists.
             first.append(resource)
             if resource.name == f"record {COMPONENT}":

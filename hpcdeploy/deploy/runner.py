@@ -1,11 +1,13 @@
 """Runs a tree through ansible-runner, and tells what happens in hpcdeploy's terms."""
 
+import contextlib
+import json
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -59,7 +61,9 @@ def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
             said = _said(data.get("res") or {}) if kind in ("failed", "unreachable") else ""
             if kind not in ("started", "item"):
                 LOG.debug("%s", line(data["host"], data["task"], data.get("duration") or 0, kind))
-            on_event(TaskEvent(kind, data["host"], data["task"], step, said))
+            whole = TaskEvent(kind, data["host"], data["task"], step, said)
+            for one in apart(whole, _failed_rows(whole, data.get("res") or {})):
+                on_event(one)
         elif event["event"] in ("verbose", "error"):
             output.append(event.get("stdout", ""))
         return False  # Keeps the event off the disk.
@@ -98,6 +102,28 @@ def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
                 "ansible", f"Ansible ran no task:\n{said}", "Reinstall hpcdeploy, and report it."
             )
         )
+
+
+def _failed_rows(event: TaskEvent, result: dict[str, Any]) -> dict[str, str]:
+    if event.kind == "failed" and event.step.is_for_users:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return dict(json.loads(result["stdout"])["failed"])
+    return {}
+
+
+def apart(event: TaskEvent, failed: dict[str, str]) -> Iterator[TaskEvent]:
+    """One event for each resource that failed by itself, with what it said, and one for the rest."""
+    if not failed:
+        yield event
+        return
+    if rest := tuple(resource for resource in event.step.resources if resource.id not in failed):
+        yield replace(event, kind="ok", step=RoleTask(rest, completes=True), said="")
+    for resource in event.step.resources:
+        if resource.id in failed:
+            step = RoleTask((resource,), completes=True)
+            yield TaskEvent(
+                "failed", event.host, f"Set up {resource.name}", step, failed[resource.id]
+            )
 
 
 def _settings(project: Path) -> dict[str, str]:

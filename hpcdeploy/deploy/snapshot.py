@@ -17,11 +17,12 @@ from pydantic import BaseModel, TypeAdapter
 
 from hpcdeploy.spec.models.base import Section
 from hpcdeploy.state.parts import Part, Stage
-from hpcdeploy.state.resources import Playbook, Program, Reboot, Resource
+from hpcdeploy.state.resources import Home, JobKey, Playbook, Program, Reboot, Resource
 
 FORMAT = 2
 _KINDS = {kind.kind: kind for kind in get_args(Resource)}
 _KINDS |= {"program": Program, "playbook": Playbook, "reboot": Reboot}
+_KINDS |= {"home": Home, "job_key": JobKey}
 _NAMES_OF_KINDS = {kind: name for name, kind in _KINDS.items()}
 
 

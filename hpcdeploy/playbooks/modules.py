@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hpcdeploy.playbooks.emit import Literal
+from hpcdeploy.agent.changes.accounts import Account
 from hpcdeploy.state import resources as r
 
 
@@ -28,30 +28,27 @@ def install(installer: str, names: list[str]) -> dict[str, Any]:
     }
 
 
-def user(user: r.User) -> list[dict[str, Any]]:
-    arguments: dict[str, Any] = {
-        "name": user.name,
-        "uid": user.uid,
-        "group": user.name,
-        "create_home": False,
-    }
-    arguments |= (
-        {"home": user.home, "shell": user.shell}
-        if user.home
-        else {"system": True, "home": "/nonexistent"}
-    )
-    arguments.setdefault("shell", "/usr/sbin/nologin")
-    arguments |= {"groups": list(user.groups), "append": True} if user.groups else {}
-    if user.full_name:
-        arguments["comment"] = Literal(user.full_name)
-    if user.expiry_day is not None:
-        arguments["expires"] = user.expiry_day * 86400
-    elif user.unlock:
-        arguments["expires"] = -1
-    return [
-        {
-            "name": f"Create the group {user.name}",
-            "ansible.builtin.group": {"name": user.name, "gid": user.gid},
-        },
-        {"name": f"Create the user {user.name}", "ansible.builtin.user": arguments},
-    ]
+def row(resource: r.Resource) -> list[Any]:
+    """For `agent.changes.accounts`."""
+    match resource:
+        case r.User():
+            day = str(resource.expiry_day or "")
+            wanted = Account(
+                resource.name,
+                resource.uid,
+                resource.gid,
+                resource.home,
+                resource.shell,
+                resource.groups,
+                full_name=resource.full_name or None,
+                expiry_day=day if day or resource.unlock else None,
+            )
+            return [resource.id, "account", *wanted]
+        case r.File():
+            return [resource.id, "keys", resource.name, (resource.content or b"").decode()]
+        case r.Home():
+            return [resource.id, "home", resource.home, resource.uid, resource.gid]
+        case r.JobKey():
+            owner = (resource.home, resource.uid, resource.gid)
+            return [resource.id, "job_key", *owner, resource.key, resource.options]
+    raise TypeError(resource.id)

@@ -4,18 +4,22 @@ Whatever may hold a user's text is a file of the role, which Ansible copies or l
 templates.
 """
 
+import hashlib
 import itertools
+import json
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_never
 
+from hpcdeploy.agent.changes import accounts
 from hpcdeploy.agent.changes.answer import AnsibleTests
 from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
 from hpcdeploy.playbooks import modules
 from hpcdeploy.playbooks.emit import to_yaml
 from hpcdeploy.remote import packer
+from hpcdeploy.state import grants
 from hpcdeploy.state import resources as r
 
 _SECRET_SCRIPT = """\
@@ -29,6 +33,8 @@ if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{group}{mode:o}
 mv "$new" {path}
 echo changed
 """
+# Linux takes 128 KiB in one argument.
+_LONGEST_ARGUMENT = 100_000
 _PREPARE_APT = """\
 export DEBIAN_FRONTEND=noninteractive
 # apt refuses to work after an install that was cut short. That one may also still be running.
@@ -66,6 +72,11 @@ class RoleTask:
     resources: tuple[r.Resource, ...]
     completes: bool
 
+    @property
+    def is_for_users(self) -> bool:
+        """Whether each of its resources succeeds or fails by itself."""
+        return grants.is_per_user(self.resources[0])
+
 
 class Role:
     def __init__(
@@ -75,7 +86,7 @@ class Role:
         modules: dict[str, str],
         alone: bool = False,
     ) -> None:
-        """`modules` are the agent's, by their file names. All roles of a tree add to them.
+        """`modules` are the files that all roles of a tree share, by their names. It adds to them.
 
         `alone` is for a tree that runs without hpcdeploy, so that nothing has drained the hosts.
         """
@@ -95,6 +106,8 @@ class Role:
 
     def _tasks(self, batch: tuple[r.Resource, ...]) -> list[dict[str, Any]]:
         match resource := batch[0]:
+            case _ if grants.is_per_user(resource):
+                return [self._users(batch)]
             case r.Package():
                 return self._packages([one for one in batch if isinstance(one, r.Package)])
             case r.Folder():
@@ -109,7 +122,7 @@ class Role:
             case r.Block():
                 return [self._block(resource)]
             case r.User():
-                return modules.user(resource)
+                return [self._users(batch)]
             case r.UserGroup():
                 number = {"gid": resource.gid} if resource.gid else {"system": True}
                 group = {"name": resource.name, **number}
@@ -151,6 +164,26 @@ class Role:
             f"~ lookup('ansible.builtin.file', '{after}', rstrip=false) }}}}"
         )
 
+    def _shared(self, label: str, text: str) -> str:
+        """An expression that gives a text which may be large, and which other roles may have too."""
+        name = f"{label}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.txt"
+        self._modules[name] = text
+        return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
+
+    def _users(self, batch: tuple[r.Resource, ...]) -> dict[str, Any]:
+        rows = ",\n".join(json.dumps(modules.row(resource)) for resource in batch)
+        program = f"{packer.pack(accounts.__name__)}sys.exit(main(sys.argv[1] == 'True'))"
+        more = f" and {len(batch) - 1} more" if batch[1:] else ""
+        # Without `string`, an older Ansible would take the text for a list.
+        stdin = self._shared("users", f"[{rows}]\n").replace(" }}", " | string }}")
+        task = self._script(f"Set up {batch[0].name}{more}", "users", program, True, stdin=stdin)
+        task["ansible.builtin.command"]["argv"].append("{{ ansible_check_mode | string }}")
+        said = f"{self.name}_users"
+        unchanged = """'{"changed": 0,'"""
+        task |= {"register": said, "changed_when": f"{unchanged} not in {said}.stdout"}
+        isolated = {"ignore_errors": True} if isinstance(batch[0], r.Command) else {}
+        return task | {"check_mode": False} | isolated
+
     def _program_file(self, label: str, content: bytes) -> str | None:
         return self._program(label, content.decode()) if packer.is_packed(content) else None
 
@@ -164,7 +197,11 @@ class Role:
         self, name: str, label: str, script: str, python: bool = False, **arguments: Any
     ) -> dict[str, Any]:
         interpreter = ["/usr/bin/python3", "-Ic"] if python else ["/bin/sh", "-ec"]
-        argv = [*interpreter, self._lookup(f"{label}.{'py' if python else 'sh'}", script)]
+        if len(script) > _LONGEST_ARGUMENT and not python and "stdin" not in arguments:
+            argv = [*interpreter, 'eval "$(cat)"']
+            arguments["stdin"] = self._shared("script", script)
+        else:
+            argv = [*interpreter, self._lookup(f"{label}.{'py' if python else 'sh'}", script)]
         task = {
             "name": name,
             "ansible.builtin.command": {"argv": argv, "expand_argument_vars": False, **arguments},
@@ -455,11 +492,17 @@ class Role:
         ]
 
 
+def _batch_key(resource: r.Resource) -> tuple[object, ...] | None:
+    if isinstance(resource, r.Package):
+        return "packages", resource.unless
+    if grants.is_per_user(resource):
+        return "users", isinstance(resource, r.Command)
+    return None
+
+
 def _batches(resources: Iterable[r.Resource]) -> Iterator[tuple[r.Resource, ...]]:
-    """Packages that follow each other are installed together."""
-    for key, run in itertools.groupby(
-        resources, lambda resource: resource.unless if isinstance(resource, r.Package) else None
-    ):
+    """Packages that follow each other are installed together, and users are made together."""
+    for key, run in itertools.groupby(resources, _batch_key):
         if key is None:
             yield from ((resource,) for resource in run)
         else:

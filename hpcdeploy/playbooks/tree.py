@@ -59,7 +59,7 @@ def whole_tree(cluster: Cluster, parts: Sequence[Part]) -> Tree:
     claimed = []
     for part in parts:
         if (key := (part.component, part.resources)) not in with_claim:
-            claim = ownership.claim(part, state_folder(cluster))
+            claim = ownership.claim(part.component, part.resources, state_folder(cluster))
             with_claim[key] = Resources((claim, *part.resources) if claim else part.resources)
         claimed.append(replace(part, resources=with_claim[key]))
     ordered = [

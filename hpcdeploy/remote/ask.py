@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.probe.question import Bundle, Question
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.log import LOG
 from hpcdeploy.base.problems import Problem
@@ -31,12 +31,28 @@ class Answers:
         self, replies: dict[Question[Any], dict[str, Any]], sent: float, received: float
     ) -> None:
         self._replies = replies
+        self._bundles = [question for question in replies if isinstance(question, Bundle)]
         # By this machine's clock.
         self.sent = sent
         self.received = received
 
+    def __contains__(self, question: Question[Any]) -> bool:
+        return question in self._replies
+
+    def identity(self, bundle: Bundle) -> int:
+        """The same for hosts of one round that gave the same answer."""
+        return id(self._replies[bundle])
+
+    def _reply(self, question: Question[Any]) -> dict[str, Any]:
+        if question not in self._replies:
+            for bundle in self._bundles:
+                if (place := bundle.places.get(question)) is not None:
+                    whole = self._replies[bundle]
+                    return whole if "error" in whole else whole["value"][place]
+        return self._replies[question]
+
     def __getitem__(self, question: Question[A]) -> A:
-        reply = self._replies[question]
+        reply = self._reply(question)
         if "error" in reply:
             raise Unknown(reply["error"])
         return typing.cast(A, adapter(answer_type(question)).validate_python(reply["value"]))

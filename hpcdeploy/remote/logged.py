@@ -21,8 +21,8 @@ class LoggedRound:
         if isinstance(self.reply, str):
             return f"{host} was not reached: {self.reply}"
         lines = [line(host, "one round", self.reply.received - self.reply.sent, "answered")]
-        for question, answer in zip(self.query.questions, self.reply.answers, strict=True):
-            seconds = answer.get("seconds", question.time_limit())
+        answered = zip(self.query.questions, self.reply.answers, self.reply.seconds, strict=False)
+        for question, answer, seconds in answered:
             lines.append(line(host, _command(question), seconds, _ending(question, answer)))
         return "\n         ".join(lines)
 

@@ -65,11 +65,13 @@ class Unreachable(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    # A `value` or an `error` for each question, in their order, with its `seconds` if it ended.
+    # A `value` or an `error` for each question, in their order.
     answers: list[dict[str, Any]]
     # By this machine's clock.
     sent: float
     received: float
+    # How long each question took.
+    seconds: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Query:
 
     @property
     def program(self) -> bytes:
-        modules = {Question.__module__, *(type(question).__module__ for question in self.questions)}
+        modules = {Question.__module__}.union(*(question.modules() for question in self.questions))
         last = f"os.environ['HPCDEPLOY_HOST'] = {self.host!r}\nserve({self.questions!r})"
         return f"{pack(*sorted(modules))}{last}\n".encode()
 
@@ -106,9 +108,9 @@ class Query:
         _, found, reply = out.rpartition(f"\n{MARKER}".encode())
         if code or not found:
             return _cause(err, code)
-        texts = reply.partition(b"\n")[0].split(b"\t") if self.questions else []
+        seconds, *texts = reply.partition(b"\n")[0].split(b"\t")
         known.update((text, json.loads(text)) for text in texts if text not in known)
-        return Reply([known[text] for text in texts], sent, received)
+        return Reply([known[text] for text in texts], sent, received, json.loads(seconds))
 
 
 class Session:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hpcdeploy.state.resources import ResourceId, User, UserGroup
+from hpcdeploy.state.resources import File, Home, JobKey, Resource, ResourceId, User, UserGroup
 
 KEYS_FOLDER = "/etc/ssh/hpcdeploy-keys"
 _SUDO_FILES = "/etc/sudoers.d/hpcdeploy-"
@@ -15,6 +15,13 @@ def keys_file(user: str) -> str:
 def sudo_file(user: str) -> str:
     # sudo skips a file with a dot in its name.
     return _SUDO_FILES + user.replace(".", "+")
+
+
+def is_per_user(resource: Resource) -> bool:
+    """Whether every user has one, so that many are read and made at once."""
+    if isinstance(resource, File):
+        return resource.name.startswith(keys_file(""))
+    return isinstance(resource, User | Home | JobKey)
 
 
 class Membership(NamedTuple):

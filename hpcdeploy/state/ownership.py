@@ -11,7 +11,6 @@ import shlex
 from collections.abc import Sequence
 
 from hpcdeploy.state import grants
-from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import (
     LOCKED_DAY,
     Block,
@@ -26,6 +25,7 @@ from hpcdeploy.state.resources import (
 )
 
 FORMAT = 1
+SUPERSEDING = "forget older records"
 # The first line of an `undo` that running jobs would not survive.
 DISTURBS = "# This disturbs jobs.\n"
 
@@ -60,28 +60,28 @@ def ids(resource: Resource) -> list[ResourceId]:
     return [resource.id, *given, *(number.id for number in grants.numbers(resource))]
 
 
-def claim(part: Part, folder: str, kept: Sequence[str] = ()) -> Command | None:
+def claim(
+    component: str, resources: Sequence[Resource], folder: str, kept: Sequence[str] = ()
+) -> Command | None:
     """Keeps the originals of the files that the part takes over, then records the part.
 
     `kept` are the ids of earlier records that are neither declared nor removed.
     """
-    undo = {r.id: r.undo for r in part.resources if isinstance(r, Command) and r.undo}
+    undo = {r.id: r.undo for r in resources if isinstance(r, Command) and r.undo}
     owned = [
         r
-        for r in part.resources
+        for r in resources
         if isinstance(r, File | Secret | Block | User | UserGroup | Service) or r.id in undo
     ]
     if not owned and not kept:
         return None
     content = {
         "format": FORMAT,
-        "component": part.component,
+        "component": component,
         "resources": [*(id for resource in owned for id in ids(resource)), *kept],
     }
     text = json.dumps(content | ({"undo": undo} if undo else {}), ensure_ascii=False, indent=1)
-    record = (
-        f"{folder}/owned/{part.component}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
-    )
+    record = f"{folder}/owned/{component}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.json"
     # Not on shared storage, where what one host finds may be what another has just written.
     keep = "".join(
         f"keep {r.kind} {r.name}\n"
@@ -100,7 +100,7 @@ def claim(part: Part, folder: str, kept: Sequence[str] = ()) -> Command | None:
         f"new=$(mktemp {record}.XXXXXX)\n"
         f'printf "%s\\n" {shlex.quote(text)} > "$new"; chmod 644 "$new"; mv "$new" {record}\n'
     )
-    return Command(name=f"record {part.component}", guard=f"test -e {record}", script=script)
+    return Command(name=f"record {component}", guard=f"test -e {record}", script=script)
 
 
 def _undoing(resource_id: ResourceId, folder: str) -> str:
@@ -148,3 +148,8 @@ def forget(records: list[str], folder: str, removed: Sequence[ResourceId]) -> Co
         guard="false",
         script=shlex.join(["rm", "-f", *records, *originals]),
     )
+
+
+def supersede(records: list[str]) -> Command:
+    """Drops records that a later one has taken the place of."""
+    return Command(name=SUPERSEDING, guard="false", script=shlex.join(["rm", "-f", *records]))

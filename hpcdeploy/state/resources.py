@@ -255,6 +255,33 @@ class Program(Command):
 
 
 @dataclass(frozen=True, kw_only=True)
+class _InHome(Command):
+    """There is one for each user, so it is data, and the agent has its guard and its script."""
+
+    guard: str = ""
+    script: str = ""
+    isolated: bool = True
+    home: str
+    uid: int
+    gid: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Home(_InHome):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobKey(_InHome):
+    """A key with which a job's hosts reach each other."""
+
+    # From the home.
+    key: str
+    # Those of its line in authorized_keys.
+    options: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Playbook(Command):
     """A site's playbook. The script runs after it."""
 

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 
 from hpcdeploy.agent.probe import history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
+from hpcdeploy.agent.probe.homes import HasHome, HasJobKey
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.rehearsal import Rehearse, Transaction
+from hpcdeploy.deploy import compare
 from hpcdeploy.state import resources as r
 
 SAVED_NAME = "/var/spool/slurmctld/clustername"
@@ -93,6 +95,8 @@ class FakeHost:
                 return [Transaction() for _ in question.requests]
             case HasDeb():
                 return question.name in self.packages
+            case HasHome() | HasJobKey():
+                return self._run(repr(question))
             case Run(script=script) | Evaluate(source=script):
                 return self._run(script)
         raise NotImplementedError(f"simulated hosts cannot answer {type(question).__name__}")
@@ -183,6 +187,8 @@ class FakeHost:
                 self._site.scheduler.started(self, resource)
                 if resource.name == "slurmctld":
                     self.write(SAVED_NAME, self._site.cluster.name)
+            case r.Home() | r.JobKey():
+                self.commands[resource.name] = repr(compare.question(resource))
             case r.Command():
                 self._command(resource)
 

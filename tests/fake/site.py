@@ -6,9 +6,11 @@ import dataclasses
 import io
 import json
 
+from hpcdeploy.agent.probe.question import Bundle
 from hpcdeploy.cli import app
 from hpcdeploy.deploy import runner
 from hpcdeploy.maintenance import drains, waiting
+from hpcdeploy.playbooks.role import RoleTask
 from hpcdeploy.remote import transport
 from hpcdeploy.spec import loader
 from tests.fake.host import FakeHost
@@ -32,6 +34,19 @@ scheduler:
     short: {nodes: [node1], max_time: 30m}
 """
 _NO_ROUTE = "ssh: connect to host port 22: No route to host"
+
+
+def _answer(host, question):
+    try:
+        if isinstance(question, Bundle):
+            return {"value": [_answer(host, one) for one in question.questions]}
+        return {"value": host.answer(question)}
+    except (KeyError, OSError, ValueError) as error:
+        return {"error": str(error)}
+
+
+def _apart(step):
+    return [RoleTask((one,), True) for one in step.resources] if step.is_for_users else [step]
 
 
 class Clock:
@@ -138,12 +153,7 @@ class FakeSite:
         host = self.hosts[query.host]
         if not host.reachable:
             return _NO_ROUTE
-        answers = []
-        for question in query.questions:
-            try:
-                answers.append({"value": host.answer(question)})
-            except (KeyError, OSError) as error:
-                answers.append({"error": str(error)})
+        answers = [_answer(host, question) for question in query.questions]
         return transport.Reply(json.loads(json.dumps(answers, default=dataclasses.asdict)), 0, 0)
 
     def start(self, cluster, host, function, *arguments):
@@ -158,10 +168,11 @@ class FakeSite:
             for task, step in role.steps.items():
                 for host in hosts if step.completes else ():
                     if host not in stopped:
-                        kind, said = self._take(self.hosts[host], step.resources)
-                        on_event(runner.TaskEvent(kind, host, task, step, said))
-                        if kind != "ok" and not getattr(step.resources[0], "isolated", False):
-                            stopped.add(host)
+                        for one in _apart(step):
+                            kind, said = self._take(self.hosts[host], one.resources)
+                            on_event(runner.TaskEvent(kind, host, task, one, said))
+                            if kind != "ok" and not getattr(one.resources[0], "isolated", False):
+                                stopped.add(host)
 
     def _take(self, host, resources):
         for resource in resources:

@@ -12,11 +12,16 @@ import os
 import pwd
 import shlex
 import stat
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.base.text import decode
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -183,46 +188,93 @@ class ReadAccount(Question[AccountState]):
     groups: tuple[str, ...] = ()
 
     def answer(self) -> AccountState:
-        account = uid_holder = None
-        with contextlib.suppress(KeyError):
-            account = self._account()
-        with contextlib.suppress(KeyError):
-            uid_holder = pwd.getpwuid(self.uid).pw_name
-        own_group = ReadGroup(self.name, self.gid).answer()
-        missing = [name for name in self.groups if ReadGroup(name).answer().gid is None]
+        local = _local_accounts()
+        entry = _first(local.users.get(self.name), pwd.getpwnam, self.name)
+        holder = _first(local.uids.get(self.uid), pwd.getpwuid, self.uid)
+        own_group = _first(local.groups.get(self.name), grp.getgrnam, self.name)
+        gid_holder = _first(local.gids.get(self.gid), grp.getgrgid, self.gid)
+        account = self._account(entry, local) if entry else None
         is_busy = False
         if account:
             wanted = (self.uid, self.gid, self.home or account.home)
             is_busy = (account.uid, account.gid, account.home) != wanted and _runs(account.uid)
         return AccountState(
             account,
-            own_group.gid,
-            uid_holder,
-            own_group.gid_holder,
-            missing,
-            is_busy,
-            bool(account and account.uid in _logged_in()),
+            own_group_gid=own_group.gr_gid if own_group else None,
+            uid_holder=holder.pw_name if holder else None,
+            gid_holder=gid_holder.gr_name if gid_holder else None,
+            missing_groups=[
+                name
+                for name in self.groups
+                if not _first(local.groups.get(name), grp.getgrnam, name)
+            ],
+            is_busy=is_busy,
+            is_logged_in=bool(account and account.uid in _logged_in()),
         )
 
-    def _account(self) -> UnixAccount:
-        entry = pwd.getpwnam(self.name)
-        groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
+    def _account(self, entry: pwd.struct_passwd, local: _LocalAccounts) -> UnixAccount:
+        primary = local.gids.get(entry.pw_gid)
+        groups = [primary.gr_name, *local.memberships.get(self.name, ())] if primary else []
+        if not groups or not set(self.groups) <= set(groups):
+            # A directory may know of more.
+            groups = [_group_name(gid) for gid in os.getgrouplist(self.name, entry.pw_gid)]
         return UnixAccount(
             entry.pw_uid,
             entry.pw_gid,
             entry.pw_dir,
             entry.pw_shell,
             groups,
-            self._expiry_day(),
+            local.expiry_days.get(self.name, ""),
             entry.pw_gecos,
         )
 
-    def _expiry_day(self) -> str:
-        with contextlib.suppress(OSError), open("/etc/shadow", errors="replace") as shadow:
-            return next(
-                (line.split(":")[7] for line in shadow if line.startswith(f"{self.name}:")), ""
-            )
-        return ""
+
+def _first(local: _T | None, look_up: Callable[[Any], _T], key: object) -> _T | None:
+    with contextlib.suppress(KeyError):
+        return local or look_up(key)
+    return None
+
+
+def _rows(path: str, width: int) -> list[list[str]]:
+    with contextlib.suppress(OSError), open(path, errors="replace") as lines:
+        rows = (
+            line.rstrip("\n").split(":") for line in lines if not line.startswith(("+", "-", "#"))
+        )
+        return [row for row in rows if len(row) == width and (width == 9 or row[2].isdecimal())]
+    return []
+
+
+class _LocalAccounts:
+    """The C library would read these files again for each user. The first entry of a name counts."""
+
+    def __init__(self) -> None:
+        users = [
+            pwd.struct_passwd((name, "x", int(uid), int(gid), *rest))
+            for name, _, uid, gid, *rest in reversed(_rows("/etc/passwd", 7))
+            if gid.isdecimal()
+        ]
+        groups = [
+            grp.struct_group((name, "x", int(gid), members.split(",")))
+            for name, _, gid, members in reversed(_rows("/etc/group", 4))
+        ]
+        self.users = {user.pw_name: user for user in users}
+        self.uids = {user.pw_uid: user for user in users}
+        self.groups = {group.gr_name: group for group in groups}
+        self.gids = {group.gr_gid: group for group in groups}
+        self.expiry_days = {row[0]: row[7] for row in reversed(_rows("/etc/shadow", 9))}
+        self.memberships: dict[str, list[str]] = {}
+        for group in reversed(groups):
+            for member in group.gr_mem:
+                self.memberships.setdefault(member, []).append(group.gr_name)
+
+
+_ONE_READER = threading.Lock()
+_read_local_accounts = functools.cache(_LocalAccounts)
+
+
+def _local_accounts() -> _LocalAccounts:
+    with _ONE_READER:
+        return _read_local_accounts()
 
 
 def _runs(uid: int) -> bool:
@@ -245,12 +297,14 @@ def _logged_in() -> set[int]:
     return uids
 
 
+@functools.cache
 def _user_name(uid: int) -> str:
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(uid).pw_name
     return str(uid)
 
 
+@functools.cache
 def _group_name(gid: int) -> str:
     with contextlib.suppress(KeyError):
         return grp.getgrgid(gid).gr_name
