@@ -135,7 +135,7 @@ def _packages(
     from_debian = system.release[0] == "debian" and not wanted.repository
     headers = template("kernel-headers.sh", installer=system.installer, given=choice.headers)
     # Debian's are in non-free, which the script adds.
-    names = () if from_debian else (choice.modules, choice.manager)
+    names = () if from_debian else (choice.modules, choice.manager, choice.imex)
     version = wanted.driver + ("*" if wanted.driver.count(".") == 2 else ".*")
     versioned = [f"{name}{'=' if apt else '-'}{version}" for name in names if name]
     stream = f"nvidia-driver:{choice.branch}-{'open' if choice.open_modules else 'dkms'}"
@@ -151,6 +151,7 @@ def _packages(
             choice.manager,
             stream if system.module_streams else None,
             f"{sources_folder(site, 'apt')}/hpcdeploy-non-free.list" if from_debian else None,
+            choice.imex,
         ),
         name="NVIDIA driver",
         needs_adopt=True,

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
+from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.hostlist import brief
 from hpcdeploy.base.problems import Failure
-from hpcdeploy.importers import found_hardware, found_scheduler, odd_hosts
+from hpcdeploy.importers import found_hardware, found_scheduler, found_topology, odd_hosts
 from hpcdeploy.importers.found_networks import add_networks
 from hpcdeploy.importers.found_storage import add_storage
 from hpcdeploy.importers.reach import address_of, short_name
@@ -19,7 +20,7 @@ def discover(hosts: str, doing: Callable[[str], None]) -> Site:
     found, problems = survey.gather()
     if not found:
         raise Failure(*problems)
-    site = site_of(survey.hosts, survey.user, found, survey.files_of)
+    site = site_of(survey.hosts, survey.user, found, survey.files_of, survey.run)
     site.problems = problems + site.problems
     return site
 
@@ -29,6 +30,7 @@ def site_of(
     user: str | None,
     evidence: Mapping[str, Evidence],
     files_of: Callable[[str, str], Files],
+    run: Callable[[str, Run], Output],
 ) -> Site:
     """`evidence` lacks the targets that did not answer."""
     site = Site(
@@ -57,6 +59,9 @@ def site_of(
     if slurm:
         found_scheduler.add_slurm(site, slurm, found)
     add_networks(site, found)
+    target_of = {name: target for target, name in names.items()}
+    found_topology.add_switches(site, found, lambda name, question: run(target_of[name], question))
+    found_topology.add_domains(site, found)
     add_storage(site, {name: own.stock.mountinfo for name, own in found.items()})
     # The file has the keys in this order, and the longest reads best at the end.
     site.keys["scheduler"] = site.keys.pop("scheduler", {})

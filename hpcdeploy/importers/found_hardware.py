@@ -5,6 +5,8 @@ import re
 from typing import get_args
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.changes.mig import instances
+from hpcdeploy.importers.gpu_kinds import PROFILE, fits
 from hpcdeploy.importers.site import Gpus, Layout, Node, system_name
 from hpcdeploy.importers.survey import Evidence
 from hpcdeploy.spec.models.base import Arch
@@ -22,7 +24,7 @@ def node_of(name: str, evidence: Evidence) -> Node:
         arch=machine.arch if machine.arch in get_args(Arch) else None,
         cpus=_layout(evidence.stock.cores, machine.cpus),
         memory=installed_memory(machine.memory),
-        gpus=gpus_of(evidence.gpus.out),
+        gpus=gpus_of(evidence.gpus.out, evidence.instances),
     )
 
 
@@ -47,15 +49,25 @@ def listed_gpus(listing: str) -> list[tuple[str, str]]:
     return re.findall(r"^([ -~]+), (\d{1,4})\.[\d.]+\s*$", listing, re.MULTILINE)
 
 
-def gpus_of(listing: str) -> tuple[Gpus, ...]:
-    """In device order."""
+def gpus_of(listing: str, with_instances: str = "") -> tuple[Gpus, ...]:
+    """In device order. `with_instances` is what `nvidia-smi -L` prints."""
     models = [gpu.name if (gpu := catalog.gpu(name)) else name for name, _ in listed_gpus(listing)]
     # A name that could be several of the catalogue's GPUs would not pass `lint`.
     models = [
         UNKNOWN_GPU if len(catalog.gpu_names(m)) > 1 and not catalog.gpu(m) else m
         for m in models[:256]
     ]
-    return tuple(Gpus(model, len(list(run))) for model, run in itertools.groupby(models))
+    layouts = itertools.chain(instances(with_instances), itertools.repeat([]))
+    gpus = [(model, _layout_of(model, own)) for model, own in zip(models, layouts, strict=False)]
+    return tuple(
+        Gpus(model, len(list(run)), mig=mig) for (model, mig), run in itertools.groupby(gpus)
+    )
+
+
+def _layout_of(model: str, profiles: list[str]) -> tuple[str, ...]:
+    """Empty for one that the file cannot say, as where an instance is split further."""
+    is_plain = all(re.fullmatch(PROFILE, profile) for profile in profiles)
+    return tuple(profiles) if profiles and is_plain and fits(model, profiles) else ()
 
 
 def gpu_trouble(evidence: Evidence) -> str | None:

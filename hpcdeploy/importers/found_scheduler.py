@@ -4,6 +4,7 @@ Slurm's configuration is imported as `--from-slurm` would.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from hpcdeploy import catalog
@@ -19,7 +20,6 @@ from hpcdeploy.spec.values import UNKNOWN_GPU
 
 _OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_execd")}
 _VERSION = re.compile(r"\b([0-9]{2}\.[0-9]{2})\.")
-_MIG = re.compile(r"[0-9]g\.[0-9]+gb")
 
 
 def read_slurm(
@@ -154,9 +154,20 @@ def _cpu_keys(cpus: int | Layout | None, has_layout: bool) -> dict[str, str]:
     return {"CPUs": str(cpus or ""), **dict.fromkeys(keys if has_layout else (), "")}
 
 
+def _instances(node: Node) -> Counter[str]:
+    """By profile. Whole GPUs count under their model."""
+    return Counter(kind for gpus in node.gpus for kind in (gpus.mig or (gpus.model,)) * gpus.number)
+
+
 def _merge_gpus(site: Site, node: Node, slurm: Node, on_trust: bool) -> None:
-    is_sliced = any(_MIG.search(gpus.type or "") for gpus in slurm.gpus)
-    if slurm.gpu_count > node.gpu_count and not is_sliced:
+    if any(gpus.mig for gpus in slurm.gpus):
+        # The host knows how its GPUs are split. slurm.conf has only the sums.
+        node.gpus = node.gpus or slurm.gpus
+        if _instances(node) != _instances(slurm):
+            gres = ",".join(f"gpu:{profile}:{n}" for profile, n in _instances(slurm).items())
+            node.settings.setdefault("Gres", gres)
+        return
+    if slurm.gpu_count > node.gpu_count:
         if not on_trust:
             message = f"has {node.gpu_count} GPUs, and {slurm.gpu_count} in slurm.conf"
             odd_hosts.point_out(

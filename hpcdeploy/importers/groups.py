@@ -156,7 +156,9 @@ def group_keys(group: Group) -> dict[str, Any]:
     networks = sorted({network for member in group.nodes for network in member.addresses})
     cpus = node.cpus._asdict() if isinstance(node.cpus, Layout) else node.cpus
     gpus = [
-        {"model": g.model, "count": g.number, **({"type": g.type} if g.type else {})}
+        {"model": g.model, "count": g.number}
+        | ({"type": g.type} if g.type else {})
+        | ({"mig": list(g.mig)} if g.mig else {})
         for g in node.gpus
     ]
     ranges = hostlist.ranges(names, inside=True)

@@ -11,6 +11,7 @@ from hpcdeploy.base.hostlist import brief
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers import ansible_parser, inventory_hardware, inventory_roles, reach
 from hpcdeploy.importers.ansible_parser import Inventory
+from hpcdeploy.importers.gpu_kinds import is_foreign, say_foreign
 from hpcdeploy.importers.site import Node, Selection, Site, as_name, is_host, unused
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.text import Place, read_text
@@ -149,13 +150,18 @@ def _add_hosts(site: Site, inventory: Inventory, folder: Path) -> dict[str, _Var
 def _add_hardware(site: Site, variables: dict[str, _Variables]) -> None:
     """What `all` says of hardware is meant for the compute hosts."""
     readings: dict[str, list[str]] = {}
+    foreign = []
     for name, (every, narrow) in variables.items():
         node = site.nodes[name]
         used = inventory_hardware.read(node, every if "compute" in node.roles else narrow)
+        if any(is_foreign(gpus.type or "") for gpus in node.gpus):
+            node.gpus = tuple(gpus for gpus in node.gpus if not is_foreign(gpus.type or ""))
+            foreign.append(name)
         for key in used:
             del every[key]
         if used:
             readings.setdefault(", ".join(used.values()), []).append(name)
+    say_foreign(site, foreign)
     for reading, hosts in readings.items():
         site.guesses.append(f"{brief(hosts)}: hardware from {reading}.")
 

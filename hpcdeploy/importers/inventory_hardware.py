@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from hpcdeploy.importers.site import Gpus, Layout, Node, size_text
+from hpcdeploy.importers.gpu_kinds import PROFILE, is_foreign, split_gpus
+from hpcdeploy.importers.site import Gpus, Layout, Node, as_name, size_text
 from hpcdeploy.importers.slurm_nodes import gpu_counts, model_of
 from hpcdeploy.spec.values import NAME, UNKNOWN_GPU
 
@@ -59,7 +60,8 @@ def _count(found: _Found, what: str, largest: int = 65535) -> int | None:
 def _gpus(kind: str, count: int) -> Gpus:
     """A name that fits several models is kept as the scheduler's name for them."""
     model = model_of(kind)
-    return Gpus(model, count, kind if model == UNKNOWN_GPU and re.fullmatch(NAME, kind) else None)
+    name = as_name(kind, "") if is_foreign(kind) else kind
+    return Gpus(model, count, name if model == UNKNOWN_GPU and re.fullmatch(NAME, name) else None)
 
 
 def _read_gpus(node: Node, found: _Found) -> list[str]:
@@ -70,7 +72,8 @@ def _read_gpus(node: Node, found: _Found) -> list[str]:
     counts = gpu_counts(found["gres"][1]) if "gres" in found else {}
     if not counts or max(counts.values()) > 256:
         return []
-    node.gpus = tuple(_gpus(kind, count) for kind, count in counts.items())
+    whole = (_gpus(kind, count) for kind, count in counts.items() if not re.search(PROFILE, kind))
+    node.gpus = (*whole, *split_gpus(counts))
     return [found["gres"][0]]
 
 

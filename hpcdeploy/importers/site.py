@@ -30,6 +30,8 @@ class Gpus(NamedTuple):
     model: str
     number: int
     type: str | None = None
+    # The MIG instances of each.
+    mig: tuple[str, ...] = ()
 
 
 @dataclass

@@ -15,6 +15,7 @@ from hpcdeploy.importers.slurm_partitions import Partitions
 from hpcdeploy.importers.slurm_settings import carried, is_secret, oldest_slurm
 from hpcdeploy.schedulers.slurm.syntax import Record, Table, Value, records
 from hpcdeploy.spec.text import Place, read_text
+from hpcdeploy.spec.topology import spans_hosts
 from hpcdeploy.spec.values import UNKNOWN_GPU
 
 # hpcdeploy gives these a value of its own, which would change how the site behaves.
@@ -57,6 +58,10 @@ def from_slurm(path: Path) -> Site:
     ]:
         site.guesses.append(
             f"{brief(unknown)}: `model: unknown`, since Gres names no single model."
+        )
+    if split := [n.name for n in site.nodes.values() if any(g.mig for g in n.gpus)]:
+        site.guesses.append(
+            f"{brief(split)}: the fewest GPUs that hold its MIG instances. `--discover` sees them."
         )
     if sized := [n.name for n in site.nodes.values() if n.memory]:
         site.guesses.append(
@@ -265,6 +270,9 @@ class _Import:
             unset.append("DefMemPerCPU")
         if partitions and with_gpus and "defcpupergpu" not in given:
             unset.append("DefCpuPerGPU")
+        in_racks = any(spans_hosts(gpus.model) for node in compute for gpus in node.gpus)
+        if in_racks and "switchtype" not in given:
+            unset.append("SwitchType")
         return settings | dict.fromkeys(unset, "")
 
     def _check_kept_awake(self, kept: Value) -> None:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from hpcdeploy.base.hostlist import brief
+from hpcdeploy.importers.gpu_kinds import is_foreign, say_foreign
 from hpcdeploy.importers.site import Node
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.importers.slurm_nodes import Nodes, gpu_counts, model_of
@@ -19,6 +20,7 @@ def check_gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     """Checks gres.conf. Says whether it holds more than hpcdeploy would write from `gpus`."""
     site = reader.site
     if lines is None:
+        _leave_out_foreign(reader, nodes, {}, {})
         if with_gpus := [name for name in nodes.places if site.nodes[name].gpus]:
             message = (
                 f"There is no gres.conf, so the GPUs of {brief(with_gpus)} are taken to be "
@@ -35,6 +37,8 @@ def check_gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
     shared: list[_Device] = []
     own: dict[str, list[_Device]] = {}
     places: dict[str, Place] = {}
+    # By node. "" is every node.
+    detectors: dict[str, str] = {}
     says_more = detects = False
     for line in lines:
         values = {key: value.text for key, value in table(line.pairs).items()}
@@ -52,6 +56,7 @@ def check_gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
         )
         if "nodename" not in values:
             shared += devices
+            detectors |= {"": values["autodetect"]} if "autodetect" in values else {}
             continue
         names = reader.names(values["nodename"], line.place)
         reader.count(len(names) * len(devices), line.place)
@@ -65,6 +70,7 @@ def check_gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
         for name in names:
             own.setdefault(name, []).extend(devices)
             places.setdefault(name, line.place)
+        detectors |= dict.fromkeys(names, values["autodetect"]) if "autodetect" in values else {}
     differing: dict[tuple[int, int], list[str]] = {}
     for name in nodes.places:
         node = site.nodes[name]
@@ -93,7 +99,27 @@ def check_gres(reader: Reader, nodes: Nodes, lines: list[Line] | None) -> bool:
             message,
             "Make the two agree.",
         )
-    return says_more
+    return _leave_out_foreign(reader, nodes, own | {"": shared}, detectors) or says_more
+
+
+def _leave_out_foreign(
+    reader: Reader, nodes: Nodes, devices: dict[str, list[_Device]], detectors: dict[str, str]
+) -> bool:
+    """Slurm goes on handing out other makers' GPUs. Says whether there are any."""
+    foreign = []
+    for name, gres in nodes.gres.items():
+        node, detector = reader.site.nodes[name], detectors.get(name, detectors.get("", ""))
+        listed = devices.get(name, []) + devices.get("", [])
+        kept = []
+        for gpus in node.gpus:
+            own = [device for device in listed if gpus.type in (None, device[0])]
+            if not any(is_foreign(*one, detector) for one in own or [(gpus.type or "", "")]):
+                kept.append(gpus)
+        if len(kept) < len(node.gpus):
+            node.gpus, node.settings = tuple(kept), node.settings | {"Gres": gres}
+            foreign.append(name)
+    say_foreign(reader.site, foreign)
+    return bool(foreign)
 
 
 def _check_repeats(reader: Reader, tables: list[Table]) -> None:
@@ -123,7 +149,7 @@ def _check_repeats(reader: Reader, tables: list[Table]) -> None:
 
 
 def _learn_model(node: Node, kind: str) -> None:
-    if len(node.gpus) == 1 and node.gpus[0].model == UNKNOWN_GPU:
+    if len(node.gpus) == 1 and node.gpus[0].model == UNKNOWN_GPU and not node.gpus[0].mig:
         node.gpus = (node.gpus[0]._replace(model=model_of(kind)),)
 
 

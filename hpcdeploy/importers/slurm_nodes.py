@@ -8,6 +8,7 @@ from hpcdeploy.base import hostlist
 from hpcdeploy.base.hostlist import brief
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.catalog.slurm import conf_keys
+from hpcdeploy.importers.gpu_kinds import PROFILE, split_gpus
 from hpcdeploy.importers.reach import address_of
 from hpcdeploy.importers.site import Gpus, Layout, Node, is_host, stem
 from hpcdeploy.importers.slurm_includes import Reader
@@ -217,7 +218,12 @@ class Nodes:
         gpus = tuple(
             Gpus(model_of(kind), n, kind if re.fullmatch(NAME, kind) else None)
             for kind, n in counts.items()
+            if not re.search(PROFILE, kind)
         )
+        if split := split_gpus(counts):
+            if all(re.fullmatch(f"gpu:{PROFILE}:[0-9]+", entry) for entry in entries):
+                del values["gres"]
+            return (*gpus, *split)
         named = len(gpus) == 1 or all(entry.type for entry in gpus)
         if named and entries == [
             ":".join(filter(None, ("gpu", g.type, str(g.number)))) for g in gpus

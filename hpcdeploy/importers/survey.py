@@ -13,6 +13,8 @@ from hpcdeploy.agent.probe.system import Describe, ListFiles, Machine, ReadFile
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import sentences
+from hpcdeploy.checks.readers.cliques import CLIQUES
+from hpcdeploy.checks.readers.fabric import PORTS
 from hpcdeploy.importers.slurm_files import SIDE_FILES
 from hpcdeploy.remote.ask import Unknown, ask, unreachable_problems
 from hpcdeploy.spec import loader
@@ -20,6 +22,7 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.text import Place
 
 GPUS = Run("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader", seconds=60)
+_INSTANCES = Run("nvidia-smi -L", seconds=60)
 _LINKS = Run("ip -json address show")
 _ROOT = Run('[ "$(id -u)" = 0 ] || sudo -n true')
 _SLURM_VERSION = Run("sinfo --version", seconds=10)
@@ -38,6 +41,10 @@ class Evidence:
     links: list[dict[str, Any]] | None
     has_root: bool
     slurm_version: str
+    # What `nvidia-smi -L`, the question for NVLink cliques, and ibstat print.
+    instances: str = ""
+    cliques: str = ""
+    ports: str = ""
 
 
 class Discovery:
@@ -72,12 +79,14 @@ class Discovery:
 
     def gather(self) -> tuple[dict[str, Evidence], list[Problem]]:
         """What each host that answers has, and why the others do not."""
-        questions = (Describe(), TakeStock(), GPUS, _LINKS, _ROOT, _SLURM_VERSION)
+        texts = (_SLURM_VERSION, _INSTANCES, CLIQUES, PORTS)
+        runs = (GPUS, _LINKS, _ROOT, *texts)
+        questions = (Describe(), TakeStock(), *runs)
         asked = ask(self._cluster, dict.fromkeys(self.hosts, questions))
         found, silent = {}, dict(asked.unreachable)
         for host, answers in asked.answers.items():
             outputs = {}
-            for run in (GPUS, _LINKS, _ROOT, _SLURM_VERSION):
+            for run in runs:
                 try:
                     outputs[run] = answers[run]
                 except Unknown as error:
@@ -85,8 +94,9 @@ class Discovery:
             try:
                 links = None if outputs[_LINKS].code else json.loads(outputs[_LINKS].out)
                 machine, stock = answers[Describe()], answers[TakeStock()]
-                has_root, version = not outputs[_ROOT].code, outputs[_SLURM_VERSION].out
-                found[host] = Evidence(machine, stock, outputs[GPUS], links, has_root, version)
+                has_root = not outputs[_ROOT].code
+                printed = (outputs[run].out for run in texts)
+                found[host] = Evidence(machine, stock, outputs[GPUS], links, has_root, *printed)
             except (Unknown, json.JSONDecodeError) as error:
                 silent[host] = str(error)
         problems = unreachable_problems(self._cluster, silent)
@@ -96,6 +106,12 @@ class Discovery:
             )
             for p in problems
         ]
+
+    def run(self, host: str, question: Run) -> Output:
+        try:
+            return ask(self._cluster, {host: [question]}).of(host)[question]
+        except Unknown as error:
+            return Output(1, "", str(error))
 
     def files_of(self, host: str, conf: str) -> "HostFiles":
         beside = [posixpath.join(posixpath.dirname(conf), name) for name in SIDE_FILES]

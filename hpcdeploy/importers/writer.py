@@ -90,6 +90,9 @@ def cluster_file(site: Site, files_folder: str) -> str:
         if isinstance(value, dict) and key != "ssh":
             lines.append("")
         lines += _entry((key,), value, comments)
+    if data.get("nvlink_domains") == {}:
+        # Without the key, the hosts would be taken for a rack.
+        lines += ["", "nvlink_domains: {}"]
     return "\n".join([*lines, *_left_behind(site)]) + "\n"
 
 

@@ -4,6 +4,7 @@ import hashlib
 import uuid
 
 from hpcdeploy import catalog
+from hpcdeploy.spec import topology
 from hpcdeploy.spec.cluster import Cluster, Host
 
 # By the lowest compute capability.
@@ -18,7 +19,6 @@ _ARCHITECTURES = {
 _LINK_SPEEDS = {"Blackwell": 53.125, "Hopper": 26.562, "Ampere": 25}
 # For a model that the catalogue lacks.
 _PLAIN = "t4"
-_HOSTS_IN_A_RACK = 18
 _Values = dict[str, object]
 
 
@@ -87,10 +87,9 @@ def _of_fabric(cluster: Cluster, host: Host, name: str, own: uuid.UUID) -> _Valu
         "clique": 0,
         "domain": uuid.UUID(int=0),
     }
-    if not model.to_cpu:
+    if not (domain := topology.domain_of(cluster).get(host.name)):
         return values
-    number, tray = divmod(host.group.spec.hosts.index(host.name), _HOSTS_IN_A_RACK)
-    rack = _uuid(f"{host.group.name} {number}")
+    rack, tray = _uuid(domain), topology.domains(cluster)[domain].index(host.name)
     return values | {
         "clique": 32766,
         "domain": rack,

@@ -4,9 +4,11 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from hpcdeploy.lab import gpus, machine, repository
+from hpcdeploy.spec import topology
 from hpcdeploy.spec.cluster import Cluster, Host
 
 # Where hosts see the unpacked simulator.
@@ -27,6 +29,14 @@ RuntimeDirectory=lab-fabric
 ExecStart={TOOLS}-fabric
 TimeoutStartSec=30
 """
+_IMEX_UNIT = """\
+[Service]
+RuntimeDirectory=lab-imex
+ExecStartPre=cp /etc/nvidia-imex/nodes_config.cfg /run/lab-imex
+ExecStart=/usr/local/bin/nvidia-imex-ctl --serve
+[Install]
+WantedBy=multi-user.target
+"""
 
 
 def adapters(cluster: Cluster, host: Host) -> list[str]:
@@ -39,20 +49,49 @@ def adapters(cluster: Cluster, host: Host) -> list[str]:
     return named or [f"mlx5_{number}" for number in range(count)]
 
 
-def topology(cluster: Cluster) -> str:
-    """In ibsim's form. Each rail has a leaf switch, and one spine joins those."""
-    rails: dict[int, list[str]] = {}
+def _leaves(cluster: Cluster) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Each host's switch, and the switches above each switch, as the file declares them."""
+    branches = topology.completed(cluster, topology.declared_tree(cluster))
+    lowest = [branch for branch in branches if branch.kind == "Nodes"]
+    leaf_of = dict.fromkeys(cluster.hosts, lowest[0].name if lowest else "leaf")
+    leaf_of |= {host: branch.name for branch in lowest for host in branch.below}
+    above: dict[str, list[str]] = {}
+    for branch in (branch for branch in branches if branch.kind == "Switches"):
+        for name in branch.below:
+            above.setdefault(name, []).append(branch.name)
+    return leaf_of, above
+
+
+@lru_cache(1)
+def fabric(cluster: Cluster) -> tuple[str, dict[str, str]]:
+    """In ibsim's form, and a switch that each host reaches. Each rail has leaves of its own."""
+    leaf_of, above = _leaves(cluster)
+    ports: dict[str, list[str]] = {}
+
+    def cable(one: str, other: str) -> None:
+        ours, theirs = ports.setdefault(one, []), ports.setdefault(other, [])
+        ours.append(f'"{other}"[{len(theirs) + 1}]')
+        theirs.append(f'"{one}"[{len(ours)}]')
+
+    for name, uppers in above.items():
+        for upper in uppers if name not in leaf_of.values() else ():
+            cable(name, upper)
+    ends: set[str] = set()
+    reached: dict[str, str] = {}
     for host in cluster.hosts.values():
         for rail, adapter in enumerate(adapters(cluster, host), 1):
-            rails.setdefault(rail, []).append(f"{host.name} {adapter}")
-    lines = [f'Switch {len(rails)} "spine"', *(f'[{rail}] "leaf{rail}"[1]' for rail in rails)]
-    for rail, ends in rails.items():
-        lines += ["", f'Switch {len(ends) + 1} "leaf{rail}"', f'[1] "spine"[{rail}]']
-        lines += [f'[{port}] "{end}"[1]' for port, end in enumerate(ends, 2)]
-    for rail, ends in rails.items():
-        for port, end in enumerate(ends, 2):
-            lines += ["", f'Hca 1 "{end}"', f'[1] "leaf{rail}"[{port}]']
-    return "\n".join(lines) + "\n"
+            name = leaf_of[host.name]
+            if (leaf := f"{name}/{rail}") not in ports:
+                for upper in above.get(name, [f"{name}/spine"]):
+                    cable(leaf, upper)
+            cable(leaf, f"{host.name} {adapter}")
+            ends.add(f"{host.name} {adapter}")
+            reached.setdefault(host.name, leaf)
+    lines = []
+    for name in sorted(ports, key=ends.__contains__):
+        lines += [f'{"Hca" if name in ends else "Switch"} {len(ports[name])} "{name}"']
+        lines += [*(f"[{number}] {far}" for number, far in enumerate(ports[name], 1)), ""]
+    return "\n".join(lines), reached
 
 
 def simulator(tree: Path) -> Path:
@@ -95,6 +134,11 @@ def _gpus(cluster: Cluster, host: Host, disk: Path) -> None:
     for name in ("nvidia-smi", "dmesg"):
         _program(name, disk / "usr/local/bin" / name)
     _program("nvidia-smi", disk / "usr/local/bin/lab-gpu-load")
+    if topology.rack_size(host.group) or host.name in topology.domain_of(cluster):
+        _program("nvidia-imex-ctl", disk / "usr/local/bin/nvidia-imex-ctl")
+        _write(disk / "usr/lib/systemd/system/nvidia-imex.service", _IMEX_UNIT)
+        channel = "c /dev/nvidia-caps-imex-channels/channel0 0666 - - - 1:99\n"
+        _write(disk / "etc/tmpfiles.d/lab-imex.conf", channel)
     # The loader looks there with no cache.
     library = disk / "usr/lib/libcuda.so.1"
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -112,8 +156,10 @@ def _fabric(cluster: Cluster, host: Host, own: list[str], disk: Path, tree: Path
     (library,) = simulator(tree).glob("usr/lib/*/umad2sim/libumad2sim.so")
     unused = (name for number in range(len(own) + 4) if (name := f"mlx5_{number}") not in own)
     bridges = list(unused)[:4] if gpus.has_switch_ports(host) else []
+    net, reached = fabric(cluster)
     values = {
         "HOST": host.name,
+        "SWITCH": reached[host.name],
         "ADAPTERS": " ".join(own),
         "BRIDGES": " ".join(bridges),
         "RATE": str(round(speed * 8 / 1e9) or 400),
@@ -121,7 +167,7 @@ def _fabric(cluster: Cluster, host: Host, own: list[str], disk: Path, tree: Path
         "UMAD2SIM": f"{TOOLS}/{library.relative_to(simulator(tree))}",
     }
     _write(disk / "etc/lab/fabric", "".join(f"{k}={shlex.quote(v)}\n" for k, v in values.items()))
-    _write(disk / "etc/lab/fabric.net", topology(cluster))
+    _write(disk / "etc/lab/fabric.net", net)
     _program("fabric", disk / f"{TOOLS[1:]}-fabric")
     for name in _DIAGNOSTICS:
         _program("infiniband-tool", disk / "usr/local/bin" / name)

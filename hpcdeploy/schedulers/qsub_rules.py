@@ -17,6 +17,7 @@ def _only_slurms(cluster: Cluster) -> Iterator[tuple[KeyPath, str]]:
         ("accounts", "accounts"),
         ("qos", "qualities of service"),
         ("cgroups", "cgroups"),
+        ("nvml", "nvml"),
         ("files", "further files"),
         ("version", "a choice of version"),
     ):

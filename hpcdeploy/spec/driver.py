@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hpcdeploy import catalog
 from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.cuda import known_gpus
+from hpcdeploy.spec.topology import domain_of
 
 _DEBIAN_ARCH = {"x86_64": "amd64", "aarch64": "arm64"}
 _FIRST_OPEN, _ONLY_OPEN = (7, 5), (10, 0)
@@ -24,6 +25,8 @@ class Choice(NamedTuple):
     manager: str | None
     # Slurm's plugin for this driver's NVML, where there is a package of it.
     nvml_plugin: str | None
+    # IMEX's package, if some host of the group is in an NVLink domain and the source has it.
+    imex: str | None
 
 
 def gets_driver(cluster: Cluster, group: Group) -> bool:
@@ -47,6 +50,10 @@ def has_switches(cluster: Cluster, group: Group) -> bool:
     return bool(links) and group.spec.gpu_count >= (8 if links >= 8 else 16)
 
 
+def needs_imex(cluster: Cluster, group: Group) -> bool:
+    return not domain_of(cluster).keys().isdisjoint(group.spec.hosts)
+
+
 def obstacle(cluster: Cluster, group: Group, system: catalog.System) -> str | None:
     """Why the system's own packages cannot give the driver, unless another source is named."""
     nvidia = cluster.spec.nvidia
@@ -61,6 +68,8 @@ def obstacle(cluster: Cluster, group: Group, system: catalog.System) -> str | No
         return (
             f"{system.name} has no Fabric Manager, which the NVSwitches of nodes.{group.name} need."
         )
+    if needs_imex(cluster, group) and not choice(cluster, group, system).imex:
+        return f"{system.name} has no IMEX, which the racks of nodes.{group.name} need."
     if nvidia.dcgm or (cluster.spec.monitoring and cluster.spec.monitoring.dcgm_exporter):
         return f"{system.name} has no DCGM."
     return None
@@ -104,4 +113,5 @@ def choice(cluster: Cluster, group: Group, system: catalog.System) -> Choice:
         names("headers"),
         manager,
         row.get("nvml_plugin"),
+        next(iter(names("imex")), None) if needs_imex(cluster, group) else None,
     )

@@ -31,7 +31,7 @@ _EXPECTED = {
 _RANGES = [
     key.split(".")
     for key in (
-        *("nodes.*.hosts", "networks.*.adapters", "sets.*"),
+        *("nodes.*.hosts", "networks.*.adapters", "sets.*", "nvlink_domains.*"),
         *("storage.*.nodes", "environments.*.nodes", "scheduler.partitions.*.nodes"),
         *(
             "networks.*.subnet_manager",

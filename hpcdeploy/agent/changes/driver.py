@@ -47,6 +47,7 @@ class Driver(NamedTuple):
     stream: str | None = None
     # On Debian: the file of sources in which to add contrib and non-free.
     non_free: str | None = None
+    imex: str | None = None
 
     def fits(self, version: str) -> bool:
         return f"{version}.".startswith(f"{self.version}.")
@@ -115,9 +116,7 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
     if driver.installer == "apt":
         # The pin chooses the versions. A package with the old branch in its name has no successor.
         wanted = {driver.modules, *driver.others}
-        gone = [
-            n for n in leaving if n == driver.rival or "fabric" in n or re.search(r"-[0-9]{3}\b", n)
-        ]
+        gone = [n for n in leaving if n == driver.rival or re.search(r"fabric|imex|-[0-9]{3}\b", n)]
         names = shlex.join(
             [*sorted(wanted.union(leaving).difference(gone)), *(f"{name}-" for name in gone)]
         )
@@ -146,15 +145,17 @@ def _installing(driver: Driver, family: dict[str, str], leaving: Sequence[str]) 
     return "\n".join([*lines, _holding(driver, family, hold=False)])
 
 
-def _installing_manager(driver: Driver, version: str, installed: Iterable[str]) -> str:
+def _installing_daemon(driver: Driver, name: str, version: str, installed: Iterable[str]) -> str:
+    """Fabric Manager or IMEX. Neither starts beside a driver of another version."""
     if driver.installer == "apt":
-        return f"{_APT_INSTALL} '{driver.manager}={version}-*'"
+        return f"{_APT_INSTALL} '{name}={version}-*'"
     dnf = "dnf -qy --disableplugin=versionlock"
-    # It had another name before 580, and the two share files.
-    for old in {"nvidia-fabric-manager", "nvidia-fabricmanager"}.intersection(installed):
-        if old != driver.manager:
-            return f"{dnf} swap {old} {driver.manager}-{version}\n{_holding(driver, [old], False)}"
-    return f"{dnf} install --allowerasing {driver.manager}-{version}"
+    # Both had other names before 580, and the old and the new share files.
+    names = r"nvidia-imex(-[0-9]{3})?" if name == driver.imex else "nvidia-fabric-?manager"
+    for old in installed:
+        if old != name and re.fullmatch(names, old):
+            return f"{dnf} swap {old} {name}-{version}\n{_holding(driver, [old], False)}"
+    return f"{dnf} install --allowerasing {name}-{version}"
 
 
 def modules_step(driver: Driver, installed: Installed) -> Step | None:
@@ -188,15 +189,23 @@ def modules_step(driver: Driver, installed: Installed) -> Step | None:
 
 
 def manager_step(driver: Driver, installed: Installed) -> Step | None:
+    return _daemon_step("Fabric Manager", driver.manager, driver, installed)
+
+
+def imex_step(driver: Driver, installed: Installed) -> Step | None:
+    return _daemon_step("IMEX", driver.imex, driver, installed)
+
+
+def _daemon_step(title: str, name: str | None, driver: Driver, installed: Installed) -> Step | None:
     # For a guard, the driver has not been installed meanwhile.
     version = installed.versions.get(driver.modules, "")
     is_known = driver.fits(version)
-    if not driver.manager or (is_known and installed.versions.get(driver.manager) == version):
+    if not name or (is_known and installed.versions.get(name) == version):
         return None
     return Step(
-        f"install Fabric Manager {version if is_known else 'of the same version'}",
-        _installing_manager(driver, version, installed.versions),
-        harms_jobs=driver.manager in installed.versions and installed.is_loaded,
+        f"install {title} {version if is_known else 'of the same version'}",
+        _installing_daemon(driver, name, version, installed.versions),
+        harms_jobs=name in installed.versions and installed.is_loaded,
     )
 
 
@@ -209,7 +218,7 @@ def holding_step(driver: Driver, installed: Installed) -> Step | None:
 
 def driver_steps(driver: Driver) -> Iterator[Step]:
     installed = _read(driver.installer)
-    for decide in (modules_step, manager_step, holding_step):
+    for decide in (modules_step, manager_step, imex_step, holding_step):
         if step := decide(driver, installed):
             yield step
             installed = _read(driver.installer)

@@ -28,6 +28,7 @@ from hpcdeploy.schedulers.slurm import changes as slurm_changes
 from hpcdeploy.schedulers.slurm import conf as slurm_conf
 from hpcdeploy.schedulers.slurm import live_partitions, packages, secret_settings
 from hpcdeploy.schedulers.slurm.conf import FOLDER
+from hpcdeploy.schedulers.slurm.hardware import uses_nvml
 from hpcdeploy.schedulers.slurm.healing import healing
 from hpcdeploy.schedulers.slurm.in_the_lab import lab_slurm
 from hpcdeploy.schedulers.slurm.job_gate import job_gate
@@ -77,7 +78,7 @@ def slurm(site: Site, host: Host) -> Iterator[Resource]:
     elif host.has("controller"):
         yield from _controller(site, primary=False)
     if host.has("compute"):
-        yield from _mig_support(site, host.group)
+        yield from _nvml_support(site, host.group)
         yield from _compute(site, host.group)
 
 
@@ -181,11 +182,13 @@ def _controller(site: Site, primary: bool) -> Iterator[Resource]:
     yield service
 
 
-def _mig_support(site: Site, group: Group) -> Iterator[Resource]:
-    """Slurm sees MIG instances only through NVML."""
-    if not group.spec.has_mig or not (choice := driver_of(site.cluster, group)):
+def _nvml_support(site: Site, group: Group) -> Iterator[Resource]:
+    """Slurm sees MIG instances, and how busy a GPU is, only through NVML."""
+    assert site.cluster.spec.scheduler
+    choice = driver_of(site.cluster, group)
+    if not uses_nvml(site.cluster, group) or not (choice or site.cluster.spec.scheduler.nvml):
         return
-    if choice.nvml_plugin:
+    if choice and choice.nvml_plugin:
         yield Package(name=choice.nvml_plugin, installer="apt")
         return
     found = (
@@ -193,7 +196,7 @@ def _mig_support(site: Site, group: Group) -> Iterator[Resource]:
         "/usr/local/lib/slurm/gpu_nvml.so"
     )
     lacks = GuardAnswer(
-        "its Slurm was built without NVML, and so cannot see MIG instances", refused=True
+        "its Slurm was built without NVML, which MIG and `scheduler.nvml` need", refused=True
     )
     check = f"! command -v slurmd >/dev/null || {found} 2>/dev/null | grep -q . || ! {lacks.echo()}"
     yield Command(

@@ -9,7 +9,7 @@ from hpcdeploy.base import hostlist
 from hpcdeploy.base.durations import clock
 from hpcdeploy.schedulers.slurm import accounts as slurm_accounts
 from hpcdeploy.schedulers.slurm import hardware as slurm_hardware
-from hpcdeploy.schedulers.slurm import weights
+from hpcdeploy.schedulers.slurm import topology, weights
 from hpcdeploy.schedulers.slurm.controllers import shared_state
 from hpcdeploy.schedulers.slurm.hardware import compute_groups
 from hpcdeploy.spec.cluster import Cluster, Group, Host
@@ -62,8 +62,7 @@ def settings(cluster: Cluster) -> dict[str, str]:
         generated[f"{daemon.capitalize()}SyslogDebug"] = level
     if any(group.spec.gpus for group in groups):
         generated["GresTypes"] = "gpu"
-    if cluster.spec.switches:
-        generated["TopologyPlugin"] = "topology/tree"
+    generated |= topology.settings(cluster)
     if has_task_prolog(cluster):
         generated["TaskProlog"] = f"{FOLDER}/task-variables"
     if cluster.health_interval and not has_own_health_check(cluster):
@@ -210,11 +209,18 @@ def files(cluster: Cluster, closing: Iterable[str] = ()) -> dict[str, str]:
     lines += ["", *(line for group in groups for line in _node_lines(group)), ""]
     lines += [_partition_line(cluster, name) for name in cluster.partitions]
     made = {"slurm.conf": [*lines, *closing]}
-    if gres := [(group, keys) for group in groups for keys in slurm_hardware.devices(group)]:
+    if gres := [
+        (group, keys) for group in groups for keys in slurm_hardware.devices(cluster, group)
+    ]:
         made["gres.conf"] = [
             _line({"NodeName": _hostlist(group.spec.hosts), **keys}, {}) for group, keys in gres
         ]
-    if switches := slurm_hardware.topology(cluster):
+    if isinstance(blocks := topology.blocks(cluster), topology.Blocks):
+        made["topology.conf"] = [
+            *(f"BlockName={name} Nodes={_hostlist(own)}" for name, own in blocks.hosts.items()),
+            f"BlockSizes={blocks.size}",
+        ]
+    elif switches := topology.tree(cluster):
         made["topology.conf"] = [
             f"SwitchName={name} {key}={_hostlist(below)}" for name, key, below in switches
         ]

@@ -1,4 +1,4 @@
-"""What Slurm is told of GPUs and switches."""
+"""What Slurm is told of GPUs."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.models.hosts import Cpus
 
 _LAYOUT_KEYS = ("boards", "sockets", "socketsperboard", "corespersocket")
-_OTHERS, _TOP = "hpcdeploy-others", "hpcdeploy-top"
 
 
 def compute_groups(cluster: Cluster) -> list[Group]:
@@ -30,10 +29,15 @@ def gres(group: Group) -> str:
     return ",".join(f"gpu{f':{kind}' if kind else ''}:{count}" for kind, count in counts.items())
 
 
-def devices(group: Group) -> Iterator[dict[str, str]]:
+def uses_nvml(cluster: Cluster, group: Group) -> bool:
+    """A MIG instance's device files are known only once it has been made."""
+    is_asked = bool(cluster.spec.scheduler and cluster.spec.scheduler.nvml)
+    return group.spec.has_mig or (is_asked and bool(group.spec.gpus))
+
+
+def devices(cluster: Cluster, group: Group) -> Iterator[dict[str, str]]:
     """The keys of the group's lines in gres.conf."""
-    if group.spec.has_mig:
-        # An instance's device files are known only once it has been made.
+    if uses_nvml(cluster, group):
         yield {"AutoDetect": "nvml"}
         return
     # Device files, because AutoDetect=nvml is fatal where Slurm was built without NVML.
@@ -57,27 +61,3 @@ def _by_socket(group: Group, count: int) -> list[tuple[int, str | None]]:
         return [(count, None)]
     starts = range(0, cpus.sockets * cpus.cores, cpus.cores)
     return [(count // cpus.sockets, f"{start}-{start + cpus.cores - 1}") for start in starts]
-
-
-def topology(cluster: Cluster) -> list[tuple[str, str, tuple[str, ...]]]:
-    """The lines of topology.conf: a switch, `Nodes` or `Switches`, and those."""
-    switches, nodes = cluster.spec.switches, [host.name for host in cluster.with_role("compute")]
-
-    def below(name: str) -> tuple[str, ...]:
-        """Slurm refuses a switch with nothing below it."""
-        cabled = (
-            host.name for host in cluster.select(switches[name].nodes or ()) if host.has("compute")
-        )
-        return (*cabled, *filter(below, switches[name].switches))
-
-    found = {name: own for name in sorted(switches) if (own := below(name))}
-    lines = [
-        (name, "Nodes" if switches[name].nodes else "Switches", own) for name, own in found.items()
-    ]
-    placed = {name for _, key, own in lines if key == "Nodes" for name in own}
-    # A job cannot have nodes that share no switch, so everything hangs in one tree.
-    if switches and (others := tuple(name for name in nodes if name not in placed)):
-        lines.append((_OTHERS, "Nodes", others))
-    lower = {name for _, key, own in lines if key == "Switches" for name in own}
-    roots = tuple(name for name, _, _ in lines if name not in lower)
-    return [*lines, (_TOP, "Switches", roots)] if len(roots) > 1 else lines

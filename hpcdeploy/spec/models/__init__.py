@@ -52,6 +52,11 @@ class ClusterFile(Model):
         {}, description="The switches of the network that jobs use, by name."
     )
     nodes: dict[v.Name, NodeGroup] = Field({}, description="Node groups by name.")
+    nvlink_domains: dict[v.Name, v.Selector] | None = Field(
+        None,
+        description="The hosts of each rack that NVLink joins. "
+        "By default a group of GB200 or GB300 fills racks of 72 GPUs in order.",
+    )
     sets: dict[v.Name, v.Selector] = Field({}, description="Names for selections of hosts.")
     time: Time = Field(default_factory=Time.model_construct, description="Time synchronisation.")
     packages: Packages | None = Field(None, description="Repositories, mirrors and a proxy.")

@@ -104,6 +104,10 @@ class Scheduler(Model):
             "By default they do, except in the lab. Before Slurm 22.05 it has to be set."
         ),
     )
+    nvml: bool = Field(
+        False,
+        description="Whether Slurm finds GPUs through NVML, and so records how busy they are.",
+    )
     health_check: v.Duration | None = Field(
         None,
         description=(

@@ -16,6 +16,7 @@ from hpcdeploy.spec.rules import (
     software,
     storage,
     system,
+    topology,
     users,
 )
 from hpcdeploy.spec.rules.rule import Rule
@@ -32,6 +33,7 @@ def check(cluster: Cluster, damaged: list[KeyPath]) -> list[Problem]:
             hosts,
             gpus,
             networks,
+            topology,
             storage,
             system,
             users,

@@ -114,7 +114,7 @@ def mig_instances_fit(cluster: Cluster) -> Findings:
                     "Slurm names MIG instances by their profile, as in `--gres=gpu:3g.40gb:1`."
                 )
                 yield Finding(path, "conflict", message, "Remove `type`.")
-            if (gpu := catalog.gpu(entry.model)) and (finding := _misfit(gpu, entry.mig)):
+            if (gpu := catalog.gpu(entry.model)) and (finding := mig_misfit(gpu, entry.mig)):
                 yield Finding(path, "mig", *finding)
         if group.spec.has_mig and not cluster.spec.nvidia:
             message = "Without `nvidia` the instances are not made, and are taken to be there."
@@ -123,7 +123,7 @@ def mig_instances_fit(cluster: Cluster) -> Findings:
             )
 
 
-def _misfit(gpu: catalog.Gpu, profiles: tuple[str, ...]) -> tuple[str, str] | None:
+def mig_misfit(gpu: catalog.Gpu, profiles: tuple[str, ...]) -> tuple[str, str] | None:
     if not gpu.mig:
         return f"The {gpu.name} has no MIG.", "Remove `mig`."
     known = {

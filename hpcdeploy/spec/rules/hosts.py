@@ -67,6 +67,9 @@ def selectors_name_known_hosts(cluster: Cluster) -> Findings:
     selectors |= {
         ("switches", name, "nodes"): switch.nodes or () for name, switch in spec.switches.items()
     }
+    selectors |= {
+        ("nvlink_domains", name): own for name, own in (spec.nvlink_domains or {}).items()
+    }
     selectors |= {("extras", name, "nodes"): extra.nodes for name, extra in spec.extras.items()}
     for name, repository in spec.packages.repositories.items() if spec.packages else ():
         selectors["packages", "repositories", name, "nodes"] = repository.nodes

@@ -95,7 +95,7 @@ class Folder(dict):
 def discovered(tmp_path):
     def discovered(evidence, conf=CONF, silent=()):
         site = site_of(
-            [*evidence, *silent], "admin", evidence, lambda _, path: Folder({path: conf})
+            [*evidence, *silent], "admin", evidence, lambda _, path: Folder({path: conf}), None
         )
         return site, written(site, tmp_path)
 
