@@ -1,9 +1,11 @@
-"""Times `render` for 200 users in 20 node groups, and for 2,000 in 200, by turns.
+"""Times `render` for many users, and on lab hosts `plan` and the adding of users.
 
-Exits 1 if the target is missed.
+Exits 1 if a target is missed. The lab needs root.
 """
 
+import base64
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -12,40 +14,89 @@ import time
 from pathlib import Path
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
-TURNS, TARGET = 3, 10
+TURNS = 3
+_KEY_START = b"\0\0\0\x0bssh-ed25519\0\0\0 "
 
 
-def site(users: int, groups: int) -> dict:
+def user(number: int) -> dict:
+    key = base64.b64encode(_KEY_START + number.to_bytes(32)).decode()
+    return {"uid": 2001 + number, "ssh_keys": f"ssh-ed25519 {key}"}
+
+
+def write(folder: Path, users: int, groups: int = 1, **more: object) -> None:
     nodes = {"head": {"hosts": "head1", "roles": ["controller", "login"]}}
     for index in range(groups):
-        nodes[f"g{index}"] = {"hosts": f"g{index}n[1-4]", "cpus": 8 + index, "memory": "64GiB"}
-    return {
+        nodes[f"g{index}"] = {"hosts": f"g{index}n[1-3]", "cpus": 2 + index, "memory": "4GiB"}
+    site = {
         "version": 1,
-        "name": "bench",
-        "os": "debian-12",
+        "name": "users",
+        "os": "debian-13",
         "nodes": nodes,
         "storage": {"home": {"kind": "external", "path": "/home"}},
-        "users": {f"user{index}": {"uid": 2001 + index} for index in range(users)},
+        "users": {f"user{number}": user(number) for number in range(users)},
         "scheduler": {"kind": "slurm"},
     }
+    (folder / "cluster.yaml").write_text(json.dumps(site | more, indent=1))
 
 
-def seconds(folder: Path, users: int, groups: int) -> float:
-    (folder / "cluster.yaml").write_text(json.dumps(site(users, groups), indent=1))
+def seconds(folder: Path, command: str, *options: str) -> float:
     started = time.perf_counter()
-    command = [HPCDEPLOY, "render", "cluster.yaml", "-o", f"out{users}"]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    words = [HPCDEPLOY, *command.split(), "cluster.yaml", *options]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout[-2000:] + done.stderr[-2000:])
     return time.perf_counter() - started
+
+
+def rendering(folder: Path) -> bool:
+    def render(users: int, groups: int) -> float:
+        write(folder, users, groups)
+        return seconds(folder, "render", "-o", f"out{users}")
+
+    ratio = statistics.median(render(2_000, 200) / render(200, 20) for _ in range(TURNS))
+    print(f"render, ten times the users and groups: {ratio:.1f}    target: at most 10")
+    taken = render(20_000, 20)
+    size = sum(file.stat().st_size for file in (folder / "out20000").rglob("*")) / 1e6
+    print(f"render of 20,000 users: {taken:.1f} s, {size:.0f} MB    target: 15 s, 20 MB")
+    return ratio > 10 or taken > 15 or size > 20
+
+
+def in_a_lab(folder: Path) -> bool:
+    def apply(users: int) -> float:
+        write(folder, users, connection="lab")
+        return seconds(folder, "apply", "--no-validate")
+
+    def plan() -> float:
+        return statistics.median(seconds(folder, "plan", "--exit-code") for _ in range(TURNS))
+
+    write(folder, 20, connection="lab")
+    seconds(folder, "lab up")
+    try:
+        install = apply(20)
+        few = plan()
+        adding = apply(520)
+        apply(2_000)
+        many = plan()
+    finally:
+        seconds(folder, "lab down")
+    print(
+        f"adding 500 users {adding:.0f} s, a first install {install:.0f} s: "
+        f"{adding / install:.2f}    target: under 1"
+    )
+    print(
+        f"plan of 2,000 users {many:.1f} s, of 20 {few:.1f} s: "
+        f"{many / few:.1f}    target: at most 2"
+    )
+    return adding >= install or many > 2 * few
 
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        turns = [(seconds(folder, 200, 20), seconds(folder, 2_000, 200)) for _ in range(TURNS)]
-    ratio = statistics.median(large / small for small, large in turns)
-    small, large = (statistics.median(times) for times in zip(*turns, strict=True))
-    print(f"render: {small:.1f} s and {large:.1f} s: {ratio:.1f}    target: at most {TARGET}")
-    return ratio > TARGET
+        missed = rendering(Path(name))
+        if os.getuid():
+            print("plan and apply are skipped: the lab needs root")
+            return missed
+        return in_a_lab(Path(name)) or missed
 
 
 if __name__ == "__main__":
