@@ -27,21 +27,8 @@ FRAMEWORKS = {
 # PyPI's packages whose wheels link against PyPI's own build of a framework, by that framework.
 BUILT_AGAINST = {
     "torch": (
-        *(
-            "torchvision",
-            "torchaudio",
-            "torchtext",
-            "torchcodec",
-        ),
-        *(
-            "xformers",
-            "flash-attn",
-            "vllm",
-            "sgl-kernel",
-            "fbgemm-gpu",
-            "torch-tensorrt",
-            "torch-xla",
-        ),
+        *("torchvision", "torchaudio", "torchtext", "torchcodec", "torch-tensorrt", "torch-xla"),
+        *("xformers", "flash-attn", "vllm", "sgl-kernel", "fbgemm-gpu"),
         *("torch-scatter", "torch-sparse", "torch-cluster", "pyg-lib", "pytorch3d", "dgl", "mmcv"),
     ),
     "tensorflow": (
@@ -66,11 +53,17 @@ _OWN_BUILD = "Take the package that needs them from conda: under `packages`, or 
 class Fault(NamedTuple):
     what: str
     remedy: str
+    # Constraints that keep pip from it.
+    against: tuple[str, ...] = ()
 
 
 def constraints(target: Target) -> dict[str, Fault]:
     """What to tell the solver, each with what it means if no solution is left."""
-    rules: dict[str, Fault] = {}
+    rules = {
+        "libfuse3 !=3.18.*": Fault(
+            "with libfuse3 3.18, programs in an image hang on statx", "Choose another release."
+        )
+    }
     if target.cuda_families:
         for name in FRAMEWORKS:
             fault = Fault(
@@ -145,18 +138,6 @@ def built_against(conda: Collection[str], wheels: Sequence[Locked]) -> dict[str,
     }
 
 
-def wheel_families(wheels: Sequence[Locked]) -> set[int]:
-    """The major versions of the CUDA runtime that wheels bring, or else that they are built for."""
-    runtimes = [entry for entry in wheels if entry.name.startswith("nvidia-cuda-runtime")]
-    return {family for entry in runtimes or wheels if (family := _wheel_family(entry))}
-
-
-def without_family(family: int) -> list[str]:
-    """Constraints that keep pip from a major version of CUDA."""
-    # From CUDA 13 on, the runtime's name no longer has the version.
-    return [f"nvidia-cuda-runtime-cu{family}<0", f"nvidia-cuda-runtime!={family}.*"]
-
-
 def _wheel_faults(
     target: Target, conda: Collection[str], wheels: Sequence[Locked]
 ) -> Iterator[Fault]:
@@ -177,14 +158,14 @@ def _wheel_faults(
         alone = [
             entry.name
             for entry in wheels
-            if entry.name in ("jaxlib", "tensorflow", "tensorflow-cpu")
+            if entry.name in ("jaxlib", "tensorflow", "tensorflow-cpu") or _is_torch_for_arm(entry)
         ]
         if target.cuda_families and alone and not any(map(_CUDA_LIBRARY.fullmatch, conda)):
             what = f"pip's {alone[0]} comes without CUDA, and the environment is for GPUs"
-            yield Fault(
-                what,
-                "Ask for its CUDA extra, as jax[cuda12] or tensorflow[and-cuda], or use a recipe.",
+            remedy = (
+                "Ask for its CUDA extra, as jax[cuda12] or tensorflow[and-cuda], or use a recipe."
             )
+            yield Fault(what, "Use the recipe." if alone[0] == "torch" else remedy)
         return
     listed = ", ".join(entry.name for entry in nvidia[:3]) + (", ..." if len(nvidia) > 3 else "")
     if not target.cuda_families:
@@ -194,15 +175,8 @@ def _wheel_faults(
         )
     elif any(name in FRAMEWORKS for name in conda):
         yield Fault(f"pip would bring CUDA libraries ({listed}) beside conda's", _OWN_BUILD)
-    elif wrong := sorted(wheel_families(nvidia) - set(target.cuda_families)):
-        allowed = " or ".join(map(str, target.cuda_families))
-        what = f"pip would bring CUDA {wrong[0]}, and the environment is for CUDA {allowed}"
-        yield Fault(
-            what, "Pin the package under `pip` to a release for that CUDA, or use a recipe."
-        )
 
 
-def _wheel_family(entry: Locked) -> int | None:
-    if suffix := re.search(r"[-+]cu(?:da)?(1[0-9])[0-9x]?\b", f"{entry.name} {entry.version}"):
-        return int(suffix[1])
-    return int(entry.version.partition(".")[0]) if entry.name == "nvidia-cuda-runtime" else None
+def _is_torch_for_arm(entry: Locked) -> bool:
+    """PyPI's is a CPU build, unless it brings NVIDIA's wheels."""
+    return entry.name == "torch" and entry.build.endswith("aarch64") and "+" not in entry.version

@@ -2,38 +2,37 @@
 
 import json
 import os
-import platform
 import re
-import shutil
 import subprocess
 import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from hpcdeploy.base.problems import Failure, Problem
-from hpcdeploy.envs import cache, local, request, sources, uv, wheels
-from hpcdeploy.envs.kit import Kit, install_order, kit
+from hpcdeploy.envs import cache, local, request, sources, toolchain, venvs, wheels
+from hpcdeploy.envs.kit import Kit, kit
 from hpcdeploy.envs.lockfile import Lock, Locked
-from hpcdeploy.envs.readers.requirements import Pip
-from hpcdeploy.envs.request import Request, Target
+from hpcdeploy.envs.request import Request
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.text import read_text
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Download
 
-_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs")
+_CUDA = {".cu", ".cuh"}
+_COMPILED = {".c", ".cc", ".cpp", ".cxx", ".pyx", ".rs", *_CUDA}
 _DEFAULT = {
     "requires": ["setuptools", "wheel"],
     "build-backend": "setuptools.build_meta:__legacy__",
 }
-# Calls a hook of the project's back end, as PEP 517 describes.
+# Calls a hook of the project's back end, as PEP 517 describes. The variables are set here, so that
+# they outrank the compilers' activation scripts.
 _HOOK = """\
-import functools, importlib, json, sys
+import functools, importlib, json, os, sys
+os.environ.update(json.loads(os.environ.pop("HPCDEPLOY_VARIABLES")))
 system, hook, answer, *arguments = json.loads(sys.argv[1])
 sys.path[:0] = system.get("backend-path", [])
 module, _, inside = system["build-backend"].partition(":")
@@ -60,44 +59,12 @@ def build(contents: Kit, wanted: Request, progress: Progress) -> None:
     for entry in contents.sources:
         if (file := cache.path_of(contents.download(entry))).exists():
             continue
-        local.require_platform([entry.platform])
-        progress.say(f"Building {entry.name} {entry.version} from source")
-        prefix = local.installed(contents.without_sources, "builds", progress)
-        with tempfile.TemporaryDirectory(prefix=".work-", dir=prefix.parent) as work:
-            wheel = _Build(entry, contents, wanted, prefix, Path(work), progress).run()
-            file.parent.mkdir(parents=True, exist_ok=True)
+        progress.say(f"Building {entry.name} {entry.version}".strip() + " from source")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".work-", dir=cache.folder()) as work:
+            wheel = _Build(entry, contents, wanted, Path(work, "pure"), progress).if_pure()
+            wheel = wheel or _Build(entry, contents, wanted, Path(work, "full"), progress).run()
             wheel.replace(file)
-
-
-def interpreter(
-    installer: Sequence[Locked], conda: list[Locked], wanted: Request, progress: Progress
-) -> Path:
-    """A Python that sees conda's packages and setuptools, to read a source's metadata with."""
-    local.require_platform([conda[0].platform])
-    (micromamba,) = (entry for entry in installer if entry.name == "micromamba")
-    prefix = local.installed(Kit(micromamba.download, install_order(conda), []), "builds", progress)
-    venv = prefix.with_name(f"{prefix.name}.venv")
-    shutil.rmtree(venv, ignore_errors=True)
-    _venv(prefix, venv)
-    _install(venv, ["setuptools", "wheel", "packaging", "psutil"], wanted.pip)
-    return venv / "bin/python"
-
-
-def _uv(arguments: Sequence[str | Path], folder: Path) -> None:
-    if (done := uv.run(arguments, folder)).returncode:
-        message = f"The tools for a build cannot be had:\n{cache.without_credentials(done.stderr)}"
-        raise Failure(Problem("build", message, cache.NETWORK_REMEDY))
-
-
-def _venv(prefix: Path, venv: Path) -> None:
-    _uv(["venv", "--system-site-packages", f"--python={prefix}/bin/python", venv], venv.parent)
-
-
-def _install(venv: Path, lines: Sequence[str], pip: Pip) -> None:
-    if lines:
-        (venv / "wanted.txt").write_text("\n".join(lines), "utf-8")
-        flags = [f"--python={venv}/bin/python", "--requirements=wanted.txt", *uv.index_flags(pip)]
-        _uv(["pip", "install", *flags], venv)
 
 
 class _Build:
@@ -106,7 +73,6 @@ class _Build:
         entry: Locked,
         contents: Kit,
         wanted: Request,
-        prefix: Path,
         work: Path,
         progress: Progress,
     ) -> None:
@@ -115,16 +81,42 @@ class _Build:
         self._wanted = wanted
         self._work = work
         self._progress = progress
-        self._prefixes = [prefix]
+        # What the build runs in: the compilers, and the environment.
+        self._prefixes: list[Path] = []
+        self._variables = dict(wanted.variables)
+        work.mkdir()
         self._source = sources.unpack(entry, work / "source", wanted.ignored)
         project = self._source / "pyproject.toml"
         given = tomllib.loads(read_text(project)) if project.exists() else {}
         self._system = _DEFAULT | given.get("build-system", {})
+        self._suffixes = {path.suffix for path in self._source.rglob("*")}
+
+    def if_pure(self) -> Path | None:
+        """A folder of plain Python gives the same wheel anywhere, so it needs no environment."""
+        if self._suffixes & _COMPILED or not (self._entry.path and self._entry.path.is_dir()):
+            return None
+        venvs.create(self._work / "venv", None)
+        try:
+            wheel = self._wheel()
+        except Failure:
+            # Its setup.py may import one of the environment's packages, or need its Python.
+            return None
+        return wheel if wheel.name.endswith("py3-none-any.whl") else None
 
     def run(self) -> Path:
-        _venv(self._prefixes[0], self._work / "venv")
-        if any(path.suffix in _COMPILED for path in self._source.rglob("*")):
-            self._prefixes.insert(0, self._compilers())
+        local.require_platform([self._entry.platform])
+        prefix = local.installed(self._contents.without_sources, "builds", self._progress)
+        self._prefixes = [prefix]
+        venvs.create(self._work / "venv", prefix)
+        if self._suffixes & _COMPILED:
+            with_cuda = bool(self._suffixes & _CUDA)
+            compilers = toolchain.compilers(self._contents, self._wanted, with_cuda, self._progress)
+            self._prefixes.insert(0, compilers)
+            cuda = toolchain.cuda_variables(compilers, prefix, self._contents, self._work / "cuda")
+            self._variables = cuda | self._variables
+        return self._wheel()
+
+    def _wheel(self) -> Path:
         self._provide(self._system["requires"])
         self._provide(self._hook("get_requires_for_build_wheel"))
         return self._work / str(self._hook("build_wheel", str(self._work)))
@@ -139,25 +131,15 @@ class _Build:
             version = versions.get(canonicalize_name(wanted.name))
             return not version or not wanted.specifier.contains(version, prereleases=True)
 
-        _install(self._work / "venv", list(filter(lacks, lines)), self._wanted.pip)
-
-    def _compilers(self) -> Path:
-        """This machine's own would link against its glibc, which may be newer than the hosts'."""
-        from hpcdeploy.envs.solve import solve
-
-        own, glibc = self._entry.platform, self._contents.glibc or "2.28"
-        runtime = next((e.version for e in self._contents.conda if e.name == "libgcc"), "99")
-        specs = (f"gxx_{own} <={runtime}", f"sysroot_{own} <={glibc}")
-        target = Target(own, platform.libc_ver()[1] or glibc, (), specs)
-        wanted = replace(self._wanted, targets=(target,), origins={}, pip=Pip())
-        return local.installed(kit(solve(wanted, self._progress)[0], own), "builds", self._progress)
+        needed = list(filter(lacks, lines) if self._prefixes else lines)
+        venvs.install(self._work / "venv", needed, self._wanted.pip)
 
     def _hook(self, name: str, *arguments: str) -> list[str]:
         answer = self._work / "answer.json"
         activate = "".join(
             f'. "${n}/etc/hpcdeploy/variables.sh"; ' for n in range(3, 3 + len(self._prefixes))
         )
-        script = f'{activate}PATH=$1/bin:$PATH; exec python -c "$0" "$2"'
+        script = f'{activate}PATH=$1/bin:${{1%/*}}/cuda/bin:$PATH; exec python -c "$0" "$2"'
         order = json.dumps([self._system, name, str(answer), *arguments])
         # A build runs other people's code, which has no need of this shell's tokens.
         kept = re.compile(r"HOME|TMPDIR|(?i:\w+_proxy)|SSL_CERT_\w+")
@@ -166,6 +148,8 @@ class _Build:
             "PATH": "/usr/bin:/bin",
             "LC_ALL": "C.UTF-8",
             "SOURCE_DATE_EPOCH": "1700000000",
+            # Not as an argument, which other users could read.
+            "HPCDEPLOY_VARIABLES": json.dumps(self._variables),
         }
         done = subprocess.run(
             ["sh", "-ec", script, _HOOK, self._work / "venv", order, *self._prefixes],

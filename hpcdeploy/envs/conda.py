@@ -14,7 +14,7 @@ from rattler import MatchSpec, RepoDataRecord, Version
 from rattler.exceptions import GatewayError, InvalidChannelError, SolverError
 
 from hpcdeploy.base.problems import BadInput, Failure, Problem
-from hpcdeploy.envs import audit, cache, conflict, releases
+from hpcdeploy.envs import audit, cache, conflict, kernels, releases
 from hpcdeploy.envs.lockfile import INSTALLER, Hashes, Lock, Locked
 from hpcdeploy.envs.request import Request, Target, package_name
 
@@ -48,13 +48,27 @@ class Choice:
     # Whether the packages of the earlier lock were forbidden to move.
     pinned: bool
 
+    def same_python(self) -> Terms:
+        return self.terms.bound(f"python {releases.minor(self.records['python'].version)}.*")
+
+    def bringing(self, name: str) -> list[str]:
+        """The specs that lead to this package."""
+        needing = {name}
+        while more := {
+            other
+            for other, record in self.records.items()
+            if other not in needing and not needing.isdisjoint(map(package_name, record.depends))
+        }:
+            needing |= more
+        return [spec for spec in self.terms.specs if package_name(spec) in needing]
+
 
 class CondaSolver:
     def __init__(self, request: Request, target: Target, keep: Lock | None) -> None:
         self._request, self._target, self._keep = request, target, keep
         self._gateway = rattler.Gateway.from_config(cache.settings(), cache.folder() / "repodata")
         self._platforms = [rattler.Subdir(target.platform), rattler.Subdir("noarch")]
-        self._rules = audit.constraints(target)
+        self._rules = audit.constraints(target) | kernels.conda_rules(target)
         self._known: dict[str, list[RepoDataRecord]] = {}
         self._solved: dict[object, Records | str] = {}
         self._kept = self._kept_records("main")
@@ -88,7 +102,14 @@ class CondaSolver:
             terms.specs,
             self._rules,
             lambda specs, constraints: self._why_not(terms, specs, constraints),
+            self._needs,
+            lambda specs, family: not isinstance(self._attempt(specs, (), family, False), str),
         )
+
+    def _needs(self, spec: str) -> list[str]:
+        builds = filter(MatchSpec(spec).matches, self.releases(package_name(spec)))
+        newest = max(builds, key=lambda build: (build.version, build.build_number), default=None)
+        return list(newest.depends) if newest else []
 
     def installer(self) -> list[Locked]:
         kept = self._kept_records(INSTALLER).values()
@@ -130,8 +151,7 @@ class CondaSolver:
                 f"{name} is locked at {choice.records[name].version} for {self._target.platform}, "
                 f"and the channel has {goal}. {cause}"
             )
-            problem = (origin or self._request.origin).problem("behind", message, remedy)
-            yield problem._replace(severity="warning")
+            yield (origin or self._request.origin).warning("behind", message, remedy)
 
     def releases(self, *names: str) -> list[RepoDataRecord]:
         """All that the channels have of these packages."""

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.envs.audit import Fault
 from hpcdeploy.envs.request import Request, Target, package_name
 
-_LINES_SHOWN = 12
+_LINES_SHOWN = 20
+_VERSIONS_SHOWN = 3
 
 
 def fewest(items: list[str], fails: Callable[[Sequence[str]], str | None]) -> tuple[list[str], str]:
@@ -29,10 +31,15 @@ def fewest(items: list[str], fails: Callable[[Sequence[str]], str | None]) -> tu
 
 
 def _shortened(said: str) -> str:
-    reasons = re.split(r"\n(?=With CUDA)", said)
-    return "\n".join(
-        line[:160] for reason in reasons for line in reason.splitlines()[:_LINES_SHOWN]
-    )
+    """Without long lists of versions, and without the middle of a long reason: its end has the cause."""
+    many = rf"((?:[\w.!+]+ \| ){{{_VERSIONS_SHOWN}}})(?:[\w.!+]+ \| )+"
+    kept: list[str] = []
+    for reason in re.split(r"\n(?=With CUDA)", re.sub(many, r"\1... | ", said)):
+        lines = [line for line, _ in groupby(reason.splitlines())]
+        if len(lines) > _LINES_SHOWN:
+            lines[_LINES_SHOWN // 2 : -_LINES_SHOWN // 2] = ["..."]
+        kept += lines
+    return "\n".join(kept)
 
 
 def explain(
@@ -41,8 +48,13 @@ def explain(
     asked: Sequence[str],
     rules: Mapping[str, Fault],
     fails: Callable[[Sequence[str], Sequence[str]], str | None],
+    needs: Callable[[str], Sequence[str]],
+    solves_for: Callable[[Sequence[str], int], bool],
 ) -> Problem:
-    """`fails` takes specs and constraints, and gives the solver's reasons if they cannot be met."""
+    """`fails` takes specs and constraints, and gives the solver's reasons if they cannot be met.
+
+    `needs` gives the dependencies of a spec's newest build. `solves_for` tries another CUDA.
+    """
     # Without the rules first: one is blamed only for a request that could be met but for it.
     binding = [] if fails(asked, []) else list(rules)
     specs, said = fewest(list(asked), lambda specs: fails(specs, binding))
@@ -53,10 +65,19 @@ def explain(
     families = " or ".join(map(str, target.cuda_families))
     lead = f"{named} cannot be installed{' together' if len(specs) > 1 else ''}"
     lead += f" for {f'CUDA {families}' if families else 'the CPU'} on {target.platform}"
-    lead += "".join(f", since {rules[rule].what}" for rule in constraints[:1])
     if constraints:
-        remedy = f"Change {origin}. {rules[constraints[0]].remedy}"
-    elif "__glibc" in said:
+        # The rules for the GPUs come last. The solver's reasons would only quote the rule.
+        rule = rules[constraints[-1]]
+        remedy = f"Change {origin}. {rule.remedy}"
+        return origin.problem("unsolvable", f"{lead}, since {rule.what}.", remedy)
+    reasons = f"\n{said}"
+    if len(specs) == 1 and "\n...\n" in said:
+        unmet, shorter = fewest(list(needs(specs[0])), lambda specs: fails(specs, []))
+        if unmet:
+            lead += f". Its newest build needs {' and '.join(map(repr, unmet))}"
+            lead += f", which the channels lack{' together' if len(unmet) > 1 else ''}"
+            said, reasons = shorter, ""
+    if "__glibc" in said:
         remedy = (
             f"It needs a newer glibc than the hosts' {target.glibc}. "
             f"Change {origin}, or check `os`."
@@ -73,6 +94,15 @@ def explain(
         )
     else:
         keys = dict.fromkeys(str(request.origins.get(spec, origin)) for spec in reversed(specs))
-        other = " Or check `cuda` and `nvidia.driver`." if "cuda" in said and families else ""
-        remedy = f"Change {' or '.join(keys) or origin}.{other}"
-    return origin.problem("unsolvable", f"{lead}.\n{said}", remedy)
+        remedy = f"Change {' or '.join(keys) or origin}."
+        if own := [spec for spec in specs if _is_own_package(request, spec)]:
+            remedy += f" If PyPI has {package_name(own[-1])}, move it to `pip`."
+        for family, (why, cure) in target.obstacles.items():
+            if families and solves_for(specs, family):
+                remedy += f" {why} {cure}"
+    return origin.problem("unsolvable", f"{lead}.{reasons}", remedy)
+
+
+def _is_own_package(request: Request, spec: str) -> bool:
+    is_ours = re.fullmatch("python|pip|cuda-version", package_name(spec))
+    return spec in request.origins and not request.is_from_recipe(spec) and not is_ours

@@ -58,6 +58,12 @@ fi
 
 # The packages' activation scripts run once, under bash. Their effect is kept as plain data, which any shell can read.
 activate='for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ ! -e "$script" ] || . "$script"; done >&2'
+# Some of TensorFlow's wheels do not find all of NVIDIA's by themselves, and then use the CPU.
+activate+='
+for site in "$CONDA_PREFIX"/lib/python3.*/site-packages; do
+  [ -d "$site/tensorflow" ] && [ ! -L "${site%/*}" ] || continue
+  for folder in "$site"/nvidia/*/lib; do [ ! -d "$folder" ] || export LD_LIBRARY_PATH=$folder:$LD_LIBRARY_PATH; done
+done'
 (cd / && env -i PATH="$prefix/bin:/usr/bin:/bin" CONDA_PREFIX="$prefix" PYTHONNOUSERSITE=1 bash -c "$activate; env -0") |
   LC_ALL=C sort -z >"$root/activated"
 mkdir -p "$prefix/etc/hpcdeploy"

@@ -7,8 +7,8 @@ file and is pinned by the lock.
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Kit:
     wheels: list[Locked]
     # What those are built for.
     glibc: str | None = None
+    architectures: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def packages(self) -> list[Locked]:
@@ -34,7 +36,16 @@ class Kit:
 
     @property
     def version(self) -> str:
-        return lockfile.digest(self.packages)
+        digest = lockfile.digest(self.packages)
+        if not self._build_settings:
+            return digest
+        return hashlib.sha256(f"{digest}{self._build_settings}".encode()).hexdigest()[:12]
+
+    @property
+    def _build_settings(self) -> str:
+        if not self.sources or not (self.architectures or self.variables):
+            return ""
+        return json.dumps([self.architectures, self.variables], sort_keys=True)
 
     @property
     def downloads(self) -> tuple[Download, ...]:
@@ -54,6 +65,7 @@ class Kit:
         if not entry.is_source:
             return entry.download
         inputs = f"{entry.name} {entry.hash.sha256} {self.without_sources.version} {self.glibc}"
+        inputs += self._build_settings
         # A wheel's own name holds its tags, which only the build tells. install.sh gives it one.
         name = f"{entry.name.replace('-', '_')}-{entry.hash.sha256[:8]}.built"
         return Download(name, Download.BUILT, hashlib.sha256(inputs.encode()).hexdigest())
@@ -95,7 +107,17 @@ def kit(lock: Lock, platform: str) -> Kit:
         entry for entry in lock.packages(platform, INSTALLER) if entry.name == "micromamba"
     )
     conda = install_order(lock.packages(platform))
-    return Kit(installer.download, conda, lock.wheels(platform), lock.adjustments(platform).glibc)
+    own = [lock.own.model_copy(update={"platform": platform})] if lock.own else []
+    built_for = lock.adjustments(platform)
+    return Kit(
+        installer.download,
+        conda,
+        [*lock.wheels(platform), *own],
+        built_for.glibc,
+        built_for.architectures or (),
+        # An earlier release's lock names no architectures. What was built for it stays valid.
+        {} if built_for.architectures is None else lock.variables,
+    )
 
 
 def install_order(packages: list[Locked]) -> list[Locked]:

@@ -23,6 +23,9 @@ from hpcdeploy.state.resources import Download
 INSTALLER = "installer"
 # In custom_metadata: a digest of what pip was asked for, less the versions.
 PIP_KEY = "pip"
+# In custom_metadata: the name of the project that is installed on top, or "" if it has no code to
+# install. A lock from 0.2.0 or earlier lacks the key, and has the project among its packages.
+PROJECT_KEY = "project"
 _PACKAGE_FILE = re.compile(r"[\w.+!%-]+-[\w.+!%]+-[\w.+%]+\.(conda|tar\.bz2|whl)")
 _HEADER = "# Written by `hpcdeploy lock`. Commit it; do not edit it.\n"
 
@@ -111,12 +114,17 @@ class Adjustments(_Entry):
     revisions: dict[str, str] = {}
     # What sources are built for.
     glibc: str | None = None
+    architectures: tuple[str, ...] | None = None
 
 
 class Lock(_Entry):
     version: Literal[1] = 1
     metadata: Metadata
     package: list[Locked]
+    # Not stored, so that they may change without a new lock: the project's own code as it is now,
+    # and the variables that builds see.
+    own: Locked | None = Field(default=None, exclude=True)
+    variables: dict[str, str] = Field(default={}, exclude=True)
 
     def packages(
         self, platform: str, category: str = "main", manager: str = "conda"

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+from urllib.parse import quote
 
 from rattler import Version
 
 from hpcdeploy.base import effects
 from hpcdeploy.base.problems import BadInput, Problem
-from hpcdeploy.envs import lockfile
-from hpcdeploy.envs.lockfile import Lock, Locked
+from hpcdeploy.envs import kernels, lockfile
+from hpcdeploy.envs.lockfile import Hashes, Lock, Locked
 from hpcdeploy.envs.request import TOOLS, package_names, request
 from hpcdeploy.envs.staleness import staleness
 from hpcdeploy.spec.cluster import Cluster
@@ -110,20 +111,41 @@ def for_use(
     fresh = [refresh(cluster, outcome, say, write=write) for outcome in found]
     for warning in (warning for outcome in fresh for warning in outcome.warnings):
         say(str(warning))
-    return {outcome.name: outcome.lock for outcome in fresh if outcome.lock}
+    return {found.name: _as_of_now(cluster, found, found.lock) for found in fresh if found.lock}
+
+
+def _as_of_now(cluster: Cluster, outcome: Outcome, lock: Lock) -> Lock:
+    """With what goes into builds and not into the lock."""
+    name = lock.metadata.custom_metadata.get(lockfile.PROJECT_KEY)
+    if not name and not any(entry.is_source for entry in lock.package):
+        return lock
+    from hpcdeploy.envs import sources
+
+    wanted, own = request(cluster, outcome.name), None
+    if name and (project := wanted.pip.own):
+        relative = os.path.relpath(project.folder, outcome.path.parent)
+        own = Locked(
+            name=name,
+            version=project.version,
+            manager="pip",
+            platform="",
+            url=f"file:{quote(relative)}",
+            hash=Hashes(sha256=sources.digest(project.folder, wanted.ignored)),
+            path=project.folder,
+        )
+    return lock.model_copy(update={"own": own, "variables": dict(wanted.variables)})
 
 
 def summary(cluster: Cluster, name: str, lock: Lock) -> str:
     """The versions that were chosen for the packages that people care about."""
     wanted = request(cluster, name).targets[0]
-    shown = {"python", "cuda-version", *package_names(cluster, name)}
-    packages = [*lock.packages(wanted.platform), *lock.wheels(wanted.platform)]
-    chosen = ", ".join(f"{entry.name} {entry.version}" for entry in packages if entry.name in shown)
+    shown = {"python", *package_names(cluster, name)} - {"cuda-version", "pip"}
+    conda, wheels = lock.packages(wanted.platform), lock.wheels(wanted.platform)
+    chosen = ", ".join(f"{e.name} {e.version}" for e in (*conda, *wheels) if e.name in shown)
     size = f"{lock.download_bytes(wanted.platform) / 1e6:,.0f} MB"
-    return (
-        f"{len(packages)} packages, {size}, "
-        f"for {'CUDA' if wanted.cuda_families else 'the CPU'} ({chosen})"
-    )
+    cuda = kernels.cuda_of(conda, wheels)
+    purpose = f"CUDA {kernels.dotted(cuda)}" if cuda and wanted.cuda_families else "the CPU"
+    return f"{len(conda) + len(wheels)} packages, {size}, for {purpose} ({chosen})"
 
 
 def moves(outcome: Outcome) -> list[str]:

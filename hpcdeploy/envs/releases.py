@@ -16,6 +16,12 @@ def minor(version: object) -> str:
     return ".".join(map(str, numbers(version)))
 
 
+def recent(newest: object) -> str:
+    """The oldest version that is not far behind."""
+    major, own_minor = numbers(newest)
+    return f"{major}.{max(own_minor - _MINOR_RELEASES + 1, 0)}"
+
+
 def far_behind(version: object, newest: object) -> bool:
     """By a major release, or by three minor ones."""
     (major, own_minor), (newest_major, newest_minor) = numbers(version), numbers(newest)

@@ -17,6 +17,7 @@ from rattler.exceptions import InvalidMatchSpecError
 from hpcdeploy import catalog
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs.readers import environment_file, recipe
+from hpcdeploy.envs.readers.double_pins import pypi_name
 from hpcdeploy.envs.readers.environment_file import EnvironmentFile
 from hpcdeploy.envs.readers.recipe import Recipe
 from hpcdeploy.envs.readers.requirements import Pip, unsafe
@@ -49,6 +50,34 @@ class Origin(NamedTuple):
     def problem(self, code: str, message: str, remedy: str) -> Problem:
         return self.place.problem(code, message, remedy)._replace(path=self.key)
 
+    def warning(self, code: str, message: str, remedy: str) -> Problem:
+        return self.problem(code, message, remedy)._replace(severity="warning")
+
+
+class Card(NamedTuple):
+    """A model of GPU, with a node group that has it."""
+
+    group: str
+    gpu: catalog.Gpu
+
+    def __str__(self) -> str:
+        return f"the {self.gpu.name} of nodes.{self.group}"
+
+
+class Wheels(NamedTuple):
+    """The makers' wheels of a recipe's framework."""
+
+    # The names of the recipe's conda packages that they stand in for, the framework first.
+    replace: tuple[str, ...]
+    cpu: tuple[str, ...]
+    cuda: tuple[str, ...]
+    origin: Origin
+
+    @property
+    def framework(self) -> str:
+        """As PyPI names it."""
+        return pypi_name(self.replace[0])
+
 
 def _at(document: Document, *path: str | int) -> Origin:
     return Origin(document.place(path), ".".join(map(str, path)))
@@ -66,6 +95,24 @@ class Target:
     has_hosts: bool = True
     # Whether `platforms` names it. What the channels lack for it is then taken from PyPI.
     is_further: bool = False
+    # One for each compute capability.
+    cards: tuple[Card, ...] = ()
+    cuda_pin: catalog.Version | None = None
+    # By major version of CUDA, why the driver or a GPU rules it out, and a remedy.
+    obstacles: Mapping[int, tuple[str, str]] = field(default_factory=dict)
+
+    def obstacle(self, family: int) -> tuple[str, str]:
+        """For one that is not among `cuda_families`. The reason has no full stop."""
+        allowed = " or ".join(map(str, self.cuda_families))
+        otherwise = f"The environment is for CUDA {allowed}", "Change `cuda`, or remove it."
+        why, remedy = self.obstacles.get(family, otherwise)
+        return why.removesuffix("."), remedy
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        """The compute capabilities of its GPUs, as 9.0."""
+        capabilities = sorted(card.gpu.capability for card in self.cards)
+        return tuple(f"{major}.{minor}" for major, minor in capabilities)
 
     @property
     def system(self) -> str:
@@ -111,6 +158,10 @@ class Request:
     pip: Pip = field(default_factory=Pip)
     # What is no source code, though it may lie in a project's folder: the cluster file and the prefix.
     ignored: tuple[Path, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
+    wheels: Wheels | None = None
+    # In a form that takes those wheels, conda's name for the framework.
+    replaced_framework: str = ""
 
     def is_from_recipe(self, spec: str) -> bool:
         return spec in self.origins and (self.origins[spec].key or "").endswith(".recipe")
@@ -126,11 +177,15 @@ def request(cluster: Cluster, name: str) -> Request:
     base, file = recipe.of(cluster, name), environment_file.of(cluster, name)
     groups = groups_of(cluster.environment_hosts(name))
     families, specs = _cuda(cluster, name, groups, file)
+    wheels = None
 
     own = {package.spec: Origin(package.place) for package in file.conda} if file else {}
     own |= _checked(
         (spec, _at(document, *here, "packages", index)) for index, spec in enumerate(env.packages)
     )
+    pip = file.pip if file else Pip()
+    if pip.python_version and "python" not in map(package_name, env.packages):
+        own[pip.python_version.spec] = Origin(pip.python_version.place)
     cpu_specs: dict[str, Origin] = {}
     if base:
         origin = _at(document, *here, "recipe")
@@ -143,17 +198,19 @@ def request(cluster: Cluster, name: str) -> Request:
             )
         specs |= dict.fromkeys(_recipe_specs(base, bool(families), own), origin)
         cpu_specs = dict.fromkeys(_recipe_specs(base, False, own), origin)
+        if given := base.spec.wheels:
+            wheels = Wheels(given.replace, given.cpu, given.cuda, origin)
 
-    pip = file.pip if file else Pip()
     for source, path, lines in (
         (document, here, env.pip),
         *([(base.document, (), base.spec.pip)] if base else []),
     ):
         _add_pip(pip, source, path, lines)
-    if pip.requirements:
+    if pip.is_asked:
+        place = pip.requirements[0].place if pip.requirements else document.place(here)
         # pip is what installs the wheels, for hpcdeploy, conda-lock and micromamba alike.
         for spec in ("python", "pip"):
-            own.setdefault(spec, specs.get(spec, Origin(pip.requirements[0].place)))
+            own.setdefault(spec, specs.get(spec, Origin(place)))
     specs |= own
     cpu_specs |= own
 
@@ -161,11 +218,25 @@ def request(cluster: Cluster, name: str) -> Request:
         _channel(cluster, channel)
         for channel in (file.channels if file else cluster.spec.software.channels)
     ]
-    of_hosts = {PLATFORMS[arch]: glibc for arch, glibc in _systems(cluster, name).items()}
+    obstacles = {
+        family: reason
+        for family in catalog.cuda_families()
+        if (reason := cuda.obstacle(cluster, groups, str(family)))
+    }
     targets = [
-        Target(p, glibc, families, _specs_on(p, specs, file), is_further=p in env.platforms)
-        for p, glibc in of_hosts.items()
+        Target(
+            PLATFORMS[arch],
+            glibc,
+            families,
+            _specs_on(PLATFORMS[arch], specs, file),
+            is_further=PLATFORMS[arch] in env.platforms,
+            cards=_cards(group for group in groups if families and group.arch == arch),
+            cuda_pin=catalog.version(env.cuda) if env.cuda and families else None,
+            obstacles=obstacles,
+        )
+        for arch, glibc in _systems(cluster, name).items()
     ]
+    of_hosts = [target.platform for target in targets]
     targets += [
         Target(
             p, _OLDEST_GLIBC, (), _specs_on(p, cpu_specs, file), has_hosts=False, is_further=True
@@ -180,7 +251,16 @@ def request(cluster: Cluster, name: str) -> Request:
         specs | cpu_specs if env.platforms else specs,
         pip,
         ignored(cluster),
+        (file.variables if file else {}) | env.variables,
+        wheels,
     )
+
+
+def _cards(groups: Iterable[Group]) -> tuple[Card, ...]:
+    found: dict[catalog.Version, Card] = {}
+    for group, gpu in cuda.known_gpus(groups):
+        found.setdefault(gpu.capability, Card(group, gpu))
+    return tuple(found.values())
 
 
 def ignored(cluster: Cluster) -> tuple[Path, ...]:
@@ -321,10 +401,13 @@ def package_name(spec: str) -> str:
 
 
 def package_names(cluster: Cluster, name: str) -> list[str]:
-    """The packages that the environment asks for by name, from conda or from pip."""
+    """The packages that the environment asks for by name. PyTorch has both of its names."""
     wanted = request(cluster, name)
     from_pip = (requirement.name for requirement in wanted.pip.requirements if requirement.name)
-    return sorted({*map(package_name, wanted.origins), *from_pip})
+    names = {*map(package_name, wanted.origins), *from_pip}
+    if wanted.pip.own and wanted.pip.own.name:
+        names.add(wanted.pip.own.name)
+    return sorted(names | {"pytorch", "torch"} if names & {"pytorch", "torch"} else names)
 
 
 def description(cluster: Cluster, name: str) -> str:

@@ -84,6 +84,16 @@ def cuda_is_given_without_nodes(cluster: Cluster) -> Findings:
             )
 
 
+@rule("environments.*.file")
+def extras_and_groups_are_a_projects(cluster: Cluster) -> Findings:
+    for name, env in cluster.spec.environments.items():
+        if (env.extras or env.groups) and not (env.file or "").lower().endswith(".toml"):
+            key = "extras" if env.extras else "groups"
+            message = f"Only a pyproject.toml has {key}."
+            remedy = "Name one as `file`, or remove this key."
+            yield Finding(("environments", name, key), "conflict", message, remedy)
+
+
 @rule()
 def environment_files_can_be_locked(cluster: Cluster) -> Findings:
     for name, env in cluster.spec.environments.items():

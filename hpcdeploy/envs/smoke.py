@@ -1,12 +1,21 @@
 """The programs that prove that an environment works. They run at install time and in `validate`."""
 
+from pathlib import Path
+
 from hpcdeploy.envs.readers import recipe
-from hpcdeploy.envs.request import package_names
+from hpcdeploy.envs.request import package_names, request
 from hpcdeploy.spec.cluster import Cluster
 
-_IMPORTS = '''\
-"""Imports each requested package that has a module of its own name."""
+# Every CUDA library that these link against has to be there.
+_STRICT = ["torch", "torchaudio", "torchvision", "torchcodec", "vllm"]
+_ON_A_RECENT_PYTHON = """\
+import sys
 
+if sys.version_info >= (3, 8):
+    exec({program!r}, {{}})
+"""
+_IMPORTS = """\
+# Imports each requested package that has a module of its own name.
 import importlib
 import importlib.util
 import platform
@@ -15,17 +24,25 @@ found = [name for name in {modules!r} if importlib.util.find_spec(name)]
 for name in found:
     importlib.import_module(name)
 print("Python", platform.python_version(), "imports", ", ".join(found) or "its standard library")
-'''
+"""
 
 
 def programs(cluster: Cluster, name: str) -> list[str]:
     """Python sources. Each takes one argument, `cpu` or `cuda`, and exits 0 after a line about what
     it did.
     """
-    modules = [
-        module
-        for package in package_names(cluster, name)
-        if (module := package.replace("-", "_")).isidentifier()
-    ]
+    packages = package_names(cluster, name)
+    modules = [module for p in packages if (module := p.replace("-", "_")).isidentifier()]
+    first = _IMPORTS.format(modules=modules)
+    if targets := [target for target in request(cluster, name).targets if target.cuda_families]:
+        gpus = {
+            platform: {
+                str(card): 10 * card.gpu.capability[0] + card.gpu.capability[1] for card in cards
+            }
+            for platform, cards in ((target.arch, target.cards) for target in targets)
+        }
+        source = Path(__file__).with_name("smoke_cuda.py").read_text("utf-8")
+        call = f"check_cuda({gpus!r}.get(os.uname().machine, {{}}), {_STRICT!r}, {packages!r})"
+        first = _ON_A_RECENT_PYTHON.format(program=f"{source}\n{call}\n") + first
     base = recipe.of(cluster, name)
-    return [_IMPORTS.format(modules=modules), *([base.smoke] if base else [])]
+    return [first, *([base.smoke] if base else [])]

@@ -5,23 +5,31 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from rattler import BuildString, MatchSpec, PackageRecord
 
 from hpcdeploy import catalog
-from hpcdeploy.envs import audit
-from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, Lock
+from hpcdeploy.envs import audit, forms, kernels
+from hpcdeploy.envs.lockfile import INSTALLER, PIP_KEY, PROJECT_KEY, Lock
 from hpcdeploy.envs.readers.requirements import Pip
 from hpcdeploy.envs.request import Request, Target, package_name
 
 
-def asked(pip: Pip) -> str:
+def asked(pip: Pip, lock: Lock | None = None) -> str:
     """A digest of what a lock cannot show: the packages and extras that were asked for, and where."""
-    names = sorted(
+    names = [
         r.typed
         or (f"{r.name}{sorted(r.parsed.extras)}{r.url}{r.parsed.marker}" if r.name else r.text)
         for r in pip.requirements
-    )
+    ]
+    if not lock or PROJECT_KEY in lock.metadata.custom_metadata:
+        names += filter(None, [pip.dynamic, pip.own and f"own {pip.own.name}"])
+    elif pip.project and any(entry.path == pip.project.folder for entry in lock.package):
+        names.append(".")
+    if not names:
+        return ""
+    names.sort()
     # A folder's path depends on where the repository was cloned.
     options = [(o.flag, re.sub("^/.*/", "", o.value or "")) for o in pip.options]
     project = [pip.project.digest] if pip.project else []
@@ -34,18 +42,31 @@ def staleness(lock: Lock, wanted: Request) -> str | None:
         return "the channels have changed"
     if sorted(lock.metadata.platforms) != sorted(target.platform for target in wanted.targets):
         return "its platforms, or the hosts' architectures, have changed"
-    return next(
-        filter(None, (on_platform(lock, wanted, target) for target in wanted.targets)), None
-    )
+    for target in wanted.targets:
+        if reason := on_platform(lock, wanted, target):
+            return reason
+    digest = asked(wanted.pip, lock)
+    if lock.metadata.custom_metadata.get(PIP_KEY, "") == digest:
+        return None
+    if not digest:
+        return "nothing asks for its pip packages any more"
+    return "the pip packages or their indexes have changed"
 
 
 def on_platform(lock: Lock, wanted: Request, target: Target) -> str | None:
+    choices = forms.forms(wanted, target)
+    wanted = forms.of_lock(choices, lock) or choices[-1]
+    (target,) = wanted.targets
     adjusted = lock.adjustments(target.platform)
     if gone := [spec for spec in adjusted.replaced if spec not in target.specs]:
         return f"nothing asks for {gone[0]} any more"
     specs = [spec for spec in (*target.specs, *adjusted.added) if spec not in adjusted.replaced]
+    if wanted.pip.python_version and PROJECT_KEY not in lock.metadata.custom_metadata:
+        # The release that wrote this lock did not read .python-version.
+        specs = [spec for spec in specs if spec != wanted.pip.python_version.spec]
     target = replace(target, specs=tuple(specs))
-    faults = audit.faults(target, lock.packages(target.platform), lock.wheels(target.platform))
+    conda, wheels = lock.packages(target.platform), lock.wheels(target.platform)
+    faults = chain(kernels.faults(target, conda, wheels), audit.faults(target, conda, wheels))
     return (
         _target_staleness(lock, target)
         or next(_pip_staleness(lock, wanted, target), None)
@@ -56,10 +77,8 @@ def on_platform(lock: Lock, wanted: Request, target: Target) -> str | None:
 def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> Iterator[str]:
     pip, locked = wanted.pip, lock.wheels(target.platform)
     adjusted = lock.adjustments(target.platform)
-    if not pip.requirements:
-        if (
-            locked and not any(adjusted.replaced.values())
-        ) or PIP_KEY in lock.metadata.custom_metadata:
+    if not pip.is_asked and not pip.project:
+        if locked and not any(adjusted.replaced.values()):
             yield "nothing asks for its pip packages any more"
         return
     from hpcdeploy.envs import sources, tags, wheels
@@ -87,8 +106,10 @@ def _pip_staleness(lock: Lock, wanted: Request, target: Target) -> Iterator[str]
             yield f"the hosts cannot run {entry.file_name}"
     if adjusted.glibc and catalog.version(adjusted.glibc) > catalog.version(target.glibc):
         yield f"its sources are built for glibc {adjusted.glibc}"
-    if lock.metadata.custom_metadata.get(PIP_KEY) != asked(pip):
-        yield "the pip packages or their indexes have changed"
+    if adjusted.architectures is not None and (
+        lacking := sorted(set(target.architectures) - set(adjusted.architectures))
+    ):
+        yield f"its sources are not built for GPUs of compute capability {lacking[0]}"
 
 
 def _target_staleness(lock: Lock, target: Target) -> str | None:

@@ -11,8 +11,9 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from packaging.version import Version
 from uv import find_uv_bin
 
 from hpcdeploy.envs import cache
@@ -28,6 +29,11 @@ class Unresolved(Exception):
     """The text is uv's."""
 
 
+class Release(NamedTuple):
+    version: str
+    has_wheels: bool
+
+
 @dataclass(frozen=True)
 class Question:
     """What one resolution is asked."""
@@ -38,7 +44,10 @@ class Question:
     constraints: Sequence[str] = ()
     # By name, the versions of packages that are there already, with all that they need.
     provided: Mapping[str, str] = field(default_factory=dict)
-    preferred: Mapping[str, str] = field(default_factory=dict)
+    # Likewise, but uv may choose another version.
+    offered: Mapping[str, str] = field(default_factory=dict)
+    # Names and versions.
+    preferred: Sequence[tuple[str, str]] = ()
     commits: Sequence[GitPin] = ()
     # The one that reads the metadata of source archives.
     python: Path = Path(sys.executable)
@@ -56,8 +65,12 @@ def moved(url: str, places: Mapping[str, str]) -> str:
 
 def index_flags(pip: Pip) -> list[str]:
     places = mirrors()
+    # Only under this name does it outrank UV_DEFAULT_INDEX.
+    names = {"--index-url": "--default-index"}
     return [
-        f"{option.flag}={moved(option.value, places)}" if option.value else option.flag
+        f"{names.get(option.flag, option.flag)}={moved(option.value, places)}"
+        if option.value
+        else option.flag
         for option in pip.options
         if option.flag in _PLACES
     ]
@@ -79,6 +92,18 @@ def run(arguments: Iterable[str | Path], folder: Path) -> subprocess.CompletedPr
         encoding="utf-8",
         errors="replace",
     )
+
+
+def newest(
+    lines: Sequence[str], flags: Sequence[str], constraints: Sequence[str] = ()
+) -> dict[str, Release]:
+    """Of each line, whatever its Python and its dependencies. Only the indexes' lists are read."""
+    anywhere = ["--no-deps", "--universal", "--python-version=3.9", *flags]
+    found = resolve(Question(lines, anywhere, constraints=constraints)) if lines else []
+    return {
+        package["name"]: Release(package["version"], "wheels" in package)
+        for package in sorted(found, key=lambda package: Version(package["version"]))
+    }
 
 
 def resolve(question: Question) -> list[Resolved]:
@@ -109,6 +134,11 @@ def _compile(folder: Path, question: Question, stand_ins: set[str]) -> tuple[lis
     output.write_text(_preferences(question), "utf-8")
     inputs = ["wanted.txt", *([str(question.project)] if question.project else [])]
     options = ["--constraints=pins.txt", f"--output-file={output.name}", "--generate-hashes"]
+    if question.offered:
+        (folder / "offered").mkdir()
+        options.append("--find-links=offered")
+        for name, version in question.offered.items():
+            _stand_in(folder / "offered", name, version)
     done = run(
         ["pip", "compile", *inputs, *options, f"--python={question.python}", *question.flags],
         folder,
@@ -135,7 +165,7 @@ def _preferences(question: Question) -> str:
     text = json.dumps
     entries = [
         f"name = {text(name)}\nversion = {text(version)}"
-        for name, version in question.preferred.items()
+        for name, version in (*question.preferred, *question.offered.items())
     ]
     for pin in question.commits:
         revision = f", requested-revision = {text(pin.revision)}" if pin.revision else ""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from packaging.tags import Tag
@@ -20,12 +21,22 @@ from hpcdeploy.envs.readers.requirements import GitPin, PipRequirement
 from hpcdeploy.envs.request import Request, Target, package_name
 
 _FROM_CONDA = "Take it from conda, under `packages`."
+# Any minor release that one of these is behind gets a warning.
+_WATCHED = ("torch", "tensorflow", "jax", "vllm")
+_LONGEST_REASON = 1200
+
+
+class Trial(NamedTuple):
+    versions: dict[str, str]
+    # How many releases have no wheel.
+    builds: int
 
 
 @dataclass(frozen=True)
 class Resolution:
     entries: list[Locked]
-    size: int
+    # In bytes, by name, as far as the index told.
+    sizes: dict[str, int]
     # The branch or tag that each git commit was taken from.
     revisions: dict[str, str]
 
@@ -69,56 +80,105 @@ class PipSolver:
         self._like = like
         self._pip = request.pip
         self._kept = keep.wheels(target.platform) if keep else []
-        # Further lines and constraints, which conda's side makes necessary.
+        # Lines for what conda lacks, and constraints that keep out what the hosts cannot run.
         self.lines: list[str] = []
         self.constraints: list[str] = []
         # For source archives whose metadata needs the environment: its Python, and their names.
         self.in_environment: tuple[Path, list[str]] | None = None
 
-    def resolve(
-        self, python: str, fixed: Mapping[str, str], liked: Mapping[str, str] | None = None
-    ) -> Resolution:
+    @cached_property
+    def names(self) -> list[str]:
+        """The releases that are asked for by name. The frameworks are last, since the rest pin them."""
+        found = dict.fromkeys(r.name for r in self._pip.requirements if r.name and not r.url)
+        return sorted(found, key=lambda name: name in FRAMEWORKS.values())
+
+    def resolve(self, python: str, fixed: Mapping[str, str], floors: Sequence[str]) -> Resolution:
         """conda's `fixed` packages stay as they are. Raises uv.Unresolved."""
+        found = uv.resolve(self._question(python, fixed, floors, wheels_only=False))
+        known = tags.ranks(self._target, python)
+        chosen = [self._entry(package, known) for package in found]
+        revisions = {p["name"]: p["vcs"].get("requested-revision", "") for p in found if "vcs" in p}
+        sizes = {entry.name: size for entry, size in chosen}
+        return Resolution([entry for entry, _ in chosen], sizes, revisions)
+
+    def alone(self, name: str, python: str, fixed: Mapping[str, str]) -> list[Locked]:
+        """One request, with what it needs."""
+        lines = [line.text for line in self._pip.requirements if line.name == name]
+        question = self._question(python, fixed, (), wheels_only=True)
+        flags = [flag for flag in question.flags if not flag.startswith(("--extra=", "--group="))]
+        found = uv.resolve(replace(question, lines=lines, flags=flags, project=None))
+        known = tags.ranks(self._target, python)
+        return [self._entry(package, known)[0] for package in found]
+
+    def trial(
+        self,
+        python: str,
+        fixed: Mapping[str, str],
+        loose: Mapping[str, str],
+        floors: Sequence[str],
+        wheels_only: bool,
+    ) -> Trial:
+        """What uv would choose if conda's `loose` packages could move. Raises uv.Unresolved."""
+        question = self._question(python, fixed, floors, wheels_only)
+        found = uv.resolve(replace(question, offered=loose))
+        known = tags.ranks(self._target, python)
+        versions = {p["name"]: p["version"] for p in found if "version" in p}
+        return Trial(versions, sum(_best_file(p, known) is p.get("sdist") for p in found))
+
+    def _question(
+        self, python: str, fixed: Mapping[str, str], floors: Sequence[str], wheels_only: bool
+    ) -> uv.Question:
         pip, project = self._pip, self._pip.project
         flags = [
             f"--python-version={python}",
             f"--python-platform={tags.uv_platform(self._target)}",
+            *self._flags,
+            *(project.flags if project else ()),
+            *(self._wheels_only() if wheels_only else ()),
         ]
         pins = [
             f"{pin.name}=={pin.version}{f' ; {pin.marker}' if pin.marker else ''}"
             for pin in (project.pins if project else ())
             if pin.name not in fixed
         ]
-        kept = {
-            entry.name: entry.version for entry in self._kept if not entry.url.startswith("git+")
-        }
+        kept = {e.name: e.version for e in self._kept if not e.url.startswith("git+")}
+        lines = [r for r in pip.requirements if not project or r.text not in project.implied]
+        lines.sort(key=lambda line: line.name in FRAMEWORKS.values())
         question = uv.Question(
-            [
-                *(r.text for r in pip.requirements if not project or r.text not in project.implied),
-                *self.lines,
-            ],
-            [*flags, *self._flags],
+            [*(line.text for line in lines), *self.lines],
+            flags,
             project.file if project else None,
-            [*(line.text for line in pip.constraints), *pins, *self.constraints],
+            [*(line.text for line in pip.constraints), *pins, *self.constraints, *floors],
             fixed,
-            {**self._like, **kept, **(liked or {})},
-            self._commits(),
+            preferred=[
+                *((pin.name, pin.version) for pin in (project.either if project else ())),
+                *{**self._like, **kept}.items(),
+            ],
+            commits=self._commits(),
         )
-        if self.in_environment:
-            interpreter, names = self.in_environment
-            plain = [f"--no-build-isolation-package={name}" for name in names]
-            question = replace(question, python=interpreter, flags=[*question.flags, *plain])
-        found = uv.resolve(question)
-        known = tags.ranks(self._target, python)
-        chosen = [self._entry(package, known) for package in found]
-        revisions = {p["name"]: p["vcs"].get("requested-revision", "") for p in found if "vcs" in p}
-        return Resolution(
-            [entry for entry, _ in chosen], sum(size for _, size in chosen), revisions
-        )
+        if not self.in_environment:
+            return question
+        interpreter, names = self.in_environment
+        plain = [f"--no-build-isolation-package={name}" for name in names]
+        return replace(question, python=interpreter, flags=[*flags, *plain])
+
+    def _wheels_only(self) -> list[str]:
+        """But for the packages that are known to come as sources."""
+        names = {name for name, release in self._newest.items() if not release.has_wheels}
+        names |= {entry.name for entry in self._kept if entry.is_source}
+        names |= {
+            line.name
+            for line in self._pip.requirements
+            if line.name and line.url and not line.url.partition("#")[0].endswith(".whl")
+        }
+        return ["--only-binary=:all:", *(f"--no-binary={name}" for name in sorted(names))]
 
     @cached_property
     def _flags(self) -> list[str]:
         flags = uv.index_flags(self._pip)
+        if (project := self._pip.project) and project.file:
+            # For the indexes, constraints and overrides of its [tool.uv].
+            flags.append(f"--project={project.file.parent}")
         for option in self._pip.options:
             if option.flag == "--pre":
                 flags.append("--prerelease=allow")
@@ -144,57 +204,77 @@ class PipSolver:
         return list(pins.values())
 
     @cached_property
-    def _newest(self) -> dict[str, str]:
-        """Of each package that is asked for by name, whatever its Python and its dependencies."""
-        project = self._pip.project
-        settled = {*(pin.name for pin in project.pins), *project.elsewhere} if project else set()
-        lines = [
-            r for r in self._pip.requirements if r.name and not r.url and r.name not in settled
-        ]
-        settled = {
-            e.name
-            for e in self._kept
-            for r in lines
-            if r.name == e.name and e.version in r.parsed.specifier
-        }
-        texts = [line.text for line in lines if line.name not in settled]
-        flags = ["--no-deps", "--universal", "--python-version=3.9", *self._flags]
-        try:
-            question = uv.Question(
-                texts, flags, constraints=[c.text for c in self._pip.constraints]
+    def _newest(self) -> dict[str, uv.Release]:
+        """Of the requests that the earlier lock does not settle."""
+        lines = [line for line in self._pip.requirements if line.name in self.names]
+        unmet = {
+            line.name
+            for line in lines
+            if not any(
+                e.name == line.name and e.version in line.parsed.specifier for e in self._kept
             )
-            found = uv.resolve(question) if texts else []
-        except uv.Unresolved:
+        }
+        return self._newest_of([line.text for line in lines if line.name in unmet - self._decided])
+
+    @property
+    def _decided(self) -> set[str]:
+        """By the project's uv.lock or its sources."""
+        if not (project := self._pip.project):
+            return set()
+        return {*(pin.name for pin in (*project.pins, *project.either)), *project.elsewhere}
+
+    def _newest_of(self, lines: Sequence[str]) -> dict[str, uv.Release]:
+        try:
+            return uv.newest(lines, self._flags, [line.text for line in self._pip.constraints])
+        except uv.Unresolved as error:
+            if "No solution found" not in str(error):
+                raise self.failure(str(error)) from None
             return {}
-        ordered = sorted(found, key=lambda package: Version(package["version"]))
-        return {package["name"]: package["version"] for package in ordered}
+
+    def recent_floors(self, fixed: Mapping[str, str]) -> list[str]:
+        """Constraints that keep the requests from falling far behind. A framework follows them."""
+        return [
+            f"{name}>={releases.recent(release.version)}"
+            for name, release in self._newest.items()
+            if name not in fixed
+            and name not in FRAMEWORKS.values()
+            and not Version(release.version).is_prerelease
+        ]
 
     def behind(self, resolution: Resolution) -> dict[str, str]:
-        """The requests that are far behind, each with its newest version."""
+        """The requests that are far behind and the frameworks that are behind, each with its newest."""
         versions = resolution.versions
-        return {
-            name: newest
-            for name, newest in self._newest.items()
-            if name in versions and releases.far_behind(versions[name], newest)
-        }
+        named = {*(line.name for line in self._pip.requirements), *self._decided}
+        unmoved = {e.name for e in self._kept if versions.get(e.name) == e.version}
+        brought = [name for name in _WATCHED if name in versions.keys() - named - unmoved]
+        found = {}
+        for name, (newest, _) in (self._newest | self._newest_of(brought)).items():
+            if name not in versions or versions[name] == self._like.get(name):
+                continue
+            is_behind = releases.numbers(versions[name]) < releases.numbers(newest)
+            if is_behind if name in _WATCHED else releases.far_behind(versions[name], newest):
+                found[name] = newest
+        return found
 
-    def warnings(
-        self, resolution: Resolution, python: str, fixed: Mapping[str, str]
-    ) -> Iterator[Problem]:
-        for name, newest in self.behind(resolution).items():
-            self.constraints.append(f"{name}>={releases.minor(newest)}")
-            try:
-                self.resolve(python, fixed)
-                said = "A newer one would hold another package back."
-            except uv.Unresolved as error:
-                said = str(error).partition("\n")[2][:1200].strip()
-            finally:
-                self.constraints.pop()
-            version = resolution.versions[name]
-            place = next(line.place for line in self._pip.requirements if line.name == name)
-            message = f"pip's {name} is locked at {version}, and the newest is {newest}.\n{said}"
-            remedy = f"Loosen what that names. To accept this version, pin it: {name}=={version}."
-            yield place.problem("behind", message, remedy, "warning")
+    def why_not(
+        self, name: str, newest: str, python: str, fixed: Mapping[str, str], chosen: Resolution
+    ) -> str:
+        """What keeps a package from its newest release, while the other requests stay."""
+        floors = [f"{name}>={releases.minor(newest)}"] + [
+            f"{other}>={Version(version).public}"
+            for other, version in chosen.versions.items()
+            if other in self.names and other != name
+        ]
+        question = self._question(python, fixed, floors, wheels_only=False)
+        # The constraints for the hardware are ours, and would mean nothing to the reader.
+        constraints = [text for text in question.constraints if text not in self.constraints]
+        try:
+            uv.resolve(replace(question, constraints=constraints))
+        except uv.Unresolved as error:
+            said = str(error).partition("\n")[2][:_LONGEST_REASON].strip()
+            said = re.sub(r"(?m)^ *(cause: )?", "", said)
+            return f"A newer one cannot be had with Python {releases.minor(python)}:\n{said}"
+        return "A newer one would hold another package back."
 
     def refusals(self, python: str, from_conda: Mapping[str, str]) -> Iterator[Problem]:
         """pip's lines that ask for another build or version of a package than conda has chosen."""

@@ -42,6 +42,8 @@ _ISOLATED = (
     "--pwd",
     "/",
 )
+# Apptainer would ask for every capability, and in a container root lacks some. Installs need these.
+_AS_ROOT = ("--no-privs", "--add-caps", "CHOWN,DAC_OVERRIDE,FOWNER,FSETID,KILL,SETGID,SETUID")
 _PACKING = (
     *(
         "-comp",
@@ -271,7 +273,11 @@ class _Build:
         remedy = "Check the free space, and the environment's packages."
         self._inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writable=True)
         image.copy_own_files(staging)
-        self._step("steps.sh", "Running the image's own steps", "run")
+        assert self._cluster.spec.images
+        if self._cluster.spec.images.build[image.name].run:
+            self._step("steps.sh", "Running the image's own steps", "run")
+        else:
+            self._step("steps.sh", "Copying the image's files", "files")
 
     def _step(self, script: str, doing: str, key: str) -> None:
         """With the whole tree writable. An ordinary user is root in a namespace of their own."""
@@ -286,7 +292,7 @@ class _Build:
             variables={**self._runner.variables, **variables},
         )
         options = ["--containall", "--no-home", "--no-mount", "hostfs,bind-paths,cwd", "--pwd", "/"]
-        options += ["--workdir", ".", "--writable", *(["--fakeroot"] if os.getuid() else [])]
+        options += ["--workdir", ".", "--writable", *(["--fakeroot"] if os.getuid() else _AS_ROOT)]
         command = ["--quiet", "exec", *options, str(self._root), "bash", f"/opt/staging/{script}"]
         runner.run(command, doing, f"Check images.build.{self._image.name}.{key}.")
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hpcdeploy.envs import request, smoke
+from hpcdeploy.envs import kernels, request, smoke
 from hpcdeploy.envs.kit import Kit, kit, smoke_files
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.envs.request import Request, Target
@@ -108,6 +108,8 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
         smoke_files(smoke.programs(cluster, environment)),
     )
     versions = {entry.name: entry.version for entry in contents.packages}
+    numbers = kernels.cuda_of(contents.conda, contents.wheels)
+    cuda = kernels.dotted(numbers) if numbers else None
     # Apptainer takes {{ word }} for a build argument, and has no way to quote it.
     description = re.sub(r"\{(?=\{)", "{ ", request.description(cluster, environment))
     labels = {
@@ -115,7 +117,7 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
         "org.opencontainers.image.description": description,
         "org.opencontainers.image.base.name": start.identity,
         "hpcdeploy.packages": contents.version,
-        "hpcdeploy.cuda": versions.get("cuda-version", "none"),
+        "hpcdeploy.cuda": cuda or "none",
         "hpcdeploy.mpi": next(
             (f"{mpi} {versions[mpi]}" for mpi in request.MPIS if mpi in versions), "none"
         ),
@@ -123,7 +125,6 @@ def describe(cluster: Cluster, name: str, lock: Lock) -> Image:
     shown = ", ".join(
         f"{n} {versions[n]}" for n in request.package_names(cluster, environment) if n in versions
     )
-    cuda = versions.get("cuda-version")
     help_text = templates.render(
         "help.txt", name=name, description=description, packages=shown, cuda=cuda
     )

@@ -26,6 +26,7 @@ from hpcdeploy.spec.text import Place
 from hpcdeploy.state.progress import Progress
 
 _LINES_KEPT = 25
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _NO_NAMESPACES = re.compile("user namespace|setgroups|uid_map", re.IGNORECASE)
 _NAMESPACE_REMEDY = (
     "Apptainer needs user namespaces. "
@@ -77,6 +78,7 @@ class Program:
         ):
             try:
                 for line in filter(None, map(str.strip, process.stdout or ())):
+                    line = _COLOUR.sub("", line)
                     last.append(cache.without_credentials(line)[:1000])
                     # mksquashfs prints bare percentages.
                     self.progress.doing(f"{doing}: {last[-1]}{'%' if line.isdecimal() else ''}")

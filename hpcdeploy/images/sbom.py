@@ -44,7 +44,8 @@ def _component(entry: Locked) -> dict[str, Any]:
         "type": "library",
         "bom-ref": _purl(entry),
         "name": entry.name,
-        "version": entry.version,
+        # A project's own may be known only to its build.
+        **({"version": entry.version} if entry.version else {}),
         "purl": _purl(entry),
         "hashes": [{"alg": "SHA-256", "content": entry.hash.sha256}],
         "externalReferences": [{"type": "distribution", "url": entry.url}],
@@ -53,7 +54,7 @@ def _component(entry: Locked) -> dict[str, Any]:
 
 def _purl(entry: Locked) -> str:
     if entry.manager == "pip":
-        return f"pkg:pypi/{entry.name}@{quote(entry.version)}"
+        return f"pkg:pypi/{entry.name}@{quote(entry.version)}".removesuffix("@")
     channel, subdir = entry.url.split("/")[-3:-1]
     qualifiers = urlencode({"build": entry.build, "channel": channel, "subdir": subdir})
     return f"pkg:conda/{entry.name}@{quote(entry.version)}?{qualifiers}"

@@ -1,4 +1,5 @@
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,8 @@ HEADER = "version: 1\nname: test\n"
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # An index with nothing in it, so that no test asks PyPI for a recipe's wheels.
+    monkeypatch.setenv("UV_DEFAULT_INDEX", Path(__file__).parent.as_uri())
 
 
 @pytest.fixture

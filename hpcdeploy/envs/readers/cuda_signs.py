@@ -54,7 +54,7 @@ def cuda_signs(conda: Sequence[CondaPackage], pip: Pip) -> Iterator[Cuda]:
     if "cpuonly" in packages:
         yield Cuda("none", packages["cpuonly"].place, False)
     texts = [(r.typed or r.text, r.place) for r in pip.requirements] + [
-        (o.value or "", o.place) for o in pip.options
+        (o.value or "", o.place) for o in (*pip.options, *pip.project_indexes)
     ]
     # A full version says more than `cu12`.
     yield from sorted(

@@ -26,6 +26,7 @@ from hpcdeploy.envs.readers.requirements import (
 from hpcdeploy.spec import values
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
+from hpcdeploy.spec.models.software import Environment
 from hpcdeploy.spec.text import Place
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
@@ -53,13 +54,14 @@ class EnvironmentFile:
 
 def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
     """The file of that environment, if it has one."""
-    path = cluster.spec.environments[name].file
+    env = cluster.spec.environments[name]
+    path = env.file
     if not path or not cluster.has_file(path):
         return None
     software = cluster.spec.software
     path = os.path.join(cluster.document.path.parent, os.path.expanduser(path))
     if path.lower().endswith((".toml", ".txt", ".in")):
-        return _of_project(Path(path), software.channels, _platforms(cluster, name))
+        return _of_project(Path(path), env, software.channels, _platforms(cluster, name))
     chosen = "channels" in software.model_fields_set
     return read(Path(path), software.channels, chosen, _platforms(cluster, name))
 
@@ -75,14 +77,14 @@ def _platforms(cluster: Cluster, name: str) -> tuple[str, ...]:
 
 
 def _of_project(
-    path: Path, channels: tuple[str, ...], platforms: tuple[str, ...]
+    path: Path, env: Environment, channels: tuple[str, ...], platforms: tuple[str, ...]
 ) -> EnvironmentFile:
     """A pyproject.toml or a requirements.txt. conda provides its Python."""
     file = EnvironmentFile(platforms, channels, pip=Pip(from_project=True))
     python, place = "python", Place(str(path))
     if path.suffix.lower() == ".toml":
         try:
-            file.pip, versions, place = project_file.read(path)
+            file.pip, versions, place = project_file.read(path, env.extras, env.groups)
         except BadInput as refused:
             return EnvironmentFile(problems=list(refused.problems))
         python = f"python {conda_versions(versions)}".strip()

@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import sentences, suggest
 from hpcdeploy.catalog import recipes
+from hpcdeploy.envs.readers.requirements import Pip
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document
 from hpcdeploy.spec.models.base import Model
 from hpcdeploy.spec.text import read_text
+
+
+class RecipeWheels(Model):
+    # conda packages of the recipe, by name. The first is the framework.
+    replace: Annotated[v.Many[v.Text], Field(min_length=1)]
+    # Lines for pip, the framework's first. `{cuda}` stands for CUDA's major version.
+    cpu: v.Many[v.Text] = ()
+    cuda: v.Many[v.Text] = ()
 
 
 class RecipeFile(Model):
@@ -26,6 +35,7 @@ class RecipeFile(Model):
     cpu: v.Many[v.Text] = ()
     cuda: v.Many[v.Text] = ()
     pip: v.Many[v.Text] = ()
+    wheels: RecipeWheels | None = None
     # Used unless the environment's own packages name an MPI.
     mpi: Literal["openmpi", "mpich"] | None = None
     needs_cuda: bool = False
@@ -58,8 +68,17 @@ def read(folder: Path) -> Recipe:
         spec = RecipeFile.model_validate(document.data)
     except ValidationError as invalid:
         raise BadInput(*document.problems, *_explain(document, invalid)) from None
-    if document.problems:
-        raise BadInput(*document.problems)
+    pip = Pip()
+    for key in ("cpu", "cuda") if spec.wheels else ():
+        for index, line in enumerate(getattr(spec.wheels, key)):
+            pip.add(line.replace("{cuda}", "12"), document.place(("wheels", key, index)))
+    unnamed = [line for line in pip.requirements if not line.name]
+    pip.problems += [
+        line.place.problem("invalid", "The line names no package.", "Write it as `name @ URL`.")
+        for line in unnamed
+    ]
+    if document.problems or pip.problems:
+        raise BadInput(*document.problems, *pip.problems)
     smoke = read_text(folder / "smoke.py", "A recipe needs a smoke.py that computes something.")
     return Recipe(spec, document, smoke, tuple(sorted(folder.glob("examples/*.py"))))
 
@@ -71,12 +90,13 @@ def _explain(document: Document, invalid: ValidationError) -> list[Problem]:
         return [document.problem(("version",), "newer-format", message, "Upgrade hpcdeploy.")]
     problems = []
     for error in invalid.errors():
-        key, code = str(error["loc"][0]) if error["loc"] else "", "invalid"
+        key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "")
+        code = "invalid"
         if error["type"] == "extra_forbidden":
             code, message, remedy = (
                 "unknown-key",
                 f"Unknown key {key!r}.",
-                suggest(key, RecipeFile.model_fields),
+                suggest(key, (RecipeWheels if error["loc"][1:] else RecipeFile).model_fields),
             )
         elif error["type"] == "missing":
             code, message, remedy = "missing", f"The key {key!r} is required.", "Add it."

@@ -82,14 +82,28 @@ class Project(NamedTuple):
 
     # None if uv cannot read it, for its name or its encoding.
     file: Path | None
+    folder: Path
+    # For uv: the extras and groups that are asked for.
+    flags: tuple[str, ...]
     # The texts of the requirements that uv finds there.
     implied: frozenset[str]
     # The names under [tool.uv.sources].
     elsewhere: frozenset[str]
     pins: tuple[Pin, ...]
+    # Where uv.lock has a release for each of several conflicting extras, all of them.
+    either: tuple[Pin, ...]
     commits: tuple[GitPin, ...]
     # Of all that it and uv.lock ask for.
     digest: str
+
+
+class Own(NamedTuple):
+    """A project's own code, which is installed on top of the lock."""
+
+    folder: Path
+    # Each is empty if only the build tells.
+    name: str
+    version: str
 
 
 class PipOption(NamedTuple):
@@ -171,9 +185,20 @@ class Pip:
     # conda, so a framework among them may be taken from there.
     from_project: bool = False
     project: Project | None = None
+    # The indexes that its sources name. uv finds them there.
+    project_indexes: list[PipOption] = field(default_factory=list)
+    own: Own | None = None
+    # If the project's build back end works out its dependencies, a digest of the files it reads.
+    dynamic: str = ""
+    # What the project's .python-version asks for.
+    python_version: CondaPackage | None = None
     # The paths that were typed in full, and so do not move with the repository.
     absolute: list[Path] = field(default_factory=list)
     _seen: set[tuple[object, ...]] = field(default_factory=set, repr=False, compare=False)
+
+    @property
+    def is_asked(self) -> bool:
+        return bool(self.requirements or self.own or self.dynamic)
 
     def add(
         self, line: str, place: Place, constraint: bool = False, within: tuple[str, ...] = ()

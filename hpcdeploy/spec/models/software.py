@@ -38,6 +38,10 @@ class Environment(Model):
     file: v.Text | None = Field(
         None, description="An environment.yml, pyproject.toml or requirements.txt to start from."
     )
+    extras: v.Many[v.Text] = Field((), description="Extras of the pyproject.toml to install.")
+    groups: v.Many[v.Text] = Field(
+        (), description="Dependency groups of the pyproject.toml to install."
+    )
     cuda: v.Cuda | None = Field(
         None,
         description="A version, or `none` for the CPU. "

@@ -120,7 +120,10 @@ def test_a_failed_solve_names_the_two_requests_that_conflict(refused):
         "'keras<2' (environments.e.packages.0) and 'other' (environments.e.packages.2) cannot be "
         "installed together"
     )
-    assert problem.remedy == "Change environments.e.packages.2 or environments.e.packages.0."
+    assert problem.remedy == (
+        "Change environments.e.packages.2 or environments.e.packages.0. "
+        "If PyPI has other, move it to `pip`."
+    )
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_wheel_that_needs_torch_gets_condas_and_is_locked_with_its_hash_and_no
 ):
     file = index("metrics", "1", ["torch>=2", "numpy", "helper"])
     index("helper", "1")
-    found = wheels("recipe: pytorch, pip: metrics", GPUS)
+    found = wheels("packages: [pytorch, numpy], pip: metrics", GPUS)
     assert list(found) == ["helper-1-py3-none-any.whl", file.name]
     assert found[file.name].hash.sha256 == hashlib.sha256(file.read_bytes()).hexdigest()
     assert found[file.name].url == f"{index.url}/metrics/{file.name}"
@@ -103,10 +103,10 @@ def test_an_extra_of_a_conda_package_is_fetched(wheels, index):
 @pytest.mark.parametrize(
     ("environment", "hardware", "extra", "said"),
     [
-        ("recipe: pytorch, pip: torch", GPUS, "", "pip's torch would replace conda's"),
-        ("recipe: pytorch, pip: nvidia-cublas-cu12", GPUS, "", "beside conda's"),
+        ("packages: pytorch, pip: torch", GPUS, "", "pip's torch would replace conda's"),
+        ("packages: pytorch, pip: nvidia-cublas-cu12", GPUS, "", "beside conda's"),
         ("pip: torch", "", "", "the environment is for the CPU"),
-        ("pip: torch", "gpus: {model: t4}", "nvidia: {driver: 470}", "pip would bring CUDA 12"),
+        ("pip: torch", "gpus: {model: t4}", "nvidia: {driver: 470}", "CUDA 12 needs driver 525"),
         ("packages: fsspec, pip: fsspec==0.1", "", "", "environments.e.packages.0"),
         ("pip: absent", "", "", "absent"),
         (f"pip: 'nvidia-cublas-cu12 --hash=sha256:{'0' * 64}'", GPUS, "", "none of the hashes"),
