@@ -14,7 +14,7 @@ def names(count):
 
 
 def words(floor):
-    return Wording("net.test", "GB/s", str, rate_fault("It", floor), "Mend the host.")
+    return Wording("GB/s", str, rate_fault("It", floor), "Mend the host.")
 
 
 def find(hosts, value, floor, relative=False):
