@@ -27,6 +27,13 @@ MARKER = "etc/hpcdeploy/installed"
 CONTENTS = "etc/hpcdeploy/contents"
 # In the environment's folder, it prints the packages that are there.
 LIST_CONTENTS = "LC_ALL=C ls -d conda-meta/*.json lib/python3.*/site-packages/*-info 2>/dev/null"
+FILES = "etc/hpcdeploy/files"
+# It reads only folders, and so is quick on a shared file system. Python adds and replaces bytecode.
+_LIST_FILES = (
+    r"find . \( -name __pycache__ -o -path ./etc/hpcdeploy \) -prune -o -print | LC_ALL=C sort"
+)
+# In the environment's folder, it prints the files that were installed and are gone.
+LIST_MISSING = f"[ ! -e {FILES} ] || {_LIST_FILES} | LC_ALL=C comm -13 - {FILES}"
 _REUSE = "reuse.json"
 _REFUSAL = (
     "This environment is locked. Add the package to the cluster file, or make a venv on top of it: "
@@ -48,7 +55,7 @@ def main(staging: Path, prefix: Path, *options: str) -> None:
     with (prefix.parent / ".lock").open("w") as lock:
         with contextlib.suppress(OSError):  # Lustre can be mounted without locks.
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if (prefix / CONTENTS).exists() and (prefix / CONTENTS).read_text() != _contents(prefix):
+        if (prefix / CONTENTS).exists() and _is_changed(prefix):
             # It holds someone's work, so it stays until `env prune`.
             prefix.rename(f"{prefix}-changed-{int(time.time())}")
         if not (prefix / MARKER).exists():
@@ -92,10 +99,13 @@ def _install(staging: Path, prefix: Path) -> None:
     shutil.rmtree(staging)
 
 
-def _contents(prefix: Path) -> str:
-    return subprocess.run(
-        ["sh", "-c", LIST_CONTENTS], cwd=prefix, capture_output=True, text=True
-    ).stdout
+def _listed(script: str, prefix: Path) -> bytes:
+    return subprocess.run(["sh", "-c", script], cwd=prefix, capture_output=True).stdout
+
+
+def _is_changed(prefix: Path) -> bool:
+    has_others = (prefix / CONTENTS).read_bytes() != _listed(LIST_CONTENTS, prefix)
+    return has_others or bool(_listed(LIST_MISSING, prefix))
 
 
 def _seal(prefix: Path) -> None:
@@ -105,7 +115,8 @@ def _seal(prefix: Path) -> None:
             f"[externally-managed]\nError={_REFUSAL}\n"
         )
     (prefix / "conda-meta/frozen").write_text(json.dumps({"message": _REFUSAL}))
-    (prefix / CONTENTS).write_text(_contents(prefix))
+    (prefix / CONTENTS).write_bytes(_listed(LIST_CONTENTS, prefix))
+    (prefix / FILES).write_bytes(_listed(_LIST_FILES, prefix))
     subprocess.run(
         ["find", str(prefix), "-type", "f", "-perm", "/222", "-exec", "chmod", "a-w", "{}", "+"],
         check=True,

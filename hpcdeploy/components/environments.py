@@ -54,7 +54,7 @@ def module_folders(site: Site, storage: str | None) -> tuple[Resource, ...]:
 
 
 def unchanged(name: str, folder: str, count: int = 0) -> str:
-    """A guard: the environment is there, with the packages that it was installed with."""
+    """A guard: the environment is there, with the packages and files that it was installed with."""
     return template(
         "environment-guard.sh",
         name=name,
@@ -63,6 +63,7 @@ def unchanged(name: str, folder: str, count: int = 0) -> str:
         marker=install_environment.MARKER,
         contents=install_environment.CONTENTS,
         listing=install_environment.LIST_CONTENTS,
+        missing=install_environment.LIST_MISSING,
         consequence=GuardAnswer(consequences=("",)).printed(),
     )
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from hpcdeploy.agent.health.result import Result, failed, passed, skipped, warned
 from hpcdeploy.agent.health.traits import Harm, Needs
-from hpcdeploy.agent.install_environment import MARKER
+from hpcdeploy.agent.install_environment import FILES, MARKER
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.checks.engine.idle import idle
 from hpcdeploy.checks.engine.registry import check
@@ -15,6 +15,8 @@ from hpcdeploy.components import environments
 from hpcdeploy.envs import smoke
 from hpcdeploy.envs.request import request
 from hpcdeploy.spec.cluster import Host
+
+_UNLISTED = "unlisted"
 
 
 @check(
@@ -73,7 +75,8 @@ def unchanged(survey: Survey) -> Iterator[Result]:
         )
         script = (
             f"[ -e {folder} ] || exit 3\n(\n{environments.unchanged(name, folder)})\n"
-            f"{edited} | head -n 3"
+            f"{edited} | head -n 3\n"
+            f"[ -e {folder}/{FILES} ] || echo {_UNLISTED} >&2"
         )
         questions = {host.name: Run(script, 120) for host in one_each.values()}
         yield from survey.judge(survey.recorded(key, questions), partial(judge_unchanged, name))
@@ -89,6 +92,9 @@ def judge_unchanged(name: str, _: Host, output: Output) -> Result | None:
         message = f"{name} has files that were written after it was installed: {', '.join(files)}."
         remedy = "Delete that version's folder, and run `apply`."
         return warned(message, remedy=remedy)
+    if _UNLISTED in output.err.split():
+        unseen = "An earlier release installed it, so a deleted file would not show."
+        return passed(f"{name} has its packages. {unseen}")
     return passed(f"{name} is as it was installed.")
 
 

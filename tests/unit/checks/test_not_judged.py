@@ -1,0 +1,90 @@
+"""What was not looked at is never fine."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from hpcdeploy import api
+from hpcdeploy.agent.health.result import not_judged, passed
+from hpcdeploy.checks.engine.registry import all_checks
+from hpcdeploy.checks.engine.untested import untested
+from hpcdeploy.checks.store.evidence import StoredEvidence
+from hpcdeploy.checks.suites import hosts
+from tests.standins import smi_xml
+from tests.unit.checks.runners import validated, words
+
+TWO = "nodes: {g: {hosts: 'g[1-2]', cpus: 8, gpus: {model: h100-sxm, count: 8}}}"
+HERE = "connection: local\nbecome: false\nnodes: {here: {hosts: localhost, cpus: 1}}\n"
+
+
+def problems(only, *found):
+    record = StoredEvidence(format=1, cluster="c", level="full", only=only, user=None, hosts=[])
+    results = [replace(say("Why.", hosts=own), id=check) for check, say, own in found]
+    return [(problem.code, problem.severity) for problem in untested(record, results)]
+
+
+@pytest.mark.parametrize(
+    ("only", "found", "expected"),
+    [
+        (["scheduler.job"], [("scheduler.job", not_judged, "ab")], "error"),
+        (["scheduler.job"], [("scheduler.job", not_judged, "")], "error"),
+        (["scheduler"], [("scheduler.job", not_judged, "ab")], "error"),
+        (["scheduler.job"], [("scheduler.job", not_judged, "a"), ("scheduler.job", passed, "b")], ""),
+        (["site.checks"], [("site.own", passed, "a")], ""),
+        (["gpu"], [("gpu", not_judged, "")], ""),
+        ([], [("scheduler.job", not_judged, "ab")], ""),
+        ([], [("host.os", passed, "ab"), ("net.bandwidth", not_judged, "ab")], "error"),
+        ([], [("net.bandwidth", not_judged, "a"), ("net.bandwidth", passed, "bc")], "warning"),
+        # The file turns it off.
+        ([], [("net.bandwidth", not_judged, "")], ""),
+    ],
+)
+def test_a_named_check_or_a_load_that_tested_nothing_fails_the_run(only, found, expected):
+    assert problems(only, *found) == ([("not-tested", expected)] if expected else [])
+
+
+def test_a_check_that_raises_is_not_judged_and_the_others_run(write, monkeypatch):
+    monkeypatch.setattr(hosts, "judge_system", lambda *_: 1 / 0)
+    result = api.validate(write(HERE), only=["host"])
+    assert words(result.checks, "host.os").startswith("skip: Not judged: the check broke (Zero")
+    assert words(result.checks, "host.cpus").startswith("pass")
+    assert (result.exit_code, [one.code for one in result.problems]) == (1, ["not-judged"])
+
+
+def test_what_breaks_a_check_on_one_host_hides_no_other_hosts_fault(load):
+    answers = {"g1": {"host.disk": "nonsense"}, "g2": {"host.disk": "0 9 4096 1 1 /"}}
+    _, results = validated(load(TWO), answers, ["host.disk"])
+    found = [(one.hosts, one.status) for one in results if one.id == "host.disk"]
+    assert found == [(("g1",), "skip"), (("g2",), "fail")]
+
+
+@pytest.mark.parametrize("piece", ["host", "gpu.state"])
+def test_a_host_that_is_missing_from_saved_evidence_fails_the_run(write, load, tmp_path, piece):
+    answers = {"g1": {"gpu.state": smi_xml(7)}, "g2": {"gpu.state": smi_xml(7)}}
+    record = validated(load(TWO), answers, ["gpu.count"])[0].evidence.record
+    del record.pieces[piece]["g2"]
+    (tmp_path / "saved").write_text(record.model_dump_json())
+    result = api.validate(write(TWO), from_evidence=tmp_path / "saved")
+    assert [one.hosts for one in result.checks if one.incomplete] == [("g2",)]
+    assert [one.hosts for one in result.checks if one.status == "fail"] == [("g1",)]
+    assert [problem.code for problem in result.problems] == ["not-judged"]
+
+
+def test_a_failure_does_not_go_with_its_whole_piece_of_evidence(write, tmp_path):
+    file = write(f"{HERE}extras: {{x: {{checks: {{a: 'false', b: 'true'}}}}}}")
+    saved = tmp_path / "saved"
+    assert api.validate(file, only=["site"], save_evidence=saved).exit_code == 1
+    record = json.loads(saved.read_text())
+    del record["pieces"]["site.a"]
+    saved.write_text(json.dumps(record))
+    assert api.validate(file, from_evidence=saved).exit_code == 1
+
+
+def test_an_id_that_was_split_still_selects_skips_and_sets_the_floor_of_its_parts(load):
+    parts = {check.id: check.part_of for check in all_checks().values() if check.part_of}
+    assert all(part.startswith(f"{whole}.") for part, whole in parts.items())
+    overrides = "\nchecks: {gpu.pcie: {skip: known}, net.rdma: {min: 9GB/s}}"
+    survey, results = validated(load(TWO + overrides), {"g1": {}}, ["gpu.pcie"], level="full")
+    assert words(results, "gpu.pcie.load") == "skip: known"
+    assert survey.minimum("net.rdma.writes") == 9
