@@ -1,5 +1,6 @@
 import inspect
 import re
+import runpy
 import sys
 
 import hpcdeploy
@@ -19,14 +20,10 @@ def test_the_reference_is_what_the_models_say():
     ).stdout
 
 
-def test_every_check_is_documented():
-    documented = set(
-        re.findall(
-            r"`((?:host|gpu|nccl|net|mpi|storage|scheduler|env|site)\.[a-z.]+)`",
-            (ROOT / "docs/checks.md").read_text(),
-        )
-    )
-    assert documented == {*all_checks(), "host.reachable"}
+def test_the_table_of_checks_is_what_they_declare():
+    generator = runpy.run_path(ROOT / "docs/check_table.py")
+    assert (ROOT / "docs/checks.md").read_text() == generator["page"](), "Run `make docs`."
+    assert all(f"| `{check}` |" in generator["page"]() for check in all_checks())
 
 
 def test_the_walk_runs_every_block_of_commands():

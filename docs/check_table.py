@@ -1,0 +1,36 @@
+"""Rewrites the tables of checks.md from the checks' declarations."""
+
+import re
+from pathlib import Path
+
+from hpcdeploy.agent.health.traits import Cure, Harm, Needs
+from hpcdeploy.checks.engine.registry import GROUPS, LEVELS, Check, all_checks
+
+PAGE = Path(__file__).with_name("checks.md")
+_TABLES = re.compile(r"(?s)(<!-- `make docs` writes .*? -->\n).*(<!-- end -->)")
+_HARMS = {Harm.BREAKS_JOBS: "breaks jobs", Harm.SLOWS_JOBS: "slows jobs", Harm.UNSURE: "unsure"}
+_CURES = {Cure.PERSON: "", Cure.REBOOT: "; reboot", Cure.CLEANUP: "; cleanup"}
+
+
+def _row(check: Check) -> str:
+    traits = check.traits
+    needs = ", ".join(str(need.name).lower() for need in Needs if need in traits.needs)
+    failure = _HARMS[traits.harm] + _CURES[traits.cure]
+    return f"| `{check.id}` | {check.passes_when} | {needs} | {failure} |\n"
+
+
+def tables() -> str:
+    checks = sorted(all_checks().values(), key=lambda one: (GROUPS.index(one.group), one.id))
+    return "".join(
+        f"\n### Level `{level}`\n\n| Id | Passes when | Needs | Failure |\n|---|---|---|---|\n"
+        + "".join(_row(check) for check in checks if check.level == level)
+        for level in LEVELS
+    )
+
+
+def page() -> str:
+    return _TABLES.sub(lambda found: f"{found[1]}{tables()}\n{found[2]}", PAGE.read_text("utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
