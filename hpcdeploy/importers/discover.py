@@ -1,6 +1,6 @@
 """A site from a look at its hosts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.hostlist import brief
@@ -55,7 +55,7 @@ def site_of(
         found_scheduler.add_other_scheduler(site, found)
         if "scheduler" not in site.keys:
             site.guesses.append(f"{brief(site.nodes)}: compute, since no scheduler says otherwise.")
-    _compare_hardware(site, found)
+    _compare_hardware(site, found, slurm.nodes if slurm else ())
     if slurm:
         found_scheduler.add_slurm(site, slurm, found)
     add_networks(site, found)
@@ -102,7 +102,7 @@ def _names(
     return names
 
 
-def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
+def _compare_hardware(site: Site, found: Mapping[str, Evidence], in_slurm: Container[str]) -> None:
     systems = {
         name: f"{e.machine.os_id} {e.machine.os_version} on {e.machine.arch}"
         for name, e in found.items()
@@ -112,7 +112,7 @@ def _compare_hardware(site: Site, found: Mapping[str, Evidence]) -> None:
         for name, e in found.items()
         if (gpus := found_hardware.listed_gpus(e.gpus.out))
     }
-    odd_hosts.compare_hardware(site, systems, drivers)
+    odd_hosts.compare_hardware(site, systems, drivers, in_slurm)
     if drivers:
         # The oldest, since it limits the choice of CUDA.
         site.keys["nvidia"] = {"driver": min(drivers.values(), key=int)}

@@ -1,7 +1,7 @@
 """Points out the host that differs from its peers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from hpcdeploy.base.hostlist import brief
@@ -52,30 +52,28 @@ def outliers(values: Mapping[str, Any], least: int = 2) -> Iterator[tuple[list[s
             yield own, value, usual
 
 
-def compare_hardware(site: Site, systems: Mapping[str, str], drivers: Mapping[str, str]) -> None:
-    """Among the hosts that `systems` has."""
+def compare_hardware(
+    site: Site, systems: Mapping[str, str], drivers: Mapping[str, str], in_slurm: Container[str]
+) -> None:
+    """Among the hosts that `systems` has. For those `in_slurm`, slurm.conf says what is meant."""
     nodes = [site.nodes[name] for name in systems]
-    short: set[str] = set()
 
     def compare(
-        group: list[Node], trait: Callable[[Node], Any], says: Callable[[Any], str], least: int = 2
-    ) -> set[str]:
-        odd = set()
-        for hosts, value, usual in outliers({node.name: trait(node) for node in group}, least):
+        group: list[Node], trait: Callable[[Node], Any], says: Callable[[Any], str]
+    ) -> None:
+        for hosts, value, usual in outliers({node.name: trait(node) for node in group}):
             point_out(site, hosts, f"has {says(value)}, and its peers have {says(usual)}", _MEND)
-            odd.update(hosts)
-        return odd
 
     for group in peers(nodes):
         compare(group, lambda node: systems[node.name], str)
         compare(group, lambda node: node.cpu_count, "{} CPUs".format)
         compare(group, lambda node: node.memory, lambda size: f"{size_text(size)} of memory")
-        short |= compare(group, lambda node: node.gpu_count, "{} GPUs".format)
+        short = _short_of_gpus(site, group, in_slurm, least=2)
         # A few GPU hosts may be called like many without, so they are also compared among
         # themselves.
         for models in {_models(node) for node in group if node.gpus}:
             alike = [node for node in group if _models(node) == models and node.name not in short]
-            compare(alike, lambda node: node.gpu_count, "{} GPUs".format, least=1)
+            _short_of_gpus(site, alike, in_slurm, least=1)
     for hosts, value, usual in outliers(drivers):
         point_out(
             site,
@@ -84,6 +82,28 @@ def compare_hardware(site: Site, systems: Mapping[str, str], drivers: Mapping[st
             "Install the same.",
             remark=False,
         )
+
+
+def _short_of_gpus(site: Site, group: list[Node], in_slurm: Container[str], least: int) -> set[str]:
+    """A host that has lost a GPU gets its peers' number, or `validate` would pass it."""
+    short = set()
+    for hosts, count, usual in list(outliers({one.name: one.gpu_count for one in group}, least)):
+        peer = next(node for node in group if node.gpu_count == usual)
+        message = f"has {count} GPUs, and its peers have {usual} GPUs"
+        lost = [
+            name
+            for name in hosts
+            if name not in in_slurm and _models(site.nodes[name]) <= _models(peer)
+        ]
+        for name in lost:
+            site.nodes[name].gpus = peer.gpus
+        if lost:
+            remedy = f"The file says {usual}, so `validate` fails it. Mend it, or correct `gpus`."
+            point_out(site, lost, message, remedy, remark=False)
+        if others := [name for name in hosts if name not in lost]:
+            point_out(site, others, message, _MEND)
+        short.update(hosts)
+    return short
 
 
 def _models(node: Node) -> frozenset[str]:

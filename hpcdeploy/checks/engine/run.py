@@ -93,13 +93,21 @@ def _run(survey: Survey, check: Check) -> list[Result]:
 def _lost_failures(evidence: Evidence, check: Check, results: Sequence[Result]) -> Iterator[Result]:
     """A host that failed must not drop out of saved evidence without a word."""
     if not evidence.saved_in:
-        if failing := {host for one in results if one.status == "fail" for host in one.hosts}:
-            evidence.record.failed[check.id] = sorted(failing, key=natural)
+        if failures := [(one.id, list(one.hosts)) for one in results if one.status == "fail"]:
+            evidence.record.failed[check.id] = failures
         return
-    heard = {h for one in results if one.status != "skip" or one.incomplete for h in one.hosts}
-    if lost := [host for host in evidence.record.failed.get(check.id, ()) if host not in heard]:
-        message = "Not judged: it failed in that run, and the evidence no longer shows it."
-        yield replace(for_want_of_an_answer(AnswerLost()), hosts=tuple(lost), message=message)
+    heard = {
+        (one.id, host)
+        for one in results
+        if one.status != "skip" or one.incomplete
+        for host in one.hosts
+    }
+    message = "Not judged: it failed in that run, and the evidence no longer shows it."
+    for own_id, hosts in evidence.record.failed.get(check.id, ()):
+        if lost := tuple(host for host in hosts if (own_id, host) not in heard):
+            yield replace(
+                for_want_of_an_answer(AnswerLost()), id=own_id, hosts=lost, message=message
+            )
 
 
 def _silent(asked: Iterable[str], results: Sequence[Result]) -> list[Result]:

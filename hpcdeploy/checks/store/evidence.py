@@ -39,8 +39,8 @@ class StoredEvidence(BaseModel):
     pieces: dict[str, Any] = {}
     # What each host had when it last passed, before this run.
     had: dict[str, dict[str, str]] = {}
-    # The hosts that failed each check.
-    failed: dict[str, list[str]] = {}
+    # For each check, the id and the hosts of each failure.
+    failed: dict[str, list[tuple[str, list[str]]]] = {}
 
 
 def read(path: Path) -> StoredEvidence:

@@ -1,5 +1,7 @@
 """Gives the same answers to both runners of the node checks: `validate`, and the node itself."""
 
+import contextlib
+import io
 import json
 from dataclasses import asdict
 from unittest import mock
@@ -9,6 +11,7 @@ from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.checks.engine.run import run_checks
 from hpcdeploy.checks.store.evidence import Evidence, StoredEvidence
+from hpcdeploy.cli import app
 from hpcdeploy.components.health import expected_of
 from tests.standins import driver_facts, nvlink_errors, nvlinks, printed, smi_xml
 
@@ -74,6 +77,16 @@ def examined(cluster, answers, had=None):
 
     with mock.patch.object(Run, "answer", answer):
         return local.examine(expected, had)
+
+
+def command(*words, code=0):
+    """Runs hpcdeploy in this process, and gives its JSON document."""
+    out = io.StringIO()
+    with contextlib.redirect_stdout(out):
+        ended = app.run([*map(str, words), "--json"])
+    document = json.loads(out.getvalue())
+    assert ended == code, document
+    return document
 
 
 def words(results, check):

@@ -12,7 +12,8 @@ from hpcdeploy.checks.engine.untested import untested
 from hpcdeploy.checks.store.evidence import StoredEvidence
 from hpcdeploy.checks.suites import hosts
 from tests.standins import smi_xml
-from tests.unit.checks.runners import validated, words
+from tests.support import checks, problem
+from tests.unit.checks.runners import command, validated, words
 
 TWO = "nodes: {g: {hosts: 'g[1-2]', cpus: 8, gpus: {model: h100-sxm, count: 8}}}"
 HERE = "connection: local\nbecome: false\nnodes: {here: {hosts: localhost, cpus: 1}}\n"
@@ -30,7 +31,11 @@ def problems(only, *found):
         (["scheduler.job"], [("scheduler.job", not_judged, "ab")], "error"),
         (["scheduler.job"], [("scheduler.job", not_judged, "")], "error"),
         (["scheduler"], [("scheduler.job", not_judged, "ab")], "error"),
-        (["scheduler.job"], [("scheduler.job", not_judged, "a"), ("scheduler.job", passed, "b")], ""),
+        (
+            ["scheduler.job"],
+            [("scheduler.job", not_judged, "a"), ("scheduler.job", passed, "b")],
+            "",
+        ),
         (["site.checks"], [("site.own", passed, "a")], ""),
         (["gpu"], [("gpu", not_judged, "")], ""),
         ([], [("scheduler.job", not_judged, "ab")], ""),
@@ -46,10 +51,10 @@ def test_a_named_check_or_a_load_that_tested_nothing_fails_the_run(only, found, 
 
 def test_a_check_that_raises_is_not_judged_and_the_others_run(write, monkeypatch):
     monkeypatch.setattr(hosts, "judge_system", lambda *_: 1 / 0)
-    result = api.validate(write(HERE), only=["host"])
+    result = api.validate(api.load(write(HERE)), only=["host"])
     assert words(result.checks, "host.os").startswith("skip: Not judged: the check broke (Zero")
     assert words(result.checks, "host.cpus").startswith("pass")
-    assert (result.exit_code, [one.code for one in result.problems]) == (1, ["not-judged"])
+    assert (result.ok, [one.code for one in result.problems]) == (False, ["not-judged"])
 
 
 def test_what_breaks_a_check_on_one_host_hides_no_other_hosts_fault(load):
@@ -65,20 +70,20 @@ def test_a_host_that_is_missing_from_saved_evidence_fails_the_run(write, load, t
     record = validated(load(TWO), answers, ["gpu.count"])[0].evidence.record
     del record.pieces[piece]["g2"]
     (tmp_path / "saved").write_text(record.model_dump_json())
-    result = api.validate(write(TWO), from_evidence=tmp_path / "saved")
-    assert [one.hosts for one in result.checks if one.incomplete] == [("g2",)]
-    assert [one.hosts for one in result.checks if one.status == "fail"] == [("g1",)]
-    assert [problem.code for problem in result.problems] == ["not-judged"]
+    document = command("validate", write(TWO), "--from-evidence", tmp_path / "saved", code=1)
+    assert [one["hosts"] for one in document["checks"] if one["incomplete"]] == [["g2"]]
+    assert checks(document, "fail") == {"gpu.count": ["g1"]}
+    assert problem(document, "not-judged")
 
 
 def test_a_failure_does_not_go_with_its_whole_piece_of_evidence(write, tmp_path):
     file = write(f"{HERE}extras: {{x: {{checks: {{a: 'false', b: 'true'}}}}}}")
     saved = tmp_path / "saved"
-    assert api.validate(file, only=["site"], save_evidence=saved).exit_code == 1
+    command("validate", file, "--only", "site", "--save-evidence", saved, code=1)
     record = json.loads(saved.read_text())
     del record["pieces"]["site.a"]
     saved.write_text(json.dumps(record))
-    assert api.validate(file, from_evidence=saved).exit_code == 1
+    assert problem(command("validate", file, "--from-evidence", saved, code=1), "not-judged")
 
 
 def test_an_id_that_was_split_still_selects_skips_and_sets_the_floor_of_its_parts(load):

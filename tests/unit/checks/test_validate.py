@@ -9,7 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.standins import nvlinks, smi_program, smi_xml, write_programs
-from tests.support import NO_ROUTE, checks, finding, hpcdeploy, hpcdeploy_json, problem
+from tests.support import checks, finding, hpcdeploy, hpcdeploy_json, problem
+from tests.unit.checks.runners import command
 
 HERE = (
     "connection: local\nbecome: false\n"
@@ -84,7 +85,7 @@ def test_faults_that_nvidia_smi_shows_reach_every_report(write, tmp_path):
             "echo '  4294967296  1073741824  float  sum  -1  156000  27.5  48.1  0  156000  "
             "27.5  48.1  0'",
             "fail",
-            "floor of 225",
+            "floor of 322",
         ),
         (
             "echo '  4294967296  1073741824  float  sum  -1  15600  275.3  481.3  2  15600  "
@@ -117,8 +118,9 @@ HEALTHY = {
 
 
 @pytest.fixture
-def judged(write, tmp_path):
+def judged(write, tmp_path, monkeypatch):
     """Judges evidence of four H100 hosts, in which GPU 3 of g2 has the given figures."""
+    monkeypatch.setattr("hpcdeploy.checks.engine.survey.ask", None)
 
     def judged(*flags, extra="", code=1, **changed):
         hosts = [f"g{number}" for number in range(1, 5)]
@@ -157,15 +159,8 @@ def judged(write, tmp_path):
             "hosts": hosts,
         }
         (tmp_path / "saved").write_text(json.dumps({**record, "pieces": pieces}))
-        return hpcdeploy_json(
-            "validate",
-            write(FOUR + extra),
-            "--from-evidence",
-            tmp_path / "saved",
-            *flags,
-            prefix=NO_ROUTE,
-            code=code,
-        )
+        saved = ("--from-evidence", tmp_path / "saved")
+        return command("validate", write(FOUR + extra), *saved, *flags, code=code)
 
     return judged
 
@@ -175,6 +170,7 @@ def test_evidence_that_lacks_something_gives_a_skip_and_no_pass(judged):
     assert checks(document, "skip").keys() == {
         "gpu.driver",
         "gpu.nvlink",
+        "gpu.nvlink.errors",
         "gpu.xid",
         "gpu.acs",
         "gpu.iommu",
@@ -187,7 +183,7 @@ def test_evidence_that_lacks_something_gives_a_skip_and_no_pass(judged):
 @pytest.mark.parametrize(
     ("changed", "status", "ids"),
     [
-        ({"compute": 560}, "warn", ["gpu.compute"]),
+        ({"compute": 580}, "warn", ["gpu.compute"]),
         ({"compute": 300, "memory": 1000}, "fail", ["gpu.compute", "gpu.memory.bandwidth"]),
         (
             {"multiplies": False, "under_load": "5, 0x0000000000000048"},
@@ -234,10 +230,8 @@ def test_damaged_evidence_is_refused_with_the_cause(judged, tmp_path, change, wo
     judged(code=0)
     saved = tmp_path / "saved"
     saved.write_text(change(saved.read_text()))
-    done = hpcdeploy(
-        "validate", tmp_path / "cluster.yaml", "--from-evidence", saved, prefix=NO_ROUTE, code=2
-    )
-    assert words in done.stderr
+    document = command("validate", tmp_path / "cluster.yaml", "--from-evidence", saved, code=2)
+    assert words in str(document["problems"])
 
 
 def test_a_report_never_replaces_the_cluster_file(write):

@@ -181,13 +181,19 @@ def test_a_head_with_less_than_the_nodes_is_not_held_to_their_links(discovered):
     assert (fabric.adapters, fabric.speed, site.problems) == (None, None, [])
 
 
-def test_a_gpu_short_is_seen_among_many_hosts_without_any(discovered, tmp_path):
+def test_a_gpu_short_is_seen_among_many_hosts_without_any(discovered):
     evidence = {f"n{i}": host(i, gpus=H100 * {1: 8, 2: 7}.get(i, 0)) for i in range(1, 9)}
-    site, _ = discovered(evidence)
+    site, cluster = discovered(evidence)
     assert [found.message for found in site.problems] == [
         "n2 has 7 GPUs, and its peers have 8 GPUs."
     ]
-    assert "# Odd: it has 7 GPUs" in (tmp_path / "cluster.yaml").read_text()
+    assert [cluster.hosts[f"n{i}"].group.spec.gpu_count for i in (1, 2, 3)] == [8, 8, 0]
+
+
+@pytest.mark.parametrize("seen", [7, 0])
+def test_a_host_with_fewer_gpus_than_its_peers_is_held_to_their_number(discovered, seen):
+    _, cluster = discovered(four(gpus=H100 * seen))
+    assert cluster.hosts["gpu3"].group is cluster.hosts["gpu1"].group
 
 
 def test_gpus_that_no_driver_shows_are_pointed_out(discovered):
