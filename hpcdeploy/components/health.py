@@ -8,11 +8,13 @@ from hpcdeploy.agent.health.expected import (
     Expected,
     ExpectedFabric,
     ExpectedGpus,
+    ExpectedImex,
     ExpectedMount,
     ExpectedNetwork,
     GpuModel,
     SiteCommand,
 )
+from hpcdeploy.spec import topology
 from hpcdeploy.spec.cluster import Cluster, Host
 
 _LOCAL_FOLDERS = ("/", "/tmp", "/var/spool")
@@ -41,6 +43,9 @@ def expected_of(cluster: Cluster, host: Host) -> Expected:
         is_client=len(cluster.hosts) > 1 and not host.has("controller", "login", "storage"),
         fabrics=tuple(_fabrics(cluster, host)),
         site_commands=tuple(_site_commands(cluster, host)),
+        imex=ExpectedImex(needs_channel=not topology.slurm_gives_channels(cluster))
+        if host.name in topology.domain_of(cluster)
+        else None,
     )
 
 

@@ -28,6 +28,12 @@ class ExpectedGpus:
 
 
 @dataclass(frozen=True)
+class ExpectedImex:
+    # False where Slurm makes one for each job.
+    needs_channel: bool
+
+
+@dataclass(frozen=True)
 class ExpectedMount:
     name: str
     path: str
@@ -72,6 +78,8 @@ class Expected:
     is_client: bool = False
     fabrics: tuple[ExpectedFabric, ...] = ()
     site_commands: tuple[SiteCommand, ...] = ()
+    # Only on a host of an NVLink domain.
+    imex: ExpectedImex | None = None
 
     @property
     def gpu_count(self) -> int:
