@@ -126,7 +126,11 @@ MARKED = "".join(f"to-nvswitch /sys/class/infiniband/mlx5_{n}/device/vpd\n" for 
 ASKS_FOR_RESET = error(154, "changed from 0x0 (None) to 0x1 (GPU Reset Required)")
 LIMIT = "<current_power_limit>700.00 W</current_power_limit>"
 CEILING = f"<gpu_ceiling_power_limit>{LIMIT}</gpu_ceiling_power_limit>"
+RACK = gpus("gb200, count: 4", "nvlink_domains: {rack: g1}")
+IMEX_READY = "service active\nhas channels\nNode #0   - g1   - READY\n"
 CASES = [
+    Case("gpu.imex", RACK, {"gpu.imex": IMEX_READY}, "pass"),
+    Case("gpu.imex", RACK, {"gpu.imex": "service failed\n"}, "fail"),
     Case("host.disk", PLAIN, {}, "pass"),
     Case("host.disk", PLAIN, {"host.disk": "9 9000 4096 5 9 /tmp\n"}, f"{BREAKS}The file system"),
     Case("host.disk", PLAIN, {"host.disk": "900 9000 4096 0 9 /tmp\n"}, BREAKS),
