@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import Lab
-from tests.support import checks, hpcdeploy, needs_root
+from tests.support import checks, finding, hpcdeploy, needs_root
 
 pytestmark = [needs_root, pytest.mark.slow]
 
@@ -43,6 +43,14 @@ def test_a_b200_board_has_four_ports_that_lead_to_its_nvswitches(lab):
     assert lab.sh("gpu1", "ibstat | grep -c 'State: Active'") == "12"
     healthy = lab.json("validate", "--only", "gpu", code=None)
     assert (checks(healthy, "fail"), checks(healthy, "warn")) == ({}, {})
+
+
+def test_the_ports_of_the_nvswitches_do_not_stand_in_for_a_dead_rail(lab):
+    assert checks(lab.json("validate", "--only", "net.rdma"), "fail") == {}
+    fault(lab, "rail-down")
+    document = lab.json("validate", "--only", "net.rdma", code=1)
+    fault(lab, "rail-down", "--clear")
+    assert "mlx5_7" in finding(document, "net.rdma")["message"]
 
 
 def test_a_slow_gpu_shows_only_under_load(lab):

@@ -171,7 +171,7 @@ def _misplaced(
 ) -> dict[str, str]:
     """A declared leaf stands for the group that has most of its hosts, and the reverse."""
     group_of = {host: number for number, group in enumerate(groups) for host in group}
-    wrong = {}
+    wrong: dict[str, str] = {}
     claims: dict[int, list[tuple[str, frozenset[str]]]] = {}
     for name, hosts in leaves.items():
         if hosts:
