@@ -62,7 +62,10 @@ def test_the_host_on_sockets_and_the_host_with_a_slow_rail_are_named(tmp_path):
         document = lab.json(
             "validate", "--only", "nccl,scheduler.resources,net.rdma", "--level", "full", code=1
         )
-    assert checks(document, "fail") == {"nccl.allreduce.cluster": ["gpu3"], "net.rdma": ["gpu2"]}
+    assert checks(document, "fail") == {
+        "nccl.allreduce.cluster": ["gpu3"],
+        "net.rdma.writes": ["gpu2"],
+    }
     assert checks(document, "warn") == {"nccl.transport": ["gpu3"]}
     passed = checks(document, "pass")
     assert (
@@ -73,5 +76,6 @@ def test_the_host_on_sockets_and_the_host_with_a_slow_rail_are_named(tmp_path):
     )
     assert finding(document, "nccl.transport", "pass")["message"] == "NCCL uses IB with GPUDirect."
     assert (
-        "rail mlx5_0: 23.8 GB/s, under the floor of 35" in finding(document, "net.rdma")["message"]
+        "rail mlx5_0: 23.8 GB/s, under the floor of 35"
+        in finding(document, "net.rdma.writes")["message"]
     )

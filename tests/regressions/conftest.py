@@ -4,7 +4,6 @@ import os
 import pytest
 
 from tests.compat import release
-from tests.regressions.gpu_hosts import GpuHosts, cluster_file
 from tests.regressions.site import FILE, Site
 from tests.support import hpcdeploy, run
 
@@ -63,16 +62,3 @@ def offline(tmp_path, variables):
         return json.loads(hpcdeploy(*words, code=None, env=variables, cwd=tmp_path).stdout)
 
     return offline
-
-
-@pytest.fixture(scope="session")
-def started_gpu_hosts(tmp_path_factory, variables):
-    text = cluster_file(hosts="gpu[1-3]", environments=None)
-    with GpuHosts(tmp_path_factory.mktemp("gpus"), text, variables) as lab:
-        yield lab
-
-
-@pytest.fixture
-def gpus(started_gpu_hosts):
-    started_gpu_hosts.reset()
-    return started_gpu_hosts

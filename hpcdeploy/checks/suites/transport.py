@@ -29,6 +29,8 @@ from hpcdeploy.checks.suites.collectives import across_gpus
 from hpcdeploy.checks.suites.gpu_state import STATE
 from hpcdeploy.checks.suites.network import LINKS
 from hpcdeploy.checks.suites.rdma import PORTS
+from hpcdeploy.envs import lockfile
+from hpcdeploy.envs.locks import lock_path
 from hpcdeploy.envs.request import own_variables, package_names
 from hpcdeploy.remote.ask import Unknown
 from hpcdeploy.spec.cluster import Cluster
@@ -94,12 +96,27 @@ def nccl_interface(survey: Survey) -> Iterator[Result]:
     answers = survey.fact(NCCL_CONF)
     environments = torch_environments(survey.cluster, cuda=True)
     variables = _variables(survey.cluster, {name: environments.get(name) for name in answers})
+    is_old = {name: _has_old_nccl(survey.cluster, name) for name in {None, *environments.values()}}
     for name, answer in answers.items():
         in_file = next((line.partition("=")[2] for line in text_of(answer).split()), None)
         chosen = variables[name].get("NCCL_SOCKET_IFNAME", in_file)
         if links.get(name):
-            results[name] = judge_nccl_interface(chosen, links[name], repeated)
+            results[name] = judge_nccl_interface(
+                chosen, links[name], repeated, is_old[environments.get(name)]
+            )
     yield from folded(results)
+
+
+def _has_old_nccl(cluster: Cluster, environment: str | None) -> bool | None:
+    """None if no lock tells."""
+    if not environment or not (path := lock_path(cluster, environment)).exists():
+        return None
+    versions = [
+        tuple(map(int, re.findall(r"\d+", entry.version)))
+        for entry in lockfile.read(path).package
+        if re.fullmatch(r"nccl|nvidia-nccl-cu\d+", entry.name)
+    ]
+    return min(versions) < (2, 28, 3) if versions else None
 
 
 def nccl_choice(setting: str | None, links: Sequence[Link], is_old: bool = False) -> list[Link]:
@@ -122,20 +139,22 @@ def nccl_choice(setting: str | None, links: Sequence[Link], is_old: bool = False
     return []
 
 
-def judge_nccl_interface(setting: str | None, links: Sequence[Link], repeated: set[str]) -> Result:
-    chosen = nccl_choice(setting, links)
+def judge_nccl_interface(
+    setting: str | None, links: Sequence[Link], repeated: set[str], is_old: bool | None = None
+) -> Result:
+    chosen = nccl_choice(setting, links, bool(is_old))
     how = f"With NCCL_SOCKET_IFNAME {f'at {setting}' if setting else 'unset'}"
     remedy = "Name the cluster's interface in NCCL_SOCKET_IFNAME, under `variables`."
     if not chosen:
         return failed(f"{how}, NCCL finds no interface.", remedy=remedy)
     # Ranks meet over the first. The others carry data only where there is no RDMA.
-    if _is_local(chosen[0], repeated):
+    if not chosen[0].up or _is_local(chosen[0], repeated):
         return failed(
             f"{how}, NCCL takes {chosen[0].name}, which reaches no other host.", remedy=remedy
         )
     message = f"{how}, NCCL's ranks meet over {chosen[0].name}."
     older = nccl_choice(setting, links, is_old=True)[0]
-    if not older.up or _is_local(older, repeated):
+    if is_old is None and (not older.up or _is_local(older, repeated)):
         return passed(f"{message} Before 2.28.3 it takes {older.name}, and hangs.", remedy=remedy)
     return passed(message)
 

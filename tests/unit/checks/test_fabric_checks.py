@@ -91,6 +91,18 @@ def test_nccls_filter_is_applied_to_the_real_interfaces(setting, chosen, status)
 
 
 @pytest.mark.parametrize(
+    "first", [link("virbr0", "192.168.122.1"), Link("eth9", 1500, False, ("10.9.0.1",))]
+)
+def test_only_an_old_nccl_takes_libvirts_bridge_or_a_link_with_no_carrier(first):
+    links = [first, link("eth0", "10.0.0.1")]
+    old, new, unknown = (
+        transport.judge_nccl_interface(None, links, set(), is_old) for is_old in (True, False, None)
+    )
+    assert (old.status, new.status, unknown.status) == ("fail", "pass", "pass")
+    assert f"Before 2.28.3 it takes {first.name}" in unknown.message
+
+
+@pytest.mark.parametrize(
     ("variables", "status"),
     [
         ({}, "warn"),

@@ -17,7 +17,7 @@ from hpcdeploy.checks.readers.pci import read_devices
 from hpcdeploy.checks.suites import pci, transport
 from tests.standins import nvlinks, printed
 from tests.support import SAMPLES, run
-from tests.unit.checks.runners import HUNG, examined, words
+from tests.unit.checks.runners import HUNG, examined, validated, words
 
 pytestmark = pytest.mark.skipif(
     not SAMPLES.exists(), reason="the recordings are not part of the project"
@@ -186,6 +186,34 @@ def test_healthy_data_centre_gpus_raise_no_alarm(examine, bundle, mib, mig, link
     results = examine(output, 1, {"gpu.nvlink": section(bundle, "nvlink -s")})
     assert alarms(results) == {}
     assert words(results, "gpu.nvlink")[:4] == (links or "")
+
+
+@pytest.mark.parametrize(
+    ("state", "errors", "expected"),
+    [
+        ("healthy", False, {}),
+        ("healthy", True, {"gpu.nvlink.errors": "fail"}),
+        ("lost", False, {"gpu.count": "fail", "gpu.driver": "fail"}),
+        ("maxgen3", False, {"gpu.alike": "fail"}),
+        ("idle_80C", False, {"gpu.alike": "warn"}),
+        ("leftover", False, {"gpu.leftovers": "warn"}),
+    ],
+)
+def test_the_odd_gpu_of_eight_is_named_in_the_real_nvidia_smis_output(
+    load, state, errors, expected
+):
+    answers = {
+        "gpu.state": recorded(f"h100-on-mock-nvml/{state}.xml"),
+        "gpu.driver": "cuda 0",
+        **(
+            {"gpu.nvlink.errors": recorded("h100-on-mock-nvml/nvlink_errors.txt")} if errors else {}
+        ),
+    }
+    cluster = load("nodes: {g: {hosts: g1, gpus: {model: unknown, count: 8}}}")
+    _, results = validated(cluster, {"g1": answers}, ["gpu"])
+    assert alarms(results) == expected
+    assert all("GPU 3" in words(results, check) for check in expected)
+    assert not any(result.incomplete for result in results)
 
 
 def test_nvlinks():

@@ -10,11 +10,13 @@ from hpcdeploy.agent.health import smi
 from hpcdeploy.agent.health.ports import Port
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.checks.engine.launch import Launched, Rank
-from hpcdeploy.checks.engine.verdicts import Reading, judge_readings
+from hpcdeploy.checks.engine.verdicts import FAR_BEHIND, Reading, judge_readings
 from hpcdeploy.checks.readers.nccl import read_routes
 from hpcdeploy.checks.suites import burn_in, floors, rdma, rdma_writes, transport
 from hpcdeploy.checks.suites.acceptance import judge_cabling, judge_dcgm
-from tests.standins import devinfo, printed, smi_xml
+from tests.standins import devinfo, printed, smi_xml, write_programs
+from tests.support import run
+from tests.unit.checks.runners import validated, words
 from tests.unit.checks.test_fabric_checks import link, log
 from tests.unit.checks.test_host_checks import by_host, replayed, said
 
@@ -162,8 +164,85 @@ def test_swapped_cables_are_pinned_on_their_host():
     assert (found["a"], found["c"] in ("warn", "fail")) == ("pass", True)
 
 
-@pytest.mark.parametrize(("verdict", "status"), [("Pass", "pass"), ("Fail", "fail")])
-def test_dcgm(verdict, status):
-    test = {"name": "memory", "results": [{"entity_id": 3, "status": verdict}]}
-    report = {"DCGM Diagnostic": {"test_categories": [{"tests": [test]}]}}
-    assert judge_dcgm(printed(json.dumps(report))).status == status
+def diagnosis(*tests, code=0):
+    listed = [{"name": f"t{number}", **test} for number, test in enumerate(tests)]
+    return printed(json.dumps({"DCGM Diagnostic": {"test_categories": [{"tests": listed}]}}), code)
+
+
+PASS, FAIL, SKIP = ({"results": [{"entity_id": 3, "status": s}]} for s in ("Pass", "Fail", "Skip"))
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (diagnosis(PASS), "pass"),
+        (diagnosis(PASS, FAIL, code=226), "fail: t1 fails on GPU 3"),
+        (diagnosis(PASS, PASS, SKIP), "pass: `dcgmi diag` passes the 2 tests that it ran. It skip"),
+        (diagnosis(PASS, SKIP, SKIP, SKIP), "skip: `dcgmi diag` ran 1 of its 4 tests"),
+        (diagnosis(PASS, {}), "skip"),
+        (diagnosis(PASS | {"test_summary": {"status": "Fail"}}), "fail: t0 fails."),
+        (diagnosis(PASS, code=226), "fail: `dcgmi diag` ends with exit status 226"),
+    ],
+)
+def test_only_what_dcgm_ran_counts(output, expected):
+    result = judge_dcgm(output)
+    assert f"{result.status}: {result.message}".startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("modules", "is_passed"), [("nvidia_peermem 1 0", False), ("nvidia 1", True)]
+)
+def test_perftest_gets_dma_buf_where_there_is_no_peer_memory(tmp_path, modules, is_passed):
+    (tmp_path / "modules").write_text(f"{modules}\n")
+    programs = write_programs(tmp_path / "bin", ib_write_bw='echo "$@"', readlink="echo /a/b")
+    port = Port("mlx5_0", 1, "active", "infiniband", 400)
+    script = rdma_writes.write_test(port, 1, "peer", from_gpus=True)
+    script = script.replace("/proc/modules", str(tmp_path / "modules"))
+    said = run("sh", "-ec", script, env={"PATH": f"{programs}:/usr/bin:/bin"}).stdout
+    assert ("--use_cuda_bus_id" in said, "--use_cuda_dmabuf" in said) == (True, is_passed)
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "broken", "healthy"),
+    [
+        ("h100-sxm", 4, 200, 360),
+        ("b200", 4, 400, 673),
+        ("b200", 8, 500, 741),
+        ("gb200", 4, 400, 673),
+    ],
+)
+def test_the_floor_within_a_host_comes_from_published_figures(load, model, count, broken, healthy):
+    host = load(f"nodes: {{g: {{hosts: g1, gpus: {{model: {model}, count: {count}}}}}}}").hosts[
+        "g1"
+    ]
+    assert broken < floors.within_host(host) < healthy
+    assert healthy > 0.95 * floors.published_within_host(host)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "figures", "check", "status"),
+    [
+        ({}, {"compute": 650}, "gpu.compute", "pass"),
+        ({}, {"compute": 600}, "gpu.compute", "warn"),
+        ({}, {"compute": 500}, "gpu.compute", "fail"),
+        ({"virtual": "Pass-Through"}, {"transfer": 14}, "gpu.transfer", "pass"),
+        ({}, {"transfer": 14}, "gpu.transfer", "fail"),
+        ({"name": "NVIDIA GH200 480GB", "lanes": 1}, {"transfer": 380}, "gpu.transfer", "pass"),
+        ({"name": "NVIDIA GH200 480GB", "lanes": 1}, {"transfer": 20}, "gpu.transfer", "fail"),
+    ],
+)
+def test_a_gpu_is_held_to_what_its_name_promises(load, gpu, figures, check, status):
+    record = json.dumps({"index": 0, "multiplies": True, **figures})
+    job = {"hosts": ["g1"], "ranks": [{"host": "g1", "out": [record], "end": "0"}]}
+    cluster = load("nodes: {g: {hosts: g1, gpus: {model: unknown}}}")
+    pieces = {"gpu.load": {"jobs": [job], "taken": {}}}
+    _, results = validated(
+        cluster, {"g1": {"gpu.state": smi_xml(1, **gpu)}}, [check], pieces=pieces
+    )
+    assert words(results, check).startswith(status)
+
+
+def test_a_gpu_far_behind_its_siblings_fails_though_it_has_no_floor():
+    readings = [Reading("g1", f"GPU {n}", rate, None, "") for n, rate in enumerate([100, 100, 65])]
+    (result,) = judge_readings("gpu.compute", "It", "TFLOPS", readings, 0.85, "", FAR_BEHIND)
+    assert (result.status, result.devices) == ("fail", ("GPU 2",))

@@ -2,7 +2,9 @@
 
 import json
 
-from tests.regressions.site import Site
+from hpcdeploy.spec import loader
+from hpcdeploy.spec.lab import lab_folder
+from tests.lab.harness import Lab
 from tests.standins import devinfo, nvlinks, smi_program, smi_xml
 from tests.support import run
 
@@ -19,9 +21,6 @@ for name, value in own["needs"].items():
         sys.exit(f"ImportError: {name} lacks {value}")
 if "all_reduce" in source:
     world = int(os.environ["WORLD_SIZE"])
-    print(own["log"])
-    if own["crash"]:
-        sys.exit(own["crash"])
     seconds = 2 * (world - 1) / world / own["across" if world > own["count"] else "within"]
     print(json.dumps({"world": world, "bytes": 10**9, "seconds": seconds, "wrong": 0}))
 elif "bad_words" in source:
@@ -36,7 +35,7 @@ else:
     print("yes")
 """
 _RESET = """
-umount -q /sys/class /proc/driver || true; ip link del usb0 2>/dev/null || true
+umount -q /sys/class /proc/driver || true
 rm -rf /usr/local/bin/* /opt/*; : > /etc/environment
 mkdir -p /opt/torch/bin /opt/hpcdeploy/activate
 echo export CONDA_PREFIX=/opt/torch > /opt/hpcdeploy/activate/torch
@@ -75,11 +74,17 @@ def rails(**last):
     return printing("".join(devinfo(f"mlx5_{n}") for n in range(7)) + devinfo("mlx5_7", **last))
 
 
-def smi(count=8, links=None, **changed):
-    return smi_program(smi_xml(count, **changed), nvlinks(*(links or [18] * count)))
+class GpuHosts(Lab):
+    def __init__(self, folder, text):
+        super().__init__(folder, text)
+        self.folder = lab_folder(loader.load(self.file)[0])
 
+    def install_programs(self, host, **scripts):
+        """Before the host's own on the PATH. In a name, `__` stands for a hyphen."""
+        for name, script in scripts.items():
+            path = f"/usr/local/bin/{name.replace('__', '-')}"
+            self.sh(host, f"cat > {path}; chmod 755 {path}", input=f"#!/bin/sh\n{script}\n")
 
-class GpuHosts(Site):
     def sh(self, host, script, **options):
         """Also on a host that the file does not name."""
         return run("ssh", "-F", self.folder / "ssh_config", host, f"set -e; {script}", **options)
@@ -89,7 +94,9 @@ class GpuHosts(Site):
         self.declare()
         for host in HOSTS:
             self.sh(host, _RESET, input=PYTORCH)
-            self.install_programs(host, nvidia__smi=smi(), dmesg="true")
+            self.install_programs(
+                host, nvidia__smi=smi_program(smi_xml(), nvlinks(*[18] * 8)), dmesg="true"
+            )
         self.measures()
 
     def declare(self, *arguments, **keys):
@@ -100,13 +107,13 @@ class GpuHosts(Site):
             self.install_programs(host, **scripts)
 
     def measures(self, hosts=HOSTS, **changed):
-        usual = FIGURES | {"count": 8, "log": "", "crash": "", "needs": {}, "burned": {}}
+        usual = FIGURES | {"count": 8, "needs": {}, "burned": {}}
         for host in hosts:
             self.sh(host, "cat > /opt/figures.json", input=json.dumps(usual | changed))
 
     def verdicts(self, check, *flags):
         """The status of each host, and all messages."""
-        document = self.run("validate", "--only", check, *flags)
+        document = self.json("validate", "--only", check, *flags, code=None)
         found = [one for one in document.get("checks", ()) if one["id"] == check]
         order = ["skip", "pass", "warn", "fail"]
         found.sort(key=lambda one: order.index(one["status"]))
