@@ -8,6 +8,7 @@ from hpcdeploy.catalog import slurm as facts
 from hpcdeploy.importers.slurm_includes import Reader
 from hpcdeploy.schedulers.slurm.rules import setting_fault
 from hpcdeploy.schedulers.slurm.syntax import Table, Value, number
+from hpcdeploy.spec import typed_secrets
 
 _SECRET_KEY = re.compile(r"(pass|passwd|password|secret|token)$", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"(pass|passwd|password|secret|token)\s*=|://[^/\s]*@", re.IGNORECASE)
@@ -16,9 +17,8 @@ _SECRET_VALUE = re.compile(r"(pass|passwd|password|secret|token)\s*=|://[^/\s]*@
 def is_secret(key: str, text: str) -> bool:
     # AccountingStoragePass often names munge's socket instead.
     is_socket = re.fullmatch(r"/[\w/.-]*munge[\w/.-]*", text)
-    return bool(
-        text and ((_SECRET_KEY.search(key) and not is_socket) or _SECRET_VALUE.search(text))
-    )
+    is_named_so = text and _SECRET_KEY.search(key) and not is_socket
+    return bool(is_named_so or _SECRET_VALUE.search(text) or typed_secrets.is_secret(key, text))
 
 
 def oldest_slurm() -> str:
@@ -33,6 +33,8 @@ def carried(reader: Reader, scope: facts.Scope, values: Iterable[Value]) -> dict
         key, text, place = value
         if is_secret(key, text):
             remedy = "Keep it in a file that only Slurm can read, and out of the cluster file."
+            if key.lower() == "jobcomppass":
+                remedy = "Name a file with it under `scheduler.secret_settings`."
             site.drop(place, key, "it holds a password", remedy)
         elif fault := setting_fault(key, text):
             site.drop(place, key, fault[1].rstrip("."), fault[2])

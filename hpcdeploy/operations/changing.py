@@ -84,6 +84,9 @@ class ChangeRun(contextlib.ExitStack):
         result.changes = folded(planned(made), "blocked")
         if made.refusals:
             raise BadInput(*made.refusals)
+        if restores and made.closing:
+            # A stored state cannot keep a partition for its jobs, and would be left half applied.
+            raise BadInput(*(found for found in made.problems if found.code == "jobs-running"))
         if self.lock:
             deeds = [deed for deed in to_confirm(made) if deed not in self.agreed]
             if deeds and not self.options.yes:

@@ -2,6 +2,8 @@
 
 import re
 
+MESSAGE = "This is a password or a token, and would be copied to where others can read it."
+FOR_VARIABLES = "Put it in a file on the controller, and name that under `secret_variables`."
 _NAME = re.compile(
     r"(?i:(^|_)(token|secret|passw(or)?d|pass|pwd|passphrase|authtok|credentials?)$"
     r"|(api|access|secret|private|auth)_?key$)"

@@ -107,7 +107,7 @@ def test_a_default_partition_that_is_renamed_under_a_job_stays_the_default(lab):
         renamed = lab.apply("--yes")["entry"]
         assert lab.as_ada("srun --immediate=30 printenv SLURM_JOB_PARTITION") == "main"
         assert [found["code"] for found in lab.json("plan")["problems"]] == ["closing"]
-        lab.json("rollback", "--yes", "--no-validate")
+        assert "hand-edit" not in str(lab.json("rollback", "--yes", "--no-validate")["problems"])
         assert lab.as_ada("srun --immediate=30 printenv SLURM_JOB_PARTITION") == "batch"
         back = ("rollback", "--to", str(renamed), "--yes", "--no-validate")
         assert problem(lab.json(*back, code=2), "jobs-running")

@@ -1,14 +1,21 @@
-"""Rules for repositories, the directory and a site's extras."""
+"""Rules for repositories, the directory, secrets and a site's extras."""
 
 import os
+from collections.abc import Iterator, Mapping
 
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule, selects
+from hpcdeploy.spec.typed_secrets import FOR_VARIABLES, MESSAGE, is_secret
 
 MAX_FILE_BYTES = 16 * 2**20
+_FOR_SETTINGS = (
+    "Name JobCompPass under `scheduler.secret_settings`. "
+    "Every user can read the scheduler's other settings."
+)
+_FOR_DIRECTORY = "Put it in a file on the controller, and name that as `password_file`."
 
 
 @rule()
@@ -148,3 +155,50 @@ def alerts_have_a_server_and_a_source(cluster: Cluster) -> Findings:
     if has_secret and not cluster.controller:
         message = "The secret is copied from the controller, and there is none."
         yield Finding(("monitoring",), "missing", message, "Give a host the role `controller`.")
+
+
+def _tables(cluster: Cluster) -> Iterator[tuple[KeyPath, Mapping[str, str], str]]:
+    """Each table of names and values that reaches hosts as it is typed, with its remedy."""
+    spec = cluster.spec
+    yield ("variables",), spec.variables, FOR_VARIABLES
+    for name, group in spec.nodes.items():
+        yield ("nodes", name, "variables"), group.variables, FOR_VARIABLES
+        yield ("nodes", name, "settings"), group.settings, _FOR_SETTINGS
+    for name, environment in spec.environments.items():
+        yield ("environments", name, "variables"), environment.variables, FOR_VARIABLES
+    if spec.scheduler:
+        yield ("scheduler", "settings"), spec.scheduler.settings, _FOR_SETTINGS
+        for name, partition in spec.scheduler.partitions.items():
+            yield ("scheduler", "partitions", name, "settings"), partition.settings, _FOR_SETTINGS
+    if spec.directory:
+        yield ("directory", "settings"), spec.directory.settings, _FOR_DIRECTORY
+
+
+@rule()
+def no_secret_is_typed(cluster: Cluster) -> Findings:
+    for path, table, remedy in _tables(cluster):
+        for name, value in table.items():
+            if is_secret(name, value):
+                yield Finding((*path, name), "secret", MESSAGE, remedy)
+
+
+@rule("nodes", "users", "groups", "directory")
+def secret_variables_have_a_source_and_readers(cluster: Cluster) -> Findings:
+    spec = cluster.spec
+    for name, secret in spec.secret_variables.items():
+        here = ("secret_variables", name)
+        if not cluster.controller:
+            message = "The secret is copied from the controller, and there is none."
+            yield Finding(here, "missing", message, "Give a host the role `controller`.")
+        elif secret.group not in (*spec.groups, *spec.users) and not spec.directory:
+            remedy = suggest(secret.group, [*spec.groups, *spec.users], "Declare it in `groups`.")
+            message = f"No group is named {secret.group!r}."
+            yield Finding((*here, "group"), "unknown-reference", message, remedy, "warning")
+
+
+@rule("scheduler.kind")
+def secret_settings_are_slurms(cluster: Cluster) -> Findings:
+    scheduler = cluster.spec.scheduler
+    if scheduler and scheduler.secret_settings and scheduler.kind != "slurm":
+        message = "Only Slurm has such settings."
+        yield Finding(("scheduler", "secret_settings"), "conflict", message, "Remove this.")

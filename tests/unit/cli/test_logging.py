@@ -45,7 +45,7 @@ def test_verbose_shows_each_command_with_its_host_and_time(write, capsys):
 
 
 def test_only_a_failed_run_writes_a_log_and_it_is_named_private_and_without_secrets(fake):
-    site = fake(CLUSTER + "variables: {HF_TOKEN: s3cret}\n")
+    site = fake(CLUSTER + "variables: {LICENCE: s3cret}\n")
     assert "run_log" not in site.apply()
     site.hosts["node2"].reachable = False
     log = Path(site.run("plan", code=1)["run_log"])

@@ -243,7 +243,7 @@ def test_only_what_lies_below_the_registry_counts_as_its_own():
 def test_apptainer_gets_an_apparmor_profile_where_namespaces_are_restricted(
     load, channel, system, has_profile
 ):
-    cluster = load(text(system) + "variables: {TOKEN: swordfish}\n")
+    cluster = load(text(system) + "variables: {LICENCE: swordfish}\n")
     parts = desired_state(
         cluster, locks.for_use(cluster, locks.names(cluster), print), cluster.hosts.values()
     )
