@@ -3,9 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
-UNIT := tests/unit tests/compat tests/docs/test_pages.py
+UNIT := tests/unit tests/simulation tests/compat tests/docs/test_pages.py
 
-.PHONY: demo test test-unit test-slow test-docs test-faults test-regressions test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-docs test-faults test-simulation test-soak test-regressions test-vm test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
@@ -17,7 +17,7 @@ test-unit: $(VENV)/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m "not slow" $(UNIT)
 
 test: test-unit lab-tools $(REGISTRY)
-	$(BIN)/pytest -m "not slow and not faults" tests/install tests/lab
+	$(BIN)/pytest -m "not slow and not faults and not soak" tests/install tests/lab
 
 test-slow: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m slow
@@ -27,6 +27,13 @@ test-docs: $(VENV)/installed-dev lab-tools $(REGISTRY)
 
 test-faults: $(VENV)/installed-dev lab-tools
 	$(BIN)/pytest tests/lab/test_faults.py
+
+SEEDS ?= 0-9999
+test-simulation: $(VENV)/installed-dev
+	SEEDS=$(SEEDS) $(BIN)/pytest --numprocesses auto tests/simulation
+
+test-soak: $(VENV)/installed-dev lab-tools
+	$(BIN)/pytest -s tests/lab/test_soak.py
 
 # With COMMIT=de18cfc they run against that commit.
 test-regressions: $(VENV)/installed-dev lab-tools

@@ -41,6 +41,24 @@
   for: 1m
   severity: critical
   summary: "{{ $value }} failing nodes stay in service, because too many are out already."
+- alert: HealerStopped
+  needs: health_check
+  expr: hpcdeploy_healer_up == 0
+  for: 2m
+  severity: critical
+  summary: Healing has stopped, so no node returns to service. `hpcdeploy status` says why.
+- alert: NodesUnchecked
+  needs: health_check
+  expr: hpcdeploy_healing_unchecked_nodes > 0
+  for: 5m
+  severity: warning
+  summary: "{{ $value }} nodes take jobs, and their health checks are not heard of."
+- alert: CheckInDoubt
+  needs: health_check
+  expr: hpcdeploy_healing_doubtful_faults > 0
+  for: 1m
+  severity: warning
+  summary: "{{ $value }} faults may be mistakes of a check, or of the cluster file."
 - alert: GpuHot
   needs: gpus
   expr: DCGM_FI_DEV_GPU_TEMP > 87 or hpcdeploy_node_fault{check="gpu.throttle"} == 1

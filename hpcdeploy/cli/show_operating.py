@@ -40,25 +40,51 @@ def _reasons(nodes: list["NodeStatus"]) -> Iterator[str]:
         yield f"{brief(rest)}: other reasons, which --json shows"
 
 
+def _faults(result: "StatusResult") -> Iterator[tuple[str, str]]:
+    """Those that a node's reason does not show."""
+    alike: dict[str, list[str]] = {}
+    for node in result.nodes:
+        for fault in node.faults:
+            if fault.incident:
+                alike.setdefault(f"{fault.check}, as one incident", []).append(node.host)
+            elif not (node.reason or "").startswith(fault.check):
+                alike.setdefault(fault.check, []).append(node.host)
+    lines = [f"{brief(hosts)}: {what}" for what, hosts in alike.items()]
+    if len(lines) > 2 * _MOST_REASONS:
+        lines[2 * _MOST_REASONS :] = ["more, which --json shows"]
+    for index, line in enumerate(lines):
+        yield "" if index else "Faults", line
+
+
+def _healing(result: "StatusResult") -> Iterator[tuple[str, str]]:
+    if not (healing := result.healing):
+        return
+    state: str = healing.state
+    if (brake := result.brake) and brake.on:
+        state += f"; the brake is on, at {count(brake.max_out, 'node')} out"
+    yield "Healing", state
+    if brake and brake.held:
+        yield "", f"still in service with a fault: {brief({one.host for one in brake.held})}"
+    if untested := healing.not_load_tested:
+        yield "", f"no load test on {brief(untested)}: {next(iter(untested.values()))}"
+
+
 def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
     if (gpus := result.gpus) and gpus.total:
         yield "GPUs", f"{gpus.used} used, {gpus.free} free, {gpus.total} in all"
     if queue := result.queue:
         closed = "".join(f"; {name} is {state}" for name, state in queue.closed.items())
         yield "Queue", f"{queue.running} running, {queue.waiting} waiting{closed}"
-    if brake := result.brake:
-        allowed = f"{count(brake.max_out, 'node')} may be out for failed checks"
-        yield "Healing", f"the brake is {'on' if brake.on else 'off'}: {allowed}"
-        by_check: dict[str, list[str]] = {}
-        for fault in brake.held:
-            by_check.setdefault(fault.check, []).append(fault.host)
-        for check, hosts in list(by_check.items())[:_MOST_REASONS]:
-            yield "", f"still in service, though {check} fails: {brief(hosts)}"
+    yield from _faults(result)
+    yield from _healing(result)
     if result.repeat_offenders:
         yield "Offenders", f"{brief(result.repeat_offenders)} failed again and again"
     if drift := result.drift:
-        differs = f"{count(drift.changes, 'change')} on {brief(drift.hosts)}; see `plan`"
-        yield "Drift", differs if drift.changes else "none"
+        parts = (
+            [f"{count(drift.changes, 'change')} on {brief(drift.hosts)}"] if drift.changes else []
+        )
+        parts += [f"not known on {brief(drift.unknown)}"] if drift.unknown else []
+        yield "Drift", "; ".join([*parts, "see `plan`"]) if parts else "none"
     if last := result.last_checks:
         failed = f"{', '.join(last.failed)} failed" if last.failed else "none failed"
         yield "Checks", f"{last.passed} passed and {failed}, at level {last.level}, {last.time}"

@@ -9,12 +9,13 @@ import yaml
 
 from hpcdeploy.agent import alertmanager
 from hpcdeploy.agent.changes.answer import GuardAnswer
-from hpcdeploy.agent.health import metrics
+from hpcdeploy.agent.healing import metrics
 from hpcdeploy.components.component import Site, component, packages, template
 from hpcdeploy.components.monitoring import exporters_of, targets
 from hpcdeploy.components.program import program_file
 from hpcdeploy.components.timer import timer
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.state.lock_hosts import place_of_records
 from hpcdeploy.state.resources import Command, File, Folder, Resource, Secret, Service
 
 FOLDER = "/etc/hpcdeploy/monitoring"
@@ -28,7 +29,7 @@ def alert_rules(cluster: Cluster) -> bytes:
     has = {
         None: True,
         "scheduler": cluster.queue,
-        "health_check": cluster.spec.scheduler and cluster.spec.scheduler.health_check,
+        "health_check": cluster.health_interval,
         "gpus": any(group.spec.gpus for group in cluster.groups.values()),
     }
     rules = []
@@ -83,10 +84,8 @@ def prometheus(site: Site, host: Host) -> Iterator[Resource]:
 
 
 def _scheduler_metrics(site: Site) -> Iterator[Resource]:
-    assert site.cluster.spec.scheduler
-    heals = bool(site.cluster.spec.scheduler.health_check)
     path = f"{_TEXTFILES}/hpcdeploy-scheduler.prom"
-    call = f"main({site.cluster.scheduler!r}, {heals}, {path!r})"
+    call = f"main({place_of_records(site.cluster)!r}, {path!r})"
     program = program_file("/usr/local/sbin/hpcdeploy-metrics", call, metrics.__name__)
     yield program
     what = "Write the scheduler's metrics"

@@ -98,8 +98,8 @@ class Plan:
     # Nodes that an earlier run drained. While the scheduler is silent, there may be more.
     to_resume: tuple[str, ...] = ()
     scheduler_was_silent: bool = False
-    # The reasons of nodes that an admin has set down, and not drained.
-    down_by_hand: Mapping[str, str] = field(default_factory=dict)
+    # The nodes that have a reason in the scheduler.
+    out_of_service: frozenset[str] = frozenset()
 
     @property
     def unreachable(self) -> list[str]:

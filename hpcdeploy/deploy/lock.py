@@ -14,8 +14,7 @@ from hpcdeploy.remote import transport
 from hpcdeploy.remote.ask import unreachable_problems
 from hpcdeploy.remote.transport import Unreachable
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.state.lock_hosts import admin, lock_hosts
-from hpcdeploy.state.parts import state_folder
+from hpcdeploy.state.lock_hosts import admin, lock_hosts, lock_path
 
 
 class ClusterLock:
@@ -28,11 +27,7 @@ class ClusterLock:
         self._take(*self._arguments)
 
     def _take(self, cluster: Cluster, host: str, command: str, pattern: str) -> None:
-        path = (
-            f"/run/hpcdeploy-{cluster.name}.lock"
-            if cluster.spec.become
-            else f"{state_folder(cluster)}/lock"
-        )
+        path = lock_path(cluster)
         holder = (
             f"{admin()} (`{command}`, process {os.getpid()}, "
             f"since {time.strftime('%F %T UTC', time.gmtime())})"

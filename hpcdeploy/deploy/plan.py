@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hpcdeploy.agent.health import policy
+from hpcdeploy.agent.healing.reasons import claimed_for
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import natural
@@ -16,7 +16,6 @@ from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner
 from hpcdeploy.deploy.workload import Workload
-from hpcdeploy.maintenance.drains import drained_for
 from hpcdeploy.remote.ask import Answers, Round, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
@@ -152,12 +151,8 @@ def _with_the_scheduler(
         )
     return replace(
         plan,
-        to_resume=tuple(sorted(drained_for(policy.APPLY, running.nodes) & plan.read, key=natural)),
-        down_by_hand={
-            name: node.reason
-            for name, node in running.nodes.items()
-            if plan.pending and not node.drained and not policy.may_drain(node)
-        },
+        to_resume=tuple(sorted(claimed_for("apply", running.nodes) & plan.read, key=natural)),
+        out_of_service=frozenset(name for name, node in running.nodes.items() if node.reason),
     )
 
 

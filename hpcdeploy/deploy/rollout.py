@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from hpcdeploy.agent.health import policy
+from hpcdeploy.agent.healing.healer import UNIT
+from hpcdeploy.agent.healing.record import Work
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.deploy.changes import RESUME, Pending, Plan, ResourceChange
 from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.stages import Stages
-from hpcdeploy.maintenance.rolling import Check, Pace, Rolling
+from hpcdeploy.maintenance.proof import Check, own_check
+from hpcdeploy.maintenance.rolling import Pace, Rolling
 from hpcdeploy.remote.ask import run_on_each
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.scheduler_folders import setup_of
@@ -29,7 +31,12 @@ class RolloutResult:
 
 
 def roll_out(
-    cluster: Cluster, plan: Plan, lock: ClusterLock, pace: Pace, check: Check, progress: Progress
+    cluster: Cluster,
+    plan: Plan,
+    lock: ClusterLock,
+    pace: Pace,
+    check: Check | None,
+    progress: Progress,
 ) -> RolloutResult:
     lock.outlasts_reboot = any(
         change.cost == "reboot"
@@ -57,7 +64,7 @@ def roll_out(
 class _Rollout:
     """The order of a plan's parts, and its action in the rolling loop."""
 
-    reason = policy.APPLY
+    work: Work = "apply"
     remedy = "Mend the cause and apply again, or run `hpcdeploy rollback`."
 
     def __init__(self, cluster: Cluster, plan: Plan, stages: Stages) -> None:
@@ -93,9 +100,7 @@ class _Rollout:
     def run(self, rolling: Rolling) -> None:
         plan = self._plan
         stages = self._stages
-        if rolling.drains:
-            # Slurm forgets the reason of a node that is only down, when a daemon restarts.
-            rolling.drains.drain(plan.down_by_hand)
+        rolling.await_healing(plan.out_of_service, {item.part.host for item in plan.pending})
         stages.run(lambda item: not self._waits(item) and not self._follows_redefinition(item))
         central = [
             i
@@ -120,6 +125,20 @@ class _Rollout:
         )
         if unmounted and not any(item.held for item in plan.pending):
             stages.run(lambda item: item.part.stage == "cleanup")
+        self._heal_now()
+
+    def _heal_now(self) -> None:
+        """A new check runs at once, and a node that was mended need not wait for the interval."""
+        cluster = self._cluster
+        changed = {
+            item.part.host
+            for item in self._plan.pending
+            if item.part.section == "scheduler" or item.part.host in self._plan.out_of_service
+        }
+        changed -= self._stages.unfinished(changed)
+        if changed and self._controller and (healed := cluster.healed_nodes):
+            run_on_each(cluster, changed.intersection(healed), own_check("now"))
+            run_on_each(cluster, [self._controller], Run(f"systemctl start {UNIT}.service", 60))
 
     @property
     def _controller(self) -> str | None:

@@ -31,11 +31,10 @@ def add_safe_defaults(site: Site) -> None:
     site.guesses.append(
         f"`node_access: jobs`. {later} users reach only nodes where they have a job."
     )
-    if not any(key.lower().startswith("healthcheck") for key in settings):
-        keys["health_check"] = "5m"
-        site.guesses.append(f"`health_check: 5m`. {later} failing nodes are drained and retested.")
-        if settings.get("ReturnToService") == "":
-            del settings["ReturnToService"]
+    keys["health_check"] = "5m"
+    site.guesses.append(f"`health_check: 5m`. {later} failing nodes are drained and retested.")
+    if settings.get("ReturnToService") == "":
+        del settings["ReturnToService"]
     if "gres.conf" not in site.files and any(node.gpus for node in site.nodes.values()):
         site.guesses.append(
             f"{later} gres.conf takes GPUs to be NVIDIA's, spread evenly over the sockets."

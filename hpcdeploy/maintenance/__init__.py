@@ -1,4 +1,4 @@
 """Taking hosts out of service and putting them back.
 
-Who may do that to which node is in `agent.health.policy`, because nodes need it too.
+What is decided for a node is in `agent.healing`, which runs on the controller.
 """

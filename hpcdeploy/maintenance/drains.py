@@ -1,31 +1,45 @@
-"""Asks the scheduler about its nodes and jobs, and drains and resumes nodes."""
+"""Asks the scheduler about its nodes and jobs, and tells the controller of its nodes."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
+from hpcdeploy.agent.healing.controller import Settled
+from hpcdeploy.agent.healing.observations import Observation
+from hpcdeploy.agent.healing.questions import Settle
+from hpcdeploy.agent.healing.rules import Place
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Job, Node, Scheduler, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
-from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base import effects
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Failure, Problem
-from hpcdeploy.remote.ask import Unknown, run_on
+from hpcdeploy.remote.ask import Unknown, ask, run_on
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.models.base import Role
+from hpcdeploy.state.lock_hosts import admin, lock_hosts, place_of_records
 
 T = TypeVar("T")
 # How long a node has to answer the scheduler, after a reboot or once it is resumed.
 _RETURN_SECONDS = 30
-
-
-def drained_for(reason: str, nodes: Mapping[str, Node] | None) -> set[str]:
-    return {name for name, node in (nodes or {}).items() if node.reason == reason}
+_WITH_COMMANDS: tuple[Role, ...] = ("controller", "login", "compute")
 
 
 def scheduler_host(cluster: Cluster) -> str | None:
     """Where the scheduler's commands are run. None if there is no scheduler."""
-    roles: tuple[Role, ...] = ("controller", "login", "compute") if cluster.queue else ()
+    roles = _WITH_COMMANDS if cluster.queue else ()
     return next((host.name for role in roles for host in cluster.with_role(role)), None)
+
+
+def record_keeper(cluster: Cluster) -> tuple[str, Place]:
+    """Where the nodes' records are. None are kept where hpcdeploy may not write."""
+    for name in lock_hosts(cluster)[:1]:
+        if cluster.hosts[name].has(*_WITH_COMMANDS):
+            return name, place_of_records(cluster)
+    host = scheduler_host(cluster)
+    assert host
+    return host, replace(place_of_records(cluster), folder=None)
 
 
 class Drains:
@@ -52,33 +66,34 @@ class Drains:
         scheduler = self._scheduler
         return self._run(f"list {scheduler.title}'s jobs", [scheduler.jobs], scheduler.read_jobs)
 
-    def drain(self, reasons: Mapping[str, str]) -> None:
-        """Gives each node its reason, whatever it had. Ask the policy first."""
-        alike: dict[str, list[str]] = {}
-        for name, reason in reasons.items():
-            alike.setdefault(reason, []).append(name)
-        runs = [run for why, names in alike.items() for run in self._scheduler.drain(names, why)]
-        if runs:
-            self._run(f"drain {fold(reasons)}", runs, str)
+    def tell(self, observations: Iterable[Observation]) -> Settled:
+        """The only way to drain or resume a node. Gives the records of those that were named."""
+        host, place = record_keeper(self._cluster)
+        question = Settle(place, tuple(observations), admin())
+        effects.changing()
+        remedy = f"Mend that on {host}, and run the command again."
+        try:
+            settled = ask(self._cluster, {host: [question]}).of(host)[question]
+        except Unknown as error:
+            names = fold({observation.host for observation in question.observations})
+            message = f"Cannot drain or resume {names}: {str(error).rstrip('.')}."
+            raise Failure(Problem("drain", message, remedy)) from None
+        if settled.unwritten:
+            message = (
+                f"Cannot write {settled.unwritten}. "
+                "Until then nodes are drained, and none is resumed."
+            )
+            raise Failure(Problem("node-record", message, remedy))
+        if refused := [one for one in settled.refused if settled.records.keys() & set(one.hosts)]:
+            raise Failure(Problem("drain", f"Cannot {refused[0].text}.", remedy))
+        self.wait_until(settled.records.keys() & set(settled.resumed), lambda node: node.healthy)
+        return settled
 
-    def resume(self, names: Collection[str]) -> None:
-        if names:
-            runs = self._scheduler.resume(sorted(names, key=natural))
-            try:
-                self._run(f"resume {fold(names)}", runs, str)
-            except Failure:
-                # Slurm refuses a node that is in service, and healing may have been quicker.
-                nodes = self.nodes()
-                if any(name not in nodes or nodes[name].reason for name in names):
-                    raise
-            self.settle(names, lambda node: node.healthy)
-
-    def settle(self, names: Collection[str], ready: Callable[[Node], bool]) -> dict[str, Node]:
-        """Gives all nodes, once these are ready or have had their time."""
+    def wait_until(self, names: Collection[str], ready: Callable[[Node], bool]) -> None:
+        """Or until they have had their time."""
         deadline = time.monotonic() + _RETURN_SECONDS
-        while True:
+        while names and time.monotonic() < deadline:
             nodes = self.nodes()
-            late = [name for name in names if name in nodes and not ready(nodes[name])]
-            if not late or time.monotonic() > deadline:
-                return nodes
-            time.sleep(0.5)
+            if all(ready(nodes[name]) for name in names if name in nodes):
+                return
+            time.sleep(1)

@@ -11,8 +11,8 @@ from hpcdeploy.state.progress import Progress
 
 BOOT_ID = Run("cat /proc/sys/kernel/random/boot_id")
 # Later, so that the answer still gets out.
-_REBOOT = Run("systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
-_STARTED = Run("timeout 590 systemctl is-system-running --wait || true", 600)
+REBOOT = Run("systemd-run --quiet --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
+STARTED = Run("timeout 590 systemctl is-system-running --wait || true", 600)
 # A server with terabytes of memory takes a quarter of an hour.
 _RETURN_SECONDS = 1800
 
@@ -21,7 +21,7 @@ def reboot(cluster: Cluster, hosts: Collection[str], progress: Progress) -> dict
     """Gives those that failed, each with the reason."""
     before, failed = run_on_each(cluster, hosts, BOOT_ID)
     progress.say(f"Rebooting {fold(before)}")
-    away, refused = run_on_each(cluster, before, _REBOOT)
+    away, refused = run_on_each(cluster, before, REBOOT)
     deadline = time.monotonic() + _RETURN_SECONDS
     while away and time.monotonic() < deadline:
         progress.doing(f"Waiting for {fold(away)} to come back")
@@ -29,5 +29,5 @@ def reboot(cluster: Cluster, hosts: Collection[str], progress: Progress) -> dict
         now, _ = run_on_each(cluster, away, BOOT_ID)
         away = {host: "" for host in away if now.get(host, before[host]) == before[host]}
     failed |= refused | dict.fromkeys(away, f"it is not back after {_RETURN_SECONDS // 60} minutes")
-    run_on_each(cluster, before.keys() - failed.keys(), _STARTED)
+    run_on_each(cluster, before.keys() - failed.keys(), STARTED)
     return failed

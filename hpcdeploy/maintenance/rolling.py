@@ -5,23 +5,22 @@ waited for.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from hpcdeploy.agent.health import policy
+from hpcdeploy.agent.healing import reasons
+from hpcdeploy.agent.healing.observations import Claimed, Named, Observation, Released
+from hpcdeploy.agent.healing.record import Record, Work
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import Failure, Problem
-from hpcdeploy.maintenance import waiting
-from hpcdeploy.maintenance.drains import Drains, drained_for, scheduler_host
+from hpcdeploy.maintenance import proof, waiting
+from hpcdeploy.maintenance.drains import Drains, scheduler_host
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
-
-# Runs the quick checks on the given hosts, and gives those that fail.
-Check = Callable[[Sequence[str]], list[Result]]
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class Pace:
 
 
 class Action(Protocol):
-    # What the nodes are drained with. A later run knows its own nodes by it.
-    reason: str
+    # What it claims nodes for. A later run knows its own nodes by it.
+    work: Work
     # What to do when the rollout has stopped.
     remedy: str
 
@@ -47,7 +46,7 @@ class Action(Protocol):
 
 
 def batches(
-    hosts: Collection[str], nodes: Mapping[str, Node], reason: str, size: int | None
+    hosts: Collection[str], nodes: Mapping[str, Node], work: Work, size: int | None
 ) -> Iterator[list[str]]:
     """One canary, then the rest.
 
@@ -57,7 +56,7 @@ def batches(
     def turn(host: str) -> int:
         node = nodes.get(host)
         if node and node.reason:
-            return 0 if node.reason == reason else 3
+            return 0 if reasons.text_of(node) == reasons.OF_WORK[work] else 3
         return 2 if node and not node.idle else 1
 
     canary, *rest = sorted(hosts, key=lambda host: (turn(host), natural(host)))
@@ -66,10 +65,15 @@ def batches(
     yield from (rest[start : start + size] for start in range(0, len(rest), size))
 
 
-def faults(failures: Sequence[Result], hosts: Collection[str]) -> dict[str, Result]:
-    """The first failure of each host. A partition that lacks its drained nodes is no fault."""
-    own = [failure for failure in failures if failure.id != "scheduler.partitions"]
-    return {name: failure for failure in reversed(own) for name in failure.hosts if name in hosts}
+def _claimed(records: Mapping[str, Record], work: Work) -> set[str]:
+    return {name for name, own in records.items() if own.claim and own.claim.work == work}
+
+
+def _was_out(record: Record) -> bool:
+    """Whether something other than the rollout keeps it out, and did so before."""
+    assert record.claim
+    older = (fault.since <= record.claim.since for fault in record.draining_faults)
+    return bool(record.hold) or any(older)
 
 
 class Rolling:
@@ -78,7 +82,7 @@ class Rolling:
         cluster: Cluster,
         action: Action,
         pace: Pace,
-        check: Check,
+        check: proof.Check | None,
         progress: Progress,
         require_lock: Callable[[], None],
     ) -> None:
@@ -90,10 +94,8 @@ class Rolling:
         self._require_lock = require_lock
         host = scheduler_host(cluster)
         self.drains = Drains(cluster, host) if host else None
+        # The nodes that this run, or a dead one with the same work, has a claim on.
         self.drained: set[str] = set()
-        self.resumed: set[str] = set()
-        # The reasons of nodes that were out for a failed check. They get them back afterwards.
-        self._borrowed: dict[str, str] = {}
 
     def _nodes(self, hosts: Collection[str]) -> dict[str, Node]:
         """The scheduler is asked only if it may have one of these, since it may be down."""
@@ -105,7 +107,7 @@ class Rolling:
         """Raises Failure at the first batch in which a host fails."""
         if not hosts:
             return
-        for batch in batches(hosts, self._nodes(hosts), self._action.reason, self._pace.batch):
+        for batch in batches(hosts, self._nodes(hosts), self._action.work, self._pace.batch):
             outside = self.empty(batch)
             self._action.act(frozenset(batch))
             self.return_to_service(batch, outside)
@@ -114,11 +116,11 @@ class Rolling:
     def empty(self, hosts: Collection[str]) -> set[str]:
         """Drains them and waits. Gives those that the scheduler does not have."""
         self._require_lock()
-        nodes = {name: node for name, node in self._nodes(hosts).items() if name in hosts}
-        outside = set(hosts) - nodes.keys()
+        nodes = self._nodes(hosts).keys() & set(hosts)
+        outside = set(hosts) - nodes
         if self.drains and nodes:
-            self._drain(self.drains, nodes)
-            self._wait(partial(waiting.jobs_on, self.drains, nodes))
+            self._progress.say(f"Draining {fold(nodes)}")
+            self._wait(partial(self._claim, self.drains, nodes))
         known = self._cluster.hosts
         if with_gpus := [name for name in outside if name in known and known[name].group.spec.gpus]:
             self._wait(partial(waiting.gpu_work_on, self._cluster, with_gpus))
@@ -128,61 +130,90 @@ class Rolling:
     def _wait(self, work: Callable[[], str]) -> None:
         waiting.wait_for(work, self._pace.wait, self._progress, self._require_lock)
 
-    def _drain(self, drains: Drains, nodes: Mapping[str, Node]) -> None:
-        # Healing would put such a node back in the middle of the change.
-        borrowed = {name: node.reason for name, node in nodes.items() if policy.fault_of(node)}
-        fresh = [name for name, node in nodes.items() if policy.may_drain(node) or name in borrowed]
-        if fresh:
-            self._progress.say(f"Draining {fold(fresh)}")
-            drains.drain(dict.fromkeys(fresh, self._action.reason))
-        self._borrowed |= borrowed
-        self.drained |= {*fresh, *drained_for(self._action.reason, nodes)}
+    def _claim(self, drains: Drains, nodes: Collection[str]) -> str:
+        """What is still in the way. Each look also drains again a node that someone has resumed."""
+        work = self._action.work
+        records = drains.tell(Claimed(name, work) for name in nodes).records
+        self.drained |= _claimed(records, work)
+        if rebooting := _claimed(records, "healing"):
+            return f"healing's reboot of {fold(rebooting)}"
+        return waiting.jobs_on(drains, nodes)
+
+    def await_healing(self, out: Collection[str], changing: Collection[str]) -> None:
+        """Healing starts no reboot while a run has the lock, but may have begun one before.
+
+        It also records why the nodes in `out` are so: Slurm forgets the reason of a node that is
+        only down, when a daemon restarts.
+        """
+
+        def rebooting(drains: Drains) -> str:
+            names = _claimed(drains.tell(map(Named, out)).records, "healing") & set(changing)
+            return f"healing's reboot of {fold(names)}" if names else ""
+
+        if self.drains and out:
+            self._wait(partial(rebooting, self.drains))
 
     def return_to_service(self, hosts: Collection[str], outside: Collection[str] = ()) -> None:
-        """Checks and resumes those that this run or an earlier one drained, if they are finished.
+        """Checks and releases those that this run or an earlier one claimed, if they are finished.
 
         The hosts in `outside` are only checked.
         """
         action = self._action
-        nodes = self._nodes(hosts)
-        ours = drained_for(action.reason, nodes).intersection(hosts)
-        # The others have left the scheduler, or an admin has taken them over.
+        listed = self._nodes(hosts)
+        nodes = listed.keys() & set(hosts)
+        records: dict[str, Record] = {}
+        began = 0.0
+        if self.drains and nodes:
+            ready = (nodes & self.drained) - action.unfinished(nodes)
+            self.drains.wait_until(ready, lambda node: node.answers)
+            settled = self.drains.tell(map(Named, nodes))
+            records = settled.records
+            began = settled.now
+        ours = _claimed(records, action.work)
+        # The others have left the scheduler.
         self.drained = (self.drained - set(hosts)) | ours
         finished = {*ours, *outside} - action.unfinished([*ours, *outside])
-        found = {
-            name: f"Slurm has it as invalid: {nodes[name].reason}."
-            for name in hosts
-            if name in nodes and nodes[name].invalid and name in ours
-        }
-        if self.drains and (back := finished & self._borrowed.keys()):
-            self.drains.drain({name: self._borrowed.pop(name) for name in back})
-            self.drained -= back
-            finished -= back
+        told: list[Observation] = []
+        found: dict[str, str] = {}
         if finished:
-            found |= self._faults(finished)
-        if self.drains and (passed := (finished & ours) - found.keys()):
-            # An admin may have given one a reason of their own during the checks.
-            passed &= drained_for(action.reason, self.drains.nodes())
-            self.drains.resume(passed)
-            self.resumed |= passed
-            self.drained -= passed
-            self._progress.say(f"Resumed {fold(passed)}")
+            results = proof.of_the_nodes(self._results(finished, records))
+            told += proof.observed(results, finished & ours, began)
+            blamable = {
+                name for name in finished if name not in ours or not _was_out(records[name])
+            }
+            found = {
+                name: f"{failure.id}: {failure.message} {failure.remedy or ''}".strip()
+                for name, failure in proof.first_failures(results, blamable).items()
+            }
+        for name in ours:
+            if listed[name].invalid and not _was_out(records[name]):
+                found[name] = f"Slurm has it as invalid: {listed[name].reason}."
+        self._release((finished & ours) - found.keys(), told)
         if found:
             first = min(found, key=natural)
             message = f"The rollout stopped at {fold(found)}. {first}: {found[first]}"
             raise Failure(Problem("rollout", message, action.remedy))
         self._stop_at_failures(ours)
 
-    def _faults(self, hosts: set[str]) -> dict[str, str]:
-        if self.drains and not hosts.isdisjoint(self.drained):
-            self.drains.settle(hosts & self.drained, lambda node: node.answers)
+    def _results(self, hosts: set[str], records: Mapping[str, Record]) -> list[Result]:
+        if not self._check:
+            return []
         # With the controller, so that a single host has a peer for the checks of the network.
         peer = {self._cluster.controller.name} if self._cluster.controller else set()
         names = sorted(hosts | (peer - self._action.unfinished(peer)), key=natural)
-        return {
-            name: f"{failure.id}: {failure.message} {failure.remedy or ''}".strip()
-            for name, failure in faults(self._check(names), hosts).items()
-        }
+        return self._check(names, proof.had_by(records))
+
+    def _release(self, names: set[str], told: list[Observation]) -> None:
+        if not self.drains or not (names or told):
+            return
+        released = (Released(name, self._action.work) for name in names)
+        records = self.drains.tell([*told, *released]).records
+        self.drained -= names
+        out = {name for name in names & records.keys() if records[name].is_out}
+        if names - out:
+            self._progress.say(f"Resumed {fold(names - out)}")
+        if out:
+            self._progress.say(f"Still out of service, for what `status` shows: {fold(out)}")
 
     def _stop_at_failures(self, hosts: Collection[str]) -> None:
         if failed := self._action.failed(hosts):
@@ -192,8 +223,5 @@ class Rolling:
     def warnings(self) -> list[Problem]:
         if not self.drained:
             return []
-        remedy = (
-            "The next run that finishes with them resumes them, "
-            "unless they have another reason by then."
-        )
+        remedy = "The next run that finishes with them resumes those that have no fault or hold."
         return [Problem("left-drained", f"Still drained: {fold(self.drained)}.", remedy, "warning")]

@@ -2,18 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
 from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.deploy import history, identity, witnesses
 from hpcdeploy.deploy.changes import Plan, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.maintenance.proof import Check
 from hpcdeploy.operations.changes import extent, folded
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.plan import PlanResult, look
@@ -126,7 +128,7 @@ class ChangeRun(contextlib.ExitStack):
         if recorder.entry and made.new_cluster_id:
             recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
         pace = Pace(self.options.batch, self.wait)
-        check = partial(self.failures, cluster)
+        check = self.check(cluster)
         outcome = roll_out(cluster, made, self.lock, pace, check, listener)
         result.changes = folded(outcome.changes)
         result.unreachable += outcome.unreachable
@@ -138,15 +140,19 @@ class ChangeRun(contextlib.ExitStack):
                     recorder.end("held" if spared_jobs else "failed")
             raise outcome.cut_short
 
-    def failures(self, cluster: Cluster, names: Sequence[str]) -> list[Result]:
-        if not self.options.validate:
-            return []
+    def check(self, cluster: Cluster) -> Check | None:
+        """For the hosts of a rollout."""
+        return partial(self._check, cluster) if self.options.validate else None
+
+    def _check(
+        self, cluster: Cluster, names: Sequence[str], had: Mapping[str, Had]
+    ) -> list[Result]:
         from hpcdeploy.operations.validate import quick_results
 
         self._listener.say(f"Checking {fold(names)}")
-        checks = quick_results(cluster, cluster.select(names), self._listener)
+        checks = quick_results(cluster, cluster.select(names), self._listener, had=had)
         self._result.checks = [check for check in checks if check.status == "fail"]
-        return self._result.checks
+        return checks
 
     def validate(self, cluster: Cluster, hosts: list[Host]) -> None:
         if self.options.validate:

@@ -1,20 +1,24 @@
 """node drain, node resume and node history."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from hpcdeploy.agent.health import policy
+from hpcdeploy.agent.healing import reasons
+from hpcdeploy.agent.healing.controller import Settled
+from hpcdeploy.agent.healing.observations import HoldAsked, Named, Observation, ResumeAsked
+from hpcdeploy.agent.healing.record import SPEED, Fault, Record
 from hpcdeploy.agent.health.events import Event
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
-from hpcdeploy.maintenance import node_history
+from hpcdeploy.maintenance import node_history, proof
 from hpcdeploy.maintenance.drains import Drains, scheduler_host
-from hpcdeploy.maintenance.rolling import faults
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import selected_hosts
 from hpcdeploy.operations.source import Source
+from hpcdeploy.remote.ask import run_on_each
 from hpcdeploy.spec.cluster import Cluster
 
 
@@ -42,7 +46,7 @@ class ResumeRequest:
 @dataclass
 class ResumeResult(Outcome):
     resumed: list[str] = field(default_factory=list)
-    # The failures that keep the others out.
+    # What keeps the others out: checks that fail, and those that could not be run again.
     checks: list[Result] = field(default_factory=list)
 
 
@@ -74,20 +78,13 @@ def drain(request: DrainRequest, listener: Listener) -> DrainResult:
     result = DrainResult()
     with result.catching():
         cluster = request.source.load(result, listener)
-        reason = policy.one_line(request.reason)
-        if not policy.is_an_admins(reason):
+        reason = reasons.one_line(request.reason)
+        if not reasons.is_an_admins(reason):
             message = f"{reason!r} would be taken for no reason, or for one of hpcdeploy's."
             raise BadInput(Problem("usage", message, "Say why in your own words.", path="--reason"))
         drains, nodes = _selected(cluster, request.hosts)
-        drains.drain(dict.fromkeys(nodes, reason))
+        drains.tell(HoldAsked(name, reason) for name in nodes)
         result.drained = list(nodes)
-        events = [
-            node_history.by_admin(
-                name, "drained", f"{reason} (before: {node.reason})" if node.reason else reason
-            )
-            for name, node in nodes.items()
-        ]
-        result.add(node_history.record(cluster, events))
         result.jobs = [job.id for job in drains.jobs() if not job.nodes.isdisjoint(nodes)]
     return result
 
@@ -97,37 +94,107 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
     with result.catching():
         cluster = request.source.load(result, listener)
         drains, nodes = _selected(cluster, request.hosts)
-        out = {name: node for name, node in nodes.items() if node.drained or not node.healthy}
-        failures = {} if request.force or not out else _failures(cluster, out, listener)
-        result.checks = list(dict.fromkeys(failures.values()))
-        passed = [name for name in out if name not in failures]
-        drains.resume(passed)
-        result.resumed = passed
-        said = "Resumed with no checks." if request.force else "It passes its checks."
-        events = [node_history.by_admin(name, "resumed", said) for name in passed]
-        events += [node_history.by_admin(n, "failed", f.message, f.id) for n, f in failures.items()]
-        result.add(node_history.record(cluster, events))
-        if failures:
-            message = f"Still out of service: {fold(failures)}."
-            result.add([Problem("not-resumed", message, "Mend what fails, or pass --force.")])
+        before = drains.tell(map(Named, nodes))
+        records = {name: before.records[name] for name in nodes if name in before.records}
+        out = [name for name, own in records.items() if own.is_out or not nodes[name].healthy]
+        claimed = _being_worked_on(before)
+        free = {name: own for name, own in records.items() if name not in claimed}
+        asked = [name for name, own in free.items() if own.has_open or name in out]
+        told: list[Observation] = []
+        failures: dict[str, Result] = {}
+        if request.force:
+            healed = set(cluster.healed_nodes)
+            faulty = [name for name in asked if free[name].faults and name in healed]
+            run_on_each(cluster, faulty, proof.own_check("accept"))
+        elif tested := {name: free[name] for name in out if name in free}:
+            results = _check(cluster, tested, nodes, listener)
+            failures = proof.first_failures(results, tested)
+            told += _proofs(results, failures, tested, before.now)
+        told += [ResumeAsked(n, before.now, request.force) for n in asked if n not in failures]
+        after = drains.tell([*told, *map(Named, out)]) if told else before
+        claimed = _being_worked_on(after)
+        left = {
+            name: after.records[name]
+            for name in out
+            if name in after.records and (after.records[name].is_out or name in failures)
+        }
+        result.resumed = [name for name in out if name not in left]
+        result.checks = [*dict.fromkeys(failures.values()), *_unproved(left, failures, claimed)]
+        result.add(_still_out(left, claimed))
     return result
 
 
-def _failures(cluster: Cluster, nodes: dict[str, Node], listener: Listener) -> dict[str, Result]:
+def _being_worked_on(settled: Settled) -> dict[str, str]:
+    return {
+        name: "healing's reboot"
+        if own.claim.work == "healing"
+        else f"{own.claim.by}'s {own.claim.work}"
+        for name, own in settled.records.items()
+        if own.claim and (settled.run_is_alive or own.claim.work == "healing")
+    }
+
+
+def _check(
+    cluster: Cluster, records: Mapping[str, Record], nodes: Mapping[str, Node], listener: Listener
+) -> list[Result]:
+    """The quick checks, and each one that a node is out for."""
     from hpcdeploy.operations.validate import quick_results
 
-    listener.say(f"Checking {fold(nodes)}")
+    listener.say(f"Checking {fold(records)}")
+    slow = [name for name, own in records.items() if SPEED in own.faults and nodes[name].parked]
+    run_on_each(cluster, slow, proof.own_check("load-test"))
     # With the controller, so that a single host has a peer for the checks of the network.
     peers = [cluster.controller.name] if cluster.controller else []
-    drained_for = [fault.check for node in nodes.values() if (fault := policy.fault_of(node))]
-    results = quick_results(cluster, cluster.select([*nodes, *peers]), listener, drained_for)
-    # That a node is down is why it is here.
-    failures = [
-        result
-        for result in results
-        if result.status == "fail" and (result.id, result.measured) != ("scheduler.nodes", "down")
+    open_checks = sorted({check for own in records.values() for check in own.faults})
+    hosts = cluster.select([*records, *peers])
+    results = quick_results(cluster, hosts, listener, open_checks, proof.had_by(records))
+    return proof.of_the_nodes(results)
+
+
+def _proofs(
+    results: list[Result], failures: Mapping[str, Result], records: Mapping[str, Record], at: float
+) -> list[Observation]:
+    """A failure that no record can hold, as one between two hosts, lets nothing be closed."""
+    return [
+        checked
+        for checked in proof.observed(results, records, at)
+        if checked.host not in failures or (checked.failed and checked.whole)
     ]
-    return faults(failures, nodes)
+
+
+def _unproved(
+    left: Mapping[str, Record], failures: Mapping[str, Result], claimed: Mapping[str, str]
+) -> list[Result]:
+    alike: dict[Result, list[str]] = {}
+    for name, record in left.items():
+        for fault in () if name in failures or name in claimed else record.faults.values():
+            if fault.closed_by != "admin":
+                message = f"It has not passed since it found: {fault.message}"
+                result = Result(fault.check, "skip", (), message, remedy=_way_to_test(fault))
+                alike.setdefault(result, []).append(name)
+    return [replace(result, hosts=tuple(hosts)) for result, hosts in alike.items()]
+
+
+def _way_to_test(fault: Fault) -> str:
+    if fault.check == SPEED:
+        return "`status` has the last load test's figures. A new one needs the node empty."
+    if fault.closed_by == "check":
+        return f"`validate --only {fault.check}` says why it is not tested."
+    return "The node has to answer the scheduler, with no process of a job left."
+
+
+def _still_out(left: Mapping[str, Record], claimed: Mapping[str, str]) -> list[Problem]:
+    by_run: dict[str, list[str]] = {}
+    for name in left.keys() & claimed.keys():
+        by_run.setdefault(claimed[name], []).append(name)
+    problems = [
+        Problem("claimed", f"{fold(hosts)} must stay out for {run}.", "Wait until that has ended.")
+        for run, hosts in by_run.items()
+    ]
+    if others := left.keys() - claimed.keys():
+        message = f"Still out of service: {fold(others)}."
+        problems.append(Problem("not-resumed", message, "Mend what fails, or pass --force."))
+    return problems
 
 
 def history(request: NodeHistoryRequest, listener: Listener) -> NodeHistoryResult:

@@ -5,14 +5,12 @@ import json
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import partial
 
-from hpcdeploy.agent.health import policy
+from hpcdeploy.agent.healing.record import Work
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.maintenance import node_history, reboots, updates
-from hpcdeploy.maintenance.drains import drained_for
 from hpcdeploy.maintenance.rolling import Pace, Rolling
 from hpcdeploy.operations.changes import count
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun
@@ -22,6 +20,8 @@ from hpcdeploy.operations.source import Source
 from hpcdeploy.remote.ask import Unknown, run_on, run_on_each
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import state_folder
+
+_GOES_ON_MINUTES = 24 * 60
 
 
 @dataclass(frozen=True)
@@ -52,20 +52,23 @@ def _roll(kind: type["_Reboot"], request: ServiceRequest, listener: Listener) ->
         cluster = request.source.load(result, listener)
         names = [host.name for host in selected_hosts(cluster, request.hosts, "SEL")]
         _refuse_what_is_not_ours(cluster, names)
-        with ChangeRun(result, listener, cluster, f"node {kind.verb}", request.options) as run:
+        with ChangeRun(result, listener, cluster, f"node {kind.work}", request.options) as run:
             if not run.lock:
                 return result
             action = kind(cluster, run, result, listener)
             due = action.due(names)
             if due and not request.options.yes:
-                listener.confirm(f"This {kind.verb}s {fold(due)}, each once its jobs have ended")
+                listener.confirm(f"This {kind.work}s {fold(due)}, each once its jobs have ended")
             action.begin()
             pace = Pace(request.options.batch, run.wait)
-            check = partial(run.failures, cluster)
+            check = run.check(cluster)
             rolling = Rolling(cluster, action, pace, check, listener, run.lock.require)
             try:
                 _go_round(cluster, rolling, action, set(names) - action.failed(names), due)
             finally:
+                # Its age counts from here, however long the run has waited.
+                with contextlib.suppress(Failure):
+                    action.begin()
                 result.add([*action.problems(), *rolling.warnings()])
             if result.ok:
                 action.end()
@@ -77,8 +80,7 @@ def _go_round(
 ) -> None:
     nodes = {name for name in selected if cluster.hosts[name].has("compute")}
     if rolling.drains and nodes:
-        rolling.drained |= drained_for(action.reason, rolling.drains.nodes()) & nodes
-        rolling.return_to_service(rolling.drained - due)
+        rolling.return_to_service(nodes - due)
     rolling.roll(due - nodes)
     rolling.roll(due & nodes)
 
@@ -93,8 +95,7 @@ def _refuse_what_is_not_ours(cluster: Cluster, names: Collection[str]) -> None:
 
 
 class _Reboot:
-    verb = "reboot"
-    reason = policy.REBOOT
+    work: Work = "reboot"
     remedy = "Mend the cause, and run the same command again."
 
     def __init__(
@@ -113,8 +114,12 @@ class _Reboot:
     def due(self, names: Collection[str]) -> set[str]:
         now, self._failures = run_on_each(self._cluster, names, reboots.BOOT_ID)
         self._began = {name: now.get(name) for name in names}
+        # What an older run rebooted may well need it again.
+        recent = Run(
+            f'cat -- {self._record} && [ "$(find {self._record} -mmin -{_GOES_ON_MINUTES})" ]'
+        )
         with contextlib.suppress(Unknown, ValueError):
-            (text,) = run_on(self._cluster, self._lock.host, Run(f"cat -- {self._record}"))
+            (text,) = run_on(self._cluster, self._lock.host, recent)
             if (earlier := json.loads(text)).keys() == self._began.keys():
                 self._began = {name: earlier[name] or now.get(name) for name in names}
         due = {name for name in now if now[name] == self._began[name]}
@@ -135,7 +140,7 @@ class _Reboot:
         self._failures |= reboots.reboot(self._cluster, hosts, self._listener)
         back = sorted(hosts - self._failures.keys(), key=natural)
         self._result.rebooted += back
-        self._note("rebooted", dict.fromkeys(back, f"By `node {self.verb}`."))
+        self._note("rebooted", dict.fromkeys(back, f"By `node {self.work}`."))
         self._lock.require()
 
     def _note(self, event: str, messages: dict[str, str]) -> None:
@@ -152,7 +157,7 @@ class _Reboot:
         for host, why in self._failures.items():
             alike.setdefault(why.rstrip("."), []).append(host)
         return [
-            Problem("failed", f"Cannot {self.verb} {fold(hosts)}: {why}.", self.remedy)
+            Problem("failed", f"Cannot {self.work} {fold(hosts)}: {why}.", self.remedy)
             for why, hosts in alike.items()
         ]
 
@@ -160,8 +165,7 @@ class _Reboot:
 class _Update(_Reboot):
     """It needs no record: a host that is done has nothing pending."""
 
-    verb = "update"
-    reason = policy.UPDATE
+    work: Work = "update"
 
     def due(self, names: Collection[str]) -> set[str]:
         self._listener.doing("Looking for updates")

@@ -1,19 +1,19 @@
 """status: what is in service, what runs, and what differs. It takes one round trip to each host."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from hpcdeploy.agent.health import events, policy, reports
-from hpcdeploy.agent.health.events import Event
+from hpcdeploy.agent.healing.questions import Oversee, Overview
+from hpcdeploy.agent.healing.record import OFFENDER, Record
+from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import count_gpus
-from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.checks.store import last_checks
@@ -21,8 +21,7 @@ from hpcdeploy.checks.store.last_checks import LastChecks
 from hpcdeploy.deploy.changes import Plan, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.envs import locks
-from hpcdeploy.maintenance import node_history
-from hpcdeploy.maintenance.drains import scheduler_host
+from hpcdeploy.maintenance.drains import record_keeper, scheduler_host
 from hpcdeploy.operations.changes import folded
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.plan import wanted
@@ -37,12 +36,22 @@ _GPUS_AT_WORK = Run("nvidia-smi --query-compute-apps=gpu_uuid --format=csv,nohea
 
 
 @dataclass(frozen=True)
+class NodeFault:
+    check: str
+    since: str
+    message: str
+    # The same for all nodes that got the fault at once.
+    incident: str | None = None
+
+
+@dataclass(frozen=True)
 class NodeStatus:
     host: str
     state: State
     reason: str | None
     since: str | None
     jobs: list[str]
+    faults: list[NodeFault] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ class Queue:
 class Drift:
     changes: int
     hosts: list[str]
+    # The hosts whose state cannot be read, and so may differ too.
+    unknown: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,15 @@ class Brake:
     held: list[HeldFault]
 
 
+@dataclass(frozen=True)
+class HealingStatus:
+    state: Literal["on", "off", "stopped"]
+    # Nodes in service whose own checks have not been heard of lately.
+    unchecked: list[str] = field(default_factory=list)
+    # Why each of these has had no load test.
+    not_load_tested: dict[str, str] = field(default_factory=dict)
+
+
 @dataclass
 class StatusResult(Outcome):
     nodes: list[NodeStatus] = field(default_factory=list)
@@ -90,6 +110,7 @@ class StatusResult(Outcome):
     drift: Drift | None = None
     last_checks: LastChecks | None = None
     brake: Brake | None = None
+    healing: HealingStatus | None = None
     repeat_offenders: list[str] = field(default_factory=list)
 
 
@@ -103,10 +124,11 @@ def status(source: Source, listener: Listener) -> StatusResult:
         result.add(problem for problem in plan.problems if problem.code == "unreachable")
         if parts is not None and any(host.group.manage for host in hosts):
             result.drift = _drift(plan)
+            result.add(_unread(plan))
         result.last_checks = last_checks.read(cluster)
         _Reading(cluster, plan.looked, result).fill()
-        out = any(node.state not in ("idle", "busy") for node in result.nodes)
-        if out or (result.queue and result.queue.closed) or (result.brake and result.brake.held):
+        out = any(node.state not in ("idle", "busy") or node.faults for node in result.nodes)
+        if out or (result.queue and result.queue.closed):
             result.fail(1)
     return result
 
@@ -125,19 +147,26 @@ def _desired(result: Outcome, listener: Listener, cluster: Cluster) -> list[Part
 
 def _drift(plan: Plan) -> Drift:
     changes = planned(plan)
-    return Drift(len(folded(changes)), sorted({host for host, _ in changes}, key=natural))
+    hosts = sorted({host for host, _ in changes}, key=natural)
+    return Drift(len(folded(changes)), hosts, sorted(plan.excluded, key=natural))
+
+
+def _unread(plan: Plan) -> Iterator[Problem]:
+    if hosts := plan.excluded.difference(plan.unreachable):
+        message = f"The state of {fold(hosts)} cannot be read, so its drift is not known."
+        yield Problem("unreadable", message, "`hpcdeploy plan` says why.")
 
 
 def _questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
     scheduler = cluster.queue
-    if host == node_history.keeping_host(cluster):
-        yield node_history.question(cluster)
+    if scheduler and scheduler_host(cluster):
+        keeper, place = record_keeper(cluster)
+        if host == keeper:
+            yield Oversee(place)
     if scheduler and host == scheduler_host(cluster):
         yield from (scheduler.nodes, scheduler.jobs, scheduler.closed_partitions)
         if scheduler.node_details:
             yield scheduler.node_details
-        if cluster.spec.scheduler and cluster.spec.scheduler.health_check:
-            yield reports.listing()
     if cluster.hosts[host].group.spec.gpus and not (scheduler and scheduler.node_details):
         yield _GPUS_AT_WORK
 
@@ -151,15 +180,11 @@ class _Reading:
         self._jobs: dict[str, list[Job]] = {}
         self._since: dict[str, str] = {}
         self._used: dict[str, int] = {}
-        self._events: dict[str, list[Event]] = {}
+        self._records: dict[str, Record] = {}
 
     def fill(self) -> None:
         cluster = self._cluster
         result = self._result
-        if controller := node_history.keeping_host(cluster):
-            with contextlib.suppress(Unknown):
-                for event in self._looked.of(controller)[node_history.question(cluster)]:
-                    self._events.setdefault(event.host, []).append(event)
         silent = None
         if host := scheduler_host(cluster):
             try:
@@ -168,18 +193,15 @@ class _Reading:
                 silent = "the scheduler does not answer"
                 message = f"The scheduler on {host} does not answer: {str(error).rstrip('.')}."
                 result.add([Problem("scheduler", message, "Run `validate --only scheduler`.")])
+            else:
+                self._read_records()
         result.nodes = [
             self._node(name, silent)
             for name, own in cluster.hosts.items()
             if own.has("compute") or name in self._looked.unreachable
         ]
         result.gpus = self._gpus()
-        result.repeat_offenders = [
-            name
-            for name in cluster.hosts
-            if (name in self._nodes and policy.is_offender(self._nodes[name]))
-            or events.strikes(self._events.get(name, ()), time.time()) >= events.MOST_STRIKES
-        ]
+        result.repeat_offenders = [n for n, own in self._records.items() if OFFENDER in own.faults]
 
     def _text(self, host: str, question: Run) -> str:
         output = self._looked.of(host)[question]
@@ -206,16 +228,43 @@ class _Reading:
                 self._used[name] = count_gpus(gres)
                 if since[:1].isdigit():
                     self._since[name] = since
-        if cluster.spec.scheduler.health_check:
-            self._result.brake = self._brake(reports.read(self._text(host, reports.listing())))
 
-    def _brake(self, extras: dict[str, reports.ExtraField]) -> Brake:
-        most = self._cluster.spec.healing.most_nodes(len(self._cluster.with_role("compute")))
+    def _read_records(self) -> None:
+        keeper, place = record_keeper(self._cluster)
+        try:
+            overview = self._looked.of(keeper)[Oversee(place)]
+        except Unknown as error:
+            message = f"The nodes' faults on {keeper} cannot be read: {str(error).rstrip('.')}."
+            self._result.add([Problem("node-record", message, "Mend that, and look again.")])
+            return
+        self._records = overview.records
+        if self._cluster.scheduler == "slurm":
+            self._read_healing(overview, keeper)
+
+    def _read_healing(self, overview: Overview, keeper: str) -> None:
+        result = self._result
+        if not overview.heals:
+            result.healing = HealingStatus("off")
+            return
+        trouble = overview.healer_trouble
+        result.healing = HealingStatus(
+            "stopped" if trouble else "on", overview.unchecked, overview.untested
+        )
         held = [
-            HeldFault(name, report.check, report.message)
-            for name, report in reports.held(extras, self._nodes).items()
+            HeldFault(name, fault.check, fault.message)
+            for name, record in overview.records.items()
+            for fault in record.faults.values()
+            if not record.is_out
         ]
-        return Brake(not policy.room(self._nodes.values(), most), most, held)
+        result.brake = Brake(overview.brake_is_on, overview.max_out, held)
+        if trouble:
+            message = f"Healing has stopped on {keeper}: {trouble.rstrip('.')}."
+            remedy = "Look at `journalctl -t hpcdeploy` there. `apply` starts its timer again."
+            result.add([Problem("healer-stopped", message, remedy)])
+        if overview.unchecked:
+            message = f"No recent health check has been heard of from {fold(overview.unchecked)}."
+            remedy = "Look at `journalctl -t hpcdeploy` there, or run `apply`."
+            result.add([Problem("unchecked", message, remedy)])
 
     def _gpus_used(self, name: str) -> int:
         if name not in self._used:
@@ -238,11 +287,17 @@ class _Reading:
         elif self._cluster.queue:
             state = "down"
             reason = silent or "it is in no partition of the scheduler"
+        record = self._records.get(name, Record())
+        faults = [
+            NodeFault(fault.check, timestamp(fault.since), fault.message, fault.incident)
+            for fault in record.faults.values()
+        ]
         if state in ("idle", "busy"):
-            return NodeStatus(name, state, None, None, jobs)
-        own = self._events.get(name)
-        recorded = own[-1].time if own and own[-1].event == "drained" else None
-        return NodeStatus(name, state, reason or None, self._since.get(name, recorded), jobs)
+            return NodeStatus(name, state, None, None, jobs, faults)
+        causes = filter(None, (record.hold, record.claim, *record.draining_faults))
+        recorded = next((timestamp(cause.since) for cause in causes), None)
+        since = self._since.get(name, recorded)
+        return NodeStatus(name, state, reason or None, since, jobs, faults)
 
     def _gpus(self) -> GpuUse:
         total = used = free = 0

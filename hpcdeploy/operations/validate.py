@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
 from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Failure, Problem
@@ -22,7 +23,6 @@ from hpcdeploy.checks.reports.prometheus import prometheus
 from hpcdeploy.checks.store import evidence, last_checks
 from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
 from hpcdeploy.checks.suites.parts import failed_parts
-from hpcdeploy.maintenance import node_history
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.operations.listener import Listener
@@ -106,14 +106,7 @@ def _drain(result: ValidateResult, survey: Survey) -> list[str]:
     result.add(warnings)
     try:
         if survey.submit_host:
-            drained = drain_culprits(Drains(cluster, survey.submit_host.name), faults)
-            events = [
-                node_history.by_admin(name, event, fault.message, fault.check)
-                for name, fault in drained.items()
-                for event in ("failed", "drained")
-            ]
-            result.add(node_history.record(cluster, events))
-            return list(drained)
+            return drain_culprits(Drains(cluster, survey.submit_host.name), faults)
     except Failure as failure:
         result.add(failure.problems)
     return []
@@ -133,12 +126,16 @@ def check_hosts(
 
 
 def quick_results(
-    cluster: Cluster, hosts: list[Host], listener: Listener, also: Sequence[str] = ()
+    cluster: Cluster,
+    hosts: list[Host],
+    listener: Listener,
+    also: Sequence[str] = (),
+    had: Mapping[str, Had] | None = None,
 ) -> list[Result]:
     """`also` names checks of a higher level."""
     only = [*GROUPS, *(check for check in also if check in all_checks())] if also else []
     kept = _new_evidence(cluster, hosts, CheckOptions(only))
-    return run_checks(cluster, hosts, kept, listener.doing)[1]
+    return run_checks(cluster, hosts, kept, listener.doing, had=had)[1]
 
 
 def _refuse_bad_flags(cluster: Cluster, request: ValidateRequest) -> None:

@@ -21,6 +21,8 @@ from hpcdeploy.spec.values import IPAddress, Numbered
 
 LAB_DEFAULT = "debian-13"
 
+_HEALTH_INTERVAL = 300
+
 
 class Group:
     """A node group, with what it inherits from the cluster."""
@@ -192,7 +194,17 @@ class Cluster:
         """The seconds between a node's checks of itself. 0 where there is no healing."""
         if not self.spec.scheduler or self.scheduler != "slurm":
             return 0
-        return self.spec.scheduler.health_check or 0
+        given = self.spec.scheduler.health_check
+        if given is not None:
+            return 0 if given == "off" else given
+        # Slurm would drain a node that lacks the prolog.
+        is_ours = all(host.manages("scheduler") for host in self.with_role("controller", "compute"))
+        return _HEALTH_INTERVAL if is_ours else 0
+
+    @cached_property
+    def healed_nodes(self) -> tuple[str, ...]:
+        nodes = self.with_role("compute") if self.health_interval else []
+        return tuple(host.name for host in nodes if host.manages("scheduler"))
 
     @cached_property
     def partitions(self) -> dict[str, Partition]:

@@ -9,7 +9,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from datetime import date
-from typing import Annotated, Any, NamedTuple, NewType, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, NewType, TypeVar
 
 from pydantic import BeforeValidator, GetPydanticSchema
 from pydantic_core import core_schema
@@ -99,6 +99,10 @@ def bandwidth(value: Any) -> BytesPerSecond:
 
 def duration(value: Any) -> Seconds:
     return Seconds(durations.parse(_word(value)))
+
+
+def _duration_or_off(value: Any) -> Seconds | Literal["off"]:
+    return "off" if _word(value).lower() in ("off", "false", "no") else duration(value)
 
 
 def _subnet(value: Any) -> IPNetwork:
@@ -293,6 +297,9 @@ Count = Annotated[int, whole(1, 65535)]
 Id = Annotated[int, whole(1, 2**32 - 2)]
 Size = Annotated[Bytes, parsed(size, {"type": "string"})]
 Duration = Annotated[Seconds, parsed(duration, {"type": ["string", "integer"]})]
+DurationOrOff = Annotated[
+    Seconds | Literal["off"], parsed(_duration_or_off, {"type": ["string", "integer", "boolean"]})
+]
 Bandwidth = Annotated[BytesPerSecond, parsed(bandwidth, {"type": "string"})]
 Subnet = Annotated[IPNetwork, parsed(_subnet, {"type": "string"})]
 Addresses = Annotated[

@@ -5,7 +5,9 @@ import getpass
 import os
 import socket
 
+from hpcdeploy.agent.healing.rules import Place
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state.parts import state_folder
 
 _CANDIDATES = 3
 
@@ -20,6 +22,17 @@ def lock_hosts(cluster: Cluster) -> list[str]:
         host.name
         for host in sorted(managed, key=lambda host: not host.has("controller"))[:_CANDIDATES]
     ]
+
+
+def lock_path(cluster: Cluster) -> str:
+    if cluster.spec.become:
+        return f"/run/hpcdeploy-{cluster.name}.lock"
+    return f"{state_folder(cluster)}/lock"
+
+
+def place_of_records(cluster: Cluster) -> Place:
+    """For healing's code, on the first of the `lock_hosts`."""
+    return Place(cluster.scheduler, state_folder(cluster), lock_path(cluster))
 
 
 def admin() -> str:

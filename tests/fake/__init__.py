@@ -6,5 +6,7 @@
     document = site.apply("--yes", code=0)
 
 No script is run. A host remembers which resources it was given, and a guard passes if its resource
-is among them. What a script really does is for the lab's tests.
+is among them. Healing's own code does run, whenever the clock moves: `site.clock.advance(60)`. It
+finds the faults in `site.hosts["node1"].faults`. What a script really does is for the lab's
+tests.
 """

@@ -8,13 +8,18 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from hpcdeploy.agent.healing import questions, rules
+from hpcdeploy.agent.health import events
+from hpcdeploy.agent.health.traits import Harm
 from hpcdeploy.agent.probe import history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.homes import HasHome, HasJobKey
 from hpcdeploy.agent.probe.packages import HasDeb
 from hpcdeploy.agent.probe.rehearsal import Rehearse, Transaction
 from hpcdeploy.deploy import compare
+from hpcdeploy.maintenance import reboots, updates
 from hpcdeploy.state import resources as r
+from tests.fake import healing
 
 SAVED_NAME = "/var/spool/slurmctld/clustername"
 # The processes of the services whose names differ from theirs.
@@ -27,6 +32,7 @@ class Stored:
     content: bytes | None
     mode: int = 0o644
     owner: str = "root"
+    written: float = 0
 
 
 class FakeHost:
@@ -60,9 +66,37 @@ class FakeHost:
         self.answers = {}
         self.lock_holder = None
         self.reboots = 0
+        self.booted = -86400.0
+        self.boot_seconds = 20
+        # The kinds of `lab fault` that it has, and the checks that cannot judge it.
+        self.faults = set()
+        self.unjudged = set()
+        # The services that are in place, and do not run.
+        self.stopped = set()
+        # The packages that have an update.
+        self.updates = []
+        self.healing = healing.Machine(site, self)
+
+    def is_broken(self, besides=None):
+        kinds = (self.faults & healing.FAULTS.keys()) - {besides}
+        return any(healing.FAULTS[kind][1] is Harm.BREAKS_JOBS for kind in kinds)
+
+    def reboot(self):
+        """It ends what a boot empties: the kernel's log, /run, and stopped services."""
+
+        def back():
+            self.reachable = True
+            self.booted = self._site.clock.now
+
+        self.reachable = False
+        self.reboots += 1
+        self.faults.discard("gpu-xid")
+        self.stopped.clear()
+        self._site.clock.later(self.boot_seconds, back)
 
     def write(self, path, content, mode=0o644):
-        self.files[path] = Stored(content.encode() if isinstance(content, str) else content, mode)
+        content = content.encode() if isinstance(content, str) else content
+        self.files[path] = Stored(content, mode, written=self._site.clock.now)
 
     def text(self, path):
         return self.files[path].content.decode()
@@ -71,6 +105,12 @@ class FakeHost:
         if type(question) in self.answers:
             return self.answers[type(question)](question)
         match question:
+            case questions.Settle() | questions.Oversee() | questions.Offenders():
+                return question.answer(self.healing)
+            case events.ReadEvents():
+                return self.healing.events
+            case events.RecordEvents():
+                return self.healing.append_events(question.folder, question.events)
             case system.Describe():
                 return self.machine
             case system.ReadFile():
@@ -138,18 +178,49 @@ class FakeHost:
                 return output
         if script in self.commands.values():
             return Output(0, "", "")
-        for guard, inputs in self.services.values():
-            if script == guard and inputs == self._contents(inputs):
+        for name, (guard, inputs) in self.services.items():
+            if script == guard and name not in self.stopped and inputs == self._contents(inputs):
                 return Output(0, "", "")
         if script.startswith("cat -- ") and (path := shlex.split(script)[2]) in self.files:
-            return Output(0, self.text(path), "")
+            minutes = re.search(r"-mmin -(\d+)", script)
+            age = self._site.clock.now - self.files[path].written
+            return Output(int(bool(minutes) and age > 60 * int(minutes[1])), self.text(path), "")
+        if script.startswith("rm -f /var/lib/hpcdeploy/"):
+            self.files.pop(script.split()[2], None)
+            return Output(0, "", "")
         if script.startswith("rpm -q "):
             return Output(int(script.split()[3] not in self.packages), "", "")
         if stopped := re.fullmatch(r"systemctl stop (\S+)", script):
             self.services.pop(stopped[1], None)
             self._site.log.append((self.name, script))
             return Output(0, "", "")
-        return self._site.scheduler.run(script) or Output(1, "not in place", "")
+        return self.run_at_once(script)
+
+    def run_at_once(self, script):
+        """A command that is no guard."""
+        site = self._site
+        printed = ""
+        if script in ("systemctl reboot", reboots.REBOOT.script):
+            site.log.append((self.name, "reboot"))
+            site.on_reboot(self.name, by_healing=script == "systemctl reboot")
+            self.reboot()
+        elif script == reboots.BOOT_ID.script:
+            printed = self.healing.boot()
+        elif script == updates.PENDING.script:
+            printed = " ".join(self.updates)
+        elif script == updates.INSTALL.script:
+            printed = " ".join(self.updates)
+            self.updates = []
+        elif script == "systemctl start hpcdeploy-heal.service":
+            site.heal()
+        elif script.startswith("systemd-run") and rules.HEALTH_CHECK in script:
+            delay = 20 if "--on-active" in script else 1
+            site.clock.later(delay, lambda: site.check(self, script.split()[-1]))
+        elif script.startswith("SLURMD_NODENAME="):
+            healing.health_check(site, self, script.split()[-1])
+        elif script != reboots.STARTED.script:
+            return site.scheduler.run(script) or Output(1, "not in place", "")
+        return Output(0, printed, "")
 
     def _contents(self, paths):
         return {path: path in self.files and self.files[path].content for path in paths}
@@ -183,6 +254,7 @@ class FakeHost:
                     resource.full_name or "",
                 )
             case r.Service():
+                self.stopped.discard(resource.name)
                 self.services[resource.name] = (resource.guard, self._contents(resource.inputs))
                 self._site.scheduler.started(self, resource)
                 if resource.name == "slurmctld":

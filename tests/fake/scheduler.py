@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 from hpcdeploy.agent.probe.command import Output
-from hpcdeploy.base.hostlist import expand
 
 
 @dataclass
@@ -16,6 +15,10 @@ class FakeNode:
     reason: str = ""
     drained: bool = False
     down: bool = False
+    extra: str = ""
+    silent_since: float | None = None
+    # How often the host had booted when the scheduler last heard of it.
+    boots: int = 0
 
 
 @dataclass
@@ -25,6 +28,7 @@ class FakeJob:
     partition: str
     ends: float
     user: str
+    name: str = "train"
 
 
 class FakeScheduler:
@@ -39,15 +43,27 @@ class FakeScheduler:
         # The state of each that is not up.
         self.closed = {}
         self._jobs = []
+        self._last_id = 0
 
     @property
     def jobs(self):
-        return [job for job in self._jobs if job.ends > self._site.clock.now]
+        self._jobs = [job for job in self._jobs if job.ends > self._site.clock.now]
+        return self._jobs
+
+    def next_id(self):
+        self._last_id += 1
+        return str(self._last_id)
+
+    def next_event(self):
+        return math.inf
+
+    def step(self):
+        pass
 
     def start_job(self, *nodes, seconds=math.inf, partition=None, user="ada"):
         ends = self._site.clock.now + seconds
         partition = partition or next(iter(self.partitions))
-        self._jobs.append(FakeJob(str(len(self._jobs) + 1), nodes, partition, ends, user))
+        self._jobs.append(FakeJob(self.next_id(), nodes, partition, ends, user))
         return self._jobs[-1]
 
     def busy(self, name):
@@ -62,7 +78,9 @@ class FakeScheduler:
         self._site.log.append((name, "drain"))
 
     def resume(self, name):
-        self.nodes[name] = FakeNode()
+        node = self.nodes[name]
+        node.reason = ""
+        node.drained = node.down = False
         self._site.log.append((name, "resume"))
 
     def started(self, host, service):
@@ -74,7 +92,10 @@ class FakeScheduler:
                 for name in cluster.partitions
             }
             members = (name for names in self.partitions.values() for name in names)
-            self.nodes = {name: self.nodes.get(name, FakeNode()) for name in members}
+            self.nodes = {
+                name: self.nodes.get(name, FakeNode(boots=self._site.hosts[name].reboots))
+                for name in members
+            }
 
     def run(self, script):
         """None for a script that is not the scheduler's."""
@@ -84,55 +105,12 @@ class FakeScheduler:
             if cue in script:
                 if not self.answering or not self.partitions:
                     return Output(1, "", "error: Unable to contact the controller")
-                return Output(0, command(script) or "", "")
+                printed = command(script) or ""
+                return printed if isinstance(printed, Output) else Output(0, printed, "")
         return None
 
     def commands(self):
         return {}
-
-
-class FakeSlurm(FakeScheduler):
-    def commands(self):
-        return {"sinfo ": self._sinfo, "squeue ": self._squeue, "scontrol update ": self._update}
-
-    def _state(self, name):
-        if self.nodes[name].drained:
-            return "draining" if self.busy(name) else "drained"
-        if self.nodes[name].down:
-            return "down"
-        return "mixed" if self.busy(name) else "idle"
-
-    def _listing(self, script, rows):
-        words = shlex.split(script)
-        form = words[words.index("--format") + 1]
-        return "".join(re.sub(r"%(\w)", lambda m, row=row: row[m[1]], form) + "\n" for row in rows)
-
-    def _sinfo(self, script):
-        if "%a" in script:
-            return "".join(f"{name} {state}\n" for name, state in self.closed.items())
-        hardware = {"m": "1000", "c": "2", "G": "(null)"}
-        rows = [
-            {"N": name, "R": partition, "T": self._state(name), **hardware}
-            | {"E": self.nodes[name].reason or "none"}
-            for partition, names in self.partitions.items()
-            for name in names
-        ]
-        return self._listing(script, rows)
-
-    def _squeue(self, script):
-        rows = [
-            {"i": job.id, "P": job.partition, "N": ",".join(job.nodes), "u": job.user}
-            for job in self.jobs
-        ]
-        return self._listing(script, rows)
-
-    def _update(self, script):
-        given = dict(word.split("=", 1) for word in shlex.split(script)[2:])
-        for name in expand(given["NodeName"]):
-            if given["State"] == "DRAIN":
-                self.drain(name, given["Reason"])
-            else:
-                self.resume(name)
 
 
 class FakePbs(FakeScheduler):
@@ -202,6 +180,3 @@ class FakeGridEngine(FakeScheduler):
                 self.drain(name, unquote(re.search(r"drain_reason=([^\s']+)", script)[1]))
             else:
                 self.resume(name)
-
-
-KINDS = {"slurm": FakeSlurm, "pbs": FakePbs, "gridengine": FakeGridEngine, "none": FakeScheduler}

@@ -2,19 +2,24 @@
 
 import base64
 import contextlib
-import dataclasses
+import heapq
 import io
 import json
 
+from hpcdeploy.agent.healing import healer
 from hpcdeploy.agent.probe.question import Bundle
+from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.cli import app
 from hpcdeploy.deploy import runner
-from hpcdeploy.maintenance import drains, waiting
+from hpcdeploy.maintenance import drains, reboots, waiting
+from hpcdeploy.operations import validate
 from hpcdeploy.playbooks.role import RoleTask
 from hpcdeploy.remote import transport
 from hpcdeploy.spec import loader
+from tests.fake import healing
 from tests.fake.host import FakeHost
-from tests.fake.scheduler import KINDS
+from tests.fake.scheduler import FakeGridEngine, FakePbs, FakeScheduler
+from tests.fake.slurm import FakeSlurm
 
 CLUSTER = """\
 version: 1
@@ -34,6 +39,8 @@ scheduler:
     short: {nodes: [node1], max_time: 30m}
 """
 _NO_ROUTE = "ssh: connect to host port 22: No route to host"
+KINDS = {"slurm": FakeSlurm, "pbs": FakePbs, "gridengine": FakeGridEngine, "none": FakeScheduler}
+_EPOCH = 1_800_000_000
 
 
 def _answer(host, question):
@@ -41,7 +48,7 @@ def _answer(host, question):
         if isinstance(question, Bundle):
             return {"value": [_answer(host, one) for one in question.questions]}
         return {"value": host.answer(question)}
-    except (KeyError, OSError, ValueError) as error:
+    except (KeyError, OSError, SchedulerError, ValueError) as error:
         return {"error": str(error)}
 
 
@@ -50,17 +57,44 @@ def _apart(step):
 
 
 class Clock:
-    """Sleeping takes no time."""
+    """Sleeping takes no time, and lets the cluster do what is due meanwhile."""
 
-    def __init__(self):
+    def __init__(self, site):
+        self._site = site
         self.now = 0.0
+        self._readings = 0
+        self._due = []
+        # Called whenever a command sleeps.
+        self.on_sleep = lambda: None
 
     def monotonic(self):
         return self.now
 
+    def time(self):
+        """No two readings are the same."""
+        self._readings += 1
+        return round(_EPOCH + self.now + self._readings * 1e-5, 5)
+
+    def later(self, seconds, act):
+        self._readings += 1
+        heapq.heappush(self._due, (self.now + seconds, self._readings, act))
+
     def sleep(self, seconds):
-        self.now += seconds
+        self.advance(seconds)
         assert self.now < 7 * 86400, "It would wait for ever."
+        self.on_sleep()
+
+    def advance(self, seconds):
+        end = self.now + seconds
+        scheduler = self._site.scheduler
+        scheduler.step()
+        while self.now < end:
+            job_ends = scheduler.next_event()
+            timer = self._due[0][0] if self._due else end
+            self.now = min(end, max(timer, self.now), job_ends if job_ends > self.now else end)
+            while self._due and self._due[0][0] <= self.now:
+                heapq.heappop(self._due)[2]()
+            scheduler.step()
 
 
 class LockSession:
@@ -93,28 +127,91 @@ class LockSession:
             self._host.lock_holder = None
 
 
+def _plain(answer):
+    return {name: value for name, value in vars(answer).items() if not name.startswith("_")}
+
+
 class FakeSite:
     def __init__(self, file, monkeypatch):
         self.file = file
         self.hosts = {}
-        self.clock = Clock()
+        self.clock = Clock(self)
         # What happened, in order: a host, and a resource's id or `drain` or `resume`.
         self.log = []
         # The same for the resources that were applied to a host while a job ran on it.
         self.under_jobs = []
         # Called with the host's name and the resource before each is applied.
         self.before_applying = lambda host, resource: None
-        # What the last command wrote to standard error.
+        # Called with the host's name: as it is told to reboot, once an admin has accepted it as it
+        # is, and with what its own check has found.
+        self.on_reboot = lambda host, by_healing: None
+        self.on_accept = lambda host: None
+        self.on_checked = lambda host, verdicts: None
+        self._timers_run = False
+        # What the last command wrote to standard error, and its exit code.
         self.said = ""
+        self.code = 0
         self.edit()
         self.scheduler = KINDS[self.cluster.scheduler](self)
+        self.stand_in(monkeypatch)
+
+    def stand_in(self, monkeypatch):
         monkeypatch.setattr(transport, "current", self)
         monkeypatch.setattr(runner, "run", self._play)
-        monkeypatch.setattr(drains, "time", self.clock)
-        monkeypatch.setattr(waiting, "time", self.clock)
+        monkeypatch.setattr(validate, "quick_results", self._quick_results)
+        for waiter in (drains, reboots, waiting):
+            monkeypatch.setattr(waiter, "time", self.clock)
         # Writing YAML would take most of a test's time.
         for module in ("hpcdeploy.playbooks.role", "hpcdeploy.playbooks.tree"):
             monkeypatch.setattr(f"{module}.to_yaml", lambda data: json.dumps(data).encode())
+
+    def _quick_results(self, cluster, hosts, listener, also=(), had=None):
+        return healing.quick_results(self, [host.name for host in hosts], also)
+
+    @property
+    def interval(self):
+        """Of the health check that is installed. 0 if there is none."""
+        return healing.installed_rules(self).interval
+
+    def start_timers(self):
+        """Slurm's for the health check, and systemd's for a dead slurmd and for the healer."""
+
+        def every(seconds, act):
+            def again():
+                if self.interval:
+                    act()
+                self.clock.later(seconds(self.interval or 300), again)
+
+            self.clock.later(seconds(self.interval), again)
+
+        if self.interval and not self._timers_run:
+            self._timers_run = True
+            every(lambda interval: interval, self._check_all)
+            every(lambda interval: interval // 2, self._watch_slurmds)
+            every(lambda interval: min(interval // 2, 15), self._tick)
+
+    def check(self, host, occasion):
+        if host.reachable:
+            healing.health_check(self, host, occasion)
+
+    def _check_all(self):
+        for name, node in self.scheduler.nodes.items():
+            if self.scheduler.answering and node.silent_since is None:
+                self.check(self.hosts[name], "")
+
+    def _watch_slurmds(self):
+        for host in self.hosts.values():
+            if "slurmd" in host.stopped:
+                self.check(host, "without-slurmd")
+
+    def _tick(self):
+        controller = self.hosts[self.cluster.controller.name]
+        if controller.reachable and controller.healing.is_active("hpcdeploy-heal.timer"):
+            self.heal()
+
+    def heal(self):
+        name, place = drains.record_keeper(self.cluster)
+        healer.main(place, self.hosts[name].healing)
 
     def edit(self, *replacements):
         """Replaces each (old, new) in the cluster file. A new host is empty."""
@@ -132,8 +229,9 @@ class FakeSite:
         out = io.StringIO()
         err = io.StringIO()
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            ended = app.run([command, str(self.file), *arguments, "--json"])
+            ended = app.run([*command.split(), str(self.file), *arguments, "--json"])
         self.said = err.getvalue()
+        self.code = ended
         document = json.loads(out.getvalue())
         assert code in (None, ended), f"{command} gave {ended}: {document['problems']}\n{self.said}"
         return document
@@ -154,7 +252,7 @@ class FakeSite:
         if not host.reachable:
             return _NO_ROUTE
         answers = [_answer(host, question) for question in query.questions]
-        return transport.Reply(json.loads(json.dumps(answers, default=dataclasses.asdict)), 0, 0)
+        return transport.Reply(json.loads(json.dumps(answers, default=_plain)), 0, 0)
 
     def start(self, cluster, host, function, *arguments):
         return LockSession(self.hosts[host], *arguments)
@@ -173,6 +271,7 @@ class FakeSite:
                             on_event(runner.TaskEvent(kind, host, task, one, said))
                             if kind != "ok" and not getattr(one.resources[0], "isolated", False):
                                 stopped.add(host)
+        self.start_timers()
 
     def _take(self, host, resources):
         for resource in resources:

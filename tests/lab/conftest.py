@@ -6,7 +6,9 @@ from tests.lab.harness import SMALL, Lab
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """One applied lab for the tests that break something. Each leaves it as it was."""
-    with Lab(tmp_path_factory.mktemp("small"), SMALL) as lab:
+    # Its tests break hosts, which healing would keep drained into the next test.
+    text = SMALL.replace("scheduler:\n", "scheduler:\n  health_check: off\n")
+    with Lab(tmp_path_factory.mktemp("small"), text) as lab:
         lab.applied = lab.json("apply")
         yield lab
 

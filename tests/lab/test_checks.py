@@ -139,7 +139,7 @@ def test_a_job_that_slurm_refuses_is_skipped_and_blames_no_node(small):
 
 
 def test_the_installed_health_check_drains_its_own_node(small):
-    with small.edited(("scheduler:\n", "scheduler:\n  health_check: 5s\n")):
+    with small.edited(("health_check: off", "health_check: 5s")):
         small.apply()
         assert "PASS storage.mounted /home" in small.sh("node1", "/etc/slurm/health-check")
         with small.broken("node2", "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import calendar
 import contextlib
 import fcntl
 import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from hpcdeploy.agent.probe.question import Question
@@ -16,52 +17,36 @@ from hpcdeploy.agent.probe.question import Question
 FILE = "node-events.jsonl"
 # Beyond this the older half goes.
 MAX_BYTES = 4 * 2**20
-# A node that has this many faults in a week is a repeat offender.
-MOST_STRIKES = 3
-_WEEK = 7 * 86400
 # In `by`, where no person acted.
 HEALER = "health check"
-# In place of a check's id.
-CRASH = "host.crash"
 
 
 @dataclass(frozen=True)
 class Event:
     time: str
     host: str
-    # failed, drained, rebooted, resumed, held or updated. A later release may write others.
+    # failed, passed, waived, held, drained, resumed, rebooted or updated. A later release may
+    # write others.
     event: str
     check: str | None
     by: str
     message: str
+    # What a node was drained for: fault, claim or hold.
+    cause: str | None = None
+    # The name that the faults of one incident share, once it is known.
+    incident: str | None = None
+
+
+_KEYS = [field.name for field in fields(Event)]
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
 
 
 def timestamp(seconds: float | None = None) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    return time.strftime(_TIME, time.gmtime(seconds))
 
 
-def strikes(own: Sequence[Event], now: float) -> int:
-    """How often a check or a crash took a node out: in the last week, and since a person last
-    resumed it.
-    """
-    since = timestamp(now - _WEEK)
-    count = 0
-    for event in own:
-        crashed = (event.event, event.check) == ("failed", CRASH)
-        if event.event == "resumed" and event.by != HEALER:
-            count = 0
-        elif event.time >= since and (crashed or (event.event == "drained" and event.check)):
-            count += 1
-    return count
-
-
-def offenders(events: Sequence[Event], now: float) -> dict[str, int]:
-    """The repeat offenders, each with its number of faults."""
-    by_host: dict[str, list[Event]] = {}
-    for event in events:
-        by_host.setdefault(event.host, []).append(event)
-    counts = {host: strikes(own, now) for host, own in by_host.items()}
-    return {host: count for host, count in counts.items() if count >= MOST_STRIKES}
+def epoch(text: str) -> float:
+    return calendar.timegm(time.strptime(text, _TIME))
 
 
 def read(folder: str) -> list[Event]:
@@ -69,28 +54,29 @@ def read(folder: str) -> list[Event]:
     events = []
     with contextlib.suppress(FileNotFoundError), open(Path(folder, FILE), "rb") as lines:
         for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
+            with contextlib.suppress(ValueError, TypeError):
                 stored = json.loads(line)
-                events.append(Event(*(stored[field.name] for field in fields(Event))))
+                events.append(Event(**{key: stored[key] for key in _KEYS if key in stored}))
     return events
 
 
 def append(folder: str, events: Sequence[Event]) -> None:
     path = Path(folder, FILE)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path.with_suffix(".lock"), "w", opener=_private) as lock:
+    with open(path.with_suffix(".lock"), "w", opener=private) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        lines = path.read_bytes().splitlines() if path.exists() else []
-        lines += [json.dumps(asdict(event)).encode() for event in events]
-        text = b"".join(line + b"\n" for line in lines)
-        if len(text) > MAX_BYTES:
-            text = text[-MAX_BYTES // 2 :].partition(b"\n")[2]
-        with open(path.with_suffix(".new"), "wb", opener=_private) as new:
-            new.write(text)
-        path.with_suffix(".new").replace(path)
+        with open(path, "ab+", opener=private) as file:
+            file.seek(max(file.tell() - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                file.write(b"\n")
+            file.writelines(f"{json.dumps(vars(event))}\n".encode() for event in events)
+        if path.stat().st_size > MAX_BYTES:
+            with open(path.with_suffix(".new"), "wb", opener=private) as new:
+                new.write(path.read_bytes()[-MAX_BYTES // 2 :].partition(b"\n")[2])
+            path.with_suffix(".new").replace(path)
 
 
-def _private(path: str, flags: int) -> int:
+def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
@@ -109,11 +95,3 @@ class RecordEvents(Question[None]):
 
     def answer(self) -> None:
         append(self.folder, self.events)
-
-
-@dataclass(frozen=True)
-class Offenders(Question[dict[str, int]]):
-    folder: str
-
-    def answer(self) -> dict[str, int]:
-        return offenders(read(self.folder), time.time())

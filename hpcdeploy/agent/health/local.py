@@ -64,10 +64,6 @@ def is_waived(expected: Expected, check_id: str) -> bool:
     return check_id in (*expected.skip, *idle)
 
 
-def findings(expected: Expected, xid_seconds: int) -> list[Result]:
-    return examine(expected).results
-
-
 def _answer(question: Run) -> Output | Exception:
     try:
         return question.answer()

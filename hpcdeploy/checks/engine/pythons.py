@@ -14,7 +14,7 @@ from hpcdeploy.spec.lab import in_containers
 ENVIRONMENT_PYTHON = '"$CONDA_PREFIX/bin/python"'
 SYSTEM_PYTHON = f'"$({FIND_PYTHON})" -I'
 NO_TORCH = "no Python with a PyTorch for it was found. Name one with --python"
-_LAB_LOAD = "lab-gpu-load"
+LAB_LOAD = "lab-gpu-load"
 # Counting GPUs makes no context on them.
 _SEES = "import torch; print('yes' if {} else '')"
 
@@ -64,12 +64,12 @@ def for_gpu_load(survey: Survey, hosts: Sequence[Host]) -> dict[str, Python]:
     """Nothing computes on a lab's simulated GPUs, so their stand-in answers in Python's place."""
     is_simulated = in_containers(survey.cluster) and not survey.evidence.record.python
     questions = {
-        host.name: Run(f"command -v {_LAB_LOAD} || true")
+        host.name: Run(f"command -v {LAB_LOAD} || true")
         for host in hosts
         if is_simulated and not host.group.spec.python
     }
     answers = survey.ask(questions)
-    found = {name: Python(_LAB_LOAD) for name, answer in answers.items() if text_of(answer).strip()}
+    found = {name: Python(LAB_LOAD) for name, answer in answers.items() if text_of(answer).strip()}
     return found | with_torch(survey, (host for host in hosts if host.name not in found), cuda=True)
 
 

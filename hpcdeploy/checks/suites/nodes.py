@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from hpcdeploy.agent.health.events import Offenders
+from hpcdeploy.agent.healing.questions import Offenders
 from hpcdeploy.agent.health.result import Result, failed, folded, not_judged, passed, warned
 from hpcdeploy.agent.health.traits import Harm, Needs
 from hpcdeploy.agent.probe.command import Output
@@ -77,7 +77,7 @@ def nodes(survey: Survey) -> Iterator[Result]:
         return
     results = {host.name: judge_node(found.get(host.name), scheduler) for host in queued(survey)}
     for name in _without_daemon(survey) & results.keys() & found.keys():
-        if found[name].healthy:
+        if found[name].answers:
             survey.unfit[name] = f"{scheduler.node_daemon} is not running"
             remedy = f"Look at {scheduler.node_log} there. `apply` starts it again."
             message = f"{survey.unfit[name]}."

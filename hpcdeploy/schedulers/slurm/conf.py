@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from hpcdeploy import catalog
+from hpcdeploy.agent.healing import rules
 from hpcdeploy.agent.schedulers.interface import AFTER_GRACE, GRACE
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.durations import clock
@@ -17,7 +18,7 @@ from hpcdeploy.spec.lab import in_containers, later_slurm
 from hpcdeploy.spec.models.hosts import USABLE_MEMORY, Cpus
 
 FOLDER = "/etc/slurm"
-HEALTH_CHECK = f"{FOLDER}/health-check"
+HEALTH_CHECK = rules.HEALTH_CHECK
 JOB_GATE = f"{FOLDER}/job-gate"
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
@@ -140,7 +141,7 @@ def restarts_jobs(cluster: Cluster) -> bool:
     """Whether the controller helps a job that asks to start again."""
     assert cluster.spec.scheduler
     preempts = any(partition.preempt for partition in cluster.partitions.values())
-    return preempts or bool(cluster.spec.scheduler.health_check)
+    return preempts or bool(cluster.health_interval)
 
 
 def _with_flag(flags: str | None, flag: str) -> str:

@@ -26,13 +26,11 @@ def job_hooks(site: Site, host: Host) -> Iterator[Resource]:
 
 @shared_by_hosts
 def _scripts(site: Site, group: Group) -> tuple[File, ...]:
-    scheduler = site.cluster.spec.scheduler
-    assert scheduler
     scratch = group.managed_scratch
     scripts = {}
     before = []
     after = []
-    if scheduler.health_check:
+    if site.cluster.health_interval:
         before.append(f"{HEALTH_CHECK} before-job")
     if conf.has_task_prolog(site.cluster):
         values = {"own": group.spec.variables, "inherited": _inherited(site), "scratch": scratch}
@@ -41,7 +39,7 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
     if scratch:
         before.append(f"{FOLDER}/scratch-prolog")
         after.append(f"{FOLDER}/scratch-epilog")
-    if scheduler.health_check:
+    if site.cluster.health_interval:
         after.append(f"{HEALTH_CHECK} after-job")
     own = conf.site_settings(site.cluster)
     scripts["job-prolog"] = template("job-hook.sh", first=before, own=own.get("prolog"), last=[])

@@ -108,11 +108,11 @@ class Scheduler(Model):
         False,
         description="Whether Slurm finds GPUs through NVML, and so records how busy they are.",
     )
-    health_check: v.Duration | None = Field(
+    health_check: v.DurationOrOff | None = Field(
         None,
         description=(
-            "How often each node runs the quick local checks. "
-            "One that fails is drained, and returns when it passes."
+            "How often each node checks itself, or `off` for no healing. "
+            "By default 5m, where hpcdeploy manages Slurm on the controller and on all nodes."
         ),
     )
     node_access: Literal["open", "jobs"] = Field(
@@ -165,10 +165,18 @@ class Healing(Model):
         str, v.matching(r"[1-9][0-9]{0,4}|([1-9][0-9]?|100) ?%", "a share", "Write it as 10% or 4.")
     ] = Field(
         "10%",
-        description="The brake: how many nodes may be out for failed checks. It is at least one.",
+        description=(
+            "The brake: how many nodes may be out for faults that do not break jobs, or be "
+            "rebooted at once. It is at least one."
+        ),
     )
     reboot: bool = Field(
         False, description="Whether a node gets one reboot for a GPU fault that a reset may cure."
+    )
+    load_test: v.DurationOrOff = Field(
+        v.Seconds(86400),
+        json_schema_extra={"default": "1d"},
+        description="How often an idle node's GPUs are loaded, or `off`.",
     )
 
     def most_nodes(self, nodes: int) -> int:

@@ -131,6 +131,7 @@ def test_a_shared_home_is_made_by_one_host(load):
                 "users",
                 "munge",
                 "job_gate",
+                "healing",
                 "job_hooks",
                 "node_access",
                 "slurm",

@@ -1,211 +1,214 @@
-"""What nodes report, and what the controller makes of it."""
+"""Healing and the commands that act on nodes, together on simulated hosts."""
 
-import time
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from hpcdeploy.agent.health import disks, events, healer, node, policy, reports
-from hpcdeploy.agent.health.events import Event
-from hpcdeploy.agent.health.reports import (
-    FAILS,
-    PASSES,
-    REBOOT,
-    STILL_FAILS,
-    ExtraField,
-    NodeReport,
-)
+from hpcdeploy.agent.healing import record, reports
+from hpcdeploy.agent.healing.observations import NodeReport
+from hpcdeploy.agent.healing.record import Fault
+from hpcdeploy.agent.health import events
 from hpcdeploy.agent.health.result import Result
-from hpcdeploy.agent.probe.command import Output
-from hpcdeploy.agent.schedulers.slurm import read_nodes
-from hpcdeploy.components import desired_state
-from hpcdeploy.maintenance.culprits import drain_culprits
+from hpcdeploy.agent.probe import system
+from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
-from hpcdeploy.spec.models.scheduler import Healing
-from tests.standins import nvlinks, smi_program, smi_xml, write_programs
-from tests.support import run
+from tests.fake import healing
+from tests.fake.scheduler import FakeNode
+from tests.fake.site import CLUSTER
+from tests.support import finding, problem
 
-RULES = healer.Rules("/nonexistent", max_out=1, reboot=False)
-OURS = policy.reason("gpu.ecc", "Bad memory.")
-FAULT = NodeReport(FAILS, "gpu.ecc", "Bad memory.")
-HELD = FAULT._replace(kind=reports.HELD)
-STILL = FAULT._replace(kind=STILL_FAILS)
-
-
-def one(state, reason="none"):
-    return read_nodes(f"n|p|{state}|1|1||{reason}")["n"]
+INTERVAL = 300
+NODES = ["node1", "node2", "node3"]
+RECORDS = "/var/lib/hpcdeploy/test/nodes.json"
+WRITES = "net.rdma.writes"
 
 
-def past(*kinds, days=0):
-    when = events.timestamp(time.time() - days * 86400)
-    return [Event(when, "n1", kind, "gpu.ecc", events.HEALER, "") for kind in kinds]
+@pytest.fixture
+def site(fake):
+    return fake(CLUSTER + "healing: {reboot: true}\n").deployed()
 
 
-def decided(nodes, reported, history=(), rules=RULES):
-    return list(healer.decide(rules, nodes, reported, history, time.time()))
+def validate_and_drain(site):
+    results = healing.quick_results(site, NODES, [WRITES])
+    return drain_culprits(Drains(site.cluster, "head1"), culprits(results, set(NODES))[0])
 
 
-def told(decision):
-    return [event for event, _, _ in decision.events]
+def test_healing_is_on_by_default_and_can_be_turned_off(site):
+    assert site.run("status")["healing"]["state"] == "on"
+    site.edit(("kind: slurm", "kind: slurm\n  health_check: off"))
+    site.apply("--yes")
+    assert site.run("status")["healing"]["state"] == "off"
+    assert "Prolog=" not in site.hosts["head1"].text("/etc/slurm/slurm.conf")
 
 
-def test_the_same_fault_on_all_nodes_drains_one_and_holds_the_rest():
-    nodes = {f"n{number}": one("mixed") for number in range(1, 7)}
-    first, *rest = decided(nodes, dict.fromkeys(nodes, FAULT))
-    assert (first.host, first.drain, told(first)) == ("n1", OURS, ["failed", "drained"])
-    assert [(d.drain, told(d), d.report) for d in rest] == [(None, ["failed", "held"], HELD)] * 5
+def test_a_node_that_is_not_ours_gets_no_prolog_by_default(fake):
+    site = fake(CLUSTER.replace("cpus: 2,", "manage: [base], cpus: 2,"))
+    assert site.cluster.health_interval == 0
 
 
-def test_a_held_fault_is_recorded_once_and_drained_when_there_is_room():
-    nodes = {"n1": one("idle"), "n2": one("drained", OURS)}
-    assert decided(nodes, {"n1": HELD}) == []
-    nodes["n2"] = one("drained", "an admin has taken it over")
-    assert list(map(told, decided(nodes, {"n1": HELD}))) == [["drained"]]
+def test_a_fault_outlasts_a_reboot_that_timed_out_and_was_run_again(site):
+    site.scheduler.start_job("node1", seconds=3600)
+    site.hosts["node1"].faults.add("slow-writes")
+    assert validate_and_drain(site) == ["node1"]
+    site.run("node reboot", "node1", "--yes", "--wait", "3s", code=1)
+    assert site.run("node reboot", "node1", "--yes")["rebooted"] == ["node1"]
+    site.clock.advance(3 * INTERVAL)
+    assert site.scheduler.reasons()["node1"].startswith(WRITES)
 
 
-@pytest.mark.parametrize(("given", "nodes", "most"), [("10%", 6, 1), ("10%", 69, 6), ("4", 6, 4)])
-def test_the_brake_allows_a_share_and_at_least_one(given, nodes, most):
-    assert Healing(max_out=given).most_nodes(nodes) == most
+@pytest.mark.parametrize("kind", ["slurm", "pbs", "gridengine"])
+def test_a_check_that_was_not_run_again_resumes_no_node(fake, kind):
+    site = fake(CLUSTER.replace("kind: slurm", f"kind: {kind}")).deployed()
+    node = site.hosts["node1"]
+    node.faults.add("slow-writes")
+    validate_and_drain(site)
+    node.faults.clear()
+    node.unjudged.add(WRITES)
+    refused = site.run("node resume", "node1", code=1)
+    assert (refused["resumed"], finding(refused, WRITES, "skip")["hosts"]) == ([], ["node1"])
+    node.unjudged.clear()
+    assert site.run("node resume", "node1")["resumed"] == ["node1"]
+    assert site.scheduler.reasons() == {}
 
 
-@pytest.mark.parametrize("state", ["down", "drained", "draining"])
-@pytest.mark.parametrize("report", [FAULT, STILL, NodeReport(PASSES)])
-@pytest.mark.parametrize("reason", ["fan", policy.APPLY, policy.offender_reason("3 faults")])
-def test_a_reason_that_is_not_a_failed_checks_is_never_touched(state, report, reason):
-    assert (
-        decided({"n1": one(state, reason)}, {"n1": report}, rules=replace(RULES, reboot=True)) == []
+def test_validate_adds_its_fault_to_the_hold_of_a_node_that_is_down(site):
+    site.scheduler.nodes["node1"].down = True
+    site.scheduler.nodes["node1"].reason = "fan"
+    for name in ("node1", "node2"):
+        site.hosts[name].faults.add("slow-writes")
+    assert validate_and_drain(site) == ["node2"]
+    first = site.run("status", code=1)["nodes"][0]
+    assert (first["reason"], [fault["check"] for fault in first["faults"]]) == ("fan", [WRITES])
+
+
+def test_a_check_that_no_node_of_the_kind_has_ever_passed_drains_within_the_brake(fake):
+    site = fake()
+    for name in NODES:
+        site.hosts[name].faults.add("gpu-ecc")
+    site.deployed().clock.advance(INTERVAL)
+    assert len(site.scheduler.reasons()) == 1
+    site.hosts["node3"].faults.clear()
+    site.clock.advance(3 * INTERVAL)
+    assert list(site.scheduler.reasons()) == ["node1", "node2"]
+
+
+def test_with_a_full_disk_on_the_controller_nodes_leave_and_none_returns(site):
+    controller = site.hosts["head1"].healing
+    controller.disk_is_full = True
+    site.hosts["node1"].faults.add("gpu-ecc")
+    site.hosts["node2"].faults.add("gpu-hot")
+    site.clock.advance(INTERVAL + 20)
+    assert "No space left" in problem(site.run("status", code=1), "healer-stopped")["message"]
+    assert "No space left" in controller.journal[-1]
+    site.hosts["node1"].faults.clear()
+    site.clock.advance(2 * INTERVAL)
+    assert list(site.scheduler.reasons()) == ["node1", "node2"]
+    controller.disk_is_full = False
+    site.clock.advance(2 * INTERVAL)
+    assert list(site.scheduler.reasons()) == ["node2"]
+
+
+def test_broken_records_are_an_error_and_are_left_as_they_are(site):
+    site.hosts["head1"].write(RECORDS, "{")
+    site.clock.advance(20)
+    assert "Move it away" in problem(site.run("status", code=1), "node-record")["message"]
+    assert site.hosts["head1"].text(RECORDS) == "{"
+
+
+def test_a_node_whose_checks_are_not_heard_of_is_not_fine(site):
+    del site.hosts["node2"].files["/etc/slurm/health-check"]
+    site.clock.advance(4 * INTERVAL)
+    assert "node2" in problem(site.run("status", code=1), "unchecked")["message"]
+
+
+def test_a_host_that_cannot_be_read_is_not_said_to_have_no_drift(site):
+    def unreadable(question):
+        raise OSError("Input/output error")
+
+    site.hosts["node2"].answers[system.ReadFile] = unreadable
+    document = site.run("status", code=1)
+    assert (document["drift"]["unknown"], bool(problem(document, "unreadable"))) == (
+        ["node2"],
+        True,
     )
 
 
-def test_validate_drains_no_node_that_an_admin_has_set_down(fake):
-    site = fake().deployed()
-    site.scheduler.nodes["node1"].down = True
-    site.scheduler.nodes["node1"].reason = "fan"
-    faults = dict.fromkeys(["node1", "node2"], policy.Fault("gpu.ecc", "Bad memory."))
-    drain_culprits(Drains(site.cluster, "head1"), faults)
-    assert site.scheduler.reasons() == {"node1": "fan", "node2": OURS}
+def test_an_apply_waits_for_a_reboot_that_healing_has_begun(site):
+    node = site.hosts["node1"]
+    node.faults.add("gpu-xid")
+    site.clock.advance(2 * INTERVAL + 40)
+    assert record.loads(site.hosts["head1"].text(RECORDS))["node1"].claim.work == "healing"
+    site.edit(("ada: {uid: 2001}", "ada: {uid: 2001}\n  lin: {uid: 2002}"))
+    site.apply("--yes")
+    own = [step for host, step in site.log if host == "node1"]
+    assert own.index("reboot") < own.index("user:lin")
 
 
-@pytest.mark.parametrize(
-    ("state", "reason", "resumed"),
-    [
-        ("drained", OURS, True),
-        ("drained", "hpcdeploy: gpu.ecc: As the first release wrote it.", True),
-        ("down", policy.CRASHED, True),
-        ("draining", OURS, False),
-        ("drained*", OURS, False),
-        ("drained", policy.reason("nccl.allreduce.node", "No node can test it alone."), False),
-    ],
-)
-def test_a_node_that_passes_returns_once_it_is_empty(state, reason, resumed):
-    decisions = decided({"n1": one(state, reason)}, {"n1": NodeReport(PASSES)})
-    assert any(decision.resume for decision in decisions) is resumed
+@pytest.mark.parametrize(("hours", "rebooted"), [(1, ["node1"]), (25, NODES)])
+def test_a_reboot_goes_on_with_an_earlier_one_only_for_a_day(fake, hours, rebooted):
+    site = fake(CLUSTER.replace("kind: slurm", "kind: slurm\n  health_check: off")).deployed()
+    site.scheduler.start_job("node1", seconds=1800)
+    site.run("node reboot", "compute", "--yes", "--wait", "3s", code=1)
+    site.clock.advance(hours * 3600)
+    assert sorted(site.run("node reboot", "compute", "--yes")["rebooted"]) == rebooted
 
 
-@pytest.mark.parametrize(("days", "offender"), [(6, True), (8, False)])
-def test_the_third_fault_in_a_week_keeps_a_node_out(days, offender):
-    history = past("drained", "resumed", days=days) + past("drained", "resumed")
-    (decision,) = decided({"n1": one("idle")}, {"n1": FAULT}, history)
-    assert policy.is_offender(one("drained", decision.drain)) is offender
+def test_a_thousand_reports_of_one_fault_take_one_command(site):
+    names = [f"n{number}" for number in range(1000)]
+    rules = site.hosts["head1"].files["/etc/slurm/healing.json"]
+    rules.content = rules.content.replace(b"node[1-3]", b"n[0-999]")
+    site.scheduler.partitions = {"batch": names}
+    site.scheduler.nodes = {name: FakeNode() for name in names}
+    for name in names:
+        report = NodeReport(1, "boot", "kind", failed=(Fault("gpu.ecc", f"GPU of {name}."),))
+        site.scheduler.run(reports.writing(name, reports.Extra("", report)).script)
+    before = site.scheduler.commands_run
+    site.heal()
+    assert (len(site.scheduler.reasons()), site.scheduler.commands_run - before) == (1000, 1)
 
 
-def test_a_reboot_is_tried_once_and_only_where_it_is_allowed_and_may_help():
-    nodes = {"n1": one("drained", OURS)}
-    allowed = replace(RULES, reboot=True)
-    (decision,) = decided(nodes, {"n1": STILL}, past("drained"), allowed)
-    assert (decision.report.kind, told(decision)) == (REBOOT, ["rebooted"])
-    assert not decided(nodes, {"n1": STILL}, past("drained"))
-    assert not decided(nodes, {"n1": STILL}, past("drained", "rebooted"), allowed)
-    assert not decided(nodes, {"n1": STILL._replace(check="host.disk")}, past("drained"), allowed)
-    assert not decided(nodes, {"n1": STILL}, [], replace(allowed, never_rebooted=("n1",)))
+def test_the_outages_that_an_earlier_release_told_of_still_count(site):
+    del site.hosts["head1"].files[RECORDS]
+    when = events.timestamp(site.clock.time() - 86400)
+    site.hosts["head1"].healing.events += [
+        events.Event(when, "node1", event, "gpu.ecc", events.HEALER, "")
+        for event in ("drained", "resumed") * 2
+    ]
+    for faults in ({"mount-lost"}, set()):
+        site.hosts["node1"].faults = faults
+        site.clock.advance(INTERVAL + 20)
+    assert site.run("status", code=1)["repeat_offenders"] == ["node1"]
 
 
-def test_a_fault_just_after_a_boot_is_not_reported():
-    failure = Result("storage.mounted", "fail", (), "/home is missing.")
-    assert node.report_of(one("idle"), failure, booting=True) == NodeReport()
-    assert node.report_of(one("idle"), failure, booting=False).kind == FAILS
-
-
-def test_time_alone_does_not_cure_an_xid():
-    drained = one("drained", policy.reason("gpu.xid", "Xid 79."))
-    assert node.xid_seconds(drained, NodeReport(), 30) > 365 * 86400
-    assert node.xid_seconds(one("idle"), NodeReport(STILL_FAILS, "gpu.xid"), 30) == 60
-
-
-@pytest.mark.parametrize("foreign", ["", '{"rack": 4}'])
-@pytest.mark.parametrize("report", [NodeReport(), NodeReport(PASSES), FAULT])
-def test_a_report_leaves_what_the_site_keeps_in_the_field(foreign, report, tmp_path):
-    write_programs(tmp_path, scontrol='printf "n1|%s" "${3#Extra=}"')
-    script = reports.writing("n1", ExtraField(foreign, report)).script
-    listed = run("/bin/sh", "-c", script, env={"PATH": str(tmp_path)}).stdout
-    assert reports.read(listed) == {"n1": ExtraField(foreign, report)}
+def test_the_events_of_a_release_are_read_and_added_to(tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "compat/0.2.0/head1" / events.FILE, tmp_path)
+    old = events.read(str(tmp_path))
+    events.append(str(tmp_path), [replace(old[0], incident="one")])
+    assert len(old) == 4
+    assert events.read(str(tmp_path)) == [*old, replace(old[0], incident="one")]
 
 
 def test_the_events_stay_within_their_size_and_outlast_a_cut_line(tmp_path, monkeypatch):
     monkeypatch.setattr(events, "MAX_BYTES", 2000)
+    event = events.Event(events.timestamp(), "n1", "failed", "gpu.ecc", events.HEALER, "")
     for number in range(40):
-        events.append(str(tmp_path), [replace(past("failed")[0], message=str(number))])
+        events.append(str(tmp_path), [replace(event, message=str(number))])
     with open(tmp_path / events.FILE, "a") as file:
         file.write('{"time": "20')
-    events.append(str(tmp_path), past("resumed"))
+    events.append(str(tmp_path), [event])
     assert (tmp_path / events.FILE).stat().st_size <= 2000
     assert [event.message for event in events.read(str(tmp_path))[-2:]] == ["39", ""]
 
 
-@pytest.mark.parametrize(
-    ("line", "status"),
-    [
-        ("0 1000 4096 5 9 /tmp", "fail"),
-        ("900 1000 4096 0 9 /tmp", "fail"),
-        ("900 1000 4096 0 0 /tmp", "pass"),
-        ("5000000 1000000000 4096 5 9 /scratch", "pass"),
-    ],
-)
-def test_a_disk_is_full_without_blocks_or_inodes(line, status):
-    assert disks.disk(Output(0, line, "")).status == status
-
-
-def installed(cluster, host, name, folder):
-    parts = desired_state(cluster, {}, [cluster.hosts[host]])
-    (file,) = [r for part in parts for r in part.resources if r.name == f"/etc/slurm/{name}"]
-    (folder / name).write_bytes(file.content)
-    return folder / name
-
-
-NODE = """
-os: debian-12
-nodes: {g: {hosts: g1, roles: [controller, compute], gpus: {model: h100-sxm, count: 8}}}
-checks: {gpu.driver: {skip: there is no CUDA here}}
-"""
-
-
-@pytest.mark.parametrize(("lanes", "code"), [(16, 0), (4, 1)])
-def test_a_job_is_refused_by_a_bad_node_and_a_good_one_asks_slurm_nothing(
-    load, tmp_path, lanes, code
-):
-    program = installed(
-        load(f"{NODE}scheduler: {{health_check: 5m}}"), "g1", "health-check", tmp_path
-    )
-    log = tmp_path / "log"
-    state = f"$([ -s {log} ] && grep -q Extra=hpc {log} && echo draining || echo mixed)"
-    programs = {
-        "nvidia-smi": smi_program(smi_xml(lanes=lanes), nvlinks(*[18] * 8)),
-        "sinfo": f'echo asked >> {log}; case "$*" in *Extra*) echo "g1|(null)";; '
-        f'*) echo "g1|p|{state}|1|1||none";; esac',
-        "scontrol": f'echo "$3" >> {log}',
-        "dmesg": "",
-    }
-    write_programs(tmp_path, **programs)
-    variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "SLURMD_NODENAME": "g1"}
-    run("python3", "-IS", program, "before-job", env=variables, code=code)
-    assert log.exists() is bool(code)
-    assert not code or "fails gpu.pcie GPU 7: the link is x4, of x16." in log.read_text()
-
-
-def test_the_sites_own_epilogs_still_run_and_their_failure_counts(load, tmp_path):
-    folder = tmp_path / "my $hooks"
-    write_programs(folder, a="echo one; exit 3", b="echo two")
-    cluster = load(f"{NODE}scheduler: {{health_check: 5m, settings: {{epilog: '{folder}/*'}}}}")
-    assert "epilog=" not in installed(cluster, "g1", "slurm.conf", tmp_path).read_text()
-    hook = installed(cluster, "g1", "job-epilog", tmp_path)
-    assert run("sh", "-e", hook, code=3).stdout == "two\none\n"
+def test_validate_drains_only_nodes_that_a_check_singles_out():
+    results = [
+        Result("gpu.ecc", "fail", ("a", "login"), "Bad memory."),
+        Result("gpu.ecc", "warn", ("b",), ""),
+        Result("gpu.count", "fail", ("a", "b", "c"), "The file says 9."),
+        Result("net.mtu.path", "fail", ("c",), "A split.", pinned=False),
+    ]
+    failures, warnings = culprits(results, {"a", "b", "c"})
+    assert [(failure.id, failure.hosts) for failure in failures] == [("gpu.ecc", ("a",))]
+    assert [warning.message.split()[0] for warning in warnings] == ["gpu.count", "net.mtu.path"]

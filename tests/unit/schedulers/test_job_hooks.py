@@ -18,7 +18,7 @@ def test_a_setting_that_also_names_our_prolog_does_not_make_it_call_itself(load,
     (ours,) = [r for part in parts for r in part.resources if r.name.endswith("/job-prolog")]
     # The site's fails if it runs twice.
     write_programs(tmp_path, site_prolog=f"mkdir {tmp_path}/ran")
-    (tmp_path / "job-prolog").write_bytes(ours.content)
+    (tmp_path / "job-prolog").write_bytes(ours.content.replace(b"/etc/slurm/health-check", b"true"))
     (tmp_path / "job-prolog").chmod(0o755)
     run(tmp_path / "job-prolog")
     assert (tmp_path / "ran").is_dir()

@@ -190,13 +190,13 @@ def test_the_canary_is_a_node_that_is_empty_and_will_be_resumed():
     nodes = slurm.read_nodes(
         "\n".join(f"n{number}|p|{state}" for number, state in enumerate(states))
     )
-    assert list(batches(nodes, nodes, "ours", None)) == [
+    assert list(batches(nodes, nodes, "apply", None)) == [
         ["n2"],
         ["n3", "n4", "n5"],
         ["n6", "n7", "n8"],
         ["n1", "n0"],
     ]
-    assert [len(batch) for batch in batches(nodes, nodes, "ours", 100)] == [1, 8]
+    assert [len(batch) for batch in batches(nodes, nodes, "apply", 100)] == [1, 8]
 
 
 @pytest.mark.parametrize(

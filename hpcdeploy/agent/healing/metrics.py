@@ -9,8 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from hpcdeploy.agent.health import policy, reports
-from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.healing.machine import ThisHost
+from hpcdeploy.agent.healing.questions import Oversee, Overview
+from hpcdeploy.agent.healing.rules import Place
+from hpcdeploy.agent.health.traits import Harm
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.schedulers.slurm import count_gpus
@@ -23,15 +25,18 @@ def _line(name: str, value: float, **labels: str) -> str:
     return f"hpcdeploy_{name}{{{inner}}} {value}\n"
 
 
-def lines(nodes: Mapping[str, Node], jobs: Sequence[Job], held: Mapping[str, str]) -> Iterator[str]:
-    """`held` has the failed check of each node that is still in service."""
+def lines(nodes: Mapping[str, Node], jobs: Sequence[Job], overview: Overview) -> Iterator[str]:
     busy = {name for job in jobs for name in job.nodes}
     for name, node in nodes.items():
         yield _line("node_state", 1, host=name, state=node.plain_state(name in busy))
-    faults = {name: fault.check for name, node in nodes.items() if (fault := policy.fault_of(node))}
-    for name, check in {**held, **faults}.items():
-        yield _line("node_fault", 1, host=name, check=check)
-    yield _line("healing_held_nodes", len(held))
+    faults = [(name, one) for name, own in overview.records.items() for one in own.faults.values()]
+    for name, fault in faults:
+        yield _line("node_fault", 1, host=name, check=fault.check)
+    yield _line("healing_held_nodes", sum(not own.is_out for own in overview.records.values()))
+    yield _line("healing_doubtful_faults", sum(fault.harm is Harm.UNSURE for _, fault in faults))
+    yield _line("healing_unchecked_nodes", len(overview.unchecked))
+    if overview.heals:
+        yield _line("healer_up", int(not overview.healer_trouble))
     counts = Counter((job.partitions[0], bool(job.nodes)) for job in jobs)
     for partition in sorted({name for node in nodes.values() for name in node.partitions}):
         yield _line("jobs", counts[partition, True], partition=partition, state="running")
@@ -39,29 +44,26 @@ def lines(nodes: Mapping[str, Node], jobs: Sequence[Job], held: Mapping[str, str
     yield _line("gpus", sum(node.gpus for node in nodes.values() if node.healthy))
 
 
-def _text(command: Run) -> str:
-    output = command.answer()
-    if output.code:
-        raise SchedulerError(output.gist())
-    return output.out
-
-
-def _gather(kind: str, heals: bool) -> list[str]:
-    scheduler = SCHEDULERS[kind]
-    nodes = scheduler.read_nodes(_text(scheduler.nodes))
-    extras = reports.read(_text(reports.listing())) if heals else {}
-    held = {name: report.check for name, report in reports.held(extras, nodes).items()}
-    found = list(lines(nodes, scheduler.read_jobs(_text(scheduler.jobs)), held))
+def _gather(place: Place) -> list[str]:
+    host = ThisHost()
+    scheduler = SCHEDULERS[place.scheduler]
+    nodes = scheduler.read_nodes(host.run(scheduler.nodes))
+    jobs = scheduler.read_jobs(host.run(scheduler.jobs))
+    try:
+        overview = Oversee(place).answer()
+    except (OSError, ValueError) as error:
+        overview = Overview({}, heals=True, healer_trouble=str(error))
+    found = list(lines(nodes, jobs, overview))
     if scheduler.node_details:
-        rows = (line.split("|", 2) for line in _text(scheduler.node_details).splitlines())
+        rows = (line.split("|", 2) for line in host.run(scheduler.node_details).splitlines())
         found.append(_line("gpus_used", sum({row[0]: count_gpus(row[2]) for row in rows}.values())))
     return found
 
 
-def main(kind: str, heals: bool, path: str) -> int:
+def main(place: Place, path: str) -> int:
     try:
-        found = [_line("scheduler_up", 1), *_gather(kind, heals)]
-    except (SchedulerError, TimeoutError):
+        found = [_line("scheduler_up", 1), *_gather(place)]
+    except SchedulerError:
         found = [_line("scheduler_up", 0)]
     found.append(_line("scheduler_timestamp_seconds", round(time.time())))
     Path(f"{path}.new").write_text("".join(found), "utf-8")

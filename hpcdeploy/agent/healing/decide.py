@@ -1,0 +1,149 @@
+"""The one function that decides which nodes are in service. It reads and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from hpcdeploy.agent.healing import brake, load_tests, reasons
+from hpcdeploy.agent.healing.case import Case
+from hpcdeploy.agent.healing.observations import Named, NodeReport, Observation
+from hpcdeploy.agent.healing.record import Claim, Record
+from hpcdeploy.agent.healing.rules import Rules
+from hpcdeploy.agent.health.events import HEALER, Event
+from hpcdeploy.agent.health.traits import Cure
+from hpcdeploy.agent.schedulers.interface import Node
+from hpcdeploy.base.hostlist import expand, natural
+
+Order = Literal["reboot", "load-test"]
+# A server with terabytes of memory takes a quarter of an hour.
+REBOOT_SECONDS = 1800
+# Each reason takes a command of its own.
+_MOST_REASONS = 20
+
+
+@dataclass(frozen=True)
+class Situation:
+    now: float
+    nodes: Mapping[str, Node]
+    reports: Mapping[str, NodeReport] = field(default_factory=dict)
+    # Whether an `apply`, or another run that changes hosts, has the cluster's lock.
+    run_is_alive: bool = False
+
+
+@dataclass
+class Decision:
+    records: dict[str, Record]
+    events: list[Event] = field(default_factory=list)
+    # With the reason of each.
+    drains: dict[str, str] = field(default_factory=dict)
+    resumes: list[str] = field(default_factory=list)
+    # What nodes are to do now. Any other order is withdrawn.
+    orders: dict[str, Order] = field(default_factory=dict)
+
+
+def decide(
+    rules: Rules,
+    records: Mapping[str, Record],
+    situation: Situation,
+    observations: Sequence[Observation] = (),
+    by: str = HEALER,
+) -> Decision:
+    """`by` is who brought the observations.
+
+    A node that does not check itself is left alone, unless an observation names it.
+    """
+    now = situation.now
+    healed = set(expand(rules.nodes))
+    names = (healed | {one.host for one in observations}) & situation.nodes.keys()
+    cases = {
+        name: Case(name, records.get(name, Record()), situation.nodes[name], now, name in healed)
+        for name in sorted(names, key=natural)
+    }
+    for name, case in cases.items():
+        case.hear_scheduler(situation.run_is_alive)
+        if name in situation.reports and case.heals:
+            case.hear_report(situation.reports[name])
+    load_tests.judge(cases)
+    for one in observations:
+        if one.host in cases and not isinstance(one, Named):
+            cases[one.host].hear(one, by, situation.run_is_alive)
+    brake.find_incidents(rules, cases.values(), now)
+    for case in cases.values():
+        case.count_strikes()
+    brake.apply(rules, cases.values())
+    _reboot(rules, cases.values(), situation)
+
+    # A node that has left the scheduler may come back, and is then no better than it was.
+    kept = {
+        name: own if name in situation.nodes else replace(own, claim=None, shown="")
+        for name, own in records.items()
+        if name in situation.nodes or own.faults or own.hold
+    }
+    decision = Decision({**kept, **{name: case.record for name, case in cases.items()}})
+    for case in cases.values():
+        _act(case, decision)
+        if case.record.claim and case.record.claim.work == "healing" and not case.record.hold:
+            decision.orders[case.name] = "reboot"
+        elif not situation.run_is_alive and load_tests.awaits_retest(rules, case):
+            decision.orders[case.name] = "load-test"
+        decision.events += case.story()
+    if len(set(decision.drains.values())) > _MOST_REASONS:
+        decision.drains = {name: reasons.shared(cases[name].record) for name in decision.drains}
+    return decision
+
+
+def _reboot(rules: Rules, cases: Collection[Case], situation: Situation) -> None:
+    """One reboot for a fault that it may cure, and never while hosts are being changed."""
+    now = situation.now
+    room = rules.max_out
+    for case in cases:
+        claim = case.record.claim
+        if claim and claim.work == "healing":
+            if now - claim.since > REBOOT_SECONDS + rules.interval:
+                case.record.claim = None
+            else:
+                room -= 1
+    if not rules.reboot or situation.run_is_alive:
+        return
+    spared = set(expand(rules.never_rebooted))
+    for case in cases:
+        record = case.record
+        # A node's next report comes after all others' first, which may show an incident.
+        curable = [
+            fault
+            for fault in record.draining_faults
+            if fault.cure is Cure.REBOOT
+            and not (fault.rebooted or fault.incident)
+            and fault.last_seen > fault.since
+            and now - fault.since >= rules.interval
+        ]
+        is_free = case.heals and not (record.hold or record.claim or case.name in spared)
+        if room > 0 and curable and is_free and case.node.parked and case.node.answers:
+            room -= 1
+            record.claim = Claim("healing", HEALER, now)
+            record.faults.update({one.check: replace(one, rebooted=True) for one in curable})
+            case.tell("rebooted", curable[0], "A reset may cure it.")
+
+
+def _act(case: Case, decision: Decision) -> None:
+    """The scheduler's state and reason follow from the record."""
+    node = case.node
+    record = case.record
+    listed = reasons.text_of(node)
+    wanted = reasons.of(record)
+    if node.invalid:
+        # Slurm refuses to resume it, and writes its own reason again at each registration.
+        return
+    if wanted:
+        if reasons.is_same(listed, wanted) and (node.drained or case.slurm_reboots_it):
+            record.shown = wanted
+        else:
+            decision.drains[case.name] = wanted
+    elif case.slurm_reboots_it:
+        return
+    elif (case.is_listed_out and reasons.is_same(listed, record.shown)) or (
+        case.resumed_by and not node.healthy
+    ):
+        decision.resumes.append(case.name)

@@ -1,0 +1,142 @@
+"""What the controller keeps of each node. A node is in service when nothing is open."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from hpcdeploy.agent.healing.rules import RECORDS
+from hpcdeploy.agent.health.traits import Cure, Harm
+
+FORMAT = 1
+# In place of a check's id.
+CRASH = "host.crash"
+OFFENDER = "host.faults"
+SPEED = "gpu.speed"
+
+# The same check passes; the node goes through all its checks; it does so with no job left on it;
+# or an admin resumes it.
+Closer = Literal["check", "node", "empty node", "admin"]
+Work = Literal["apply", "reboot", "update", "healing"]
+
+
+@dataclass(frozen=True)
+class Fault:
+    check: str
+    message: str
+    harm: Harm = Harm.BREAKS_JOBS
+    cure: Cure = Cure.PERSON
+    closed_by: Closer = "check"
+    # It does not count towards a repeat offender, as when the node was still starting.
+    excused: bool = False
+    # The rest is the controller's to fill in. Times are seconds since the epoch.
+    since: float = 0
+    last_seen: float = 0
+    # The brake keeps the node in service in spite of it.
+    braked: bool = False
+    rebooted: bool = False
+    # The same for all nodes that got this fault at once.
+    incident: str | None = None
+
+
+def read_fault(stored: Mapping[str, Any]) -> Fault:
+    return Fault(**{**stored, "harm": Harm(stored["harm"]), "cure": Cure(stored["cure"])})
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A run is working on the node."""
+
+    work: Work
+    by: str
+    since: float
+
+
+@dataclass(frozen=True)
+class Hold:
+    """An admin has taken the node out."""
+
+    reason: str
+    by: str
+    since: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a load test measured."""
+
+    at: float
+    # GPUs of one family are siblings.
+    family: str = ""
+    # A value for each GPU, by the figure's name.
+    figures: dict[str, list[float]] = field(default_factory=dict)
+    # The GPUs that gave a wrong result.
+    wrong: list[int] = field(default_factory=list)
+    # Why some or all GPUs have no figures.
+    untested: str = ""
+
+
+@dataclass
+class Record:
+    faults: dict[str, Fault] = field(default_factory=dict)
+    claim: Claim | None = None
+    hold: Hold | None = None
+    # The reason that the scheduler was last known to have. Any other is news.
+    shown: str = ""
+    # When each outage of the last week ended.
+    strikes: list[float] = field(default_factory=list)
+    # The time and the boot of the node's last report.
+    reported: float = 0
+    boot: str = ""
+    # What it had when it last passed, by the id of the check that reads it.
+    had: dict[str, str] = field(default_factory=dict)
+    # The last load test, and the best figures of those that it passed.
+    load: Load | None = None
+    best: Load | None = None
+    load_started: float = 0
+    # What Slurm said, if it did not take the last one as a job.
+    load_refused: str = ""
+    suspected: float = 0
+    idle_since: float = 0
+
+    @property
+    def draining_faults(self) -> list[Fault]:
+        """Oldest first, but what a check found goes before what Slurm noticed."""
+        faults = [fault for fault in self.faults.values() if not fault.braked]
+        return sorted(faults, key=lambda fault: (fault.closed_by != "check", fault.since))
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.hold or self.claim or any(not f.braked for f in self.faults.values()))
+
+    @property
+    def has_open(self) -> bool:
+        return bool(self.hold or self.claim or self.faults)
+
+    def copy(self) -> Record:
+        return replace(self, faults=dict(self.faults), strikes=list(self.strikes))
+
+
+def dumps(records: Mapping[str, Record]) -> str:
+    return json.dumps({"format": FORMAT, "nodes": records}, default=vars)
+
+
+def loads(text: str) -> dict[str, Record]:
+    """Raises ValueError for a text that is broken, or of a later release."""
+    try:
+        stored = json.loads(text)
+        if stored["format"] <= FORMAT:
+            records = {name: Record(**own) for name, own in stored["nodes"].items()}
+            for name, own in stored["nodes"].items():
+                record = records[name]
+                record.faults = {check: read_fault(one) for check, one in own["faults"].items()}
+                record.claim = own["claim"] and Claim(**own["claim"])
+                record.hold = own["hold"] and Hold(**own["hold"])
+                record.load = own["load"] and Load(**own["load"])
+                record.best = own["best"] and Load(**own["best"])
+            return records
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{RECORDS} is broken. Move it away, and it is made again") from None
+    raise ValueError(f"{RECORDS} was written by a newer hpcdeploy")

@@ -1,0 +1,74 @@
+"""The invariants. What they rest on is what checks saw and admins did, and not the records."""
+
+from hpcdeploy.agent.healing.observations import Checked, Claimed, HoldAsked, ResumeAsked
+from hpcdeploy.agent.health.traits import Harm
+from tests.simulation.histories import NODES
+
+
+class Watcher:
+    def __init__(self, site):
+        self._site = site
+        # For each node, the faults that break jobs: those that it has seen itself, and with the
+        # time of each, those that the controller has been told of or a person has found.
+        self._seen = {name: set() for name in NODES}
+        self._told = {name: {} for name in NODES}
+        # When each was made.
+        self.holds = {}
+        # The nodes that an admin has resumed with scontrol since a rollout last looked.
+        self.taken_from_a_rollout = set()
+        # The hosts that a running apply has changed.
+        self.being_changed = set()
+
+    def node_checked(self, name, verdicts):
+        is_heard = self._site.scheduler.answering
+        for check, verdict in verdicts.items():
+            if verdict.state == "pass":
+                self._seen[name].discard(check)
+                self._told[name].pop(check, None)
+            elif verdict.harm is Harm.BREAKS_JOBS:
+                self._seen[name].add(check)
+                if is_heard:
+                    self._told[name][check] = self._site.clock.time()
+
+    def node_accepted(self, name):
+        self._seen[name].clear()
+
+    def controller_told(self, observations, is_written):
+        for one in observations:
+            told = self._told.get(one.host, {})
+            if isinstance(one, Claimed):
+                self.taken_from_a_rollout.discard(one.host)
+            elif isinstance(one, Checked):
+                for check in one.passed:
+                    if told.get(check, 0) <= one.at:
+                        told.pop(check, None)
+                if is_written:
+                    own = (fault.check for fault in one.failed if fault.closed_by == "check")
+                    told.update({check: max(one.at, told.get(check, 0)) for check in own})
+            elif isinstance(one, HoldAsked) and is_written:
+                self.holds[one.host] = self._site.clock.time()
+            elif isinstance(one, ResumeAsked):
+                if self.holds.get(one.host, 0) <= one.at:
+                    self.holds.pop(one.host, None)
+                if one.force:
+                    told.clear()
+
+    def job_starts(self, job, name):
+        assert not self._seen[name], f"Job {job.id} starts on {name}, with {self._seen[name]}"
+        assert name not in self.holds, f"Job {job.id} starts on {name}, which is held"
+
+    def node_returns(self, name):
+        faults = list(self._told[name])
+        assert not faults, f"{name} returns with no proof against {faults}"
+        assert name not in self.holds, f"{name} returns, and its hold is lost"
+
+    def node_reboots(self, name, by_healing):
+        if name not in self.taken_from_a_rollout:
+            assert not self._site.scheduler.busy(name), f"{name} is rebooted under a job"
+        if by_healing:
+            assert name not in self.being_changed, f"Healing reboots {name} during an apply"
+
+    def after_each_step(self):
+        for name in self.holds:
+            node = self._site.scheduler.nodes[name]
+            assert node.drained or node.down, f"{name} is in service, and its hold is lost"
