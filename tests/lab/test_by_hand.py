@@ -20,6 +20,7 @@ def test_a_closed_partition_outlasts_a_reconfigure_and_a_restart(small, edit):
         assert small.sh("head1", STATE) == "drain"
         document = small.json("validate", "--only", "scheduler", code=1)
         assert "batch, which is drain" in finding(document, "scheduler.partitions")["message"]
+        assert "busy" not in str(document)
     small.apply()
     assert small.sh("head1", STATE) == "up"
 

@@ -163,3 +163,14 @@ def test_a_damaged_entry_is_left_out_and_a_newer_one_is_refused(write, tmp_path)
     (folder / "000003.json").write_text(json.dumps({"format": 2}))
     for command in ("history", "rollback", "apply"):
         assert problem(hpcdeploy_json(command, file, code=2), "newer-format")
+
+
+def test_an_entry_of_a_command_that_a_later_release_adds_is_listed(fake):
+    site = fake().deployed()
+    controller = site.hosts["head1"]
+    folder = "/var/lib/hpcdeploy/test/history"
+    entry = json.loads(controller.text(f"{folder}/000001.json"))
+    controller.write(f"{folder}/000002.json", json.dumps(entry | {"id": 2, "command": "later"}))
+    document = site.run("history")
+    assert document["problems"] == []
+    assert [entry["command"] for entry in document["entries"]] == ["apply", "later"]
