@@ -8,7 +8,6 @@ from hpcdeploy.base.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules import (
-    checks,
     gpus,
     hosts,
     networks,
@@ -42,7 +41,7 @@ def check(cluster: Cluster, damaged: list[KeyPath]) -> list[Problem]:
             software,
             # Like a scheduler's rules, these lie with their subject and are found by name.
             import_module("hpcdeploy.envs.rules"),
-            checks,
+            import_module("hpcdeploy.checks.rules"),
         )
         for rule in vars(module).values()
         if isinstance(rule, Rule) and not any(rule.reads(path) for path in damaged)
