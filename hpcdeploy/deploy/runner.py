@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import ansible_runner
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.log import LOG, line
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.playbooks.role import RoleTask
@@ -49,6 +50,7 @@ class TaskEvent:
 
 def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
     """Raises Failure if Ansible itself fails, and KeyboardInterrupt if it is interrupted."""
+    effects.changing()
     output: list[str] = []
     heard = False
 

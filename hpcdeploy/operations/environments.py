@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.environments import EnvironmentsInUse, Installed, ListEnvironments
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Failure, Problem
@@ -188,6 +189,7 @@ def _remove(cluster: Cluster, versions: list[EnvVersion]) -> None:
                 shlex.join(["rm", "-rf", *(f"{cluster.prefix}/{p}" for p in paths)])
             )
     runs = {host: Run("\n".join(lines), 3600) for host, lines in scripts.items()}
+    effects.changing()
     asked = ask(cluster, {host: [run] for host, run in runs.items()})
     for host, run in runs.items():
         try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base import effects
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.operations.listener import Listener
@@ -52,6 +53,7 @@ def run(request: RunRequest, listener: Listener) -> RunResult:
         wrapper = f'sh -c "$0" 2>&1 | tail -c {_MAX_BYTES}'
         seconds = min(duration("--time-limit", request.time_limit, _TIME_LIMIT), _LONGEST)
         question = Run(shlex.join(["exec", "bash", "-o", "pipefail", "-c", wrapper, line]), seconds)
+        effects.changing()
         asked = ask(cluster, {host.name: [question] for host in hosts})
         alike: dict[tuple[int | None, str], list[str]] = {}
         for name, answers in asked.answers.items():

@@ -28,6 +28,7 @@ from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.models.software import Environment
 from hpcdeploy.spec.text import Place
+from hpcdeploy.spec.typed_secrets import FOR_VARIABLES, MESSAGE, is_secret
 
 PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _KEYS = ("name", "prefix", "channels", "dependencies", "variables")
@@ -342,6 +343,9 @@ def _variables(file: EnvironmentFile, document: Document) -> None:
             if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
                 raise ValueError
             file.variables[name] = values.text(value or "")
+            if is_secret(name, file.variables[name]):
+                keys = ("variables", name)
+                file.problems.append(document.problem(keys, "secret", MESSAGE, FOR_VARIABLES))
         except ValueError:
             message, remedy = "This is not a variable.", "Write `NAME: value` on one indented line."
             file.problems.append(

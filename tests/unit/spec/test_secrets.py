@@ -46,6 +46,7 @@ def test_a_secret_is_told_from_a_setting(name, value, secret):
         (f"{SITE}variables: {{HF_TOKEN: s3cret}}", "secret_variables"),
         (SITE.replace("c1,", "c1, variables: {HF_TOKEN: s3cret},"), "secret_variables"),
         (f"{SITE}environments: {{e: {{packages: a, variables: {{A_TOKEN: s3cret}}}}}}", "secret_v"),
+        (f"{SITE}environments: {{e: {{file: environment.yml}}}}", "secret_variables"),
         (f"{SITE}scheduler: {{settings: {{JobCompPass: s3cret}}}}", "secret_settings"),
         (f"{SITE}{LDAP}, settings: {{ldap_default_authtok: s3cret}}}}", "password_file"),
     ],
