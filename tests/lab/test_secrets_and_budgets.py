@@ -29,7 +29,6 @@ users:
 secret_variables:
   HF_TOKEN: {file: /root/token, group: vision}
 scheduler:
-  health_check: off
   accounts: {lab: {gpu_hours: 1000}, vision: {parent: lab}}
   secret_settings: {JobCompPass: /root/password}
   settings: {JobCompType: jobcomp/mysql, JobCompHost: localhost, JobCompUser: jobs, JobCompLoc: ends}
