@@ -32,9 +32,8 @@ PartitionName=all Nodes=ALL Default=YES
 PartitionName=quick Nodes=quick MaxTime=12:00:00 OverSubscribe=NO
 PartitionName=some Nodes=c[01,03],odd MaxTime=INFINITE
 """
-# What hpcdeploy cannot deploy Slurm without, and what `node_access` needs.
+# What hpcdeploy cannot deploy Slurm without.
 ADDED = {
-    "prologflags",
     "selecttype",
     "selecttypeparameters",
     "slurmctldparameters",
@@ -81,7 +80,8 @@ def assert_the_same_again(folder, scratch):
     assert {key: new_keys[key] for key in keys} == keys | {
         "clustername": keys["clustername"].lower()
     }
-    added = new_keys.keys() - keys.keys() - HARMLESS
+    # PrologFlags comes with `node_access: jobs`, which `init` names among its guesses.
+    added = new_keys.keys() - keys.keys() - HARMLESS - {"prologflags"}
     assert added <= ADDED
     assert all(key in said(site, "added").lower() for key in added)
     left = said(site, "not-carried").lower()
