@@ -1,4 +1,5 @@
 # What differs between operating systems. `release` is ID and VERSION_ID of /etc/os-release.
+# Each scheduler names its packages in its own `declared.yaml`.
 # `lab_base` is the Debian that the lab makes its hosts from.
 debian-12: &debian
   release: [debian, "12"]
@@ -14,7 +15,7 @@ debian-12: &debian
   nvidia_key: 3bf863cc.pub
   nvidia_packages: debian
   nvidia_branch: 535
-  packages: &debian-packages
+  packages:
     beegfs: [beegfs-client-dkms, beegfs-utils]
     ext4: [e2fsprogs]
     infiniband: [infiniband-diags]
@@ -33,22 +34,12 @@ debian-12: &debian
     xfs: [xfsprogs]
     chrony: [chrony]
     lmod: [lmod]
-    munge: [munge]
-    slurm-client: [slurm-client, libpmix-dev]  # Slurm opens libpmix.so, which only the -dev package has
-    slurm-pam: [libpam-slurm-adopt]
-    slurmctld: [slurmctld]
-    slurmd: [slurmd]
-    slurmdbd: [slurmdbd, slurm-wlm-mysql-plugin]
-    mariadb: [mariadb-server]
-    gridengine-client: [gridengine-client]
-    gridengine-exec: [gridengine-exec]
-    gridengine-master: [gridengine-master]
 debian-13: {<<: *debian, release: [debian, "13"], glibc: "2.41", slurm: "24.11", lab_base: debian-13,
   codename: trixie, nvidia_distro: debian13, nvidia_key: 8793F200.pub, nvidia_branch: 550}
 ubuntu-24.04: &ubuntu {<<: *debian, release: [ubuntu, "24.04"], glibc: "2.39", slurm: "23.11", codename: noble,
   nvidia_distro: ubuntu2404, nvidia_packages: ubuntu, nvidia_branch: null}
 ubuntu-22.04: {<<: *ubuntu, release: [ubuntu, "22.04"], glibc: "2.35", slurm: "21.08", pmix: false, codename: jammy,
-  nvidia_distro: ubuntu2204, packages: {<<: *debian-packages, slurm-client: [slurm-client], slurmdbd: [slurmdbd]}}
+  nvidia_distro: ubuntu2204}
 ubuntu-26.04: {<<: *ubuntu, release: [ubuntu, "26.04"], glibc: "2.43", slurm: "25.11", lab_base: debian-13,
   codename: resolute, nvidia_distro: ubuntu2604, nvidia_key: 60DF8A40.pub}
 rocky-9: &el
@@ -84,13 +75,6 @@ rocky-9: &el
     xfs: [xfsprogs]
     chrony: [chrony]
     lmod: [Lmod]
-    munge: [munge]
-    slurm-client: [slurm]
-    slurm-pam: [slurm-pam_slurm]
-    slurmctld: [slurm-slurmctld]
-    slurmd: [slurm-slurmd]
-    slurmdbd: [slurm-slurmdbd]
-    mariadb: [mariadb-server]
 alma-9: {<<: *el, release: [almalinux, "9"]}
 rhel-9: {<<: *el, release: [rhel, "9"]}
 centos-stream-9: {<<: *el, release: [centos, "9"]}

@@ -14,6 +14,7 @@ from hpcdeploy.catalog import System
 from hpcdeploy.envs.lockfile import Lock
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.base import Section
+from hpcdeploy.spec.scheduler_folders import packages_of, units
 from hpcdeploy.state.parts import Stage, state_folder
 from hpcdeploy.state.resources import HOST, Command, Package, Resource
 
@@ -96,7 +97,7 @@ def component(
 
 def packages(host: Host, *purposes: str) -> list[Package]:
     return named_packages(
-        host, (name for purpose in purposes for name in system_of(host).packages[purpose])
+        host, (name for purpose in purposes for name in packages_of(system_of(host))[purpose])
     )
 
 
@@ -147,7 +148,7 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.filters.update(sh=shlex.quote, lua=_lua)
-    environment.globals.update(host=HOST, notice=NOTICE)
+    environment.globals.update(host=HOST, notice=NOTICE, node_units=units("node"))
     return environment
 
 

@@ -14,6 +14,7 @@ from hpcdeploy.components.component import (
 )
 from hpcdeploy.spec.cluster import Host
 from hpcdeploy.spec.models.system import Packages, Repository
+from hpcdeploy.spec.scheduler_folders import never_restarted
 from hpcdeploy.state.resources import Block, Command, File, Folder, Resource
 
 
@@ -48,7 +49,7 @@ def _dnf_repository(name: str, remedy: str, **values: bool) -> Command:
 def needrestart(site: Site, host: Host) -> Iterator[Resource]:
     """After unattended upgrades, Ubuntu restarts whatever uses a library that changed."""
     if system_of(host).release[0] == "ubuntu":
-        spared = "slurm|munge|mariadb|nvidia-|opensm|pbs|gridengine|hpcdeploy-"
+        spared = "|".join([*never_restarted(), "nvidia-", "opensm", "hpcdeploy-"])
         text = f"# {NOTICE}\n$nrconf{{override_rc}}{{qr(^({spared}))}} = 0;\n"
         yield Folder(name="/etc/needrestart/conf.d")
         yield File(name="/etc/needrestart/conf.d/hpcdeploy.conf", content=text.encode())

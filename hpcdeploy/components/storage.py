@@ -17,17 +17,12 @@ from hpcdeploy.components.program import program
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.spec.models.storage import Storage
+from hpcdeploy.spec.scheduler_folders import units
 from hpcdeploy.state.ownership import DISTURBS
 from hpcdeploy.state.resources import Command, File, Resource, Service, excused
 
 # A host boots without it, and its scheduler waits for it.
-_AT_BOOT = [
-    "nofail",
-    *(
-        f"x-systemd.before={unit}.service"
-        for unit in ("slurmctld", "slurmd", "gridengine-exec", "pbs")
-    ),
-]
+_AT_BOOT = ["nofail", *(f"x-systemd.before={unit}.service" for unit in units("controller", "node"))]
 # After systemd's own 90 s, a disk that is only late would stay unmounted.
 _DISK_AT_BOOT = ["x-systemd.device-timeout=10min", *_AT_BOOT]
 # A program or a device that root has left on one host gives nobody root on the others.

@@ -16,6 +16,7 @@ from hpcdeploy.components.nvidia import driver_of
 from hpcdeploy.lab import image, machine, systems
 from hpcdeploy.spec.cluster import Cluster, Group
 from hpcdeploy.spec.lab import in_containers, later_slurm
+from hpcdeploy.spec.scheduler_folders import packages_of
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Command, Package
 
@@ -81,7 +82,7 @@ def _fetch_slurm(tree: Path, system: System, later: LabRelease, say: Callable[[s
     say(f"Fetching Slurm {later.name} for the lab, from Debian's {later.suite}")
     folder = pool(tree).parent / later.folder
     options = _updated_apt(tree, folder, later.suite)
-    every = (name for names in system.packages.values() for name in names)
+    every = (name for names in packages_of(system).values() for name in names)
     names = [name for name in every if "slurm" in name]
     _download(options, [f"{name}/{later.suite}" for name in (*names, *later.libraries)])
     if not any(folder.glob(f"archives/slurmd_{later.name}.*")):

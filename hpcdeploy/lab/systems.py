@@ -16,6 +16,7 @@ from hpcdeploy.catalog import System
 from hpcdeploy.lab import machine
 from hpcdeploy.lab.wiring import Wiring
 from hpcdeploy.spec.cluster import Host
+from hpcdeploy.spec.scheduler_folders import packages_of
 
 _PREINSTALLED = {
     "ubuntu": ["cloud-init", "netplan.io", "needrestart", "unattended-upgrades"],
@@ -44,9 +45,9 @@ def _counterparts(system: System) -> dict[str, list[str]]:
     """For each of the system's packages, those of Debian with the same purpose."""
     base = catalog.systems()[system.lab_base]
     found: dict[str, list[str]] = {}
-    for purpose, names in system.packages.items():
+    for purpose, names in packages_of(system).items():
         for name in names:
-            found.setdefault(name, []).extend(base.packages[purpose])
+            found.setdefault(name, []).extend(packages_of(base)[purpose])
     return found
 
 

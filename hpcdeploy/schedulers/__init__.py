@@ -5,5 +5,11 @@
 - `setup`: its `SETUP` answers what the rest of hpcdeploy has to know. See `interface`.
 - `checks` and `*_check`, if it has its own.
 
+Its `declared.yaml` names its units and packages, for the components that all schedulers share:
+
+- `units`: those of a `controller` and a `node` that must wait for mounts, and a node's for its GPUs.
+- `never_restarted`: how the names begin of the units that needrestart must leave alone.
+- `packages`: by purpose, under an installer's name, and under a system's where that differs.
+
 The commands that submit and list its jobs also run on hosts, and so are in `agent.schedulers`.
 """

@@ -3,11 +3,15 @@
 That code builds on the rest of hpcdeploy, so the rest finds it by name and does not import it.
 """
 
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import yaml
+
+from hpcdeploy.catalog import System
 from hpcdeploy.spec.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
 # By `scheduler.kind`.
 FOLDERS = {"slurm": "slurm", "gridengine": "gridengine", "pbs": "pbs", "none": "direct"}
+_ROOT = Path(__file__).parents[1] / "schedulers"
 
 
 def scheduler_module(kind: str, name: str) -> ModuleType:
@@ -27,6 +32,30 @@ def setup_of(cluster: Cluster) -> "Setup":
 
 
 def scheduler_modules(kind: str, *patterns: str) -> list[ModuleType]:
-    folder = Path(__file__).parents[1] / "schedulers" / FOLDERS[kind]
+    folder = _ROOT / FOLDERS[kind]
     names = (path.stem for pattern in patterns for path in sorted(folder.glob(f"{pattern}.py")))
     return [scheduler_module(kind, name) for name in names]
+
+
+@cache
+def _declared() -> list[dict[str, Any]]:
+    """Of every scheduler, so that a host's mounts and units stay as they are when it changes its."""
+    files = (_ROOT / folder / "declared.yaml" for folder in FOLDERS.values())
+    return [yaml.load(file.read_bytes(), yaml.CSafeLoader) for file in files if file.exists()]
+
+
+def units(*roles: str) -> list[str]:
+    return [own["units"][role] for own in _declared() for role in roles if role in own["units"]]
+
+
+def never_restarted() -> list[str]:
+    return [name for own in _declared() for name in own["never_restarted"]]
+
+
+def packages_of(system: System) -> dict[str, list[str]]:
+    """The system's packages and those of the schedulers, by purpose."""
+    found = dict(system.packages)
+    for own in _declared():
+        for key in (system.installer, system.name):
+            found |= own.get("packages", {}).get(key, {})
+    return found

@@ -4,6 +4,7 @@ from hpcdeploy.schedulers.qsub_rules import inexpressible, lacks, unwritable
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.rules.rule import MANAGE, Finding, Findings, rule
 from hpcdeploy.spec.rules.scheduler import configured
+from hpcdeploy.spec.scheduler_folders import packages_of
 
 
 @rule(*MANAGE)
@@ -21,7 +22,7 @@ def grid_engine_can_express_the_file(cluster: Cluster) -> Findings:
             yield lacks(cluster, path, "priorities of queues")
     for name, group in cluster.groups.items():
         joins = "scheduler" in group.manage and set(group.spec.roles) != {"storage"}
-        if joins and group.system and "gridengine-exec" not in group.system.packages:
+        if joins and group.system and "gridengine-exec" not in packages_of(group.system):
             place = ("nodes", name, "os") if group.spec.os else ("os",)
             message = f"{group.system.name} has no Grid Engine."
             yield Finding(place, "conflict", message, "Use Debian or Ubuntu.")

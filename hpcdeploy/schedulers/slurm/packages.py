@@ -7,6 +7,7 @@ from hpcdeploy.catalog import System
 from hpcdeploy.components.component import Site, system_of, template
 from hpcdeploy.schedulers.slurm import conf
 from hpcdeploy.spec.cluster import Cluster, Host
+from hpcdeploy.spec.scheduler_folders import packages_of
 from hpcdeploy.state.resources import Command, Package
 
 # What `{part}` stands for, where that is not the purpose itself. An RPM of the client has no part.
@@ -23,7 +24,7 @@ _REMEDY = (
 def _names(cluster: Cluster, system: System, purpose: str) -> list[str]:
     assert cluster.spec.scheduler
     if not (pattern := cluster.spec.scheduler.packages):
-        return system.packages[purpose]
+        return packages_of(system)[purpose]
     part = _PARTS[system.installer].get(purpose, purpose)
     return [pattern.replace("{part}", part).replace("--", "-").strip("-")]
 

@@ -1,0 +1,2 @@
+units: {node: pbs}
+never_restarted: [pbs]
