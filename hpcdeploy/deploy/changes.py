@@ -8,6 +8,7 @@ from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.compare import Action
 from hpcdeploy.remote.ask import Round
+from hpcdeploy.schedulers.releases import Releases, Upgrade
 from hpcdeploy.state.parts import STAGES, Part, write_once
 from hpcdeploy.state.resources import Cost, Resource, ResourceId
 
@@ -100,6 +101,7 @@ class Plan:
     scheduler_was_silent: bool = False
     # The nodes that have a reason in the scheduler.
     out_of_service: frozenset[str] = frozenset()
+    releases: Releases = field(default_factory=Releases)
 
     @property
     def unreachable(self) -> list[str]:
@@ -147,7 +149,37 @@ def planned(plan: Plan) -> list[tuple[str, ResourceChange]]:
     return [
         *((item.part.host, change) for item in pending for change in item.changes.values()),
         *resumes,
+        *(upgrade_changes(plan.releases.upgrade).items() if plan.releases.upgrade else ()),
     ]
+
+
+def upgrade_changes(upgrade: Upgrade) -> dict[str, ResourceChange]:
+    """By host, in the order of their turns."""
+    new = upgrade.release
+    consequence = f"upgrades Slurm to {new}"
+    if upgrade.called_off:
+        consequence = "calls off the upgrade of Slurm"
+    elif upgrade.controller:
+        consequence += ", with no way back once the controller has started on it"
+    first = [upgrade.controller] if upgrade.controller else []
+    turns = {
+        "first, after a copy of its state and of any database": first,
+        "once the first controller has it": upgrade.standbys,
+        "one node first, then in batches; running jobs go on": upgrade.nodes,
+        "last": upgrade.logins,
+    }
+    return {
+        host: ResourceChange(
+            "scheduler",
+            ResourceId.of("command", "upgrade Slurm"),
+            "update",
+            "restart",
+            f"back to {new}" if upgrade.called_off else f"{upgrade.old[host]} -> {new}, {turn}",
+            consequence=consequence,
+        )
+        for turn, hosts in turns.items()
+        for host in hosts
+    }
 
 
 def consequences(plan: Plan) -> list[str]:

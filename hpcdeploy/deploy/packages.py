@@ -31,7 +31,7 @@ def rehearse(cluster: Cluster, plan: Plan, adopt: Collection[str]) -> Plan:
     for item in plan.pending:
         pending[item.part.host].append(item)
     questions = {
-        host: Rehearse(system.installer, requests, _settings(items))
+        host: Rehearse(system.installer, requests, settings(items))
         for host, items in pending.items()
         if (requests := _requests(items)) and (system := cluster.hosts[host].group.system)
     }
@@ -63,6 +63,10 @@ def _packages(items: Sequence[Pending]) -> dict[str, Package]:
     return {r.name: r for r in _changing(items) if isinstance(r, Package)}
 
 
+def installed_by(items: Sequence[Pending]) -> list[str]:
+    return list(_packages(items))
+
+
 def _requests(items: Sequence[Pending]) -> tuple[str, ...]:
     """The packages come first, all together."""
     names = _packages(items)
@@ -70,7 +74,8 @@ def _requests(items: Sequence[Pending]) -> tuple[str, ...]:
     return (shlex.join(["echo", *names]), *scripts) if names or scripts else ()
 
 
-def _settings(items: Sequence[Pending]) -> tuple[tuple[str, str], ...]:
+def settings(items: Sequence[Pending]) -> tuple[tuple[str, str], ...]:
+    """The files of the package manager that are about to be written."""
     return tuple(
         (r.name, r.text if isinstance(r, Block) else (r.content or b"").decode(errors="replace"))
         for r in _changing(items)

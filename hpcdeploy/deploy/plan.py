@@ -11,7 +11,7 @@ from hpcdeploy.agent.healing.reasons import claimed_for
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import natural
-from hpcdeploy.deploy import compare, identity, migrations, workload
+from hpcdeploy.deploy import compare, identity, migrations, releases, workload
 from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner
@@ -58,7 +58,7 @@ def make_plan(
     plan = migration.finishing(identity.check(cluster, parts, adopt, plan))
     if controller and controller not in plan.excluded:
         plan = replace(plan, pending=tuple(map(_with_the_controller, plan.pending)))
-    return plan
+    return releases.review(cluster, parts, {host.name for host in selected}, running, plan)
 
 
 def _secrets(parts: Sequence[Part]) -> set[Secret]:
@@ -127,6 +127,7 @@ def _about_hosts(
         host: [
             *about_host,
             *workload.questions(cluster, host),
+            *setup_of(cluster).release_questions(cluster, cluster.hosts[host]),
             *also(host),
         ]
         for host in by_host

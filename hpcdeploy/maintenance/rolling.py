@@ -28,6 +28,8 @@ class Pace:
     # After the canary. By default, a quarter of the hosts.
     batch: int | None = None
     wait: float = math.inf
+    # Whether a node's jobs have to end first. If not, it only takes no new ones meanwhile.
+    empties: bool = True
 
 
 class Action(Protocol):
@@ -122,7 +124,8 @@ class Rolling:
             self._progress.say(f"Draining {fold(nodes)}")
             self._wait(partial(self._claim, self.drains, nodes))
         known = self._cluster.hosts
-        if with_gpus := [name for name in outside if name in known and known[name].group.spec.gpus]:
+        with_gpus = [name for name in outside if name in known and known[name].group.spec.gpus]
+        if with_gpus and self._pace.empties:
             self._wait(partial(waiting.gpu_work_on, self._cluster, with_gpus))
         self._require_lock()
         return outside
@@ -137,7 +140,7 @@ class Rolling:
         self.drained |= _claimed(records, work)
         if rebooting := _claimed(records, "healing"):
             return f"healing's reboot of {fold(rebooting)}"
-        return waiting.jobs_on(drains, nodes)
+        return waiting.jobs_on(drains, nodes) if self._pace.empties else ""
 
     def await_healing(self, out: Collection[str], changing: Collection[str]) -> None:
         """Healing starts no reboot while a run has the lock, but may have begun one before.

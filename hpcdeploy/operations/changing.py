@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
@@ -104,6 +104,18 @@ class ChangeRun(contextlib.ExitStack):
             recorder.end(_ending(result), result.unread)
         if any(change.status != "done" for change in result.changes):
             result.fail(1)
+        elif made.releases.upgrade and made.releases.upgrade.begun:
+            self._go_on(partial(self.make, cluster, parts, hosts, state, adopt, restores))
+
+    def _go_on(self, make: Callable[[], None]) -> None:
+        """With the changes that could not be planned in the middle of an upgrade."""
+        result = self._result
+        upgraded = result.changes
+        result.problems[:] = [one for one in result.problems if one.code != "upgrade-begun"]
+        try:
+            make()
+        finally:
+            result.changes = [*upgraded, *result.changes]
 
     def _note_entry(self, recorder: history.Recorder, made: Plan) -> None:
         if recorder.entry:
@@ -113,7 +125,7 @@ class ChangeRun(contextlib.ExitStack):
     def _carry_out(
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
     ) -> None:
-        from hpcdeploy.deploy import supplies
+        from hpcdeploy.deploy import supplies, upgrade
         from hpcdeploy.deploy.rollout import roll_out
         from hpcdeploy.maintenance.rolling import Pace
 
@@ -130,6 +142,8 @@ class ChangeRun(contextlib.ExitStack):
         pace = Pace(self.options.batch, self.wait)
         check = self.check(cluster)
         outcome = roll_out(cluster, made, self.lock, pace, check, listener)
+        if due := made.releases.upgrade:
+            outcome = upgrade.after(outcome, cluster, due, pace, check, listener, self.lock.require)
         result.changes = folded(outcome.changes)
         result.unreachable += outcome.unreachable
         result.add(outcome.problems)

@@ -8,7 +8,7 @@ from hpcdeploy.base.hostlist import natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import packages, support, undoing
+from hpcdeploy.deploy import packages, releases, support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -87,11 +87,12 @@ def look(
         remedy = "It goes at the first `apply` after they have ended."
         made = made.noting(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
-        if cluster.connection == "lab" and made.pending:
+        if cluster.connection == "lab" and (made.pending or made.releases.upgrade):
             from hpcdeploy.lab.repository import stock
 
             stock(cluster, (item.part for item in made.pending), listener.say)
         made = packages.rehearse(cluster, made, adopt)
+        made = releases.rehearse(cluster, made)
         made = undoing.review(cluster, made, state)
     result.consequences = consequences(made)
     result.unreachable = list(made.unreachable)

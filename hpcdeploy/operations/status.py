@@ -122,6 +122,7 @@ def status(source: Source, listener: Listener) -> StatusResult:
         parts = _desired(result, listener, cluster)
         plan = make_plan(cluster, parts or [], hosts, (), partial(_questions, cluster))
         result.add(problem for problem in plan.problems if problem.code == "unreachable")
+        result.add(plan.releases.differing)
         if parts is not None and any(host.group.manage for host in hosts):
             result.drift = _drift(plan)
             result.add(_unread(plan))

@@ -18,6 +18,7 @@ def _only_slurms(cluster: Cluster) -> Iterator[tuple[KeyPath, str]]:
         ("qos", "qualities of service"),
         ("cgroups", "cgroups"),
         ("nvml", "nvml"),
+        ("containers", "Pyxis"),
         ("files", "further files"),
         ("version", "a choice of version"),
     ):

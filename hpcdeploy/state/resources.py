@@ -78,6 +78,8 @@ class Package(_Resource):
     lowest: str = ""
     # The release in a repository that is not there until `apply` has added it.
     expected: str = ""
+    # The release of Slurm that the plugin in it must have been compiled for.
+    plugin_of: str = ""
     # Whether its daemon has to wait for its settings. Debian's packages start theirs at once.
     stays_stopped: bool = False
     remedy: str = (

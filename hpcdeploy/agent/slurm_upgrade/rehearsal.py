@@ -103,3 +103,22 @@ class RehearseUpgrade(Question[Outlook]):
             except UpgradeError as error:
                 return Outlook(str(error))
         return Outlook(older_jobs=_release_of_older_jobs(self.folder))
+
+
+@dataclass(frozen=True)
+class OfferedPlugin(Question[str]):
+    """The release of Slurm that a package's plugin was compiled for. Empty if there is no package."""
+
+    installer: str
+    package: str
+    settings: tuple[tuple[str, str], ...]
+
+    def time_limit(self) -> float:
+        return 900.0
+
+    def answer(self) -> str:
+        with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as folder:
+            manager = MANAGERS[self.installer](Path(folder), dict(self.settings))
+            if version := manager.install([self.package]).installed.get(self.package):
+                return offered_plugin(manager, self.package, version) or "unknown"
+        return ""

@@ -35,6 +35,7 @@ from hpcdeploy.schedulers.slurm.job_gate import job_gate
 from hpcdeploy.schedulers.slurm.job_hooks import job_hooks
 from hpcdeploy.schedulers.slurm.munge import munge
 from hpcdeploy.schedulers.slurm.node_access import node_access
+from hpcdeploy.schedulers.slurm.pyxis import pyxis
 from hpcdeploy.schedulers.slurm.user_files import is_read_by_users
 from hpcdeploy.spec.cluster import Group, Host
 from hpcdeploy.spec.models.base import Role
@@ -252,4 +253,4 @@ def _revision(site: Site, group: Group) -> str:
     return hashlib.sha256(json.dumps([at_start, others]).encode()).hexdigest()[:16]
 
 
-COMPONENTS = (lab_slurm, munge, job_gate, job_hooks, slurm, healing, node_access)
+COMPONENTS = (lab_slurm, munge, job_gate, job_hooks, slurm, pyxis, healing, node_access)

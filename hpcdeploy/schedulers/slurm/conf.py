@@ -20,6 +20,9 @@ from hpcdeploy.spec.models.hosts import USABLE_MEMORY, Cpus
 FOLDER = "/etc/slurm"
 HEALTH_CHECK = rules.HEALTH_CHECK
 JOB_GATE = f"{FOLDER}/job-gate"
+# Each host has its own, with a file for each plugin that it loads.
+PLUGINS = f"{FOLDER}/plugstack.conf.d"
+LOAD_PLUGINS = f"include {PLUGINS}/*.conf"
 # Their values are lists, which Slurm pairs with the line's nodes one by one.
 PER_NODE_KEYS = ("nodeaddr", "nodehostname", "bcastaddr", "port")
 # With the release that has each. No script starts until all its nodes have passed their checks, and
@@ -177,6 +180,12 @@ def release(cluster: Cluster, group: Group) -> str:
     return ".".join(f"{number:02}" for number in catalog.version(version(cluster, group))[:2])
 
 
+def has_pyxis(cluster: Cluster) -> bool:
+    """With `--lab`, hosts do not reach the repository that has it."""
+    is_rehearsal = cluster.connection != cluster.spec.connection
+    return bool(cluster.spec.scheduler and cluster.spec.scheduler.containers and not is_rehearsal)
+
+
 def has_pmix(cluster: Cluster) -> bool:
     """A Slurm that is not the system's is taken to have it. `plan` checks that."""
     assert cluster.spec.scheduler
@@ -233,7 +242,11 @@ def files(cluster: Cluster, closing: Iterable[str] = ()) -> dict[str, str]:
             "ConstrainDevices=yes",
             *(["ConstrainRAMSpace=yes"] if by_memory else []),
         ]
-    return {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
+    texts = {name: _HEADER + "\n".join(lines) + "\n" for name, lines in made.items()}
+    if has_pyxis(cluster):
+        # With no header it is the file that Debian ships, which then need not be adopted.
+        texts["plugstack.conf"] = f"{LOAD_PLUGINS}\n"
+    return texts
 
 
 def usable_mebibytes(memory: int) -> int:

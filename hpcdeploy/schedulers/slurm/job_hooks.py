@@ -34,6 +34,7 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
         before.append(f"{HEALTH_CHECK} before-job")
     if conf.has_task_prolog(site.cluster):
         values = {"own": group.spec.variables, "inherited": _inherited(site), "scratch": scratch}
+        values["containers"] = conf.has_pyxis(site.cluster)
         for name in ("task-variables", "scratch-prolog", "scratch-epilog"):
             scripts[name] = template(f"{name}.sh", **values)
     if scratch:

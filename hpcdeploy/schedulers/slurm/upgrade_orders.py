@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from hpcdeploy.agent.slurm_upgrade.order import Daemon, Database, Order
 from hpcdeploy.components.component import system_of
-from hpcdeploy.schedulers.slurm import accounts, conf, packages
+from hpcdeploy.schedulers.slurm import accounts, conf, packages, pyxis
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import HOST, Service
@@ -45,6 +45,7 @@ def _order(cluster: Cluster, host: Host, services: Mapping[str, Service]) -> Ord
         client=packages.client(cluster, system_of(host)),
         folder=folder(cluster),
         daemons=tuple(_daemons(services, is_first)),
+        plugins=(pyxis.PACKAGE,) if conf.has_pyxis(cluster) else (),
         needs_pmix=conf.setting(cluster, "MpiDefault").startswith("pmix"),
         state=conf.state_folder(cluster) if is_first else "",
         database=_database(cluster, release, services.get("slurmdbd")),

@@ -95,7 +95,14 @@ class Scheduler(Model):
 
     kind: Literal["slurm", "pbs", "gridengine", "none"] = Field("slurm", description="Which one.")
     version: v.Dotted | None = Field(
-        None, description="Its version, where the packages are not the distribution's."
+        None,
+        description="Slurm's release. If the hosts have an earlier one, `apply` upgrades them.",
+    )
+    containers: Literal["pyxis"] | None = Field(
+        None,
+        description=(
+            "`pyxis` gives `srun --container-image`, with Pyxis and Enroot from your repositories."
+        ),
     )
     cgroups: bool | None = Field(
         None,
