@@ -1,6 +1,6 @@
 """A cluster keeps itself in service: six nodes with stand-in GPUs and a simulated fabric.
 
-The tests run in order.
+The tests run in order. The stories of healing itself are in test_scenarios.py.
 """
 
 import json
@@ -10,7 +10,7 @@ import time
 import pytest
 
 from tests.lab.harness import Lab
-from tests.support import INVENTORIES, checks, finding, hpcdeploy, needs_root, problem
+from tests.support import INVENTORIES, checks, hpcdeploy, needs_root, problem
 
 pytestmark = [needs_root, pytest.mark.slow]
 
@@ -88,7 +88,8 @@ def within(seconds, holds):
 
 
 def forget_faults(lab):
-    lab.sh("head1", "rm -f /var/lib/hpcdeploy/atlas/node-events.jsonl")
+    forget = "flock /run/hpcdeploy-atlas.lock.nodes rm -f node-events.jsonl nodes.json"
+    lab.sh("head1", f"cd /var/lib/hpcdeploy/atlas; {forget}")
 
 
 def test_a_healthy_lab_gives_no_warning(lab):
@@ -159,37 +160,6 @@ def test_each_fault_drains_its_node_and_the_node_returns_by_itself(lab, kinds):
         assert story == [(event, FAULTS[kind][0]) for event in ("failed", "drained", "resumed")]
 
 
-def test_the_same_fault_on_all_nodes_drains_one_and_an_admins_reason_stays(lab):
-    lab.apply("--yes")
-    forget_faults(lab)
-    node(lab, "drain", "gpu06", "--reason", "new fan")
-    for host in NODES:
-        fault(lab, "gpu-hot", host)
-    within(3 * INTERVAL, lambda: len(lab.json("status", code=1)["brake"]["held"]) == 4)
-    assert "the brake is on" in hpcdeploy("status", lab.file, code=1).stdout
-    assert len(out_of_service(lab)) == 2
-    assert finding(node(lab, "resume", "gpu06", code=1), "gpu.throttle")["hosts"] == ["gpu06"]
-    for host in NODES:
-        fault(lab, "gpu-hot", host, "--clear")
-    within(4 * INTERVAL, lambda: out_of_service(lab) == {"gpu06": "new fan"})
-    assert node(lab, "resume", "gpu06")["resumed"] == ["gpu06"]
-
-
-def test_a_fault_that_a_reset_may_cure_gets_one_reboot(lab):
-    boot_id = "cat /proc/sys/kernel/random/boot_id"
-    before = lab.sh("gpu02", boot_id)
-    with lab.edited(("monitoring:", "healing: {reboot: true}\nmonitoring:")):
-        lab.apply("--yes")
-    forget_faults(lab)
-    fault(lab, "gpu-xid", "gpu02")
-    within(6 * INTERVAL, lambda: lab.sh("gpu02", boot_id, code=None) not in (before, ""))
-    fault(lab, "gpu-xid", "gpu02", "--clear")
-    within(4 * INTERVAL, lambda: not out_of_service(lab))
-    story = [event["event"] for event in node(lab, "history", "gpu02")["events"]]
-    assert story == ["failed", "drained", "rebooted", "resumed"]
-    lab.apply("--yes")
-
-
 # Offers a later release of two packages. One of them asks for a reboot.
 UPDATES = """
 mkdir -p /srv/updates; cd /srv/updates
@@ -207,6 +177,7 @@ echo 'deb [trusted=yes] file:/srv/updates ./' > /etc/apt/sources.list.d/updates.
 
 
 def test_updates_and_reboots_roll_around_a_job_and_go_on_after_a_kill(lab):
+    lab.apply("--yes")
     for host in ("gpu01", "gpu02"):
         lab.sh(host, UPDATES)
     lab.sh("gpu02", "touch /run/reboot-required")
@@ -274,8 +245,7 @@ def test_a_reinstalled_controller_is_restored_and_its_queued_job_runs(lab, tmp_p
     assert problem(lab.json("restore", archive, code=2), "confirm")
     entries = len(lab.json("history")["entries"])
     lab.reinstall("head1")
-    lab.sh("head1", "echo http://127.0.0.1:8099/s3cret > /root/webhook")
-    assert lab.json("restore", archive)["entry"] == entries + 1
+    assert lab.json("restore", archive, "--yes")["entry"] == entries + 1
     lab.sh("head1", f"scontrol release {job}")
     lab.wait_until("head1", "grep -q ran /users/ada/restored")
     assert "COMPLETED" in lab.sh("head1", "sacct -naX -S now-1days -j 1 -o state")
