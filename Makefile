@@ -60,6 +60,7 @@ bench: $(VENV)/installed-dev lab-tools
 
 docs: $(VENV)/installed
 	$(BIN)/python docs/reference.py > docs/reference.md
+	$(BIN)/python docs/check_table.py
 
 # Other users cannot start a lab, and their runs skip its tests.
 lab-tools: $(VENV)/installed

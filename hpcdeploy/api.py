@@ -159,12 +159,15 @@ def validate(
     drain: bool = False,
     python: str | None = None,
     burn_for: str | None = None,
+    accept: bool = False,
 ) -> Result:
     """Runs the checks. Changes no configuration."""
     options = _validate.CheckOptions(
         _words(only), level, user, time_limit, strict, python, burn_for
     )
-    request = _validate.ValidateRequest(_source(cluster), _selector(limit), options, drain)
+    request = _validate.ValidateRequest(
+        _source(cluster), _selector(limit), options, drain, accept=accept
+    )
     return _result(_run(_validate.validate, request))
 
 

@@ -9,6 +9,7 @@ from hpcdeploy.agent.healing.observations import HoldAsked, Named, Observation, 
 from hpcdeploy.agent.healing.record import SPEED, Fault, Record
 from hpcdeploy.agent.health.events import Event
 from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health.traits import Needs, traits_of
 from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.outcome import Outcome
@@ -19,7 +20,7 @@ from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import selected_hosts
 from hpcdeploy.operations.source import Source
 from hpcdeploy.remote.ask import run_on_each
-from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.cluster import Cluster, groups_of
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
             faulty = [name for name in asked if free[name].faults and name in healed]
             run_on_each(cluster, faulty, proof.own_check("accept"))
         elif tested := {name: free[name] for name in out if name in free}:
-            results = _check(cluster, tested, nodes, listener)
+            results = _check(cluster, tested, drains.nodes(), listener)
             failures = proof.first_failures(results, tested)
             told += _proofs(results, failures, tested, before.now)
         told += [ResumeAsked(n, before.now, request.force) for n in asked if n not in failures]
@@ -135,20 +136,40 @@ def _being_worked_on(settled: Settled) -> dict[str, str]:
 
 
 def _check(
-    cluster: Cluster, records: Mapping[str, Record], nodes: Mapping[str, Node], listener: Listener
+    cluster: Cluster,
+    records: Mapping[str, Record],
+    everyone: Mapping[str, Node],
+    listener: Listener,
 ) -> list[Result]:
     """The quick checks, and each one that a node is out for."""
     from hpcdeploy.operations.validate import quick_results
 
     listener.say(f"Checking {fold(records)}")
-    slow = [name for name, own in records.items() if SPEED in own.faults and nodes[name].parked]
+    slow = [name for name, own in records.items() if SPEED in own.faults and everyone[name].parked]
     run_on_each(cluster, slow, proof.own_check("load-test"))
     # With the controller, so that a single host has a peer for the checks of the network.
     peers = [cluster.controller.name] if cluster.controller else []
     open_checks = sorted({check for own in records.values() for check in own.faults})
+    peers += _siblings(cluster, records, everyone, open_checks)
     hosts = cluster.select([*records, *peers])
     results = quick_results(cluster, hosts, listener, open_checks, proof.had_by(records))
     return proof.of_the_nodes(results)
+
+
+def _siblings(
+    cluster: Cluster, tested: Mapping[str, Record], nodes: Mapping[str, Node], checks: list[str]
+) -> list[str]:
+    """Two in service from each node's group, if what it is out for cannot be judged alone."""
+    from hpcdeploy.checks.engine.registry import traits
+
+    table = traits()
+    if not any(traits_of(table, one).needs & (Needs.SIBLINGS | Needs.PEER) for one in checks):
+        return []
+    chosen = []
+    for group in groups_of(cluster.hosts[name] for name in tested):
+        sound = [name for name in group.spec.hosts if name in nodes and nodes[name].healthy]
+        chosen += sorted(sound, key=lambda name: not nodes[name].idle)[:2]
+    return chosen
 
 
 def _proofs(

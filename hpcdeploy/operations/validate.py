@@ -23,6 +23,7 @@ from hpcdeploy.checks.reports.prometheus import prometheus
 from hpcdeploy.checks.store import evidence, last_checks
 from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
 from hpcdeploy.checks.suites.parts import failed_parts
+from hpcdeploy.maintenance import pasts
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.operations.listener import Listener
@@ -61,6 +62,7 @@ class ValidateRequest:
     from_evidence: Path | None = None
     # By the flag that names each.
     outputs: dict[str, Path | None] = field(default_factory=dict)
+    accept: bool = False
 
 
 @dataclass
@@ -84,6 +86,8 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         else:
             hosts = selected_hosts(cluster, request.limit)
             kept = _new_evidence(cluster, hosts, request.options)
+            if request.accept:
+                _accept(result, listener, cluster, hosts)
         survey, findings = _judge(result, listener, cluster, hosts, kept, request.options)
         result.checks = list(findings.results)
         if request.drain:
@@ -97,6 +101,17 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
             result.add([Problem("interrupted", message, "Run it again for the whole time.")])
             result.fail(130)
     return result
+
+
+def _accept(result: Outcome, listener: Listener, cluster: Cluster, hosts: list[Host]) -> None:
+    """Takes the hosts as they are now for what they should be."""
+    if healed := {host.name for host in hosts}.intersection(cluster.healed_nodes):
+        message = f"--accept leaves {hostlist.fold(healed)} to healing."
+        result.warn([Problem("usage", message, "Accept such a node with `node resume --force`.")])
+    only = [check.id for check in all_checks().values() if check.on_node]
+    kept = _new_evidence(cluster, hosts, CheckOptions(only))
+    survey, found = run_checks(cluster, hosts, kept, listener.doing, had=pasts.kept_here(cluster))
+    pasts.keep(survey, found, accept=True)
 
 
 def _drain(result: ValidateResult, survey: Survey) -> list[str]:
@@ -135,7 +150,10 @@ def quick_results(
     """`also` names checks of a higher level."""
     only = [*GROUPS, *(check for check in also if check in all_checks())] if also else []
     kept = _new_evidence(cluster, hosts, CheckOptions(only))
-    return run_checks(cluster, hosts, kept, listener.doing, had=had)[1]
+    known = dict(had or {})
+    for name, own in pasts.kept_here(cluster).items():
+        known[name] = {**known.get(name, {}), **own}
+    return run_checks(cluster, hosts, kept, listener.doing, had=known)[1]
 
 
 def _refuse_bad_flags(cluster: Cluster, request: ValidateRequest) -> None:
@@ -164,6 +182,7 @@ def _saved_evidence(cluster: Cluster, file: Path, request: ValidateRequest) -> E
         "--as": request.options.user,
         "--time-limit": request.options.time_limit,
         "--drain": request.drain,
+        "--accept": request.accept,
         "--python": request.options.python,
         "--for": request.options.burn_for,
     }
@@ -240,12 +259,15 @@ def _judge(
             if not kept.saved_in:
                 _write(measured.cache_file(cluster, "evidence"), kept.record.model_dump_json())
 
-    survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds, save)
+    had, warnings = ({}, []) if kept.saved_in else pasts.recall(cluster, hosts)
+    result.add(warnings)
+    survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds, save, had)
     parts = failed_parts(survey, found)
     findings = Findings(kept.record, found, survey.charts, options.strict, parts)
     if any(map(findings.fails, found)):
         result.fail(1)
     if not kept.saved_in:
+        pasts.keep(survey, found)
         measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
         last_checks.save(cluster, kept.record.level, found)
     save()

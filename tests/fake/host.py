@@ -105,7 +105,9 @@ class FakeHost:
         if type(question) in self.answers:
             return self.answers[type(question)](question)
         match question:
-            case questions.Settle() | questions.Oversee() | questions.Offenders():
+            case (
+                questions.Settle() | questions.Oversee() | questions.Offenders() | questions.Pasts()
+            ):
                 return question.answer(self.healing)
             case events.ReadEvents():
                 return self.healing.events

@@ -34,6 +34,7 @@ __all__ = [
     "Named",
     "Offenders",
     "Oversee",
+    "Pasts",
     "Place",
     "Released",
     "ResumeAsked",
@@ -108,6 +109,17 @@ class Oversee(Question[Overview]):
                 if why := own.load_refused or (own.load and own.load.untested):
                     overview.untested[name] = why
         return overview
+
+
+@dataclass(frozen=True)
+class Pasts(Question[dict[str, dict[str, str]]]):
+    """What each node had when it last passed."""
+
+    folder: str
+
+    def answer(self, host: ThisHost | None = None) -> dict[str, dict[str, str]]:
+        text = (host or ThisHost()).read(f"{self.folder}/{RECORDS}")
+        return {name: own.had for name, own in record.loads(text).items()} if text else {}
 
 
 @dataclass(frozen=True)

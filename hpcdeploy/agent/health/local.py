@@ -52,7 +52,7 @@ def judge(
         if check.id not in expected.skip
         for result in check.findings(node)
     ]
-    return Examination(results, verdicts_of(results, _HERE, node.has))
+    return Examination(results, verdicts_of(results, _HERE, node.to_remember()))
 
 
 def is_waived(expected: Expected, check_id: str) -> bool:

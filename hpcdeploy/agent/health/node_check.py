@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar, Union
 
 from hpcdeploy.agent.health.expected import Expected
@@ -15,6 +17,7 @@ from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.agent.probe.command import Output, Run
 
 T = TypeVar("T")
+_LASTING = ":"
 _PACKAGE = "hpcdeploy.agent.health.checks"
 
 
@@ -50,12 +53,34 @@ class Subject:
     expected: Expected
     # Gives the answer to a question by its name, or why there is none.
     answer: Callable[[str], Output | Exception]
-    # What it had when it last passed, and what it has now. A check uses its own id as the key.
-    had: Had = field(default_factory=dict)
+    # What `to_remember` gave when it last passed.
+    remembered: Had = field(default_factory=dict)
+    # What it has now. A check uses its own id as the key.
     has: dict[str, str] = field(default_factory=dict)
+    # The checks whose `has` holds whatever the cluster file says.
+    lasting: set[str] = field(default_factory=set)
     # Why a test job would hang there, if a check has found that.
     unfit: str = ""
     _read: dict[Any, Any] = field(default_factory=dict)
+
+    @cached_property
+    def _stamp(self) -> str:
+        return f"{hashlib.sha256(repr(self.expected).encode()).hexdigest()[:6]}:"
+
+    @cached_property
+    def had(self) -> Had:
+        """Its `has` of when it last passed, unless the cluster file has since expected otherwise."""
+        return {
+            check: text.partition(":")[2]
+            for check, text in self.remembered.items()
+            if not text or text.startswith((self._stamp, _LASTING))
+        }
+
+    def to_remember(self) -> Had:
+        return {
+            check: (_LASTING if check in self.lasting else self._stamp) + text
+            for check, text in self.has.items()
+        }
 
     def output(self, question: str) -> Output:
         answer = self.answer(question)

@@ -167,7 +167,7 @@ class Survey:
         return folded_pairs(found)
 
     def verdicts(self, results: Iterable[Result], host: str) -> dict[str, Verdict]:
-        return verdicts_of(results, host, self._nodes[host].has)
+        return verdicts_of(results, host, self._nodes[host].to_remember())
 
     def among(self, hosts: Iterable[Host]) -> list[Host]:
         """Those that are under test and reachable."""

@@ -1,5 +1,6 @@
 """A host's rails are like its siblings', and each carries its rate."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -72,7 +73,11 @@ def siblings(survey: Survey) -> Iterator[Result]:
         active = {host: [port for port in own[host] if port.state == "active"] for host in read}
         mtus = [port.mtu for ports in active.values() for port in ports if port.mtu]
         results = {}
+        declared = Counter(map(hardware, survey.cluster.hosts.values()))
         for alike in grouped(read, hardware) if len(read) > 1 else ():
+            if len(alike) == 1 and declared[hardware(alike[0])] > 1:
+                # Alone it would pass, with however few rails.
+                continue
             usual = Usual(
                 ports=usual_value(len(own[host]) for host in alike),
                 gbits=max((port.gbits or 0 for host in alike for port in active[host]), default=0),

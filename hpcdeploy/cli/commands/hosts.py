@@ -152,6 +152,9 @@ def validate(
     drain: Annotated[
         bool, Option("--drain", help="Drain the nodes that fail, with the reason.")
     ] = False,
+    accept: Annotated[
+        bool, Option("--accept", help="Compare the hosts from now on with what they have now.")
+    ] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a report as one page.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     prometheus: Annotated[
@@ -178,5 +181,7 @@ def validate(
         "--save-evidence": save_evidence,
     }
     options = CheckOptions(only or (), level, user, time_limit, strict, python, burn_for)
-    request = ValidateRequest(Source(file, lab), limit, options, drain, from_evidence, outputs)
+    request = ValidateRequest(
+        Source(file, lab), limit, options, drain, from_evidence, outputs, accept
+    )
     run(context, validate, request, show_hosts.validate)

@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from hpcdeploy.agent.health import policy, smi
-from hpcdeploy.agent.health.result import Result
+from hpcdeploy.agent.health import smi
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers import slurm
 from hpcdeploy.checks.engine.launch import Launched, Rank
@@ -15,7 +14,6 @@ from hpcdeploy.checks.engine.survey import Survey
 from hpcdeploy.checks.store.evidence import Evidence, StoredEvidence
 from hpcdeploy.checks.suites import host_loads, hosts, mpi, scheduler, storage
 from hpcdeploy.checks.suites.nodes import judge_node
-from hpcdeploy.maintenance.culprits import culprits
 from hpcdeploy.schedulers.slurm import checks as slurm_checks
 from hpcdeploy.schedulers.slurm import munge_check
 from tests.standins import printed, smi_xml
@@ -206,17 +204,3 @@ def test_a_credential_that_no_one_accepts_is_pinned_on_its_maker():
 def test_an_all_reduce_needs_every_rank_the_world_size_and_the_sum(ranks, note):
     trial = mpi.read_sums(job(*({"rank": r, "world": w, "sums": [3, s]} for r, w, s in ranks)), 2)
     assert (trial.note, bool(trial.value)) == (note, not note)
-
-
-def test_only_nodes_that_a_check_singles_out_are_drained():
-    results = [
-        Result("gpu.ecc", "fail", ("a", "login"), 'Bad "memory".\nTwo lines.'),
-        Result("gpu.ecc", "warn", ("b",), ""),
-        Result("gpu.count", "fail", ("a", "b", "c"), "The file says 9."),
-        Result("net.mtu.path", "fail", ("c",), "A split.", pinned=False),
-    ]
-    reasons, warnings = culprits(results, {"a", "b", "c"})
-    assert {name: policy.reason(*fault) for name, fault in reasons.items()} == {
-        "a": "gpu.ecc (hpcdeploy): Bad 'memory'. Two lines."
-    }
-    assert [warning.message.split()[0] for warning in warnings] == ["gpu.count", "net.mtu.path"]

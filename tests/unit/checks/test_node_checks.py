@@ -410,6 +410,12 @@ def test_a_node_can_clear_only_what_needs_no_more_than_the_node():
     assert not on_node & {"net.rdma.writes", "gpu.pcie.load", "gpu.throttle.load"}
 
 
+def test_a_change_of_the_file_starts_a_hosts_past_afresh(load):
+    had = remembered({}, examined(load(network(IB, 8)), {"net.rdma": ports(range(8))}).verdicts)
+    fewer = load(network(f"{IB}, adapters: 'mlx5_[0-3]'", 8))
+    assert examined(fewer, {"net.rdma": ports(range(4))}, had).verdicts["net.rdma"].state == "pass"
+
+
 def test_an_xid_that_an_admin_accepted_stays_quiet_and_the_next_one_does_not(load):
     cluster = load(gpus())
     had = remembered({}, examined(cluster, log(error(79))).verdicts, accept=True)

@@ -1,6 +1,7 @@
 """What was not looked at is never fine."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -11,8 +12,8 @@ from hpcdeploy.checks.engine.registry import all_checks
 from hpcdeploy.checks.engine.untested import untested
 from hpcdeploy.checks.store.evidence import StoredEvidence
 from hpcdeploy.checks.suites import hosts
-from tests.standins import smi_xml
-from tests.support import checks, problem
+from tests.standins import devinfo, smi_xml, write_programs
+from tests.support import checks, finding, problem
 from tests.unit.checks.runners import command, validated, words
 
 TWO = "nodes: {g: {hosts: 'g[1-2]', cpus: 8, gpus: {model: h100-sxm, count: 8}}}"
@@ -84,6 +85,23 @@ def test_a_failure_does_not_go_with_its_whole_piece_of_evidence(write, tmp_path)
     del record["pieces"]["site.a"]
     saved.write_text(json.dumps(record))
     assert problem(command("validate", file, "--from-evidence", saved, code=1), "not-judged")
+
+
+def test_validate_holds_a_host_to_its_past_until_an_admin_accepts_it(write, tmp_path, monkeypatch):
+    def has_rails(count):
+        listing = "".join(devinfo(f"mlx5_{number}") for number in range(count))
+        write_programs(tmp_path / "bin", ibv_devinfo=f"echo '{listing}'", nvidia_smi="exit 9")
+
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    file = write(HERE.replace("cpus: 1", "gpus: {model: h100-sxm, count: 8}"))
+    validate = ("validate", file, "--only", "net.rdma")
+    has_rails(8)
+    command(*validate)
+    has_rails(4)
+    for _ in range(2):
+        assert "the host had 8" in finding(command(*validate, code=1), "net.rdma")["message"]
+    command(*validate, "--accept")
+    command(*validate)
 
 
 def test_an_id_that_was_split_still_selects_skips_and_sets_the_floor_of_its_parts(load):

@@ -62,6 +62,13 @@ def test_the_odd_host_is_named_under_an_id_that_its_own_retest_cannot_clear(
     assert not any(result.incomplete for result in results)
 
 
+def test_a_host_is_not_found_to_be_like_siblings_that_were_not_looked_at(load):
+    cluster = load(FILE.replace("nodes: {", "nodes: {h: {hosts: h9, addresses: {f: 10.0.0.9}}, "))
+    answers = {"g3": {"net.rdma": rails(range(4))}, "h9": {"net.rdma": rails([0])}}
+    survey, results = validated(cluster, answers, ["net.rdma"])
+    assert "net.rdma.siblings" not in survey.verdicts(results, "g3")
+
+
 HELD = "<processes><process_info><used_memory>70000 MiB</used_memory></process_info></processes>"
 
 

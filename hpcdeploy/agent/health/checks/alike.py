@@ -17,7 +17,7 @@ from hpcdeploy.agent.health.traits import Harm
 # The parts of each kind, by their names.
 Families = Mapping[str, Mapping[str, Fields]]
 REMEDY = "Set it as the others are, or have it looked at."
-_IF_MEANT = "If that is meant, `node resume --force` accepts it."
+_IF_MEANT = "If that is meant, run `node resume --force`; without healing, `validate --accept`."
 _HOT_CELSIUS = 65
 _HOTTER_CELSIUS = 25
 _MANY_CORRECTIONS = 1000

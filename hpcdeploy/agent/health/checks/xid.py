@@ -111,6 +111,7 @@ def xid(node: Subject) -> Result:
     serious = [one for one in logged if one.event.action not in ("none", "watch")]
     marks = [one.mark for one in serious]
     node.has["gpu.xid"] = marks[-1] if marks else "none"
+    node.lasting.add("gpu.xid")
     accepted = node.had.get("gpu.xid")
     if accepted is None:
         # An old error on a host that is seen for the first time may have been cured unrecorded.
