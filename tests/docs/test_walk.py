@@ -187,7 +187,7 @@ def test_and_adds_a_node_while_a_job_runs(me, lab, shown):
     lab.file.write_text(edited(lab.file.read_text(), {"gpu[01-03]": "gpu[01-04]"}))
     lab.up()
     with lab.job("-w", "gpu01") as job:
-        assert re.search(r"PASS +scheduler.job +gpu04", me.types(shown[0], me.site))
+        assert re.search(r"PASS +scheduler.job +gpu\[03-04\]", me.types(shown[0], me.site))
         lab.finish(job)
 
 

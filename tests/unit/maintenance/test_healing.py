@@ -212,3 +212,13 @@ def test_validate_drains_only_nodes_that_a_check_singles_out():
     failures, warnings = culprits(results, {"a", "b", "c"})
     assert [(failure.id, failure.hosts) for failure in failures] == [("gpu.ecc", ("a",))]
     assert [warning.message.split()[0] for warning in warnings] == ["gpu.count", "net.mtu.path"]
+
+
+def test_what_a_peer_found_is_retested_beside_nodes_that_are_in_service(site, monkeypatch):
+    site.hosts["node1"].faults.add("slow-writes")
+    assert validate_and_drain(site) == ["node1"]
+    asked = []
+    real = healing.quick_results
+    monkeypatch.setattr(healing, "quick_results", lambda *own: asked.extend(own[1]) or real(*own))
+    site.run("node resume", "node1", code=1)
+    assert set(asked) == {"head1", *NODES}
