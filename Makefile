@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
 UNIT := tests/unit tests/simulation tests/compat tests/docs/test_pages.py
 
-.PHONY: demo test test-unit test-slow test-docs test-faults test-simulation test-soak test-regressions test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-slurm test-docs test-faults test-simulation test-soak test-regressions test-vm test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
@@ -21,6 +21,13 @@ test: test-unit lab-tools $(REGISTRY)
 
 test-slow: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m slow
+
+# `make test-slurm RELEASES=26.05` runs one.
+RELEASES ?= 22.05 24.11 26.05
+SLURM_SUITES := $(patsubst %,tests/lab/test_%.py,slurm_releases slurm_text rollout accounting people healing)
+test-slurm: $(VENV)/installed-dev lab-tools
+	@status=0; for release in $(RELEASES); do LAB_SLURM=$$release $(BIN)/pytest -m slow $(SLURM_SUITES) || status=1; done; \
+	exit $$status
 
 test-docs: $(VENV)/installed-dev lab-tools $(REGISTRY)
 	$(BIN)/pytest -m docs

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shlex
 import shutil
@@ -72,8 +73,8 @@ class Lab:
     def as_ada(self, script, **options):
         return self.sh("head1", f"su - ada -c {shlex.quote(script)}", **options)
 
-    def wait_until(self, host, condition):
-        deadline = time.monotonic() + (600 if self.flags else 90)
+    def wait_until(self, host, condition, seconds=90):
+        deadline = time.monotonic() + (600 if self.flags else seconds)
         while self.sh(host, f"if {condition}; then echo yes; fi", code=None) != "yes":
             assert time.monotonic() < deadline, f"{condition} never held on {host}"
             time.sleep(0.5)
@@ -197,8 +198,18 @@ class Lab:
         assert self.json("plan", "--exit-code")["changes"] == []
 
 
+def on_slurm(text):
+    """A cluster file for Debian 13, changed to the release of Slurm in LAB_SLURM."""
+    release = os.environ.get("LAB_SLURM", "24.11")
+    if release == "22.05":
+        return text.replace("os: debian-13", "os: debian-12")
+    if release == "24.11":
+        return text
+    return text.replace("\nscheduler:\n", f'\nscheduler:\n  version: "{release}"\n')
+
+
 # Like inventories/lab.yaml, with an environment that installs in seconds, on a shared prefix.
-SMALL = """\
+SMALL = on_slurm("""\
 version: 1
 name: small
 os: debian-13
@@ -220,4 +231,4 @@ scheduler:
     short: {nodes: [node1], max_time: 30m}
 environments:
   tools: {packages: [bzip2]}
-"""
+""")

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.lab.harness import Lab
+from tests.lab.harness import Lab, on_slurm
 from tests.support import changes, checks, finding, needs_root, problem
 
 pytestmark = [needs_root, pytest.mark.slow]
@@ -13,7 +13,7 @@ pytestmark = [needs_root, pytest.mark.slow]
 FILE = """\
 version: 1
 name: Accounts
-os: debian-12
+os: debian-13
 connection: lab
 networks: {cluster: {subnet: 10.77.0.0/24}}
 nodes:
@@ -42,9 +42,9 @@ environments:
 STATE = "/var/lib/hpcdeploy/Accounts/slurmdbd"
 
 
-@pytest.fixture(scope="module", params=["debian-12", "debian-13"])
-def lab(tmp_path_factory, request):
-    with Lab(tmp_path_factory.mktemp("accounts"), FILE.replace("debian-12", request.param)) as lab:
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("accounts"), on_slurm(FILE)) as lab:
         lab.apply()
         lab.assert_in_step()
         yield lab

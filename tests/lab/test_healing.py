@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.lab.harness import Lab
+from tests.lab.harness import Lab, on_slurm
 from tests.support import INVENTORIES, checks, hpcdeploy, needs_root, problem
 
 pytestmark = [needs_root, pytest.mark.slow]
@@ -46,7 +46,7 @@ def cut_down_atlas():
     """With the hardware of this machine, and without its CUDA environments."""
     text = (INVENTORIES / "atlas.yaml").read_text().partition("environments:")[0]
     for old, new in (
-        ("os: ubuntu-24.04", "os: debian-12\nconnection: lab"),
+        ("os: ubuntu-24.04", "os: debian-13\nconnection: lab"),
         ("gpu[01-64]", "gpu[01-06]"),
         ("{sockets: 2, cores: 56, threads: 2}", "2"),
         ("2TiB", "4GiB"),
@@ -56,7 +56,7 @@ def cut_down_atlas():
         ("  health_check: 5m\n", ""),
     ):
         text = text.replace(old, new)
-    return text + "monitoring: {server: head1, webhook_file: /root/webhook}\n"
+    return on_slurm(text) + "monitoring: {server: head1, webhook_file: /root/webhook}\n"
 
 
 @pytest.fixture(scope="module")

@@ -6,15 +6,15 @@ import shlex
 
 import pytest
 
-from tests.lab.harness import Lab
+from tests.lab.harness import Lab, on_slurm
 from tests.support import checks, hpcdeploy, needs_root, problem, run
 
 pytestmark = [needs_root, pytest.mark.slow]
 
-FILE = """\
+FILE = on_slurm("""\
 version: 1
 name: people
-os: debian-12
+os: debian-13
 connection: lab
 networks: {cluster: {subnet: 10.77.0.0/24}}
 nodes:
@@ -51,7 +51,7 @@ extras:
 checks:
   host.cpus: {skip: the lab has fewer}
   scheduler.resources: {skip: the lab has fewer}
-"""
+""")
 SUM = """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")

@@ -3,6 +3,8 @@
 Numbers are those of the reports on deploying in the pitfalls reference.
 """
 
+import re
+
 import pytest
 
 from tests.lab.harness import SITE_FILES
@@ -197,7 +199,8 @@ def test_a_node_is_retired_removed_reinstalled_and_replaced(small):
 
 
 def test_a_slurm_that_could_not_read_the_saved_state_is_refused(small):
-    with small.edited(("scheduler:\n", "scheduler:\n  version: 21.08\n")):
+    unnamed = [(line, "") for line in re.findall("  version: .*\n", small.file.read_text())]
+    with small.edited(*unnamed, ("scheduler:\n", "scheduler:\n  version: 21.08\n")):
         found = problem(small.apply("--yes", code=2), "slurm-upgrade")
     assert found["message"].endswith("which 21.08 cannot read.")
     assert found["remedy"].startswith("Slurm cannot go back")
