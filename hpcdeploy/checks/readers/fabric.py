@@ -103,7 +103,8 @@ def _scan_from(port: OwnPort) -> Run:
 
 def _read(text: str) -> tuple[list[End], list[tuple[str, str]]]:
     """The adapters' ports, and the cables between switches."""
-    ends, cables = [], []
+    ends = []
+    cables = []
     for switch, block in re.findall(r'(?ms)^Switch\s+\d+\s+"S-(\w+)"(.*?)(?=^$|\Z)', text):
         for kind, node, port, description, rate in _CABLE.findall(block):
             if kind == "S":
@@ -191,7 +192,8 @@ def _by_level(leaves: set[str], cables: list[tuple[str, str]]) -> Iterable[list[
     neighbours = defaultdict(set)
     for one, other in cables:
         neighbours[one].add(other)
-    reached, level = set(leaves), leaves
+    reached = set(leaves)
+    level = leaves
     while level:
         yield [(switch, other) for switch in level for other in neighbours[switch]]
         level = {other for switch in level for other in neighbours[switch]} - reached

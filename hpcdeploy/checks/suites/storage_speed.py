@@ -18,12 +18,13 @@ from hpcdeploy.spec.cluster import Host
 
 # Hosts share a server, and are not served evenly.
 _SHARE_OF_SIBLINGS = 0.3
+_NO_PLACE = 77
 # Past the cache. dd stands in where there is no fio.
 _SCRIPT = """\
 for place in "$HOME" {path}/"$USER" {path}; do
   case $place/ in {path}/*) file=$(mktemp "$place/.hpcdeploy-speed-XXXXXX" 2>/dev/null) && break ;; esac
 done
-[ -n "$file" ] || {{ echo "$USER has no place to write there" >&2; exit 1; }}
+[ -n "$file" ] || {{ echo "$USER has no place to write there" >&2; exit {no_place}; }}
 trap 'rm -f "$file"' EXIT; trap exit TERM; export LC_ALL=C; cd "$place"
 if command -v fio >/dev/null; then
   fio --output-format=json --filename="${{file##*/}}" --size={mib}M --bs=4M --direct=1 --runtime={seconds} \\
@@ -74,7 +75,9 @@ def speed(survey: Survey) -> Iterator[Result]:
     is_long = survey.evidence.record.level == "burn-in" and cluster.connection != "lab"
     mib, seconds = (4096, 60) if is_long else (256, 15)
     for path, own in sorted(places.items()):
-        script = _SCRIPT.format(path=shlex.quote(path), mib=mib, seconds=seconds)
+        script = _SCRIPT.format(
+            path=shlex.quote(path), mib=mib, seconds=seconds, no_place=_NO_PLACE
+        )
         questions = {
             host.name: Run(script, 2 * seconds + 60, survey.user_on(host))
             for host in own
@@ -103,8 +106,11 @@ def speed(survey: Survey) -> Iterator[Result]:
                 "storage.speed", f"{what} {path}", "GB/s", readings, _SHARE_OF_SIBLINGS, remedy
             )
         # Where the user has no place, as on a project's share, there is nothing to say.
-        failed = {name: reason(answers[name]) for name, rates in speeds.items() if not rates}
         yield from skipped(
-            {n: f"{path}: {why}" for n, why in failed.items() if "no place" not in why}
+            {
+                name: f"{path}: {reason(answer)}"
+                for name, answer in answers.items()
+                if not speeds[name] and (isinstance(answer, Unknown) or answer.code != _NO_PLACE)
+            }
         )
     yield from skipped(taken)
