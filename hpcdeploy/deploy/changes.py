@@ -40,6 +40,15 @@ RESUME = ResourceChange(
 )
 
 
+RETIRE = ResourceChange(
+    "users",
+    ResourceId.of("command", "retire"),
+    "update",
+    "live",
+    "it is gone from the file, and has users or the scheduler's key",
+)
+
+
 @dataclass(frozen=True)
 class Pending:
     """The resources of a part that have to be applied, with the bookkeeping around them."""
@@ -102,6 +111,12 @@ class Plan:
     # The nodes that have a reason in the scheduler.
     out_of_service: frozenset[str] = frozenset()
     releases: Releases = field(default_factory=Releases)
+    # Hosts that are gone from the file and still have access. None if that was not looked at.
+    departed: tuple[str, ...] | None = None
+    # Those of them that cannot be retired.
+    lost: tuple[str, ...] = ()
+    # The sudo, groups and keys that the file takes from users, as "users.ada.sudo".
+    revoked: tuple[str, ...] = ()
 
     @property
     def unreachable(self) -> list[str]:
@@ -149,6 +164,7 @@ def planned(plan: Plan) -> list[tuple[str, ResourceChange]]:
     return [
         *((item.part.host, change) for item in pending for change in item.changes.values()),
         *resumes,
+        *((host, RETIRE) for host in plan.departed or ()),
         *(upgrade_changes(plan.releases.upgrade).items() if plan.releases.upgrade else ()),
     ]
 

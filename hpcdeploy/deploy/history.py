@@ -57,6 +57,10 @@ class Entry(BaseModel, defer_build=True, extra="allow"):
     hosts: str | None = None
     # Of the cluster file. It ends in + if the file had been edited since.
     commit: str | None = None
+    # Whether it left no host with access that an earlier file had and its own lacks.
+    all_retired: bool = False
+    # The sudo, groups and keys that it took from users, as "users.ada.sudo".
+    revoked: list[str] = []
 
     @property
     def succeeded(self) -> bool:

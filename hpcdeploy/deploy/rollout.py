@@ -1,7 +1,7 @@
 """Carries out a plan around the jobs: first what harms none, then the rest a few hosts at a time."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from hpcdeploy.agent.healing.healer import UNIT
@@ -37,7 +37,9 @@ def roll_out(
     pace: Pace,
     check: Check | None,
     progress: Progress,
+    fetch: Callable[[], None] | None = None,
 ) -> RolloutResult:
+    """`fetch` gets what the hosts are sent. It runs once access has been taken back."""
     lock.outlasts_reboot = any(
         change.cost == "reboot"
         for item in plan.pending
@@ -50,6 +52,9 @@ def roll_out(
     rolling.drained.update(plan.to_resume)
     cut_short = None
     try:
+        rollout.take_access_back()
+        if fetch:
+            fetch()
         rollout.run(rolling)
     except (KeyboardInterrupt, Failure) as error:
         cut_short = error
@@ -96,6 +101,9 @@ class _Rollout:
 
     def _follows_redefinition(self, item: Pending) -> bool:
         return bool(self._redefined) and (item.part.stage == "controller" or item.needs_controller)
+
+    def take_access_back(self) -> None:
+        self._stages.run(lambda item: item.part.stage == "access" and not self._waits(item))
 
     def run(self, rolling: Rolling) -> None:
         plan = self._plan

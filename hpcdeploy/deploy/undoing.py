@@ -8,10 +8,11 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 
-from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.hostlist import brief, fold
 from hpcdeploy.base.problems import BadInput, Problem
-from hpcdeploy.deploy import history
 from hpcdeploy.deploy.changes import Plan
 from hpcdeploy.deploy.history import Entry, PastRun
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -25,29 +26,39 @@ from hpcdeploy.state.resources import Command
 # They say how one admin reaches the hosts, or how the hosts are judged, and change none.
 _NOT_STATE = ("ssh", "connection", "checks", "manage")
 _Settings = dict[tuple[str, ...], object]
+_LISTS_OF_ACCESS = ("groups", "ssh_keys", "allow_groups", "scrapers")
 
 
-def review(cluster: Cluster, plan: Plan, state: Snapshot | None) -> Plan:
+def review(cluster: Cluster, plan: Plan, state: Snapshot | None, runs: Sequence[PastRun]) -> Plan:
     """Without a `state`, the plan does not come from today's file."""
     if not plan.pending:
         return plan
-    runs = history.past_runs(cluster, skip=plan.unreachable)
     plan = _keeping_hand_edits(cluster, plan, runs)
-    if not state or not runs:
+    if not runs:
         return plan
+    if not state:
+        changes_users = any(item.part.component == "users" for item in plan.pending)
+        return plan.asking(*_granting_again(cluster, runs)) if changes_users else plan
     with contextlib.suppress(BadInput):
         if gist := runs[-1].gist:
             before = Document(cluster.document.path, gist.file).data
             plan = replace(plan, summary=tuple(differences(before, cluster.document.data)))
-    return plan.asking(
+    today = _of_file(cluster.document)
+    latest = _settings(cluster, runs[-1])
+    revoked = [_label(path) for path in latest if _is_grant(path) and path not in today]
+    return replace(plan, revoked=tuple(revoked)).asking(
         *_omitted_sections(cluster, runs[-1]), *_undoing(cluster, state.digest, runs)
     )
 
 
 def _settings(cluster: Cluster, run: PastRun) -> _Settings:
+    return _of_text(cluster.document.path, run.gist.file) if run.gist else {}
+
+
+@lru_cache(32)
+def _of_text(path: Path, text: str) -> _Settings:
     with contextlib.suppress(BadInput):
-        if run.gist:
-            return _of_file(Document(cluster.document.path, run.gist.file))
+        return _of_file(Document(path, text))
     return {}
 
 
@@ -56,10 +67,29 @@ def _of_file(document: Document) -> _Settings:
         if isinstance(data, dict):
             for key, value in data.items():
                 yield from leaves(value, (*path, key))
-        elif data is not None:
+        elif data is None:
+            return
+        elif _is_grant(path) and path[-1] == "sudo":
+            # As a file may write it.
+            if str(data).lower() in ("true", "yes", "on", "t", "y", "1"):
+                yield path, True
+        elif path[-1] in _LISTS_OF_ACCESS and len(path) > 1:
+            # One by one, since each can be given or taken alone. A key's comment does not count.
+            for item in map(str, data if isinstance(data, list) else [data]):
+                body = next((word for word in item.split() if word.startswith("AAAA")), None)
+                yield (*path, body[-12:] if body else item), True
+        else:
             yield path, data
 
     return {path: value for path, value in leaves(document.data, ()) if path[0] not in _NOT_STATE}
+
+
+def _is_grant(path: tuple[str, ...]) -> bool:
+    return path[:1] == ("users",) and path[2:3] in (("sudo",), ("groups",), ("ssh_keys",))
+
+
+def _label(path: tuple[str, ...]) -> str:
+    return ".".join(path)
 
 
 def _omitted_sections(cluster: Cluster, latest: PastRun) -> Iterator[str]:
@@ -73,16 +103,60 @@ def _omitted_sections(cluster: Cluster, latest: PastRun) -> Iterator[str]:
 def _undoing(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> Iterator[str]:
     base = _copied_from(cluster, state_digest, runs)
     later = [run.entry for run in runs if base and run.entry.id > base.id]
-    # Taking back one's own failed change is how it is mended.
-    undone = [
-        entry
-        for entry in later
-        if entry.changes and (entry.status != "failed" or entry.by != admin())
-    ]
-    if undone:
-        first = undone[0]
+    if undone := list(filter(_counts, later)):
         more = f", and {len(undone) - 1} after it" if undone[1:] else ""
-        yield f"undoes entry {first.id} of the history, by {first.by} at {first.time}{more}"
+        yield f"{_undoes(undone[0])}{more}"
+    for entry, paths in _undone_settings(cluster, runs):
+        # Where the whole entry is undone, only access that comes back is named.
+        if named := [path for path in paths if entry not in later or _is_grant(path)]:
+            yield f"{_undoes(entry)}, in {brief([_label(path) for path in named])}"
+
+
+def _granting_again(cluster: Cluster, runs: Sequence[PastRun]) -> Iterator[str]:
+    """For a rollback, which is meant to undo, but may not be meant to give access back."""
+    today = _of_file(cluster.document)
+    for entry, paths in _undone_settings(cluster, runs):
+        if given := [_label(path) for path in paths if _is_grant(path) and path in today]:
+            yield f"{_undoes(entry)}, in {brief(given)}"
+
+
+def _counts(entry: Entry) -> bool:
+    """Taking back one's own failed change is how it is mended."""
+    return bool(entry.changes) and (entry.status != "failed" or entry.by != admin())
+
+
+def _undoes(entry: Entry) -> str:
+    return f"undoes entry {entry.id} of the history, by {entry.by} at {entry.time}"
+
+
+def _undone_settings(
+    cluster: Cluster, runs: Sequence[PastRun]
+) -> Iterator[tuple[Entry, list[tuple[str, ...]]]]:
+    """Each setting that today's file puts back as it was, with the entry that changed it."""
+    today = _of_file(cluster.document)
+    latest = _settings(cluster, runs[-1])
+    edited = {path for path in today.keys() | latest.keys() if today.get(path) != latest.get(path)}
+    for index in range(len(runs) - 1, 0, -1):
+        entry = runs[index].entry
+        before = _settings(cluster, runs[index - 1]) if edited else {}
+        after = _settings(cluster, runs[index]) if before else {}
+        back = {
+            path
+            for path in edited
+            if after and before.get(path) == today.get(path) != after.get(path)
+        }
+        # To delete a line that one has added oneself is an everyday edit, unless it limits access.
+        if entry.by == admin():
+            back = {path for path in back if path in today or _limits_access(path)}
+        # Only the recent entries' files are read, but every entry lists what it revoked.
+        back |= {path for path in edited if path in today and _label(path) in entry.revoked}
+        edited -= back
+        if back and (_counts(entry) or any(_is_grant(path) and path in today for path in back)):
+            yield entry, sorted(back)
+
+
+def _limits_access(path: tuple[str, ...]) -> bool:
+    return path[-1] == "expires" or "allow_groups" in path
 
 
 def _copied_from(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> Entry | None:

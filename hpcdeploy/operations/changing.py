@@ -125,7 +125,7 @@ class ChangeRun(contextlib.ExitStack):
     def _carry_out(
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
     ) -> None:
-        from hpcdeploy.deploy import supplies, upgrade
+        from hpcdeploy.deploy import departures, supplies, upgrade
         from hpcdeploy.deploy.rollout import roll_out
         from hpcdeploy.maintenance.rolling import Pace
 
@@ -133,15 +133,26 @@ class ChangeRun(contextlib.ExitStack):
         result = self._result
         listener = self._listener
         listener.say(f"Applying {extent(result.changes)}")
-        result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
+
+        def fetch() -> None:
+            result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
+
+        # A download that fails leaves all as it was, unless access has to be taken back first.
+        revokes = any(item.part.stage == "access" for item in made.pending)
+        if not revokes:
+            fetch()
         changed = {host for change in result.changes for host in change.hosts}
         recorder.begin(state, (change.resource for change in result.changes), made.summary, changed)
         self._note_entry(recorder, made)
         if recorder.entry and made.new_cluster_id:
             recorder.store(identity.id_file(cluster), f"{made.new_cluster_id}\n".encode())
+        if recorder.entry:
+            recorder.entry.revoked = list(made.revoked)
         pace = Pace(self.options.batch, self.wait)
         check = self.check(cluster)
-        outcome = roll_out(cluster, made, self.lock, pace, check, listener)
+        outcome = roll_out(
+            cluster, made, self.lock, pace, check, listener, fetch if revokes else None
+        )
         if due := made.releases.upgrade:
             outcome = upgrade.after(outcome, cluster, due, pace, check, listener, self.lock.require)
         result.changes = folded(outcome.changes)
@@ -153,6 +164,14 @@ class ChangeRun(contextlib.ExitStack):
                 with contextlib.suppress(Failure):
                     recorder.end("held" if spared_jobs else "failed")
             raise outcome.cut_short
+        retired = []
+        if made.departed:
+            retirement = departures.retire(cluster, made, listener, self.lock.require)
+            retired = retirement.changes
+            result.changes += folded(retired)
+            result.add(retirement.problems)
+        if recorder.entry and made.departed is not None:
+            recorder.entry.all_retired = all(change.status == "done" for _, change in retired)
 
     def check(self, cluster: Cluster) -> Check | None:
         """For the hosts of a rollout."""

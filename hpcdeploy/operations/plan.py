@@ -8,7 +8,7 @@ from hpcdeploy.base.hostlist import natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import packages, releases, support, undoing
+from hpcdeploy.deploy import departures, history, packages, releases, support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -93,7 +93,12 @@ def look(
             stock(cluster, (item.part for item in made.pending), listener.say)
         made = packages.rehearse(cluster, made, adopt)
         made = releases.rehearse(cluster, made)
-        made = undoing.review(cluster, made, state)
+        is_whole = bool(state and cluster.spec.become) and len(hosts) == len(cluster.hosts)
+        if made.pending or (is_whole and made.read):
+            runs = history.past_runs(cluster, skip=made.unreachable)
+            made = undoing.review(cluster, made, state, runs)
+            if is_whole and runs:
+                made = departures.review(cluster, made, runs)
     result.consequences = consequences(made)
     result.unreachable = list(made.unreachable)
     result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)

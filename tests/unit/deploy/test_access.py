@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from hpcdeploy.agent.probe.system import ReadAccount
+from hpcdeploy.base.problems import Failure, Problem
+from hpcdeploy.deploy import supplies
 from tests.fake.site import CLUSTER
 from tests.support import changes, problem
 
@@ -153,6 +155,16 @@ def test_taking_access_back_waits_for_nothing_else_on_the_host(site, trouble):
     site.apply("--yes", code=1)
     assert (node.accounts["ada"].groups, node.text(KEYS)) == (["ada", "video"], "")
     assert node.accounts["lin"].expiry_day == "1"
+
+
+def test_taking_access_back_waits_for_no_download(site, monkeypatch):
+    def fail(*_, **__):
+        raise Failure(Problem("download", "The channel does not answer.", "Try again."))
+
+    monkeypatch.setattr(supplies, "fetch", fail)
+    site.edit(("[video, sudo]", "[video]"))
+    assert problem(site.apply("--yes", code=1), "download")
+    assert groups_of_ada(site) == {("ada", "video")}
 
 
 @pytest.mark.parametrize("edit", [("[video, sudo]", "[video]"), ("AAAAIKey", "AAAAINew")])

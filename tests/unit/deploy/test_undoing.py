@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from hpcdeploy.deploy import history
 from tests.fake.site import CLUSTER
 from tests.support import problem
 
@@ -32,6 +35,52 @@ def test_an_older_copy_of_the_file_names_the_entry_that_it_would_undo(fake):
     assert undoing in site.run("plan")["consequences"]
     assert undoing in problem(site.apply(code=2), "confirm")["message"]
     assert site.hosts["node1"].accounts["bo"].expiry_day
+
+
+def with_a_revocation(fake, given):
+    """Gives the site after one admin took something from ada and changed a limit."""
+    site = fake(CLUSTER.replace("uid: 2001", f"uid: 2001, {given}")).deployed()
+    older = site.file.read_text()
+    site.edit((f", {given}", ""), ("max_time: 30m", "max_time: 65m"))
+    site.apply("--yes")
+    return site, older
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        ("sudo: true", "users.ada.sudo"),
+        ("groups: [sudo]", "users.ada.groups.sudo"),
+        ("ssh_keys: ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIKey", "users.ada.ssh_keys.NTE5AAAAIKey"),
+    ],
+)
+def test_an_older_copy_with_an_overlapping_edit_gives_no_access_back_unasked(fake, given, named):
+    site, older = with_a_revocation(fake, given)
+    site.file.write_text(older.replace("max_time: 30m", "max_time: 50m"))
+    (asked,) = site.run("plan")["consequences"]
+    assert (asked.startswith("undoes entry 2"), asked.endswith(f", in {named}")) == (True, True)
+    assert asked in problem(site.apply(code=2), "confirm")["message"]
+
+
+def test_that_holds_for_a_copy_older_than_the_files_that_are_compared(fake, monkeypatch):
+    monkeypatch.setattr(history, "_RECENT", 1)
+    site, older = with_a_revocation(fake, "sudo: true")
+    site.file.write_text(older)
+    assert "in users.ada.sudo" in problem(site.apply(code=2), "confirm")["message"]
+
+
+def test_a_rollback_gives_no_access_back_unasked(fake):
+    site, _ = with_a_revocation(fake, "sudo: true")
+    refusal = site.run("rollback", "--no-validate", code=2)
+    assert "in users.ada.sudo" in problem(refusal, "confirm")["message"]
+
+
+def test_an_older_copy_lifts_no_expiry_date_unasked(fake):
+    site = fake().deployed()
+    site.edit(("2001", "2001, expires: 2030-06-30"), ("max_time: 30m", "max_time: 65m"))
+    site.apply()
+    site.edit((", expires: 2030-06-30", ""), ("max_time: 65m", "max_time: 50m"))
+    assert site.run("plan")["consequences"][0].endswith("in users.ada.expires")
 
 
 def test_a_new_value_and_mending_drift_are_not_asked_about(fake):
