@@ -30,6 +30,8 @@ ROUNDS = 5
 # How many times as long as ours each may take, at least.
 TARGETS = {"conda-lock": 2.0, "pixi": 1.0, "pixi, no solution": 1.0}
 HEAD = "version: 1\nname: bench\nos: debian-12\n"
+# So that the recipe takes no wheels, and each tool solves the same specs.
+CONDAS = "pytorch >=2 cuda*"
 SOLVABLE = []
 UNSOLVABLE = ["numpy<1.20"]
 
@@ -49,7 +51,7 @@ def tools(folder: Path) -> Path:
 def prepare(folder: Path, more: list[str]) -> Path:
     """The same specs and virtual packages for each tool."""
     folder.mkdir()
-    environment = {"recipe": "pytorch", "cuda": "12.9", "packages": more}
+    environment = {"recipe": "pytorch", "cuda": "12.9", "packages": [CONDAS, *more]}
     (folder / "cluster.yaml").write_text(
         f"{HEAD}environments: {{torch: {json.dumps(environment)}}}"
     )

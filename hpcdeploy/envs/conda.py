@@ -63,10 +63,17 @@ class Choice:
         return [spec for spec in self.terms.specs if package_name(spec) in needing]
 
 
+def gateway() -> rattler.Gateway:
+    """It reads each channel's index once, for all the solves that share it."""
+    return rattler.Gateway.from_config(cache.settings(), cache.folder() / "repodata")
+
+
 class CondaSolver:
-    def __init__(self, request: Request, target: Target, keep: Lock | None) -> None:
+    def __init__(
+        self, request: Request, target: Target, keep: Lock | None, channels: rattler.Gateway
+    ) -> None:
         self._request, self._target, self._keep = request, target, keep
-        self._gateway = rattler.Gateway.from_config(cache.settings(), cache.folder() / "repodata")
+        self._gateway = channels
         self._platforms = [rattler.Subdir(target.platform), rattler.Subdir("noarch")]
         self._rules = audit.constraints(target) | kernels.conda_rules(target)
         self._known: dict[str, list[RepoDataRecord]] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from rattler import MatchSpec
 
 from hpcdeploy.base.problems import BadInput, Failure, Problem
-from hpcdeploy.envs import forms, lockfile, releases, staleness, uv
+from hpcdeploy.envs import conda, forms, lockfile, releases, staleness, uv
 from hpcdeploy.envs.lockfile import Adjustments, Channel, Lock, Locked, Metadata
 from hpcdeploy.envs.request import Request, Target, package_name
 from hpcdeploy.envs.solver import NeedsConda, Solution, Solver
@@ -81,6 +81,7 @@ class _Forms:
         self._forms = forms.forms(request, target)
         self._folder = folder
         self._progress = progress
+        self._channels = conda.gateway()
         self._failures: list[BadInput | Failure] = []
         # The specs that bring conda's build of the framework.
         self._needing_conda: list[str] = []
@@ -92,6 +93,8 @@ class _Forms:
         if (settled := self._settled()) and (solution := self._tried(settled)):
             return solution
         self._failures.clear()
+        if self._is_pinned_under_conda(wheels.replace[0]):
+            return self._solve(from_conda)
         name = wheels.framework
         with ThreadPoolExecutor(1) as aside:
             newest = aside.submit(self._newest, name)
@@ -111,6 +114,12 @@ class _Forms:
             return best
         return replace(best, warnings=[*best.warnings, *self._held_back(found, newest.result())])
 
+    def _is_pinned_under_conda(self, name: str) -> bool:
+        return any(
+            package_name(spec) == name and MatchSpec(spec).version not in (None, "*")
+            for spec in self._target.specs
+        )
+
     def _settled(self) -> Request | None:
         """An earlier lock keeps its form, and a further platform follows the hosts'."""
         if self._keep and self._target.platform in self._keep.metadata.platforms:
@@ -121,7 +130,9 @@ class _Forms:
         return None
 
     def _solve(self, form: Request) -> Solution:
-        return Solver(form, self._keep, self._folder, self._like, self._progress).solve()
+        return Solver(
+            form, self._keep, self._folder, self._like, self._channels, self._progress
+        ).solve()
 
     def _tried(self, form: Request) -> Solution | None:
         try:
@@ -143,13 +154,9 @@ class _Forms:
         wheels = self._request.wheels
         assert wheels
         name, version = wheels.replace[0], found[-1].versions.get(wheels.framework, "0")
-        is_pinned = any(
-            package_name(spec) == name and MatchSpec(spec).version not in (None, "*")
-            for spec in self._target.specs
-        )
         failed = self._failures[0].problems[0] if self._failures else None
         is_unknown = not newest and failed and failed.code == "index"
-        if is_pinned or not (is_unknown or releases.numbers(version) < releases.numbers(newest)):
+        if not is_unknown and releases.numbers(version) >= releases.numbers(newest):
             return []
         remedy = (
             f"To accept this version, pin it under `packages`: {name}={releases.minor(version)}."

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rattler import Gateway
+
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import audit, further, kernels, releases, tags, uv, venvs
 from hpcdeploy.envs.conda import Choice, CondaSolver, Terms
@@ -61,6 +63,7 @@ class Solver:
         keep: Lock | None,
         folder: Path,
         like: Solution | None,
+        channels: Gateway,
         progress: Progress,
     ) -> None:
         """`request` has one target. `like` is what the hosts' platform got."""
@@ -68,7 +71,7 @@ class Solver:
         self._request = request
         self._progress = progress
         self._like = {entry.name: entry.version for entry in like.conda} if like else {}
-        self._conda = CondaSolver(request, self._target, keep)
+        self._conda = CondaSolver(request, self._target, keep, channels)
         self._pip = PipSolver(request, self._target, keep, folder, like.versions if like else {})
         self._pythons = PythonChooser(request, self._conda, self._pip)
         self._replaced: dict[str, str | None] = {}

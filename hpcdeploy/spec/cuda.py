@@ -14,6 +14,19 @@ def obstacle(cluster: Cluster, groups: Iterable[Group], cuda: str) -> tuple[str,
             f"CUDA {cuda} is not supported.",
             f"Choose a version of CUDA {', '.join(map(str, families))}.",
         )
+    # The GPUs first, since a newer driver would not help them.
+    for group, gpu in known_gpus(groups):
+        if gpu.last_cuda_family and wanted[0] > gpu.last_cuda_family:
+            return (
+                f"CUDA {cuda} cannot run on the {gpu.name} of nodes.{group}.",
+                f"Choose CUDA {gpu.last_cuda_family}.",
+            )
+        if wanted < gpu.first_cuda[: len(wanted)]:
+            first = ".".join(map(str, gpu.first_cuda))
+            return (
+                f"CUDA {cuda} is older than the {gpu.name} of nodes.{group}.",
+                f"Choose CUDA {first} or later.",
+            )
     driver = catalog.version(cluster.spec.nvidia.driver)[0] if cluster.spec.nvidia else None
     if driver is not None and driver < families[wanted[0]]:
         older = next(
@@ -29,18 +42,6 @@ def obstacle(cluster: Cluster, groups: Iterable[Group], cuda: str) -> tuple[str,
             f"and nvidia.driver is {driver}."
         )
         return message, f"Raise the driver{older}."
-    for group, gpu in known_gpus(groups):
-        if gpu.last_cuda_family and wanted[0] > gpu.last_cuda_family:
-            return (
-                f"CUDA {cuda} cannot run on the {gpu.name} of nodes.{group}.",
-                f"Choose CUDA {gpu.last_cuda_family}.",
-            )
-        if wanted < gpu.first_cuda[: len(wanted)]:
-            first = ".".join(map(str, gpu.first_cuda))
-            return (
-                f"CUDA {cuda} is older than the {gpu.name} of nodes.{group}.",
-                f"Choose CUDA {first} or later.",
-            )
     return None
 
 
