@@ -75,6 +75,9 @@ def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
     if queue := result.queue:
         closed = "".join(f"; {name} is {state}" for name, state in queue.closed.items())
         yield "Queue", f"{queue.running} running, {queue.waiting} waiting{closed}"
+    if idle := sorted(result.idle_gpus, key=lambda one: -one.gpus):
+        jobs = ", ".join(f"{one.job} ({one.user})" for one in idle[:3]) + ", ..." * (len(idle) > 3)
+        yield "Unused", f"{count(sum(one.gpus for one in idle), 'GPU')}, held by job {jobs}"
     yield from _faults(result)
     yield from _healing(result)
     if result.repeat_offenders:

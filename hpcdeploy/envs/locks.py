@@ -13,12 +13,13 @@ from hpcdeploy.base import effects
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.envs import kernels, lockfile
 from hpcdeploy.envs.lockfile import Hashes, Lock, Locked
-from hpcdeploy.envs.request import TOOLS, package_names, request
+from hpcdeploy.envs.request import PY_SPY, TOOLS, package_names, request
 from hpcdeploy.envs.staleness import staleness
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Saying
 
 Say = Callable[[str], None]
+_TRAINING = {"torch", "tensorflow", "jax", "lightning", "transformers", "deepspeed", "vllm"}
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,31 @@ def lock_path(cluster: Cluster, name: str) -> Path:
 
 def names(cluster: Cluster) -> list[str]:
     """Every lock that the file needs."""
-    return [*sorted(cluster.spec.environments), *([TOOLS] if cluster.spec.images else [])]
+    tools = {TOOLS: bool(cluster.spec.images), PY_SPY: _needs_py_spy(cluster)}
+    return [*sorted(cluster.spec.environments), *(name for name in tools if tools[name])]
+
+
+def _needs_py_spy(cluster: Cluster) -> bool:
+    """Where Slurm runs trainings, and the site's channels have it."""
+
+    def has_forge(channels: Iterable[str]) -> bool:
+        return any(channel.rstrip("/").endswith("conda-forge") for channel in channels)
+
+    return (
+        cluster.scheduler == "slurm"
+        and has_forge(cluster.spec.software.channels)
+        and any(
+            has_forge(request(cluster, name).channels)
+            and not _TRAINING.isdisjoint(package_names(cluster, name))
+            for name in cluster.spec.environments
+        )
+    )
 
 
 def deployed(cluster: Cluster) -> list[str]:
     """The locks of what `apply` may change."""
     managed = {section for group in cluster.groups.values() for section in group.manage}
-    needed = set(cluster.spec.environments) if "environments" in managed else set()
+    needed = {*cluster.spec.environments, PY_SPY} if "environments" in managed else set()
     if cluster.spec.images and "images" in managed:
         needed |= {TOOLS, *(image.environment for image in cluster.spec.images.build.values())}
     return [name for name in names(cluster) if name in needed]

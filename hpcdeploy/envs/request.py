@@ -30,6 +30,7 @@ PLATFORMS = environment_file.PLATFORMS
 MPIS = ("openmpi", "mpich")
 # The lock of the programs that build and run images. No environment can have this name.
 TOOLS = "tools/apptainer"
+PY_SPY = "tools/py-spy"
 # For hosts whose system is not declared: the oldest that conda-forge's CUDA packages are built for.
 _OLDEST_GLIBC = "2.28"
 # The oldest that PyTorch's wheels are built for.
@@ -173,6 +174,8 @@ class Request:
 def request(cluster: Cluster, name: str) -> Request:
     if name == TOOLS:
         return _tools(cluster)
+    if name == PY_SPY:
+        return _py_spy(cluster)
     env, document, here = cluster.spec.environments[name], cluster.document, ("environments", name)
     base, file = recipe.of(cluster, name), environment_file.of(cluster, name)
     groups = groups_of(cluster.environment_hosts(name))
@@ -341,6 +344,14 @@ def _tools(cluster: Cluster) -> Request:
     arches = sorted({group.arch for group in cluster.groups.values()} or {cluster.spec.arch})
     channels = tuple(_channel(cluster, channel) for channel in cluster.spec.software.channels)
     return tools_request(_at(cluster.document, "images"), channels, arches)
+
+
+def _py_spy(cluster: Cluster) -> Request:
+    tools = _tools(cluster)
+    specs = ("py-spy >=0.4.2",)
+    origin = _at(cluster.document, "environments")
+    targets = tuple(Target(one.platform, _OLDEST_GLIBC, (), specs) for one in tools.targets)
+    return Request(PY_SPY, origin, tools.channels, targets, dict.fromkeys(specs, origin))
 
 
 def tools_request(origin: Origin, channels: tuple[str, ...], arches: Iterable[str]) -> Request:

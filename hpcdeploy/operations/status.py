@@ -13,6 +13,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import count_gpus
+from hpcdeploy.agent.watch import control
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import Failure, Problem
@@ -71,6 +72,15 @@ class Queue:
 
 
 @dataclass(frozen=True)
+class IdleJob:
+    """It holds GPUs that it has not used for an hour."""
+
+    job: str
+    user: str
+    gpus: int
+
+
+@dataclass(frozen=True)
 class Drift:
     changes: int
     hosts: list[str]
@@ -112,6 +122,7 @@ class StatusResult(Outcome):
     brake: Brake | None = None
     healing: HealingStatus | None = None
     repeat_offenders: list[str] = field(default_factory=list)
+    idle_gpus: list[IdleJob] = field(default_factory=list)
 
 
 def status(source: Source, listener: Listener) -> StatusResult:
@@ -168,6 +179,8 @@ def _questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
         yield from (scheduler.nodes, scheduler.jobs, scheduler.closed_partitions)
         if scheduler.node_details:
             yield scheduler.node_details
+        if cluster.scheduler == "slurm":
+            yield control.COMMENTS
     if cluster.hosts[host].group.spec.gpus and not (scheduler and scheduler.node_details):
         yield _GPUS_AT_WORK
 
@@ -223,6 +236,9 @@ class _Reading:
         rows = map(str.split, self._text(host, scheduler.closed_partitions).splitlines())
         closed = {row[0]: row[1] for row in rows if len(row) == 2}
         self._result.queue = Queue(running, len(jobs) - running, closed)
+        if cluster.scheduler == "slurm":
+            marked = control.with_idle_gpus(self._text(host, control.COMMENTS))
+            self._result.idle_gpus = [IdleJob(*row) for row in marked]
         if scheduler.node_details:
             for line in self._text(host, scheduler.node_details).splitlines():
                 name, since, gres = line.split("|", 2)

@@ -61,6 +61,9 @@ class Machine:
             raise OSError(errno.ENOSPC, "No space left on device")
         self._host.write(path, text, 0o600)
 
+    def publish(self, path, text):
+        self._host.write(path, text)
+
     def locked(self, path):
         return contextlib.nullcontext()
 

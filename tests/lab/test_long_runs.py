@@ -1,16 +1,19 @@
 """A job saves, is started again, and says what happened."""
 
+import json
 import re
+from pathlib import Path
 
 import pytest
 
 from tests import containers
 from tests.lab.harness import Lab
 from tests.lab.jobs import Ada
-from tests.lab.night import FILE
-from tests.support import needs_root
+from tests.lab.night import FILE, TRAIN
+from tests.support import hpcdeploy, needs_root
 
 pytestmark = [needs_root, pytest.mark.slow]
+QUIET = Path(__file__).with_name("quiet.py").read_text()
 # It imports only when it saves, so it then needs files of its image that it has not read yet.
 SAVES = """
 import os, signal, sys, time
@@ -61,13 +64,11 @@ def test_a_job_in_an_image_saves_and_goes_on_from_its_checkpoint(ada, reason):
     job, _ = ada.submit(flags, "python", "-c", SAVES, "SIGUSR1")
     ada.until('[ "$(grep -c starts train-*.log)" = 4 ]')
     if "preempted" in reason:
-        preempt(ada, "--nodes 3 --gpus 2")
+        preempt(ada, "--nodes 4 --gpus 2")
     ada.sh(f"hpcdeploy job wait {job}")
     log = ada.sh("cat train-*.log")
     assert steps(log, "starts at") == [0, 0, 0, 0, *steps(log, "saved")], log
-    assert (log.count("after signals: 1\n"), f"{reason}, so the job starts" in log) == (4, True), (
-        log
-    )
+    assert (log.count("after signals: 1\n"), f"because {reason}" in log) == (4, True), log
 
 
 def test_an_image_outlives_sigterm_to_all_its_processes_and_leaves_none(ada, lab):
@@ -88,3 +89,142 @@ def test_a_plain_script_that_is_preempted_runs_again_only_once(ada, lab):
         preempt(ada, "--hosts node1")
     ada.sh(f"touch go; scontrol update JobId={job} StartTime=now; hpcdeploy job wait {job}")
     assert ada.sh("cat runs").split() == ["ran", "ran"]
+
+
+def asked(ada, what, job):
+    return json.loads(ada.sh(f"hpcdeploy job {what} {job} --json"))
+
+
+def quiet(ada, kind, flags="--env torch --nodes 3 --gpus 1", start=("python",)):
+    ada.sh("cat > quiet.py", input=QUIET)
+    job, _ = ada.submit(f"{flags} --name train", *start, "quiet.py", kind)
+    ada.until("grep -qs 'step 2' train-*.log")
+    return job
+
+
+def line_of(kind):
+    (number,) = [n for n, line in enumerate(QUIET.splitlines(), 1) if line.endswith(f"# {kind}")]
+    return f"quiet.py:{number}"
+
+
+# The image's own Python, with the environment's PyTorch.
+LIB = "/apps/hpcdeploy/envs/torch/current/lib"
+IN_IMAGE = ("env", f"PYTHONPATH={LIB}/python3.13/site-packages", f"LD_LIBRARY_PATH={LIB}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "start"),
+    [
+        ("deadlock", "--image plain --nodes 3 --gpus 1", (*IN_IMAGE, "python")),
+        ("loader", "--env torch --nodes 3 --gpus 1", ("python",)),
+        ("mismatch", "--env torch --nodes 2 --gpus 2", ("torchrun",)),
+        ("stopped", "--env torch --nodes 3 --gpus 1", ("python",)),
+        ("spin", "--env torch --nodes 2 --gpus 1", ("python",)),
+    ],
+)
+def test_a_hang_is_named_with_its_rank_host_and_line(ada, kind, flags, start):
+    job = quiet(ada, kind, flags, start)
+    hosts = ada.sh(f"scontrol show hostnames $(squeue -h -j {job} -o %N)").split()
+    said = asked(ada, "why", job)
+    expected = ("hang", 1, hosts[0 if "torchrun" in start else 1], line_of(kind))
+    assert (said["cause"], said["rank"], said["host"], said["where"]) == expected, said
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "build", "score"])
+def test_long_work_on_one_rank_is_left_alone(ada, kind):
+    job = quiet(ada, kind, "--env torch --nodes 2 --gpus 1 --requeue --stall 10s")
+    said = asked(ada, "why", job)
+    assert (said["cause"], "rank 1 on" in said["message"]) == ("running", True), said
+    ada.sh(f"hpcdeploy job wait {job}")
+    assert "hpcdeploy" not in ada.sh("cat train-*.log")
+
+
+def test_a_rank_that_is_steadily_last_is_named(ada):
+    said = asked(ada, "why", quiet(ada, "slow"))
+    assert (said["cause"], said["rank"], said["where"]) == ("slow-rank", 1, line_of("slow")), said
+
+
+def test_without_stall_a_hang_and_idle_gpus_are_only_reported(ada, lab):
+    ada.sh("cat > quiet.py", input=QUIET)
+    flags = "--env torch --nodes 2 --gpus 1 --requeue --name train --directive=--comment=mine"
+    script = ada.sh(f"hpcdeploy submit {flags} --dry-run -- python quiet.py deadlock")
+    sooner = script.replace(" watch ", " watch --quiet-seconds 20 --idle-seconds 20 ")
+    job = ada.sh("sbatch --parsable", input=sooner)
+    ada.until("grep -qs 'left 2 GPUs idle' train-*.log")
+    ada.until("[ -s train-*.stacks ]")
+    assert f"is stuck at {line_of('deadlock')}" in ada.sh("cat train-*.log")
+    assert ada.sh(f"squeue -h -j {job} -O State:0,RestartCnt:0,Comment:4") == "RUNNING0mine"
+    (idle,) = lab.json("status", code=None)["idle_gpus"]
+    assert idle == {"job": job, "user": "ada", "gpus": 2}
+
+
+def test_a_jobs_own_error_is_not_retried(ada):
+    flags = "--env plain --nodes 2 --requeue --stall 10s --wait"
+    job, log = ada.submit(flags, "python", "-c", "open('absent')", code=1)
+    assert ("starts again" in log, asked(ada, "stats", job)["restarts"]) == (False, 0)
+    assert "FileNotFoundError" in asked(ada, "why", job)["remedy"]
+
+
+def test_three_restarts_with_no_progress_end_a_job(ada):
+    program = "import signal; print('step 1'); signal.pause()"
+    job, log = ada.submit(
+        "--env plain --requeue --stall 10s --wait", "python", "-c", program, code=1
+    )
+    said = asked(ada, "why", job)
+    assert (log.count("step 1"), said["cause"], len(said["restarts"])) == (4, "hang", 3), log
+    assert "3 restarts have brought no progress" in said["message"]
+
+
+def test_a_launcher_that_starts_under_each_rank_stops_the_job(ada):
+    ada.sh("echo 'import time; time.sleep(600)' > world.py")
+    program = "import os; os.system('torchrun --standalone world.py')"
+    job, _ = ada.submit("--env torch --gpus 2 --wait", "python", "-c", program, code=1)
+    assert asked(ada, "why", job)["cause"] == "launcher"
+
+
+def test_a_venv_on_top_of_an_environment_has_its_packages(ada):
+    ada.sh("module load plain; python -m venv --system-site-packages --without-pip venv")
+    ada.sh("echo 'print(42)' > $(echo venv/lib/python3.*/site-packages)/mine.py")
+    before = "module load plain; . venv/bin/activate;"
+    assert ada.submit("--env plain --wait", "python", "-c", "import mine", before=before)[1] == "42"
+
+
+def test_a_training_survives_four_faults_and_ends_as_an_undisturbed_one(ada, lab):
+    """It leaves two nodes out of service, so it comes last."""
+    flags = "--env torch --nodes 2 --gpus 1 --requeue --stall 30s --name train"
+    ada.sh("cat > train.py", input=TRAIN)
+    _, undisturbed = ada.submit(f"{flags} --wait", "python", "train.py", "1000")
+    ada.sh("rm checkpoint train-*.log; touch slow")
+    job, _ = ada.submit(flags, "python", "train.py", "1000")
+
+    def hosts_once_it_trains(run):
+        since = f"sed '0,/^hpcdeploy: restart {run},/d'" if run else "cat"
+        if run:
+            ada.until("grep -q 'starts again' train-*.log")
+            ada.until(f"[ $(grep -c 'starts again' train-*.log) = {run} ]")
+        ada.until(f"[ $({since} train-*.log | grep -c ^step) -ge 12 ]")
+        return ada.sh(f"scontrol show hostnames $(squeue -h -j {job} -o %N)").split()
+
+    # The first host also has the job's script.
+    dead = hosts_once_it_trains(0)[0]
+    hpcdeploy("lab", "fault", lab.file, "host-dead", dead)
+    faulty = hosts_once_it_trains(1)[1]
+    hpcdeploy("lab", "fault", lab.file, "gpu-ecc", faulty)
+    hung = hosts_once_it_trains(2)[1]
+    ada.sh("touch hang")
+    preempted = hosts_once_it_trains(3)[0]
+    preempt(ada, f"--hosts {preempted} --gpus 2")
+    hosts_once_it_trains(4)
+    ada.sh(f"rm slow; hpcdeploy job wait {job}")
+
+    last = re.compile(r"step 1000 loss (\S+)")
+    assert last.findall(ada.sh("cat train-*.log")) == last.findall(undisturbed) != []
+    assert [(one["cause"], one["host"]) for one in asked(ada, "why", job)["restarts"]] == [
+        ("node", dead),
+        ("node", faulty),
+        ("hang", hung),
+        ("preempted", preempted),
+    ]
+    stats = asked(ada, "stats", job)
+    assert (stats["restarts"], stats["lost_seconds"] > 30, stats["gpu_use"]) == (4, True, 0)
+    assert (stats["memory"] > 10**8, 0 < stats["cpu_use"] <= 1) == (True, True), stats

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import select
 import syslog
 import time
 from collections.abc import Iterator, Sequence
@@ -51,6 +52,16 @@ class ThisHost:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+    def publish(self, path: str, text: str) -> None:
+        """For all to read."""
+        self.write(f"{path}.new", text, durable=False)
+        os.chmod(f"{path}.new", 0o644)
+        os.replace(f"{path}.new", path)
+
+    def job_request(self) -> bytes:
+        """The one byte that a job sends. Empty if it does not at once."""
+        return os.read(0, 1) if select.select([0], [], [], 1)[0] else b""
 
     @contextlib.contextmanager
     def locked(self, path: str) -> Iterator[None]:

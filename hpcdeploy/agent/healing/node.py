@@ -24,11 +24,12 @@ from hpcdeploy.agent.healing.record import Fault, Load
 from hpcdeploy.agent.healing.rules import HEALTH_CHECK
 from hpcdeploy.agent.health import local
 from hpcdeploy.agent.health.expected import Expected
-from hpcdeploy.agent.health.traits import Harm
+from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.health.verdict import remembered
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.slurm import Slurm, read_nodes
+from hpcdeploy.agent.watch import health
 
 # Slurm also runs the check as slurmd starts, when mounts and the NVSwitch fabric may still be
 # coming up. What fails then is not held against the node, and is soon checked again.
@@ -40,6 +41,8 @@ _RESTART_SECONDS = 10
 _FRESH_SECONDS = 60
 # A shutdown that takes longer has failed.
 _SHUTDOWN_SECONDS = 1800
+# Any job can cast suspicion on its node, and so have it load-tested, but only this often.
+_SUSPICION_SECONDS = 3600
 _LOCK = "/run/hpcdeploy-health.lock"
 
 
@@ -96,6 +99,8 @@ class HealthCheck:
                     self._check(by_slurmd=False)
             elif occasion == "load-test":
                 self._check(by_slurmd=False, load=self._examiner.load())
+            elif occasion == "for-job":
+                self._check(by_slurmd=False, suspected=self._host.job_request() == health.SUSPECT)
             elif occasion == "accept":
                 self._accept()
             elif not self._obey():
@@ -129,6 +134,7 @@ class HealthCheck:
         by_slurmd: bool = True,
         load: Load | None = None,
         done: tuple[float, Seen] | None = None,
+        suspected: bool = False,
     ) -> None:
         host = self._host
         memory = self.recall(or_reported=True)
@@ -151,9 +157,10 @@ class HealthCheck:
             newest = meanwhile.last
             if self._is_rebooting(meanwhile):
                 return
-            if began < newest.at <= host.now() and not load and not self._breaks_jobs:
+            if began < newest.at <= host.now() and not (load or suspected or self._breaks_jobs):
                 # A check that began later has told already.
                 return
+            suspected = suspected and began - newest.suspected > _SUSPICION_SECONDS
             report = NodeReport(
                 began,
                 host.boot(),
@@ -163,12 +170,30 @@ class HealthCheck:
                 never_passed,
                 remembered(memory.last.had, seen.verdicts),
                 load or newest.load or memory.last.load,
-                memory.last.suspected,
+                began if suspected else max(newest.suspected, memory.last.suspected),
             )
             self._keep(_Memory(report, sorted({*memory.ever_passed, *passed})))
             if failed and is_booting:
                 self._later("now", _AGAIN_SECONDS)
-            self._tell(report)
+            try:
+                self._tell(report)
+            finally:
+                # Only now, so that a job which leaves does not find the node still in service.
+                self._publish(report)
+
+    def _publish(self, report: NodeReport) -> None:
+        """For the jobs that run here."""
+        found = (
+            {
+                "check": fault.check,
+                "message": fault.message,
+                "breaks_jobs": fault.harm is Harm.BREAKS_JOBS,
+                "by_job": fault.cure is Cure.CLEANUP,
+            }
+            for fault in report.failed
+        )
+        with contextlib.suppress(OSError):
+            self._host.publish(health.FAULTS, health.published(report.at, found))
 
     def _doubted(self, failed: Iterable[Fault], never_passed: Sequence[str]) -> tuple[Fault, ...]:
         """A check that no node of this kind has ever passed may be at fault itself."""

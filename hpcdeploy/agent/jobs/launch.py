@@ -65,6 +65,7 @@ def launch(
     cpus: int | None,
     command: Sequence[str],
     per_node: bool = False,
+    no_launcher: bool = False,
 ) -> int:
     """`own` is this program's path, which is the same on every host."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -72,7 +73,9 @@ def launch(
     agents = []
     for position, host in enumerate(hosts):
         first_rank = position * (1 if per_node else gpus or 1)
-        order = Order(command, os.getcwd(), _passed(), first_rank, gpus, cpus, per_node)
+        order = Order(
+            command, os.getcwd(), _passed(), first_rank, gpus, cpus, per_node, no_launcher
+        )
         # A scheduler runs the script on the job's first host.
         if _is_here(host) or (way != "ssh" and not position):
             words = [own, "ranks"]

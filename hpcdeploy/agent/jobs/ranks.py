@@ -18,6 +18,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from hpcdeploy.agent.jobs.errors import nested_launcher
+from hpcdeploy.agent.watch.processes import Family
+
 GRACE = 10
 _T = TypeVar("_T")
 # It leads the ranks' process group. Its input ends however this process does, even by SIGKILL.
@@ -34,6 +37,7 @@ class Order:
     gpus: int
     cpus: int | None
     per_node: bool = False
+    no_launcher: bool = False
 
 
 def exit_code(returncode: int) -> int:
@@ -100,6 +104,23 @@ def _enter(group: int, cpus: Sequence[int]) -> None:
         os.sched_setaffinity(0, cpus)
 
 
+class _Nested:
+    """Looks for a launcher below the ranks, less often as time goes on."""
+
+    def __init__(self, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+        self._pids = [rank.pid for rank in ranks]
+        self._began = self._looked = time.monotonic()
+        self.name: str | None = None
+
+    def look(self) -> bool:
+        now = time.monotonic()
+        if self._pids and now - self._looked > min(max((now - self._began) / 10, 0.5), 30):
+            self._looked = now
+            names = Family(pids=self._pids).launchers()
+            self.name = names[0] if len(names) >= min(len(self._pids), 2) else None
+        return bool(self.name)
+
+
 def run(order: Order, until_told: Callable[[], object] | None) -> int:
     """Gives the exit code of the rank that failed, or 0. When `until_told` returns, the ranks are
     ended.
@@ -140,7 +161,13 @@ def run(order: Order, until_told: Callable[[], object] | None) -> int:
         )
     told = threading.Thread(target=until_told or threading.Event().wait, daemon=True)
     told.start()
-    signalled = await_first_failure(ranks, lambda: not told.is_alive())
+    nested = _Nested(ranks if order.no_launcher else [])
+    signalled = await_first_failure(ranks, lambda: not told.is_alive() or nested.look())
+    if nested.name:
+        cause = nested_launcher(nested.name)
+        print(
+            f"hpcdeploy: {cause.because.removeprefix('because ')}. {cause.remedy}", file=sys.stderr
+        )
     codes = {
         order.first_rank + local: exit_code(rank.poll() or 0) for local, rank in enumerate(ranks)
     }
@@ -153,7 +180,7 @@ def run(order: Order, until_told: Callable[[], object] | None) -> int:
     os.killpg(watchdog.pid, signal.SIGTERM)
     await_all(ranks, GRACE)
     watchdog.communicate()
-    return signalled or max(codes.values())
+    return signalled or max(*codes.values(), int(bool(nested.name)))
 
 
 def await_first_failure(

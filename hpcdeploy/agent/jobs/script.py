@@ -24,6 +24,14 @@ _AS_TORCHRUN = """\
 export NODE_RANK=$((RANK / LOCAL_WORLD_SIZE)) GROUP_WORLD_SIZE=$((WORLD_SIZE / LOCAL_WORLD_SIZE))
 export GROUP_RANK=$NODE_RANK ROLE_NAME=default ROLE_RANK=$RANK ROLE_WORLD_SIZE=$WORLD_SIZE
 export TORCHELASTIC_RUN_ID=$MASTER_PORT TORCHELASTIC_RESTART_COUNT=0 TORCHELASTIC_MAX_RESTARTS=0"""
+_ALONE = """\
+# One process runs as it would by hand. With these, many programs would start NCCL.
+unset RANK LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE NODE_RANK MASTER_ADDR MASTER_PORT TF_CONFIG
+unset GROUP_RANK GROUP_WORLD_SIZE ROLE_NAME ROLE_RANK ROLE_WORLD_SIZE "${!TORCHELASTIC_@}\""""
+# With --per-node, a program that is not known may start it.
+_UNSEEN = launchers.Launcher("torchrun", None)
+# Below the prefix, a folder with a sitecustomize.py.
+TRACEABLE = "libexec/python"
 # NCCL lets a variable win over its files, so what the user or the site wrote there is passed on.
 _OWN_NCCL_INTERFACE = """\
 nccl_link=$(sed -sn '/^# BEGIN hpcdeploy/,/^# END hpcdeploy/d; s/^NCCL_SOCKET_IFNAME=//p' \\
@@ -96,6 +104,10 @@ class Script:
             words.append(f"--grace {self._shape.grace}")
         if self._shape.requeue:
             words.append("--requeue")
+        if self._placed.request.stall:
+            words.append(f"--stall {self._placed.request.stall}")
+        if self._placed.request.forbids_launcher:
+            words.append("--no-launcher")
         return [*words, "--"]
 
     def of_terminal(self) -> str:
@@ -154,7 +166,21 @@ class Script:
                 f"source {self._site.prefix}/activate/apptainer; "
                 f"export HPCDEPLOY_IMAGE={quoted(software.name)}"
             )
-        return f"source {self._site.prefix}/activate/{'image/' if software.image else ''}{software.name}"
+        version, venv, image_file = self._placed.pinned
+        plain = f"{self._site.prefix}/activate/{'image/' if software.image else ''}{software.name}"
+        if image_file:
+            return f"source {plain}; export HPCDEPLOY_IMAGE={quoted(image_file)}"
+        if not version:
+            return f"source {plain}"
+        # A host of another architecture has other versions.
+        other = f"hpcdeploy: $HOSTNAME lacks {software.name}-{version}, and uses its current one."
+        line = (
+            f"if [ -e {plain}-{version} ]; then source {plain}-{version}; "
+            f'else echo "{other}" >&2; source {plain}; fi'
+        )
+        if venv:
+            line += f'; export VIRTUAL_ENV={quoted(venv)}; export PATH="$VIRTUAL_ENV/bin:$PATH"'
+        return line
 
     def inside(self, *options: str) -> list[str]:
         """What goes before a command to run it in the image, if there is one."""
@@ -182,6 +208,13 @@ class Script:
         lines += _AS_TORCHRUN.splitlines()
         if shape.gpus:
             lines.append("export CUDA_DEVICE_ORDER=${CUDA_DEVICE_ORDER:-PCI_BUS_ID}")
+        elif self._runner.starts_ranks:
+            # A directive may have asked for some.
+            lines.append('[ -n "$SLURM_JOB_GPUS$SLURM_STEP_GPUS" ] || export CUDA_VISIBLE_DEVICES=')
+        else:
+            lines.append("export CUDA_VISIBLE_DEVICES=")
+        if self._runner.starts_ranks:
+            lines += self._for_watching()
         if self._for_tensorflow:
             config = """'{"cluster": {"worker": ['$TF_WORKERS']}, "task": {"type": "worker", "index": '$RANK'}}'"""
             lines.append(f"export TF_CONFIG={config}; unset TF_WORKERS")
@@ -189,10 +222,27 @@ class Script:
         if launcher:
             first, flags = launchers.rendezvous(launcher, command, shape.nodes, shape.gpus)
             lines += first
-            words = [*words[: launcher.position], *flags, *words[launcher.position :]]
+            if flags:
+                words = [*words[: launcher.position], *flags, *words[launcher.position :]]
+        elif shape.per_node:
+            lines += launchers.rendezvous(_UNSEEN, command, shape.nodes, shape.gpus)[0]
+        elif shape.nodes * shape.ranks == 1 and not self._placed.request.mpi:
+            lines += _ALONE.splitlines()
         lines.append(" ".join(["exec", *self.inside(*(["--nv"] if shape.gpus else [])), *words]))
         once = "once for each GPU" if shape.gpus and not shape.per_node else "once on each host"
         return [f"# This runs {once}.", "rank() {", *(f"  {line}" for line in lines), "}"]
+
+    def _for_watching(self) -> list[str]:
+        lines = ["export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}"]
+        # In an image, the user's rights over its namespace suffice.
+        if not self._placed.software.image:
+            folder = f"{self._site.prefix}/{TRACEABLE}"
+            lines += [
+                "# Under Yama, a rank has to allow that its stack is read.",
+                "! grep -qsx 1 /proc/sys/kernel/yama/ptrace_scope || "
+                f"export PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}",
+            ]
+        return lines
 
     def _interfaces(self) -> list[str]:
         if not (subnet := self._placed.subnet):
@@ -245,6 +295,8 @@ class Script:
             words.append(f"--gpus {shape.gpus}")
         if shape.per_node:
             words.append("--per-node")
+        if self._placed.request.forbids_launcher:
+            words.append("--no-launcher")
         if shape.cpus:
             words.append(f"--cpus {shape.cpus}")
         if self._by_mpiexec:

@@ -1,91 +1,67 @@
-"""Why a job waits or died, from what the scheduler knows and what the job's log says."""
+"""Why a job waits or died, from the scheduler, the record of its runs, and its log."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
+from dataclasses import replace
 
+from hpcdeploy.agent.jobs import errors
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Status
+from hpcdeploy.agent.watch.record import Record
 
-_TAIL_BYTES = 2**21
-_LAST_LINES = 5
-_FAILED = re.compile(r"hpcdeploy: rank (\d+) on (\S+) ended with exit code (\d+)")
-# As torchrun says it of the ranks that it started.
-_ROOT_CAUSE = re.compile(r"(?s)Root Cause.*?host +: (\S+).*?rank +: (\d+).*?exitcode +: (-?\d+)")
-# In the order that they count: the timeout of some ranks follows from the death of another.
-_SIGNS = (
-    (
-        r"CUDA out of memory|CUDA error: out of memory|RESOURCE_EXHAUSTED|ResourceExhaustedError",
-        Cause(
-            "cuda-memory", "because a GPU ran out of memory", "Use a smaller batch, or more GPUs."
-        ),
-    ),
-    (
-        r"oom[-_]kill|\bMemoryError|Cannot allocate memory|can't allocate memory|std::bad_alloc",
-        Cause(
-            "memory", "because it ran out of RAM", "Load less at a time, or ask for more memory."
-        ),
-    ),
-    (
-        r"Watchdog caught collective operation timeout|NCCL.*(?:timed out|watchdog.*timeout)",
-        Cause(
-            "nccl-timeout",
-            "because a collective of NCCL timed out",
-            "One rank hung or took another path through the code. Look at what each printed last.",
-        ),
-    ),
-)
+# The checks whose faults are made by jobs.
+_BY_JOBS = ("host.disk",)
+RUNNING = Cause("running", "", "")
 
 
-def tail(path: str | None) -> str:
-    with contextlib.suppress(OSError), open(path or "", "rb") as log:
-        log.seek(max(log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        # Of its last run alone.
-        return log.read().decode(errors="replace").rpartition("so the job starts again.")[2]
-    return ""
-
-
-def explain(status: Status, facts: JobFacts, log: str) -> Cause:
+def explain(status: Status, facts: JobFacts, log: str, record: Record | None = None) -> Cause:
+    """Of a running job, it gives only what is known without a look at its ranks."""
+    run = record.runs[-1] if record and record.runs else None
+    # A later run may have begun and ended before anything was recorded of it.
+    is_current = run is not None and run.number >= facts.restarts
+    ending = run.ending if run else None
     if status.state == "queued":
         said = f"in the queue: {status.detail}" if status.detail else "in the queue"
-        return facts.cause or Cause("queued", said, "Wait.")
-    if status.state == "running" or status.code == 0:
+        waiting = facts.cause or Cause("queued", said, "Wait.")
+        if not (before := ending or facts.requeued):
+            return waiting
+        remedy = f"It now waits {waiting.because}. {waiting.remedy}"
+        return replace(before, because=f"to start again, {before.because}", remedy=remedy)
+    if status.state == "running":
+        return (ending if is_current else None) or facts.cause or RUNNING
+    if status.code == 0:
         return Cause("none", "", "")
-    if facts.cause and facts.cause.cause in ("cancelled", "dependency", "preempted"):
+    if facts.cause and facts.cause.cause in ("cancelled", "dependency"):
         return facts.cause
-    if facts.node_fault:
-        because = f"while its node had a fault: {facts.node_fault.rstrip('.')}"
-        return Cause("node", because, "It is not your job's doing. Submit it again.")
+    if ending and is_current:
+        return ending
+    if facts.node_fault and not (facts.cause and facts.cause.cause == "preempted"):
+        return _node_fault(facts.node_fault)
     if facts.cause:
         return facts.cause
     if re.search("over its time|walltime", status.detail):
         return Cause("time", "because it reached its time limit", "Give a longer --time.")
-    return _from_log(status, log)
+    cause = errors.in_log(status.code or 1, log)
+    if run and run.doubts:
+        meanwhile = "".join(f"\n    {doubt}" for doubt in run.doubts)
+        return replace(cause, remedy=f"{cause.remedy}\nIts node had a fault meanwhile:{meanwhile}")
+    return cause
 
 
-def _from_log(status: Status, log: str) -> Cause:
-    first = _FAILED.search(log)
-    root = _ROOT_CAUSE.search(log)
-    rank, host, code = (
-        (root[2], root[1], root[3]) if root else first.groups() if first else ("", "", "")
-    )
-    for pattern, cause in _SIGNS:
-        if re.search(pattern, log):
-            where = f" (rank {rank} on {host} failed first)" if rank else ""
-            return Cause(cause.cause, cause.because + where, cause.remedy)
-    lines = [line for line in log[: first.start() if first else None].splitlines() if line.strip()]
-    own = [line for line in lines if line.startswith(f"[rank{rank}]:")]
-    last = "".join(f"\n    {line[:300]}" for line in (own or lines)[-_LAST_LINES:])
-    remedy = f"Its last lines:{last}" if last else "It printed nothing."
-    if rank:
-        return Cause(
-            "rank", f"because rank {rank} on {host} failed first, with exit code {code}", remedy
-        )
-    return Cause("exit", f"with exit code {status.code}", remedy)
+def _node_fault(fault: str) -> Cause:
+    host, check, message = [*fault.split(": ", 2), "", ""][:3]
+    if check in _BY_JOBS:
+        return errors.full_disk(host, message)
+    because = f"while its node had a fault: {fault.rstrip('.')}"
+    return Cause("node", because, "It is not your job's doing. Submit it again.", host=host)
 
 
 def sentence(job: str, status: Status, cause: Cause) -> str:
     if cause.cause == "none":
-        return f"Job {job} is running." if status.state == "running" else f"Job {job} ended well."
-    return f"Job {job} {'waits' if status.state == 'queued' else 'died'} {cause.because}."
+        return f"Job {job} ended well."
+    if status.state != "running":
+        return f"Job {job} {'waits' if status.state == 'queued' else 'died'} {cause.because}."
+    if cause.because.startswith("because "):
+        return f"Job {job} has stopped, {cause.because}."
+    verb = {"hang": "hangs", "slow-rank": "is slowed"}.get(cause.cause, "is running")
+    return f"Job {job} {verb}{f': {cause.because}' if cause.because else ''}."

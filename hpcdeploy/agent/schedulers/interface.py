@@ -169,6 +169,10 @@ class Cause:
     # It goes on from "Job 12 waits" or "Job 12 died".
     because: str
     remedy: str
+    rank: int | None = None
+    host: str | None = None
+    # As `train.py:88`.
+    where: str | None = None
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,11 @@ class JobFacts:
     cause: Cause | None = None
     # What the health check found on one of its nodes meanwhile.
     node_fault: str | None = None
+    # Where it runs, if its ranks can be looked at there.
+    hosts: Sequence[str] = ()
+    restarts: int = 0
+    # Why its last run ended, if it waits for another.
+    requeued: Cause | None = None
 
 
 def summary(tasks: Sequence[Status]) -> Status:

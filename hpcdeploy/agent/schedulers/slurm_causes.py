@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, SchedulerError, call
 from hpcdeploy.agent.schedulers.slurm_listing import sacct, sinfo, squeue
+from hpcdeploy.base.hostlist import brief, expand
 
 # What is known of a job, each with its name in squeue.
 _LIVE = {
@@ -31,6 +32,7 @@ _LIVE = {
     "EndTime": "EndTime",
     "WorkDir": "WorkDir",
     "StdOut": "STDOUT",
+    "Restarts": "RestartCnt",
 }
 # The same in sacct.
 _ACCOUNTED = {
@@ -187,7 +189,34 @@ def _log(fields: Mapping[str, str]) -> str | None:
 
 def facts(job: str) -> JobFacts:
     fields = _live(job) or _accounted(job)
-    return JobFacts(_log(fields), cause_of(fields), _node_fault(fields))
+    restarts = int(fields.get("Restarts") or 0)
+    if fields.get("JobState") == "RUNNING":
+        hosts = expand(fields["NodeList"])
+        return JobFacts(_log(fields), _silent_nodes(fields), hosts=hosts, restarts=restarts)
+    requeued = _requeued(job) if restarts and fields["JobState"] == "PENDING" else None
+    return JobFacts(
+        _log(fields), cause_of(fields), _node_fault(fields), restarts=restarts, requeued=requeued
+    )
+
+
+def _silent_nodes(fields: Mapping[str, str]) -> Cause | None:
+    with contextlib.suppress(SchedulerError):
+        listed = sinfo(["NodeList", "StateLong"], "--Node", f"--nodes={fields['NodeList']}")
+        if silent := sorted({name for name, state in listed if state.endswith("*")}):
+            return Cause("node", f"because {brief(silent)} stopped answering", "", host=silent[0])
+    return None
+
+
+def _requeued(job: str) -> Cause:
+    """Only the accounts keep the earlier runs of a job."""
+    with contextlib.suppress(SchedulerError, IndexError):
+        runs = sacct(["State", "NodeList"], "-X", "--duplicates", f"--jobs={job}")
+        state, nodes = [run for run in runs if run[0] != "PENDING"][-1]
+        if state == "PREEMPTED":
+            return Cause("preempted", f"because it was preempted on {nodes}", "")
+        if state == "NODE_FAIL":
+            return Cause("node", f"because one of its nodes failed: {nodes}", "")
+    return Cause("requeued", "because it was preempted or requeued, or one of its nodes failed", "")
 
 
 def cause_of(fields: Mapping[str, str]) -> Cause | None:
@@ -196,7 +225,8 @@ def cause_of(fields: Mapping[str, str]) -> Cause | None:
     if state == "CANCELLED" and reason.startswith("Dependency"):
         return Cause("dependency", "because the job before it failed", "Look at that job.")
     if state in _ENDS:
-        return Cause(*(text.format_map(fields) for text in _ENDS[state]))
+        cause, because, remedy = (text.format_map(fields) for text in _ENDS[state])
+        return Cause(cause, because, remedy)
     if state != "PENDING":
         return None
     start = fields.get("StartTime", "")

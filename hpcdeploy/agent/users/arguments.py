@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from hpcdeploy.agent.jobs import launchers
 from hpcdeploy.agent.jobs.request import Request, usage
 from hpcdeploy.agent.jobs.study import parameter
+from hpcdeploy.agent.watch.hangs import QUIET_SECONDS
+from hpcdeploy.agent.watch.totals import IDLE_SECONDS
 from hpcdeploy.base.durations import parse
 from hpcdeploy.base.hostlist import expand
 
@@ -21,7 +23,7 @@ _ABOUT = {
         "Run a command once for each GPU, or once on each node, with its ranks and rendezvous set."
     ),
     "sweep": "Search hyperparameters with Optuna, on a job array. Run it again to resume.",
-    "job": "List your jobs; show, explain, wait for or cancel one.",
+    "job": "List your jobs; show, explain, measure, wait for or cancel one.",
 }
 
 
@@ -164,13 +166,19 @@ def parser() -> argparse.ArgumentParser:
     submit.add_argument(
         "--requeue",
         action="store_true",
-        help="Start it again when its time ends or it is preempted, after SIGUSR1.",
+        help="Start it again after its time limit, a preemption, or a fault of its node.",
     )
     submit.add_argument(
         "--grace",
         metavar="T",
         type=_told(parse),
         help="The time to save after SIGUSR1. Default with --requeue: 150s.",
+    )
+    submit.add_argument(
+        "--stall",
+        metavar="T",
+        type=_told(parse),
+        help="End a job that hangs and has been silent this long; with --requeue, restart it.",
     )
     submit.add_argument(
         "--interactive",
@@ -220,7 +228,11 @@ def parser() -> argparse.ArgumentParser:
     )
 
     job = command("job", "hpcdeploy job why 1234")
-    job.add_argument("action", choices=["status", "why", "logs", "wait", "cancel", "list"])
+    job.add_argument(
+        "action",
+        choices=["status", "why", "stats", "logs", "wait", "cancel", "list"],
+        help="`why` says why it waits, hangs or died, and `stats` what it used and lost.",
+    )
     job.add_argument("id", metavar="ID", type=_JOB_ID, nargs="?")
     job.add_argument("-f", "--follow", action="store_true", help="Show the log until the job ends.")
 
@@ -231,14 +243,20 @@ def parser() -> argparse.ArgumentParser:
     add("--gpus", type=_whole(0), default=0)
     add("--cpus", type=_whole(1))
     add("--per-node", action="store_true")
+    add("--no-launcher", action="store_true")
     add("--mpi", choices=["openmpi", "mpich"])
     add("command", nargs=argparse.REMAINDER)
     commands.add_parser("ranks").add_argument("order", nargs="?")
     add = commands.add_parser("watch").add_argument
     add("--grace", type=_whole(1))
     add("--requeue", action="store_true")
+    add("--stall", type=_whole(1))
+    add("--no-launcher", action="store_true")
+    add("--quiet-seconds", type=_whole(1), default=QUIET_SECONDS)
+    add("--idle-seconds", type=_whole(1), default=IDLE_SECONDS)
     add("command", nargs=argparse.REMAINDER)
     commands.add_parser("watch-node")
+    commands.add_parser("watch-look")
     add = commands.add_parser("trial").add_argument
     add("action", choices=["ask", "tell"])
     add("study")
@@ -304,4 +322,6 @@ def request(given: argparse.Namespace) -> Request:
         after=given.after,
         requeue=getattr(given, "requeue", False),
         grace=getattr(given, "grace", None),
+        stall=getattr(given, "stall", None),
+        as_given=given.per_node is not None,
     )

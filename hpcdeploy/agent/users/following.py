@@ -8,13 +8,13 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
-from hpcdeploy.agent.jobs import why
 from hpcdeploy.agent.jobs.logs import log_of
 from hpcdeploy.agent.jobs.request import usage
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower
 from hpcdeploy.agent.schedulers.interface import Runner, Status
-from hpcdeploy.agent.users.submitting import await_job, end, explanation
+from hpcdeploy.agent.users.explaining import as_recorded, job_stats, job_why
+from hpcdeploy.agent.users.submitting import await_job, end
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
 
@@ -30,16 +30,15 @@ def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None
     if given.action == "logs":
         return _logs(report, site, runner, given.id, given.follow)
     status = runner.poll(given.id)
+    if status.state == "unknown" and given.action == "why":
+        status = as_recorded(site, given.id)
+    if given.action == "stats":
+        return job_stats(report, site, runner, given.id, status)
     if status.state == "unknown":
         message = f"Job {given.id} is not known here, or no longer."
         raise BadInput(Problem("unknown-job", message, "Check the id."))
     if given.action == "why":
-        cause = explanation(site, runner, given.id, status)
-        message = why.sentence(given.id, status, cause)
-        report.fields.update(
-            state=status.state, cause=cause.cause, message=message, remedy=cause.remedy or None
-        )
-        return report.print(f"{message} {cause.remedy}".strip())
+        return job_why(report, site, runner, given.id, status)
     if given.action == "wait":
         return end(
             report,

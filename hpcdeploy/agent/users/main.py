@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from argparse import Namespace
+from dataclasses import fields
 
 from hpcdeploy.agent.jobs.launch import launch, mpiexec, restore_variables, take_order
 from hpcdeploy.agent.jobs.request import usage
@@ -18,7 +19,7 @@ from hpcdeploy.agent.users.arguments import read
 from hpcdeploy.agent.users.following import job
 from hpcdeploy.agent.users.submitting import submit
 from hpcdeploy.agent.users.sweeping import sweep
-from hpcdeploy.agent.watch import lead, node
+from hpcdeploy.agent.watch import lead, looking, node
 from hpcdeploy.base.log import show_on_stderr
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
@@ -50,10 +51,12 @@ def run(report: Report, arguments: list[str], prefix: str | None = None) -> None
 
 def _inside_job(given: Namespace) -> int:
     if given.which == "watch":
-        orders = lead.Orders(given.grace, given.requeue)
+        orders = lead.Orders(**{one.name: getattr(given, one.name) for one in fields(lead.Orders)})
         return lead.main(os.path.abspath(sys.argv[0]), orders, given.command)
     if given.which == "watch-node":
         return node.main()
+    if given.which == "watch-look":
+        return looking.main(os.path.dirname(os.path.dirname(sys.argv[0])))
     restore_variables()
     if given.which == "ranks":
         return take_order(given.order)
@@ -74,6 +77,7 @@ def _inside_job(given: Namespace) -> int:
             given.cpus,
             given.command,
             given.per_node,
+            given.no_launcher,
         )
     study = Study(given.study)
     if not (search := study.search()):

@@ -10,13 +10,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 
-from hpcdeploy.agent.jobs import logs, why
+from hpcdeploy.agent.jobs import launchers, logs
 from hpcdeploy.agent.jobs.request import Placed, place, usage
 from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.jobs.waiting import Follower, wait
-from hpcdeploy.agent.schedulers.interface import Cause, Runner, Status
+from hpcdeploy.agent.schedulers.interface import Runner, Status
 from hpcdeploy.agent.users.arguments import request
+from hpcdeploy.agent.users.explaining import explanation
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
 
@@ -54,6 +55,9 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
             ]
         )
     _check_grace(report, runner, placed)
+    launcher = launchers.find(given.command) if given.per_node is None else None
+    if launcher and launcher.position is None and placed.shape.per_node:
+        say(f"The script starts {launcher.name}, so it runs once on each host.")
     report.print_problems()
     if given.dry_run:
         return show_script(report, script)
@@ -106,11 +110,6 @@ def await_job(runner: Runner, job: str, meanwhile: Callable[[], object]) -> Stat
         raise failure from None
 
 
-def explanation(site: JobSite, runner: Runner, job: str, status: Status) -> Cause:
-    facts = runner.facts(job)
-    return why.explain(status, facts, why.tail(logs.log_of(site.cluster, job) or facts.log))
-
-
 def end(report: Report, site: JobSite, runner: Runner, job: str, status: Status) -> None:
     report.fields.update(state=status.state, exit_code=status.code)
     if status.code is None:
@@ -127,7 +126,14 @@ def end(report: Report, site: JobSite, runner: Runner, job: str, status: Status)
 
 
 def _open_terminal(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
-    if given.nodes > 1 or given.requeue or given.grace or given.mpi or report.as_json:
+    if (
+        given.nodes > 1
+        or given.requeue
+        or given.grace
+        or given.stall
+        or given.mpi
+        or report.as_json
+    ):
         raise usage("--interactive is for one host and a person.", "Leave out the other flags.")
     placed = place(site, runner, replace(request(given), per_node=True))
     if not (

@@ -7,18 +7,24 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import SchedulerError, call
-from hpcdeploy.agent.schedulers.slurm_listing import sinfo, squeue
+from hpcdeploy.agent.schedulers.slurm_listing import rows, short_format, sinfo, squeue
 from hpcdeploy.agent.watch.processes import WATCHER
 
 # Words that a job keeps in its Comment, for the controller and for `status`.
 RESTART = "hpcdeploy-restart"
+IDLE_GPUS = "hpcdeploy-idle-gpus"
 _OWN_WORD = re.compile(r"\s*hpcdeploy-(restart|idle-gpus)\S*")
+COMMENTS = Run(
+    f"squeue --all --noheader --states=R --format '{short_format('%i', '%u', '%k')}'", 30
+)
 _ANSWER_SECONDS = 4
 REQUEUES_IN_GRACE = (24, 5)
 
@@ -70,6 +76,13 @@ def mark(job: str, word: str) -> None:
             scontrol("update", f"JobId={job}", f"Comment={marked}")
 
 
+def with_idle_gpus(comments: str) -> Iterator[tuple[str, str, int]]:
+    """Each job that says so of itself, its user, and how many."""
+    for job, user, comment in rows(comments, 3):
+        if found := re.search(rf"{IDLE_GPUS}=(\d{{1,6}})", comment):
+            yield job, user, int(found[1])
+
+
 def requeue(job: str, lost: Sequence[str] = ()) -> bool:
     """The mark has the controller end the waits: for the lost hosts, and before the next start."""
     mark(job, f"{RESTART}={','.join(lost)}")
@@ -80,10 +93,14 @@ def requeues_preempted() -> bool:
     """Whether Slurm itself deals with a preempted job that ends in its grace time. One that is
     requeued in any other way then runs once more after it has finished.
     """
+    return _release() >= REQUEUES_IN_GRACE
+
+
+@cache
+def _release() -> tuple[int, ...]:
     with contextlib.suppress(SchedulerError):
-        if found := re.search(r"(\d+)\.(\d+)", call(["scontrol", "--version"])):
-            return (int(found[1]), int(found[2])) >= REQUEUES_IN_GRACE
-    return True
+        return tuple(map(int, re.findall(r"\d+", call(["scontrol", "--version"]))[:2]))
+    return REQUEUES_IN_GRACE
 
 
 def cancels_preempted(partition: str) -> bool:
@@ -102,6 +119,9 @@ def step_on_each_host(job: str, hosts: int, command: Sequence[str]) -> subproces
     options = [f"--jobid={job}", f"--nodes={hosts}", f"--ntasks={hosts}", "--ntasks-per-node=1"]
     options += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
     options += ["--job-name=hpcdeploy-watch", "--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
+    if _release() < (22, 5):
+        # Steps could then share only their CPUs.
+        options += ["--gres=none", "--mem=0"]
     return subprocess.Popen(
         ["srun", "--quiet", "--chdir=/", *options, *command],
         env={**inherited, WATCHER: "1"},

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from hpcdeploy.agent.jobs import launchers
 
 # In the variables of the steps that watch, which are no part of the user's program.
 WATCHER = "HPCDEPLOY_WATCHER"
@@ -43,6 +45,10 @@ class Process:
     @property
     def words(self) -> list[str]:
         return _text(f"/proc/{self.pid}/cmdline").split("\0")[:-1]
+
+    def is_of(self, job: str) -> bool:
+        own = self.variables
+        return own.get("SLURM_JOB_ID") == job and "SLURM_STEP_ID" in own and WATCHER not in own
 
     def table(self, name: str) -> dict[str, str]:
         """Of a file with lines as `Key: value`."""
@@ -90,20 +96,14 @@ def _own_pids() -> Iterator[int]:
 
 
 class Family:
-    """The processes of a job's steps, with all that they have started."""
+    """The processes of a Slurm job's steps, or those given, with all that they have started."""
 
-    def __init__(self, job: str) -> None:
+    def __init__(self, job: str = "", pids: Collection[int] = ()) -> None:
         own = {process.pid: process for process in map(read, _own_pids()) if process}
         self._children: dict[int, list[Process]] = {}
         for process in own.values():
             self._children.setdefault(process.parent, []).append(process)
-        marked = {
-            pid: process
-            for pid, process in own.items()
-            if process.variables.get("SLURM_JOB_ID") == job
-            and "SLURM_STEP_ID" in process.variables
-            and WATCHER not in process.variables
-        }
+        marked = {pid: process for pid, process in own.items() if pid in pids or process.is_of(job)}
         tops = [process for process in marked.values() if process.parent not in marked]
         self.members = {member.pid: member for top in tops for member in self.tree(top)}
 
@@ -117,6 +117,15 @@ class Family:
         while process.parent in self.members:
             process = self.members[process.parent]
             yield process
+
+    def launchers(self) -> list[str]:
+        """The name of a training's launcher, for each rank that has started one."""
+        names = {
+            process.variables.get("RANK"): name
+            for process in self.members.values()
+            if (name := launchers.is_running(process.words)) and name != "vllm"
+        }
+        return list(names.values())
 
     def savers(self) -> list[Process]:
         """Those that wait for SIGUSR1, but for a rank's workers, which only inherit its handler."""

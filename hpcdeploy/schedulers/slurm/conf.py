@@ -83,6 +83,10 @@ def settings(cluster: Cluster) -> dict[str, str]:
         generated["SlurmctldTimeout"] = "30"
     if any(partition.preempt for partition in cluster.partitions.values()):
         generated |= {"PreemptType": "preempt/partition_prio", "PreemptMode": "REQUEUE"}
+        releases = [version(cluster, group) for group in cluster.groups.values() if group.system]
+        if releases and min(map(catalog.version, releases)) >= (24, 5):
+            # Slurm counts a job that ends in its grace time as failed, and holds it the fifth time.
+            generated["MaxBatchRequeue"] = "100"
     generated |= slurm_accounts.settings(cluster, cgroups)
     if address and address.version == 6:
         generated["CommunicationParameters"] = "EnableIPv6"

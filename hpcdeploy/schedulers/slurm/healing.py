@@ -17,6 +17,7 @@ from hpcdeploy.components.health import expected_of
 from hpcdeploy.components.program import program_file
 from hpcdeploy.components.timer import timer
 from hpcdeploy.schedulers.slurm import conf
+from hpcdeploy.schedulers.slurm.job_checks import check_socket
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.state.lock_hosts import place_of_records
@@ -148,4 +149,4 @@ def _node_timers(site: Site, name: str, is_controller: bool) -> tuple[Resource, 
             condition="systemctl is-active --quiet slurmd",
             command=f"{command} now",
         )
-    return tuple(timers)
+    return (*timers, *check_socket(site, command))

@@ -26,7 +26,8 @@ FORMS = ("data", "fsdp", "model", "hybrid")
 TOLERANCE = 1e-4
 WIDTH = 16
 
-WORLD, LOCAL_RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 DEVICE = torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -103,7 +104,11 @@ def main():
     options = parser.parse_args()
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
-    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
+    # A single process is given no place to meet.
+    meeting = (
+        {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    )
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo", **meeting)
     alone = train(new_model(), options)
     for form in options.form or FORMS:
         model, data_mesh = parallel(form)

@@ -1,5 +1,7 @@
 """Which commands get one process for each node, and why a job died."""
 
+import shlex
+
 import pytest
 
 from hpcdeploy.agent.jobs import launchers
@@ -48,3 +50,28 @@ def test_usage_counts_gpus_that_were_held_but_idle():
     lines = ["1|ada|vision|p|7200|cpu=8,gres/gpu=4|", "1.0||vision||7200|cpu=8|gres/gpuutil=100"]
     (found,) = totals([line.split("|") for line in lines], "user")
     assert tuple(vars(found).values()) == ("ada", 1, 8, 16, 6)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("bash run.sh", "torchrun"),
+        ("bash -eo pipefail outer.sh", "torchrun"),
+        ("./run.sh", "torchrun"),
+        ("sh -ec 'cd x && A=1 torchrun a.py | tee log'", "torchrun"),
+        ("uv run --with deepspeed torchrun a.py", "torchrun"),
+        ("python -u -X dev -m torch.distributed.run a.py", "torchrun"),
+        ("conda run -n e accelerate launch a.py", "accelerate"),
+        ("uv run --with deepspeed python a.py torchrun", None),
+        ("python a.py -m torch.distributed.run", None),
+        ("sh -c 'echo torchrun; pip install deepspeed # torchrun'", None),
+        ("bash absent.sh", None),
+        ("bash", None),
+    ],
+)
+def test_a_launcher_is_found_behind_wrappers_and_in_scripts(line, name, tmp_path, monkeypatch):
+    (tmp_path / "run.sh").write_text("#!/bin/bash\nif true; then exec \\\n torchrun a.py; fi\n")
+    (tmp_path / "outer.sh").write_text("echo 'it is\nlong'\nbash run.sh\n")
+    monkeypatch.chdir(tmp_path)
+    found = launchers.find(shlex.split(line))
+    assert (found and found.name) == name

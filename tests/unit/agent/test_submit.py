@@ -5,6 +5,7 @@ Jobs run only on this machine.
 
 import json
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -67,7 +68,7 @@ def user(load, tmp_path):
             )
             for name, environment in cluster.spec.environments.items()
         }
-        for folder in ("bin", "activate"):
+        for folder in ("bin", "activate", "libexec/python"):
             (prefix / folder).mkdir(parents=True, exist_ok=True)
         for file in jobs.jobs.wants(
             Site(cluster, locks), cluster.controller or cluster.hosts["localhost"]
@@ -398,3 +399,43 @@ def test_an_image_file_of_ones_own_is_run_under_its_name_as_typed(user, tmp_path
     command(*line, code=2)
     (tmp_path / name).touch()
     assert command(*line) == f"--quiet exec --no-eval {tmp_path / name} true\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("torchrun", "--standalone", "a.py"),
+        ("torchrun", "--nnodes=1", "a.py"),
+        ("sh", "-c", "torchrun --rdzv_endpoint=localhost:0 a.py"),
+        ("sh", "-c", "accelerate launch a.py"),
+    ],
+)
+def test_a_launcher_that_would_keep_to_one_host_is_refused_on_two(user, command):
+    submit = user(SITE)
+    refused = submit("submit --json --env torch --nodes 2 --gpus 8 --", *command, code=2)
+    assert "would never meet" in problem(refused, "usage")["message"]
+    script = submit("submit --env torch --gpus 8 --dry-run --", *command)
+    assert "--ntasks-per-node=1" in directives(script)
+
+
+def test_a_launcher_that_could_not_be_foreseen_stops_the_job(user, tmp_path):
+    (tmp_path / "torchrun").write_text("#!/usr/bin/python3\nimport time; time.sleep(100)")
+    (tmp_path / "torchrun").chmod(0o755)
+    line = "submit --env torch --gpus 2 --wait --json -- sh -c"
+    assert user(HERE)(line, "./torch?un", code=1)["cause"] == "launcher"
+
+
+def test_one_process_runs_as_by_hand_and_sees_no_gpu_that_it_did_not_ask_for(user):
+    printed = user(HERE)("submit --env torch --wait -- env").splitlines()
+    assert not [line for line in printed if re.match(".*RANK=|.*WORLD_|MASTER_|TORCHEL", line)]
+    assert "CUDA_VISIBLE_DEVICES=" in printed
+
+
+def test_a_job_keeps_the_version_that_it_was_submitted_with(user, tmp_path):
+    command, prefix = user(SITE), tmp_path / "prefix"
+    (prefix / "envs/torch").mkdir(parents=True)
+    (prefix / "envs/torch/current").symlink_to("0a1b")
+    (prefix / "activate/torch-0a1b").write_text("export LOADED=first\n")
+    script = command("submit --env torch --nodes 2 --gpus 4 --dry-run -- env")
+    (prefix / "activate/torch").write_text("export LOADED=second\n")
+    assert rank_variables(script, SLURM_PROCID="0")["LOADED"] == "first"
