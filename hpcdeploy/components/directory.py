@@ -1,6 +1,7 @@
 """Users from the site's LDAP directory, through SSSD."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hpcdeploy.components.component import (
     Site,
@@ -94,5 +95,10 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
         remedy="Add SSSD to the host's own PAM and nsswitch files, if they were edited by hand.",
     )
     inputs = tuple(file.name for file in files)
+    # From 2.10 on, SSSD's unit changes the group and the mode of all in /etc/sssd at each start.
+    files = [
+        replace(file, daemon_group="sssd") if isinstance(file, File | Secret) else file
+        for file in files
+    ]
     service = Service(name="sssd", stamp=site.stamp("sssd"), inputs=inputs)
     return (*folders, *files, service, *([_PRIVATE_HOMES] if installer == "apt" else []), logins)

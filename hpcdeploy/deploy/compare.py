@@ -191,6 +191,10 @@ def _path(
     if not found.exists:
         return Difference("create", content or "")
     lines = [content] if content else []
+    if resource.daemon_group and found.group in (resource.owner, resource.daemon_group):
+        found = replace(
+            found, mode=found.mode & (resource.mode | ~stat.S_IRGRP), group=resource.owner or ""
+        )
     if found.mode != resource.mode:
         lines.append(f"mode {found.mode:04o} -> {resource.mode:04o}")
     group = resource.group or resource.owner

@@ -96,6 +96,8 @@ class _Path(_Resource):
     group: str | None = None
     # That group's id, by which a host knows it before it has the group.
     gid: int | None = None
+    # A daemon may pass it to this group, and let its group read it. That is no drift.
+    daemon_group: str | None = None
     # Whether a plan leaves its content to a command of its part, whose guard tells what changes.
     internal: bool = False
     remedy: str = "Check that the file system is mounted, writable and not full."
