@@ -75,7 +75,10 @@ class Lab:
 
     def wait_until(self, host, condition, seconds=90):
         deadline = time.monotonic() + (600 if self.flags else seconds)
-        while self.sh(host, f"if {condition}; then echo yes; fi", code=None) != "yes":
+        # It looks on the host, since starting hpcdeploy for each look would take a whole core.
+        look = f"if {condition}; then echo yes; break; fi"
+        script = f"for _look in $(seq 30); do {look}; sleep 0.5; done"
+        while self.sh(host, script, code=None) != "yes":
             assert time.monotonic() < deadline, f"{condition} never held on {host}"
             time.sleep(0.5)
 
