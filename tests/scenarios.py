@@ -88,7 +88,7 @@ def a_second_fault_keeps_a_node_out_when_the_first_is_mended(cluster):
     cluster.fault("disk-full", "node1")
     until_out(cluster, "node1")
     cluster.fault("gpu-xid", "node1")
-    cluster.wait(3 * INTERVAL)
+    until_recorded(cluster, "node1", "gpu.xid")
     cluster.mend("disk-full", "node1")
     cluster.until(lambda: cluster.reasons()["node1"].startswith("gpu.xid"))
     assert faults(cluster) == {"node1": ["gpu.xid"]}
@@ -116,7 +116,7 @@ def jobs_wait_while_no_node_has_its_file_system(cluster):
 def heat_everywhere_drains_one_node_and_shows_the_rest(cluster):
     for node in NODES:
         cluster.fault("gpu-hot", node)
-    cluster.wait(3 * INTERVAL)
+    cluster.until(lambda: len(faults(cluster)) == 3 and cluster.reasons())
     status = cluster.run("status", code=1)
     assert (len(cluster.reasons()), len(status["brake"]["held"])) == (1, 2)
     job = cluster.submit(1)
@@ -137,7 +137,7 @@ def a_hold_outlasts_a_fault_and_what_slurm_writes_over_it(cluster):
     cluster.until(lambda: cluster.reasons() == {"node1": "new fan", "node2": "new cable"})
     cluster.until(lambda: not faults(cluster))
     cluster.scontrol("NodeName=node2", "State=RESUME")
-    cluster.wait(2 * INTERVAL)
+    cluster.until(lambda: ("resumed", None) in story(cluster, "node2"))
     assert cluster.run("node resume", "gpu")["resumed"] == ["node1"]
     assert cluster.reasons() == {}
 
@@ -148,7 +148,8 @@ def a_broken_node_that_is_resumed_with_scontrol_leaves_again(cluster):
     until_recorded(cluster, "node3", "gpu.count")
     cluster.scontrol("NodeName=node3", "State=RESUME")
     job = cluster.submit(1, "node3")
-    cluster.wait(2 * INTERVAL)
+    until_out(cluster, "node3")
+    cluster.wait(INTERVAL)
     assert (list(cluster.reasons()), cluster.job(job)[0]) == (["node3"], "PENDING")
     cluster.mend("gpu-lost", "node3")
     cluster.until(lambda: cluster.job(job) == ("COMPLETED", "node3"))
@@ -188,7 +189,7 @@ def a_node_that_fails_thrice_stays_out_but_not_for_a_full_disk(cluster):
         cluster.mend("mount-lost", "node1")
         cluster.mend("disk-full", "node2")
         cluster.until(lambda: faults(cluster) in ({}, {"node1": ["host.faults"]}))
-        cluster.wait(INTERVAL)
+        cluster.until(lambda r=round: len(story(cluster, "node2")) == 3 * r + 3)
     assert cluster.run("status", code=1)["repeat_offenders"] == list(cluster.reasons()) == ["node1"]
     assert cluster.run("node resume", "node1")["resumed"] == ["node1"]
 
