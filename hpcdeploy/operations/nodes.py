@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from hpcdeploy.agent.healing import reasons
 from hpcdeploy.agent.healing.controller import Settled
-from hpcdeploy.agent.healing.observations import HoldAsked, Named, Observation, ResumeAsked
+from hpcdeploy.agent.healing.observations import Checked, HoldAsked, Named, Observation, ResumeAsked
 from hpcdeploy.agent.healing.record import SPEED, Fault, Record
 from hpcdeploy.agent.health.events import Event
 from hpcdeploy.agent.health.result import Result
@@ -107,10 +107,14 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
             healed = set(cluster.healed_nodes)
             faulty = [name for name in asked if free[name].faults and name in healed]
             run_on_each(cluster, faulty, proof.own_check("accept"))
-        elif tested := {name: free[name] for name in out if name in free}:
+        elif tested := {name: free[name] for name in asked}:
             results = _check(cluster, tested, drains.nodes(), listener)
-            failures = proof.first_failures(results, tested)
-            told += _proofs(results, failures, tested, before.now)
+            failures = proof.first_failures(results, tested.keys() & set(out))
+            # A node that the brake keeps in service may lose a fault here, and does not leave.
+            told += [
+                checked if checked.host in out else replace(checked, failed=(), whole=False)
+                for checked in _proofs(results, failures, tested, before.now)
+            ]
         told += [ResumeAsked(n, before.now, request.force) for n in asked if n not in failures]
         after = drains.tell([*told, *map(Named, out)]) if told else before
         claimed = _being_worked_on(after)
@@ -174,7 +178,7 @@ def _siblings(
 
 def _proofs(
     results: list[Result], failures: Mapping[str, Result], records: Mapping[str, Record], at: float
-) -> list[Observation]:
+) -> list[Checked]:
     """A failure that no record can hold, as one between two hosts, lets nothing be closed."""
     return [
         checked

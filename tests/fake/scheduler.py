@@ -70,7 +70,11 @@ class FakeScheduler:
         return any(name in job.nodes for job in self.jobs)
 
     def reasons(self):
-        return {name: node.reason for name, node in self.nodes.items() if node.reason}
+        return {
+            name: node.reason
+            for name, node in self.nodes.items()
+            if node.reason and (node.drained or node.down)
+        }
 
     def drain(self, name, reason):
         self.nodes[name].reason = reason

@@ -1,4 +1,5 @@
-"""A simulated Slurm. Its moves are those of node_mgr.c and ping_nodes.c from release 23.02 on.
+"""A simulated Slurm. Its moves are those of node_mgr.c and ping_nodes.c in release 24.11, which
+without accounting keeps the reason of a node that is back in service.
 
 tests/scenarios.py holds it to the real one.
 """
@@ -105,11 +106,15 @@ class FakeSlurm(FakeScheduler):
         given = dict(word.split("=", 1) for word in shlex.split(script)[2:])
         refused = False
         for name in expand(given["NodeName"]):
-            if given["State"] == "DRAIN":
+            if "State" not in given:
+                self.nodes[name].reason = given["Reason"]
+            elif given["State"] == "DRAIN":
                 self.drain(name, given["Reason"])
             elif self.nodes[name].drained or self.nodes[name].down:
                 self.on_resume(name)
+                reason = given.get("Reason", self.nodes[name].reason)
                 self.resume(name)
+                self.nodes[name].reason = reason
             else:
                 refused = True
         return Output(1, "", "slurm_update error: Invalid node state") if refused else None
@@ -167,7 +172,6 @@ class FakeSlurm(FakeScheduler):
         returns_always = not self._site.interval
         if node.down and (returns_always or (node.reason == _SILENT and not rebooted)):
             node.down = False
-            node.reason = node.reason if node.drained else ""
         elif rebooted and not returns_always and not (node.drained and not self.busy(name)):
             if node.reason in ("", _SILENT):
                 node.reason = "Node unexpectedly rebooted"

@@ -224,7 +224,6 @@ class World(FakeSite):
         self.watcher.holds.pop(host.name, None)
         self.watcher.taken_from_a_rollout.add(host.name)
         node = self.scheduler.nodes[host.name]
-        node.reason = ""
         node.drained = node.down = False
 
     def _slurm_stops(self, step, host):
@@ -320,7 +319,7 @@ class World(FakeSite):
                 is_whole
                 and all(host.reachable and not host.stopped for host in self.hosts.values())
                 and all(
-                    (not self.scheduler.nodes[name].reason and not records[name].has_open)
+                    (name not in self.scheduler.reasons() and not records[name].has_open)
                     or (self._needs_an_admin(records[name]) and not self._heals(records[name]))
                     for name in NODES
                 )
@@ -331,7 +330,7 @@ class World(FakeSite):
             out = self.scheduler.reasons()
             self._until(lambda: not any(map(self.scheduler.busy, out)), "Jobs run for ever")
             result = nodes.resume(nodes.ResumeRequest(self, "gpu"), Listener())
-            assert result.ok, result.problems
+            assert result.ok, (result.problems, result.checks, self.scheduler.reasons())
         self._until(
             lambda: not any(job.state == "PENDING" for job in self.scheduler.queue),
             "Jobs wait for ever",

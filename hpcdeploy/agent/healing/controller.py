@@ -17,6 +17,7 @@ from hpcdeploy.agent.healing.rules import Place, Rules
 from hpcdeploy.agent.health.events import HEALER, Event, epoch
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+from hpcdeploy.agent.schedulers.slurm import forget_reasons
 from hpcdeploy.base.hostlist import fold
 
 
@@ -95,6 +96,9 @@ class Controller:
             records.update(leaving)
         self._drain(decision.drains, settled)
         self._resume(decision.resumes, leaving, settled)
+        with contextlib.suppress(SchedulerError):
+            for command in forget_reasons(decision.old_reasons):
+                self.host.run(command)
         self._give_orders(decision.orders, settled)
         if self.write(records, settled) and self.place.folder:
             kept_out = set(decision.resumes).difference(settled.resumed)

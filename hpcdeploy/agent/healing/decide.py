@@ -39,6 +39,8 @@ class Decision:
     # With the reason of each.
     drains: dict[str, str] = field(default_factory=dict)
     resumes: list[str] = field(default_factory=list)
+    # Nodes in service whose last reason is to be taken away.
+    old_reasons: list[str] = field(default_factory=list)
     # What nodes are to do now. Any other order is withdrawn.
     orders: dict[str, Order] = field(default_factory=dict)
 
@@ -143,7 +145,9 @@ def _act(case: Case, decision: Decision) -> None:
             decision.drains[case.name] = wanted
     elif case.slurm_reboots_it:
         return
-    elif (case.is_listed_out and reasons.is_same(listed, record.shown)) or (
+    elif (listed and case.is_listed_out and reasons.is_same(listed, record.shown)) or (
         case.resumed_by and not node.healthy
     ):
         decision.resumes.append(case.name)
+    elif node.has_old_reason:
+        decision.old_reasons.append(case.name)

@@ -134,7 +134,11 @@ def invalid(node: Node) -> Fault:
 
 def is_an_admins(text: str) -> bool:
     """Whether it would be read back as a hold with that reason."""
-    return text not in ("", "none") and not _APPENDED.search(text) and isinstance(read(text), Hold)
+    return (
+        text not in ("", "none", "in service")
+        and not _APPENDED.search(text)
+        and isinstance(read(text), Hold)
+    )
 
 
 def claimed_for(work: Work, nodes: Mapping[str, Node] | None) -> set[str]:

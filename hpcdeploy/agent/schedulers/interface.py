@@ -36,6 +36,8 @@ class Node:
     gpus: int
     # Whether it is marked so. A node may also be down for a reason, and not be drained.
     drained: bool = False
+    # Whether it is in service, and the scheduler still keeps why it once was not.
+    has_old_reason: bool = False
 
     @property
     def answers(self) -> bool:

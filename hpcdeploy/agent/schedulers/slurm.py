@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers import slurm_causes
@@ -41,6 +40,9 @@ _OVERRULING = {
 _ENDS = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 _NODE_FORMAT = short_format("%N", "%R", "%T", "%m", "%c", "%G", "%E")
 _JOB_FORMAT = short_format("%i", "%P", "%N", "%u")
+# Without accounting, Slurm 23.11 and 24.11 keep the reason of a node that is resumed, and would give
+# it for the node's next outage. It cannot be emptied, so this takes its place.
+_NO_REASON = "in service"
 _STEP = ("--chdir=/tmp", "--kill-on-bad-exit")
 _HOSTS_BY_RANK = """\
 # Slurm may number the ranks by switch, and not by the hosts' names, so it is asked.
@@ -54,34 +56,45 @@ def count_gpus(gres: str) -> int:
     return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,(]+:)*(\d+)(?=[(,]|$)", untyped)))
 
 
+def _reason(state: str, listed: str) -> str:
+    """Where a node has a reason, Slurm adds to it or keeps it, and does not write its own."""
+    first, _, added = listed.partition(" : ")
+    if first != _NO_REASON:
+        return "" if listed == "none" else listed
+    if added:
+        return added
+    if state.startswith("reboot") or state.endswith(("@", "^")):
+        return "Reboot ASAP"
+    return "Node unexpectedly rebooted" if state.startswith("down") else "Prolog/Epilog failure"
+
+
 def read_nodes(output: str) -> dict[str, Node]:
     nodes: dict[str, Node] = {}
     for name, partition, state, mib, cpus, gres, reason in rows(output, 7):
         others = nodes[name].partitions if name in nodes else frozenset()
+        is_out = state.startswith(("drain", "down", "fail", "inval", "reboot"))
         nodes[name] = Node(
             others | {partition},
             state,
-            "" if reason == "none" else reason,
+            _reason(state, reason) if is_out else "",
             int(mib),
             int(cpus),
             count_gpus(gres),
             state.startswith(("drain", "fail", "inval")),
+            has_old_reason=not is_out and reason not in ("none", _NO_REASON),
         )
     return nodes
 
 
-def _update(
-    hosts: Sequence[str], state: Literal["DRAIN", "RESUME"], reason: str = ""
-) -> Iterator[Run]:
+def _update(hosts: Sequence[str], *fields: str) -> Iterator[Run]:
     # In pieces, because the kernel limits the length of an argument.
     for start in range(0, len(hosts), 1000):
-        words = [
-            "scontrol",
-            "update",
-            f"NodeName={','.join(hosts[start : start + 1000])}",
-            f"State={state}",
-        ]
-        yield Run(shlex.join([*words, *([f"Reason={reason}"] if reason else [])]), seconds=30)
+        names = ",".join(hosts[start : start + 1000])
+        yield Run(shlex.join(["scontrol", "update", f"NodeName={names}", *fields]), seconds=30)
+
+
+def forget_reasons(hosts: Sequence[str]) -> Iterator[Run]:
+    return _update(hosts, f"Reason={_NO_REASON}")
 
 
 def state_protocol(folder: str) -> Run:
@@ -178,14 +191,14 @@ class Slurm(Scheduler):
         ]
 
     def drain(self, hosts: Sequence[str], reason: str) -> Iterator[Run]:
-        return _update(hosts, "DRAIN", reason)
+        return _update(hosts, "State=DRAIN", f"Reason={reason}")
 
     def hold(self, user: str) -> str:
         waiting = f"squeue --all --noheader --user={user} --states=PENDING --format=%A"
         return f"{waiting} | xargs -rn1 scontrol hold"
 
     def resume(self, hosts: Sequence[str]) -> Iterator[Run]:
-        return _update(hosts, "RESUME")
+        return _update(hosts, "State=RESUME", f"Reason={_NO_REASON}")
 
     def directives(self, shape: Shape) -> list[str]:
         options = {

@@ -184,6 +184,13 @@ def test_a_pass_from_before_the_fault_closes_nothing():
         ("drained", "Low RealMemory (reported:1 < 100.00% of configured:2)", True),
         ("inval", "gres/gpu count reported lower than configured (7 < 8)", False),
         ("drained", "Prolog error", False),
+        # Slurm has kept the words that stand for no reason.
+        ("down", "in service", True),
+        ("down", "in service : Not responding", True),
+        ("drained", "in service", False),
+        # As slurm.conf may define a node.
+        ("drained", "none", False),
+        ("down", "none", False),
         ("draining@", "Reboot ASAP", False),
         ("down", "new board", False),
     ],
@@ -202,6 +209,14 @@ def test_a_node_that_an_admin_has_slurm_reboot_is_left_to_slurm(state):
     cluster.nodes["n1"] = listed(state, "new kernel : reboot issued")
     decision = cluster.step()
     assert (decision.drains, decision.resumes, decision.records["n1"].hold) == ({}, [], None)
+
+
+@pytest.mark.parametrize("state", ["idle", "idle*", "mixed"])
+def test_a_reason_that_slurm_keeps_for_a_node_in_service_is_none(state):
+    cluster = Cluster()
+    cluster.nodes["n1"] = listed(state, "new fan")
+    decision = cluster.step()
+    assert (decision.drains, decision.events, decision.old_reasons) == ({}, [], ["n1"])
 
 
 def test_without_healing_only_the_nodes_that_are_named_are_touched():
