@@ -26,8 +26,7 @@ BREAKING = ("gpu-lost", "gpu-ecc", "mount-lost", "disk-full")
 KINDS = (*BREAKING, "gpu-xid", "gpu-hot", "gpu-slow", "slurmd-dead", "crash")
 ENDS = "/var/spool/slurmctld/ends"
 SOAKED = (
-    CLUSTER.replace("name: healing", "name: soak")
-    .replace("load_test: off", "reboot: true, load_test: 5m")
+    CLUSTER.replace("load_test: off", "reboot: true, load_test: 5m")
     .replace("health_check: 10s", "health_check: 20s")
     .replace("SlurmdTimeout: 30", "SlurmdTimeout: 60")
     .replace(
