@@ -21,7 +21,7 @@ from hpcdeploy.deploy.migrations import UnrecordedGrants
 from hpcdeploy.deploy.records import DamagedRecord, OwnershipRecord, read_records
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.remote.ask import Answers, Round, Unknown
-from hpcdeploy.schedulers.slurm.changes import KEPT_FOR_JOBS
+from hpcdeploy.schedulers.interface import KEPT_FOR_JOBS
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.suggest import suggest
@@ -65,6 +66,7 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None], only: Host | None
     images = {
         name: image(group.system, vm, say) for name, group in cluster.groups.items() if group.system
     }
+    effects.changing()
     with _exclusive(), _public_umask():
         lab.mkdir(exist_ok=True)
         if vm:

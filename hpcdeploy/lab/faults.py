@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
+from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
@@ -151,6 +152,7 @@ def change(cluster: Cluster, name: str, host: Host, clear: bool) -> None:
         able = fold(h.name for h in cluster.hosts.values() if kind.scripts(cluster, h))
         remedy = f"Name one of {able}." if able else "Declare that in the file."
         raise BadInput(Problem("usage", f"{name} needs a host with {kind.needs}.", remedy))
+    effects.changing()
     if isinstance(scripts, Outside):
         action = scripts.clear if clear else scripts.make
         action(cluster, host)

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from hpcdeploy.remote.ask import Answers
     from hpcdeploy.state.parts import Part
 
+# Ends the line of a partition that the cluster file lacks.
+KEPT_FOR_JOBS = " # closed, and kept for its jobs"
+
 
 @dataclass(frozen=True)
 class Impact:

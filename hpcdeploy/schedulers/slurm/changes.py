@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from hpcdeploy import catalog
 from hpcdeploy.base import hostlist
 from hpcdeploy.catalog import slurm as facts
+from hpcdeploy.schedulers.interface import KEPT_FOR_JOBS
 from hpcdeploy.schedulers.slurm import syntax
-
-# Ends the line of a partition that the cluster file lacks.
-KEPT_FOR_JOBS = " # closed, and kept for its jobs"
 
 
 @dataclass
