@@ -43,7 +43,7 @@ nodes:
     cpus: 2
     gpus: {model: gb200, count: 4}
 users: {ada: {uid: 2001, home: /tmp/ada}}
-scheduler: {kind: slurm}
+scheduler: {kind: slurm, health_check: off}
 """
 NODES = ["gb1", "gb2", "gb3", "gb4"]
 OURS = ("--only", "gpu.imex,gpu.domain,net.topology")
