@@ -18,7 +18,7 @@ BURN_IN = ("--level", "burn-in", "--for", "10s")
 SECOND_FAILS = {"gpu1": "pass", "gpu2": "fail"}
 # The rail to GPU memory is slow at gpu2, whichever end it is.
 WRITE_BW = """
-case "$(hostname) $*" in *--help) echo --use_cuda_bus_id; exit ;;
+case "$(hostname) $*" in *--help) echo --use_cuda_bus_id --use_cuda_dmabuf; exit ;;
 gpu2*mlx5_3*--use_cuda* | *mlx5_3*--use_cuda*10.77.0.12) rate=90 ;; *) rate=380 ;; esac
 echo " #bytes #iterations BW peak[Gb/sec] BW average[Gb/sec] MsgRate[Mpps]"
 echo " 65536 1000 0.00 $rate 0.7"
