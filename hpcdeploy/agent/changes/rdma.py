@@ -48,6 +48,15 @@ def _attribute(adapter: str, name: str, root: str) -> str:
     return (text_of(f"{root}/sys/class/infiniband/{adapter}/{name}") or "").strip()
 
 
+def _leads_to_nvswitch(folder: str) -> bool:
+    """HGX B200 and B300 have four such functions, of the same model as their rails."""
+    try:
+        with open(f"{folder}/device/vpd", "rb") as vpd:
+            return b"SW_MNG" in vpd.read()
+    except OSError:
+        return False
+
+
 def _infiniband_rails(root: str) -> list[str]:
     """The InfiniBand adapters of the model that the host has most of. Others are for storage.
 
@@ -58,7 +67,7 @@ def _infiniband_rails(root: str) -> list[str]:
         name = os.path.basename(folder)
         is_virtual = os.path.exists(f"{folder}/device/physfn")
         layer = _attribute(name, f"ports/{_port(name, root)}/link_layer", root)
-        if layer == "InfiniBand" and not is_virtual:
+        if layer == "InfiniBand" and not is_virtual and not _leads_to_nvswitch(folder):
             models.setdefault(_attribute(name, "device/device", root), []).append(name)
     most = max(map(len, models.values()), default=0)
     return [name for names in models.values() if len(names) == most for name in names]

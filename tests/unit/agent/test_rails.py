@@ -34,6 +34,14 @@ def test_all_infiniband_rails_are_used_though_one_has_an_address_and_one_is_down
     assert chosen(tmp_path, {"ib0": "10.1.0.1"}, listed) == RAILS[:2]
 
 
+def test_the_nvswitches_own_ports_are_not_given_to_nccl(tmp_path):
+    for number in range(12):
+        adapter(tmp_path, f"mlx5_{number}", f"ib{number}")
+        vpd = b"\x82\xffSMDL=SW_MNG" if number >= 8 else b"\x82\xffConnectX-7"
+        (tmp_path / f"sys/class/infiniband/mlx5_{number}/device/vpd").write_bytes(vpd)
+    assert chosen(tmp_path, {"ib0": "10.1.0.1"}, [rdma.Rail("10.1.0.0/24")]) == RAILS
+
+
 def test_an_adapter_is_left_out_where_the_rails_are_declared_one_by_one(tmp_path):
     for number, name in enumerate(RAILS[:3]):
         adapter(tmp_path, name, f"ib{number}")
