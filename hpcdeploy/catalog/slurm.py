@@ -30,6 +30,7 @@ class LabRelease(NamedTuple):
     suite: str
     pmix: bool
     libraries: list[str]
+    kept: list[str]
 
     @property
     def folder(self) -> str:

@@ -12,10 +12,11 @@ releases:
   "26.05": [45, 42]
 
 # The later releases that a lab offers, by the Debian that its hosts are made from. `libraries` must come from the same
-# suite, or libpmix-dev could not be installed beside that Slurm.
+# suite, or libpmix-dev could not be installed beside that Slurm. `kept` must not: that suite's client of MariaDB looks
+# for another socket than the hosts' server has.
 lab:
   debian-13:
-    "26.05": {suite: sid, pmix: false, libraries: [libhwloc-dev, libhwloc-plugins, libze1]}
+    "26.05": {suite: sid, pmix: false, libraries: [libhwloc-dev, libhwloc-plugins, libze1], kept: [libmariadb3]}
 
 # What changing a key of slurm.conf takes, from slurm.conf(5) and scontrol(1). Any other key takes a reconfigure.
 # Slurm forgets its jobs, the queued ones too.

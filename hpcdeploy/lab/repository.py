@@ -85,6 +85,10 @@ def _fetch_slurm(tree: Path, system: System, later: LabRelease, say: Callable[[s
     every = (name for names in packages_of(system).values() for name in names)
     names = [name for name in every if "slurm" in name]
     _download(options, [f"{name}/{later.suite}" for name in (*names, *later.libraries)])
+    fetch(tree, later.kept, say)
+    for name in later.kept:
+        for package in folder.glob(f"archives/{name}_*"):
+            package.unlink()
     if not any(folder.glob(f"archives/slurmd_{later.name}.*")):
         message = f"Debian's {later.suite} no longer has Slurm {later.name}."
         raise Failure(Problem("lab", message, "Leave `scheduler.version` out."))

@@ -20,8 +20,9 @@ class Daemon:
     ready: str
     before: str = ""
     after: str = ""
-    # How long it may take to answer. With 0, for as long as it runs.
+    # How long it may take to answer, from when the script `busy` last succeeded.
     seconds: int = 90
+    busy: str = "false"
     # Whether it is stopped before the packages change, and kept from starting until its turn.
     waits: bool = True
 

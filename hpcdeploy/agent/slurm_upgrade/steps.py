@@ -65,11 +65,15 @@ class Units:
         began = time.time()
         Run(f"systemctl reset-failed {daemon.unit}").answer()
         Run(f"systemctl {'restart' if again else 'start'} {daemon.unit}", 600).answer()
+        last_busy = began
         while Run(daemon.ready, 60).answer().code:
             if not self.is_active(daemon.unit):
                 raise UpgradeError(f"{daemon.unit} stopped: {_last_error(daemon.unit, began)}")
-            if daemon.seconds and time.time() > began + daemon.seconds:
-                raise UpgradeError(f"{daemon.unit} gave no answer in {daemon.seconds} s")
+            if not Run(daemon.busy, 60).answer().code:
+                last_busy = time.time()
+            elif time.time() > last_busy + daemon.seconds:
+                said = _last_error(daemon.unit, began)
+                raise UpgradeError(f"{daemon.unit} gave no answer in {daemon.seconds} s: {said}")
             time.sleep(1)
         if daemon.after:
             run("sh", "-ec", daemon.after)

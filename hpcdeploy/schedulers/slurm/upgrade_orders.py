@@ -16,6 +16,8 @@ COMPONENT = "slurm"
 _REGISTERED = (
     f'timeout 3 scontrol show node "{HOST}" | grep -qF "Version=$(slurmd -V | cut -d" " -f2)"'
 )
+# A conversion has no time limit. A slurmdbd that cannot reach its database would try for ever.
+_CONVERTING = f"mariadb -Ne 'SHOW PROCESSLIST' | grep -qw {accounts.DATABASE}"
 
 
 def folder(cluster: Cluster) -> str:
@@ -72,5 +74,5 @@ def _database(cluster: Cluster, release: str, slurmdbd: Service | None) -> Datab
         dump=accounts.DUMP,
         dump_file=f"{kept}/before-{release}.sql.gz",
         release_file=f"{kept}/release",
-        daemon=Daemon(slurmdbd.name, slurmdbd.ready, seconds=0),
+        daemon=Daemon(slurmdbd.name, slurmdbd.ready, seconds=300, busy=_CONVERTING),
     )
