@@ -10,7 +10,8 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -21,13 +22,14 @@ from tests.lab.night import FILE, TRAIN
 from tests.support import hpcdeploy
 
 SHARE, DEAD_NODE_SECONDS, COST = 0.2, 60, 0.01
+COST_SECONDS = 30
 # Gloo's default. It is not waited for.
 COLLECTIVE_TIMEOUT = 1800
 OURS = (
     "hpcdeploy submit --env torch --nodes 2 --gpus 1 --requeue --stall 30s --name train "
     "-- python train.py 100000"
 )
-THEIRS = """sbatch --requeue --nodes=2 --gres=gpu:1 --open-mode=append -o train-%j.log <<'END'
+THEIRS = """sbatch --requeue --nodes=2 --gres=gpu:2 --open-mode=append -o train-%j.log <<'END'
 #!/bin/bash
 source /apps/hpcdeploy/activate/torch
 export GLOO_SOCKET_IFNAME=eth0
@@ -42,108 +44,121 @@ WATCHERS_CPU = (
 
 
 class Training:
-    def __init__(self, lab: Lab, submission: str) -> None:
-        self.lab = lab
-        lab.as_ada("rm -rf bench; mkdir bench; cd bench; touch slow; cat > train.py", input=TRAIN)
-        self.job = re.findall(r"job (\d+)", self.sh(submission))[0]
-        # Halfway between two checkpoints.
-        while len(self.steps()) < 15:
-            time.sleep(1)
-        self.hosts = self.sh(f"scontrol show hostnames $(squeue -h -j {self.job} -o %N)").split()
+    """Its waits run on the login host, where they cost little."""
 
-    def sh(self, script: str) -> str:
-        return self.lab.as_ada(f"cd bench; {script}")
+    def __init__(self, lab: Lab, name: str, submission: str) -> None:
+        self._lab = lab
+        self._name = name
+        self._restarts = 0
+        lab.as_ada(
+            f"rm -rf {name}; mkdir {name}; cd {name}; touch slow; cat > train.py", input=TRAIN
+        )
+        self._job = re.findall(r"job (\d+)", self._sh(submission))[0]
+        self._until('[ "$(cat train-*.log | grep -c ^step)" -ge 15 ]')
 
-    def steps(self) -> list[tuple[int, float]]:
-        log = self.sh("cat train-*.log || true")
-        return [(int(n), float(at)) for n, at in re.findall(r"step (\d+) \S+ \S+ at (\S+)", log)]
+    def _sh(self, script: str) -> str:
+        return self._lab.as_ada(f"cd {self._name}; {script}")
 
-    def lost(self) -> float:
-        """From the last step of the first run until a later run has got as far. A job that has
-        died never does.
-        """
-        while self.sh(f"squeue -h -j {self.job} || true"):
-            steps = self.steps()
-            pauses = [i for i in range(1, len(steps)) if steps[i][1] - steps[i - 1][1] > 4]
-            restarted = self.sh(f"squeue -h -j {self.job} -O RestartCnt || true") not in ("", "0")
-            if restarted and pauses:
-                last, at = steps[max(pauses, key=lambda i: steps[i][1] - steps[i - 1][1]) - 1]
-                if reached := [when for step, when in steps if when > at and step >= last]:
-                    return reached[0] - at
-            time.sleep(5)
-        return math.inf
+    def _until(self, condition: str) -> None:
+        gone = f'[ -z "$(squeue -h -j {self._job})" ]'
+        loop = f"for _ in {{1..50}}; do if {gone} || {condition}; then echo yes; break; fi; sleep 2; done"
+        while not self._sh(loop):
+            pass
 
-    def end(self) -> None:
-        self.sh(f"scancel {self.job} || true")
-        self.lab.wait_until("head1", '[ -z "$(squeue -h)" ]')
+    def _steps(self) -> list[tuple[int, float]]:
+        found = re.findall(r"step (\d+) \S+ \S+ at (\S+)", self._sh("cat train-*.log"))
+        return [(int(step), float(at)) for step, at in found]
 
+    def _hosts(self) -> list[str]:
+        return self._sh(f"scontrol show hostnames $(squeue -h -j {self._job} -o %N)").split()
 
-def host_fault(kind: str, crashes: bool) -> Callable[[Training], float]:
-    def inject(training: Training) -> float:
-        lab, host = training.lab, training.hosts[1]
-        hpcdeploy("lab", "fault", lab.file, kind, host)
-        if crashes:
-            training.sh("touch crash")
-        lost = training.lost()
-        training.end()
-        hpcdeploy("lab", "fault", lab.file, kind, host, "--clear")
-        hpcdeploy("node", "resume", lab.file, host, "--force", code=None)
+    def _lost(self, since: float) -> float:
+        """From the last step of a run until the next run has got as far. A dead job never does."""
+        self._restarts += 1
+        self._until(f'[ "$(squeue -h -t R -j {self._job} -O RestartCnt:0)" = {self._restarts} ]')
+        # More than lie between two checkpoints.
+        self._until(f'[ "$(grep -c ^step train-*.log)" -ge {len(self._steps()) + 12} ]')
+        if not self._sh(f"squeue -h -j {self._job}"):
+            return math.inf
+        steps = self._steps()
+        pairs = [pair for pair in pairwise(steps) if pair[1][1] > since]
+        (last, at), _ = max(pairs, key=lambda pair: pair[1][1] - pair[0][1])
+        return next(when for step, when in steps if when > at and step >= last) - at
+
+    def hang(self) -> float:
+        since = time.time()
+        self._sh("touch hang")
+        return self._lost(since)
+
+    def preemption(self) -> float:
+        since = time.time()
+        self._sh(f"sbatch -p urgent -w {self._hosts()[0]} --exclusive --wrap true")
+        return self._lost(since)
+
+    def host_fault(self, kind: str) -> float:
+        since, host = time.time(), self._hosts()[1]
+        hpcdeploy("lab", "fault", self._lab.file, kind, host)
+        if kind == "gpu-ecc":
+            self._sh("touch crash")
+        lost = self._lost(since)
+        hpcdeploy("lab", "fault", self._lab.file, kind, host, "--clear")
         return lost
 
-    return inject
+    def cost(self) -> float:
+        """As a share of one CPU, on the host that has the lead. The first minute costs more."""
+        host = self._hosts()[0]
+        self._until(
+            f"[ $(($(date +%s) - $(SLURM_TIME_FORMAT=%s squeue -h -j {self._job} -o %S))) -gt 65 ]"
+        )
+        read = self._lab.sh(host, f"{WATCHERS_CPU}; echo; sleep {COST_SECONDS}; {WATCHERS_CPU}")
+        before, after = map(int, read.split())
+        return (after - before) / 1e9 / COST_SECONDS
+
+    def end(self) -> None:
+        self._sh(f"scancel {self._job} || true")
 
 
-def hang(training: Training) -> float:
-    training.sh("touch hang")
-    return training.lost()
+def baseline(lab: Lab) -> dict[str, float]:
+    """Two jobs at once, on two nodes each, since they mostly wait."""
 
+    def others() -> dict[str, float]:
+        training = Training(lab, "preempted", THEIRS)
+        return {"preemption": training.preemption(), "GPU fault": training.host_fault("gpu-ecc")}
 
-def preemption(training: Training) -> float:
-    training.sh(f"sbatch -p urgent -w {training.hosts[0]} --exclusive --wrap true")
-    return training.lost()
-
-
-def measured(lab: Lab, submission: str, fault: Callable[[Training], float]) -> float:
-    training = Training(lab, submission)
-    try:
-        return fault(training)
-    finally:
+    grace = "scontrol update PartitionName=batch GraceTime={}"
+    with lab.broken("head1", grace.format(0), grace.format(175)), ThreadPoolExecutor() as pool:
+        lost = pool.submit(others)
+        # Slurm takes the first two free nodes, and may later take any.
+        lab.wait_until("head1", "squeue -h -u ada -t R | grep -q .")
+        training = Training(lab, "dead", THEIRS)
+        dead = training.host_fault("host-dead")
         training.end()
-
-
-def cost(training: Training) -> float:
-    """As a share of one CPU, on the host that has the lead, once the job's first minute is over."""
-    time.sleep(60)
-    began, before = time.time(), int(training.lab.sh(training.hosts[0], WATCHERS_CPU))
-    time.sleep(60)
-    used = int(training.lab.sh(training.hosts[0], WATCHERS_CPU)) - before
-    return used / 1e9 / (time.time() - began)
+        return {**lost.result(), "dead node": dead, "hang": COLLECTIVE_TIMEOUT}
 
 
 def run(lab: Lab) -> bool:
     """Whether a target is missed."""
-    faults = {
-        "hang": hang,
-        "preemption": preemption,
-        "GPU fault": host_fault("gpu-ecc", crashes=True),
-        "dead node": host_fault("host-dead", crashes=False),
+    training = Training(lab, "ours", OURS)
+    share = training.cost()
+    ours = {
+        "GPU fault": training.host_fault("gpu-ecc"),
+        "dead node": training.host_fault("host-dead"),
+        "hang": training.hang(),
+        "preemption": training.preemption(),
     }
-    print(f"Seconds lost, on {os.cpu_count()} CPUs. Target: at most {SHARE} of sbatch's")
-    missed = False
-    grace = "scontrol update PartitionName=batch GraceTime={}"
-    for name, fault in faults.items():
-        ours = measured(lab, OURS, fault)
-        theirs = float(COLLECTIVE_TIMEOUT)
-        if fault is not hang:
-            with lab.broken("head1", grace.format(0), grace.format(175)):
-                theirs = measured(lab, THEIRS, fault)
-        shown = "the job stays dead" if math.isinf(theirs) else f"{theirs:.0f}: {ours / theirs:.2f}"
-        print(f"{name:11} submit {ours:.0f}, sbatch {shown}", flush=True)
-        missed |= math.isinf(ours) or ours > SHARE * theirs
-        missed |= name == "dead node" and ours > DEAD_NODE_SECONDS
-    share = measured(lab, OURS, cost)
-    print(f"Watching takes {share:.2%} of one CPU    target: under {COST:.0%}")
-    return missed or share >= COST
+    training.end()
+    print("submit lost:", {name: round(lost) for name, lost in ours.items()})
+    print(f"Watching takes {share:.2%} of one CPU    target: under {COST:.0%}", flush=True)
+    lab.wait_until("head1", '[ -z "$(squeue -h -u ada; sinfo -h -t down,drain -o %N)" ]')
+    theirs = baseline(lab)
+    print(f"Seconds lost, on {os.cpu_count()} CPUs    target: at most {SHARE} of sbatch's")
+    for name, lost in ours.items():
+        shown = f"{theirs[name]:.0f}: {lost / theirs[name]:.2f}"
+        print(
+            f"{name:11} submit {lost:.0f}, sbatch {'stays dead' if math.isinf(theirs[name]) else shown}"
+        )
+    loses = any(math.isinf(lost) or lost > SHARE * theirs[name] for name, lost in ours.items())
+    return loses or ours["dead node"] > DEAD_NODE_SECONDS or share >= COST
 
 
 def main() -> int:

@@ -46,7 +46,7 @@ def lab(tmp_path_factory):
 @pytest.fixture
 def ada(lab, request):
     yield Ada(lab, request.node.name)
-    lab.sh("head1", "scancel -u ada")
+    lab.sh("head1", "scancel -u ada -n train")
 
 
 def preempt(ada, flags):
@@ -228,3 +228,8 @@ def test_a_training_survives_four_faults_and_ends_as_an_undisturbed_one(ada, lab
     stats = asked(ada, "stats", job)
     assert (stats["restarts"], stats["lost_seconds"] > 30, stats["gpu_use"]) == (4, True, 0)
     assert (stats["memory"] > 10**8, 0 < stats["cpu_use"] <= 1) == (True, True), stats
+    tested = (
+        f"node = json.load(open('/var/lib/hpcdeploy/night/nodes.json'))['nodes']['{hung}']; "
+        "exit(not 0 < node['suspected'] < node['load']['at'])"
+    )
+    lab.wait_until("head1", f'python3 -c "import json; {tested}"')

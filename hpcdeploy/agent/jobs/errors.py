@@ -23,7 +23,7 @@ _AFTERMATH = 12
 _FAILED = re.compile(r"hpcdeploy: rank (\d+) on (\S+) ended with exit code (\d+)")
 # As torchrun says it of the ranks that it started.
 _ROOT_CAUSE = re.compile(
-    r"Root Cause.*\n(?:.*\n){0,3}? +host +: (\S+)\n +rank +: (\d+).*\n +exitcode +: (-?\d+)"
+    r"(?m)^Root Cause.*\n(?:.*\n){0,3}? +host +: (\S+)\n +rank +: (\d+).*\n +exitcode +: (-?\d+)"
 )
 # From here on, torchrun speaks of itself.
 _LAUNCHER_ENDS = re.compile(r"failed \(exitcode: -?\d+\) local_rank|ChildFailedError")

@@ -93,15 +93,16 @@ def _script(command: Sequence[str]) -> str:
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, "rb") as file:
-                text = file.read(_SCRIPT_BYTES).decode(errors="replace")
+                text = file.read(_SCRIPT_BYTES).decode("utf-8-sig", "replace")
             return text if is_shell or re.match(r"#!.*\b(ba|da|z)?sh\b", text) else ""
     return ""
 
 
 def _commands(script: str) -> Iterator[list[str]]:
     for line in re.sub(r"\\\r?\n", " ", script).splitlines():
-        lexer = shlex.shlex(line, posix=True, punctuation_chars=";&|()")
+        lexer = shlex.shlex(re.sub(r"(?<!\S)#.*", "", line), posix=True, punctuation_chars=";&|()")
         lexer.whitespace_split = True
+        lexer.commenters = ""
         words: list[str] = []
         # A quote may go on in the next line.
         with contextlib.suppress(ValueError):

@@ -83,9 +83,9 @@ def with_idle_gpus(comments: str) -> Iterator[tuple[str, str, int]]:
             yield job, user, int(found[1])
 
 
-def requeue(job: str, lost: Sequence[str] = ()) -> bool:
+def requeue(job: str, lost: Sequence[str] = (), suspect: str | None = None) -> bool:
     """The mark has the controller end the waits: for the lost hosts, and before the next start."""
-    mark(job, f"{RESTART}={','.join(lost)}")
+    mark(job, f"{RESTART}={','.join(lost)}/{suspect or ''}")
     return scontrol("requeue", job)
 
 

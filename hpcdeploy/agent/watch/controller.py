@@ -21,6 +21,8 @@ from hpcdeploy.base.hostlist import expand
 _PATIENCE_SECONDS = 300
 # A node takes the job again only with a credential that is newer than the end of the last run.
 _CREDENTIAL_SECONDS = 2
+# Longer than the healer takes to start one.
+_LOAD_TEST_SECONDS = 20
 # Before the end of a grace time.
 LAST_CALL_SECONDS = 20
 
@@ -32,7 +34,7 @@ def _is_unused(host: str) -> bool:
     return False
 
 
-def _hurry(job: str, lost: list[str]) -> None:
+def _hurry(job: str, lost: list[str], suspects: list[str]) -> None:
     for host in control.dead_among(lost) if lost else []:
         if _is_unused(host):
             # Slurm's own words, by which it lets the node return.
@@ -44,6 +46,10 @@ def _hurry(job: str, lost: list[str]) -> None:
         time.sleep(1)
     if now.state == "PENDING":
         time.sleep(_CREDENTIAL_SECONDS)
+        # Once its load test has the node, the job goes elsewhere. If it cannot, the test gives way.
+        deadline = time.monotonic() + _LOAD_TEST_SECONDS
+        while any(map(_is_unused, suspects)) and time.monotonic() < deadline:
+            time.sleep(1)
         control.scontrol("update", f"JobId={job}", "StartTime=now")
 
 
@@ -73,12 +79,15 @@ def main(arguments: list[str]) -> int:
             control.scontrol("requeue", job)
         return 0
     asked = re.search(rf"{control.RESTART}=(\S*)", os.environ.get("SLURM_JOB_COMMENT", ""))
-    named = asked[1].split(",") if asked else []
-    lost = [host for host in expand(os.environ["SLURM_JOB_NODELIST"]) if host in named]
+    hosts = set(expand(os.environ["SLURM_JOB_NODELIST"]))
+    lost, suspects = (
+        sorted(hosts.intersection(names.split(",")))
+        for names in (asked[1] if asked else "").partition("/")[::2]
+    )
     # The job counts as completing until this program has ended.
     if not os.fork():
         os.setsid()
-        _hurry(job, lost)
+        _hurry(job, lost, suspects)
     else:
         # Slurm kills this process group at its end.
         time.sleep(0.2)

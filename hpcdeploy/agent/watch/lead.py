@@ -322,7 +322,9 @@ class _Lead:
         if again and preempted and control.requeues_preempted():
             control.mark(self._job, f"{control.RESTART}=")
             return 1
-        while again and not control.requeue(self._job, ending.lost) and self._still_runs():
+        has_gpus = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        suspect = cause.host if cause.cause == "hang" and has_gpus else None
+        while again and not control.requeue(self._job, ending.lost, suspect) and self._still_runs():
             time.sleep(5)
         if again:
             self._await_slurm()
