@@ -86,7 +86,9 @@ class Machine:
         return unit in self._host.services and unit not in self._host.stopped
 
     def log(self, text):
-        assert "Traceback" not in text or "nodes.json" in text, text
+        # Healing logs what it did not expect, and goes on. A test must not.
+        if "Traceback" in text and "nodes.json" not in text:
+            raise AssertionError(text[text.rfind("\n  File") :].strip())
         self.journal.append(text)
 
 

@@ -30,7 +30,7 @@ class Driver:
         deadline = time.monotonic() + seconds
         while not holds():
             assert time.monotonic() < deadline, f"It never held: {self.reasons()}"
-            time.sleep(3)
+            time.sleep(5)
 
     def reasons(self):
         lines = self.lab.sh("head1", "sinfo -hNR -o '%N %E'").splitlines()
@@ -94,7 +94,7 @@ class Driver:
         ended = threading.Event()
 
         def note():
-            while not ended.wait(3):
+            while not ended.wait(6):
                 seen.update(self.reasons().values())
 
         noting = threading.Thread(target=note)
