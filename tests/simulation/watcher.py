@@ -1,6 +1,6 @@
 """The invariants. What they rest on is what checks saw and admins did, and not the records."""
 
-from hpcdeploy.agent.healing.observations import Checked, Claimed, HoldAsked, ResumeAsked
+from hpcdeploy.agent.healing.observations import Checked, Claimed, HoldAsked, Released, ResumeAsked
 from hpcdeploy.agent.health.traits import Harm
 from tests.simulation.histories import NODES
 
@@ -16,6 +16,8 @@ class Watcher:
         self.holds = {}
         # The nodes that an admin has resumed with scontrol since a rollout last looked.
         self.taken_from_a_rollout = set()
+        # For each node that a run has claimed, that run's hold on the cluster's lock.
+        self._claims = {}
         # The hosts that a running apply has changed.
         self.being_changed = set()
 
@@ -38,6 +40,9 @@ class Watcher:
             told = self._told.get(one.host, {})
             if isinstance(one, Claimed):
                 self.taken_from_a_rollout.discard(one.host)
+                self._claims[one.host] = self._site.hosts["head1"].lock_holder
+            elif isinstance(one, Released):
+                self._claims.pop(one.host, None)
             elif isinstance(one, Checked):
                 for check in one.passed:
                     if told.get(check, 0) <= one.at:
@@ -61,6 +66,8 @@ class Watcher:
         faults = list(self._told[name])
         assert not faults, f"{name} returns with no proof against {faults}"
         assert name not in self.holds, f"{name} returns, and its hold is lost"
+        run = self._site.hosts["head1"].lock_holder
+        assert not run or self._claims.get(name) is not run, f"{name} returns while a run has it"
 
     def node_reboots(self, name, by_healing):
         if name not in self.taken_from_a_rollout:
