@@ -7,7 +7,9 @@ from hpcdeploy.envs.request import package_names, request
 from hpcdeploy.spec.cluster import Cluster
 
 # Every CUDA library that these link against has to be there.
-_STRICT = ["torch", "torchaudio", "torchvision", "torchcodec", "vllm"]
+_STRICT = ["torch", "torchaudio", "torchvision"]
+# These have optional parts, and are looked at even if only another package asks for them.
+_ADD_ONS = ["torchcodec", "vllm", "xformers"]
 _ON_A_RECENT_PYTHON = """\
 import sys
 
@@ -41,8 +43,9 @@ def programs(cluster: Cluster, name: str) -> list[str]:
             }
             for platform, cards in ((target.arch, target.cards) for target in targets)
         }
+        others = [*packages, *_ADD_ONS]
         source = Path(__file__).with_name("smoke_cuda.py").read_text("utf-8")
-        call = f"check_cuda({gpus!r}.get(os.uname().machine, {{}}), {_STRICT!r}, {packages!r})"
+        call = f"check_cuda({gpus!r}.get(os.uname().machine, {{}}), {_STRICT!r}, {others!r})"
         first = _ON_A_RECENT_PYTHON.format(program=f"{source}\n{call}\n") + first
     base = recipe.of(cluster, name)
     return [first, *([base.smoke] if base else [])]

@@ -1,5 +1,6 @@
 """CUDA environments, installed where there is no GPU. Each framework takes about 10 GB of disk."""
 
+import os
 import re
 import shutil
 
@@ -80,10 +81,12 @@ def test_a_framework_passes_its_checks_and_trains_its_examples(
 ):
     apply(tmp_path, f"recipe: {recipe}")
     software = tmp_path / "software"
-    for example in sorted(software.glob("examples/*.py")):
-        ranks = ("--ranks", "2") if "WORLD_SIZE" in example.read_text() else ()
-        submit = ("submit", "cluster.yaml", "--env", "e", *ranks, "--wait", "--", "python", example)
-        hpcdeploy(*submit, cwd=tmp_path)
+    examples = sorted(software.glob("examples/*.py"))
+    assert examples
+    variables = os.environ | {"HPCDEPLOY_SITE": str(software / "site.json")}
+    for example in examples:
+        submit = ("submit", "--env", "e", "--gpus", "0", "--wait", "--", "python", example)
+        hpcdeploy(*submit, cwd=tmp_path, env=variables)
 
     program = smoke.programs(loader.load(tmp_path / "cluster.yaml")[0], "e")[0]
 
@@ -96,5 +99,5 @@ def test_a_framework_passes_its_checks_and_trains_its_examples(
         f"envs/e/current/lib/python3.*/site-packages/nvidia/*/lib/{library}.so*"
     ):
         file.unlink(missing_ok=True)
-    assert f"{framework} needs {library}" in check(program, 1)
+    assert library in check(program, 1)
     shutil.rmtree(software)

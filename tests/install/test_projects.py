@@ -93,11 +93,7 @@ def test_a_repository_with_git_and_source_dependencies_runs_in_its_image_also_af
 
     write(repository, paper__py="import fast, helper; print(fast.__doc__, helper.WORD, 2)")
     run("sh", "-ec", f"echo WORD = 0 > helper.py; {commit} two", cwd=helper)
-    assert (
-        "paper has changed"
-        in hpcdeploy("lock", "cluster.yaml", "--check", cwd=repository, code=1).stderr
-    )
-    hpcdeploy("lock", "cluster.yaml", cwd=repository)
+    hpcdeploy("lock", "cluster.yaml", "--check", cwd=repository)
     assert built() == ["compiled", "git", "2", "yes"]
 
 

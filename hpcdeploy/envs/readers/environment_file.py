@@ -24,7 +24,7 @@ from hpcdeploy.envs.readers.requirements import (
     unsafe,
 )
 from hpcdeploy.spec import values
-from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.cluster import Cluster, Group, groups_of
 from hpcdeploy.spec.document import Document, KeyPath
 from hpcdeploy.spec.models.software import Environment
 from hpcdeploy.spec.text import Place
@@ -62,17 +62,33 @@ def of(cluster: Cluster, name: str) -> EnvironmentFile | None:
     software = cluster.spec.software
     path = os.path.join(cluster.document.path.parent, os.path.expanduser(path))
     if path.lower().endswith((".toml", ".txt", ".in")):
-        return _of_project(Path(path), env, software.channels, _platforms(cluster, name))
+        file = _of_project(Path(path), env, software.channels, _platforms(cluster, name))
+        # On CPUs, a project's torch comes from conda, whichever index its source names.
+        if _is_for_cpus(cluster, name):
+            file.pip.project_indexes = []
+        file.cuda = next(cuda_signs(file.conda, file.pip), None)
+        return file
     chosen = "channels" in software.model_fields_set
     return read(Path(path), software.channels, chosen, _platforms(cluster, name))
 
 
-def _platforms(cluster: Cluster, name: str) -> tuple[str, ...]:
+def _groups(cluster: Cluster, name: str) -> list[Group]:
     try:
-        arches = {host.group.arch for host in cluster.environment_hosts(name)}
+        return groups_of(cluster.environment_hosts(name))
     except ValueError:
         # Another rule reports the environment's `nodes`.
-        arches = set()
+        return []
+
+
+def _is_for_cpus(cluster: Cluster, name: str) -> bool:
+    if pin := cluster.spec.environments[name].cuda:
+        return pin == "none"
+    groups = _groups(cluster, name)
+    return bool(groups) and not any(group.spec.gpus for group in groups)
+
+
+def _platforms(cluster: Cluster, name: str) -> tuple[str, ...]:
+    arches = {group.arch for group in _groups(cluster, name)}
     of_hosts = [PLATFORMS[arch] for arch in sorted(arches or {cluster.spec.arch})]
     return tuple(dict.fromkeys([*of_hosts, *cluster.spec.environments[name].platforms]))
 
@@ -94,7 +110,6 @@ def _of_project(
         if not file.pip.requirements and not file.pip.problems:
             file.problems.append(place.problem("invalid", "It lists no package.", "Add one."))
     _conda_package(file, python, place, platforms)
-    file.cuda = next(cuda_signs(file.conda, file.pip), None)
     file.problems += file.pip.problems
     return file
 

@@ -118,6 +118,7 @@ def test_an_index_for_another_cuda_counts_only_where_a_source_uses_it(load, erro
     (tmp_path / "pyproject.toml").write_text(CU121)
     text = "nodes: {g: {hosts: g1, gpus: {model: rtx-5090}}}\nenvironments: {e: {file: pyproject.toml%s}}"
     load(text % "")
+    load(text % ", extras: old, cuda: none")
     assert "CUDA 12.1 is older than the rtx-5090" in errors(text % ", extras: old")[0].message
 
 
