@@ -204,11 +204,13 @@ def request(cluster: Cluster, name: str) -> Request:
         if given := base.spec.wheels:
             wheels = Wheels(given.replace, given.cpu, given.cuda, origin)
 
-    for source, path, lines in (
-        (document, here, env.pip),
-        *([(base.document, (), base.spec.pip)] if base else []),
-    ):
-        _add_pip(pip, source, path, lines)
+    _add_pip(pip, document, here, env.pip)
+    if base and recipe.is_folder(env.recipe or ""):
+        _add_pip(pip, base.document, (), base.spec.pip)
+    elif base:
+        # Warnings then point at the user's file, and not into hpcdeploy.
+        for line in base.spec.pip:
+            pip.add(line, document.place((*here, "recipe")))
     if pip.is_asked:
         place = pip.requirements[0].place if pip.requirements else document.place(here)
         # pip is what installs the wheels, for hpcdeploy, conda-lock and micromamba alike.
