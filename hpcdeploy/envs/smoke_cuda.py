@@ -135,7 +135,8 @@ def check_cuda(gpus: dict[str, int], strict: list[str], requested: list[str]) ->
     faults: list[str] = []
     for package in sorted({*strict, *requested}):
         faults += unresolved(package, libraries, package in strict)
-    for name, kernels, ptx in frameworks():
+    # With a library missing, importing a framework would fail and say less.
+    for name, kernels, ptx in () if faults else frameworks():
         listed = " ".join(f"sm_{kernel}" for kernel in sorted(kernels))
         if name != "torch":
             faults += unloadable(name, libraries)

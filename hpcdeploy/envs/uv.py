@@ -8,8 +8,8 @@ import sys
 import tempfile
 import tomllib
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,10 @@ Resolved = dict[str, Any]
 
 class Unresolved(Exception):
     """The text is uv's."""
+
+
+class NotCached(Exception):
+    """With --offline, uv passed over something that it would have fetched."""
 
 
 class Release(NamedTuple):
@@ -76,10 +80,12 @@ def index_flags(pip: Pip) -> list[str]:
     ]
 
 
-def run(arguments: Iterable[str | Path], folder: Path) -> subprocess.CompletedProcess[str]:
+def run(arguments: Sequence[str | Path], folder: Path) -> subprocess.CompletedProcess[str]:
     options = ["--no-python-downloads", "--system-certs", "--no-progress", "--color=never"]
     variables = {
         "UV_NO_WRAP": "1",
+        # Only its log tells that a release was passed over for want of the network.
+        "RUST_LOG": "uv_resolver=warn" if "--offline" in arguments else "off",
         "GIT_TERMINAL_PROMPT": "0",
         "MACOSX_DEPLOYMENT_TARGET": OLDEST_MACOS,
     }
@@ -123,6 +129,14 @@ def resolve(question: Question) -> list[Resolved]:
         stand_ins -= with_extras
 
 
+def resolve_again(question: Question) -> list[Resolved]:
+    """From the pages that uv has just read. Many mirrors have it read them all again each time."""
+    try:
+        return resolve(replace(question, flags=[*question.flags, "--offline"]))
+    except NotCached:
+        return resolve(question)
+
+
 def _compile(folder: Path, question: Question, stand_ins: set[str]) -> tuple[list[Resolved], str]:
     pins = [
         _stand_in(folder, name, version) if name in stand_ins else f"{name}=={version}"
@@ -143,6 +157,8 @@ def _compile(folder: Path, question: Question, stand_ins: set[str]) -> tuple[lis
         ["pip", "compile", *inputs, *options, f"--python={question.python}", *question.flags],
         folder,
     )
+    if "--offline" in question.flags and re.search("WARN|cache|[Nn]etwork", done.stderr):
+        raise NotCached
     if done.returncode:
         said = re.sub(
             r"(?m)^warning: (The requested Python|Requirements file).*\n", "", done.stderr

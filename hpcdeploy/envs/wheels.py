@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -83,6 +84,8 @@ class PipSolver:
         # Lines for what conda lacks, and constraints that keep out what the hosts cannot run.
         self.lines: list[str] = []
         self.constraints: list[str] = []
+        # The versions of the last trial that had a solution.
+        self._tried: dict[str, str] = {}
         # For source archives whose metadata needs the environment: its Python, and their names.
         self.in_environment: tuple[Path, list[str]] | None = None
 
@@ -94,7 +97,14 @@ class PipSolver:
 
     def resolve(self, python: str, fixed: Mapping[str, str], floors: Sequence[str]) -> Resolution:
         """conda's `fixed` packages stay as they are. Raises uv.Unresolved."""
-        found = uv.resolve(self._question(python, fixed, floors, wheels_only=False))
+        question = self._question(python, fixed, floors, wheels_only=False)
+        found = []
+        if self._tried:
+            with suppress(uv.Unresolved):
+                found = uv.resolve_again(question)
+        # Of a package that the trial did not choose, uv's cache may hold an old page.
+        if not found or any(self._tried.get(p["name"]) != p.get("version") for p in found):
+            found = uv.resolve(question)
         known = tags.ranks(self._target, python)
         chosen = [self._entry(package, known) for package in found]
         revisions = {p["name"]: p["vcs"].get("requested-revision", "") for p in found if "vcs" in p}
@@ -123,6 +133,7 @@ class PipSolver:
         found = uv.resolve(replace(question, offered=loose))
         known = tags.ranks(self._target, python)
         versions = {p["name"]: p["version"] for p in found if "version" in p}
+        self._tried = versions
         return Trial(versions, sum(_best_file(p, known) is p.get("sdist") for p in found))
 
     def _question(
@@ -269,7 +280,7 @@ class PipSolver:
         # The constraints for the hardware are ours, and would mean nothing to the reader.
         constraints = [text for text in question.constraints if text not in self.constraints]
         try:
-            uv.resolve(replace(question, constraints=constraints))
+            uv.resolve_again(replace(question, constraints=constraints))
         except uv.Unresolved as error:
             said = str(error).partition("\n")[2][:_LONGEST_REASON].strip()
             said = re.sub(r"(?m)^ *(cause: )?", "", said)

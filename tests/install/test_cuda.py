@@ -99,5 +99,5 @@ def test_a_framework_passes_its_checks_and_trains_its_examples(
         f"envs/e/current/lib/python3.*/site-packages/nvidia/*/lib/{library}.so*"
     ):
         file.unlink(missing_ok=True)
-    assert library in check(program, 1)
+    assert f"{framework} needs {library}" in check(program, 1)
     shutil.rmtree(software)

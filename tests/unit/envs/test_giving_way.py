@@ -154,3 +154,14 @@ def test_the_driver_is_blamed_where_a_newer_one_would_help(lock):
     newer = package("attention", "1", depends=["cuda-version >=13"])
     with pytest.raises(BadInput, match="CUDA 13 needs driver 580"):
         lock("packages: attention", newer, hardware=GPUS, extra="nvidia: {driver: 570}")
+
+
+def test_the_newest_release_is_taken_though_it_needs_a_source(lock, index, tmp_path, monkeypatch):
+    monkeypatch.delenv("UV_NO_CACHE")
+    index("config", "1.0")
+    index("config", "1.1", ["grammar"])
+    (source := tmp_path / "grammar-4").mkdir()
+    (source / "PKG-INFO").write_text("Metadata-Version: 2.4\nName: grammar\nVersion: 4\n")
+    (source / "setup.py").touch()
+    shutil.make_archive(tmp_path / "index/grammar/grammar-4", "gztar", tmp_path, "grammar-4")
+    assert versions(lock("pip: config")).items() >= {"config": "1.1", "grammar": "4"}.items()
