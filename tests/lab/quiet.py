@@ -1,6 +1,7 @@
 """A training on Gloo in which rank 1 goes quiet at step 3, in the way that the argument names.
 
-The line that `job why` has to name ends with that name.
+The line that `job why` has to name ends with that name. Healthy work goes on until there is a
+file `go`.
 """
 
 import io
@@ -15,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 KIND = sys.argv[1]
-QUIET_SECONDS = 50
 
 
 def deadlock():
@@ -39,7 +39,7 @@ def spin():
 
 def checkpoint():
     with open("weights", "wb") as file:
-        for _ in range(QUIET_SECONDS // 2):
+        while not os.path.exists("go"):
             part = io.BytesIO()
             torch.save(torch.zeros(1000), part)
             file.write(part.getvalue())
@@ -47,14 +47,13 @@ def checkpoint():
 
 
 def build():
-    work = f"import time; end = time.time() + {QUIET_SECONDS}\nwhile time.time() < end: pass"
+    work = "import os\nwhile not os.path.exists('go'): pass"
     subprocess.run([sys.executable, "-c", work], check=True)
 
 
 def score():
-    end = time.time() + QUIET_SECONDS
     with torch.no_grad():
-        while time.time() < end:
+        while not os.path.exists("go"):
             model.module(torch.randn(4096, 16)).square().mean()
 
 

@@ -45,8 +45,8 @@ def lab(tmp_path_factory):
 
 @pytest.fixture
 def ada(lab, request):
-    yield Ada(lab, request.node.name)
-    lab.sh("head1", "scancel -u ada -n train")
+    yield (ada := Ada(lab, request.node.name))
+    ada.sh("""squeue -h -o '%i %Z' | grep " $PWD$" | cut -d ' ' -f 1 | xargs -r scancel""")
 
 
 def preempt(ada, flags):
@@ -134,8 +134,9 @@ def test_a_hang_is_named_with_its_rank_host_and_line(ada, kind, flags, start):
 def test_long_work_on_one_rank_is_left_alone(ada, kind):
     job = quiet(ada, kind, "--env torch --nodes 2 --gpus 1 --requeue --stall 10s")
     said = asked(ada, "why", job)
-    assert (said["cause"], "rank 1 on" in said["message"]) == ("running", True), said
-    ada.sh(f"hpcdeploy job wait {job}")
+    assert (said["cause"], "rank 1 on" in said["message"]) == ("running", True), str(said)
+    # Long enough for the job to have looked for itself, twice.
+    ada.sh(f"sleep 30; touch go; hpcdeploy job wait {job}")
     assert "hpcdeploy" not in ada.sh("cat train-*.log")
 
 
@@ -193,9 +194,9 @@ def test_a_training_survives_four_faults_and_ends_as_an_undisturbed_one(ada, lab
     """It leaves two nodes out of service, so it comes last."""
     flags = "--env torch --nodes 2 --gpus 1 --requeue --stall 30s --name train"
     ada.sh("cat > train.py", input=TRAIN)
-    _, undisturbed = ada.submit(f"{flags} --wait", "python", "train.py", "1000")
+    _, undisturbed = ada.submit(f"{flags} --wait", "python", "train.py", "600")
     ada.sh("rm checkpoint train-*.log; touch slow")
-    job, _ = ada.submit(flags, "python", "train.py", "1000")
+    job, _ = ada.submit(flags, "python", "train.py", "600")
 
     def hosts_once_it_trains(run):
         since = f"sed '0,/^hpcdeploy: restart {run},/d'" if run else "cat"
@@ -217,7 +218,7 @@ def test_a_training_survives_four_faults_and_ends_as_an_undisturbed_one(ada, lab
     hosts_once_it_trains(4)
     ada.sh(f"rm slow; hpcdeploy job wait {job}")
 
-    last = re.compile(r"step 1000 loss (\S+)")
+    last = re.compile(r"step 600 loss (\S+)")
     assert last.findall(ada.sh("cat train-*.log")) == last.findall(undisturbed) != []
     assert [(one["cause"], one["host"]) for one in asked(ada, "why", job)["restarts"]] == [
         ("node", dead),

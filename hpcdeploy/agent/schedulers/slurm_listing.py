@@ -33,7 +33,7 @@ def rows(output: str, width: int) -> list[list[str]]:
     if mark := _ANY_MARK.search(output):
         return list(streamed_rows([output], width, mark[0]))
     # Saved evidence may have a line for each row, with bars between the fields.
-    found = (line.split("|", width - 1) for line in output.split("\n"))
+    found = (line.split("|", width - 1) for line in output.split("\n") if line)
     return [row for row in found if len(row) == width]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import syslog
 import time
 from datetime import datetime
 
@@ -21,6 +22,7 @@ from hpcdeploy.base.hostlist import expand
 _PATIENCE_SECONDS = 300
 # A node takes the job again only with a credential that is newer than the end of the last run.
 _CREDENTIAL_SECONDS = 2
+_AGAIN_SECONDS = 5
 # Longer than the healer takes to start one.
 _LOAD_TEST_SECONDS = 20
 # Before the end of a grace time.
@@ -34,15 +36,36 @@ def _is_unused(host: str) -> bool:
     return False
 
 
+def _give_up(job: str, lost: list[str]) -> list[str]:
+    """Gives the hosts that it has left as they are."""
+    dead = control.dead_among(lost) if lost else []
+    left = []
+    for host in lost:
+        # The reason is Slurm's own, by which it lets the node return.
+        down = ("update", f"NodeName={host}", "State=DOWN", "Reason=Not responding")
+        if host not in dead:
+            outcome = "it answers the controller"
+        elif not _is_unused(host):
+            outcome = "other jobs run there"
+        elif not control.scontrol(*down):
+            outcome = "Slurm did not set it down"
+        else:
+            outcome = ""
+        left += [host] if outcome else []
+        syslog.syslog(f"Job {job} has lost {host}: {outcome or 'it is set down'}.")
+    return left
+
+
 def _hurry(job: str, lost: list[str], suspects: list[str]) -> None:
-    for host in control.dead_among(lost) if lost else []:
-        if _is_unused(host):
-            # Slurm's own words, by which it lets the node return.
-            control.scontrol("update", f"NodeName={host}", "State=DOWN", "Reason=Not responding")
     deadline = time.monotonic() + _PATIENCE_SECONDS
+    lost = _give_up(job, lost)
+    asked = time.monotonic()
     while not (now := control.job_state(job)) or now.state == "COMPLETING":
         if time.monotonic() > deadline:
             return
+        if time.monotonic() - asked > _AGAIN_SECONDS:
+            lost = _give_up(job, lost)
+            asked = time.monotonic()
         time.sleep(1)
     if now.state == "PENDING":
         time.sleep(_CREDENTIAL_SECONDS)
@@ -87,6 +110,7 @@ def main(arguments: list[str]) -> int:
     # The job counts as completing until this program has ended.
     if not os.fork():
         os.setsid()
+        syslog.openlog("hpcdeploy")
         _hurry(job, lost, suspects)
     else:
         # Slurm kills this process group at its end.

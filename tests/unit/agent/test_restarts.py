@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from hpcdeploy.agent.schedulers import slurm_listing
 from hpcdeploy.agent.watch import control, controller, health
 from tests.fake.healing import health_check
 
@@ -23,7 +24,10 @@ def test_only_a_node_that_is_dead_and_has_no_other_job_is_set_down(monkeypatch):
     monkeypatch.setattr(control, "dead_among", lambda hosts: [h for h in hosts if h != "alive"])
     monkeypatch.setattr(control, "job_state", lambda job: waiting)
     monkeypatch.setattr(control, "scontrol", lambda *words: updates.append(words[1:3]))
-    monkeypatch.setattr(controller, "squeue", lambda *words: [["9"]] * ("shared" in words[-1]))
+    listed = f"9{slurm_listing.MARK}\n"
+    monkeypatch.setattr(
+        slurm_listing, "call", lambda words, **_: listed * ("--nodelist=shared" in words)
+    )
     monkeypatch.setattr(controller, "_CREDENTIAL_SECONDS", 0)
     controller._hurry("7", ["alive", "shared", "dead"], [])
     assert updates == [("NodeName=dead", "State=DOWN"), ("JobId=7", "StartTime=now")]
