@@ -310,6 +310,8 @@ class World(FakeSite):
         for name in NODES:
             self.hosts[name].faults.clear()
             self.hosts[name].unjudged.clear()
+        for job in self.scheduler.queue:
+            job.makes = None
         self._healer_lasts = None
 
         def is_quiet():
