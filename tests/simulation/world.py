@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 
 from hpcdeploy.agent.healing import record
 from hpcdeploy.agent.healing.questions import Settle
@@ -328,6 +329,9 @@ class World(FakeSite):
             )
 
         self._until(is_quiet, "Nodes do not return by themselves")
+        for name, own in self._records().items():
+            is_an_admins = not own.hold or re.fullmatch(r"fan \d+", own.hold.reason)
+            assert is_an_admins, f"{name} has a hold that no admin made: {own.hold}"
         if any(own.has_open for own in self._records().values()):
             out = self.scheduler.reasons()
             self._until(lambda: not any(map(self.scheduler.busy, out)), "Jobs run for ever")
