@@ -66,4 +66,4 @@ def test_a_jobs_suspicion_counts_once_an_hour_and_drains_nothing(site):
 
     first = suspected(4000)
     assert (first > 0, suspected(60), suspected(3600) > first) == (True, first, True)
-    assert not site.slurm.nodes["node1"].drained
+    assert {node["state"] for node in site.run("status", code=None)["nodes"]} == {"idle"}
