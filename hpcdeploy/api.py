@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hpcdeploy.agent.health.result import Result as _Check
+from hpcdeploy.agent.users.functions import Job as Job
+from hpcdeploy.agent.users.functions import job as job
+from hpcdeploy.agent.users.functions import submit as submit
+from hpcdeploy.agent.users.functions import sweep as sweep
 from hpcdeploy.api_types import Cluster as Cluster
 from hpcdeploy.api_types import Result as Result
 from hpcdeploy.api_types import result_of as _result

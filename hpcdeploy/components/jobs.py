@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 
+from hpcdeploy import catalog
 from hpcdeploy.agent.jobs import site as job_site
 from hpcdeploy.agent.jobs.script import TRACEABLE
 from hpcdeploy.agent.jobs.site import Alike, Partition, Software
@@ -13,6 +14,7 @@ from hpcdeploy.components import environments, images
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
 from hpcdeploy.components.py_spy import py_spy
 from hpcdeploy.envs.examples import examples
+from hpcdeploy.envs.kernels import dotted
 from hpcdeploy.envs.request import TOOLS
 from hpcdeploy.images import delivery
 from hpcdeploy.images.site import SiteFile, registry
@@ -27,14 +29,17 @@ from hpcdeploy.state.resources import File, Folder, Resource
 # After /usr/local/bin and any virtual environment on the PATH, so that a full hpcdeploy comes
 # first.
 _ON_PATH = "/usr/bin/hpcdeploy"
+_Capabilities = tuple[tuple[str, str], ...]
 _MATTER = {"mpich", "openmpi", "optuna", "tensorflow"}
 
 
-@component("environments", "software")
+@component("environments", "software", keys=("environments", "scheduler", "roles"))
 def jobs(site: Site, host: Host) -> Iterator[Resource]:
     if _with_environments(site, host):
         yield from _for_users(site, host)
         yield from py_spy(site, host)
+    elif _only_for_own_environments(site, host):
+        yield from _for_users(site, host)
 
 
 @component("images", "software")
@@ -48,6 +53,17 @@ def _with_environments(site: Site, host: Host) -> bool:
     return host.manages("environments") and any(
         name in site.locks for name in site.cluster.spec.environments
     )
+
+
+def _only_for_own_environments(site: Site, host: Host) -> bool:
+    has_images = TOOLS in site.locks and host.manages("images")
+    return not (site.cluster.spec.environments or has_images) and _takes_jobs(site)
+
+
+@shared_by_hosts
+def _takes_jobs(site: Site) -> bool:
+    cluster = site.cluster
+    return bool(cluster.with_role("compute") and (cluster.queue or cluster.with_role("login")))
 
 
 def _for_users(site: Site, host: Host) -> Iterator[Resource]:
@@ -81,8 +97,10 @@ def _has_submit_hosts(site: Site) -> bool:
 @shared_by_hosts
 def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     prefix = site.cluster.prefix
-    start = f"sys.exit(main({prefix!r}, sys.argv[1:]))"
-    program = f"{template('system-python.sh')}{pack('hpcdeploy.agent.users.main')}{start}\n"
+    start = f"if __name__ == '__main__':\n    sys.exit(main({prefix!r}, sys.argv[1:]))"
+    packed = pack("hpcdeploy.agent.users.main", "hpcdeploy.agent.users.functions")
+    module = template("hpcdeploy.py", program=f"{prefix}/bin/hpcdeploy")
+    program = f"{template('system-python.sh')}{packed}{start}\n"
     # Private only to keep them out of a plan's diffs.
     file = partial(File, owner=None, storage=storage, private=True)
     found = {
@@ -92,6 +110,8 @@ def _in_prefix(site: Site, storage: str | None) -> tuple[Resource, ...]:
     }
     return (
         file(name=f"{prefix}/bin/hpcdeploy", content=program.encode(), mode=0o755),
+        Folder(name=f"{prefix}/python", owner=None, storage=storage),
+        file(name=f"{prefix}/python/hpcdeploy.py", content=module.encode()),
         Folder(name=f"{prefix}/{TRACEABLE}", owner=None, storage=storage),
         file(
             name=f"{prefix}/{TRACEABLE}/sitecustomize.py",
@@ -158,6 +178,7 @@ def describe(site: Site) -> job_site.JobSite:
         else [],
         any(group.spec.variables for group in cluster.groups.values()),
         {host.name: "localhost" for host in compute} if cluster.connection == "local" else unnamed,
+        _folded([host for host in compute if TOOLS in site.locks and host.manages("images")]),
     )
 
 
@@ -184,11 +205,19 @@ def _subnet(cluster: Cluster, hosts: list[Host]) -> str | None:
 
 
 def _alike(cluster: Cluster, hosts: list[Host], managed: bool) -> list[Alike]:
-    hardware = {group: _hardware(cluster, group, managed) for group in groups_of(hosts)}
-    kinds: dict[tuple[int | None, int, int | None], list[Host]] = {}
+    hardware = {
+        group: (*_hardware(cluster, group, managed), _capabilities(group))
+        for group in groups_of(hosts)
+    }
+    kinds: dict[tuple[int | None, int, int | None, _Capabilities], list[Host]] = {}
     for host in hosts:
         kinds.setdefault(hardware[host.group], []).append(host)
     return [Alike(_folded(own), *kind) for kind, own in kinds.items()]
+
+
+def _capabilities(group: Group) -> _Capabilities:
+    known = filter(None, (catalog.gpu(entry.model) for entry in group.spec.gpus))
+    return tuple((gpu.name, dotted(gpu.capability)) for gpu in known if gpu.capability)
 
 
 def _hardware(cluster: Cluster, group: Group, managed: bool) -> tuple[int | None, int, int | None]:

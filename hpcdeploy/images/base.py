@@ -6,10 +6,10 @@ from pathlib import Path
 
 import yaml
 
+from hpcdeploy.base import image_uri
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import cache, sources
 from hpcdeploy.images import templates
-from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 
 

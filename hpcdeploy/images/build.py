@@ -19,6 +19,7 @@ from pathlib import Path
 from urllib.request import getproxies
 
 from hpcdeploy.agent import install_environment
+from hpcdeploy.base import image_uri
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import building, cache, local, lockfile
 from hpcdeploy.envs.lockfile import Lock
@@ -26,7 +27,6 @@ from hpcdeploy.images import glibc, programs, sbom, sif, space, transfer
 from hpcdeploy.images.image import SBOM, SCRIPTS, Image
 from hpcdeploy.images.programs import Program
 from hpcdeploy.images.site import registry
-from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.progress import Progress
 

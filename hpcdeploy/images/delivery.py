@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hpcdeploy.base import image_uri
+from hpcdeploy.base.image_uri import Uri
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.envs import cache, locks
 from hpcdeploy.envs.lockfile import Lock
@@ -14,9 +16,7 @@ from hpcdeploy.images import programs, transfer
 from hpcdeploy.images.build import build
 from hpcdeploy.images.image import Image, describe
 from hpcdeploy.images.site import registry
-from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster, Host
-from hpcdeploy.spec.image_uri import Uri
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import ImageFile
 

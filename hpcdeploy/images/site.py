@@ -9,11 +9,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from hpcdeploy.base import site_file
+from hpcdeploy.base import image_uri, site_file
+from hpcdeploy.base.image_uri import Uri
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
-from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.image_uri import Uri
 from hpcdeploy.spec.text import read_text
 
 

@@ -6,17 +6,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from hpcdeploy.agent.registry import REGISTRY_REMEDY
+from hpcdeploy.base.image_uri import Uri
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.envs import cache
 from hpcdeploy.images import space
 from hpcdeploy.images.programs import Program
-from hpcdeploy.spec.image_uri import Uri
 from hpcdeploy.spec.text import read_text
-
-REGISTRY_REMEDY = (
-    "Check the URI. Give a login in APPTAINER_DOCKER_USERNAME and APPTAINER_DOCKER_PASSWORD, "
-    "and --no-https for a plain registry."
-)
 
 
 def read_key(path: Path, kind: str) -> str:

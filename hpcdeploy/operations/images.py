@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from hpcdeploy.base import effects
+from hpcdeploy.base import effects, image_uri
+from hpcdeploy.base.image_uri import Uri
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.site_file import NAME, VARIABLE
@@ -21,9 +22,7 @@ from hpcdeploy.images.image import Image, describe
 from hpcdeploy.images.site import SiteFile
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
-from hpcdeploy.spec import image_uri
 from hpcdeploy.spec.cluster import Cluster
-from hpcdeploy.spec.image_uri import Uri
 
 
 @dataclass(frozen=True)

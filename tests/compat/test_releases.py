@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from hpcdeploy import __version__
-from hpcdeploy.agent.jobs.study import Study
+from hpcdeploy.agent.jobs.study import Study, Trial
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.records import read_records
@@ -211,9 +211,8 @@ def test_its_site_file_serves_users(release):
 def test_its_study_keeps_its_trials(release):
     study = Study(str(release / "head1/study"))
     assert study.search().command == ["echo", "loss={x}"]
-    assert [vars(study.trial(number)) for number in study.finished()] == kept(release, "documents")[
-        "sweep"
-    ]["trials"]
+    stored = kept(release, "documents")["sweep"]["trials"]
+    assert [study.trial(number) for number in study.finished()] == [Trial(**row) for row in stored]
 
 
 def newer(file):

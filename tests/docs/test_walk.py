@@ -17,6 +17,7 @@ import hpcdeploy
 from tests import containers
 from tests.docs.blocks import block, edited
 from tests.lab.harness import Lab
+from tests.lab.researcher import follow_the_guide
 from tests.support import NO_ROUTE, needs_root, run, snapshot
 
 pytestmark = [needs_root, pytest.mark.docs]
@@ -214,6 +215,11 @@ def test_a_ci_job_publishes_an_image_and_the_cluster_gets_it(me, lab, registry, 
         job, me.site, edits, prefix=containers.UNPRIVILEGED
     )
     assert re.search(r"PASS +env.image +\S*gpu\[01-04\]", me.types(apply, me.site))
+
+
+@shows("guide-researcher", "uv sync", "hpcdeploy.submit")
+def test_a_researcher_trains_from_an_environment_of_her_own(lab, shown):
+    follow_the_guide(lab, *shown)
 
 
 @shows("guide-researcher", "module avail", "image pull", "./torch.sif")

@@ -6,11 +6,13 @@ import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hpcdeploy.agent.jobs import launchers
-from hpcdeploy.agent.jobs.site import Alike, JobSite, Partition, Software
+from hpcdeploy.agent.jobs import launchers, own_environment, pulling
+from hpcdeploy.agent.jobs.own_environment import Python
+from hpcdeploy.agent.jobs.site import Alike, JobSite, Partition, Software, usage
+from hpcdeploy.agent.jobs.snapshot import Snapshot
 from hpcdeploy.agent.jobs.versions import Pinned, pinned
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import (
@@ -85,10 +87,9 @@ class Placed:
     shape: Shape
     subnet: str | None
     pinned: Pinned
-
-
-def usage(message: str, remedy: str) -> BadInput:
-    return BadInput(Problem("usage", message, remedy))
+    # What the user's shell would run the command with. None in an image.
+    python: Python | None = None
+    snapshot: Snapshot | None = None
 
 
 def place(site: JobSite, runner: Runner, request: Request, array: Array | None = None) -> Placed:
@@ -121,32 +122,44 @@ def place(site: JobSite, runner: Runner, request: Request, array: Array | None =
         reasons = "; ".join(offer.lack() for offer in asked) or "the cluster has no compute host"
         raise BadInput(Problem("no-fit", f"This job could never start: {reasons}.", remedy))
     shape = offer.shape(runner, array)
-    return Placed(request, software, shape, offer.partition.subnet, pinned(site.prefix, software))
+    has_python = software.is_own or (request.env and "VIRTUAL_ENV" in os.environ)
+    python = own_environment.python_of(request.command) if has_python else None
+    subnet = offer.partition.subnet
+    return Placed(request, software, shape, subnet, pinned(site.prefix, software), python)
+
+
+def _compute_hosts(site: JobSite) -> str:
+    groups = (group for partition in site.partitions for group in partition.groups)
+    return ",".join(dict.fromkeys(group.hosts for group in groups))
 
 
 def _software(site: JobSite, request: Request) -> Software:
+    if request.env is None and request.image is None:
+        # Only the MPI has to be known. The rest it may have.
+        mpi = [own_environment.mpi_family() or "", "tensorflow", "optuna"] if request.mpi else None
+        return Software("", False, _compute_hosts(site), mpi)
     image, name = request.env is None, request.env or request.image or ""
     known = {found.name: found for found in site.software if found.image == image}
     if image and name not in known and ("/" in name or name.endswith(".sif")):
-        return _own_image(site, name, known.values())
+        return _own_image(site, name)
     if name not in known:
         message = f"{site.cluster} has no {'image' if image else 'environment'} named {name!r}."
-        raise usage(
-            message, suggest(name, known, f"It has none; use {'--env' if image else '--image'}.")
-        )
+        other = "give a docker:// URI" if image else "leave out --env to run in your own"
+        raise usage(message, suggest(name, known, f"It has none; {other}."))
     return known[name]
 
 
-def _own_image(site: JobSite, path: str, images: Iterable[Software]) -> Software:
-    """A file that the user pulled.
-
-    It runs wherever the site's images do, since those hosts have Apptainer.
-    """
-    if not (hosts := ",".join(filter(None, (image.hosts for image in images)))):
-        raise usage(
-            f"{site.cluster} has no images, and so no Apptainer.",
-            "Ask its admin to declare one, or use --env.",
-        )
+def _own_image(site: JobSite, path: str) -> Software:
+    """A URI, or a file that the user pulled."""
+    uri = pulling.parsed(path) if "://" in path else None
+    program = pulling.apptainer(site)
+    is_installed = site.apptainer_hosts or program.startswith("/usr/")
+    if site.shared and not is_installed and not site.shares(program):
+        remedy = f"Install Apptainer below {' or '.join(site.shared)}."
+        raise usage(f"The job's hosts cannot see {program}.", remedy)
+    hosts = site.apptainer_hosts or _compute_hosts(site)
+    if uri:
+        return Software(uri.text, True, hosts, None)
     if not os.path.isfile(path):
         raise usage(f"There is no file {path}.", "Fetch it with `hpcdeploy image pull`.")
     if site.shared and not site.shares(path):

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hpcdeploy.agent.jobs import launchers
+from hpcdeploy.agent.jobs import launchers, own_environment
 from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.site import GROUP_VARIABLES, JobSite
 from hpcdeploy.agent.schedulers.direct import Direct
@@ -93,9 +93,45 @@ class Script:
         *before, start = self.launch()
         if self._runner.starts_ranks:
             start = " ".join([*self._watcher(), start])
-        return self.around(
-            [quoted(word) for word in self._placed.request.command], [*before, start]
-        )
+        if self._placed.snapshot:
+            before.append(
+                "# Your data is linked into the snapshot, and results are moved out of it."
+            )
+            first = "exec " if start.startswith("exec ") else ""
+            start = first + self.in_snapshot(start.removeprefix("exec "))
+        return self.around([quoted(word) for word in self.command], [*before, start])
+
+    @property
+    def command(self) -> list[str]:
+        snapshot = self._placed.snapshot
+        words = self._placed.request.command
+        return [snapshot.argument(word) if snapshot else word for word in words]
+
+    def in_snapshot(self, start: str) -> str:
+        if not (snapshot := self._placed.snapshot):
+            return start
+        shared = " --shared" if self._shape.array else ""
+        folder = quoted(str(snapshot.folder))
+        return f"bash {self._site.program} in-snapshot --folder {folder}{shared} -- {start}"
+
+    def _entering_snapshot(self) -> list[str]:
+        if not (snapshot := self._placed.snapshot):
+            return []
+        here = snapshot.code / os.path.relpath(os.getcwd(), snapshot.project)
+        lines = [f"cd {quoted(str(here))}"]
+        python = self._placed.python
+        given = os.environ.get("PYTHONPATH", "").split(":")
+        folders = [*given, *(python.import_folders() if python else ())]
+        copies = [copy for folder in folders if (copy := snapshot.counterpart(folder)) != folder]
+        if copies:
+            first = quoted(":".join(dict.fromkeys(copies)))
+            lines.append(f"export PYTHONPATH={first}${{PYTHONPATH:+:$PYTHONPATH}}")
+        # They would install the copy into the user's environment, in place of the project.
+        if project := own_environment.project_folder("pyproject.toml"):
+            lines.append(f"export UV_PROJECT=${{UV_PROJECT:-{quoted(str(project))}}}")
+        if own_environment.project_folder(".pixi/envs"):
+            lines.append("export PIXI_FROZEN=true PIXI_NO_INSTALL=true")
+        return lines
 
     def _watcher(self) -> list[str]:
         # sh would drop the functions that the user has exported.
@@ -161,12 +197,12 @@ class Script:
 
     def activation(self) -> str:
         software = self._placed.software
-        if software.name.startswith("/"):
-            return (
-                f"source {self._site.prefix}/activate/apptainer; "
-                f"export HPCDEPLOY_IMAGE={quoted(software.name)}"
-            )
         version, venv, image_file = self._placed.pinned
+        if software.is_own:
+            return self._own_activation()
+        if software.name.startswith("/") or software.is_remote:
+            image = quoted(image_file or software.name)
+            return f"{self._with_apptainer()}; export HPCDEPLOY_IMAGE={image}"
         plain = f"{self._site.prefix}/activate/{'image/' if software.image else ''}{software.name}"
         if image_file:
             return f"source {plain}; export HPCDEPLOY_IMAGE={quoted(image_file)}"
@@ -182,18 +218,39 @@ class Script:
             line += f'; export VIRTUAL_ENV={quoted(venv)}; export PATH="$VIRTUAL_ENV/bin:$PATH"'
         return line
 
+    def _own_activation(self) -> str:
+        """A scheduler passes the user's variables on, but a login shell on the way resets PATH."""
+        chosen = own_environment.variables()
+        if snapshot := self._placed.snapshot:
+            folders = chosen.get("PATH", os.defpath).split(":")
+            chosen["PATH"] = ":".join(map(snapshot.counterpart, folders))
+        words = [f"{name}={quoted(value)}" for name, value in chosen.items()]
+        return " ".join(["export", *(words or ["PATH"])])
+
+    def _with_apptainer(self) -> str:
+        if self._site.apptainer_hosts:
+            return f"source {self._site.prefix}/activate/apptainer"
+        binds = [
+            f'[ ! -d {path} ] || export APPTAINER_BIND="${{APPTAINER_BIND:+$APPTAINER_BIND,}}{path}"'
+            for path in self._site.shared
+        ]
+        return "; ".join([self._own_activation(), *binds])
+
     def inside(self, *options: str) -> list[str]:
         """What goes before a command to run it in the image, if there is one."""
         if not self._placed.software.image:
             return []
-        binds = [word for bind in self._placed.request.binds for word in ("--bind", quoted(bind))]
+        folders = list(self._placed.request.binds)
+        if (snapshot := self._placed.snapshot) and not self._site.shares(str(snapshot.project)):
+            folders.append(str(snapshot.project))
+        binds = [word for folder in folders for word in ("--bind", quoted(folder))]
         return ["apptainer", "--quiet", "exec", "--no-eval", *options, *binds, '"$HPCDEPLOY_IMAGE"']
 
     def _rank(self, words: Sequence[str]) -> list[str]:
         site, shape, lines = self._site, self._shape, ["set -e"]
         if site.group_variables and not self._runner.starts_ranks:
             lines.append(f"[ ! -e {GROUP_VARIABLES} ] || source {GROUP_VARIABLES}")
-        lines.append(self.activation())
+        lines += [self.activation(), *self._entering_snapshot()]
         starter = "srun" if self._runner.starts_ranks else self._by_mpiexec and self._family
         if numbers := _RANKS.get(starter or ""):
             lines.append(f"export RANK=${numbers[0]} LOCAL_RANK=${numbers[1]}")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from hpcdeploy.base.hostlist import expand
@@ -24,6 +26,8 @@ class Alike:
     cpus: int | None
     threads: int
     gpus: int | None
+    # The GPUs' models, each with its compute capability, as `9.0`.
+    capabilities: Sequence[Sequence[str]] = field(default=(), compare=False)
 
     @cached_property
     def names(self) -> list[str]:
@@ -42,13 +46,24 @@ class Partition:
 
 @dataclass(frozen=True)
 class Software:
+    # Of the site's; or an image's file or URI; or empty for what the user's shell has.
     name: str
     image: bool
     hosts: str
     # Those that matter to a job. None for an image that was built elsewhere.
     packages: list[str] | None
 
+    @property
+    def is_own(self) -> bool:
+        return not self.name
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.name
+
     def __str__(self) -> str:
+        if self.is_own:
+            return "your environment"
         return f"the {'image' if self.image else 'environment'} {self.name}"
 
     def may_have(self, package: str) -> bool:
@@ -69,6 +84,10 @@ class JobSite:
     group_variables: bool
     # For hosts whose names may not resolve.
     addresses: dict[str, str]
+    # Those that have the site's Apptainer.
+    apptainer_hosts: str = ""
+    # From the images' part of the file: its `uri`, `https` and `public_key`.
+    registry: dict[str, Any] | None = None
 
     @property
     def program(self) -> str:
@@ -79,6 +98,14 @@ class JobSite:
             f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(mount)}/")
             for mount in self.shared
         )
+
+
+def usage(message: str, remedy: str) -> BadInput:
+    return BadInput(Problem("usage", message, remedy))
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hpcdeploy").absolute()
 
 
 def load(own: str | None = None) -> JobSite:
@@ -106,7 +133,9 @@ def load(own: str | None = None) -> JobSite:
             _known(Partition, {**row, "groups": [_known(Alike, group) for group in row["groups"]]})
             for row in jobs["partitions"]
         ]
-        site: JobSite = _known(JobSite, jobs)
+        with_images = ",".join(one.hosts for one in jobs["software"] if one.image and one.hosts)
+        jobs["apptainer_hosts"] = jobs.get("apptainer_hosts") or with_images
+        site: JobSite = _known(JobSite, {**jobs, "registry": stored.get("registry")})
     except OSError as error:
         raise BadInput(
             Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)
@@ -121,4 +150,4 @@ def load(own: str | None = None) -> JobSite:
 
 def _known(kind: Any, row: dict[str, Any]) -> Any:
     """A later version may add keys within the format."""
-    return kind(**{name: row[name] for name in kind.__dataclass_fields__})
+    return kind(**{name: row[name] for name in kind.__dataclass_fields__ if name in row})

@@ -1,8 +1,8 @@
 """A sweep's folder, on shared storage.
 
 Trials are numbered from 1. Each leaves N.log, then N.exit once its command has ended by itself,
-then N.json once Optuna has been told. A task that runs a trial again starts after the last of these
-steps that was done.
+or `pruned` in N.exit, then N.json once Optuna has been told. A task that runs a trial again starts
+after the last of these steps that was done.
 """
 
 from __future__ import annotations
@@ -12,17 +12,17 @@ import json
 import math
 import os
 import re
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hpcdeploy.agent.jobs.metric import Reader
 from hpcdeploy.base.problems import BadInput, Problem
 
 FORMAT = 1
 _RANGES = ("float", "log", "int")
-# What may stand before a number: a quote, as from Hugging Face's Trainer, or a repr's name.
-_WRAPPING = r"(?:[\"']|(?:tensor|array|np\.float\d+)\()?"
-_VALUE = r"nan\b|-?inf(?:inity)?\b|[-+]?\.?\d[\d.]*(?:e[-+]?\d+)?"
+PRUNED = "pruned"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Parameter:
     # One of _RANGES, with its two ends; or `choice`.
     kind: str
     values: list[Any]
+
+    @property
+    def points(self) -> Sequence[Any]:
+        """Of a grid, which takes only `choice` and `int`."""
+        return range(self.values[0], self.values[1] + 1) if self.kind == "int" else self.values
 
 
 def parameter(text: str) -> Parameter:
@@ -67,6 +72,34 @@ class Search:
     metric: str
     maximize: bool
     seed: int | None
+    pattern: str | None = None
+    prune: bool = False
+    grid: bool = False
+    seeds: list[str] = field(default_factory=list)
+
+    @property
+    def space(self) -> list[Parameter]:
+        return [
+            *self.parameters,
+            *([Parameter("seed", "choice", self.seeds)] if self.seeds else []),
+        ]
+
+    @property
+    def size(self) -> int:
+        """Of a grid."""
+        return math.prod(len(parameter.points) for parameter in self.space)
+
+    def point(self, number: int) -> dict[str, Any]:
+        """Of a grid. The last parameter changes fastest."""
+        rest = number - 1
+        point = {}
+        for parameter in reversed(self.space):
+            rest, index = divmod(rest, len(parameter.points))
+            point[parameter.name] = parameter.points[index]
+        return point
+
+    def reader(self) -> Reader:
+        return Reader(self.metric, self.pattern)
 
 
 @dataclass(frozen=True)
@@ -76,6 +109,10 @@ class Trial:
     # None if it failed.
     value: float | None
     failure: str = ""
+    # Then `value` is the last that it reached.
+    pruned: bool = False
+    # How many values it printed. None in a study of an earlier release.
+    steps: int | None = None
 
 
 class Study:
@@ -121,6 +158,13 @@ class Study:
     def begin(self, search: Search) -> None:
         self._write("search.json", asdict(search))
 
+    def conditions(self) -> dict[str, Any] | None:
+        """None until a trial has been submitted, and in a study of an earlier release."""
+        return self._read("conditions.json")
+
+    def note_conditions(self, conditions: dict[str, Any]) -> None:
+        self._write("conditions.json", conditions)
+
     def job(self, cluster: str, scheduler: str) -> str | None:
         """The array that was submitted last, if its id still means something."""
         stored = self._read("job.json")
@@ -142,18 +186,21 @@ class Study:
     def finish(self, trial: Trial) -> None:
         self._write(f"{trial.number}.json", asdict(trial))
 
-    def outcome(self, number: int, metric: str) -> tuple[float | None, str]:
-        """The last value in a trial's log, or why there is none."""
-        if code := int((self.folder / f"{number}.exit").read_text()):
-            return None, f"exit code {code}"
-        name = rf"(?<![\w./-]){re.escape(metric)}[\"']?"
-        pattern = re.compile(rf"(?i){name}[ \t]*[=:][ \t]*{_WRAPPING}({_VALUE})")
-        with (self.folder / f"{number}.log").open(errors="replace") as log:
-            last = [found[-1] for found in map(pattern.findall, log) if found][-1:]
-        with contextlib.suppress(ValueError):
-            if last and math.isfinite(value := float(last[0].rstrip("."))):
-                return value, ""
-        return None, f"{metric} is {last[0]}" if last else f"it printed no `{metric}=VALUE`"
+    def log(self, number: int) -> Path:
+        return self.folder / f"{number}.log"
+
+    def outcome(self, number: int, parameters: dict[str, Any], reader: Reader) -> Trial:
+        """Of a trial whose command has ended."""
+        ending = (self.folder / f"{number}.exit").read_text().strip()
+        if ending not in ("0", PRUNED):
+            return Trial(number, parameters, None, f"exit code {ending}")
+        with self.log(number).open(errors="replace") as log:
+            for line in log:
+                reader.read(line)
+        value, failure = reader.outcome()
+        steps = None if failure else len(reader.texts())
+        is_pruned = ending == PRUNED
+        return Trial(number, parameters, value, "" if is_pruned else failure, is_pruned, steps)
 
     def mend(self) -> None:
         """Clears what a task left that was killed while it wrote the journal.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from hpcdeploy.agent.jobs.request import Placed, usage
+from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.script import Script, quoted
-from hpcdeploy.agent.jobs.site import JobSite
-from hpcdeploy.agent.jobs.study import Search
+from hpcdeploy.agent.jobs.site import JobSite, usage
+from hpcdeploy.agent.jobs.study import PRUNED, Search
 from hpcdeploy.agent.schedulers.interface import Runner
 
 
@@ -16,7 +17,7 @@ def with_values(search: Search) -> list[str]:
     """The command for bash, with a variable in place of each {NAME}. Other braces are the user's
     own.
     """
-    names = [parameter.name for parameter in search.parameters]
+    names = [parameter.name for parameter in search.space]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise usage(f"--param {twice} is given twice.", "Keep one.")
     if unused := next(
@@ -45,26 +46,43 @@ def script(
     assert placed.shape.array
     writer, folder = Script(site, runner, placed), placed.shape.array.folder
     *before, start = writer.launch(
-        "TRIAL", *(f"TRIAL_{parameter.name}" for parameter in search.parameters)
+        "TRIAL", *(f"TRIAL_{parameter.name}" for parameter in search.space)
     )
     # Apptainer binds the current folder by itself.
     binds = ",".join([f"{site.prefix}/bin", *([folder] if folder.startswith("/") else [])])
-    python = [*writer.inside("--bind", binds), "python", site.program]
+    own = placed.software.is_own and placed.python
+    python = [*writer.inside("--bind", binds), quoted(own.program) if own else "python"]
+    python.append(site.program)
+    start = writer.in_snapshot(start)
+    log = f'"{folder}/$TRIAL.log"'
+    running = [f"{start} > {log} 2>&1 || code=$?"]
+    if search.prune:
+        running = [
+            f": > {log}",
+            f"{start} >> {log} 2>&1 &",
+            "ranks=$!",
+            'if optuna --ranks "$ranks" follow; then',
+            '  kill "$ranks" || true; wait "$ranks" || true',
+            f"  code={PRUNED}",
+            "else",
+            '  wait "$ranks" || code=$?',
+            "fi",
+        ]
     ending = [
         f"trials=({' '.join(map(str, trials))})",
         f"export TRIAL=${{trials[{runner.task} - 1]}}",
-        f'optuna() ({writer.activation()}; {" ".join(python)} trial "$1" {folder} "$TRIAL")',
+        f'optuna() ({writer.activation()}; {" ".join(python)} trial "$@" {folder} "$TRIAL")',
         "values=$(optuna ask)",
         'eval "$values"',
         f'if [ ! -s "{folder}/$TRIAL.exit" ]; then',
         *(f"  {line}" for line in before),
         "  code=0",
-        f'  {start} > "{folder}/$TRIAL.log" 2>&1 || code=$?',
+        *(f"  {line}" for line in running),
         "  # A trial that was killed, or lost a host, has not finished. "
         "A kill may reach its ranks before this script.",
-        '  case $code in 0) ;; 129 | 130 | 137 | 143 | 255) exit "$code" ;; *) sleep 2 ;; esac',
+        f'  case $code in 0 | {PRUNED}) ;; 129 | 130 | 137 | 143 | 255) exit "$code" ;; *) sleep 2 ;; esac',
         f'  echo "$code" > "{folder}/$TRIAL.exit"',
         "fi",
         "optuna tell",
     ]
-    return writer.around(with_values(search), ending)
+    return writer.around(with_values(replace(search, command=writer.command)), ending)

@@ -31,6 +31,8 @@ def _found(pattern: str, path: str) -> str | None:
 
 
 def pinned(prefix: str, software: Software) -> Pinned:
+    if software.is_own or software.is_remote:
+        return Pinned()
     if software.image:
         activation = f"{prefix}/activate/image/{software.name}"
         return Pinned(image_file=_found(r"^export HPCDEPLOY_IMAGE='?(/.*?)'?$", activation))

@@ -10,10 +10,18 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
-from hpcdeploy.agent.schedulers.interface import Listed, Runner, SchedulerError, Shape, Status
+from hpcdeploy.agent.schedulers.interface import (
+    Listed,
+    Runner,
+    SchedulerError,
+    Shape,
+    Spent,
+    Status,
+)
 from hpcdeploy.base.hostlist import fold
 
 FORMAT = 1
@@ -133,6 +141,17 @@ class Direct(Runner):
         return Status(
             "running", detail=(f"as far as is known outside {record['host']}" if elsewhere else "")
         )
+
+    def spent(self, job: str) -> Spent:
+        if not (record := self._record(job)):
+            return Spent()
+        hosts = list(dict.fromkeys(record["hosts"]))
+        folder = self._folder / job
+        # One that was killed has left no time of its end.
+        with contextlib.suppress(FileNotFoundError):
+            end = (folder / "exit").stat().st_mtime if self.poll(job).over else time.time()
+            return Spent(hosts, round(end - (folder / "script").stat().st_mtime))
+        return Spent(hosts)
 
     def cancel(self, job: str) -> None:
         if not (record := self._record(job)) or self.poll(job).over:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hpcdeploy.agent.probe.command import Run
-from hpcdeploy.base.hostlist import fold, natural
+from hpcdeploy.base.hostlist import expand, fold, natural
 from hpcdeploy.base.log import running
 
 # The seconds that a job has to save, unless it asks for more, and those that it then needs to end.
@@ -191,6 +191,15 @@ class JobFacts:
     requeued: Cause | None = None
 
 
+@dataclass(frozen=True)
+class Spent:
+    """Of a job's latest run. Each is empty where the scheduler does not tell."""
+
+    hosts: Sequence[str] = ()
+    seconds: int | None = None
+    restarts: int = 0
+
+
 def summary(tasks: Sequence[Status]) -> Status:
     """Of a job, from those of its array's tasks."""
     order = ("ended", "queued", "running")
@@ -267,6 +276,10 @@ class Runner(ABC):
     def facts(self, job: str) -> JobFacts:
         """What it knows beyond `poll`."""
         return JobFacts()
+
+    def spent(self, job: str) -> Spent:
+        running = (own for own in self.own_jobs() if own.job_id == job and own.state == "running")
+        return Spent([host for own in running for host in expand(own.where)])
 
     def interactive(self, shape: Shape, script: str) -> list[str] | None:
         """The command that runs a script of bash on a terminal, on one host."""

@@ -18,12 +18,13 @@ from hpcdeploy.agent.schedulers.interface import (
     Scheduler,
     SchedulerError,
     Shape,
+    Spent,
     Status,
     call,
     environment,
     summary,
 )
-from hpcdeploy.agent.schedulers.slurm_listing import rows, short_format, squeue
+from hpcdeploy.agent.schedulers.slurm_listing import rows, sacct, short_format, squeue
 from hpcdeploy.base.durations import clock
 from hpcdeploy.base.hostlist import expand, ranges
 
@@ -151,6 +152,12 @@ def _status(state: str, code: int, signal: int, why: str = "") -> Status:
     return Status(
         "ended", 128 + signal if 0 < signal < 65 else code or int(state != "COMPLETED"), detail
     )
+
+
+def _seconds(elapsed: str) -> int:
+    """As in `1:02`, `3:01:02` or `4-03:01:02`."""
+    numbers = reversed(re.findall(r"\d+", elapsed))
+    return sum(int(number) * unit for number, unit in zip(numbers, (1, 60, 3600, 86400)))
 
 
 def read_status(state: str, exit_code: str, why: str) -> Status:
@@ -291,6 +298,23 @@ class Slurm(Scheduler):
 
     def facts(self, job: str) -> JobFacts:
         return slurm_causes.facts(job)
+
+    def spent(self, job: str) -> Spent:
+        tasks = []
+        with contextlib.suppress(SchedulerError):
+            tasks = squeue(["NodeList", "TimeUsed", "RestartCnt"], "--states=all", f"--jobs={job}")
+        if not tasks:
+            with contextlib.suppress(SchedulerError):
+                tasks = [
+                    [*row, ""] for row in sacct(["NodeList", "Elapsed"], "-X", f"--jobs={job}")
+                ]
+        # sacct says `None assigned`.
+        lists = [nodes for nodes, _, _ in tasks if nodes and " " not in nodes]
+        return Spent(
+            list(dict.fromkeys(host for nodes in lists for host in expand(nodes))),
+            max((_seconds(elapsed) for _, elapsed, _ in tasks), default=None),
+            sum(int(restarts or 0) for _, _, restarts in tasks),
+        )
 
     def interactive(self, shape: Shape, script: str) -> list[str]:
         options = [word for line in self.directives(shape) for word in shlex.split(line)[1:]]

@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hpcdeploy.agent.jobs import launchers
-from hpcdeploy.agent.jobs.request import Request, usage
+from hpcdeploy.agent.jobs import launchers, metric
+from hpcdeploy.agent.jobs.request import Request
+from hpcdeploy.agent.jobs.site import usage
 from hpcdeploy.agent.jobs.study import parameter
 from hpcdeploy.agent.watch.hangs import QUIET_SECONDS
 from hpcdeploy.agent.watch.totals import IDLE_SECONDS
@@ -16,7 +17,8 @@ from hpcdeploy.base.durations import parse
 from hpcdeploy.base.hostlist import expand
 
 _ONLY_JOBS = (
-    "This copy has only submit, sweep and job. The other commands come with the hpcdeploy package."
+    "This copy has submit, sweep, job and image pull. "
+    "The other commands come with the hpcdeploy package."
 )
 _ABOUT = {
     "submit": (
@@ -73,15 +75,22 @@ _JOB_NAME = _matching(
 
 
 def _job_flags(parser: argparse.ArgumentParser) -> None:
-    one, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
-    one.add_argument("--env", metavar="NAME", type=_NAME, help="The environment to run in.")
+    one, add = parser.add_mutually_exclusive_group(), parser.add_argument
+    one.add_argument(
+        "--env",
+        metavar="NAME",
+        type=_NAME,
+        help="The site's environment to run in. Default: what your shell has.",
+    )
     image = _matching(".+", "a name or a file")
     one.add_argument(
         "--image",
-        metavar="NAME|FILE",
+        metavar="NAME|FILE|URI",
         type=image,
-        help="The site's image to run in, or a SIF of your own.",
+        help="The site's image to run in, a SIF of your own, or docker://...",
     )
+    add("--no-https", action="store_true", help="The image's registry speaks plain HTTP.")
+    add("--snapshot", action="store_true", help="Run from a copy of your code as it is now.")
     add("--nodes", metavar="N", type=_whole(1), default=1, help="How many hosts. Default: 1.")
     add("--gpus", metavar="G", type=_whole(0), default=0, help="GPUs on each host, and so ranks.")
     add(
@@ -157,7 +166,7 @@ def parser() -> argparse.ArgumentParser:
         return made
 
     submit = command(
-        "submit", "hpcdeploy submit --env torch --nodes 2 --gpus 8 --wait -- python train.py"
+        "submit", "hpcdeploy submit --snapshot --nodes 2 --gpus 8 --wait -- python train.py"
     )
     _job_flags(submit)
     submit.add_argument(
@@ -200,22 +209,35 @@ def parser() -> argparse.ArgumentParser:
         metavar="SPACE",
         type=_told(parameter),
         action="append",
-        required=True,
         help=forms,
     )
     add(
         "--trials",
         metavar="N",
         type=_whole(1),
-        required=True,
         help="In all, with those of earlier runs.",
     )
+    add("--grid", action="store_true", help="Try every combination of `choice` and `int` values.")
+    seeds = _matching(r"\d{1,18}(,\d{1,18})*", "a list of whole numbers, as 1,2,3")
+    add(
+        "--seeds",
+        metavar="A,B",
+        type=seeds,
+        help="Run each point of the grid with each as {seed}. The mean counts.",
+    )
+    add("--prune", action="store_true", help="Stop a trial whose values so far are poor.")
     add("--parallel", metavar="N", type=_whole(1), default=4, help="Trials at once. Default: 4.")
     add(
         "--metric",
         metavar="NAME",
         default="loss",
         help="The last NAME=VALUE that CMD prints counts. Default: loss.",
+    )
+    add(
+        "--metric-pattern",
+        metavar="REGEX",
+        type=_told(metric.pattern),
+        help="Finds the value in a line, with one group in parentheses around it.",
     )
     add("--maximize", action="store_true", help="More is better.")
     add("--seed", metavar="N", type=_whole(0), help="For the sampler.")
@@ -258,10 +280,29 @@ def parser() -> argparse.ArgumentParser:
     commands.add_parser("watch-node")
     commands.add_parser("watch-look")
     add = commands.add_parser("trial").add_argument
-    add("action", choices=["ask", "tell"])
+    add("--ranks", type=int)
+    add("action", choices=["ask", "follow", "tell"])
     add("study")
     add("number", type=_whole(1))
+    add = commands.add_parser("in-snapshot").add_argument
+    add("--folder", required=True)
+    add("--shared", action="store_true")
+    add("command", nargs=argparse.REMAINDER)
     return top
+
+
+def read_image_pull(arguments: list[str]) -> argparse.Namespace:
+    """Apart from the others, because the package has a command `image` of its own."""
+    pull = _Parser(prog="hpcdeploy image pull", description="Pull an image into a file.")
+    if arguments[:1] not in (["pull"], ["-h"], ["--help"]):
+        raise usage("There is no such command here.", _ONLY_JOBS)
+    add = pull.add_argument
+    add("image", metavar="URI", help="It starts with oras:// or docker://.")
+    add("-o", "--output", metavar="PATH", default=".", help="A file or a folder.")
+    add("--key", metavar="PEM", help="The public key that it must be signed with.")
+    add("--no-https", action="store_true", help="The registry speaks plain HTTP.")
+    add("--json", action="store_true", help="Print one JSON document.")
+    return pull.parse_args(arguments[1:] if arguments[0] == "pull" else arguments)
 
 
 def read(arguments: list[str]) -> argparse.Namespace:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from hpcdeploy.agent.jobs import errors, logs, why
 from hpcdeploy.agent.jobs.site import JobSite
-from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Runner, Status
+from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Runner, Spent, Status
 from hpcdeploy.agent.watch import record
 from hpcdeploy.agent.watch.diagnosis import diagnose
 from hpcdeploy.agent.watch.record import Record
 from hpcdeploy.base.durations import spoken
+from hpcdeploy.base.hostlist import expand
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.base.report import Report
 
@@ -48,6 +49,22 @@ def as_recorded(site: JobSite, job: str) -> Status:
     return (
         Status("ended", runs[-1].code) if runs and runs[-1].code is not None else Status("unknown")
     )
+
+
+def spent(site: JobSite, runner: Runner, job: str, status: Status) -> Spent:
+    """With the time of its earlier runs, which only its record has."""
+    latest = runner.spent(job)
+    kept = record.read(logs.log_of(site.cluster, job), job)
+    if not kept.runs:
+        return latest
+    restarts = max(latest.restarts, kept.restarts)
+    is_told = latest.seconds is not None and status.state != "queued"
+    recorded = [run for run in kept.runs if run.number < restarts or not is_told]
+    seconds = sum(run.seen - run.began for run in recorded)
+    if is_told:
+        seconds += latest.seconds or 0
+    hosts = latest.hosts or (expand(kept.runs[-1].hosts) if status.over else [])
+    return Spent(hosts, round(seconds), restarts)
 
 
 def _look(site: JobSite, job: str, known: _Known) -> Cause:

@@ -9,12 +9,13 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from hpcdeploy.agent.jobs.logs import log_of
-from hpcdeploy.agent.jobs.request import usage
-from hpcdeploy.agent.jobs.site import JobSite
+from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.waiting import Follower
-from hpcdeploy.agent.schedulers.interface import Runner, Status
-from hpcdeploy.agent.users.explaining import as_recorded, job_stats, job_why
+from hpcdeploy.agent.schedulers.interface import Runner, Spent, Status
+from hpcdeploy.agent.users.explaining import as_recorded, job_stats, job_why, spent
 from hpcdeploy.agent.users.submitting import await_job, end
+from hpcdeploy.base.durations import spoken
+from hpcdeploy.base.hostlist import brief
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
 
@@ -30,7 +31,7 @@ def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None
     if given.action == "logs":
         return _logs(report, site, runner, given.id, given.follow)
     status = runner.poll(given.id)
-    if status.state == "unknown" and given.action == "why":
+    if status.state == "unknown" and given.action in ("why", "status", "wait"):
         status = as_recorded(site, given.id)
     if given.action == "stats":
         return job_stats(report, site, runner, given.id, status)
@@ -51,6 +52,17 @@ def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None
         runner.cancel(given.id)
         status = await_job(runner, given.id, bool)
     _show(report, given.id, status)
+    if given.action == "status":
+        _show_spent(report, spent(site, runner, given.id, status))
+
+
+def _show_spent(report: Report, used: Spent) -> None:
+    report.fields.update(hosts=list(used.hosts), seconds=used.seconds, restarts=used.restarts)
+    if used.hosts:
+        report.print(f"Hosts      {brief(used.hosts)}")
+    if used.seconds is not None:
+        report.print(f"Time used  {spoken(used.seconds)}")
+        report.print(f"Restarts   {used.restarts}")
 
 
 def _show(report: Report, job: str, status: Status) -> None:

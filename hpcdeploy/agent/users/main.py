@@ -8,15 +8,16 @@ from argparse import Namespace
 from dataclasses import fields
 
 from hpcdeploy.agent.jobs.launch import launch, mpiexec, restore_variables, take_order
-from hpcdeploy.agent.jobs.request import usage
-from hpcdeploy.agent.jobs.site import load
+from hpcdeploy.agent.jobs.site import load, usage
+from hpcdeploy.agent.jobs.snapshot import Snapshot, run_in
 from hpcdeploy.agent.jobs.study import Study
-from hpcdeploy.agent.jobs.trial import ask, tell
+from hpcdeploy.agent.jobs.trial import ask, follow, tell
 from hpcdeploy.agent.schedulers.direct import Direct
 from hpcdeploy.agent.schedulers.interface import SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
-from hpcdeploy.agent.users.arguments import read
+from hpcdeploy.agent.users.arguments import read, read_image_pull
 from hpcdeploy.agent.users.following import job
+from hpcdeploy.agent.users.images import image_pull
 from hpcdeploy.agent.users.submitting import submit
 from hpcdeploy.agent.users.sweeping import sweep
 from hpcdeploy.agent.watch import lead, looking, node
@@ -57,6 +58,8 @@ def _inside_job(given: Namespace) -> int:
         return node.main()
     if given.which == "watch-look":
         return looking.main(os.path.dirname(os.path.dirname(sys.argv[0])))
+    if given.which == "in-snapshot":
+        return run_in(Snapshot.at(given.folder), given.command, is_alone=not given.shared)
     restore_variables()
     if given.which == "ranks":
         return take_order(given.order)
@@ -86,6 +89,8 @@ def _inside_job(given: Namespace) -> int:
         )
     if given.action == "ask":
         print(ask(study, search, given.number))
+    elif given.action == "follow":
+        return int(not follow(study, search, given.number, given.ranks))
     else:
         tell(study, search, given.number)
     return 0
@@ -95,5 +100,9 @@ def main(prefix: str, arguments: list[str]) -> int:
     """On hosts."""
     report = Report.of(arguments)
     with report.catching():
-        run(report, arguments, prefix)
+        if arguments[:1] == ["image"]:
+            given = read_image_pull(arguments[1:])
+            image_pull(report, load(f"{prefix}/{NAME}"), given)
+        else:
+            run(report, arguments, prefix)
     return report.finish()

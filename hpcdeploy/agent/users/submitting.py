@@ -11,21 +11,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hpcdeploy.agent.jobs import launchers, logs
-from hpcdeploy.agent.jobs.request import Placed, place, usage
+from hpcdeploy.agent.jobs.request import Placed, place
 from hpcdeploy.agent.jobs.script import Script
-from hpcdeploy.agent.jobs.site import JobSite
+from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.waiting import Follower, wait
 from hpcdeploy.agent.schedulers.interface import Runner, Status
 from hpcdeploy.agent.users.arguments import request
 from hpcdeploy.agent.users.explaining import explanation
+from hpcdeploy.agent.users.preparing import check_environment, say, with_image, with_snapshot
+from hpcdeploy.base import effects
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
 
 _QUIET_SECONDS = 5
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def show_script(report: Report, script: str) -> None:
@@ -38,7 +36,7 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
     if given.interactive:
         return _open_terminal(report, site, runner, given)
     placed = place(site, runner, request(given))
-    script = Script(site, runner, placed).of_job()
+    check_environment(report, site, placed)
     if site.shared and not site.shares("."):
         message = (
             f"{os.getcwd()} is not on shared storage, so the job's hosts may lack it, "
@@ -59,9 +57,7 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
     if launcher and launcher.position is None and placed.shape.per_node:
         say(f"The script starts {launcher.name}, so it runs once on each host.")
     report.print_problems()
-    if given.dry_run:
-        return show_script(report, script)
-    if not os.access(".", os.W_OK):
+    if not given.dry_run and not os.access(".", os.W_OK):
         raise BadInput(
             Problem(
                 "usage",
@@ -69,7 +65,14 @@ def submit(report: Report, site: JobSite, runner: Runner, given: Namespace) -> N
                 "Submit from your own folder.",
             )
         )
+    if given.snapshot:
+        placed = with_snapshot(report, placed)
+    placed = with_image(report, site, placed, not given.no_https)
+    script = Script(site, runner, placed).of_job()
+    if given.dry_run:
+        return show_script(report, script)
     job, log = runner.submit(script, placed.shape, given.wait)
+    effects.changing()
     report.fields.update(job_id=job, log=(log := os.path.abspath(log)))
     logs.remember(site.cluster, job, log)
     (say if given.wait else report.print)(f"Submitted job {job}. Its log is {log}")
@@ -132,10 +135,14 @@ def _open_terminal(report: Report, site: JobSite, runner: Runner, given: Namespa
         or given.grace
         or given.stall
         or given.mpi
+        or given.snapshot
         or report.as_json
     ):
         raise usage("--interactive is for one host and a person.", "Leave out the other flags.")
     placed = place(site, runner, replace(request(given), per_node=True))
+    check_environment(report, site, placed)
+    report.print_problems()
+    placed = with_image(report, site, placed, not given.no_https)
     if not (
         command := runner.interactive(placed.shape, Script(site, runner, placed).of_terminal())
     ):

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 
 from hpcdeploy import catalog
+from hpcdeploy.base import image_uri
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.base.suggest import sentences, suggest
-from hpcdeploy.spec import cuda, image_uri, values
+from hpcdeploy.spec import cuda, values
 from hpcdeploy.spec.cluster import Cluster, groups_of
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import SELECTORS, Finding, Findings, rule, selects

@@ -11,7 +11,7 @@ from hpcdeploy.agent.watch.processes import Family
 from hpcdeploy.schedulers.slurm import conf
 from tests.standins import write_programs
 from tests.support import problem, run
-from tests.unit.agent.test_submit import SITE, directives, user  # noqa: F401
+from tests.unit.agent.test_submit import SITE, directives
 
 # A launcher with no handler, its rank, and the rank's worker, which inherits the handler.
 FAMILY = """

@@ -9,7 +9,6 @@ import re
 import subprocess
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -18,10 +17,7 @@ from hypothesis import strategies as st
 from hpcdeploy.agent.jobs.script import quoted
 from hpcdeploy.agent.jobs.study import Search, Study, parameter
 from hpcdeploy.agent.jobs.sweep import with_values
-from hpcdeploy.components import jobs
-from hpcdeploy.components.component import Site
 from hpcdeploy.remote.packer import pack
-from hpcdeploy.state.resources import File
 from tests.support import BIN, hpcdeploy, problem, run
 
 SITE = """
@@ -51,53 +47,6 @@ HERE = """
     nodes: {here: {hosts: localhost, gpus: {model: a10, count: 2}}}
     environments: {torch: {packages: [python]}}
 """
-
-
-@pytest.fixture
-def user(load, tmp_path):
-    """Puts a cluster's files into a prefix, and gives a function that runs its command."""
-
-    def user(text):
-        prefix, cluster = (
-            tmp_path / "prefix",
-            load(f"{text}\n    software: {{prefix: {tmp_path}/prefix}}"),
-        )
-        locks = {
-            name: SimpleNamespace(
-                package=[SimpleNamespace(name=package) for package in environment.packages]
-            )
-            for name, environment in cluster.spec.environments.items()
-        }
-        for folder in ("bin", "activate", "libexec/python"):
-            (prefix / folder).mkdir(parents=True, exist_ok=True)
-        for file in jobs.jobs.wants(
-            Site(cluster, locks), cluster.controller or cluster.hosts["localhost"]
-        ):
-            if isinstance(file, File) and file.name.startswith(str(prefix)):
-                (prefix / file.name).write_bytes(file.content)
-                (prefix / file.name).chmod(file.mode)
-        (prefix / "activate/torch").write_text("export LOADED=torch\n")
-
-        def command(line, *words, code=0):
-            variables = {
-                "PATH": "/usr/bin:/bin",
-                "HOME": str(tmp_path),
-                "CUDA_VISIBLE_DEVICES": f"a{os.getpid()},b{os.getpid()}",
-            }
-            done = run(
-                prefix / "bin/hpcdeploy",
-                *line.split(),
-                *words,
-                code=code,
-                cwd=tmp_path,
-                env=variables,
-            )
-            assert "Traceback" not in done.stderr
-            return json.loads(done.stdout) if "--json" in line.partition(" -- ")[0] else done.stdout
-
-        return command
-
-    return user
 
 
 def directives(script):
@@ -361,28 +310,6 @@ def test_a_sweep_that_could_not_work_or_would_mix_two_searches_is_refused(
     )
     found = problem(user(SITE)(f"sweep --json --trials 2 {flags} -- echo {{x}}", code=2), "usage")
     assert said in f"{found['message']} {found['remedy']}"
-
-
-@pytest.mark.parametrize(
-    ("log", "code", "outcome"),
-    [
-        ("loss=3\nepoch 2 loss: 1.5e-2 val_loss: 9\n", 0, (0.015, "")),
-        ('{"loss": -0.25, "train/loss": 4}', 0, (-0.25, "")),
-        ("The final loss = 2.", 0, (2, "")),
-        ("loss=1\nloss=nan", 0, (None, "loss is nan")),
-        ('{"loss": 1}\n{"loss": -Infinity}', 0, (None, "loss is -Infinity")),
-        ("loss=0.5\nloss: InfoNCE", 0, (0.5, "")),
-        ("{'loss': '0.25', 'eval_loss': '9', 'epoch': '1'}", 0, (0.25, "")),
-        ("loss:\ttensor(1.5e-03, device='cuda:0')", 0, (0.0015, "")),
-        ("{'loss': np.float64(2.0)}", 0, (2, "")),
-        ("accuracy=1", 0, (None, "it printed no `loss=VALUE`")),
-        ("loss=1", 2, (None, "exit code 2")),
-    ],
-)
-def test_a_trials_value_is_the_last_that_it_printed(tmp_path, log, code, outcome):
-    (tmp_path / "1.log").write_text(log)
-    (tmp_path / "1.exit").write_text(f"{code}\n")
-    assert Study(tmp_path).outcome(1, "loss") == outcome
 
 
 def test_an_image_file_of_ones_own_is_run_under_its_name_as_typed(user, tmp_path):

@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import pytest
 
 from hpcdeploy import catalog
+from hpcdeploy.base import image_uri
 from hpcdeploy.base.problems import Failure
 from hpcdeploy.components import desired_state
 from hpcdeploy.envs import locks
 from hpcdeploy.images import base, glibc, listing, space
 from hpcdeploy.images.image import _embedded, describe
 from hpcdeploy.images.programs import Program, apptainer
-from hpcdeploy.spec import image_uri
 from tests.support import NO_ROUTE, hpcdeploy, hpcdeploy_json, problem, run
 
 FILE = """

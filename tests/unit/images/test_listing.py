@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from hpcdeploy.agent.registry_login import registry_login
+from hpcdeploy.base import image_uri
 from hpcdeploy.images import listing
-from hpcdeploy.images.login import registry_login
-from hpcdeploy.spec import image_uri
 from tests.standins import write_programs
 
 SIF = {"layers": [{"mediaType": "application/vnd.sylabs.sif.layer.v1.sif", "digest": "sha256:1"}]}

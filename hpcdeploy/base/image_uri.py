@@ -1,5 +1,7 @@
 """The addresses of images in OCI registries."""
 
+from __future__ import annotations
+
 import re
 from typing import NamedTuple
 
@@ -34,10 +36,10 @@ class Uri(NamedTuple):
         """For Apptainer, which refuses a tag beside a digest."""
         return re.sub(r":[^:/@]+@", "@", self.text)
 
-    def below(self, name: str, tag: str) -> "Uri":
+    def below(self, name: str, tag: str) -> Uri:
         return parse(f"{self.text}/{name}:{tag}")
 
-    def holds(self, other: "Uri") -> bool:
+    def holds(self, other: Uri) -> bool:
         return self.host.lower() == other.host.lower() and f"/{other.path}/".startswith(
             f"/{self.path}/".replace("//", "/")
         )

@@ -1,5 +1,7 @@
 """A registry's login, from where Apptainer takes it."""
 
+from __future__ import annotations
+
 import base64
 import json
 import os

@@ -1,0 +1,165 @@
+"""Sweeps: reading values, grids, pruning, and resuming. Jobs run only on this machine."""
+
+import math
+import os
+import sys
+
+import pytest
+
+from hpcdeploy.agent.jobs import trial
+from hpcdeploy.agent.jobs.metric import Reader
+from hpcdeploy.agent.jobs.study import PRUNED, Search, Study, parameter
+from tests.support import problem
+from tests.unit.agent.test_own_environment import BARE
+from tests.unit.agent.test_submit import HERE
+
+OURS = {"PATH": f"{os.path.dirname(sys.executable)}:/usr/bin:/bin"}
+NANO = "iter 9: loss 3.5, time 8ms\nstep 10: train loss 2.5, val loss 2.76\n"
+
+
+def outcome(tmp_path, log, reader, code=0):
+    (tmp_path / "1.log").write_text(log)
+    (tmp_path / "1.exit").write_text(f"{code}\n")
+    found = Study(tmp_path).outcome(1, {}, reader)
+    return found.failure or found.value
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        ("loss=3\nepoch 2 loss: 1.5e-2 val_loss: 9\n", 0.015),
+        ('{"loss": -0.25, "train/loss": 4}', -0.25),
+        ("The final loss = 2.", 2),
+        ("loss=3\nloss=2.5\nfinal loss: 2", 2),
+        ("loss=1\nloss=nan", "loss is nan"),
+        ('{"loss": 1}\n{"loss": -Infinity}', "loss is -Infinity"),
+        ("loss=0.5\nloss: InfoNCE", 0.5),
+        ("{'loss': '0.25', 'eval_loss': '9', 'epoch': '1'}", 0.25),
+        ("loss:\ttensor(1.5e-03, device='cuda:0')", 0.0015),
+        ("{'loss': np.float64(2.0)}", 2),
+        ("accuracy=1", "it printed no `loss=VALUE`"),
+        ("loss: 1,234.5", 1234.5),
+        ("loss: 1,234,567", 1234567),
+        ("loss=0.5,3,lr=1", 0.5),
+        ("loss: 1,234", "it printed 1,234, where the comma could mean two things"),
+        ("loss: 0,5", "it printed 0,5, where the comma could mean two things"),
+        ("val loss 2.76", 2.76),
+        ("loss=2\nskipped the loss 3 times", 2),
+        ("loss: 2\nbest loss: 1", 2),
+        ("act=relu loss=3\nact=gelu loss=2", 2),
+        ("\x1b[1mloss\x1b[0m: \x1b[32m0.5\r\n", 0.5),
+        (NANO, 3.5),
+    ],
+)
+def test_a_trials_value_is_the_last_that_it_printed(tmp_path, log, expected):
+    assert outcome(tmp_path, log, Reader("loss", None)) == expected
+
+
+@pytest.mark.parametrize("words", [("train", "best"), ("gen", "disc")])
+def test_two_metrics_of_one_name_give_a_message_and_no_guess(tmp_path, words):
+    log = "".join(f"{word} loss: {value}\n" for value, word in enumerate(words))
+    assert "name one with --metric" in outcome(tmp_path, log, Reader("loss", None))
+    assert outcome(tmp_path, log, Reader(f"{words[0]} loss", None)) == 0
+
+
+def test_a_pattern_finds_the_value_and_a_failed_command_has_none(tmp_path):
+    assert outcome(tmp_path, NANO, Reader("loss", r"val loss (\S+)")) == 2.76
+    assert "no number" in outcome(tmp_path, NANO, Reader("loss", r"(val) loss"))
+    assert outcome(tmp_path, NANO, Reader("loss", None), code=2) == "exit code 2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--param x=float:0:1 --grid", "every value of x"),
+        ("--param x=int:0:99999999999999999999999 --grid", "over 100,000"),
+        ("--param x=int:0:1", "Give --trials or --grid"),
+        ("--param x=int:0:1 --trials 2 --seeds 1,2", "Add --grid"),
+        ("--trials 2", "nothing to search"),
+        ("--seeds 1,2 --metric-pattern loss", "one group"),
+        ("--seeds 1,2 --metric-pattern (", "not a regular expression"),
+    ],
+)
+def test_a_search_that_makes_no_sense_is_refused(user, flags, said):
+    found = problem(user(BARE)(f"sweep --json {flags} -- echo {{x}} {{seed}}", code=2), "usage")
+    assert said in f"{found['message']} {found['remedy']}"
+
+
+def test_a_grid_keeps_its_snapshot_when_it_resumes_and_the_mean_of_seeds_counts(user, tmp_path):
+    pytest.importorskip("optuna")
+    command = user(BARE)
+    (project := tmp_path / "paper").mkdir()
+    # One seed of x=2 is the best of all, and x=1 has the best mean.
+    script = 'mkdir -p out; touch out/$1$2; case $1$2 in 10) v=3;; 11) v=4;; 20) v=1;; *) v=9;; esac; echo "loss=$v"'
+    (project / "t.sh").write_text(script)
+    line = (
+        "sweep --json --snapshot --grid --param x=int:1:2 --seeds 0,1 {} -- sh t.sh {{x}} {{seed}}"
+    )
+    command(line.format("--trials 2"), cwd=project, **OURS)
+    (project / "t.sh").write_text("exit 1")
+    refused = command(line.format("--gpus 1"), cwd=project, code=2, **OURS)
+    assert "ran with no --gpus" in problem(refused, "usage")["message"]
+    document = command(line.format(""), cwd=project, **OURS)
+    assert [one["value"] for one in document["trials"]] == [3, 4, 1, 9]
+    assert (document["best"]["parameters"], document["best"]["value"]) == ({"x": 1}, 3.5)
+    assert sorted(os.listdir(project / "out")) == ["10", "11", "20", "21"]
+    assert not (project / "out").is_symlink()
+
+
+def test_a_study_keeps_the_version_of_its_environment_or_is_refused(user, tmp_path):
+    command = user(HERE.replace("[python]", "[optuna]"))
+    versions = tmp_path / "prefix/envs/torch"
+    (versions / "0a1b").mkdir(parents=True)
+    (versions / "current").symlink_to("0a1b")
+    line = "sweep --json --env torch --seeds 1 {} -- echo {{seed}}"
+    # Its one trial does not finish, since this environment has no Python.
+    command(line.format(""), code=1)
+    (versions / "current").unlink()
+    (versions / "current").symlink_to("ffff")
+    assert "torch-0a1b" in command(line.format("--dry-run"))["script"]
+    (versions / "0a1b").rmdir()
+    assert "ran with" in problem(command(line.format(""), code=2), "usage")["message"]
+
+
+def test_a_poor_trial_is_ended_while_it_runs(user, tmp_path):
+    pytest.importorskip("optuna")
+    script = "echo loss=$1; [ $1 != 9 ] || exec sleep 600; echo loss=$1; echo loss=$1"
+    line = "sweep --json --prune --grid --parallel 1 --param x=choice:3,2,1,9 -- sh -c"
+    document = user(BARE)(line, script, "sh", "{x}", **OURS)
+    *_, last = document["trials"]
+    assert (last["pruned"], last["steps"], document["best"]["value"]) == (True, 1, 1)
+    assert document["problems"] == []
+
+
+def descent(rate, steps=40):
+    """The loss of gradient descent on a quadratic, which is slow below its best rate."""
+    for step in range(1, steps + 1):
+        yield 0.1 + sum(min(abs(1 - rate * curve), 1.5) ** (2 * step) for curve in (0.05, 0.3, 1))
+
+
+def searched(folder, prune, seed, trials=30):
+    folder.mkdir()
+    study = Study(folder)
+    search = Search([], [parameter("lr=log:1e-3:10")], "loss", False, seed, prune=prune)
+    for number in range(1, trials + 1):
+        rate = float(trial.ask(study, search, number).rpartition("=")[2])
+        pruning = trial.Pruning(study, search, number) if prune else None
+        ending = "0"
+        with study.log(number).open("w") as log:
+            for loss in descent(rate):
+                print(line := f"loss={loss}", file=log)
+                if pruning and pruning.is_poor([line]):
+                    ending = PRUNED
+                    break
+        (folder / f"{number}.exit").write_text(ending)
+        trial.tell(study, search, number)
+    results = [study.trial(number) for number in study.finished()]
+    return min(one.value for one in results if not one.pruned), sum(one.steps for one in results)
+
+
+def test_a_pruned_search_finds_as_good_a_value_in_half_the_steps(tmp_path):
+    pytest.importorskip("optuna")
+    full, all_steps = searched(tmp_path / "full", False, seed=0)
+    pruned, steps = searched(tmp_path / "pruned", True, seed=0)
+    assert pruned <= full or math.isclose(pruned, full, rel_tol=0.05)
+    assert steps <= all_steps / 2
