@@ -161,8 +161,11 @@ class Snapshot:
 
     def return_results(self) -> list[Path]:
         """Gives those that stay in the copy, so that nothing newer is overwritten."""
+        results = list(self._results())
+        for made, place, _ in results:
+            _fetch_if_renamed(made, place.parent)
         left = []
-        for made, place, copied in list(self._results()):
+        for made, place, copied in results:
             if copied:
                 if _stamp(place) == copied:
                     shutil.copy2(made, place)
@@ -177,6 +180,14 @@ class Snapshot:
             with contextlib.suppress(FileExistsError):
                 made.symlink_to(place)
         return left
+
+
+def _fetch_if_renamed(link: Path, folder: Path) -> None:
+    """A job that keeps `last.pt` as `previous.pt` has renamed only our link to it."""
+    with contextlib.suppress(OSError):
+        target = Path(os.readlink(link))
+        if target.parent == folder and not _leads_to(link.with_name(target.name), target):
+            os.replace(target, link)
 
 
 def _move(made: Path, place: Path) -> list[Path]:

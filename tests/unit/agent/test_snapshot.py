@@ -128,3 +128,14 @@ def test_a_folder_that_was_deleted_between_runs_can_be_made_again(project):
     (taken.code / "out").mkdir()
     taken.return_results()
     assert (project / "out").is_dir()
+
+
+def test_a_checkpoint_that_the_job_renames_is_kept(project):
+    write(project, {"last.pt": "first"})
+    taken = snapshot.take("a", ["true"])
+    taken.link_inputs()
+    (taken.code / "last.pt").rename(taken.code / "previous.pt")
+    write(taken.code, {"last.pt": "second"})
+    taken.return_results()
+    assert (project / "previous.pt").read_text() == "first"
+    assert (project / "last.pt").read_text() == "second"

@@ -116,7 +116,7 @@ def test_a_shared_home_is_made_by_one_host(load):
     [
         ("manage: []", set()),
         ("manage: [users]", {"users"}),
-        ("become: false", set()),
+        ("become: false", {"jobs"}),
         (
             "",
             {
@@ -136,6 +136,7 @@ def test_a_shared_home_is_made_by_one_host(load):
                 "node_access",
                 "slurm",
                 "ssh_jobs",
+                "jobs",
             },
         ),
     ],
