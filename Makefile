@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
 UNIT := tests/unit tests/simulation tests/compat tests/docs/test_pages.py
 
-.PHONY: demo test test-unit test-slow test-slurm test-docs test-faults test-simulation test-soak test-regressions test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-slurm test-docs test-faults test-simulation test-soak test-vm test-gpu lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
@@ -41,10 +41,6 @@ test-simulation: $(VENV)/installed-dev
 
 test-soak: $(VENV)/installed-dev lab-tools
 	$(BIN)/pytest -s tests/lab/test_soak.py
-
-# With COMMIT=de18cfc they run against that commit.
-test-regressions: $(VENV)/installed-dev lab-tools
-	$(BIN)/pytest tests/regressions
 
 test-vm: VM := True
 test-vm: $(VENV)/installed-dev lab-tools

@@ -6,5 +6,5 @@ pytest.register_assert_rewrite(
     "tests.lab.harness",
     "tests.lab.jobs",
     "tests.install.images",
-    "tests.regressions.site",
+    "tests.lab.saved_site",
 )

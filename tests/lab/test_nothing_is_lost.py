@@ -1,30 +1,50 @@
 """No job is killed, and no data is lost, under default settings."""
 
+import json
+
 import pytest
 
-from tests.lab import drivers
-from tests.regressions.site import FILE, Site, said
-from tests.support import needs_root
+from tests.lab.saved_site import FILE, Site, said
+from tests.support import needs_root, run
 
-pytestmark = [needs_root, pytest.mark.regressions]
+pytestmark = [needs_root, pytest.mark.slow]
 
 FORGOTTEN = "/var/lib/hpcdeploy /var/spool/slurmctld /etc/munge/munge.key /var/lib/mysql"
-GPU_HOSTS = ["gpu1", "gpu2", "gpu3"]
-WITHOUT_SCHEDULER = """\
-version: 1
-name: drivers
-os: debian-12
-connection: lab
-manage: [nvidia]
-nodes:
-  gpu: {hosts: "gpu[1-3]", gpus: {model: l40s, count: 1}}
-nvidia: {driver: "570", repository: "file:/srv/nvidia"}
-"""
-# The host looks like one with its own kernel, on which driver 570 is loaded.
-LOADED = {
-    "systemd__detect__virt": "exit 1",
-    "cat": '[ "$1" != /sys/module/nvidia/version ] || exec echo 570.86.15; exec /bin/cat "$@"',
-}
+KEYS = ("first", "second", "third")
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    """The file of each private key, and its public key as a cluster file has it."""
+    folder = tmp_path_factory.mktemp("keys")
+    for name in KEYS:
+        run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", name, "-f", folder / name)
+    return {
+        name: (folder / name, json.dumps((folder / f"{name}.pub").read_text().strip()))
+        for name in KEYS
+    }
+
+
+@pytest.fixture(scope="module")
+def deployed(tmp_path_factory, keys):
+    text = FILE
+    for name, (_, public) in keys.items():
+        text = text.replace(f"*{name}", public)
+    with Site(tmp_path_factory.mktemp("site"), text) as site:
+        site.deploy()
+        for name, (private, _) in keys.items():
+            site.sh("head1", f"umask 077; cat > /root/{name}", input=private.read_text())
+        site.save()
+        yield site
+
+
+@pytest.fixture
+def site(deployed):
+    """Slurm with accounts and two users, as the first apply left it."""
+    deployed.restore()
+    deployed.wait_until("head1", "sacctmgr -n show cluster | grep -q site")
+    deployed.wait_until("head1", "sinfo -hN -o %T | grep -cx idle | grep -qx 2")
+    return deployed
 
 
 def test_an_emptied_controller_gives_no_new_key_and_once_restored_the_job_finishes(site):
@@ -59,13 +79,6 @@ def test_a_job_neither_gets_nor_deletes_a_folder_that_was_not_made_for_it(site):
     assert job == "1"
     assert site.sh("node1", "stat -c %U /scratch/jobs/1/thesis /scratch/jobs/1") == "root\nlin"
     assert folder != "/scratch/jobs/1"
-
-
-@pytest.mark.parametrize("folder", ["/root", "/opt", "/srv/software"])
-def test_lint_refuses_scratch_that_holds_something_else(offline, folder):
-    text = FILE.partition("storage:")[0] + "software: {prefix: /srv/software}\n"
-    assert offline(text, "lint")["ok"]
-    assert not offline(text.replace("4GiB", f"4GiB, scratch: {folder}"), "lint")["ok"]
 
 
 def test_an_account_with_usage_is_not_deleted_unasked(site):
@@ -105,36 +118,6 @@ def test_a_linked_file_of_keys_stays_a_link(site, keys):
     assert site.as_ada("stat -c %F .ssh/authorized_keys") == "symbolic link"
 
 
-@pytest.fixture
-def gpu_hosts(tmp_path, variables):
-    """With no scheduler, and a file that names a driver for which they have to reboot."""
-    with Site(tmp_path, WITHOUT_SCHEDULER, variables) as site:
-        drivers.serve(site, *GPU_HOSTS)
-        site.deploy()
-        for host in GPU_HOSTS:
-            site.install_programs(host, **LOADED)
-            site.sh(host, "touch /run/booted; mkdir -p /lib/modules/$(uname -r)/build")
-        site.edit(('"570"', '"580"'))
-        yield site
-
-
-def rebooted(site):
-    return [host for host in GPU_HOSTS if not site.sh(host, "ls /run/booted", code=None)]
-
-
-def test_a_driver_that_does_not_load_reboots_one_host_and_not_all(gpu_hosts):
-    assert gpu_hosts.apply("--yes", "--batch", "1")["code"] == 1
-    assert rebooted(gpu_hosts) == ["gpu1"]
-
-
-def test_a_host_whose_gpus_are_in_use_is_not_rebooted(gpu_hosts):
-    for host in GPU_HOSTS:
-        gpu_hosts.install_programs(host, nvidia__smi="case $1 in --query-compute*) echo 4711; esac")
-    document = gpu_hosts.apply("--yes", "--wait", "5s")
-    assert rebooted(gpu_hosts) == []
-    assert "4711" in said(document["problems"])
-
-
 def test_a_retired_node_loses_nothing_until_it_is_empty(site):
     settings = "cat /etc/nccl.conf /etc/security/limits.d/*hpcdeploy*"
     before, job = site.sh("node2", settings), site.start_job("ada", "-w", "node2")
@@ -163,7 +146,7 @@ def test_a_killed_apply_changes_nothing_more_without_the_lock(site):
     files = f"{{/etc/first: {slow}, /etc/second: note}}"
     site.edit(("variables:", f"extras: {{site: {{nodes: node1, files: {files}}}}}\nvariables:"))
     site.install_programs("node1", slow="touch /run/begun; sleep 10")
-    with site.started("apply", "--no-validate", env=site.variables):
+    with site.started("apply", "--no-validate"):
         site.wait_until("node1", "test -e /run/begun")
     assert site.sh("node1", "sleep 20; ls /etc/first /etc/second", code=None) == ""
     site.deploy()

@@ -1,4 +1,4 @@
-"""A lab on which only the command line is used, so that any commit can be the one under test."""
+"""A lab whose disks are saved once, so that each test can damage it and start afresh."""
 
 import json
 import shlex
@@ -32,7 +32,6 @@ environments:
   tools: {packages: [python=3.12, optuna]}
 variables: {HF_HOME: /data/hf}
 """
-LONGER_JOBS = ("max_time: 30m", "max_time: 45m")
 
 
 def said(document):
@@ -41,18 +40,15 @@ def said(document):
 
 
 class Site(Lab):
-    """Today's code runs the lab. `variables` choose the code that runs every other command."""
-
-    def __init__(self, folder, text, variables):
+    def __init__(self, folder, text):
         super().__init__(folder, text)
-        self.variables = variables
         self.folder = lab_folder(loader.load(self.file)[0])
         self._saved = folder / "saved"
 
     def run(self, command, *arguments):
         """Its JSON document, with the exit code under `code`."""
         words = (command, self.file, *arguments, "--json")
-        done = hpcdeploy(*words, code=None, env=self.variables, cwd=self.file.parent)
+        done = hpcdeploy(*words, code=None, cwd=self.file.parent)
         print(f"{command} {arguments} gave {done.returncode}: {done.stdout[:3000]}")
         return json.loads(done.stdout) | {"code": done.returncode}
 
