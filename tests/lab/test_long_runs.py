@@ -169,7 +169,7 @@ def test_a_jobs_own_error_is_not_retried(ada):
 def test_three_restarts_with_no_progress_end_a_job(ada):
     program = "import signal; print('step 1'); signal.pause()"
     job, log = ada.submit(
-        "--env plain --requeue --stall 10s --wait", "python", "-c", program, code=1
+        "--env plain --cpus 1 --requeue --stall 10s --wait", "python", "-c", program, code=1
     )
     said = asked(ada, "why", job)
     assert (log.count("step 1"), said["cause"], len(said["restarts"])) == (4, "hang", 3), log
