@@ -173,9 +173,6 @@ def test_a_time_limit_kills_one_job_and_requeues_another_which_goes_on(lab):
     after = submit(lab, "--after", job["job_id"], "--", "cat", "checkpoint")
     assert why(lab, after)["cause"] == "dependency"
     lab.wait_until("head1", "test -e /home/ada/checkpoint")
-    lab.wait_until("head1", f"scontrol show job {job['job_id']} | grep -q 'JobState=PENDING'")
-    # Slurm would let it wait two minutes.
-    lab.sh("head1", f"scontrol update JobId={job['job_id']} StartTime=now")
     assert lab.as_ada(f"hpcdeploy job logs -f {after['job_id']}").endswith("step 7")
     assert "going on from step 7" in lab.as_ada(f"hpcdeploy job logs {job['job_id']}")
     lab.as_ada(f"hpcdeploy job wait {plain['job_id']}", code=None)
