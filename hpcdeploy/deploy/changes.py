@@ -123,6 +123,11 @@ class Plan:
         return list(self.looked.unreachable)
 
     @property
+    def revoking_on(self) -> set[str]:
+        """The hosts on which access is taken back."""
+        return {item.part.host for item in self.pending if item.part.stage == "access"}
+
+    @property
     def closing(self) -> dict[str, str]:
         return {name: text for item in self.pending for name, text in item.closing.items()}
 

@@ -125,7 +125,7 @@ class ChangeRun(contextlib.ExitStack):
     def _carry_out(
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
     ) -> None:
-        from hpcdeploy.deploy import departures, supplies, upgrade
+        from hpcdeploy.deploy import absent, departures, supplies, upgrade
         from hpcdeploy.deploy.rollout import roll_out
         from hpcdeploy.maintenance.rolling import Pace
 
@@ -138,7 +138,7 @@ class ChangeRun(contextlib.ExitStack):
             result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))
 
         # A download that fails leaves all as it was, unless access has to be taken back first.
-        revokes = any(item.part.stage == "access" for item in made.pending)
+        revokes = bool(made.revoking_on)
         if not revokes:
             fetch()
         changed = {host for change in result.changes for host in change.hosts}
@@ -158,6 +158,8 @@ class ChangeRun(contextlib.ExitStack):
         result.changes = folded(outcome.changes)
         result.unreachable += outcome.unreachable
         result.add(outcome.problems)
+        if revokes:
+            result.add(absent.keep_out(cluster, made.unreachable))
         if outcome.cut_short:
             if isinstance(outcome.cut_short, Failure):
                 spared_jobs = outcome.cut_short.problems[0].code == "jobs-running"

@@ -14,6 +14,7 @@ from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.deploy import absent
 from hpcdeploy.maintenance import node_history, proof
 from hpcdeploy.maintenance.drains import Drains, scheduler_host
 from hpcdeploy.operations.listener import Listener
@@ -99,7 +100,11 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
         records = {name: before.records[name] for name in nodes if name in before.records}
         out = [name for name, own in records.items() if own.is_out or not nodes[name].healthy]
         claimed = _being_worked_on(before)
-        free = {name: own for name, own in records.items() if name not in claimed}
+        behind = set() if request.force else absent.with_old_access(cluster, out) - claimed.keys()
+        if behind:
+            result.add([absent.old_access(behind)])
+            out = [name for name in out if name not in behind]
+        free = {n: own for n, own in records.items() if n not in claimed and n not in behind}
         asked = [name for name, own in free.items() if own.has_open or name in out]
         told: list[Observation] = []
         failures: dict[str, Result] = {}

@@ -113,6 +113,8 @@ class _Restoring:
         if plan.new_cluster_id or plan.scheduler_state_is_missing:
             # They speak of starting afresh, which the backup prevents.
             deeds = [deed for deed in deeds if deed not in plan.consequences]
+        if recovery.costs and plan.new_cluster_id:
+            deeds.insert(0, "loses the drains that were made since the backup")
         if recovery.newer_jobs:
             verb = "ends" if self._request.end_jobs else "first waits for"
             deeds.insert(0, f"{verb} {recovery.newer_jobs}, which the backup does not know")

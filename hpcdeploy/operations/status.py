@@ -1,7 +1,7 @@
 """status: what is in service, what runs, and what differs. It takes one round trip to each host."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -19,6 +19,7 @@ from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.checks.store import last_checks
 from hpcdeploy.checks.store.last_checks import LastChecks
+from hpcdeploy.deploy import absent
 from hpcdeploy.deploy.changes import Plan, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.envs import locks
@@ -137,6 +138,8 @@ def status(source: Source, listener: Listener) -> StatusResult:
         if parts is not None and any(host.group.manage for host in hosts):
             result.drift = _drift(plan)
             result.add(_unread(plan))
+            if plan.revoking_on:
+                result.warn([absent.old_access(plan.revoking_on)])
         result.last_checks = last_checks.read(cluster)
         _Reading(cluster, plan.looked, result).fill()
         out = any(node.state not in ("idle", "busy") or node.faults for node in result.nodes)
@@ -167,6 +170,15 @@ def _unread(plan: Plan) -> Iterator[Problem]:
     if hosts := plan.excluded.difference(plan.unreachable):
         message = f"The state of {fold(hosts)} cannot be read, so its drift is not known."
         yield Problem("unreadable", message, "`hpcdeploy plan` says why.")
+
+
+def _left_by_runs(records: Mapping[str, Record]) -> Iterator[Problem]:
+    commands = {"apply": "apply", "reboot": "node reboot", "update": "node update"}
+    for work, command in commands.items():
+        if hosts := [name for name, own in records.items() if own.claim and own.claim.work == work]:
+            message = f"{fold(hosts)} is out of service for `{command}`, which is not running."
+            remedy = f"Run `{command}` again, or `node resume`."
+            yield Problem("run-ended", message, remedy, "warning")
 
 
 def _questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
@@ -255,6 +267,8 @@ class _Reading:
             self._result.add([Problem("node-record", message, "Mend that, and look again.")])
             return
         self._records = overview.records
+        if overview.no_run_is_alive:
+            self._result.add(_left_by_runs(overview.records))
         if self._cluster.scheduler == "slurm":
             self._read_healing(overview, keeper)
 

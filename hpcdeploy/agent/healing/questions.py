@@ -76,6 +76,8 @@ class Overview:
     unchecked: list[str] = field(default_factory=list)
     # Why each of these has no load test.
     untested: dict[str, str] = field(default_factory=dict)
+    # Whether it is known that no run has the cluster's lock.
+    no_run_is_alive: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Oversee(Question[Overview]):
         rules = settled.rules
         records = decision.records
         overview = Overview({name: one for name, one in records.items() if one.has_open})
+        overview.no_run_is_alive = bool(self.place.folder) and not settled.run_is_alive
         if not rules.nodes:
             return overview
         overview.heals = True

@@ -283,3 +283,43 @@ def test_a_folder_that_is_there_passes_to_a_group_only_with_adopt(site):
     site.edit(("users:", "groups: {vision: {gid: 3001, folder: /projects/vision}}\nusers:"))
     found = problem(site.apply("--yes", code=2), "adopt")
     assert found["message"].startswith("head1: folder:/projects/vision was there first")
+
+
+def state_of(site, name):
+    return next(n["state"] for n in site.run("status", code=None)["nodes"] if n["host"] == name)
+
+
+def test_a_node_that_was_down_while_access_was_taken_returns_only_after_an_apply(site):
+    node = site.hosts["node3"]
+    node.reachable = False
+    site.clock.advance(900)
+    site.edit(("[video, sudo]", "[video]"))
+    assert "stays on node3" in problem(site.apply("--yes", code=1), "access-stays")["message"]
+    node.reachable = True
+    site.clock.advance(900)
+    assert state_of(site, "node3") == "drained"
+    status = site.run("status", code=1)
+    assert problem(status, "access-stays")["message"].startswith("node3 still gives access")
+    assert "node3 is out of service for `apply`" in problem(status, "run-ended")["message"]
+    site.apply("--yes")
+    site.clock.advance(900)
+    assert (state_of(site, "node3"), groups_of_ada(site)) == ("idle", {("ada", "video")})
+
+
+def test_a_node_that_only_the_admin_cannot_reach_stays_in_service(site, monkeypatch):
+    reply = site._reply
+    monkeypatch.setattr(site, "_reply", lambda q: "timed out" if q.host == "node3" else reply(q))
+    site.edit(("[video, sudo]", "[video]"))
+    assert problem(site.apply("--yes", code=1), "access-stays")
+    assert site.scheduler.reasons() == {}
+
+
+def test_resume_refuses_a_node_that_still_gives_access_that_was_taken_back(site):
+    site.run("node drain", "node[2-3]", "--reason", "fan")
+    site.edit((f", ssh_keys: {KEY}", ""))
+    site.apply("--yes", "--limit", "head1,node[1-2]")
+    refused = site.run("node resume", "node[2-3]", code=1)
+    assert problem(refused, "access-stays")["message"].startswith("node3 still")
+    assert (refused["resumed"], site.scheduler.reasons()) == (["node2"], {"node3": "fan"})
+    site.apply("--yes")
+    assert site.run("node resume", "node3")["resumed"] == ["node3"]

@@ -66,6 +66,7 @@ def test_it_says_what_would_be_lost_and_asks(wiped):
     wiped.hosts["node3"].reachable = False
     asked = problem(wiped.run("restore", str(wiped.archive), code=2), "confirm")["message"]
     assert "loses the jobs submitted since" in asked
+    assert "loses the drains that were made since" in asked
     assert "first waits for job 19 on node2," in asked
     assert "may end jobs on node3" in asked
     assert "afresh" not in asked
