@@ -10,6 +10,7 @@ from typing import Protocol
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.base.suggest import sentences
+from hpcdeploy.base.text import UNREADABLE
 from hpcdeploy.importers.site import Site
 from hpcdeploy.schedulers.slurm import syntax
 from hpcdeploy.schedulers.slurm.syntax import Line
@@ -62,6 +63,9 @@ class Reader:
                 inner = (*within, posixpath.normpath(path))
                 yield from self._included(line.include, line.place, inner)
                 continue
+            if any(UNREADABLE in pair.key + pair.text for pair in line.pairs):
+                message = "A value has a character that is not UTF-8."
+                raise BadInput(line.place.problem("encoding", message, "Save the file as UTF-8."))
             if name := syntax.table(line.pairs).get("clustername"):
                 self._cluster = name.text
             yield line

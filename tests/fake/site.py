@@ -252,7 +252,8 @@ class FakeSite:
         if not host.reachable:
             return _NO_ROUTE
         answers = [_answer(host, question) for question in query.questions]
-        return transport.Reply(json.loads(json.dumps(answers, default=_plain)), 0, 0)
+        plain = json.loads(json.dumps(answers, default=_plain))
+        return transport.Reply(plain, 0, 0, seconds=[0] * len(answers))
 
     def start(self, cluster, host, function, *arguments):
         return LockSession(self.hosts[host], *arguments)

@@ -154,7 +154,7 @@ def test_the_help_of_every_command_has_an_example_that_it_accepts(capsys):
         ("va", ["validate"]),
         ("image pu", ["push", "pull"]),
         ("apply cluster.yaml --no", ["--no-validate"]),
-        ("submit --env torch --g", ["--gpus"]),
+        ("submit --env torch --gp", ["--gpus"]),
         ("submit --env torch -- python --g", []),
         ("job w", ["why", "wait"]),
     ],

@@ -107,7 +107,7 @@ def test_hosts_with_equal_resources_share_a_role(load):
 def test_a_shared_home_is_made_by_one_host(load):
     files = tree(load(SITE))
     groups = yaml.safe_load(files["inventory.yml"])["all"]["children"]
-    (role,) = [name.split("/")[1] for name in files if name.endswith("/home-of-ada.sh")]
+    (role,) = [name.split("/")[1] for name, text in files.items() if b"Set up home of ada" in text]
     assert len(groups[f"hpcdeploy_{role}"]["hosts"]) == 1
 
 

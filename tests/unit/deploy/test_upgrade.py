@@ -61,7 +61,8 @@ def test_the_controller_goes_first_and_each_node_is_claimed_with_its_jobs_runnin
         ("head1", "upgrade"),
         *(("node3", step) for step in ("drain", "upgrade", "resume")),
     ]
-    assert upgraded(site)[2:] == ["node1", "node2", "login1"]
+    # The hosts of a batch go at the same time.
+    assert (set(upgraded(site)[2:4]), upgraded(site)[4:]) == ({"node1", "node2"}, ["login1"])
     assert (site.scheduler.jobs, site.scheduler.reasons()) == ([job], {})
     assert site.run("plan", "--exit-code")["problems"] == []
 
