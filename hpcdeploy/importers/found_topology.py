@@ -7,14 +7,13 @@ from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.hostlist import brief, natural
 from hpcdeploy.checks.readers import fabric
 from hpcdeploy.checks.readers.cliques import read_cliques
-from hpcdeploy.importers import odd_hosts
-from hpcdeploy.importers.site import Selection, Site
+from hpcdeploy.importers import odd_hosts, racks
+from hpcdeploy.importers.site import NOT_CARRIED, Selection, Site
 from hpcdeploy.importers.survey import Evidence
-from hpcdeploy.spec.topology import spans_hosts
 
 
 def add_domains(site: Site, found: Mapping[str, Evidence]) -> None:
-    in_racks = [n for n in found if any(spans_hosts(gpus.model) for gpus in site.nodes[n].gpus)]
+    in_racks = [name for name in found if racks.is_in_a_rack(site, name)]
     if not in_racks:
         return
     cliques: dict[str, list[str]] = {}
@@ -24,17 +23,33 @@ def add_domains(site: Site, found: Mapping[str, Evidence]) -> None:
             cliques.setdefault(own.most_common(1)[0][0], []).append(name)
         else:
             outside.append(name)
-    racks = [hosts for hosts in cliques.values() if len(hosts) > 1]
-    digits = len(str(len(racks)))
-    site.keys["nvlink_domains"] = {
-        f"rack{number:0{digits}}": Selection(frozenset(hosts))
-        for number, hosts in enumerate(racks, 1)
-    }
+    _place_absent_hosts(site, found, list(cliques.values()))
+    shared = [hosts for hosts in cliques.values() if len(hosts) > 1]
+    racks.declare(site, shared)
     outside += [hosts[0] for hosts in cliques.values() if len(hosts) == 1]
-    if racks and outside:
+    if shared and outside:
         remedy = "If it is in a rack, mend its NVLinks and add it to `nvlink_domains`."
-        message = "shares an NVLink domain with no other host"
+        message = "shares an NVLink domain with no other host that answered"
         odd_hosts.point_out(site, outside, message, remedy, remark=False)
+
+
+def _place_absent_hosts(
+    site: Site, found: Mapping[str, Evidence], cliques: list[list[str]]
+) -> None:
+    """A host that did not answer joins the rest of its block in Slurm, if they are one clique."""
+    clique_of = {name: number for number, hosts in enumerate(cliques) for name in hosts}
+    absent = {name for name, node in site.nodes.items() if name not in found and node.gpus}
+    placed = []
+    for block in site.blocks:
+        if len(numbers := {clique_of[name] for name in block if name in clique_of}) == 1:
+            own = [name for name in block if name in absent]
+            cliques[numbers.pop()] += own
+            placed += own
+    if placed:
+        site.guesses.append(f"{brief(placed)}: in the NVLink domain of its block in topology.conf.")
+    if unplaced := sorted(site.nodes.keys() - found.keys() - set(placed), key=natural):
+        message = f"{brief(unplaced)} did not answer, so it is in no NVLink domain."
+        site.warn(None, NOT_CARRIED, message, "If it is in a rack, add it to `nvlink_domains`.")
 
 
 def add_switches(

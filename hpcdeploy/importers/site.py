@@ -94,6 +94,8 @@ class Site:
     keys: dict[str, Any] = field(default_factory=dict)
     # The text of each file for `scheduler.files`.
     files: dict[str, str] = field(default_factory=dict)
+    # The nodes of each block of topology.conf.
+    blocks: list[list[str]] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     # What a warning is about: the part of its message in which it differs from its like.
     subjects: dict[Problem, str] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcdeploy.base.hostlist import brief, natural
 from hpcdeploy.base.problems import BadInput
-from hpcdeploy.importers import reach
+from hpcdeploy.importers import racks, reach
 from hpcdeploy.importers.site import Node, Site, as_name, is_host
 from hpcdeploy.importers.slurm_files import name_needed_file, read_side_files
 from hpcdeploy.importers.slurm_includes import Files, LocalFiles, Reader
@@ -53,6 +53,7 @@ def from_slurm(path: Path) -> Site:
         "Slurm does not know the hosts' system: add `os` before anything is managed."
     )
     reach.guess_networks(site)
+    racks.declare_blocks(site)
     if unknown := [
         n.name for n in site.nodes.values() if any(g.model == UNKNOWN_GPU for g in n.gpus)
     ]:

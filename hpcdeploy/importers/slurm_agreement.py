@@ -165,6 +165,9 @@ def check_topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
             if not (value := values.get(key)):
                 continue
             names = reader.names(value.text, value.place)
+            if key == "nodes" and "blockname" in values:
+                own = [name for name in names if name in known and name not in placed]
+                reader.site.blocks.append(own)
             placed.update(names if key == "nodes" else ())
             if strangers := [name for name in names if name not in known]:
                 reader.site.warn(
@@ -172,6 +175,7 @@ def check_topology(reader: Reader, nodes: Nodes, lines: list[Line]) -> None:
                 )
     if placed and (loose := [name for name in nodes.places if name not in placed]):
         place = lines[0].place._replace(line=None)
+        where, what = ("in", "block") if reader.site.blocks else ("on", "switch")
         reader.site.warn(
-            place, "inconsistent", f"{brief(loose)} is on no switch.", "Add it to its switch."
+            place, "inconsistent", f"{brief(loose)} is {where} no {what}.", f"Add it to its {what}."
         )

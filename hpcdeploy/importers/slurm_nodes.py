@@ -35,6 +35,8 @@ _GPU = re.compile(
     r"gpu(?::(?!no_consume(?::|$))(?![0-9]+$)([^:]+))?(?::no_consume)?(?::([0-9]{1,9}))?",
     re.IGNORECASE,
 )
+# As in `gpu:4(S:0-1)`, which scontrol prints. Slurm passes over it in slurm.conf.
+_SOCKETS = re.compile(r"\(S:[0-9,-]*\)", re.IGNORECASE)
 
 
 class Nodes:
@@ -209,7 +211,7 @@ class Nodes:
     def _gpus(self, values: Table) -> tuple[Gpus, ...]:
         if not (gres := values.get("gres")):
             return ()
-        entries = [entry for entry in gres.text.split(",") if entry]
+        entries = [entry for entry in _SOCKETS.sub("", gres.text).split(",") if entry]
         counts = gpu_counts(gres.text)
         if any(number > 256 for number in counts.values()):
             message = "A host cannot have more than 256 GPUs of one type, so `gpus` is left out."
@@ -235,7 +237,7 @@ class Nodes:
 def gpu_counts(gres: str) -> dict[str, int]:
     """By type, which is empty for GPUs that have none."""
     counts: dict[str, int] = {}
-    for found in filter(None, map(_GPU.fullmatch, gres.split(","))):
+    for found in filter(None, map(_GPU.fullmatch, _SOCKETS.sub("", gres).split(","))):
         counts[found[1] or ""] = counts.get(found[1] or "", 0) + int(found[2] or 1)
     return {kind: number for kind, number in counts.items() if number}
 

@@ -11,7 +11,7 @@ from hpcdeploy.spec.cluster import Cluster, Group
 OTHERS = "hpcdeploy-others"
 IMEX_PLUGIN = "switch/nvidia_imex"
 _TOP = "hpcdeploy-top"
-_GPUS_IN_A_RACK = 72
+GPUS_IN_A_RACK = 72
 
 
 class Branch(NamedTuple):
@@ -31,7 +31,7 @@ def spans_hosts(model: str) -> bool:
 def rack_size(group: Group) -> int:
     """In hosts. It is 0 for a group whose NVLinks stay inside each host."""
     is_in_racks = any(spans_hosts(entry.model) for entry in group.spec.gpus)
-    return max(_GPUS_IN_A_RACK // group.spec.gpu_count, 1) if is_in_racks else 0
+    return max(GPUS_IN_A_RACK // group.spec.gpu_count, 1) if is_in_racks else 0
 
 
 @lru_cache(4)

@@ -119,3 +119,20 @@ def test_nvml_takes_the_place_of_device_files_and_needs_a_type_that_it_finds(loa
     """
     assert "NodeName=g1 AutoDetect=nvml" in conf.files(load(text % "h100"))["gres.conf"]
     assert "nvidia_h100_80gb_hbm3" in errors(text % "big")[0].message
+
+
+@pytest.mark.parametrize(
+    ("domains", "words"),
+    [
+        ('{a: "gb[1-18]", b: "gb[19-36]"}', ""),
+        ("{}", ""),
+        ('{a: "gb[1-19]", b: "gb[20-36]"}', "It has 76 GPUs"),
+        ('{a: "gb[1-18]", b: "gb[19-35]"}', "gb36 is in no NVLink domain"),
+        ('{a: "gb[1-18]", b: "gb[19-36]", c: hgx}', "b[1-2] have no NVLinks to other hosts"),
+    ],
+)
+def test_lint_warns_of_a_domain_that_cannot_be_a_rack(domains, words, write):
+    group = 'hgx: {hosts: "b[1-2]", addresses: {lan: 10.0.0.100 + n}, gpus: {model: b200}}'
+    text = FILE.format(hosts=36, group=group, scheduler="", more=f"nvlink_domains: {domains}")
+    found = [w.message for w in loader.load(write(text))[1] if "nvlink_domains" in (w.path or "")]
+    assert [words in message for message in found] == ([True] if words else [])
