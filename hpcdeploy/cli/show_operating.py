@@ -171,5 +171,6 @@ def usage(result: "UsageResult") -> None:
 def usage_as_csv(result: "UsageResult") -> None:
     if result.ok:
         table = csv.writer(sys.stdout, lineterminator="\n")
-        table.writerow([result.by, "jobs", "gpu_hours", "cpu_hours", "idle_gpu_hours"])
-        table.writerows(map(dataclasses.astuple, result.usage))
+        columns = [result.by, "jobs", "gpu_hours", "cpu_hours", "idle_gpu_hours"]
+        table.writerow(columns)
+        table.writerows(dataclasses.astuple(row)[: len(columns)] for row in result.usage)

@@ -11,6 +11,7 @@ from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import choices, moment
 from hpcdeploy.operations.source import Source
 from hpcdeploy.remote.ask import Unknown, ask
+from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.scheduler_folders import setup_of
 
 
@@ -46,4 +47,23 @@ def usage(request: UsageRequest, listener: Listener) -> UsageResult:
         except Unknown as error:
             message = f"The records on {host} cannot be read: {str(error).rstrip('.')}."
             raise Failure(Problem("accounting", message, remedy)) from None
+        if hours := sum(row.unmeasured_gpu_hours for row in result.usage):
+            result.warn([why_not_measured(cluster, hours)])
     return result
+
+
+def why_not_measured(cluster: Cluster, hours: float) -> Problem:
+    lead = f"Of {hours:,.1f} GPU hours, it is not known how many were idle"
+    if cluster.spec.scheduler and cluster.spec.scheduler.nvml:
+        why = "Slurm has no true record of those jobs"
+        remedy = (
+            "It measures jobs from 23.02 on, those with several GPUs from 24.05.1 on, "
+            "and none that ran before `scheduler.nvml` was set."
+        )
+    else:
+        why = "Slurm measures that only through NVML"
+        remedy = (
+            "`scheduler.nvml: true` turns it on. That can take nodes out of service, "
+            'so first read "Idle GPUs" in docs/nvidia.md.'
+        )
+    return Problem("not-measured", f"{lead}: {why}.", remedy)

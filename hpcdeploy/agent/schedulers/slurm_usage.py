@@ -24,6 +24,8 @@ class Usage:
     cpu_hours: float
     # Of the jobs for which Slurm measured the GPUs' use. None if there was none.
     idle_gpu_hours: float | None
+    # The GPU hours of the other jobs.
+    unmeasured_gpu_hours: float
 
 
 @dataclass
@@ -42,7 +44,12 @@ def _amount(resource: str, listed: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def totals(rows: Iterable[Sequence[str]], by: str) -> list[Usage]:
+def sums_gpus(version: str) -> bool:
+    """Before 24.05.1, Slurm records the use of a step's last GPU alone."""
+    return [int(part) for part in re.findall("[0-9]+", version)[:3]] >= [24, 5, 1]
+
+
+def totals(rows: Iterable[Sequence[str]], by: str, summed: bool) -> list[Usage]:
     """A job's row is followed by those of its steps. One that was requeued comes again."""
     runs: dict[str, list[_Run]] = {}
     run = None
@@ -52,8 +59,10 @@ def totals(rows: Iterable[Sequence[str]], by: str) -> list[Usage]:
             run = _Run(names[BY.index(by)], job, int(seconds) / 3600, cpus, gpus)
             if cpus:
                 runs.setdefault(run.name, []).append(run)
-        elif run and (percent := _amount("gres/gpuutil", used)) is not None:
-            run.busy = max(run.busy or 0, percent / 100)
+        elif run and (summed or run.gpus == 1):
+            percent = _amount("gres/gpuutil", used)
+            if percent is not None:
+                run.busy = max(run.busy or 0, percent / 100)
     found = []
     for name, own in runs.items():
         idle = [r.hours * max(r.gpus - r.busy, 0) for r in own if r.busy is not None and r.gpus]
@@ -64,6 +73,7 @@ def totals(rows: Iterable[Sequence[str]], by: str) -> list[Usage]:
                 round(sum(run.hours * run.gpus for run in own), 3),
                 round(sum(run.hours * run.cpus for run in own), 3),
                 round(sum(idle), 3) if idle else None,
+                round(sum(run.hours * run.gpus for run in own if run.busy is None), 3),
             )
         )
     return sorted(found, key=lambda usage: (-usage.gpu_hours, -usage.cpu_hours, usage.name))
@@ -82,11 +92,13 @@ class ReadUsage(Question[list[Usage]]):
         # --truncate counts only the part of a job that lies in the period.
         command = ["sacct", "--allusers", "--duplicates", "--truncate", "--noheader"]
         command += [f"--starttime={start}", "--endtime=now", *sacct_options(_FIELDS)]
+        version = subprocess.run(["sacct", "--version"], capture_output=True, text=True).stdout
         with tempfile.TemporaryFile("w+") as errors:
             with subprocess.Popen(
                 command, stdout=subprocess.PIPE, stderr=errors, text=True
             ) as sacct:
-                found = totals(streamed_rows(sacct.stdout or (), len(_FIELDS)), self.by)
+                rows = streamed_rows(sacct.stdout or (), len(_FIELDS))
+                found = totals(rows, self.by, sums_gpus(version))
             if sacct.returncode:
                 errors.seek(0)
                 raise OSError(errors.readline().strip())

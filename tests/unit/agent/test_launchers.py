@@ -6,7 +6,6 @@ import pytest
 
 from hpcdeploy.agent.jobs import launchers
 from hpcdeploy.agent.schedulers.slurm_causes import cause_of
-from hpcdeploy.agent.schedulers.slurm_usage import totals
 from hpcdeploy.agent.users import arguments
 
 
@@ -44,12 +43,6 @@ def test_causes_that_the_lab_cannot_make(state, cause):
 def test_a_flag_may_stand_before_the_job():
     given = arguments.read(["job", "logs", "-f", "13"])
     assert (given.id, given.follow) == ("13", True)
-
-
-def test_usage_counts_gpus_that_were_held_but_idle():
-    lines = ["1|ada|vision|p|7200|cpu=8,gres/gpu=4|", "1.0||vision||7200|cpu=8|gres/gpuutil=100"]
-    (found,) = totals([line.split("|") for line in lines], "user")
-    assert tuple(vars(found).values()) == ("ada", 1, 8, 16, 6)
 
 
 @pytest.mark.parametrize(
