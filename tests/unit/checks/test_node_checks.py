@@ -266,6 +266,7 @@ CASES = [
     on_state("gpu.pcie", "pass", gpus("unknown"), 1, lanes=1, name="NVIDIA GB300 NVL"),
     on_state("gpu.pcie", "warn", gpus("Quadro P2000"), 1, lanes=8, name="Quadro P2000"),
     on_state("gpu.pcie", "pass", gpus("l40s"), 1, lanes=8, virtual="Pass-Through"),
+    on_state("gpu.alike", "pass: The GPUs are alike but for their power limits", watts=500),
     on_state("gpu.power", "pass"),
     on_state("gpu.power", "pass", every={"watts": 500}),
     on_state("gpu.power", f"{SLOWS}GPU 7: limited to 500 W", watts=500),

@@ -89,7 +89,10 @@ def gpus_alike(node: Subject) -> list[Result]:
     if renamed := gpu_fields.renamed_fields(gpus[0]):
         message = f"Not judged: nvidia-smi no longer gives {', '.join(renamed)} in a known form."
         results.append(not_judged(message))
-    return results or [passed("The GPUs are alike, and as they were.")]
+    # `gpu.power` judges the limits, so that one cause is one fault.
+    limits_differ = len({(gpu.name, gpu.watts) for gpu in gpus}) > len({gpu.name for gpu in gpus})
+    rest = " but for their power limits (see `gpu.power`)" if limits_differ else ""
+    return results or [passed(f"The GPUs are alike{rest}, and as they were.")]
 
 
 def _outliers(gpus: Sequence[GpuState]) -> Iterator[Result]:
