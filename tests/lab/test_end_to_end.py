@@ -103,10 +103,8 @@ def test_a_damaged_environment_is_pinned_on_its_host(lab):
         "node2", f"{library}; mv libtorch_cpu.so away", f"{library}; mv away libtorch_cpu.so"
     ):
         document = lab.json("validate", "--only", "env", code=1)
-    assert checks(document, "fail") == {"env.smoke": ["node2"]}
-    assert "libtorch_cpu.so" in next(
-        check["message"] for check in document["checks"] if check["status"] == "fail"
-    )
+    assert checks(document, "fail") == {"env.smoke": ["node2"], "env.unchanged": ["node2"]}
+    assert "libtorch_cpu.so" in finding(document, "env.smoke")["message"]
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ SITE = """
       partitions: {all: {default: true}, short: {nodes: cpu, max_time: 30m}}
 """
 NODES = "c1|all|mixed|1|4|(null)|none\nc2|all|idle|1|4|(null)|none\ng1|all|mixed|1|4|gpu:4|none\n"
-JOBS = "7|all|c1,g1\n8_2|all|g1\n9|short,all|\n"
+JOBS = "7|all|c1,g1|ada\n8_2|all|g1|ada\n9|short,all||ada\n"
 EVERY = {"c1", "c2", "g1"}
 
 
