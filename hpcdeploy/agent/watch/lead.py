@@ -20,6 +20,7 @@ from hpcdeploy.agent.watch.channel import Message
 from hpcdeploy.agent.watch.diagnosis import Diagnosis, diagnose
 from hpcdeploy.agent.watch.nodes import Nodes
 from hpcdeploy.agent.watch.output import Output, own_log, say, size_of
+from hpcdeploy.agent.watch.processes import Family
 from hpcdeploy.agent.watch.record import Run
 from hpcdeploy.agent.watch.totals import Totals
 from hpcdeploy.base.durations import spoken
@@ -356,6 +357,11 @@ def main(program: str, orders: Orders, command: Sequence[str]) -> int:
         # A mistake in the watching must not cost the job.
         say(f"this job is no longer watched.\n{traceback.format_exc()}")
         code = exit_code(ranks.wait())
+    # An srun that is left waiting for a dead host would later cancel the next run's step, which
+    # has the same number.
+    for process in Family(pids=[os.getpid()]).members.values():
+        if process.pid != os.getpid():
+            process.send(signal.SIGKILL)
     if signal.SIGTERM in signals:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
