@@ -226,9 +226,11 @@ def a_node_that_a_run_works_on_cannot_be_resumed_and_keeps_its_fault(cluster):
 
 @scenario
 def a_node_that_crashed_takes_no_job_until_it_has_passed(cluster):
-    cluster.crash("node1")
-    until_recorded(cluster, "node1", "host.crash")
-    until_out(cluster)
+    # A container has its machine's boot time, so only its silence tells Slurm of the crash.
+    with cluster.slow_boots(2 * SLURMD_TIMEOUT):
+        cluster.crash("node1")
+        until_recorded(cluster, "node1", "host.silent")
+        until_out(cluster)
     assert [event for event, _ in story(cluster, "node1")][-1] == "resumed"
 
 

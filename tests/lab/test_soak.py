@@ -34,10 +34,13 @@ SOAKED = (
     )
 )
 # As a real one would, it fails on a node that is broken.
-JOB = f"""#!/bin/sh
+JOB = """#!/bin/sh -e
 for second in $(seq $1); do
-  for kind in {" ".join(BREAKING)}; do [ ! -e /var/lib/lab-faults/$kind ] || exit 1; done
+  for kind in gpu-lost gpu-ecc; do [ ! -e /var/lib/lab-faults/$kind ] || exit 1; done
   ! dmesg | grep -q Xid || exit 1
+  mountpoint -q /home
+  head -c 8192 /dev/zero > /tmp/soak.$$
+  rm /tmp/soak.$$
   sleep 1
 done
 """
@@ -111,8 +114,8 @@ def administer(cluster, dice, end):
 
 
 def ends(lab):
-    """Slurm's log has a line for each time that a job ended."""
-    for line in lab.sh("head1", f"grep UserId=ada {ENDS}").splitlines():
+    """Slurm's log has a line for each time that a job ended. The checks run jobs as ada too."""
+    for line in lab.sh("head1", f"grep ' Name=job ' {ENDS}").splitlines():
         yield dict(word.split("=", 1) for word in line.split() if "=" in word)
 
 
@@ -156,6 +159,7 @@ def test_only_jobs_on_a_node_that_breaks_fail_and_every_node_ends_in_service(tmp
     print("Faults:", Counter(fault.kind for fault in faults), "\nCommands:", commands)
     print("Jobs:", Counter(job["JobState"] for job in last.values()), "\nEvents:", events)
     print("Left for an admin:", left)
+    print(*faults, sep="\n")
     failed = [job for job in last.values() if job["JobState"] != "COMPLETED"]
     assert [job for job in failed if not was_hit(job, faults)] == []
     assert len(last) - len(failed) > MINUTES

@@ -222,3 +222,11 @@ def test_what_a_peer_found_is_retested_beside_nodes_that_are_in_service(site, mo
     monkeypatch.setattr(healing, "quick_results", lambda *own: asked.extend(own[1]) or real(*own))
     site.run("node resume", "node1", code=1)
     assert set(asked) == {"head1", *NODES}
+
+
+def test_a_node_that_slurm_saw_reboot_by_itself_is_out_until_it_has_passed(site):
+    site.hosts["node1"].reboot()
+    site.clock.advance(60)
+    assert site.scheduler.reasons() == {"node1": "Node unexpectedly rebooted"}
+    site.clock.advance(INTERVAL)
+    assert site.scheduler.reasons() == {}
