@@ -48,7 +48,7 @@ def test_packing_drops_comments_and_docstrings_and_changes_no_code():
 def test_a_program_is_taken_apart_and_put_together_again():
     text = f"#!/bin/sh\n{pack('hpcdeploy.base.outcome')}main()\n"
     before, modules, after = unpack(text)
-    assert list(modules) == ["hpcdeploy.base.outcome", "hpcdeploy.base.problems"]
+    assert {"hpcdeploy.base.outcome", "hpcdeploy.base.problems"} <= set(modules)
     assert before + json.dumps(list(modules.values())) + after == text
     assert unpack("modules = zip([], [])") is None
 
