@@ -52,7 +52,7 @@ def test_every_command_that_is_shown_is_one_that_the_program_takes():
 def test_the_guides_file_is_valid_as_it_is_shown(tmp_path):
     make_keys(tmp_path, "signing")
     file = tmp_path / "cluster.yaml"
-    file.write_text(block("guide-admin", "name: birch").text + block("guide-ci", "images:").text)
+    file.write_text(block("guide-admin", "name: birch").text + block("images", "registry:").text)
     cluster, warnings = loader.load(file)
     assert (len(cluster.hosts), warnings, support.unsupported(cluster)) == (4, [], [])
 

@@ -201,14 +201,14 @@ def test_the_rendered_tree_runs_alone(me, lab, shown):
     lab.assert_in_step()
 
 
-@shows("guide-ci", "openssl genpkey", "image push", "hpcdeploy apply")
+@shows("images", "openssl genpkey", "image push", "hpcdeploy apply")
 def test_a_ci_job_publishes_an_image_and_the_cluster_gets_it(me, lab, registry, shown):
     once, job, apply = shown
     edits = {
         "registry.example.org/research": f"{registry}/research\n  https: false",
         "torch}": "torch, base: base}",
     }
-    lab.file.write_text(lab.file.read_text() + edited(block("guide-ci", "images:").text, edits))
+    lab.file.write_text(lab.file.read_text() + edited(block("images", "registry:").text, edits))
     me.types(once, me.site)
     edits = {"registry.example.org/research": f"{registry}/research --no-https"}
     assert "torch:v1: pushed, signed" in me.types(
@@ -262,8 +262,7 @@ def test_an_images_module(lab, shown):
     assert on_login_host(lab, shown[0]).count("loss=1") == 2
 
 
-@shows("checks", "--level full")
-@shows("reports", "--save-evidence")
+@shows("checks", "--level full", "--save-evidence")
 def test_checks_and_reports(me, lab, shown):
     for own in shown:
         assert " 0 failed" in me.types(own, me.site)
