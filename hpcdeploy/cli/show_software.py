@@ -49,6 +49,8 @@ def environment(result: "EnvResult") -> None:
         print(f"  {name} {version}")
     for own in others:
         print(f"{own.module}, installed {own.installed[:10]}, differs in:")
+        if own.packages == shown.packages:
+            print("  no package's version, only in code or builds")
         for name in sorted({*own.packages, *shown.packages}):
             if own.packages.get(name) != shown.packages.get(name):
                 print(f"  {name} {own.packages.get(name, 'absent')}")

@@ -89,7 +89,8 @@ def faults(target: Target, conda: Sequence[Locked], wheels: Sequence[Locked]) ->
             "pip would bring wheels for",
         )
         if cuda[0] not in target.cuda_families:
-            why, remedy = target.obstacle(cuda[0])
+            why, _ = target.obstacle(cuda[0])
+            remedy = f"Choose a release for CUDA {max(target.cuda_families)}."
             yield Fault(f"{subject} CUDA {dotted(cuda)}. {why}", remedy, without_family(cuda[0]))
             return
     for card in target.cards:
@@ -118,6 +119,18 @@ def compiled_at_first_use(target: Target, wheels: Sequence[Locked]) -> Iterator[
                     f"{build} has no kernels for {card}, only PTX. "
                     "The driver compiles that at first use, which can take many minutes."
                 )
+
+
+def older_than_the_gpus(target: Target, wheels: Sequence[Locked]) -> Iterator[Fault]:
+    """A GPU runs the kernels of an earlier one of its family, but that CUDA cannot compile for it."""
+    cuda = cuda_of((), wheels)
+    for card in target.cards:
+        if cuda and cuda < card.gpu.first_cuda:
+            what = (
+                f"The wheels bring CUDA {dotted(cuda)}, which is older than {card}. "
+                "Their kernels run there, but those that they compile at run time may not"
+            )
+            yield Fault(what, f"Choose a release for CUDA {dotted(card.gpu.first_cuda)} or later.")
 
 
 def unmet_needs(wheels: Sequence[Locked], sizes: dict[str, int]) -> Iterator[Fault]:

@@ -160,7 +160,12 @@ def summary(cluster: Cluster, name: str, lock: Lock) -> str:
     wanted = request(cluster, name).targets[0]
     shown = {"python", *package_names(cluster, name)} - {"cuda-version", "pip"}
     conda, wheels = lock.packages(wanted.platform), lock.wheels(wanted.platform)
-    chosen = ", ".join(f"{e.name} {e.version}" for e in (*conda, *wheels) if e.name in shown)
+    # A folder is locked by its files, and has no version.
+    chosen = ", ".join(
+        f"{e.name} {e.version}".removesuffix(" 0" if e.path else "")
+        for e in (*conda, *wheels)
+        if e.name in shown
+    )
     size = f"{lock.download_bytes(wanted.platform) / 1e6:,.0f} MB"
     cuda = kernels.cuda_of(conda, wheels)
     purpose = f"CUDA {kernels.dotted(cuda)}" if cuda and wanted.cuda_families else "the CPU"

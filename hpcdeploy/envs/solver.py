@@ -77,6 +77,8 @@ class Solver:
         self._replaced: dict[str, str | None] = {}
         # By name, why the hosts cannot run a newer release.
         self._unfit: dict[str, audit.Fault] = {}
+        # The pins that leave no release which the hosts can run, each with its place.
+        self._forbidding: list[str] = []
 
     def solve(self) -> Solution:
         terms = self._conda.terms()
@@ -94,9 +96,14 @@ class Solver:
             attempt = older
         wheels = attempt.resolution.entries
         if faults := [*unfit, *audit.faults(self._target, attempt.conda, wheels)]:
-            problem = self._request.origin.problem
-            raise BadInput(*(problem("audit", f"As solved, {f.what}.", f.remedy) for f in faults))
+            raise BadInput(*(self._refusal(fault, fault in unfit) for fault in faults))
         return self._solution(attempt)
+
+    def _refusal(self, fault: audit.Fault, is_unfit: bool) -> Problem:
+        message = f"As solved, {fault.what}."
+        if is_unfit and self._forbidding:
+            message += f"\nNo release that would run goes with {' and '.join(self._forbidding)}."
+        return self._request.origin.problem("audit", message, fault.remedy)
 
     def _attempt(self, terms: Terms) -> _Attempt:
         if not (choice := self._conda.best(terms)):
@@ -227,11 +234,25 @@ class Solver:
         try:
             other = self._attempt(terms)
         except BadInput:
+            self._forbidding = list(self._pins_without_a_release(attempt))
             return None
         for name, version in attempt.resolution.versions.items():
             if other.resolution.versions.get(name, version) != version:
                 self._unfit.setdefault(name, faults[0])
         return other
+
+    def _pins_without_a_release(self, attempt: _Attempt) -> Iterator[str]:
+        """Those of a framework or its add-ons that cannot be met alone, within the constraints."""
+        python, fixed = tags.python_of(attempt.conda), provided(attempt.conda)
+        wheels = {entry.name for entry in attempt.resolution.entries if not entry.is_source}
+        suspects = wheels & {"jax", *audit.FRAMEWORKS.values(), *audit.BUILT_AGAINST["torch"]}
+        for line in self._request.pip.requirements:
+            if line.name and line.name in suspects and line.parsed.specifier:
+                try:
+                    self._pip.alone(line.name, python, fixed)
+                except uv.Unresolved as error:
+                    if "No solution found" in str(error):
+                        yield f"{line.text!r} ({line.place})"
 
     def _solution(self, attempt: _Attempt) -> Solution:
         choice, resolution, target = attempt.choice, attempt.resolution, self._target
@@ -255,6 +276,8 @@ class Solver:
         for message in kernels.compiled_at_first_use(target, wheels):
             remedy = "Keep the result: set CUDA_CACHE_MAXSIZE to 4294967296 under `variables`."
             warnings.append(self._request.origin.warning("ptx", message, remedy))
+        for fault in kernels.older_than_the_gpus(target, wheels):
+            warnings.append(self._request.origin.warning("cuda", f"{fault.what}.", fault.remedy))
         installer = self._conda.installer() if target.has_hosts else []
         size = sum(resolution.sizes.values()) + sum(r.size or 0 for r in choice.records.values())
         return Solution(attempt.conda, wheels, installer, size, adjustments, warnings, holders)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -24,6 +25,8 @@ _LEFT_BY_TOOLS = (
     *(".git", "__pycache__", "*.egg-info", ".*_cache", ".ipynb_checkpoints", ".hpcdeploy*"),
     *("*.conda-lock.yml", "*.sif", ".*.sif.*", "slurm-*.out"),
 )
+# What `submit` leaves where it is run. Deeper in a project, such a file may be its data.
+_JOB_LOG = re.compile(r".+(-[0-9]+\.log|\.o[0-9]+)")
 # A folder that holds one of these is an environment, a root file system, or hpcdeploy's output.
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "etc/passwd", ".hpcdeploy-rendered")
 _GIT_REMEDY = "Check the address, and that `git clone` of it works here without a question."
@@ -78,7 +81,8 @@ def tree_digest(root: Path, paths: list[Path]) -> str:
 def project_files(folder: Path, ignored: Collection[Path]) -> list[Path]:
     """Its files, without those that git ignores and those that tools leave there."""
     found, size = [], 0
-    for path in _walk(folder, {*ignored, *_ignored_by_git(folder)}):
+    logs = [path for path in folder.iterdir() if _JOB_LOG.fullmatch(path.name)]
+    for path in _walk(folder, {*ignored, *logs, *_ignored_by_git(folder)}):
         found.append(path)
         size += path.lstat().st_size
         if len(found) > _MAX_FILES or size > _MAX_BYTES:

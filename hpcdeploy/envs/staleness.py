@@ -129,10 +129,9 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
             else None
         )
         if family not in target.cuda_families:
-            return (
-                f"it is for {f'CUDA {family}' if family else 'the CPU'}, "
-                "which does not suit the hosts"
-            )
+            if not family:
+                return "it is for the CPU, and the environment is for GPUs"
+            return f"it is for CUDA {family}. {target.obstacle(family)[0]}"
         pending += ["cuda-version", *audit.companions(entries, for_cuda=True)]
     for virtual in target.virtual_packages(family):
         name = virtual.name.normalized
@@ -148,11 +147,7 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
         if name not in records or elsewhere or not MatchSpec(spec).matches(records[name]):
             if "[when" in spec.replace(" ", "") or ",when=" in spec.replace(" ", ""):
                 continue  # A conditional dependency, whose condition the solver found false.
-            return (
-                f"the hosts do not provide {spec}"
-                if name.startswith("__")
-                else f"it does not satisfy {spec!r}"
-            )
+            return _unmet(spec, target)
         if name in entries and name not in reached:
             reached.add(name)
             pending += [
@@ -161,3 +156,13 @@ def _target_staleness(lock: Lock, target: Target) -> str | None:
             ]
     unused = sorted(set(entries) - reached)
     return f"nothing asks for {', '.join(unused[:5])} any more" if unused else None
+
+
+def _unmet(spec: str, target: Target) -> str:
+    if spec.startswith("__"):
+        return f"the hosts do not provide {spec}"
+    for card in target.cards:
+        first = kernels.dotted(card.gpu.first_cuda)
+        if spec == f"cuda-version >={first}":
+            return f"{card} needs CUDA {first} or later"
+    return f"it does not satisfy {spec!r}"

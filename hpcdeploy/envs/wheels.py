@@ -258,8 +258,11 @@ class PipSolver:
         named = {*(line.name for line in self._pip.requirements), *self._decided}
         unmoved = {e.name for e in self._kept if versions.get(e.name) == e.version}
         brought = [name for name in _WATCHED if name in versions.keys() - named - unmoved]
+        # Requests that the earlier lock satisfied, and that had to move all the same.
+        moved = {e.name for e in self._kept} - unmoved - self._decided - self._newest.keys()
+        lines = [r.text for r in self._pip.requirements if r.name in moved and r.name in self.names]
         found = {}
-        for name, (newest, _) in (self._newest | self._newest_of(brought)).items():
+        for name, (newest, _) in (self._newest | self._newest_of([*brought, *lines])).items():
             if name not in versions or versions[name] == self._like.get(name):
                 continue
             is_behind = releases.numbers(versions[name]) < releases.numbers(newest)

@@ -146,6 +146,38 @@ def test_a_lock_is_stale_when_new_gpus_have_no_kernels_in_it(lock, describe):
     assert "has no kernels for the b200" in found.reason
 
 
+@pytest.mark.parametrize(
+    ("gpu", "driver", "cause"),
+    [("h100-sxm", 570, "nvidia.driver is 570"), ("v100-sxm-32gb", 580, "the v100-sxm-32gb")],
+)
+def test_other_hosts_are_named_as_what_outdates_a_lock_and_holds_it_back(
+    lock, describe, gpu, driver, cause
+):
+    lock("recipe: pytorch")
+    assert cause in locks.inspect(describe("recipe: pytorch", gpu, driver), "e").reason
+    versions, warnings = lock("recipe: pytorch", gpu, driver)
+    assert versions["torch"] == "2.10.0"
+    assert "the newest is 2.16.0" in warnings
+    assert cause in warnings
+
+
+def test_a_gpu_that_is_newer_than_the_wheels_cuda_is_named(lock, describe):
+    pinned, more = "pip: torch==2.10.0", [package("cuda-version", "12.8")]
+    assert lock(pinned, "b200", more=more)[1] == ""
+    found = locks.inspect(describe(pinned, "b300", more=more), "e")
+    assert found.reason == "the b300 of nodes.g needs CUDA 12.9 or later"
+    assert "CUDA 12.8, which is older than the b300" in lock(pinned, "b300", more=more)[1]
+
+
+def test_a_refusal_names_the_pin_that_leaves_no_release_for_the_hosts(lock, publish):
+    publish("torchvision", "0.25", ["torch"])
+    with pytest.raises(BadInput) as refused:
+        lock("cuda: 12, pip: [torchvision>=0.1, torch>=2.12]", "v100-sxm-32gb")
+    said = str(refused.value)
+    assert re.search(r"goes with 'torch>=2.12' \(\S+cluster.yaml:\d+\)\.", said)
+    assert "Choose a release for CUDA 12." in said
+
+
 def test_an_add_on_that_does_not_say_its_cuda_is_chosen_by_its_binaries(lock, publish):
     for version, cuda in (("2.10.0", 12), ("2.11.0", 13)):
         with zipfile.ZipFile(publish("torchaudio", version, tag=NATIVE), "a") as wheel:

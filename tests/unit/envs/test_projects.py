@@ -132,6 +132,17 @@ def test_an_edit_gives_a_new_version_from_the_same_lock(describe, tmp_path):
     assert contents(cluster).version != before.version
 
 
+def test_a_jobs_log_gives_no_new_version(describe, tmp_path):
+    cluster = describe(BUILD + PROJECT)
+    before = contents(cluster).version
+    (tmp_path / "train-12.log").write_text("loss 0.1")
+    (tmp_path / "train.o13").write_text("loss 0.1")
+    assert contents(cluster).version == before
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "sample-1.log").write_text("The project's own.")
+    assert contents(cluster).version != before
+
+
 def test_a_build_sees_the_variables_and_a_pure_one_needs_no_environment(describe, tmp_path):
     (tmp_path / "own.py").write_text(
         "import os\n"
