@@ -55,6 +55,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/mkdocs build --strict
 
 # `make bench ONLY=locking` runs one.
 ONLY ?= [a-z]*
