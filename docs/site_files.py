@@ -12,6 +12,8 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).parent.parent
 _LINK_OUT_OF_DOCS = re.compile(r"\]\(\.\./([^)#]+)")
 _LINK_INTO_EXAMPLES = re.compile(r"\]\((inventories/[^)#]+)")
+# In a table, GitHub needs a backslash before a bar in code. MkDocs would show the backslash.
+_CODE = re.compile(r"`[^`\n]+`")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -27,4 +29,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    return markdown.replace("](../", "](").replace("](docs/", "](")
+    return _CODE.sub(
+        lambda code: code[0].replace(r"\|", "|"),
+        markdown.replace("](../", "](").replace("](docs/", "]("),
+    )
