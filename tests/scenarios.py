@@ -226,12 +226,12 @@ def a_node_that_a_run_works_on_cannot_be_resumed_and_keeps_its_fault(cluster):
 
 @scenario
 def a_node_that_crashed_takes_no_job_until_it_has_passed(cluster):
-    # A container has its machine's boot time, so only its silence tells Slurm of the crash.
+    # A container has its machine's boot time, so only its missing slurmd tells of the crash.
     with cluster.slow_boots(2 * SLURMD_TIMEOUT):
         cluster.crash("node1")
-        until_recorded(cluster, "node1", "host.silent")
-        until_out(cluster)
-    assert [event for event, _ in story(cluster, "node1")][-1] == "resumed"
+        until_out(cluster, "node1")
+        cluster.until(lambda: "resumed" in dict(story(cluster, "node1")))
+    assert [event for event, _ in story(cluster, "node1")] == ["failed", "drained", "resumed"]
 
 
 @scenario
