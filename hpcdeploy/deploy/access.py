@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 
 from hpcdeploy.agent.probe.system import AccountState, Describe
 from hpcdeploy.agent.schedulers.interface import Job, job_list
@@ -32,6 +32,7 @@ class Access:
         self._jobs = jobs
         self._adopt = adopt
         self._findings = findings
+        self._holders = cache(_holders)
         # The users whose uid, gid or home changes on a host where hpcdeploy made them.
         self._moving: set[str] = set()
 
@@ -97,7 +98,7 @@ class Access:
         answers: Answers,
     ) -> tuple[Resource, Difference | None]:
         """Adds what follows from the host's past."""
-        costs = list(_reuses(resource, owned))
+        costs = list(_reuses(resource, owned, self._holders(owned)))
         if isinstance(resource, UserGroup):
             if difference and difference.replaces and "users" in self._adopt:
                 costs.append(f"gives the group {resource.name} another gid, but not its files")
@@ -162,7 +163,6 @@ class Access:
                 yield Problem("user-busy", message, "Let them end, or cancel them.")
 
 
-@lru_cache(maxsize=1)
 def _holders(owned: frozenset[ResourceId]) -> dict[tuple[str, int], list[str]]:
     holders: dict[tuple[str, int], list[str]] = {}
     for number in (grants.Number.of(id) for id in owned if id.kind in ("uid", "gid")):
@@ -170,12 +170,16 @@ def _holders(owned: frozenset[ResourceId]) -> dict[tuple[str, int], list[str]]:
     return holders
 
 
-def _reuses(resource: User | UserGroup, owned: frozenset[ResourceId]) -> Iterator[str]:
+def _reuses(
+    resource: User | UserGroup,
+    owned: frozenset[ResourceId],
+    holders: dict[tuple[str, int], list[str]],
+) -> Iterator[str]:
     """Files keep their owner's number, and so pass to whoever gets it next."""
     for number in grants.numbers(resource):
         if number.id in owned:
             continue
-        if former := sorted(_holders(owned).get((number.kind, number.value), ())):
+        if former := sorted(holders.get((number.kind, number.value), ())):
             yield (
                 f"gives {resource.name} the {number.kind} {number.value} that "
                 f"{' and '.join(former)} had, and every file that still has it"

@@ -6,7 +6,7 @@ A host is looked at until it has a mark, which it gets once nothing of that rele
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 from hpcdeploy.agent.probe.command import Run
@@ -49,7 +49,6 @@ def _people(parts: Sequence[Part]) -> Iterator[User]:
     return (r for part in parts for r in part.resources if isinstance(r, User) and r.home)
 
 
-@lru_cache(maxsize=256)
 def _without_keys_files(
     resources: tuple[Resource, ...], ids: frozenset[ResourceId] | None
 ) -> list[User]:
@@ -79,6 +78,7 @@ class Migration:
         answers: Mapping[str, Answers],
     ) -> None:
         self._cluster = cluster
+        self._without_keys_files = cache(_without_keys_files)
         self._unmarked: list[str] = []
         self._rolled_back: list[str] = []
         self.parts: list[Part] = []
@@ -91,7 +91,7 @@ class Migration:
         parts = [part for part in parts if part.section == "users"]
         if not any(_people(parts)):
             return
-        if any(_without_keys_files(part.resources, None) for part in parts):
+        if any(self._without_keys_files(part.resources, None) for part in parts):
             self._rolled_back.append(host)
         elif answers[question(self._cluster)].code:
             self._unmarked.append(host)
@@ -150,11 +150,14 @@ class UnrecordedGrants:
 
     def __init__(self, cluster: Cluster, findings: Findings) -> None:
         self._cluster = cluster
+        self._without_keys_files = cache(_without_keys_files)
         self._findings = findings
 
     def of(self, part: Part, owned: frozenset[ResourceId], answers: Answers) -> list[ResourceId]:
         found: list[ResourceId] = []
-        for user in _without_keys_files(part.resources, owned) if part.section == "users" else ():
+        for user in (
+            self._without_keys_files(part.resources, owned) if part.section == "users" else ()
+        ):
             if not (account := answers[compare.question(user)].account):
                 continue
             past = [users[user.name] for users in self._past if user.name in users]
