@@ -30,8 +30,11 @@ _LAUNCHER_ENDS = re.compile(r"failed \(exitcode: -?\d+\) local_rank|ChildFailedE
 _PREFIX = re.compile(r"(?:\[[a-z_]+\d+\]:)??(?:\[rank(\d+)\]: ?|(?!\[[a-z_]+\d+\]:))")
 _NOISE = re.compile(
     r"hpcdeploy: |srun: |slurmstepd|frame #\d|Exception raised from |Compile with `TORCH_USE|"
-    r"[WE]\d{4} .*torch/distributed/|(Terminated|Aborted|Killed)$|(bash|environment): line \d+:"
+    r"[WE]\d{4} .*torch/distributed/|(Terminated|Aborted|Killed)$|"
+    r"(bash|environment): line \d+: +\d+ "
 )
+# The shell that starts a rank says so why it could not.
+_SHELL = re.compile(r"^(bash|environment): line \d+: (exec: )?")
 _TRACEBACK = "Traceback (most recent call last)"
 _FATAL = re.compile(
     r"terminate called|thread terminated with exception|Watchdog caught collective|Fatal Python"
@@ -45,6 +48,7 @@ _FABRIC = re.compile(r"NET/IB ?: Got completion from peer (\S+?)(?:<\d+>)? with 
 _OOM_KILL = re.compile(r"(?m)^.*error: Detected \d+ oom[-_]kill event")
 _NESTED = re.compile(r"(?m)^hpcdeploy: each of its ranks started (\w+), ")
 _KILLED = (-9, -11, 137, 139)
+_SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "a segmentation fault", 15: "SIGTERM"}
 # The more particular come first.
 _SIGNS = (
     (
@@ -122,7 +126,8 @@ def _lines(text: str) -> list[_Line]:
         prefix = _PREFIX.match(line)
         rest = line[prefix.end() if prefix else 0 :][:_LONGEST_LINE].rstrip()
         if rest and not _NOISE.match(rest):
-            found.append(_Line(int(prefix[1]) if prefix and prefix[1] else None, rest))
+            rank = int(prefix[1]) if prefix and prefix[1] else None
+            found.append(_Line(rank, _SHELL.sub("", rest)))
     return found
 
 
@@ -217,9 +222,15 @@ def in_log(code: int, log: str) -> Cause:
     if not error:
         remedy = f"Its last lines:{_quoted(own[-_LAST_LINES:])}" if own else "It printed nothing."
     if failure.rank is None:
-        return Cause("exit", f"with exit code {code}", remedy)
-    because = f"because {who} failed first, with exit code {failure.code}"
+        return Cause("exit", f"with {_exit(code)}", remedy)
+    because = f"because {who} failed first, with {_exit(failure.code)}"
     return Cause("rank", because, remedy, failure.rank, failure.host)
+
+
+def _exit(code: int) -> str:
+    """A shell adds 128 to the number of a signal, and torchrun negates it."""
+    name = _SIGNALS.get(-code if code < 0 else code - 128)
+    return f"exit code {code}, as after {name}" if name else f"exit code {code}"
 
 
 def _quoted(lines: Sequence[str]) -> str:

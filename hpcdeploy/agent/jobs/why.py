@@ -11,6 +11,11 @@ from hpcdeploy.agent.watch.record import Record
 
 # The checks whose faults are made by jobs.
 _BY_JOBS = ("host.disk",)
+_TOLD_TO_SAVE = "hpcdeploy: its time is up. The ranks get SIGUSR1"
+_MAY_BE_UNFINISHED = (
+    "Its time was up and it was told to save, so it may be unfinished. "
+    "With --requeue, a job that saves starts again."
+)
 RUNNING = Cause("running", "", "")
 
 
@@ -30,7 +35,7 @@ def explain(status: Status, facts: JobFacts, log: str, record: Record | None = N
     if status.state == "running":
         return (ending if is_current else None) or facts.cause or RUNNING
     if status.code == 0:
-        return Cause("none", "", "")
+        return Cause("none", "", _MAY_BE_UNFINISHED if _TOLD_TO_SAVE in log else "")
     if facts.cause and facts.cause.cause in ("cancelled", "dependency"):
         return facts.cause
     if ending and is_current:

@@ -167,6 +167,18 @@ def read_status(state: str, exit_code: str, why: str) -> Status:
     return _status(state, *ending, why)
 
 
+def _output(shape: Shape) -> str:
+    return f"{shape.array.folder}/job-%A.%a.log" if shape.array else f"{shape.name}-%j.log"
+
+
+def _output_here(shape: Shape) -> list[str]:
+    """Slurm fills in patterns such as %j also in the name of the folder where the job starts."""
+    here = os.getcwd()
+    if "%" not in here or any(re.search(r"(^|\s)(-o|--out)", line) for line in shape.extra):
+        return []
+    return [f"--output={os.path.join(here.replace('%', '%%'), _output(shape))}"]
+
+
 class Slurm(Scheduler):
     title, server_daemon, node_daemon, job_daemon = "Slurm", "slurmctld", "slurmd", "slurmstepd"
     server_log, node_log = "`journalctl -u slurmctld -u munge`", "`journalctl -u slurmd -u munge`"
@@ -220,9 +232,7 @@ class Slurm(Scheduler):
             "qos": shape.qos,
             "time": shape.seconds and clock(shape.seconds),
             "array": shape.array and f"1-{shape.array.tasks}%{shape.array.at_once}",
-            "output": f"{shape.array.folder}/job-%A.%a.log"
-            if shape.array
-            else f"{shape.name}-%j.log",
+            "output": _output(shape),
             "dependency": shape.after and f"afterok:{shape.after}",
             "kill-on-invalid-dep": shape.after and "yes",
             "signal": shape.notice and f"B:USR1@{shape.notice}",
@@ -259,7 +269,8 @@ class Slurm(Scheduler):
                 for name in os.environ
                 if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")
             }
-        job = call(["sbatch", "--parsable"], script, environment(dropped)).strip().partition(";")[0]
+        sbatch = ["sbatch", "--parsable", *_output_here(shape)]
+        job = call(sbatch, script, environment(dropped)).strip().partition(";")[0]
         return job, f"{shape.name}-{job}.log"
 
     def poll(self, job: str) -> Status:

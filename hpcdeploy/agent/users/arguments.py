@@ -70,7 +70,8 @@ def _whole(least: int) -> Callable[[str], int]:
 _NAME = _matching(r"\w[\w.-]{0,63}", "a name of letters, digits and . _ -")
 _JOB_ID = _matching(r"\d[\w.\[\]-]*", "a job id")
 _JOB_NAME = _matching(
-    r"[A-Za-z][\w.-]{0,63}", "a name of letters, digits and . _ - that starts with a letter"
+    r"[A-Za-z][\w.-]{0,63}",
+    "a name of up to 64 letters, digits and . _ - that starts with a letter",
 )
 
 

@@ -37,7 +37,9 @@ def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None
         return job_stats(report, site, runner, given.id, status)
     if status.state == "unknown":
         message = f"Job {given.id} is not known here, or no longer."
-        raise BadInput(Problem("unknown-job", message, "Check the id."))
+        log = log_of(site.cluster, given.id)
+        remedy = f"Its log may say how it ended: {log}" if log else "Check the id."
+        raise BadInput(Problem("unknown-job", message, remedy))
     if given.action == "why":
         return job_why(report, site, runner, given.id, status)
     if given.action == "wait":

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from hpcdeploy.agent.jobs import errors, why
-from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Status
+from hpcdeploy.agent.schedulers import slurm
+from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Shape, Status
 from hpcdeploy.agent.watch import record
 from hpcdeploy.agent.watch.meter import read_gpus
 from hpcdeploy.agent.watch.output import Output, step_in
@@ -73,6 +74,42 @@ def test_the_cause_is_the_error_that_ended_the_first_rank(name, cause, rank, wor
 def test_a_cause_that_is_not_sure_is_not_stated(log, cause, words):
     found = errors.in_log(1, log)
     assert (found.cause, words in found.because + found.remedy) == (cause, True), found
+
+
+@pytest.mark.parametrize(
+    ("said", "code", "quoted"),
+    [
+        ("exec: pyhton: not found", 127, "pyhton: not found"),
+        ("/home/ada/run.sh: Permission denied", 126, "/home/ada/run.sh: Permission denied"),
+    ],
+)
+def test_a_command_that_could_not_start_is_quoted(said, code, quoted):
+    found = errors.in_log(code, f"environment: line 24: {said}\n{ENDED.format(0, code)}")
+    assert found.remedy == f"Its last lines:\n    {quoted}"
+
+
+def test_a_signal_is_named_and_the_shells_notice_of_it_is_not_quoted():
+    notice = "environment: line 9:  4711 Segmentation fault      ( trap - INT QUIT; rank ) 0<&0\n"
+    found = errors.in_log(139, f"step 1\n{notice}{ENDED.format(0, 139)}")
+    assert found.because.endswith("exit code 139, as after a segmentation fault")
+    assert found.remedy == "Its last lines:\n    step 1"
+
+
+def test_a_job_that_saved_and_left_when_its_time_was_up_may_be_unfinished():
+    log = "hpcdeploy: its time is up. The ranks get SIGUSR1, and 30 s to save.\nsaved\n"
+    assert "may be unfinished" in why.explain(Status("ended", 0), JobFacts(), log).remedy
+    assert not why.explain(Status("ended", 0), JobFacts(), "done\n").remedy
+
+
+@pytest.mark.parametrize(
+    ("folder", "extra", "output"),
+    [("top 5%j", (), "top 5%%j/run-%j.log"), ("top 5%j", ("-o own",), None), ("plain", (), None)],
+)
+def test_a_folders_name_is_no_pattern_for_the_log(tmp_path, monkeypatch, folder, extra, output):
+    (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path / folder)
+    shape = Shape("run", "batch", 1, 0, 1, ("n1",), extra=extra)
+    assert slurm._output_here(shape) == ([f"--output={tmp_path}/{output}"] if output else [])
 
 
 def test_a_disk_that_jobs_fill_is_not_called_the_nodes_fault():
