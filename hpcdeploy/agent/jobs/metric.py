@@ -30,6 +30,8 @@ def pattern(text: str) -> str:
 
 def number(text: str) -> float:
     """A ValueError says what is wrong with it."""
+    # A pattern such as `loss (\S+)` also takes what ends the value.
+    text = text.rstrip(",;|)]}") or text
     plain = text.replace(",", "") if _THOUSANDS.fullmatch(text) else text
     try:
         return float(plain.rstrip("."))

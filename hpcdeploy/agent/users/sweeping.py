@@ -93,7 +93,8 @@ def sweep(report: Report, site: JobSite, runner: Runner, given: Namespace) -> No
                 break
         watch.look()
         if placed.snapshot and (stayed := placed.snapshot.return_results()):
-            report.add([Problem("results-left", left_behind(stayed), "Move it.", "warning")])
+            remedy = "Copy what you need before you delete the snapshot."
+            report.add([Problem("results-left", left_behind(stayed), remedy, "warning")])
     _conclude(report, study, search, left())
 
 
@@ -230,7 +231,10 @@ def _conclude(report: Report, study: Study, search: Search, left: list[int]) -> 
         message = (
             f"{len(failed)} of {len(trials)} trials failed, the first with: {failed[0].failure}."
         )
-        remedy = f"See {study.folder}/{failed[0].number}.log. A failed trial is not run again."
+        remedy = (
+            f"See {study.folder}/{failed[0].number}.log. "
+            "A failed trial is not run again. To start anew, name a new folder with --study."
+        )
         report.add([Problem("trials-failed", message, remedy, "warning" if best else "error")])
     if left:
         remedy = (

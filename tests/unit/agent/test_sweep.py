@@ -55,6 +55,19 @@ def test_a_trials_value_is_the_last_that_it_printed(tmp_path, log, expected):
     assert outcome(tmp_path, log, Reader("loss", None)) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1.5e-01,", 0.15),
+        ("2]", 2),
+        ("1,234.5;", 1234.5),
+        ("1,234,", "it printed 1,234, where the comma could mean two things"),
+    ],
+)
+def test_a_pattern_may_take_what_ends_the_value(tmp_path, text, expected):
+    assert outcome(tmp_path, f"val loss {text} lr 1", Reader("loss", r"loss (\S+)")) == expected
+
+
 @pytest.mark.parametrize("words", [("train", "best"), ("gen", "disc")])
 def test_two_metrics_of_one_name_give_a_message_and_no_guess(tmp_path, words):
     log = "".join(f"{word} loss: {value}\n" for value, word in enumerate(words))
