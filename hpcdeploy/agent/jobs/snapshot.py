@@ -7,6 +7,7 @@ else in it is a link into the project, and what the job adds is moved to the pro
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import json
 import os
 import shutil
@@ -32,6 +33,7 @@ _HOME = ".hpcdeploy"
 _PRIVATE = (_HOME, ".git", "__pycache__")
 _SHOW_SECONDS = 10
 _MOST_NEIGHBOURS = 1000
+_MOST_NAMED = 10
 
 
 def _stamp(path: Path) -> list[int] | None:
@@ -83,6 +85,11 @@ class Snapshot:
     def code(self) -> Path:
         return self.folder / "code" / self.project.name
 
+    @property
+    def _started(self) -> Path:
+        """There from a job's start until its results are moved. Its time is that of the start."""
+        return self.folder / "started"
+
     @cached_property
     def _folders(self) -> set[str]:
         return folders_of(self.files)
@@ -113,6 +120,8 @@ class Snapshot:
 
     def link_inputs(self) -> None:
         """At each start, since data and checkpoints may have come or gone since the last."""
+        with contextlib.suppress(OSError):
+            self._started.touch(exist_ok=False)
         for folder, copy, own in self._pairs():
             for name in _names(copy):
                 if _leads_to(copy / name, own / name) and not os.path.exists(own / name):
@@ -160,7 +169,7 @@ class Snapshot:
                 shown.add((made, place))
 
     def return_results(self) -> list[Path]:
-        """Gives those that stay in the copy, so that nothing newer is overwritten."""
+        """Gives the files that stay in the snapshot, since the project has a newer one."""
         results = list(self._results())
         for made, place, _ in results:
             _fetch_if_renamed(made, place.parent)
@@ -176,10 +185,39 @@ class Snapshot:
                 continue
             if _leads_to(place, made):
                 place.unlink()
-            left += _move(made, place)
+            left += self._move(made, place)
             with contextlib.suppress(FileExistsError):
                 made.symlink_to(place)
+        self._started.unlink(missing_ok=True)
         return left
+
+    def _move(self, made: Path, place: Path) -> list[Path]:
+        """As if the job had written there: folders are merged, and the later file wins."""
+        with contextlib.suppress(OSError):
+            if _is_folder(made) and place.is_dir():
+                names = os.listdir(made)
+                left = [one for name in names for one in self._move(made / name, place / name)]
+                with contextlib.suppress(OSError):
+                    made.rmdir()
+                return left
+            if not os.path.lexists(place) or (
+                not place.is_dir() and place.lstat().st_mtime_ns <= made.lstat().st_mtime_ns
+            ):
+                kept = self._keep(made, place)
+                shutil.move(made, place)
+                return kept
+        return [made]
+
+    def _keep(self, made: Path, place: Path) -> list[Path]:
+        """Saves what was written to `place` while the job ran, such as another job's rows."""
+        started, found = _stamp(self._started), _stamp(place)
+        if not started or not found or found[1] < started[1] or place.is_symlink():
+            return []
+        if made.is_file() and filecmp.cmp(made, place, shallow=False):
+            return []
+        kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=self.folder), place.name)
+        shutil.move(place, kept)
+        return [kept]
 
 
 def _fetch_if_renamed(link: Path, folder: Path) -> None:
@@ -188,22 +226,6 @@ def _fetch_if_renamed(link: Path, folder: Path) -> None:
         target = Path(os.readlink(link))
         if target.parent == folder and not _leads_to(link.with_name(target.name), target):
             os.replace(target, link)
-
-
-def _move(made: Path, place: Path) -> list[Path]:
-    """As if the job had written there: folders are merged, and the later file wins."""
-    with contextlib.suppress(OSError):
-        if _is_folder(made) and place.is_dir():
-            left = [one for name in os.listdir(made) for one in _move(made / name, place / name)]
-            if not left:
-                made.rmdir()
-            return left
-        if not os.path.lexists(place) or (
-            not place.is_dir() and place.lstat().st_mtime_ns <= made.lstat().st_mtime_ns
-        ):
-            shutil.move(made, place)
-            return []
-    return [made]
 
 
 def project_root() -> Path:
@@ -253,8 +275,9 @@ def _fill(snapshot: Snapshot, files: Sequence[str]) -> None:
 
 
 def left_behind(left: Sequence[Path]) -> str:
-    more = f" and {len(left) - 1} more" if left[1:] else ""
-    return f"{left[0]}{more} stayed in the snapshot: your folder has a newer one, or is read-only."
+    named = "".join(f"\n    {path}" for path in left[:_MOST_NAMED])
+    more = f"\n    and {len(left) - _MOST_NAMED} more" if left[_MOST_NAMED:] else ""
+    return f"Your folder has newer files than these in the snapshot, or is read-only:{named}{more}"
 
 
 def run_in(snapshot: Snapshot, command: Sequence[str], is_alone: bool) -> int:

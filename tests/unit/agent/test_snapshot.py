@@ -139,3 +139,19 @@ def test_a_checkpoint_that_the_job_renames_is_kept(project):
     taken.return_results()
     assert (project / "previous.pt").read_text() == "first"
     assert (project / "last.pt").read_text() == "second"
+
+
+@pytest.mark.parametrize("name", ["all.csv", "out/all.csv"])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_two_jobs_that_write_one_new_file_lose_nothing(project, name, order):
+    jobs = [snapshot.take(one, ["true"]) for one in "ab"]
+    for job in jobs:
+        job.link_inputs()
+    for job, row in zip(jobs, "ab", strict=True):
+        write(job.code, {name: row})
+    (kept,) = [path for index in order for path in jobs[index].return_results()]
+    assert {kept.read_text(), (project / name).read_text()} == {"a", "b"}
+
+
+def test_each_file_that_stayed_is_named():
+    assert snapshot.left_behind([Path("a.csv"), Path("b.csv")]).split()[-2:] == ["a.csv", "b.csv"]
