@@ -64,6 +64,15 @@ del sys.argv[0]
 sys.path[0] = "."
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# timm names its device to DistributedDataParallel, which refuses that for a CPU.
+SITECUSTOMIZE = """
+import sys
+if "train.py" in sys.orig_argv[:3]:
+    import torch
+    parallel = torch.nn.parallel.DistributedDataParallel
+    start = parallel.__init__
+    parallel.__init__ = lambda self, model, device_ids, **options: start(self, model, **options)
+"""
 CORPUS = """
 import numpy, os, pickle
 os.makedirs("data/cycle")
@@ -97,6 +106,7 @@ def ada(lab, request):
 def environment(lab, name, wheels, *packages):
     """Gives the command that activates it."""
     shutil.copytree(wheels, homes(lab) / "tools" / name)
+    (homes(lab) / "tools" / name).chmod(0o755)
     active = f". ~/{name}/bin/activate;"
     install = f"uv pip install --no-index --find-links /home/tools/{name} {' '.join(packages)}"
     lab.as_ada(f"set -e; {WITH_UV}; uv venv {name}; {active} {install}")
@@ -198,7 +208,8 @@ def test_timms_launch_script_trains_on_two_nodes(ada, public):
         "1 --data-dir pictures --model test_resnet --num-classes 2 --img-size 32 -b 4 -j 1 "
         "--device cpu --no-prefetcher --epochs 2 --warmup-epochs 0"
     )
+    ada.sh("mkdir cpu; cat > cpu/sitecustomize.py", input=SITECUSTOMIZE)
     command = ("bash", "distributed_train.sh", *options.split())
-    _, log = ada.submit("--snapshot --nodes 2 --wait", *command, before=public)
+    _, log = ada.submit("--snapshot --nodes 2 --wait", *command, before=f"{public} PYTHONPATH=cpu")
     assert "Process 1, total 2" in log
     ada.sh("[ ! -L output ] && ls output/train/*/last.pth.tar")
