@@ -99,9 +99,18 @@ def render(cluster: Cluster, output: _File) -> Result:
     return _result(_run(_render.render, _render.RenderRequest(_source(cluster), Path(output))))
 
 
-def plan(cluster: Cluster, *, limit: _Words | None = None, adopt: _Words = ()) -> Result:
-    """Gives what differs on the hosts. Changes nothing."""
-    request = _plan.PlanRequest(_source(cluster), _selector(limit), _words(adopt))
+def plan(
+    cluster: Cluster,
+    *,
+    limit: _Words | None = None,
+    adopt: _Words = (),
+    output: _File | None = None,
+    markdown: bool = False,
+) -> Result:
+    """Gives what differs on the hosts, and saves that in `output`. Changes no host."""
+    request = _plan.PlanRequest(
+        _source(cluster), _selector(limit), _words(adopt), output=_path(output), markdown=markdown
+    )
     return _result(_run(_plan.plan, request))
 
 
@@ -115,11 +124,12 @@ def apply(
     batch: int | None = None,
     wait: str | None = None,
     bundle: _File | None = None,
+    plan: _File | None = None,
 ) -> Result:
     """Makes the hosts match, then checks them. Where the command would ask, it needs `yes`."""
     options = ChangeOptions(yes, validate, batch, wait)
     request = _apply.ApplyRequest(
-        _source(cluster), _selector(limit), _words(adopt), options, _path(bundle)
+        _source(cluster), _selector(limit), _words(adopt), options, _path(bundle), _path(plan)
     )
     return _result(_run(_apply.apply, request))
 

@@ -41,6 +41,8 @@ class Result:
     restores: int | None = None
     not_undone: tuple[str, ...] = ()
     drained: tuple[str, ...] = ()
+    saved: Path | None = None
+    markdown: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok

@@ -9,11 +9,14 @@ from hpcdeploy.operations.changes import extent
 if TYPE_CHECKING:
     from hpcdeploy.operations.changing import ApplyResult
     from hpcdeploy.operations.history import HistoryResult
-    from hpcdeploy.operations.plan import PlanResult
+    from hpcdeploy.operations.plan import ReviewResult
     from hpcdeploy.operations.validate import ValidateResult
 
 
-def plan(result: "PlanResult") -> None:
+def plan(result: "ReviewResult") -> None:
+    if result.markdown:
+        print(result.markdown)
+        return
     tables.print_changes(result.changes)
     shown = {change.consequence for change in result.changes}
     for consequence in result.consequences:
@@ -24,6 +27,8 @@ def plan(result: "PlanResult") -> None:
     if not result.error:
         said = f"{extent(result.changes)} to make" if result.changes else "Nothing differs"
         print(f"{said} on the hosts that could be read." if result.unread else f"{said}.")
+    if result.saved:
+        print(f"Saved it as {result.saved}, for `apply --plan`.")
 
 
 def apply(result: "ApplyResult") -> None:

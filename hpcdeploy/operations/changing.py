@@ -62,6 +62,8 @@ class ChangeRun(contextlib.ExitStack):
         self.options = options
         # What the admin has agreed to already.
         self.agreed: Collection[str] = ()
+        # With a saved plan, this takes the place of the question. It raises for any other plan.
+        self.require_reviewed: Callable[[Plan], None] | None = None
 
     def __enter__(self) -> Self:
         problems: list[Problem] = []
@@ -91,7 +93,9 @@ class ChangeRun(contextlib.ExitStack):
             raise BadInput(*(found for found in made.problems if found.code == "jobs-running"))
         if self.lock:
             deeds = [deed for deed in to_confirm(made) if deed not in self.agreed]
-            if deeds and not self.options.yes:
+            if self.require_reviewed:
+                self.require_reviewed(made)
+            elif deeds and not self.options.yes:
                 costly = [change for change in result.changes if change.needs_confirming]
                 self._listener.confirm(f"The plan {' and '.join(deeds)}", costly)
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
@@ -105,7 +109,11 @@ class ChangeRun(contextlib.ExitStack):
         if any(change.status != "done" for change in result.changes):
             result.fail(1)
         elif made.releases.upgrade and made.releases.upgrade.begun:
-            self._go_on(partial(self.make, cluster, parts, hosts, state, adopt, restores))
+            if self.require_reviewed:
+                message = "The upgrade has ended. The file's other changes were not in the plan."
+                result.add([Problem("plan-again", message, "Save and apply a new plan.")])
+            else:
+                self._go_on(partial(self.make, cluster, parts, hosts, state, adopt, restores))
 
     def _go_on(self, make: Callable[[], None]) -> None:
         """With the changes that could not be planned in the middle of an upgrade."""

@@ -3,18 +3,21 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from hpcdeploy.base.hostlist import natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import departures, history, packages, releases, support, undoing
-from hpcdeploy.deploy.changes import Plan, consequences, planned
+from hpcdeploy.deploy.changes import Plan, consequences, planned, to_confirm
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
+from hpcdeploy.operations import saved_plan
 from hpcdeploy.operations.changes import Change, count, folded
 from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.plan_markdown import markdown
 from hpcdeploy.operations.selection import choices, selected_hosts
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec.cluster import Cluster, Host
@@ -28,6 +31,8 @@ class PlanRequest:
     limit: str | None = None
     adopt: Sequence[str] = ()
     exit_code: bool = False
+    output: Path | None = None
+    markdown: bool = False
 
 
 @dataclass
@@ -41,19 +46,37 @@ class PlanResult(Outcome):
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
 
 
-def plan(request: PlanRequest, listener: Listener) -> PlanResult:
-    result = PlanResult()
+@dataclass
+class ReviewResult(PlanResult):
+    saved: Path | None = None
+    markdown: str | None = None
+
+
+def plan(request: PlanRequest, listener: Listener) -> ReviewResult:
+    result = ReviewResult()
     with result.catching():
         cluster = request.source.load(result, listener)
         hosts = selected_hosts(cluster, request.limit)
         adopt = choices("--adopt", request.adopt, SECTIONS)
+        if request.output:
+            saved_plan.require_replaceable(request.output)
         state = wanted(cluster, listener, write_locks=False)
         made = look(result, listener, cluster, state.parts, hosts, adopt, state)
         result.changes = folded(planned(made))
+        if request.output and made.refusals:
+            raise BadInput(*made.refusals)
         # What needs --adopt can still be shown.
         result.warn(problem for problem in made.refusals if problem.code == "adopt")
         if refusals := [problem for problem in made.refusals if problem.code != "adopt"]:
             raise BadInput(*refusals)
+        if request.output or request.markdown:
+            for_review = saved_plan.of(cluster, state, made, request.limit, adopt)
+            result.changes = for_review.changes
+            if request.markdown:
+                result.markdown = markdown(for_review, to_confirm(made))
+            if request.output:
+                saved_plan.write(for_review, request.output)
+                result.saved = request.output
         if result.changes and request.exit_code:
             result.fail(3)
     return result

@@ -20,3 +20,9 @@ _VALUE = re.compile(
 
 def is_secret(name: str, value: str) -> bool:
     return bool(_VALUE.search(value) or (_NAME.search(name) and not _HARMLESS.fullmatch(value)))
+
+
+def holds_secret(line: str) -> bool:
+    """For a line of any file or script."""
+    settings = re.findall(r"""\b(\w+)["']?\s*[=:]\s*["']?(?=([^\s"']{0,200}))""", line)
+    return is_secret("", line) or any(is_secret(name, value) for name, value in settings)

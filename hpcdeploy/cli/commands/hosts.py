@@ -27,6 +27,10 @@ def plan(
     context: Context,
     file: File,
     exit_code: Annotated[bool, Option("--exit-code", help="Exit 3 if anything differs.")] = False,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="PLAN", help="Save it for `apply --plan`.")
+    ] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print it for a merge request.")] = False,
     limit: Limit = None,
     adopt: Adopt = None,
     lab: Lab = False,
@@ -36,7 +40,7 @@ def plan(
     from hpcdeploy.cli import show_hosts
     from hpcdeploy.operations.plan import PlanRequest, plan
 
-    request = PlanRequest(Source(file, lab), limit, adopt or (), exit_code)
+    request = PlanRequest(Source(file, lab), limit, adopt or (), exit_code, output, markdown)
     run(context, plan, request, show_hosts.plan)
 
 
@@ -44,6 +48,10 @@ def plan(
 def apply(
     context: Context,
     file: File,
+    saved: Annotated[
+        Path | None,
+        Option("--plan", metavar="PLAN", help="Do just what `plan -o` saved, with no question."),
+    ] = None,
     yes: Yes = False,
     limit: Limit = None,
     adopt: Adopt = None,
@@ -62,7 +70,7 @@ def apply(
     from hpcdeploy.operations.changing import ChangeOptions
 
     options = ChangeOptions(yes, not no_validate, batch, wait)
-    request = ApplyRequest(Source(file, lab), limit, adopt or (), options, bundle)
+    request = ApplyRequest(Source(file, lab), limit, adopt or (), options, bundle, saved)
     run(context, apply, request, show_hosts.apply)
 
 
