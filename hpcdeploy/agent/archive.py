@@ -21,7 +21,7 @@ from hpcdeploy.agent.probe.question import MARKER
 
 MANIFEST = "manifest.json"
 # Of hpcdeploy's folder. The rest describes the host, which a reinstall makes another.
-KEPT = ("id", "secrets", "history", "node-events.jsonl", "nodes.json")
+KEPT = ("id", "secrets", "history", "commands", "node-events.jsonl", "nodes.json")
 DUMP = "accounting.sql"
 # Other files of the controller lie below this, each by its full path.
 FILES = "files"

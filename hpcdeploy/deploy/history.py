@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -33,11 +33,10 @@ Ending = Literal["done", "partial", "held", "failed"]
 _RECENT = 20
 
 
-class Entry(BaseModel, defer_build=True, extra="allow"):
+class _Fields(BaseModel, defer_build=True, extra="allow"):
     """A later release may write other commands, statuses and keys."""
 
     format: int
-    id: int
     time: str
     by: str
     command: str
@@ -62,6 +61,16 @@ class Entry(BaseModel, defer_build=True, extra="allow"):
     # The sudo, groups and keys that it took from users, as "users.ada.sudo".
     revoked: list[str] = []
 
+
+class CommandEntry(_Fields):
+    """Of a command that applies no file. Ids are given under the lock, which it does not need."""
+
+    id: None = None
+
+
+class Entry(_Fields):
+    id: int
+
     @property
     def succeeded(self) -> bool:
         """On every host that could be reached."""
@@ -71,6 +80,9 @@ class Entry(BaseModel, defer_build=True, extra="allow"):
     def complete(self) -> bool:
         """Whether every host that could be reached had its state afterwards."""
         return bool(self.state) and self.succeeded and not self.limit
+
+
+_Kind = TypeVar("_Kind", bound=_Fields)
 
 
 @dataclass(frozen=True)
@@ -84,17 +96,21 @@ def pattern(cluster: Cluster) -> str:
     return f"{state_folder(cluster)}/history/*.json"
 
 
+def commands_pattern(cluster: Cluster) -> str:
+    return f"{state_folder(cluster)}/commands/*.json"
+
+
 def _path(cluster: Cluster, number: int, suffix: str = "json") -> str:
     return f"{state_folder(cluster)}/history/{number:06}.{suffix}"
 
 
-def _entry(path: str, text: str) -> Entry | None:
+def _entry(kind: type[_Kind], path: str, text: str) -> _Kind | None:
     """None for one that is damaged."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         if (found := json.loads(text)["format"]) > FORMAT:
             raise newer_format("This entry of the history", found, path)
     with contextlib.suppress(ValidationError):
-        return Entry.model_validate_json(text)
+        return kind.model_validate_json(text)
     return None
 
 
@@ -131,7 +147,7 @@ def past_runs(cluster: Cluster, skip: Collection[str] = ()) -> list[PastRun]:
     if host in skip or not (answers := ask(cluster, {host: [texts, gists]}).answers.get(host)):
         return []
     try:
-        found = [_entry(path, text) for path, text in sorted(answers[texts].items())]
+        found = [_entry(Entry, path, text) for path, text in sorted(answers[texts].items())]
         recent = answers[gists]
     except Unknown as error:
         raise _unreadable(host, error) from None
@@ -144,9 +160,18 @@ def past_runs(cluster: Cluster, skip: Collection[str] = ()) -> list[PastRun]:
 
 def entries(cluster: Cluster, problems: list[Problem]) -> list[Entry]:
     """The oldest first."""
+    return _read(Entry, cluster, pattern(cluster), problems)
+
+
+def commands(cluster: Cluster, problems: list[Problem]) -> list[CommandEntry]:
+    """The oldest first."""
+    return _read(CommandEntry, cluster, commands_pattern(cluster), problems)
+
+
+def _read(kind: type[_Kind], cluster: Cluster, files: str, problems: list[Problem]) -> list[_Kind]:
     found = {
-        path: _entry(path, text)
-        for path, text in sorted(_ask(cluster, ReadFiles(pattern(cluster))).items())
+        path: _entry(kind, path, text)
+        for path, text in sorted(_ask(cluster, ReadFiles(files)).items())
     }
     problems += [
         Problem(
@@ -199,7 +224,7 @@ class Recorder:
         self._command = command
         self._limit = limit
         self._restores = restores
-        self._last = _entry(*lock.last) if lock.last else None
+        self._last = _entry(Entry, *lock.last) if lock.last else None
         self.entry: Entry | None = None
 
     def begin(
@@ -250,11 +275,15 @@ class Recorder:
             self._write(self.entry)
 
     def _write(self, entry: Entry) -> None:
-        self.store(_path(self._cluster, entry.id), entry.model_dump_json(indent=1).encode())
+        self.store(
+            _path(self._cluster, entry.id), entry.model_dump_json(indent=1).encode(), is_entry=True
+        )
 
-    def store(self, path: str, content: bytes, is_state: bool = False) -> None:
+    def store(
+        self, path: str, content: bytes, is_state: bool = False, is_entry: bool = False
+    ) -> None:
         effects.changing()
-        if error := self._lock.store(path, content, is_state):
+        if error := self._lock.store(path, content, is_state, is_entry):
             message = f"The history on {self._lock.host} cannot be written: {error}."
             raise Failure(
                 Problem("history", message, "Check its free space, and run the command again.")

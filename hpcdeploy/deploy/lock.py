@@ -69,11 +69,18 @@ class ClusterLock:
             message = f"The connection to {self.host} was lost, and the lock with it."
             raise Failure(Problem("lock-lost", message, "Run the command again to finish."))
 
-    def store(self, path: str, content: bytes, is_state: bool = False) -> str | None:
+    def store(
+        self, path: str, content: bytes, is_state: bool = False, is_entry: bool = False
+    ) -> str | None:
         """Gives the reason if it fails."""
         self._session.send(
             json.dumps(
-                {"path": path, "content": base64.b64encode(content).decode(), "is_state": is_state}
+                {
+                    "path": path,
+                    "content": base64.b64encode(content).decode(),
+                    "is_state": is_state,
+                    "is_entry": is_entry,
+                }
             )
         )
         try:

@@ -1,13 +1,15 @@
 """history: the runs that changed the cluster."""
 
 import difflib
+import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import history as stored
-from hpcdeploy.deploy.history import Entry
+from hpcdeploy.deploy.history import CommandEntry, Entry
 from hpcdeploy.deploy.rollback import target
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import moment, selected_hosts
@@ -29,7 +31,7 @@ class HistoryRequest:
 
 @dataclass
 class HistoryResult(Outcome):
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Entry | CommandEntry] = field(default_factory=list)
     file: str | None = None
     diff: str | None = None
 
@@ -38,11 +40,15 @@ def history(request: HistoryRequest, listener: Listener) -> HistoryResult:
     result = HistoryResult()
     with result.catching():
         cluster = request.source.load(result, listener)
-        result.entries = read_entries(result, cluster)
+        runs = read_entries(result, cluster)
+        problems: list[Problem] = []
+        kinds: list[Sequence[Entry | CommandEntry]] = [runs, stored.commands(cluster, problems)]
+        result.add(problems)
+        result.entries = list(heapq.merge(*kinds, key=lambda entry: entry.time))
         if request.show is not None:
-            result.file = stored.state_of(cluster, target(result.entries, request.show)).file
+            result.file = stored.state_of(cluster, target(runs, request.show)).file
         if request.diff is not None:
-            result.diff = _diff(cluster, result.entries, target(result.entries, request.diff))
+            result.diff = _diff(cluster, runs, target(runs, request.diff))
         if request.since:
             start = timestamp(moment("--since", request.since))
             result.entries = [entry for entry in result.entries if entry.time >= start]
@@ -65,17 +71,21 @@ def read_entries(result: Outcome, cluster: Cluster) -> list[Entry]:
     return entries
 
 
-def describe(entry: Entry) -> str:
+def describe(entry: Entry | CommandEntry) -> str:
     command = entry.command
     if entry.restores:
         command += f" to {entry.restores}"
     if entry.limit:
         command += f" of {entry.limit}"
     deeds = entry.summary or entry.changes
-    what = ", ".join(deeds[:_CHANGES_SHOWN]) or "no change"
+    what = ", ".join(deeds[:_CHANGES_SHOWN]) or ("no change" if entry.id else "")
+    if not what.isprintable():
+        what = repr(what)
     if more := deeds[_CHANGES_SHOWN:]:
         what += f" and {len(more)} more"
     notes = {"on": entry.hosts, "missed": entry.missed, "commit": entry.commit}
     rest = "; ".join(f"{label} {text}" for label, text in notes.items() if text)
-    line = f"{entry.id:4}  {entry.time}  {entry.status:10}  {entry.by}  {command}: {what}"
+    line = f"{entry.id or '-':>4}  {entry.time}  {entry.status:10}  {entry.by}  {command}"
+    if what:
+        line += f": {what}"
     return f"{line} ({rest})" if rest else line

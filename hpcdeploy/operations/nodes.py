@@ -17,6 +17,7 @@ from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.deploy import absent
 from hpcdeploy.maintenance import node_history, proof
 from hpcdeploy.maintenance.drains import Drains, scheduler_host
+from hpcdeploy.operations.audit import Audit
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import selected_hosts
 from hpcdeploy.operations.source import Source
@@ -78,13 +79,14 @@ def _selected(cluster: Cluster, selector: str) -> tuple[Drains, dict[str, Node]]
 
 def drain(request: DrainRequest, listener: Listener) -> DrainResult:
     result = DrainResult()
-    with result.catching():
+    with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
         reason = reasons.one_line(request.reason)
         if not reasons.is_an_admins(reason):
             message = f"{reason!r} would be taken for no reason, or for one of hpcdeploy's."
             raise BadInput(Problem("usage", message, "Say why in your own words.", path="--reason"))
         drains, nodes = _selected(cluster, request.hosts)
+        audit.begin(cluster, "node drain", nodes, reason)
         drains.tell(HoldAsked(name, reason) for name in nodes)
         result.drained = list(nodes)
         result.jobs = [job.id for job in drains.jobs() if not job.nodes.isdisjoint(nodes)]
@@ -93,9 +95,10 @@ def drain(request: DrainRequest, listener: Listener) -> DrainResult:
 
 def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
     result = ResumeResult()
-    with result.catching():
+    with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
         drains, nodes = _selected(cluster, request.hosts)
+        audit.begin(cluster, "node resume", nodes, "--force" if request.force else "")
         before = drains.tell(map(Named, nodes))
         records = {name: before.records[name] for name in nodes if name in before.records}
         out = [name for name, own in records.items() if own.is_out or not nodes[name].healthy]

@@ -18,6 +18,7 @@ from hpcdeploy.deploy.changes import to_confirm
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.deploy.summary import differences
 from hpcdeploy.maintenance.waiting import wait_for
+from hpcdeploy.operations.audit import Audit
 from hpcdeploy.operations.backup import keeper
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun
 from hpcdeploy.operations.listener import Listener
@@ -54,7 +55,7 @@ class RestoreResult(ApplyResult):
 
 def restore(request: RestoreRequest, listener: Listener) -> RestoreResult:
     result = RestoreResult()
-    with result.catching():
+    with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
         hosts = selected_hosts(cluster, None)
         restoring = _Restoring(request, cluster, listener)
@@ -71,6 +72,8 @@ def restore(request: RestoreRequest, listener: Listener) -> RestoreResult:
             # Time has passed since the question.
             recovery = restoring.compare()
             run.lock.require()
+            detail = f"the backup of {restoring.backup.time}"
+            audit.begin(cluster, "restore", [run.lock.host], detail)
             restoring.put_back(recovery)
             result.restored = restoring.backup.time
         parts = state.keeping(recovery.closing) if state.keeping else state.parts

@@ -8,6 +8,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.base import effects
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.operations.audit import Audit
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import duration, selected_hosts
 from hpcdeploy.operations.source import Source
@@ -44,7 +45,7 @@ class RunResult(Outcome):
 
 def run(request: RunRequest, listener: Listener) -> RunResult:
     result = RunResult()
-    with result.catching():
+    with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
         hosts = selected_hosts(cluster, request.limit)
         if not any(request.command):
@@ -53,6 +54,7 @@ def run(request: RunRequest, listener: Listener) -> RunResult:
         wrapper = f'sh -c "$0" 2>&1 | tail -c {_MAX_BYTES}'
         seconds = min(duration("--time-limit", request.time_limit, _TIME_LIMIT), _LONGEST)
         question = Run(shlex.join(["exec", "bash", "-o", "pipefail", "-c", wrapper, line]), seconds)
+        audit.begin(cluster, "run", (host.name for host in hosts), line)
         effects.changing()
         asked = ask(cluster, {host.name: [question] for host in hosts})
         alike: dict[tuple[int | None, str], list[str]] = {}

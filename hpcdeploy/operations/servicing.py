@@ -12,6 +12,7 @@ from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.maintenance import node_history, reboots, updates
 from hpcdeploy.maintenance.rolling import Pace, Rolling
+from hpcdeploy.operations.audit import Audit
 from hpcdeploy.operations.changes import count
 from hpcdeploy.operations.changing import ApplyResult, ChangeOptions, ChangeRun
 from hpcdeploy.operations.listener import Listener
@@ -48,7 +49,7 @@ def update(request: ServiceRequest, listener: Listener) -> ServiceResult:
 
 def _roll(kind: type["_Reboot"], request: ServiceRequest, listener: Listener) -> ServiceResult:
     result = ServiceResult()
-    with result.catching():
+    with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
         names = [host.name for host in selected_hosts(cluster, request.hosts, "SEL")]
         _refuse_what_is_not_ours(cluster, names)
@@ -59,6 +60,7 @@ def _roll(kind: type["_Reboot"], request: ServiceRequest, listener: Listener) ->
             due = action.due(names)
             if due and not request.options.yes:
                 listener.confirm(f"This {kind.work}s {fold(due)}, each once its jobs have ended")
+            audit.begin(cluster, f"node {kind.work}", names)
             action.begin()
             pace = Pace(request.options.batch, run.wait)
             check = run.check(cluster)

@@ -25,4 +25,7 @@ def is_secret(name: str, value: str) -> bool:
 def holds_secret(line: str) -> bool:
     """For a line of any file or script."""
     settings = re.findall(r"""\b(\w+)["']?\s*[=:]\s*["']?(?=([^\s"']{0,200}))""", line)
-    return is_secret("", line) or any(is_secret(name, value) for name, value in settings)
+    settings += re.findall(r"(?<!\S)--([\w-]+)[ =](?=(\S{1,200}))", line)
+    return is_secret("", line) or any(
+        is_secret(name.replace("-", "_"), value) for name, value in settings
+    )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from hpcdeploy.agent.healing import questions, rules
 from hpcdeploy.agent.health import events
 from hpcdeploy.agent.health.traits import Harm
-from hpcdeploy.agent.probe import history, system
+from hpcdeploy.agent.probe import audit, history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.homes import HasHome, HasJobKey
 from hpcdeploy.agent.probe.packages import HasDeb
@@ -113,6 +113,8 @@ class FakeHost:
                 return self.healing.events
             case events.RecordEvents():
                 return self.healing.append_events(question.folder, question.events)
+            case audit.WriteEntry():
+                return self.write(question.path, question.text, 0o600)
             case system.Describe():
                 return self.machine
             case system.ReadFile():

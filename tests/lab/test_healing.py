@@ -243,7 +243,7 @@ def test_a_reinstalled_controller_is_restored_and_its_queued_job_runs(lab, tmp_p
     lab.json("backup", "-o", archive)
     assert stat.S_IMODE(archive.stat().st_mode) == 0o600
     assert problem(lab.json("restore", archive, code=2), "confirm")
-    entries = len(lab.json("history")["entries"])
+    entries = sum(bool(entry["id"]) for entry in lab.json("history")["entries"])
     lab.reinstall("head1")
     assert lab.json("restore", archive, "--yes")["entry"] == entries + 1
     lab.sh("head1", f"scontrol release {job}")

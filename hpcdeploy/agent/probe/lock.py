@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from hpcdeploy.agent.probe.audit import log
 from hpcdeploy.agent.probe.chunks import write_file, write_state
 from hpcdeploy.agent.probe.question import MARKER
 
@@ -72,7 +73,9 @@ def _take(descriptor: int) -> bool:
     return False
 
 
-def _store(path: str, content: str, is_state: bool) -> None:
+def _store(path: str, content: str, is_state: bool, is_entry: bool = False) -> None:
+    if is_entry:
+        log(base64.b64decode(content))
     try:
         (write_state if is_state else write_file)(Path(path), base64.b64decode(content))
     except OSError as error:
