@@ -47,6 +47,7 @@ __all__ = [
     "node_update",
     "plan",
     "render",
+    "report",
     "restore",
     "rollback",
     "rotate_key",

@@ -30,6 +30,7 @@ from hpcdeploy.operations import lock as _lock
 from hpcdeploy.operations import nodes as _nodes
 from hpcdeploy.operations import plan as _plan
 from hpcdeploy.operations import render as _render
+from hpcdeploy.operations import report as _report
 from hpcdeploy.operations import restore as _restore
 from hpcdeploy.operations import rollback as _rollback
 from hpcdeploy.operations import rotate_key as _rotate_key
@@ -247,10 +248,21 @@ def node_history(cluster: Cluster, hosts: _Words | None = None) -> _nodes.NodeHi
 
 
 def usage(
-    cluster: Cluster, *, since: str = "30d", by: Literal["user", "account", "partition"] = "user"
+    cluster: Cluster,
+    *,
+    since: str = "30d",
+    until: str | None = None,
+    by: Literal["user", "account", "partition"] = "user",
 ) -> _usage.UsageResult:
     """Gives the GPU and CPU hours that jobs have used."""
-    return _run(_usage.usage, _usage.UsageRequest(_source(cluster), since, by))
+    return _run(_usage.usage, _usage.UsageRequest(_source(cluster), since, by, until))
+
+
+def report(
+    cluster: Cluster, *, since: str = "30d", until: str | None = None, html: _File | None = None
+) -> _report.ReportResult:
+    """Gives what the cluster delivered in a period, and what its faults cost."""
+    return _run(_report.report, _report.ReportRequest(_source(cluster), since, until, _path(html)))
 
 
 def backup(cluster: Cluster, output: _File) -> _backup.BackupResult:

@@ -35,6 +35,11 @@
   for: 15m
   severity: warning
   summary: "{{ $labels.host }} is {{ $labels.state }}."
+- alert: JobsFailing
+  needs: scheduler
+  expr: hpcdeploy_jobs_failed >= 20
+  severity: warning
+  summary: "{{ $value }} jobs have failed in the last few minutes."
 - alert: BrakeOn
   needs: health_check
   expr: hpcdeploy_healing_held_nodes > 0

@@ -165,7 +165,7 @@ def usage(result: "UsageResult") -> None:
         bar = "#" * round(30 * amount / (max(hours) or 1))
         figures = f"{row.jobs:8,} {row.cpu_hours:12,.1f} {row.gpu_hours:11,.1f}"
         print(_plain(f"{row.name:{width}} {figures}{idle:>{len(idle_head)}}  {bar}".rstrip()))
-    print(f"Since {result.since}.")
+    print(f"From {result.since} to {result.until}." if result.until else f"Since {result.since}.")
 
 
 def usage_as_csv(result: "UsageResult") -> None:

@@ -8,6 +8,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers.interface import Job
+from hpcdeploy.agent.schedulers.slurm_runs import JobRun
 from hpcdeploy.agent.schedulers.slurm_usage import Usage
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.schedulers.releases import Releases
@@ -117,7 +118,10 @@ class Setup:
         """Whether the running daemon can take the edit without a restart."""
         return False
 
-    def usage(self, since: float, by: str) -> Question[list[Usage]] | None:
+    def usage(self, since: float, by: str, until: float | None) -> Question[list[Usage]] | None:
+        return None
+
+    def runs(self, since: float, until: float) -> Question[list[JobRun]] | None:
         return None
 
     def saved(self, cluster: Cluster) -> Saved | None:

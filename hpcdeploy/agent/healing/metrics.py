@@ -13,6 +13,7 @@ from hpcdeploy.agent.healing.machine import ThisHost
 from hpcdeploy.agent.healing.questions import Oversee, Overview
 from hpcdeploy.agent.healing.rules import Place
 from hpcdeploy.agent.health.traits import Harm
+from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import Job, Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.schedulers.slurm import count_gpus
@@ -44,6 +45,12 @@ def lines(nodes: Mapping[str, Node], jobs: Sequence[Job], overview: Overview) ->
     yield _line("gpus", sum(node.gpus for node in nodes.values() if node.healthy))
 
 
+def failed_jobs(host: ThisHost) -> str:
+    """Slurm lists a job for MinJobAge after its end, which is 5 minutes by default."""
+    listed = host.run(Run("squeue --noheader --all --array --states=FAILED,NODE_FAIL --format=%i"))
+    return _line("jobs_failed", len(listed.split()))
+
+
 def _gather(place: Place) -> list[str]:
     host = ThisHost()
     scheduler = SCHEDULERS[place.scheduler]
@@ -57,6 +64,8 @@ def _gather(place: Place) -> list[str]:
     if scheduler.node_details:
         rows = (line.split("|", 2) for line in host.run(scheduler.node_details).splitlines())
         found.append(_line("gpus_used", sum({row[0]: count_gpus(row[2]) for row in rows}.values())))
+    if place.scheduler == "slurm":
+        found.append(failed_jobs(host))
     return found
 
 

@@ -39,7 +39,7 @@ class _Run:
     busy: float | None = None
 
 
-def _amount(resource: str, listed: str) -> int | None:
+def amount(resource: str, listed: str) -> int | None:
     found = re.search(rf"(?:^|,){resource}=(\d+)", listed)
     return int(found[1]) if found else None
 
@@ -55,12 +55,12 @@ def totals(rows: Iterable[Sequence[str]], by: str, summed: bool) -> list[Usage]:
     run = None
     for job, *names, seconds, held, used in rows:
         if "." not in job:
-            cpus, gpus = (_amount(resource, held) or 0 for resource in ("cpu", "gres/gpu"))
+            cpus, gpus = (amount(resource, held) or 0 for resource in ("cpu", "gres/gpu"))
             run = _Run(names[BY.index(by)], job, int(seconds) / 3600, cpus, gpus)
             if cpus:
                 runs.setdefault(run.name, []).append(run)
         elif run and (summed or run.gpus == 1):
-            percent = _amount("gres/gpuutil", used)
+            percent = amount("gres/gpuutil", used)
             if percent is not None:
                 run.busy = max(run.busy or 0, percent / 100)
     found = []
@@ -79,19 +79,27 @@ def totals(rows: Iterable[Sequence[str]], by: str, summed: bool) -> list[Usage]:
     return sorted(found, key=lambda usage: (-usage.gpu_hours, -usage.cpu_hours, usage.name))
 
 
+def period_options(since: float, until: float | None) -> list[str]:
+    def local(seconds: float) -> str:
+        return time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(seconds, 86400)))
+
+    end = local(until) if until is not None and until < time.time() else "now"
+    return [f"--starttime={local(since)}", f"--endtime={end}"]
+
+
 @dataclass(frozen=True)
 class ReadUsage(Question[list[Usage]]):
     since: float
     by: str
+    until: float | None = None
 
     def time_limit(self) -> float:
         return 900.0
 
     def answer(self) -> list[Usage]:
-        start = time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(max(self.since, 86400)))
         # --truncate counts only the part of a job that lies in the period.
         command = ["sacct", "--allusers", "--duplicates", "--truncate", "--noheader"]
-        command += [f"--starttime={start}", "--endtime=now", *sacct_options(_FIELDS)]
+        command += [*period_options(self.since, self.until), *sacct_options(_FIELDS)]
         version = subprocess.run(["sacct", "--version"], capture_output=True, text=True).stdout
         with tempfile.TemporaryFile("w+") as errors:
             with subprocess.Popen(

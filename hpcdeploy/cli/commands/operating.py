@@ -10,6 +10,10 @@ from hpcdeploy.cli.terminal import run
 from hpcdeploy.operations.source import Source
 
 app = Typer()
+Since = Annotated[str, Option(metavar="TIME", help="As 7d, or 2030-06-01.")]
+Until = Annotated[
+    str | None, Option(metavar="TIME", help="A date stands for its start, in UTC. Default: now.")
+]
 
 
 @app.command(epilog="Example: hpcdeploy status cluster.yaml")
@@ -45,7 +49,8 @@ def run_command(
 def usage(
     context: Context,
     file: File,
-    since: Annotated[str, Option(metavar="TIME", help="As 7d, or 2030-06-01.")] = "30d",
+    since: Since = "30d",
+    until: Until = None,
     by: Annotated[
         str, Option(metavar="user|account|partition", help="What to add up by.")
     ] = "user",
@@ -58,7 +63,24 @@ def usage(
     from hpcdeploy.operations.usage import UsageRequest, usage
 
     show = show_operating.usage_as_csv if as_csv else show_operating.usage
-    run(context, usage, UsageRequest(Source(file, lab), since, by), show)
+    run(context, usage, UsageRequest(Source(file, lab), since, by, until), show)
+
+
+@app.command(epilog="Example: hpcdeploy report cluster.yaml --since 7d --html week.html")
+def report(
+    context: Context,
+    file: File,
+    since: Since = "30d",
+    until: Until = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write it as one page.")] = None,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Show what the cluster delivered, and what its faults cost."""
+    from hpcdeploy.cli import show_report
+    from hpcdeploy.operations.report import ReportRequest, report
+
+    run(context, report, ReportRequest(Source(file, lab), since, until, html), show_report.report)
 
 
 @app.command(epilog="Example: hpcdeploy backup cluster.yaml -o monday.tar.gz")

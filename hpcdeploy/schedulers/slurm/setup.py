@@ -8,6 +8,7 @@ from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
 from hpcdeploy.agent.schedulers.interface import Job, job_list
+from hpcdeploy.agent.schedulers.slurm_runs import ReadRuns
 from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.schedulers.interface import Edit, Impact, Saved, Setup
@@ -102,8 +103,11 @@ class SlurmSetup(Setup):
             changes.read(edit.old), changes.read(edit.new), conf.version(cluster, host.group)
         )
 
-    def usage(self, since: float, by: str) -> ReadUsage:
-        return ReadUsage(since, by)
+    def usage(self, since: float, by: str, until: float | None) -> ReadUsage:
+        return ReadUsage(since, by, until)
+
+    def runs(self, since: float, until: float) -> ReadRuns:
+        return ReadRuns(since, until)
 
     def saved(self, cluster: Cluster) -> Saved:
         dump = accounts.DUMP if accounts.own_database(cluster) else ""
