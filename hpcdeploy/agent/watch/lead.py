@@ -267,7 +267,9 @@ class _Lead:
         has_finished = self._ranks.poll() is not None and unheeded
         if has_finished or signal.SIGTERM in self._signals:
             return None
-        return _Ending(cause) if self._orders.requeue or preempted else None
+        if not (self._orders.requeue or preempted):
+            return None
+        return _Ending(restarting.after_saving(cause, self._ranks.poll()))
 
     def _preempted(self) -> Cause:
         because = f"because it was preempted on {brief(self._hosts)}"

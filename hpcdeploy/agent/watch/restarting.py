@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hpcdeploy.agent.schedulers.interface import Cause
 from hpcdeploy.agent.watch import record
@@ -17,6 +18,14 @@ AGAIN = "so the job starts again."
 def node_died(hosts: Sequence[str]) -> Cause:
     remedy = "It is not your job's doing. With --requeue it starts again within a minute."
     return Cause("node", f"because {brief(hosts)} stopped answering", remedy, host=hosts[0])
+
+
+def after_saving(cause: Cause, code: int | None) -> Cause:
+    """Many programs that have saved exit with an error, so an error does not stop the restart."""
+    if not code:
+        return cause
+    doubt = "a rank then ended with an error, so it may not have saved"
+    return replace(cause, because=f"{cause.because} ({doubt})")
 
 
 def note(log: str | None, runs: Record, cause: Cause, again: bool, own_output: bool = True) -> None:

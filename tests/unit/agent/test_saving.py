@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from hpcdeploy.agent.watch import channel
+from hpcdeploy.agent.schedulers.interface import Cause
+from hpcdeploy.agent.watch import channel, restarting
 from hpcdeploy.agent.watch.processes import Family
 from hpcdeploy.schedulers.slurm import conf
 from tests.standins import write_programs
@@ -38,6 +39,13 @@ def test_the_signal_goes_to_a_rank_and_not_to_its_launcher_or_its_workers():
         family = Family(job)
         assert (len(family.members), [process.pid for process in family.savers()]) == (3, [rank])
         assert not Family(f"{job}1").members
+
+
+def test_an_error_while_saving_is_told_with_the_restart():
+    cause = Cause("time", "because its time is up", "")
+    assert restarting.after_saving(cause, 0) == restarting.after_saving(cause, None) == cause
+    found = restarting.after_saving(cause, 1)
+    assert (found.cause, "may not have saved" in found.because) == ("time", True)
 
 
 def test_long_messages_of_two_hosts_survive_being_mixed_line_by_line(tmp_path):
