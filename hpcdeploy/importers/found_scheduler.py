@@ -58,6 +58,7 @@ def read_slurm(
 def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
     """The hosts are named as Slurm names them by now."""
     site.name, site.files, site.blocks = slurm.name, slurm.files, slurm.blocks
+    site.slurm_source = slurm.slurm_source
     site.problems += slurm.problems
     site.subjects |= slurm.subjects
     site.guesses += slurm.guesses

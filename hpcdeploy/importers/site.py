@@ -82,6 +82,14 @@ class Selection:
     sets: tuple[str, ...] = ()
 
 
+class SlurmSource(NamedTuple):
+    """The slurm.conf that was read."""
+
+    place: Place
+    # By their keys in lower case.
+    values: dict[str, str]
+
+
 @dataclass
 class Site:
     name: str
@@ -101,6 +109,7 @@ class Site:
     subjects: dict[Problem, str] = field(default_factory=dict)
     # What the source did not say, and the file does. Each is a sentence.
     guesses: list[str] = field(default_factory=list)
+    slurm_source: SlurmSource | None = field(default=None, repr=False)
 
     def warn(
         self, place: Place | None, code: str, message: str, remedy: str, about: str = ""

@@ -7,7 +7,7 @@ from typing import Any
 from hpcdeploy.base.hostlist import brief, natural
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.importers import racks, reach
-from hpcdeploy.importers.site import Node, Site, as_name, is_host
+from hpcdeploy.importers.site import Node, Site, SlurmSource, as_name, is_host
 from hpcdeploy.importers.slurm_files import name_needed_file, read_side_files
 from hpcdeploy.importers.slurm_includes import Files, LocalFiles, Reader
 from hpcdeploy.importers.slurm_nodes import Nodes
@@ -25,17 +25,12 @@ _LEFT_TO_SLURM = (
     "PropagateResourceLimitsExcept",
     "ReconfigFlags",
     "ReturnToService",
+    # Their defaults depend on the release and on each other, so only Slurm can fill them in.
+    "SelectType",
+    "SelectTypeParameters",
     "SlurmctldSyslogDebug",
     "SlurmdSyslogDebug",
     "TaskPlugin",
-)
-# These it cannot do without.
-_ADDED = (
-    "SelectType",
-    "SelectTypeParameters",
-    "SlurmctldParameters",
-    "SlurmUser",
-    "StateSaveLocation",
 )
 _NO_SUCH_LINE = {
     "downnodes": "Set the state with `scontrol update`.",
@@ -96,6 +91,8 @@ class _Import:
                 self._read(record)
             if is_secret(record.head.key, record.head.text):
                 secret = record.head.place
+        texts = {key: value.text for key, value in self._values.items()}
+        self._site.slurm_source = SlurmSource(self._place, texts)
         name = self._values.pop("clustername", None)
         if not (
             name or self._controllers or "controlmachine" in self._values or self._nodes.places
@@ -230,17 +227,6 @@ class _Import:
 
     def _settings(self, partitions: dict[str, dict[str, Any]]) -> dict[str, str]:
         site, values = self._site, self._values
-        if missing := [key for key in _ADDED if key.lower() not in values]:
-            message = (
-                f"The file leaves {', '.join(missing)} to Slurm. "
-                "Once `scheduler` is managed, hpcdeploy sets them."
-            )
-            site.warn(
-                self._place,
-                "added",
-                message,
-                "Read `hpcdeploy plan` before you adopt the scheduler.",
-            )
         if (user := values.pop("slurmuser", None)) and user.text != "slurm":
             why = "hpcdeploy runs Slurm as `slurm`"
             site.drop(
@@ -263,11 +249,7 @@ class _Import:
         given = {key.lower() for key in settings}
         unset = [key for key in _LEFT_TO_SLURM if key.lower() not in given]
         compute = [node for node in site.nodes.values() if "compute" in node.roles]
-        if (
-            partitions
-            and not any(key.startswith("defmemper") for key in given)
-            and all(node.memory for node in compute)
-        ):
+        if partitions and not any(key.startswith("defmemper") for key in given):
             unset.append("DefMemPerCPU")
         if partitions and with_gpus and "defcpupergpu" not in given:
             unset.append("DefCpuPerGPU")

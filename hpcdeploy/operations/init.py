@@ -9,6 +9,7 @@ from pathlib import Path
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.importers import writer
+from hpcdeploy.importers.added_keys import added_keys
 from hpcdeploy.importers.folding import folded
 from hpcdeploy.importers.site import Site
 from hpcdeploy.operations.lint import Summary, summarise
@@ -45,7 +46,8 @@ def init(request: InitRequest, listener: Listener) -> InitResult:
     with result.catching():
         output = request.output
         _refuse_bad_flags(request)
-        files = _files(request, result, listener)
+        site = _site(request, listener)
+        files = _files(output, site, result)
         if not os.path.lexists(schema := output.parent / writer.SCHEMA_FILE) and schema != output:
             files[schema] = json.dumps(json_schema(), indent=2) + "\n"
         undo = _write(files)
@@ -54,6 +56,8 @@ def init(request: InitRequest, listener: Listener) -> InitResult:
         except BadInput:
             undo()
             raise
+        if site and site.slurm_source:
+            result.add(list(added_keys(site.slurm_source, cluster)))
         result.add(folded(warnings, {}))
         listener.warn(result.problems)
         result.file = output
@@ -73,9 +77,8 @@ def _refuse_bad_flags(request: InitRequest) -> None:
         raise _refusal(request.output, "File exists")
 
 
-def _files(request: InitRequest, result: InitResult, listener: Listener) -> dict[Path, str]:
-    output = request.output
-    if not (site := _site(request, listener)):
+def _files(output: Path, site: Site | None, result: InitResult) -> dict[Path, str]:
+    if not site:
         from hpcdeploy.importers.this_machine import describe_this_machine
 
         return {output: describe_this_machine()}

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from hpcdeploy.base.problems import BadInput
+from hpcdeploy.importers.added_keys import added_keys
 from hpcdeploy.importers.slurm import from_slurm
 from hpcdeploy.remote.route import route
 from tests.importing import SLURM_SAMPLES, meaning, rendered, said, slurm_sample, written
@@ -33,13 +34,7 @@ PartitionName=quick Nodes=quick MaxTime=12:00:00 OverSubscribe=NO
 PartitionName=some Nodes=c[01,03],odd MaxTime=INFINITE
 """
 # What hpcdeploy cannot deploy Slurm without.
-ADDED = {
-    "selecttype",
-    "selecttypeparameters",
-    "slurmctldparameters",
-    "slurmuser",
-    "statesavelocation",
-}
+ADDED = {"slurmctldparameters", "slurmuser", "statesavelocation"}
 # The same as Slurm's own defaults.
 HARMLESS = {"slurmdspooldir", "slurmctldpidfile", "slurmdpidfile"}
 
@@ -69,7 +64,8 @@ def refused(imported):
 def assert_the_same_again(folder, scratch):
     site = from_slurm(folder)
     nodes, partitions, keys = meaning((folder / "slurm.conf").read_text(), folder)
-    new_nodes, new_partitions, new_keys = meaning(rendered(written(site, scratch))["slurm.conf"])
+    cluster = written(site, scratch)
+    new_nodes, new_partitions, new_keys = meaning(rendered(cluster)["slurm.conf"])
     assert new_nodes == nodes
     assert new_partitions == partitions
     controller = keys.pop("slurmctldhost", None) or keys.pop("controlmachine")
@@ -83,10 +79,32 @@ def assert_the_same_again(folder, scratch):
     # PrologFlags comes with `node_access: jobs`, which `init` names among its guesses.
     added = new_keys.keys() - keys.keys() - HARMLESS - {"prologflags"}
     assert added <= ADDED
-    assert all(key in said(site, "added").lower() for key in added)
+    named = str(list(added_keys(site.slurm_source, cluster))).lower()
+    assert all(key in named for key in added)
     left = said(site, "not-carried").lower()
     assert all(key in left for key in gone)
     assert bool(left) == bool(gone)
+
+
+@pytest.mark.parametrize(
+    "select", ["", "SelectType=select/linear\n", "SelectTypeParameters=CR_CPU\n"]
+)
+def test_memory_is_scheduled_as_the_source_has_it(imported, select):
+    text = rendered(imported(SITE + select)[1])["slurm.conf"]
+    assert [
+        word for word in text.split() if word.startswith(("Select", "DefMem"))
+    ] == select.split()
+
+
+def test_init_names_the_keys_that_will_differ(tmp_path):
+    own = "SlurmUser=slurm\nUnkillableStepTimeout=90\nEpilog=/site/epilog\n"
+    (tmp_path / "slurm.conf").write_text(SITE + own)
+    document = hpcdeploy_json("init", "--from-slurm", "slurm.conf", cwd=tmp_path, prefix=NO_ROUTE)
+    assert problem(document, "added")["message"] == (
+        "Once `scheduler` is managed, hpcdeploy adds EpilogSlurmctld, HealthCheckInterval, "
+        "HealthCheckNodeState, HealthCheckProgram, Prolog, PrologFlags, ReturnToService, "
+        "SchedulerParameters, SlurmctldParameters, StateSaveLocation, and changes Epilog."
+    )
 
 
 def test_rendering_an_import_gives_the_same_again(tmp_path):
