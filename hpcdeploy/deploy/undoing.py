@@ -103,13 +103,16 @@ def _omitted_sections(cluster: Cluster, latest: PastRun) -> Iterator[str]:
 def _undoing(cluster: Cluster, state_digest: str, runs: Sequence[PastRun]) -> Iterator[str]:
     base = _copied_from(cluster, state_digest, runs)
     later = [run.entry for run in runs if base and run.entry.id > base.id]
+    said: dict[int, str] = {}
     if undone := list(filter(_counts, later)):
         more = f", and {len(undone) - 1} after it" if undone[1:] else ""
-        yield f"{_undoes(undone[0])}{more}"
+        said[undone[0].id] = f"{_undoes(undone[0])}{more}"
     for entry, paths in _undone_settings(cluster, runs):
         # Where the whole entry is undone, only access that comes back is named.
         if named := [path for path in paths if entry not in later or _is_grant(path)]:
-            yield f"{_undoes(entry)}, in {brief([_label(path) for path in named])}"
+            start = f"{said[entry.id]}, also" if entry.id in said else f"{_undoes(entry)},"
+            said[entry.id] = f"{start} in {brief([_label(path) for path in named])}"
+    yield from said.values()
 
 
 def _granting_again(cluster: Cluster, runs: Sequence[PastRun]) -> Iterator[str]:

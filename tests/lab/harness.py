@@ -20,7 +20,8 @@ SITE_FILES = {
 }
 _ONLY_UNDOES = re.compile(
     r"The plan (undoes entry \d+ of the history, by \S+ at \S+"
-    r"( and \d+ after it,?| in \S+( \(\d+ in all\),?)?)? and )+there is no terminal to ask at\."
+    r"( and \d+ after it,?)?(( also)? in \S+( \(\d+ in all\),?)?)? and )+"
+    r"there is no terminal to ask at\."
 )
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from hpcdeploy.deploy import history
 from tests.fake.site import CLUSTER
+from tests.lab.harness import _ONLY_UNDOES
 from tests.support import problem
 
 CONF = "/etc/slurm/slurm.conf"
@@ -60,6 +61,16 @@ def test_an_older_copy_with_an_overlapping_edit_gives_no_access_back_unasked(fak
     (asked,) = site.run("plan")["consequences"]
     assert (asked.startswith("undoes entry 2"), asked.endswith(f", in {named}")) == (True, True)
     assert asked in problem(site.apply(code=2), "confirm")["message"]
+
+
+def test_an_older_copy_names_an_entry_once_with_the_access_that_comes_back(fake):
+    site, older = with_a_revocation(fake, "sudo: true")
+    site.edit(("max_time: 65m", "max_time: 70m"))
+    site.apply()
+    site.file.write_text(older)
+    (asked,) = site.run("plan")["consequences"]
+    assert asked.endswith(", and 1 after it, also in users.ada.sudo")
+    assert _ONLY_UNDOES.fullmatch(problem(site.apply(code=2), "confirm")["message"])
 
 
 def test_that_holds_for_a_copy_older_than_the_files_that_are_compared(fake, monkeypatch):
