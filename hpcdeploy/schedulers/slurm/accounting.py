@@ -20,6 +20,10 @@ from hpcdeploy.state.resources import Command, File, Folder, Resource, Service
 _TUNING = {"apt": "/etc/mysql/conf.d/hpcdeploy.cnf", "dnf": "/etc/my.cnf.d/hpcdeploy.cnf"}
 _DROP_INS = "/etc/systemd/system/slurmdbd.service.d"
 _ANSWERS = "timeout 10 sacctmgr --noheader show cluster"
+# A conversion has no time limit. A slurmdbd that cannot reach its database would try for ever, so it
+# is waited for only this many seconds after it was last seen connected.
+PATIENCE = 300
+CONVERTING = f"mariadb -Ne 'SHOW PROCESSLIST' | grep -qw {DATABASE}"
 _REMEDY = "Look at `journalctl -u slurmdbd`."
 
 
@@ -150,7 +154,9 @@ def _daemon(site: Site) -> Iterator[Resource]:
     yield Command(
         name="convert the accounting database",
         guard=template("slurmdbd-convert.sh", **values, write=False),
-        script=template("slurmdbd-convert.sh", **values, write=True),
+        script=template(
+            "slurmdbd-convert.sh", **values, converting=CONVERTING, patience=PATIENCE, write=True
+        ),
         cost="restart",
         remedy=f"Look at `journalctl -u slurmdbd`. The database as it was is in {folder}.",
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from hpcdeploy.agent.slurm_upgrade.order import Daemon, Database, Order
 from hpcdeploy.components.component import system_of
 from hpcdeploy.schedulers.slurm import accounts, conf, packages, pyxis
+from hpcdeploy.schedulers.slurm.accounting import CONVERTING, PATIENCE
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import HOST, Service
@@ -16,8 +17,6 @@ COMPONENT = "slurm"
 _REGISTERED = (
     f'timeout 3 scontrol show node "{HOST}" | grep -qF "Version=$(slurmd -V | cut -d" " -f2)"'
 )
-# A conversion has no time limit. A slurmdbd that cannot reach its database would try for ever.
-_CONVERTING = f"mariadb -Ne 'SHOW PROCESSLIST' | grep -qw {accounts.DATABASE}"
 
 
 def folder(cluster: Cluster) -> str:
@@ -74,5 +73,5 @@ def _database(cluster: Cluster, release: str, slurmdbd: Service | None) -> Datab
         dump=accounts.DUMP,
         dump_file=f"{kept}/before-{release}.sql.gz",
         release_file=f"{kept}/release",
-        daemon=Daemon(slurmdbd.name, slurmdbd.ready, seconds=300, busy=_CONVERTING),
+        daemon=Daemon(slurmdbd.name, slurmdbd.ready, seconds=PATIENCE, busy=CONVERTING),
     )
