@@ -65,7 +65,8 @@ def described(file):
 
 def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, tmp_path):
     before = set(small.sh("head1", STATE).splitlines())
-    assert admin("init", "--discover", HOSTS)["problems"] == []
+    # This lab has no healing, which a new file turns on.
+    assert [found["code"] for found in admin("init", "--discover", HOSTS)["problems"]] == ["added"]
     assert described(tmp_path / "cluster.yaml") == described(small.file)
     # `apply` ends with all the checks of `validate`.
     applied = admin("apply", "cluster.yaml")
