@@ -1,5 +1,6 @@
 """What `report` prints for people."""
 
+from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.base.durations import spoken
 from hpcdeploy.base.hostlist import brief
 from hpcdeploy.operations.report import ReportResult
@@ -23,7 +24,7 @@ def report(result: ReportResult) -> None:
     for incident in result.incidents[-_MOST_ROWS:]:
         seconds = incident["repair_seconds"]
         lasted = "still open" if seconds is None else spoken(seconds)
-        jobs = f", hit {brief(incident['jobs'])}" if incident["jobs"] else ""
+        jobs = f", hit {job_list(incident['jobs'])}" if incident["jobs"] else ""
         where = f"{incident['check']} on {brief(incident['hosts'])}"
         print(f"  {incident['from']}  {where}: {lasted}{jobs}")
     if max(len(result.accounts), len(result.incidents)) > _MOST_ROWS:

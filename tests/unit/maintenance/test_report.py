@@ -119,6 +119,7 @@ def test_the_screen_fits_and_the_page_keeps_text_as_text(site, tmp_path, capsys)
     screen = capsys.readouterr().out
     assert max(map(len, screen.splitlines())) <= 80
     assert "96.94%" in screen
+    assert "gpu.ecc on node2: 24 h, hit job 2" in screen
     assert "96.94%" in page.read_text()
     assert ("<b>" in page.read_text(), "&lt;b&gt;" in page.read_text()) == (False, True)
 

@@ -185,3 +185,13 @@ def test_a_dump_that_stalls_is_ended_with_all_its_processes(tmp_path):
     os.set_blocking(held, True)
     assert os.read(held, 1) == b""
     os.close(held)
+
+
+def test_a_restore_is_in_the_history_though_it_fails_before_it_applies_the_file(wiped, monkeypatch):
+    def break_off(*arguments, source):
+        raise transport.Unreachable("Broken pipe")
+
+    monkeypatch.setattr(transport.current, "stream", break_off)
+    wiped.run("restore", str(wiped.archive), "--yes", code=1)
+    (entry,) = wiped.run("history")["entries"]
+    assert (entry["command"], entry["hosts"], entry["status"]) == ("restore", "head1", "failed")
