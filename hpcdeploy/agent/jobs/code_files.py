@@ -25,7 +25,7 @@ _SETTINGS = re.compile(r".*\.(ya?ml|toml|cfg|ini|conf|gin|jsonnet|j2|jinja)", re
 _SMALL_SETTINGS = (".json", ".txt")
 _DATA = re.compile(
     r".*\.(pt|pth|ckpt|safetensors|bin|np[yz]|pkl|h5|hdf5|parquet|arrow|csv|tsv|jsonl|tar|gz|zip"
-    r"|db|log|out|png|jpe?g|gif|pdf|ipynb)",
+    r"|db|log|out|png|jpe?g|gif|pdf|ipynb|log\.json)",
     re.DOTALL,
 )
 # Unless git tracks something in them.

@@ -30,3 +30,10 @@ def log_of(cluster: str, job: str) -> str | None:
     with contextlib.suppress(OSError):
         return os.readlink(_folder(cluster) / job.partition(".")[0])
     return None
+
+
+def trial_logs(log: str | None) -> str | None:
+    """Where the output is, if this log is that of a sweep's job."""
+    folder, name = os.path.split(log or "")
+    is_sweep = name.startswith("job-") and os.path.exists(os.path.join(folder, "search.json"))
+    return f"Each trial has its own log, {folder}/N.log." if is_sweep else None

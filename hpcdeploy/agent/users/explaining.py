@@ -68,6 +68,10 @@ def spent(site: JobSite, runner: Runner, job: str, status: Status) -> Spent:
 
 
 def _look(site: JobSite, job: str, known: _Known) -> Cause:
+    # Trials are no ranks of one program, and print nothing to the job's log.
+    if elsewhere := logs.trial_logs(known.log):
+        return replace(why.RUNNING, remedy=f"It is a sweep, which is not watched. {elsewhere}")
+
     def silent() -> float:
         """The record has the ranks' last output, but is written only now and then."""
         if runs := record.read(known.log, job).runs:

@@ -8,7 +8,7 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
-from hpcdeploy.agent.jobs.logs import log_of
+from hpcdeploy.agent.jobs.logs import log_of, trial_logs
 from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.waiting import Follower
 from hpcdeploy.agent.schedulers.interface import Runner, Spent, Status
@@ -91,6 +91,9 @@ def _logs(report: Report, site: JobSite, runner: Runner, job: str, follow: bool)
         message = f"It is not known where job {job} has its log."
         raise BadInput(Problem("unknown-job", message, "Check the id."))
     report.fields["log"] = log
+    if elsewhere := trial_logs(log):
+        report.add([Problem("trial-logs", f"Job {job} is a sweep.", elsewhere, "warning")])
+        report.print_problems()
     output = io.BytesIO() if report.as_json else sys.stdout.buffer
     follower = Follower(log, output)
     if follow:

@@ -50,5 +50,6 @@ def with_snapshot(report: Report, placed: Placed, earlier: str | None = None) ->
     report.fields.update(snapshot=str(taken.folder), commit=taken.commit)
     commit = f", from commit {taken.commit[:12]}" if taken.commit else ""
     place = os.path.relpath(taken.folder)
-    say(f"The code runs from {place} ({len(taken.files)} files{commit}).")
+    files = "1 file" if len(taken.files) == 1 else f"{len(taken.files)} files"
+    say(f"The code runs from {place} ({files}{commit}).")
     return replace(placed, snapshot=taken)

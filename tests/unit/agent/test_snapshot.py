@@ -75,7 +75,7 @@ def test_data_checkpoints_and_environments_are_not_copied(project, with_git):
     others = ["data/train.bin", "last.ckpt", "outputs/1/config.yaml", "env/pyvenv.cfg", "env/a.py"]
     write(project, dict.fromkeys([*code, *others, "big/.nosnapshot", "big/a.py"], ""))
     write(project, {f"labels/{number}.yaml": "" for number in range(1001)})
-    write(project, {"data/big.json": " " * 2**21})
+    write(project, {"data/big.json": " " * 2**21, ".train-1.log.json": "{}"})
     if with_git:
         write(project / ".git/info", {"exclude": "local.yaml\nenv\noutputs\nlabels\nbig\n"})
         commit(project)

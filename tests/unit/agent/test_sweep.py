@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hpcdeploy.agent.jobs import trial
+from hpcdeploy.agent.jobs import logs, trial
 from hpcdeploy.agent.jobs.metric import Reader
 from hpcdeploy.agent.jobs.study import PRUNED, Search, Study, parameter
 from tests.support import problem
@@ -132,6 +132,13 @@ def test_a_study_keeps_the_version_of_its_environment_or_is_refused(user, tmp_pa
     assert "torch-0a1b" in command(line.format("--dry-run"))["script"]
     (versions / "0a1b").rmdir()
     assert "ran with" in problem(command(line.format(""), code=2), "usage")["message"]
+
+
+def test_the_log_of_a_sweeps_job_points_to_those_of_its_trials(user, tmp_path):
+    command = user(HERE.replace("[python]", "[optuna]"))
+    swept = command("sweep --json --env torch --seeds 1 -- echo {seed}", code=1)
+    assert f"{swept['study']}/N.log" in logs.trial_logs(f"{swept['study']}/job-1.log")
+    assert logs.trial_logs(f"{tmp_path}/job-1.log") is None
 
 
 def test_a_poor_trial_is_ended_while_it_runs(user, tmp_path):
