@@ -55,11 +55,13 @@ def earlier(cluster: Cluster, entries: Sequence[Entry], wanted: int | None) -> E
     parts = {(part.host, part.component): _without_playbooks(part) for part in stored.parts}
     for part in later:
         # A section that the file did not have yet is emptied, where `apply` would leave it alone.
-        # Not so the scheduler.
+        # Not so the scheduler, but for the rule on logins, which release 0.1.0 did not have: with
+        # that release's slurm.conf it would keep out even the owner of a job.
+        is_of_logins = part.component == "node_access" and (part.host, "slurm") in parts
         if (
             part.host in then.hosts
             and then.hosts[part.host].manages(part.section)
-            and part.section != "scheduler"
+            and (part.section != "scheduler" or is_of_logins)
         ):
             parts.setdefault((part.host, part.component), replace(part, resources=()))
     allowed = [
