@@ -6,7 +6,7 @@ from functools import partial
 
 from hpcdeploy import catalog
 from hpcdeploy.agent.jobs import site as job_site
-from hpcdeploy.agent.jobs.script import TRACEABLE
+from hpcdeploy.agent.jobs.rank_function import TRACEABLE
 from hpcdeploy.agent.jobs.site import Alike, Partition, Software
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.site_file import NAME, SYSTEM_COPY

@@ -61,6 +61,10 @@ class Software:
     def is_remote(self) -> bool:
         return "://" in self.name
 
+    @property
+    def mpi(self) -> str | None:
+        return next((mpi for mpi in ("openmpi", "mpich") if mpi in (self.packages or ())), None)
+
     def __str__(self) -> str:
         if self.is_own:
             return "your environment"

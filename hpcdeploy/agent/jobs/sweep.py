@@ -6,8 +6,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hpcdeploy.agent.jobs.entering import activation, inside
+from hpcdeploy.agent.jobs.quoting import quoted
 from hpcdeploy.agent.jobs.request import Placed
-from hpcdeploy.agent.jobs.script import Script, quoted
+from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.study import PRUNED, Search
 from hpcdeploy.agent.schedulers.interface import Runner
@@ -51,7 +53,7 @@ def script(
     # Apptainer binds the current folder by itself.
     binds = ",".join([f"{site.prefix}/bin", *([folder] if folder.startswith("/") else [])])
     own = placed.software.is_own and placed.python
-    python = [*writer.inside("--bind", binds), quoted(own.program) if own else "python"]
+    python = [*inside(site, placed, "--bind", binds), quoted(own.program) if own else "python"]
     python.append(site.program)
     start = writer.in_snapshot(start)
     log = f'"{folder}/$TRIAL.log"'
@@ -71,7 +73,7 @@ def script(
     ending = [
         f"trials=({' '.join(map(str, trials))})",
         f"export TRIAL=${{trials[{runner.task} - 1]}}",
-        f'optuna() ({writer.activation()}; {" ".join(python)} trial "$@" {folder} "$TRIAL")',
+        f'optuna() ({activation(site, placed)}; {" ".join(python)} trial "$@" {folder} "$TRIAL")',
         "values=$(optuna ask)",
         'eval "$values"',
         f'if [ ! -s "{folder}/$TRIAL.exit" ]; then',

@@ -12,7 +12,7 @@ import warnings
 from typing import Any
 
 from hpcdeploy.agent.jobs import metric
-from hpcdeploy.agent.jobs.script import quoted
+from hpcdeploy.agent.jobs.quoting import quoted
 from hpcdeploy.agent.jobs.study import Parameter, Search, Study
 
 STUDY = "sweep"

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import re
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from hpcdeploy.agent.jobs import launchers, metric
 from hpcdeploy.agent.jobs.request import Request
 from hpcdeploy.agent.jobs.site import usage
 from hpcdeploy.agent.jobs.study import parameter
-from hpcdeploy.agent.watch.hangs import QUIET_SECONDS
-from hpcdeploy.agent.watch.totals import IDLE_SECONDS
+from hpcdeploy.agent.users import inside_job
+from hpcdeploy.agent.users.flag_values import JOB_ID, JOB_NAME, NAME, explained, matching, whole
 from hpcdeploy.base.durations import parse
 from hpcdeploy.base.hostlist import expand
 
@@ -39,51 +37,15 @@ class _Parser(argparse.ArgumentParser):
         raise usage(f"{message[0].upper()}{message[1:].rstrip('.')}.", f"See `{self.prog} --help`.")
 
 
-def _told(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would replace the reason with one of its own."""
-
-    def told(text: str) -> Any:
-        try:
-            return read(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return told
-
-
-def _matching(pattern: str, what: str) -> Callable[[str], str]:
-    def read(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII) or not text.isprintable():
-            raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
-        return text
-
-    return read
-
-
-def _whole(least: int) -> Callable[[str], int]:
-    check = _matching(
-        r"0*[1-9]\d{0,5}" if least else r"\d{1,9}", f"a whole number of {least} or more"
-    )
-    return lambda text: int(check(text))
-
-
-_NAME = _matching(r"\w[\w.-]{0,63}", "a name of letters, digits and . _ -")
-_JOB_ID = _matching(r"\d[\w.\[\]-]*", "a job id")
-_JOB_NAME = _matching(
-    r"[A-Za-z][\w.-]{0,63}",
-    "a name of up to 64 letters, digits and . _ - that starts with a letter",
-)
-
-
 def _job_flags(parser: argparse.ArgumentParser) -> None:
     one, add = parser.add_mutually_exclusive_group(), parser.add_argument
     one.add_argument(
         "--env",
         metavar="NAME",
-        type=_NAME,
+        type=NAME,
         help="The site's environment to run in. Default: what your shell has.",
     )
-    image = _matching(".+", "a name or a file")
+    image = matching(".+", "a name or a file")
     one.add_argument(
         "--image",
         metavar="NAME|FILE|URI",
@@ -92,34 +54,34 @@ def _job_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-https", action="store_true", help="The image's registry speaks plain HTTP.")
     add("--snapshot", action="store_true", help="Run from a copy of your code as it is now.")
-    add("--nodes", metavar="N", type=_whole(1), default=1, help="How many hosts. Default: 1.")
-    add("--gpus", metavar="G", type=_whole(0), default=0, help="GPUs on each host, and so ranks.")
+    add("--nodes", metavar="N", type=whole(1), default=1, help="How many hosts. Default: 1.")
+    add("--gpus", metavar="G", type=whole(0), default=0, help="GPUs on each host, and so ranks.")
     add(
         "--cpus",
         metavar="C",
-        type=_whole(1),
+        type=whole(1),
         help="For each rank. Default: its GPU's share, or the host's.",
     )
     add(
         "--partition",
         metavar="P",
-        type=_NAME,
+        type=NAME,
         help="Default: the default one, or the first where it fits.",
     )
     add(
         "--hosts",
         metavar="RANGE",
-        type=_told(expand),
+        type=explained(expand),
         default=[],
         help="Use only these, as gpu[01-08].",
     )
-    add("--account", metavar="A", type=_NAME, help="The account to charge.")
-    add("--qos", metavar="Q", type=_NAME, help="Slurm's quality of service.")
-    add("--time", metavar="T", type=_told(parse), help="The longest run, as 30m or 12:00:00.")
+    add("--account", metavar="A", type=NAME, help="The account to charge.")
+    add("--qos", metavar="Q", type=NAME, help="Slurm's quality of service.")
+    add("--time", metavar="T", type=explained(parse), help="The longest run, as 30m or 12:00:00.")
     add(
         "--name",
         metavar="NAME",
-        type=_JOB_NAME,
+        type=JOB_NAME,
         help="Of the job and its log. Default: the script's.",
     )
     add("--mpi", action="store_true", help="Start the ranks as one MPI world.")
@@ -128,7 +90,7 @@ def _job_flags(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="One process on each host, with all its GPUs. The default for torchrun and its like.",
     )
-    add("--after", metavar="ID", type=_JOB_ID, help="Start only once that job has ended well.")
+    add("--after", metavar="ID", type=JOB_ID, help="Start only once that job has ended well.")
     add(
         "--bind",
         metavar="SRC[:DEST]",
@@ -136,7 +98,7 @@ def _job_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="A further folder for the image.",
     )
-    native = _matching("-.+", "one line that starts with -")
+    native = matching("-.+", "one line that starts with -")
     add(
         "--directive",
         metavar="TEXT",
@@ -181,13 +143,13 @@ def parser() -> argparse.ArgumentParser:
     submit.add_argument(
         "--grace",
         metavar="T",
-        type=_told(parse),
+        type=explained(parse),
         help="The time to save after SIGUSR1. Default with --requeue: 150s.",
     )
     submit.add_argument(
         "--stall",
         metavar="T",
-        type=_told(parse),
+        type=explained(parse),
         help="End a job that hangs and has been silent this long; with --requeue, restart it.",
     )
     submit.add_argument(
@@ -208,18 +170,18 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--param",
         metavar="SPACE",
-        type=_told(parameter),
+        type=explained(parameter),
         action="append",
         help=forms,
     )
     add(
         "--trials",
         metavar="N",
-        type=_whole(1),
+        type=whole(1),
         help="In all, with those of earlier runs.",
     )
     add("--grid", action="store_true", help="Try every combination of `choice` and `int` values.")
-    seeds = _matching(r"\d{1,18}(,\d{1,18})*", "a list of whole numbers, as 1,2,3")
+    seeds = matching(r"\d{1,18}(,\d{1,18})*", "a list of whole numbers, as 1,2,3")
     add(
         "--seeds",
         metavar="A,B",
@@ -227,7 +189,7 @@ def parser() -> argparse.ArgumentParser:
         help="Run each point of the grid with each as {seed}. The mean counts.",
     )
     add("--prune", action="store_true", help="Stop a trial whose values so far are poor.")
-    add("--parallel", metavar="N", type=_whole(1), default=4, help="Trials at once. Default: 4.")
+    add("--parallel", metavar="N", type=whole(1), default=4, help="Trials at once. Default: 4.")
     add(
         "--metric",
         metavar="NAME",
@@ -237,12 +199,12 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--metric-pattern",
         metavar="REGEX",
-        type=_told(metric.pattern),
+        type=explained(metric.pattern),
         help="Finds the value in a line, with one group in parentheses around it.",
     )
     add("--maximize", action="store_true", help="More is better.")
-    add("--seed", metavar="N", type=_whole(0), help="For the sampler.")
-    folder = _matching(r"[\w./][\w./+@-]*", "a path of letters, digits and . _ + @ - /")
+    add("--seed", metavar="N", type=whole(0), help="For the sampler.")
+    folder = matching(r"[\w./][\w./+@-]*", "a path of letters, digits and . _ + @ - /")
     add(
         "--study",
         metavar="DIR",
@@ -256,39 +218,10 @@ def parser() -> argparse.ArgumentParser:
         choices=["status", "why", "stats", "logs", "wait", "cancel", "list"],
         help="`why` says why it waits, hangs or died, and `stats` what it used and lost.",
     )
-    job.add_argument("id", metavar="ID", type=_JOB_ID, nargs="?")
+    job.add_argument("id", metavar="ID", type=JOB_ID, nargs="?")
     job.add_argument("-f", "--follow", action="store_true", help="Show the log until the job ends.")
 
-    # Scripts that users keep call these, which have no help.
-    add = commands.add_parser("launch").add_argument
-    add("--by", choices=["ssh", "qrsh", "tm"], required=True)
-    add("--hosts", type=str.split, required=True)
-    add("--gpus", type=_whole(0), default=0)
-    add("--cpus", type=_whole(1))
-    add("--per-node", action="store_true")
-    add("--no-launcher", action="store_true")
-    add("--mpi", choices=["openmpi", "mpich"])
-    add("command", nargs=argparse.REMAINDER)
-    commands.add_parser("ranks").add_argument("order", nargs="?")
-    add = commands.add_parser("watch").add_argument
-    add("--grace", type=_whole(1))
-    add("--requeue", action="store_true")
-    add("--stall", type=_whole(1))
-    add("--no-launcher", action="store_true")
-    add("--quiet-seconds", type=_whole(1), default=QUIET_SECONDS)
-    add("--idle-seconds", type=_whole(1), default=IDLE_SECONDS)
-    add("command", nargs=argparse.REMAINDER)
-    commands.add_parser("watch-node")
-    commands.add_parser("watch-look")
-    add = commands.add_parser("trial").add_argument
-    add("--ranks", type=int)
-    add("action", choices=["ask", "follow", "tell"])
-    add("study")
-    add("number", type=_whole(1))
-    add = commands.add_parser("in-snapshot").add_argument
-    add("--folder", required=True)
-    add("--shared", action="store_true")
-    add("command", nargs=argparse.REMAINDER)
+    inside_job.add_commands(commands)
     return top
 
 

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hpcdeploy.agent.jobs import launchers, logs
-from hpcdeploy.agent.jobs.request import Placed, place
+from hpcdeploy.agent.jobs.placing import place
+from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.script import Script
 from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.waiting import Follower, wait

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from hpcdeploy.agent.jobs.conditions import as_before, conditions
-from hpcdeploy.agent.jobs.request import Placed, job_name, place
+from hpcdeploy.agent.jobs.placing import place
+from hpcdeploy.agent.jobs.request import Placed, job_name
 from hpcdeploy.agent.jobs.site import JobSite, usage
 from hpcdeploy.agent.jobs.snapshot import left_behind
 from hpcdeploy.agent.jobs.study import Search, Study, Trial

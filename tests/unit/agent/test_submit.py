@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcdeploy.agent.jobs.script import quoted
+from hpcdeploy.agent.jobs.quoting import quoted
 from hpcdeploy.agent.jobs.study import Search, Study, parameter
 from hpcdeploy.agent.jobs.sweep import with_values
 from hpcdeploy.remote.packer import pack
