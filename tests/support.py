@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,13 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 INVENTORIES = ROOT / "inventories"
 SAMPLES = ROOT.parent / "shared" / "samples"
+
+# A resource's id, a stage, or a component whose name is no word.
+INTERNAL_NAME = re.compile(
+    r"\b(?:command|file|folder|block|secret|package|service|user|group|membership):[\w/]"
+    r"|\[(?:base|mounts|controller|nodes|site|software|cleanup)\]"
+    r"|job_gate|job_hooks|node_access|ssh_jobs|old_openings|lab_slurm|off loopback"
+)
 
 NO_ROUTE = ["unshare", "--net", *([] if os.getuid() == 0 else ["--map-current-user"])]
 

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.base.wrapping import for_stream
 
 FORMAT = 1
 
@@ -42,7 +43,7 @@ class Report(Outcome):
 
     def print_problems(self) -> None:
         for problem in self.problems[self._printed :] if not self.as_json else ():
-            print(problem, file=sys.stderr, flush=True)
+            print(for_stream(str(problem), sys.stderr), file=sys.stderr, flush=True)
         self._printed = len(self.problems)
 
     def finish(self) -> int:

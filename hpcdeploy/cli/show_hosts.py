@@ -1,10 +1,15 @@
 """What the commands that reach hosts print for people."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.wrapping import for_stream
 from hpcdeploy.cli import tables
+from hpcdeploy.cli.show_plan import PlanPrinter
+from hpcdeploy.operations import plan_words
 from hpcdeploy.operations.changes import extent
+from hpcdeploy.state import words
 
 if TYPE_CHECKING:
     from hpcdeploy.operations.changing import ApplyResult
@@ -12,33 +17,57 @@ if TYPE_CHECKING:
     from hpcdeploy.operations.plan import ReviewResult
     from hpcdeploy.operations.validate import ValidateResult
 
+_MOST_EDITS = 8
+_ONLY_QUICK = "Not tested under load: `validate --level full` does that."
 
-def plan(result: "ReviewResult") -> None:
+
+def plan(result: "ReviewResult", with_diffs: bool = False) -> None:
     if result.markdown:
         print(result.markdown)
         return
-    tables.print_changes(result.changes)
-    shown = {change.consequence for change in result.changes}
-    for consequence in result.consequences:
-        if consequence not in shown:
-            print(f"The plan {consequence}.")
+    out = PlanPrinter()
+    changes = result.changes
+    if changes or not result.error:
+        said = f"Plan: {extent(changes)}." if changes else "Nothing differs."
+        out.line(said, "bold")
+    if result.unread:
+        out.line(f"Not read, and so not in this plan: {fold(result.unread)}.", "bold")
+    if changes and result.edits:
+        out.line(f"Since the last run, the file has {words.listing(result.edits, _MOST_EDITS)}.")
+    if changes:
+        out.line()
+        out.overview(changes)
+        out.line()
+    if changes and with_diffs:
+        out.diffs(changes)
+        out.line()
+    costs = plan_words.costs(changes, result.consequences)
+    out.bullets("This plan", costs + plan_words.overwrites_and_grants(changes), "yellow")
+    if changes and not any(change.drains or change.cost == "reboot" for change in changes):
+        out.line("No node is drained or rebooted.")
     for what, hosts in result.not_applicable.items():
-        print(f"Not applicable on {fold(hosts)}: {what}.")
-    if not result.error:
-        said = f"{extent(result.changes)} to make" if result.changes else "Nothing differs"
-        print(f"{said} on the hosts that could be read." if result.unread else f"{said}.")
+        resource, _, reason = what.partition(": ")
+        out.line(f"Left out on {fold(hosts)}: {words.thing(resource)} ({reason}).")
     if result.saved:
-        print(f"Saved it as {result.saved}, for `apply --plan`.")
+        out.line(f"Saved it as {result.saved}, for `apply --plan`.")
+    if changes and not with_diffs:
+        out.line("`plan --diff` shows each change in full.", "dim")
 
 
 def apply(result: "ApplyResult") -> None:
+    out = PlanPrinter()
     done = [change for change in result.changes if change.status == "done"]
     left = [change for change in result.changes if change.status != "done"]
     if done or not result.error:
-        said = f"Made {extent(done)}." if done else "Nothing changed."
-        print(f"{said} Not made: {extent(left)}." if left else said)
+        out.line(f"Made {extent(done)}." if done else "Nothing changed.")
+        if left:
+            out.line(f"Not made: {extent(left)}.")
+            out.overview(left)
     if result.checks and not result.error:
         tables.print_checks(result.checks)
+        out.line(_ONLY_QUICK, "dim")
+    elif not result.error:
+        out.line("No checks were run.")
 
 
 def history(result: "HistoryResult") -> None:
@@ -49,11 +78,16 @@ def history(result: "HistoryResult") -> None:
     elif result.diff is not None:
         print(result.diff or "The file was the same.")
     elif not result.error:
-        print("\n".join(map(describe, result.entries)) or "No run has changed this cluster yet.")
+        for entry in result.entries:
+            print(for_stream(describe(entry), sys.stdout, rest=" " * 6))
+        if not result.entries:
+            print("No run has changed this cluster yet.")
 
 
-def validate(result: "ValidateResult") -> None:
+def validate(result: "ValidateResult", with_passed: bool = False, is_quick: bool = False) -> None:
     if result.checks or not result.error:
-        tables.print_checks(result.checks)
+        tables.print_checks(result.checks, with_passed)
+    if result.checks and is_quick:
+        print(_ONLY_QUICK)
     if result.drained is not None:
         print(f"Drained {fold(result.drained) or 'no node'}.")

@@ -11,10 +11,10 @@ from pydantic_core import to_jsonable_python
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.report import Report
-from hpcdeploy.operations.listener import Listener
+from hpcdeploy.operations.listener import Listener, stated
 
 if TYPE_CHECKING:
-    from rich.status import Status
+    from rich.progress import Progress
 
     from hpcdeploy.operations.changes import Change
 
@@ -47,43 +47,73 @@ class Terminal(Listener):
     def __init__(self, report: Report) -> None:
         super().__init__()
         self._report = report
-        self._live: Status | None = None
+        self._live: Progress | None = None
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         self._stop_live()
 
+    def say(self, line: str) -> None:
+        super().say(line)
+        self.doing(self._doing)
+
     def doing(self, line: str) -> None:
         if not sys.stderr.isatty():
             super().doing(line)
             return
-        from rich.console import Console
-        from rich.text import Text
-
-        if not self._live:
-            self._live = Console(stderr=True, soft_wrap=True).status("")
-            self._live.start()
-        self._live.update(Text(line, no_wrap=True, overflow="ellipsis"))
+        # The live line takes the place of the lines that break a silence.
+        super().doing("")
+        self._live = self._live or _live_line()
+        self._live.update(self._live.task_ids[0], description=" ".join(line.split()))
 
     def warn(self, problems: Sequence[Problem]) -> None:
         self._report.add(problems)
         self._report.print_problems()
 
     def confirm(self, what: str, changes: Sequence["Change"] = ()) -> None:
-        from hpcdeploy.cli.tables import print_changes
+        from hpcdeploy.cli.show_plan import PlanPrinter
+        from hpcdeploy.operations import plan_words
 
         self._stop_live()
         super().doing("")
-        print_changes(changes, stderr=True)
+        out = PlanPrinter(stderr=True)
+        if changes:
+            out.overview(changes)
+            out.line()
+            out.bullets("Along the way it", plan_words.overwrites_and_grants(changes))
         if not sys.stdin.isatty():
-            message = f"{what}, and there is no terminal to ask at."
-            raise BadInput(Problem("confirm", message, "Pass --yes."))
-        spared = " Jobs are waited for, users are locked and their files stay." if changes else ""
-        if not typer.confirm(f"{what}.{spared} Go on?", err=True):
-            remedy = "Use --limit to leave hosts out."
-            raise Failure(Problem("declined", "Nothing was changed.", remedy))
+            remedy = "There is no terminal to ask at. Pass --yes to agree."
+            raise BadInput(Problem("confirm", stated(what), remedy))
+        out.line(stated(what), "yellow")
+        if any(change.drains for change in changes):
+            out.line("A node is changed only once its jobs have ended.")
+        if any(c.action == "remove" and c.resource.startswith("user:") for c in changes):
+            out.line("A removed user is locked, and their files stay.")
+        if not typer.confirm("Go on?", err=True):
+            raise Failure(Problem("declined", "Nothing was changed.", "Run it again to agree."))
 
     def _stop_live(self) -> None:
         if self._live:
             self._live.stop()
             self._live = None
+
+
+def _live_line() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.table import Column
+
+    one_line = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+    live = Progress(
+        SpinnerColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False, table_column=one_line),
+        console=Console(stderr=True, soft_wrap=True),
+        transient=True,
+        expand=True,
+        refresh_per_second=4,
+        redirect_stdout=sys.stdout.isatty(),
+    )
+    live.add_task("", total=None)
+    live.start()
+    return live

@@ -142,7 +142,7 @@ class Access:
         moves = " and ".join(compare.moves(user, found.account))
         if part.section not in self._adopt:
             remedy = f"Pass `--adopt {part.section}` to change it on every host."
-            self._findings.refuse(part.host, "adopt", f"{user.id} would get {moves}", remedy)
+            self._findings.refuse(part.host, "adopt", f"{user.name} would get {moves}", remedy)
         self._moving.add(user.name)
         if found.account.home != user.home:
             yield f"gives {user.name} {moves}; the old home stays where it is"

@@ -9,6 +9,7 @@ from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.compare import Action
 from hpcdeploy.remote.ask import Round
 from hpcdeploy.schedulers.releases import Releases, Upgrade
+from hpcdeploy.state import words
 from hpcdeploy.state.parts import STAGES, Part, write_once
 from hpcdeploy.state.resources import Cost, Resource, ResourceId
 
@@ -25,6 +26,8 @@ class ResourceChange:
     status: Status | None = None
     # What the admin has to agree to: a loss that no file can undo, access, or an identity.
     consequence: str | None = None
+    # Whether something that is there now is lost by it.
+    overwrites: bool = False
     # The nodes that are drained for it, and the jobs that it would harm. They do not make it
     # another change.
     drains: frozenset[str] = field(default=frozenset(), compare=False)
@@ -215,7 +218,7 @@ def to_confirm(plan: Plan) -> list[str]:
     removed = dict.fromkeys(change.resource for _, change in changes if change.action == "remove")
     drained = {host for _, change in changes for host in change.drains}
     rebooted = {host for host, change in changes if change.cost == "reboot"}
-    deeds = {"removes": ", ".join(removed), "drains": fold(drained), "reboots": fold(rebooted)}
+    deeds = {"removes": words.things(removed), "drains": fold(drained), "reboots": fold(rebooted)}
     return [*consequences(plan), *(f"{verb} {what}" for verb, what in deeds.items() if what)]
 
 

@@ -26,6 +26,7 @@ from hpcdeploy.agent.probe.system import (
 from hpcdeploy.remote import packer
 from hpcdeploy.remote.ask import Answers, Unknown
 from hpcdeploy.state import resources as r
+from hpcdeploy.state import words
 
 Action = Literal["create", "update", "remove"]
 # For a guard, which shares the host with jobs and with the other guards.
@@ -103,9 +104,9 @@ def compare(
     try:
         found = answers[question(resource)]
     except Unknown as error:
-        raise Unknown(f"{resource.id}: {error}") from None
+        raise Unknown(f"{words.thing(resource.id)}: {error}") from None
     if isinstance(found, Output) and found.code not in (0, 1):
-        raise Unknown(f"{resource.id}: {found.gist()}")
+        raise Unknown(f"{words.thing(resource.id)}: {found.gist()}")
     match resource:
         case r.Package(installer="apt"):
             return None if found else Difference("create", "")

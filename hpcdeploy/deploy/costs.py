@@ -12,6 +12,7 @@ from hpcdeploy.remote.ask import Answers
 from hpcdeploy.schedulers.interface import Edit, Impact
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.scheduler_folders import setup_of
+from hpcdeploy.state import words
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import File, Resource, ResourceId, Service
 
@@ -55,7 +56,8 @@ class Costs:
             if impact.held:
                 held = True
                 why, remedy = impact.held
-                self._findings.error(part.host, "jobs-running", f"changing {subject} {why}", remedy)
+                what = f"changing {words.thing(subject)} {why}"
+                self._findings.error(part.host, "jobs-running", what, remedy)
             changes[resource.id] = _change(part, Due(resource, subject, difference), impact)
         return Pending(part, changes, held=held, rolls=rolls, redefines=redefines, closing=closing)
 
@@ -98,6 +100,8 @@ def _change(part: Part, due: Due, impact: Impact) -> ResourceChange:
         "drain" if impact != Impact() and cost != "reboot" else cost,
         due.difference.diff,
         consequence=due.difference.consequence,
+        overwrites=due.difference.action == "update"
+        and (due.difference.replaces or due.subject.kind == "block"),
         drains=impact.drains,
         jobs=impact.jobs,
     )

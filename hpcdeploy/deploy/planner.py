@@ -25,7 +25,7 @@ from hpcdeploy.schedulers.interface import KEPT_FOR_JOBS
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
-from hpcdeploy.state import grants, ownership
+from hpcdeploy.state import grants, ownership, words
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import (
     Block,
@@ -368,9 +368,9 @@ class Planner:
             return
         if isinstance(resource, Command):
             listed = "; ".join(difference.diff.splitlines())
-            what = f"{resource.id} would replace what was there first ({listed})"
+            what = f"{words.thing(resource.id)} would replace what was there first ({listed})"
         else:
-            what = f"{resource.id} was there first, and differs from the cluster file"
+            what = f"{words.thing(resource.id)} was there first, and differs from the cluster file"
         remedy = (
             f"Pass `--adopt {part.section}` to replace it, "
             f"or leave `{part.section}` out of `manage`."

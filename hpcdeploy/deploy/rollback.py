@@ -10,6 +10,7 @@ from hpcdeploy.deploy.history import Entry
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state import words
 from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import Command, Package, Playbook, Resource
 
@@ -129,7 +130,7 @@ def _not_undone(then: Cluster, parts: Sequence[Part], later: Sequence[Part]) -> 
             left = [f"the section `{part.section}` stays as it is"] if part.resources else []
         else:
             lasting = (r for r in part.resources if _lasts(r) and r.id not in ids)
-            left = [f"{resource.id} stays" for resource in lasting]
+            left = [f"{words.thing(resource.id)} stays" for resource in lasting]
         for note in left:
             notes.setdefault(note, set()).add(part.host)
     return [f"{fold(hosts)}: {note}" for note, hosts in notes.items()]

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from hpcdeploy.base.hostlist import fold
+from hpcdeploy.base.hostlist import brief, fold
+from hpcdeploy.base.log import LOG
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import runner
 from hpcdeploy.deploy.changes import Pending, Plan, ResourceChange, Status, once
@@ -13,6 +14,7 @@ from hpcdeploy.deploy.failures import Failed, explain
 from hpcdeploy.playbooks.tree import tree
 from hpcdeploy.remote import sharing
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state import words
 from hpcdeploy.state.parts import NEEDS, STAGES, Stage
 from hpcdeploy.state.progress import Progress
 from hpcdeploy.state.resources import Command, Resource
@@ -162,10 +164,13 @@ class _StageRun:
         # Failures that stop nothing else, by host and resource.
         self.isolated: dict[tuple[str, str], Failed] = {}
         self._done: set[tuple[str, str]] = set()
-        self._visible: set[tuple[str, str]] = set()
+        # The topic of each change that the plan shows, by host and resource.
+        self._visible: dict[tuple[str, str], str] = {}
+        self._left: Counter[str] = Counter()
         self._working: dict[str, str] = {}
         self._items: Counter[str] = Counter()
-        self._finished: dict[str, list[str]] = defaultdict(list)
+        # By topic: the changes that are done, and of which nobody has been told.
+        self._finished: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
     def status(self, host: str, resource_id: str) -> Status:
         if (host, resource_id) in self.isolated:
@@ -180,7 +185,12 @@ class _StageRun:
         )
 
     def run(self, pending: list[Pending]) -> None:
-        self._visible = {(item.part.host, key) for item in pending for key in item.changes}
+        self._visible = {
+            (item.part.host, key): words.topic(item.part.component)
+            for item in pending
+            for key in item.changes
+        }
+        self._left = Counter(own for key, own in self._visible.items() if key not in self._done)
         pending = [item for item in pending if self._unfinished(item)]
         while pending:
             before = len(self._done), len(self.failures)
@@ -188,7 +198,8 @@ class _StageRun:
                 tree(self._cluster, [item.part for item in pending], mitogen=True), self._on_event
             )
             sharing.forget(self._cluster)
-            self._flush()
+            for topic in list(self._finished):
+                self._tell(topic)
             # Ansible gives up when all hosts of one play fail. The others go again.
             pending = [
                 item
@@ -216,7 +227,7 @@ class _StageRun:
 
     def _on_event(self, event: runner.TaskEvent) -> None:
         if event.kind == "started":
-            self._working[event.host] = event.task
+            self._working[event.host] = self._step(event)
         elif event.kind == "item":
             self._items[event.host] += 1
         else:
@@ -236,18 +247,29 @@ class _StageRun:
                 event.step.completes
                 and (event.host, event.step.resources[0].id) not in self.isolated
             ):
-                self._done.update((event.host, resource.id) for resource in event.step.resources)
-                if names := [
-                    r.id for r in event.step.resources if (event.host, r.id) in self._visible
-                ]:
-                    self._finished[", ".join(names)].append(event.host)
+                self._finish(event.host, event.step.resources)
         if self._working:
             sent = f" ({min(self._items.values())} sent)" if self._items else ""
             oldest = next(iter(self._working.values()))
-            hosts = fold(host for host, task in self._working.items() if task == oldest)
-            self._progress.doing(f"[{self._stage}] {hosts}: {oldest}{sent}")
-        else:
-            self._flush()
+            hosts = brief(host for host, step in self._working.items() if step == oldest)
+            self._progress.doing(f"{oldest} on {hosts}{sent}")
+
+    def _step(self, event: runner.TaskEvent) -> str:
+        resources = event.step.resources
+        if shown := [r.id for r in resources if (event.host, r.id) in self._visible]:
+            return f"{self._visible[event.host, shown[0]]}: {words.things(shown[:3])}"
+        return "Preparing"
+
+    def _finish(self, host: str, resources: Iterable[Resource]) -> None:
+        for key in ((host, resource.id) for resource in resources):
+            topic = None if key in self._done else self._visible.get(key)
+            self._done.add(key)
+            if topic:
+                LOG.debug("[%s] %s: %s", self._stage, *key)
+                self._finished[topic].append(key)
+                self._left[topic] -= 1
+                if not self._left[topic]:
+                    self._tell(topic)
 
     def _fail(self, failed: Failed) -> None:
         resource = failed.resources[0]
@@ -255,9 +277,10 @@ class _StageRun:
             self.isolated[failed.host, resource.id] = failed
         else:
             self.failures[failed.host] = failed
-        self._progress.say(f"[{self._stage}] {failed.host}: FAILED {failed.task}")
+        self._progress.say(f"FAILED on {failed.host}: {words.thing(resource.id)}")
 
-    def _flush(self) -> None:
-        for what, hosts in self._finished.items():
-            self._progress.say(f"[{self._stage}] {fold(hosts)}: {what}")
-        self._finished.clear()
+    def _tell(self, topic: str) -> None:
+        done = self._finished.pop(topic)
+        number = len({resource for _, resource in done})
+        made = f"{number} change{'s' if number > 1 else ''}"
+        self._progress.say(f"{topic}: made {made} on {fold({host for host, _ in done})}")

@@ -21,6 +21,8 @@ class Change:
     drains: tuple[str, ...]
     jobs: tuple[str, ...]
     consequence: str | None = None
+    # Whether something that is there now is lost by it.
+    overwrites: bool = False
     # None in a plan.
     status: Status | None = None
 
@@ -46,6 +48,7 @@ def folded(
             drains=tuple(sorted(change.drains, key=natural)),
             jobs=tuple(sorted(change.jobs, key=natural)),
             consequence=change.consequence,
+            overwrites=change.overwrites,
             status=change.status or status,
         )
         for change, hosts in changes.by_change(by_host).items()

@@ -11,11 +11,13 @@ from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.wrapping import bulleted
 from hpcdeploy.deploy import history, identity, witnesses
 from hpcdeploy.deploy.changes import Plan, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.maintenance.proof import Check
+from hpcdeploy.operations import plan_words
 from hpcdeploy.operations.changes import extent, folded
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.plan import PlanResult, look
@@ -62,6 +64,7 @@ class ChangeRun(contextlib.ExitStack):
         self.options = options
         # What the admin has agreed to already.
         self.agreed: Collection[str] = ()
+        self._was_shown = False
         # With a saved plan, this takes the place of the question. It raises for any other plan.
         self.require_reviewed: Callable[[Plan], None] | None = None
 
@@ -96,8 +99,8 @@ class ChangeRun(contextlib.ExitStack):
             if self.require_reviewed:
                 self.require_reviewed(made)
             elif deeds and not self.options.yes:
-                costly = [change for change in result.changes if change.needs_confirming]
-                self._listener.confirm(f"The plan {' and '.join(deeds)}", costly)
+                self._listener.confirm(bulleted("This plan", deeds), result.changes)
+                self._was_shown = True
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
             recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
             if result.changes:
@@ -141,6 +144,10 @@ class ChangeRun(contextlib.ExitStack):
         result = self._result
         listener = self._listener
         listener.say(f"Applying {extent(result.changes)}")
+        deeds = plan_words.costs(result.changes, result.consequences)
+        deeds += plan_words.overwrites_and_grants(result.changes)
+        if deeds and not self._was_shown:
+            listener.say(bulleted("This plan", deeds))
 
         def fetch() -> None:
             result.add(supplies.fetch(cluster, made, listener, stored=self._command == "rollback"))

@@ -15,6 +15,7 @@ from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import moment, selected_hosts
 from hpcdeploy.operations.source import Source
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state import words
 
 _CHANGES_SHOWN = 3
 
@@ -77,12 +78,13 @@ def describe(entry: Entry | CommandEntry) -> str:
         command += f" to {entry.restores}"
     if entry.limit:
         command += f" of {entry.limit}"
-    deeds = entry.summary or entry.changes
-    what = ", ".join(deeds[:_CHANGES_SHOWN]) or ("no change" if entry.id else "")
+    what = words.listing(entry.summary, _CHANGES_SHOWN)
+    if entry.changes and not what:
+        what = f"changed {words.things(entry.changes, _CHANGES_SHOWN)}"
+    if entry.id and not what:
+        what = "no change"
     if not what.isprintable():
         what = repr(what)
-    if more := deeds[_CHANGES_SHOWN:]:
-        what += f" and {len(more)} more"
     notes = {"on": entry.hosts, "missed": entry.missed, "commit": entry.commit}
     rest = "; ".join(f"{label} {text}" for label, text in notes.items() if text)
     line = f"{entry.id or '-':>4}  {entry.time}  {entry.status:10}  {entry.by}  {command}"

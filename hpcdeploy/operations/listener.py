@@ -6,12 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+from hpcdeploy.base.durations import spoken
 from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.wrapping import for_stream
 
 if TYPE_CHECKING:
     from hpcdeploy.operations.changes import Change
 
-_QUIET_SECONDS = 15
+_QUIET_SECONDS = 20
 
 
 class Listener:
@@ -19,6 +21,7 @@ class Listener:
 
     def __init__(self) -> None:
         self._doing = ""
+        self._started = time.monotonic()
         self._last_said = time.monotonic()
         self._ended = threading.Event()
 
@@ -31,7 +34,8 @@ class Listener:
 
     def say(self, line: str) -> None:
         """A line that stays."""
-        print(line, file=sys.stderr, flush=True)
+        print(for_stream(line, sys.stderr), file=sys.stderr, flush=True)
+        self._doing = "Still working"
         self._last_said = time.monotonic()
 
     def doing(self, line: str) -> None:
@@ -42,10 +46,16 @@ class Listener:
         """Warnings that are worth reading before the work starts. The result has them too."""
 
     def confirm(self, what: str, changes: Sequence["Change"] = ()) -> None:
-        """Raises unless someone agrees. `what` is a sentence without its full stop."""
-        raise BadInput(Problem("confirm", f"{what}.", "Pass yes=True."))
+        """Raises unless someone agrees. `what` is a sentence without its full stop, or a list."""
+        raise BadInput(Problem("confirm", stated(what), "Pass yes=True."))
 
     def _break_silences(self) -> None:
         while not self._ended.wait(1):
             if self._doing and time.monotonic() - self._last_said > _QUIET_SECONDS:
-                self.say(f"{self._doing} ...")
+                elapsed = spoken(time.monotonic() - self._started)
+                print(f"{self._doing} ... ({elapsed} in all)", file=sys.stderr, flush=True)
+                self._last_said = time.monotonic()
+
+
+def stated(what: str) -> str:
+    return what if "\n" in what else f"{what}."

@@ -10,7 +10,7 @@ from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
 from hpcdeploy.deploy import departures, history, packages, releases, support, undoing
-from hpcdeploy.deploy.changes import Plan, consequences, planned, to_confirm
+from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
@@ -39,6 +39,8 @@ class PlanRequest:
 class PlanResult(Outcome):
     changes: list[Change] = field(default_factory=list)
     consequences: list[str] = field(default_factory=list)
+    # How the file differs from that of the last run.
+    edits: list[str] = field(default_factory=list)
     unreachable: list[str] = field(default_factory=list)
     # Those hosts, and the ones whose state cannot be read.
     unread: list[str] = field(default_factory=list)
@@ -73,7 +75,7 @@ def plan(request: PlanRequest, listener: Listener) -> ReviewResult:
             for_review = saved_plan.of(cluster, state, made, request.limit, adopt)
             result.changes = for_review.changes
             if request.markdown:
-                result.markdown = markdown(for_review, to_confirm(made))
+                result.markdown = markdown(for_review)
             if request.output:
                 saved_plan.write(for_review, request.output)
                 result.saved = request.output
@@ -123,6 +125,7 @@ def look(
             if is_whole and runs:
                 made = departures.review(cluster, made, runs)
     result.consequences = consequences(made)
+    result.edits = list(made.summary)
     result.unreachable = list(made.unreachable)
     result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)
     result.not_applicable = dict(made.not_applicable)

@@ -13,6 +13,7 @@ from hpcdeploy.agent.probe.system import ReadFile, ReadFiles
 from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.base.wrapping import bulleted
 from hpcdeploy.deploy import history, identity, witnesses
 from hpcdeploy.deploy.changes import to_confirm
 from hpcdeploy.deploy.snapshot import Snapshot
@@ -66,7 +67,7 @@ def restore(request: RestoreRequest, listener: Listener) -> RestoreResult:
             recovery = restoring.compare()
             costs = result.consequences = restoring.costs(recovery, state)
             if costs and not request.options.yes:
-                listener.confirm(f"The plan {'; and it '.join(costs)}")
+                listener.confirm(bulleted("This plan", costs))
             if recovery.newer_jobs and not request.end_jobs:
                 restoring.await_newer_jobs(run)
             # Time has passed since the question.

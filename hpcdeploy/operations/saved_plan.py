@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.base import effects
-from hpcdeploy.base.hostlist import brief, fold, natural
+from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import BadInput, Problem, newer_format
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.hiding import hider
@@ -19,6 +19,7 @@ from hpcdeploy.operations.changes import Change, folded
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.text import Place, read_text
 from hpcdeploy.spec.typed_secrets import holds_secret
+from hpcdeploy.state import words
 from hpcdeploy.state.lock_hosts import admin
 
 FORMAT = 1
@@ -136,7 +137,7 @@ def require_same_changes(saved: SavedPlan, cluster: Cluster, state: Snapshot, ma
     now = of(cluster, state, made, saved.limit, saved.adopt)
     if differing := _by_host(saved) ^ _by_host(now):
         hosts = fold({host for host, _ in differing})
-        resources = brief(sorted({change.resource for _, change in differing}))
+        resources = words.things(sorted({change.resource for _, change in differing}), 5)
         raise _stale(f"What {hosts} needs is no longer what the plan says: {resources}")
     if unseen := [deed for deed in now.consequences if deed not in saved.consequences]:
         raise _stale(f"The plan did not say that it {' and '.join(unseen)}")

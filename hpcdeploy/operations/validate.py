@@ -269,7 +269,7 @@ def _judge(
     if not kept.saved_in:
         pasts.keep(survey, found)
         measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
-        last_checks.save(cluster, kept.record.level, found)
+        last_checks.save(cluster, kept.record, found)
     save()
     return survey, findings
 

@@ -342,8 +342,8 @@ class Service(_Resource):
             f"{self.unless}"
             f"systemctl is-active -q {self.name} || {{ echo 'not running'; exit 1; }}\n"
             f"systemctl is-enabled -q {self.name} || {{ echo 'not enabled'; exit 1; }}\n"
-            f'[ "$(cat {self.stamp})" = {self._digest} ] || {{ echo \'not started on these '
-            f"inputs'; exit 1; }}\n"
+            f'[ "$(cat {self.stamp})" = {self._digest} ] || {{ echo \'its files have '
+            f"changed since it started'; exit 1; }}\n"
         ) + (f"{self.current} || {{ {outdated}; exit 1; }}\n" if self.current else "")
 
     @property

@@ -105,6 +105,13 @@ def on_login_host(lab, shown, edits=None):
     return printed
 
 
+def assert_passed(printed, check):
+    """A check that passes has no row, but the last lines name its group."""
+    assert not re.search(rf"(?m)^(SKIP|WARN|FAIL) .*{check}", printed)
+    group = check.partition(".")[0]
+    assert re.search(rf"All \d+ checks passed:[^.]*\b{group}\b|Checks: \d+ passed", printed)
+
+
 def assert_trained(printed, *forms):
     results = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     assert [(result["form"], result["ranks"]) for result in results] == [
@@ -114,7 +121,7 @@ def assert_trained(printed, *forms):
 
 @shows("README", "pip install .")
 def test_this_machine_gets_pytorch(me, shown):
-    assert re.search(r"PASS +env.smoke", me.types(shown[0], me.clone))
+    assert_passed(me.types(shown[0], me.clone), "env.smoke")
 
 
 @shows("README", "fit 70B")
@@ -180,7 +187,7 @@ def test_an_image_is_built_with_no_cluster(me, shown):
 
 @shows("guide-admin", "hpcdeploy lint")
 def test_an_admin_brings_up_four_hosts(me, lab, shown):
-    assert re.search(r"PASS +mpi.allreduce +gpu\[01-03\]", me.types(shown[0], me.site))
+    assert_passed(me.types(shown[0], me.site), "mpi.allreduce")
 
 
 @shows("guide-admin", "--limit gpu04")
@@ -188,7 +195,7 @@ def test_and_adds_a_node_while_a_job_runs(me, lab, shown):
     lab.file.write_text(edited(lab.file.read_text(), {"gpu[01-03]": "gpu[01-04]"}))
     lab.up()
     with lab.job("-w", "gpu01") as job:
-        assert re.search(r"PASS +scheduler.job +gpu\[03-04\]", me.types(shown[0], me.site))
+        assert_passed(me.types(shown[0], me.site), "scheduler.job")
         lab.finish(job)
 
 
@@ -214,7 +221,7 @@ def test_a_ci_job_publishes_an_image_and_the_cluster_gets_it(me, lab, registry, 
     assert "torch:v1: pushed, signed" in me.types(
         job, me.site, edits, prefix=containers.UNPRIVILEGED
     )
-    assert re.search(r"PASS +env.image +\S*gpu\[01-04\]", me.types(apply, me.site))
+    assert_passed(me.types(apply, me.site), "env.image")
 
 
 @shows("guide-researcher", "uv sync", "hpcdeploy.submit")
@@ -306,6 +313,4 @@ def test_a_running_cluster_is_imported_and_checked(me, lab, shown, tmp_path):
     }
     for own in shown:
         (folder := tmp_path / own.page).mkdir()
-        assert re.search(
-            r"PASS +scheduler.job +gpu\[01-04\]", me.types(own, folder, edits[own.page], prefix)
-        )
+        assert_passed(me.types(own, folder, edits[own.page], prefix), "scheduler.job")

@@ -19,9 +19,8 @@ SITE_FILES = {
     "file:/etc/hpcdeploy/site.json": ["head1"],
 }
 _ONLY_UNDOES = re.compile(
-    r"The plan (undoes entry \d+ of the history, by \S+ at \S+"
-    r"( and \d+ after it,?)?(( also)? in \S+( \(\d+ in all\),?)?)? and )+"
-    r"there is no terminal to ask at\."
+    r"This plan:(\n  - undoes entry \d+ of the history, by \S+ at \S+"
+    r"( and \d+ after it,?)?(( also)? in \S+( \(\d+ in all\))?)?)+"
 )
 
 

@@ -153,7 +153,7 @@ def test_another_clusters_slurm_is_not_replaced_unasked(small):
         with small.edited(("max_time: 30m", "max_time: 45m")):
             found = problem(small.apply("--yes", code=2), "adopt")
         assert "00:30:00" in small.sh("head1", "cat /etc/slurm/slurm.conf")
-    assert "file:/etc/slurm/slurm.conf" in found["message"]
+    assert "/etc/slurm/slurm.conf" in found["message"]
     assert "--adopt scheduler" in found["remedy"]
 
 
@@ -193,7 +193,7 @@ def test_a_replaced_file_comes_back_and_a_new_one_goes(small):
 
 
 def test_nodes_can_take_their_time_from_the_controller(small):
-    assert "service:chrony: a container has" in hpcdeploy("plan", small.file).stdout
+    assert "the service chrony (a container has" in hpcdeploy("plan", small.file).stdout
     # Containers must not set the clock: -x and -Q use the written configuration and only measure.
     with small.broken("head1", "chronyd -x", "kill $(cat /run/chrony/chronyd.pid)"):
         assert "System clock wrong by" in small.sh("node1", "chronyd -Q -t 30 2>&1")
@@ -214,7 +214,7 @@ def test_a_host_comes_back_whole_after_a_reboot(small):
 
 def test_ctrl_c_ends_apply_cleanly_and_the_next_one_finishes(small):
     small.sh("node1", "apt-get remove -qy lmod; rm /etc/security/limits.d/90-hpcdeploy.conf")
-    with small.started("apply", "--yes") as started:
+    with small.started("apply", "--yes", "--verbose") as started:
         started.until("[base] node1: file:")
         started.process.send_signal(2)
         document = started.end(130)

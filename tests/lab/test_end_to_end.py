@@ -8,7 +8,16 @@ import shlex
 import pytest
 
 from tests.lab.harness import Lab
-from tests.support import INVENTORIES, ROOT, changes, checks, finding, needs_root
+from tests.support import (
+    INTERNAL_NAME,
+    INVENTORIES,
+    ROOT,
+    changes,
+    checks,
+    finding,
+    hpcdeploy,
+    needs_root,
+)
 
 pytestmark = needs_root
 
@@ -40,6 +49,7 @@ def lab(request, tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("lab"), text) as lab:
         lab.slurm = {"debian-12": "22.05", "debian-13": "24.11"}[system]
         lab.before = lab.sh("node1", "dpkg-query -Wf '${Package}\\n'; ip route").split()
+        lab.first_plan = hpcdeploy("plan", lab.file).stdout
         lab.applied = lab.json("apply")
         yield lab
 
@@ -56,6 +66,16 @@ def test_apply_makes_every_change_and_every_check_passes(lab):
     assert passed["scheduler.job"] == passed["mpi.allreduce"] == passed["host.memory"] == NODES
     assert passed["env.smoke"] == passed["net.mtu.path"] == passed["host.os"] == ["head1", *NODES]
     assert lab.slurm in lab.sh("head1", "sinfo --version")
+
+
+def test_a_first_plan_fits_in_50_lines_and_a_second_apply_in_12(lab):
+    done = hpcdeploy("apply", lab.file)
+    # A busy machine adds lines that only say that it is still at work.
+    again = [line for line in (done.stderr + done.stdout).splitlines() if " ... (" not in line]
+    for lines, most in ((lab.first_plan.splitlines(), 50), (again, 12)):
+        assert len(lines) <= most
+        assert max(map(len, lines)) <= 80
+        assert not INTERNAL_NAME.findall("\n".join(lines))
 
 
 def test_a_user_runs_torch_and_mpi_all_reduces_on_three_nodes(lab):

@@ -81,7 +81,7 @@ def under_way(lab, toggle, change, cue, seed):
     elif change == "key":
         lab.sh("head1", "head -c 1024 /dev/urandom > /var/lib/hpcdeploy/small/secrets/munge.key")
     # With the checks, so that there is always something left to cut short.
-    with lab.started("apply", "--yes") as started:
+    with lab.started("apply", "--yes", "--verbose") as started:
         started.until(cue)
         # An install is struck while dpkg works.
         time.sleep(random.Random(seed).uniform(*((1, 4) if change == "install" else (0, 0.6))))

@@ -25,14 +25,14 @@ def test_rollback_undoes_a_failed_change_without_the_files_of_that_time(small):
         ("users:\n", "users:\n  kim: {uid: 2007}\n"),
     ):
         small.apply("--yes", code=1)
-        assert "user:kim" in problem(small.json("rollback", code=2), "confirm")["message"]
+        assert "the user kim" in problem(small.json("rollback", code=2), "confirm")["message"]
         document = small.json("rollback", "--yes")
     assert document["restores"] == good
     assert changes(document, action="remove") == {
         "user:kim": HOSTS,
         "command:key for the jobs of kim": ["head1"],
     }
-    assert "head1,node[1-3]: command:home of kim stays" in document["not_undone"]
+    assert "head1,node[1-3]: the home of kim stays" in document["not_undone"]
     assert {"no-checks", "file-ahead"} == {found["code"] for found in document["problems"]}
     assert (
         small.as_ada("srun cat /etc/slurm/note.txt")
@@ -78,7 +78,7 @@ def test_a_new_munge_key_reaches_every_host_and_nothing_on_this_machine(small, t
 
     old, credential = key(), small.sh("node2", "munge -n")
     own = os.environ | dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME"), str(tmp_path))
-    with small.job("-w", "node1") as job, small.started("rotate-key", env=own) as started:
+    with small.job("-w", "node1") as job, small.started("rotate-key", "-v", env=own) as started:
         started.until("secret:")
         # While it runs, since it clears up after itself.
         started.process.send_signal(19)

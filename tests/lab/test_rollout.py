@@ -128,8 +128,9 @@ def test_a_node_is_redefined_only_once_it_is_empty_and_comes_back_valid(small):
     longer = ("max_time: 30m", "max_time: 45m")
     with small.job("-w", "node3") as job:
         with small.edited(spool):
-            shown = hpcdeploy("plan", small.file).stdout
-        assert f"slurm.conf on head1 (drain node[1-3]; would disturb job {job})" in shown
+            shown = hpcdeploy("plan", small.file, "--diff").stdout
+        assert "drains node[1-3], to change /etc/slurm/slurm.conf" in shown
+        assert f"waits for job {job}" in shown
         assert "+SlurmdSpoolDir=/var/spool/other" in shown
 
         with small.edited(

@@ -164,7 +164,7 @@ def test_a_mount_hides_data_only_with_adopt_and_its_removal_waits_for_jobs_and_s
         ("# more", "project: {kind: nfs, server: head1, export: /srv/project, path: /project}")
     ):
         refusal = problem(lab.apply("--yes", code=2), "adopt")
-        assert refusal["message"].startswith("node2: command:mount /project")
+        assert refusal["message"].startswith("node2: the mount /project")
         assert "hides 'notes' in /project" in refusal["message"]
         lab.apply("--yes", "--adopt", "storage")
         lab.sh("head1", "touch /project/shared")

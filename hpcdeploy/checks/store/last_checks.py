@@ -3,10 +3,11 @@
 import contextlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.agent.health.result import Result
+from hpcdeploy.checks.store.evidence import StoredEvidence
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state import measured
 
@@ -21,11 +22,21 @@ class LastChecks:
     warned: list[str]
 
 
-def save(cluster: Cluster, level: str, results: Sequence[Result]) -> None:
-    def ids(status: str) -> list[str]:
-        return list(dict.fromkeys(result.id for result in results if result.status == status))
+def save(cluster: Cluster, record: StoredEvidence, results: Sequence[Result]) -> None:
+    """A run of only some checks or hosts amends the last whole run, and does not replace it."""
+    all_hosts = set(record.hosts) >= cluster.hosts.keys()
+    # Only a run on every host can tell that a check fails nowhere.
+    settled = {result.id for result in results if result.status != "skip" and all_hosts}
 
-    last = LastChecks(timestamp(), level, len(ids("pass")), ids("fail"), ids("warn"))
+    def ids(status: str, earlier: Sequence[str] = ()) -> list[str]:
+        found = (result.id for result in results if result.status == status)
+        return list(dict.fromkeys([*(own for own in earlier if own not in settled), *found]))
+
+    if (record.only or not all_hosts) and (whole := read(cluster)):
+        last = replace(whole, failed=ids("fail", whole.failed), warned=ids("warn", whole.warned))
+    else:
+        passed = sum(result.status == "pass" for result in results)
+        last = LastChecks(timestamp(), record.level, passed, ids("fail"), ids("warn"))
     with contextlib.suppress(OSError):
         measured.cache_file(cluster, "checks").write_text(json.dumps(asdict(last)))
 

@@ -1,5 +1,6 @@
 """Commands that reach the hosts."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +23,11 @@ from hpcdeploy.operations.source import Source
 app = Typer()
 
 
-@app.command(epilog="Example: hpcdeploy plan cluster.yaml --exit-code")
+@app.command(epilog="Example: hpcdeploy plan cluster.yaml --diff")
 def plan(
     context: Context,
     file: File,
+    diff: Annotated[bool, Option("--diff", help="Show each change in full.")] = False,
     exit_code: Annotated[bool, Option("--exit-code", help="Exit 3 if anything differs.")] = False,
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="PLAN", help="Save it for `apply --plan`.")
@@ -41,7 +43,7 @@ def plan(
     from hpcdeploy.operations.plan import PlanRequest, plan
 
     request = PlanRequest(Source(file, lab), limit, adopt or (), exit_code, output, markdown)
-    run(context, plan, request, show_hosts.plan)
+    run(context, plan, request, partial(show_hosts.plan, with_diffs=diff))
 
 
 @app.command(epilog="Example: hpcdeploy apply cluster.yaml --limit 'gpu[01-04]'")
@@ -154,6 +156,9 @@ def validate(
     time_limit: Annotated[
         str | None, Option(metavar="TIME", help="Of each test job. Default: 3m.")
     ] = None,
+    with_passed: Annotated[
+        bool, Option("--all", help="Also list the checks that pass, with their figures.")
+    ] = False,
     strict: Annotated[
         bool, Option("--strict", help="Fail on warnings and skipped checks too.")
     ] = False,
@@ -192,4 +197,6 @@ def validate(
     request = ValidateRequest(
         Source(file, lab), limit, options, drain, from_evidence, outputs, accept
     )
-    run(context, validate, request, show_hosts.validate)
+    is_quick = level in (None, "quick") and not only and not from_evidence
+    show = partial(show_hosts.validate, with_passed=with_passed, is_quick=is_quick)
+    run(context, validate, request, show)

@@ -238,7 +238,7 @@ def test_removing_a_user_names_her_jobs_and_takes_all_that_she_was_given(fake, k
 def test_deleting_the_last_user_takes_her_access(fake, left):
     site = fake(CLUSTER.replace("2001", "2001, sudo: true")).deployed()
     site.edit(("users:\n  ada: {uid: 2001, sudo: true}\n", left))
-    assert "removes user:ada" in problem(site.apply(code=2), "confirm")["message"]
+    assert "removes the user ada" in problem(site.apply(code=2), "confirm")["message"]
     assert changes(site.apply("--yes"), action="remove")["user:ada"] == HOSTS
 
 
@@ -282,7 +282,7 @@ def test_a_folder_that_is_there_passes_to_a_group_only_with_adopt(site):
     site.hosts["head1"].write("/projects/vision", None, 0o755)
     site.edit(("users:", "groups: {vision: {gid: 3001, folder: /projects/vision}}\nusers:"))
     found = problem(site.apply("--yes", code=2), "adopt")
-    assert found["message"].startswith("head1: folder:/projects/vision was there first")
+    assert found["message"].startswith("head1: the folder /projects/vision was there first")
 
 
 def state_of(site, name):

@@ -32,7 +32,7 @@ def test_a_saved_plan_that_drains_is_applied_once_with_no_question(site):
     site.edit(NEW_MTU)
     assert site.apply(code=2)["problems"][-1]["code"] == "confirm"
     planned = site.run("plan", "-o", "plan.json", "--markdown")
-    assert "- `drains node[1-3]`" in planned["markdown"]
+    assert "- `drains node[1-3], to change" in planned["markdown"]
     applied = site.apply("--plan", "plan.json")
     assert {c["resource"] for c in applied["changes"]} == {
         c["resource"] for c in planned["changes"]
