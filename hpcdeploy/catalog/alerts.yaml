@@ -1,6 +1,8 @@
 # Prometheus's rules. `needs` names the part of the cluster file that gives a rule its metrics.
 - alert: HostDown
-  expr: up{job="node"} == 0
+  expr: >-
+    up{job="node"} == 0 unless on (instance)
+    label_replace(hpcdeploy_node_state{state="maintenance"}, "instance", "$1", "host", "(.*)")
   for: 1m
   severity: critical
   summary: "{{ $labels.instance }} does not answer."
@@ -17,10 +19,11 @@
   summary: "{{ $labels.check }} fails on {{ $labels.host }}."
 - alert: PortErrors
   expr: >-
-    increase(node_infiniband_link_downed_total[1h]) > 0
+    (increase(node_infiniband_link_downed_total[1h]) > 0
     or increase(node_infiniband_symbol_error_total[1h]) > 100
     or increase(node_infiniband_port_errors_received_total[1h]) > 100
-    or increase(node_network_receive_errs_total[1h]) > 100
+    or increase(node_network_receive_errs_total[1h]) > 100) unless on (instance)
+    label_replace(max_over_time(hpcdeploy_node_state{state="maintenance"}[1h]), "instance", "$1", "host", "(.*)")
   severity: warning
   summary: "{{ $labels.device }} on {{ $labels.instance }} has errors, or has lost its link."
 - alert: SchedulerDown

@@ -66,6 +66,10 @@ class Drains:
         scheduler = self._scheduler
         return self._run(f"list {scheduler.title}'s jobs", [scheduler.jobs], scheduler.read_jobs)
 
+    def change(self, doing: str, commands: Iterable[Run]) -> None:
+        effects.changing()
+        self._run(doing, commands, str)
+
     def tell(self, observations: Iterable[Observation]) -> Settled:
         """The only way to drain or resume a node. Gives the records of those that were named."""
         host, place = record_keeper(self._cluster)
@@ -86,7 +90,8 @@ class Drains:
             raise Failure(Problem("node-record", message, remedy))
         if refused := [one for one in settled.refused if settled.records.keys() & set(one.hosts)]:
             raise Failure(Problem("drain", f"Cannot {refused[0].text}.", remedy))
-        self.wait_until(settled.records.keys() & set(settled.resumed), lambda node: node.healthy)
+        resumed = settled.records.keys() & set(settled.resumed)
+        self.wait_until(resumed, lambda node: node.healthy or node.is_in_maintenance)
         return settled
 
     def wait_until(self, names: Collection[str], ready: Callable[[Node], bool]) -> None:

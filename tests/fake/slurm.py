@@ -4,9 +4,11 @@ without accounting keeps the reason of a node that is back in service.
 tests/scenarios.py holds it to the real one.
 """
 
+import math
 import re
 import shlex
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hpcdeploy.agent.probe.command import Output
 from hpcdeploy.base.hostlist import expand
@@ -33,6 +35,13 @@ class Queued:
     makes: str | None = None
 
 
+class Reservation(NamedTuple):
+    nodes: str
+    start: float
+    end: float
+    flags: str
+
+
 class FakeSlurm(FakeScheduler):
     def __init__(self, site):
         super().__init__(site)
@@ -41,12 +50,17 @@ class FakeSlurm(FakeScheduler):
         self.queue = []
         self.ended = []
         self.commands_run = 0
+        self.reservations = {}
         # Called with the job and the node's name, once the prolog has let it start.
         self.on_start = lambda job, name: None
         self.on_resume = lambda name: None
 
     def commands(self):
         return {
+            "scontrol --oneliner show reservation": self._show_reservations,
+            "scontrol create ReservationName=": self._reserve,
+            "scontrol update ReservationName=": self._reserve,
+            "scontrol delete ReservationName=": self._reserve,
             "scontrol update ": self._update,
             "sinfo ": self._sinfo,
             "squeue ": self._squeue,
@@ -57,11 +71,50 @@ class FakeSlurm(FakeScheduler):
     def state(self, name):
         node = self.nodes[name]
         mark = "*" if node.silent_since is not None else ""
+        reserved = self._reserved(name)
+        if any("MAINT" in one.flags for one in reserved):
+            if not (node.drained or node.down or self.busy(name)):
+                return "maint" + mark
+            mark = "$"
         if node.drained:
             return ("draining" if self.busy(name) else "drained") + mark
         if node.down:
             return "down" + mark
-        return ("mixed" if self.busy(name) else "idle") + mark
+        return ("mixed" if self.busy(name) else "reserved" if reserved else "idle") + mark
+
+    def _reserved(self, name, seconds=0):
+        """The reservations that it has at some time in the next `seconds`."""
+        now = self._site.clock.time() if self.reservations else 0
+        return [
+            one
+            for one in self.reservations.values()
+            if one.start <= now + seconds and now < one.end and name in expand(one.nodes)
+        ]
+
+    def _show_reservations(self, script):
+        listed = "".join(
+            f"ReservationName={name} StartTime={one.start:.0f} EndTime={one.end:.0f} Duration=01:00:00 "
+            f"Nodes={one.nodes} NodeCnt=1 PartitionName=(null) Flags={one.flags},SPEC_NODES\n"
+            for name, one in self.reservations.items()
+        )
+        return listed or "No reservations in the system\n"
+
+    def _reserve(self, script):
+        _, verb, *words = shlex.split(script)
+        given = dict(word.split("=", 1) for word in words)
+        name = given["ReservationName"]
+        if (verb == "create") == (name in self.reservations):
+            return Output(1, "", "error: Requested reservation is invalid")
+        if verb == "delete":
+            del self.reservations[name]
+        elif verb == "update":
+            self.reservations[name] = self.reservations[name]._replace(nodes=given["Nodes"])
+        else:
+            now = math.floor(self._site.clock.time())
+            start = now if given["StartTime"] == "now" else int(given["StartTime"][3:])
+            end = int(given["EndTime"][3:]) if "EndTime" in given else now + 365 * 86400
+            self.reservations[name] = Reservation(given["Nodes"], start, end, given["Flags"])
+        return None
 
     def _sinfo(self, script):
         if "%a" in script:
@@ -188,6 +241,8 @@ class FakeSlurm(FakeScheduler):
     def _start(self, job):
         for name in [job.wants] if job.wants else self.nodes:
             if self.state(name) != "idle" or not self._site.hosts[name].reachable:
+                continue
+            if self._reserved(name, job.seconds):
                 continue
             if healing.health_check(self._site, self._site.hosts[name], "before-job"):
                 if not self.nodes[name].drained:

@@ -23,7 +23,7 @@ def find_incidents(rules: Rules, cases: Collection[Case], now: float) -> None:
     recent: dict[str, list[Case]] = {}
     for case in cases:
         for check, fault in case.record.faults.items():
-            if fault.since >= earliest and check != OFFENDER:
+            if fault.since >= earliest and check != OFFENDER and not fault.in_window:
                 recent.setdefault(check, []).append(case)
     for check, members in recent.items():
         faults = [case.record.faults[check] for case in members]
@@ -53,7 +53,7 @@ def apply(rules: Rules, cases: Collection[Case]) -> None:
         (fault.harm is Harm.UNSURE, fault.since, index, case, fault)
         for index, case in enumerate(cases)
         for fault in case.record.faults.values()
-        if fault.braked
+        if fault.braked and not fault.in_window
     ]
     for *_, case, fault in sorted(waiting, key=lambda row: row[:3]):
         has_room = _takes_room(case.record)

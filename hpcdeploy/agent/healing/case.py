@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from hpcdeploy.agent.healing import reasons
 from hpcdeploy.agent.healing.observations import (
+    CaughtUp,
     Checked,
     Claimed,
     HoldAsked,
+    Missed,
     NodeReport,
     Released,
     ResumeAsked,
 )
-from hpcdeploy.agent.healing.record import CRASH, OFFENDER, Claim, Fault, Hold, Record
+from hpcdeploy.agent.healing.record import CRASH, OFFENDER, Behind, Claim, Fault, Hold, Record
 from hpcdeploy.agent.health.events import HEALER, Event, timestamp
 from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.schedulers.interface import Node
@@ -43,6 +45,35 @@ class Case:
         # Who last changed whether it is out, and with what words it returns.
         self._by = HEALER
         self._farewell = ""
+        # The hold that has ended, and who ended it.
+        self._lifted: tuple[Hold, str] | None = None
+
+    def hear_reservations(self, window: str, is_kept_off: bool) -> None:
+        """`window` is the reason of the maintenance window that the node is in."""
+        record = self.record
+        if is_kept_off and not record.must_catch_up:
+            # The record was lost, or could not be written.
+            record.behind = replace(record.behind or Behind(self.now), in_service=False)
+        # With no healer, nothing would note the window's end.
+        record.window = window if self.heals else ""
+        if record.window and not self.before.window:
+            self.tell("drained", None, f"A maintenance window begins: {window}", cause="window")
+
+    def end_window(self) -> None:
+        """What still fails is a fault from now on."""
+        record = self.record
+        if record.window:
+            return
+        for fault in [fault for fault in record.faults.values() if fault.in_window]:
+            record.faults[fault.check] = replace(fault, in_window=False, since=self.now)
+            self.tell("failed", fault, fault.message)
+        if self.before.window:
+            self._farewell = "The maintenance window has ended."
+
+    def keep_behind(self) -> None:
+        record = self.record
+        if record.behind and record.is_taken_out:
+            record.behind = replace(record.behind, in_service=False)
 
     def hear_scheduler(self, run_is_alive: bool) -> None:
         """What was done to the node since the last decision, and not through one."""
@@ -67,7 +98,9 @@ class Case:
     def _adopt(self, listed: str) -> None:
         record = self.record
         found = reasons.read(listed, self.now)
-        if isinstance(found, Hold):
+        if listed in (reasons.BEHIND, reasons.WINDOW):
+            pass
+        elif isinstance(found, Hold):
             self._hold(found)
         elif isinstance(found, Claim):
             record.claim = record.claim or found
@@ -123,7 +156,8 @@ class Case:
             }
             if proofs[fault.closed_by] and fault.check not in failing and at >= fault.last_seen:
                 del self.record.faults[fault.check]
-                self._passed.append((fault, by))
+                if not fault.in_window:
+                    self._passed.append((fault, by))
                 self._by = by
         for fault in failed:
             braked = by == HEALER and fault.harm is not Harm.BREAKS_JOBS
@@ -145,6 +179,9 @@ class Case:
                 last_seen=seen if is_new else max(seen, known.last_seen),
                 braked=known.braked and fault.braked,
             )
+        elif record.window:
+            fault = replace(fault, since=self.now, last_seen=seen, excused=True, in_window=True)
+            record.faults[fault.check] = fault
         else:
             # Somebody is working on a node that is claimed or held.
             excused = fault.excused or bool(record.claim or record.hold)
@@ -156,7 +193,7 @@ class Case:
 
     def hear(
         self,
-        observation: Checked | HoldAsked | ResumeAsked | Claimed | Released,
+        observation: Checked | HoldAsked | ResumeAsked | Claimed | Released | Missed | CaughtUp,
         by: str,
         run_is_alive: bool,
     ) -> None:
@@ -173,6 +210,17 @@ class Case:
             if not self.is_being_worked_on(run_is_alive) and (observation.force or not unproved):
                 self._lift(by, observation.at, observation.force, run_is_alive)
                 self.resumed_by = by
+                if observation.force and record.behind:
+                    record.behind = None
+                    self.tell("waived", None, "It may lack changes of the cluster file.", by)
+        elif isinstance(observation, Missed):
+            self._miss(observation, by)
+        elif isinstance(observation, CaughtUp):
+            if record.behind:
+                record.behind = None
+                self._by = by
+                self._farewell = "It is up to date."
+                self.tell("updated", None, "It has caught up with the cluster file.", by)
         elif isinstance(observation, Claimed):
             # A run takes over a dead one's claim. Healing's has to end first.
             if not claim or claim.work not in ("healing", observation.work):
@@ -182,6 +230,18 @@ class Case:
             record.claim = None
             self._by = by
             self._farewell = f"The {claim.work} is done."
+
+    def _miss(self, missed: Missed, by: str) -> None:
+        known = self.record.behind or Behind(self.now, in_service=True)
+        if not self.record.behind or missed.keeps_access > known.keeps_access:
+            what = "an apply that takes access back" if missed.keeps_access else "an apply"
+            self.tell("behind", None, f"It has missed {what}.", by)
+        self.record.behind = Behind(
+            since=known.since,
+            keeps_access=known.keeps_access or missed.keeps_access,
+            in_service=known.in_service and missed.in_service and self.node.healthy,
+        )
+        self._by = by
 
     def is_being_worked_on(self, run_is_alive: bool) -> bool:
         claim = self.record.claim
@@ -197,13 +257,14 @@ class Case:
         """What an admin's word closes."""
         record = self.record
         if record.hold and record.hold.since <= asked_at:
+            self._lifted = (record.hold, by)
             record.hold = None
         if not self.is_being_worked_on(run_is_alive):
             record.claim = None
         for fault in list(record.faults.values()):
             if fault.closed_by == "admin" or force:
                 del record.faults[fault.check]
-                if fault.closed_by != "admin":
+                if fault.closed_by != "admin" and not fault.in_window:
                     self.tell("waived", fault, fault.message, by)
         if self.node.invalid:
             self._open(reasons.invalid(self.node), self.now, by)
@@ -256,11 +317,16 @@ class Case:
         last = passed.pop()[0] if returns and passed else None
         for fault, by in passed:
             self.tell("passed", fault, "It passes again.", by)
+        if self._lifted and not returns:
+            hold, by = self._lifted
+            self.tell("released", None, f"The hold has ended: {hold.reason}", by)
+        if before.window and not record.window and not returns:
+            self.tell("released", None, f"The maintenance window has ended: {before.window}")
         if returns:
             self.tell("resumed", last, self._farewell or "It passes again.", self._by)
-        elif record.is_out and not before.is_out and not record.hold:
+        elif record.is_out and not (before.is_out or record.hold or record.window):
             faults = [] if record.claim else record.draining_faults
-            cause = "fault" if faults else "claim"
+            cause = "fault" if faults else "claim" if record.claim else "behind"
             self.tell("drained", next(iter(faults), None), reasons.of(record), self._by, cause)
         return self._events
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hpcdeploy.agent.healing import record, reports, rules
@@ -15,6 +15,8 @@ from hpcdeploy.agent.healing.observations import Named, Observation
 from hpcdeploy.agent.healing.record import CRASH, Record
 from hpcdeploy.agent.healing.rules import Place, Rules
 from hpcdeploy.agent.health.events import HEALER, Event, epoch
+from hpcdeploy.agent.probe.command import Run
+from hpcdeploy.agent.schedulers import slurm_reservations as reservations
 from hpcdeploy.agent.schedulers.interface import Node, SchedulerError
 from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.agent.schedulers.slurm import forget_reasons
@@ -39,6 +41,8 @@ class Settled:
     # Whether another run has the cluster's lock, or this one.
     run_is_alive: bool = False
     rules: Rules = field(default_factory=Rules)
+    # Those that are open, and those to come.
+    windows: list[reservations.Window] = field(default_factory=list)
     resumed: list[str] = field(default_factory=list)
     # Why the records could not be written. Nodes were then only drained.
     unwritten: str = ""
@@ -72,22 +76,31 @@ class Controller:
         # The nodes first: one that has drained itself has reported before that.
         self.nodes = self._scheduler.read_nodes(self.host.run(self._scheduler.nodes))
         self._extras = reports.read(self.host.run(reports.listing())) if allowed.nodes else {}
+        reserved = self.host.run(reservations.LISTING) if place.scheduler == "slurm" else ""
+        now = self.host.now()
+        windows = [one for one in reservations.read_windows(reserved) if one.end > now]
         situation = Situation(
-            self.host.now(),
+            now,
             self.nodes,
             {name: extra.report for name, extra in self._extras.items() if extra.report},
             bool(place.folder) and self.host.is_locked(place.run_lock),
+            windows={name: one.reason for name, one in reservations.open_at(windows, now).items()},
+            kept_off=reservations.read_behind(reserved),
         )
         if everyone:
             observations = [*observations, *map(Named, self.nodes)]
         decision = decide(allowed, records, situation, observations, by)
-        return Settled(situation.now, records, situation.run_is_alive, allowed), decision
+        return Settled(now, records, situation.run_is_alive, allowed, windows), decision
 
     def settle(self, observations: Sequence[Observation] = (), by: str = HEALER) -> Settled:
         """Call it under `locked`. It may die at any point, and the next one goes on from there."""
         settled, decision = self.foresee(observations, by)
         before = settled.records
         records = settled.records = decision.records
+        if self.place.scheduler == "slurm":
+            # First, since the next decision takes a node with this reservation to be behind.
+            self._on_each("reserve", reservations.keep_jobs_off, decision.keep_off, settled)
+            self._on_each("unreserve", reservations.let_jobs_on, decision.let_on, settled)
         # What is open is written before the scheduler hears of it, and is closed only after.
         leaving = {name: before.get(name, Record()) for name in decision.resumes}
         if not self.write({**records, **leaving}, settled):
@@ -128,6 +141,15 @@ class Controller:
             except OSError as error:
                 settled.unwritten = f"{self.place.records}: {error.strerror}"
         return not settled.unwritten
+
+    def _on_each(
+        self, doing: str, command: Callable[[str], Run], names: Sequence[str], settled: Settled
+    ) -> None:
+        for name in names:
+            try:
+                self.host.run(command(name))
+            except SchedulerError as error:
+                settled.refused.append(Refusal(doing, [name], str(error)))
 
     def _drain(self, drains: Mapping[str, str], settled: Settled) -> None:
         alike: dict[str, list[str]] = {}

@@ -30,6 +30,10 @@ class Situation:
     reports: Mapping[str, NodeReport] = field(default_factory=dict)
     # Whether an `apply`, or another run that changes hosts, has the cluster's lock.
     run_is_alive: bool = False
+    # The reason of each node's open maintenance window.
+    windows: Mapping[str, str] = field(default_factory=dict)
+    # The nodes that a reservation keeps jobs off, because they are behind.
+    kept_off: Collection[str] = ()
 
 
 @dataclass
@@ -41,6 +45,9 @@ class Decision:
     resumes: list[str] = field(default_factory=list)
     # Nodes in service whose last reason is to be taken away.
     old_reasons: list[str] = field(default_factory=list)
+    # Nodes that are to get the reservation of one that is behind, and to lose it.
+    keep_off: list[str] = field(default_factory=list)
+    let_on: list[str] = field(default_factory=list)
     # What nodes are to do now. Any other order is withdrawn.
     orders: dict[str, Order] = field(default_factory=dict)
 
@@ -64,6 +71,7 @@ def decide(
         for name in sorted(names, key=natural)
     }
     for name, case in cases.items():
+        case.hear_reservations(situation.windows.get(name, ""), name in situation.kept_off)
         case.hear_scheduler(situation.run_is_alive)
         if name in situation.reports and case.heals:
             case.hear_report(situation.reports[name])
@@ -71,6 +79,8 @@ def decide(
     for one in observations:
         if one.host in cases and not isinstance(one, Named):
             cases[one.host].hear(one, by, situation.run_is_alive)
+    for case in cases.values():
+        case.end_window()
     brake.find_incidents(rules, cases.values(), now)
     for case in cases.values():
         case.count_strikes()
@@ -84,7 +94,11 @@ def decide(
         if name in situation.nodes or own.faults or own.hold
     }
     decision = Decision({**kept, **{name: case.record for name, case in cases.items()}})
+    decision.let_on = [name for name in situation.kept_off if name not in situation.nodes]
     for case in cases.values():
+        case.keep_behind()
+        if case.record.must_catch_up != (case.name in situation.kept_off):
+            (decision.keep_off if case.record.must_catch_up else decision.let_on).append(case.name)
         _act(case, decision)
         if case.record.claim and case.record.claim.work == "healing" and not case.record.hold:
             decision.orders[case.name] = "reboot"
@@ -121,7 +135,8 @@ def _reboot(rules: Rules, cases: Collection[Case], situation: Situation) -> None
             and fault.last_seen > fault.since
             and now - fault.since >= rules.interval
         ]
-        is_free = case.heals and not (record.hold or record.claim or case.name in spared)
+        is_taken = record.hold or record.claim or record.window
+        is_free = case.heals and not (is_taken or case.name in spared)
         if room > 0 and curable and is_free and case.node.parked and case.node.answers:
             room -= 1
             record.claim = Claim("healing", HEALER, now)
@@ -146,7 +161,7 @@ def _act(case: Case, decision: Decision) -> None:
     elif case.slurm_reboots_it:
         return
     elif (listed and case.is_listed_out and reasons.is_same(listed, record.shown)) or (
-        case.resumed_by and not node.healthy
+        case.resumed_by and not (node.healthy or node.is_in_maintenance)
     ):
         decision.resumes.append(case.name)
     elif node.has_old_reason:

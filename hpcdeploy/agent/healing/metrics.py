@@ -28,12 +28,20 @@ def _line(name: str, value: float, **labels: str) -> str:
 
 def lines(nodes: Mapping[str, Node], jobs: Sequence[Job], overview: Overview) -> Iterator[str]:
     busy = {name for job in jobs for name in job.nodes}
+    records = overview.records
     for name, node in nodes.items():
-        yield _line("node_state", 1, host=name, state=node.plain_state(name in busy))
-    faults = [(name, one) for name, own in overview.records.items() for one in own.faults.values()]
+        is_in_window = name in records and records[name].window
+        state = "maintenance" if is_in_window else node.plain_state(name in busy)
+        yield _line("node_state", 1, host=name, state=state)
+    faults = [
+        (name, one)
+        for name, own in records.items()
+        for one in own.faults.values()
+        if not own.window
+    ]
     for name, fault in faults:
         yield _line("node_fault", 1, host=name, check=fault.check)
-    yield _line("healing_held_nodes", sum(not own.is_out for own in overview.records.values()))
+    yield _line("healing_held_nodes", len({name for name, _ in faults if not records[name].is_out}))
     yield _line("healing_doubtful_faults", sum(fault.harm is Harm.UNSURE for _, fault in faults))
     yield _line("healing_unchecked_nodes", len(overview.unchecked))
     if overview.heals:

@@ -88,10 +88,25 @@ class Released:
 
 
 @dataclass(frozen=True)
+class Missed:
+    """An `apply` goes on without the node."""
+
+    host: str
+    keeps_access: bool = False
+    # Whether it may go on taking jobs, if it does now.
+    in_service: bool = False
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    host: str
+
+
+@dataclass(frozen=True)
 class Named:
     """Nothing is new, but the node is to be looked at even where healing is off."""
 
     host: str
 
 
-Observation = Union[Checked, HoldAsked, ResumeAsked, Claimed, Released, Named]
+Observation = Union[Checked, HoldAsked, ResumeAsked, Claimed, Released, Missed, CaughtUp, Named]

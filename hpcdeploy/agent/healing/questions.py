@@ -9,9 +9,11 @@ from hpcdeploy.agent.healing.case import MOST_STRIKES
 from hpcdeploy.agent.healing.controller import Controller, Settled
 from hpcdeploy.agent.healing.machine import ThisHost
 from hpcdeploy.agent.healing.observations import (
+    CaughtUp,
     Checked,
     Claimed,
     HoldAsked,
+    Missed,
     Named,
     Observation,
     Released,
@@ -21,16 +23,19 @@ from hpcdeploy.agent.healing.record import OFFENDER, Fault, Record
 from hpcdeploy.agent.healing.rules import RECORDS, Place
 from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.probe.question import Question
+from hpcdeploy.agent.schedulers.slurm_reservations import Window, open_at
 from hpcdeploy.base.hostlist import expand
 
 # A question travels as its repr, which needs these.
 __all__ = [
+    "CaughtUp",
     "Checked",
     "Claimed",
     "Cure",
     "Fault",
     "Harm",
     "HoldAsked",
+    "Missed",
     "Named",
     "Offenders",
     "Oversee",
@@ -78,6 +83,10 @@ class Overview:
     untested: dict[str, str] = field(default_factory=dict)
     # Whether it is known that no run has the cluster's lock.
     no_run_is_alive: bool = False
+    # By the controller's clock.
+    now: float = 0
+    # Those that are open, and those to come.
+    windows: list[Window] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,12 @@ class Oversee(Question[Overview]):
         settled, decision = controller.foresee(everyone=True)
         rules = settled.rules
         records = decision.records
+        # Also for nodes that do not check themselves.
+        for name, window in open_at(settled.windows, settled.now).items():
+            records.setdefault(name, Record()).window = window.reason
         overview = Overview({name: one for name, one in records.items() if one.has_open})
+        overview.now = settled.now
+        overview.windows = settled.windows
         overview.no_run_is_alive = bool(self.place.folder) and not settled.run_is_alive
         if not rules.nodes:
             return overview
@@ -107,7 +121,7 @@ class Oversee(Question[Overview]):
         for name in expand(rules.nodes):
             if name in controller.nodes and controller.nodes[name].healthy:
                 own = records[name]
-                if own.reported < earliest:
+                if own.reported < earliest and not own.window:
                     overview.unchecked.append(name)
                 if why := own.load_refused or (own.load and own.load.untested):
                     overview.untested[name] = why

@@ -18,6 +18,8 @@ OF_WORK: dict[Work, str] = {
     "reboot": "hpcdeploy is rebooting it",
     "update": "hpcdeploy is updating it",
 }
+BEHIND = "hpcdeploy: it has to catch up with the cluster file"
+WINDOW = "hpcdeploy: maintenance window"
 SILENT = "host.silent"
 INVALID = "scheduler.invalid"
 HOOK = "scheduler.hook"
@@ -84,17 +86,21 @@ def of(record: Record) -> str:
     if record.claim and record.claim.work in OF_WORK:
         return OF_WORK[record.claim.work]
     if faults := record.draining_faults:
+        if faults[0].in_window:
+            return WINDOW
         # A message has figures that change, and a new reason would hide when the node left.
         shown = read(record.shown)
         is_shown = isinstance(shown, Fault) and shown.check == faults[0].check
         return record.shown if is_shown else of_fault(faults[0])
-    return OF_WORK["reboot"] if record.claim else ""
+    if record.claim:
+        return OF_WORK["reboot"]
+    return BEHIND if record.must_catch_up else ""
 
 
 def shared(record: Record) -> str:
     """The same for all nodes of an incident."""
     faults = record.draining_faults
-    if record.hold or record.claim or not faults[0].incident:
+    if record.hold or record.claim or not (faults and faults[0].incident):
         return of(record)
     return of_fault(replace(faults[0], message="Many nodes got this at once. See `status`."))
 
@@ -135,7 +141,7 @@ def invalid(node: Node) -> Fault:
 def is_an_admins(text: str) -> bool:
     """Whether it would be read back as a hold with that reason."""
     return (
-        text not in ("", "none", "in service")
+        text not in ("", "none", "in service", BEHIND, WINDOW)
         and not _APPENDED.search(text)
         and isinstance(read(text), Hold)
     )

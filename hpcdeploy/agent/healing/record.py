@@ -39,6 +39,8 @@ class Fault:
     rebooted: bool = False
     # The same for all nodes that got this fault at once.
     incident: str | None = None
+    # It came during a maintenance window, and is news only if it outlasts that.
+    in_window: bool = False
 
 
 def read_fault(stored: Mapping[str, Any]) -> Fault:
@@ -64,6 +66,17 @@ class Hold:
 
 
 @dataclass(frozen=True)
+class Behind:
+    """The node has missed an `apply`."""
+
+    since: float
+    # That `apply` took access back.
+    keeps_access: bool = False
+    # It takes jobs for now. Once it is out for anything else, it has to catch up first.
+    in_service: bool = False
+
+
+@dataclass(frozen=True)
 class Load:
     """What a load test measured."""
 
@@ -83,6 +96,9 @@ class Record:
     faults: dict[str, Fault] = field(default_factory=dict)
     claim: Claim | None = None
     hold: Hold | None = None
+    behind: Behind | None = None
+    # The reason of the maintenance window that it is in. That window's reservation keeps jobs off.
+    window: str = ""
     # The reason that the scheduler was last known to have. Any other is news.
     shown: str = ""
     # When each outage of the last week ended.
@@ -108,12 +124,21 @@ class Record:
         return sorted(faults, key=lambda fault: (fault.closed_by != "check", fault.since))
 
     @property
+    def must_catch_up(self) -> bool:
+        return bool(self.behind and not self.behind.in_service)
+
+    @property
+    def is_taken_out(self) -> bool:
+        """By an admin or by healing, and not only for the time of a run."""
+        return bool(self.hold or self.window or any(not f.braked for f in self.faults.values()))
+
+    @property
     def is_out(self) -> bool:
-        return bool(self.hold or self.claim or any(not f.braked for f in self.faults.values()))
+        return self.is_taken_out or self.must_catch_up or bool(self.claim)
 
     @property
     def has_open(self) -> bool:
-        return bool(self.hold or self.claim or self.faults)
+        return bool(self.hold or self.claim or self.faults or self.behind or self.window)
 
     def copy(self) -> Record:
         return replace(self, faults=dict(self.faults), strikes=list(self.strikes))
@@ -134,6 +159,7 @@ def loads(text: str) -> dict[str, Record]:
                 record.faults = {check: read_fault(one) for check, one in own["faults"].items()}
                 record.claim = own["claim"] and Claim(**own["claim"])
                 record.hold = own["hold"] and Hold(**own["hold"])
+                record.behind = own.get("behind") and Behind(**own["behind"])
                 record.load = own["load"] and Load(**own["load"])
                 record.best = own["best"] and Load(**own["best"])
             return records

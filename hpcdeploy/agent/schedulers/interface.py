@@ -52,6 +52,11 @@ class Node:
         return self.state.startswith("inval")
 
     @property
+    def is_in_maintenance(self) -> bool:
+        """Idle, and in a reservation for maintenance."""
+        return self.state.startswith("maint")
+
+    @property
     def parked(self) -> bool:
         """Out of service with no job left on it."""
         # In a reservation for maintenance, Slurm puts a $ after `drained` and `down`.
@@ -65,7 +70,7 @@ class Node:
         return self.state.rstrip("~#!%$@^+-") in usable
 
     def plain_state(self, has_jobs: bool) -> Literal["idle", "busy", "draining", "drained", "down"]:
-        if self.drained:
+        if self.drained or self.is_in_maintenance:
             return "draining" if has_jobs else "drained"
         if not self.healthy:
             return "down"
