@@ -32,7 +32,8 @@ def section(path: str, model: dict[str, Any], seen: dict[str, str]) -> str:
     lines += ["| Key | Default | Meaning |", "|---|---|---|"]
     below = []
     for key, field in model["properties"].items():
-        choices = ", ".join(f"`{choice}`" for choice in choices_in(field))
+        is_override = field["description"].startswith("Overrides the cluster's")
+        choices = ", ".join(f"`{choice}`" for choice in choices_in(field) if not is_override)
         meaning = field["description"] + (f" Choices: {choices}." if choices else "")
         default = "required" if key in model.get("required", ()) else shown(field.get("default"))
         lines.append(f"| `{key}` | {default} | {meaning} |")
@@ -47,7 +48,6 @@ def section(path: str, model: dict[str, Any], seen: dict[str, str]) -> str:
 
 print(
     "# Reference\n\n"
-    "Generated from the models by `make docs`. "
-    "[Support](support.md) lists the keys that `apply` refuses.\n"
+    "Every key of [the cluster file](cluster-file.md). `make docs` generates this page.\n"
 )
 print(section("", SCHEMA, {}))

@@ -133,6 +133,13 @@ class Access:
 
     def _move(self, part: Part, user: User, found: AccountState, is_ours: bool) -> Iterator[str]:
         assert found.account
+        if part.section == "scheduler":
+            # With a new id, its daemons could no longer read their own state.
+            uid, gid = found.account.uid, found.account.gid
+            what = f"the user {user.name} has uid {uid} and gid {gid}"
+            remedy = f"Set `scheduler.uid: {uid}` and `scheduler.gid: {gid}`. All hosts must agree."
+            self._findings.refuse(part.host, "scheduler-ids", what, remedy)
+            return
         if part.section in self._adopt and found.is_busy:
             what = f"{user.name} has processes, so the account's ids and home cannot change"
             remedy = f"Have {user.name} log out and let the jobs end. No host was changed."

@@ -59,13 +59,15 @@ class Saved:
 class Setup:
     """As it is, it suits a scheduler that keeps its configuration in a database of its own."""
 
-    # The accounts that its daemons run as, by uid.
-    accounts: ClassVar[Mapping[int, str]] = {}
     # The files on the controller that `impact` and `takes_reload` judge.
     files: ClassVar[Collection[str]] = ()
     # The units of the controller's daemon and of a node's, if a change of `files` concerns them.
     server_unit = ""
     node_unit = ""
+
+    def accounts(self, cluster: Cluster) -> Mapping[int, str]:
+        """The accounts that its daemons run as, by uid."""
+        return {}
 
     def cpus_for_jobs(self, group: Group) -> int | None:
         return group.spec.cpu_count

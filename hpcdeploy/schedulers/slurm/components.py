@@ -9,7 +9,6 @@ import stat
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.changes import folders
 from hpcdeploy.agent.changes.answer import GuardAnswer
 from hpcdeploy.components.component import (
@@ -60,8 +59,10 @@ _TESTS = {"slurm.conf": "env SLURM_CONF=%s scontrol show hostnames none"}
 def slurm(site: Site, host: Host) -> Iterator[Resource]:
     if not host.has("controller", "login", "compute"):
         return
+    scheduler = site.cluster.spec.scheduler
+    assert scheduler
     # Before the packages, which would choose an id that differs between systems.
-    yield User(name="slurm", uid=catalog.SLURM_UID, gid=catalog.SLURM_UID)
+    yield User(name="slurm", uid=scheduler.uid, gid=scheduler.gid or scheduler.uid)
     daemons = [daemon for role, daemon in _DAEMONS.items() if host.has(role)]
     yield from packages.packages(site, host, "slurm-client", *daemons)
     has_database = host is site.cluster.controller and slurm_accounts.own_database(site.cluster)

@@ -1,9 +1,8 @@
 """Slurm's answers to `schedulers.interface`."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from hpcdeploy import catalog
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Machine
@@ -26,10 +25,13 @@ _GRES = f"{conf.FOLDER}/gres.conf"
 
 
 class SlurmSetup(Setup):
-    accounts: ClassVar[Mapping[int, str]] = {catalog.SLURM_UID: "slurm"}
     files = (_CONF, _GRES)
     server_unit = "slurmctld"
     node_unit = "slurmd"
+
+    def accounts(self, cluster: Cluster) -> Mapping[int, str]:
+        assert cluster.spec.scheduler
+        return {cluster.spec.scheduler.uid: "slurm"}
 
     def cpus_for_jobs(self, group: Group) -> int | None:
         return conf.cpus_for_jobs(group)

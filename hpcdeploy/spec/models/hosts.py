@@ -97,8 +97,7 @@ class NodeGroup(Model):
     )
     scratch_device: v.HostPath | None = Field(
         None,
-        description="The disk to mount there. It gets XFS if it is blank, "
-        "and is never formatted otherwise.",
+        description="The disk to mount there. It gets XFS if it is blank.",
     )
     python: v.Text | None = Field(
         None, description="The command of a Python with PyTorch, with which the checks load GPUs."

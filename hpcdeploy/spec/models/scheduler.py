@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema
 
+from hpcdeploy import catalog
 from hpcdeploy.spec import values as v
 from hpcdeploy.spec.models.base import Model, Settings
 
@@ -98,6 +99,8 @@ class Scheduler(Model):
         None,
         description="Slurm's release. If the hosts have an earlier one, `apply` upgrades them.",
     )
+    uid: v.Id = Field(catalog.SLURM_UID, description="The id of the user `slurm` on every host.")
+    gid: v.Id | None = Field(None, description="The id of its group. By default, the uid.")
     containers: Literal["pyxis"] | None = Field(
         None,
         description=(

@@ -69,7 +69,7 @@ class Storage(Model):
         None, description="The host's own iSCSI name, where the SAN asks for one."
     )
     filesystem: FileSystem = Field(
-        "xfs", description="What the iSCSI volume holds. Only a blank one is formatted."
+        "xfs", description="What the iSCSI volume holds. A blank one is formatted."
     )
     packages: v.Many[v.PackageName] | None = Field(
         None, description="The client's packages, if not the usual ones."

@@ -16,7 +16,7 @@ _SYSTEM_FOLDER = re.compile(
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:
-    return {65534: "nobody"} | (dict(setup_of(cluster).accounts))
+    return {65534: "nobody"} | dict(setup_of(cluster).accounts(cluster))
 
 
 @rule()
