@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from hpcdeploy.agent.health.traits import Cure, Harm, Needs
+from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.checks.engine.registry import GROUPS, LEVELS, Check, all_checks
 
 PAGE = Path(__file__).with_name("checks.md")
@@ -14,17 +14,19 @@ _CURES = {Cure.PERSON: "", Cure.REBOOT: "; reboot", Cure.CLEANUP: "; cleanup"}
 
 def _row(check: Check) -> str:
     traits = check.traits
-    needs = ", ".join(str(need.name).lower() for need in Needs if need in traits.needs)
     failure = _HARMS[traits.harm] + _CURES[traits.cure]
-    return f"| `{check.id}` | {check.passes_when} | {needs} | {failure} |\n"
+    return f"| `{check.id}` | {check.passes_when} | {failure} |\n"
 
 
 def tables() -> str:
     checks = sorted(all_checks().values(), key=lambda one: (GROUPS.index(one.group), one.id))
+    by_title = {"Level `quick`, and run by each node itself": [c for c in checks if c.on_node]}
+    for level in LEVELS:
+        by_title[f"Level `{level}`"] = [c for c in checks if c.level == level and not c.on_node]
     return "".join(
-        f"\n### Level `{level}`\n\n| Id | Passes when | Needs | Failure |\n|---|---|---|---|\n"
-        + "".join(_row(check) for check in checks if check.level == level)
-        for level in LEVELS
+        f"\n### {title}\n\n| Id | Passes when | Failure |\n|---|---|---|\n"
+        + "".join(map(_row, own))
+        for title, own in by_title.items()
     )
 
 

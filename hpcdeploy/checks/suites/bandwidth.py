@@ -106,7 +106,7 @@ def judge_speed(network: str, speed: int, expected: int, declared: bool) -> Resu
 
 @check(
     "net.bandwidth",
-    "TCP, each way, gives half of what other pairs do, and half of `speed` as far as 10 Gb/s",
+    "TCP, each way, gives half of what other pairs do, and half of min(`speed`, 10 Gb/s)",
     needs=Needs.PEER | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     facts=[LINKS, SPEEDS],

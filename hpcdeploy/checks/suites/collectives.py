@@ -310,7 +310,7 @@ def cluster(survey: Survey) -> Iterator[Result]:
 
 @check(
     "mpi.collective",
-    "The same all-reduce, on Gloo, among compute hosts without GPUs",
+    "An all-reduce on Gloo is right and fast enough, among compute hosts without GPUs",
     needs=Needs.PEER | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     level="full",

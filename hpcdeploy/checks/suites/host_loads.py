@@ -69,8 +69,8 @@ def memory_bandwidth(survey: Survey) -> Iterator[Result]:
 
 @check(
     "host.openmp",
-    "A job gets half the host's CPUs or more. With four cores or more, PyTorch on all is max(1.5, "
-    "cores / 4) times as fast as on one",
+    "A job gets at least half the host's CPUs. With n cores, from four on, PyTorch is max(1.5, "
+    "n/4) times as fast as with one. A warning",
     needs=Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     level="full",

@@ -143,8 +143,7 @@ def judge_users(uids: Mapping[str, int], listing: str) -> Result:
 
 @check(
     "host.clock",
-    "The clock is within 2 s of the other hosts'; 60 s fails. Only skew beyond the time that the "
-    "SSH call took counts",
+    "The clock is within 2 s of the other hosts'. More is a warning, and 60 s fails",
     needs=Needs.SIBLINGS,
     harm=Harm.BREAKS_JOBS,
 )

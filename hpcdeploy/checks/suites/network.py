@@ -159,8 +159,7 @@ def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterato
 
 @check(
     "net.mtu.path",
-    "Small don't-fragment echoes come back, and then ones of the network's MTU. On loss it gives "
-    "the largest size that passes, and says whether the host or the switch is at fault",
+    "Echoes of the network's MTU come back unfragmented",
     needs=Needs.PEER,
     harm=Harm.SLOWS_JOBS,
     facts=[LINKS],

@@ -90,8 +90,7 @@ def rail_siblings(survey: Survey) -> Iterator[Result]:
 
 @check(
     "gpu.leftovers",
-    "On a node with no job, no process holds over 1 GiB of a GPU. Without a scheduler, no idle "
-    "process does so beside GPUs that are mostly empty. A warning",
+    "On a node with no job, no process uses over 1 GiB of a GPU. A warning",
     needs=Needs.CLUSTER,
     harm=Harm.BREAKS_JOBS,
     facts=[STATE],

@@ -116,8 +116,7 @@ def _write(survey: Survey, store: Storage, hosts: list[Host]) -> dict[str, Attem
 
 @check(
     "storage.writable",
-    "A user can write in their home, in a folder of their name, or at the top. Not asked of "
-    "storage where the user has no place, as a project's share",
+    "A user can write there, if the user has a folder there",
     needs=Needs.CLUSTER,
     harm=Harm.BREAKS_JOBS,
 )
@@ -147,8 +146,7 @@ def judge_writable(
 
 @check(
     "storage.shared",
-    "The hosts see each other's test files. These lie in a `.hpcdeploy-check-*` folder, which is "
-    "then removed",
+    "The hosts see each other's test files",
     needs=Needs.PEER,
     harm=Harm.BREAKS_JOBS,
 )

@@ -116,7 +116,7 @@ def ecc(node: Subject) -> Result | None:
 
 @node_check(
     "gpu.throttle",
-    "No GPU is slowed by heat or the power brake. Other slowdowns are a warning",
+    "The hardware slows no GPU for heat or the power brake. Other slowdowns are a warning",
     asks=smi.asking({}),
     harm=Harm.SLOWS_JOBS,
 )
@@ -152,8 +152,8 @@ def judge_throttle(gpus: Sequence[GpuState]) -> Result:
 
 @node_check(
     "gpu.pcie",
-    "Links have their full width: x8 for T4, A10G and L4, and in virtual machines. No GPU has over "
-    "1,000 replays and ten times its siblings'",
+    "Each PCIe link has its full width, and at most max(1,000, 10 x the host's median) replays. "
+    "Up to 10,000 replays are a warning",
     asks=smi.asking({}),
     harm=Harm.SLOWS_JOBS,
 )
@@ -242,7 +242,7 @@ def judge_link_speed(gpus: Sequence[GpuState]) -> Result:
 
 @node_check(
     "gpu.power",
-    "No GPU has a lower power limit than the others of its host",
+    "Each GPU's power limit is within 5% of the highest on its host",
     asks=smi.asking({}),
     harm=Harm.SLOWS_JOBS,
 )

@@ -18,8 +18,9 @@ _MANY_ERRORS = 10_000
 
 @node_check(
     "gpu.nvlink",
-    "On a whole board all NVLinks are up and equally fast. Elsewhere, fewer than a neighbour has "
-    "is a warning, and fewer than the host had fails. The NVLink fabric is healthy",
+    "All NVLinks of a board are up and equally fast, and the NVLink fabric is healthy. On other "
+    "hosts, a GPU with fewer links than its neighbours is a warning, and one that has lost a "
+    "link fails",
     asks=smi.asking({"gpu.nvlink": smi.LINKS}),
     harm=Harm.BREAKS_JOBS,
     cure=Cure.REBOOT,
@@ -82,7 +83,8 @@ def _counts(up: Mapping[int, int]) -> str:
 
 @node_check(
     "gpu.nvlink.errors",
-    "No GPU counts over 10,000 NVLink errors and ten times its siblings', or over a million",
+    "Each GPU's NVLink errors are at most max(10,000, 10 x the host's median), and at most a "
+    "million",
     asks=smi.asking({"gpu.nvlink": smi.LINKS, "gpu.nvlink.errors": smi.LINK_ERRORS}),
     harm=Harm.SLOWS_JOBS,
     cure=Cure.REBOOT,

@@ -78,8 +78,8 @@ def judge(counts: Counts, hours: float, flaps: int, when: str) -> Result | None:
 
 @node_check(
     "net.rdma.errors",
-    "No port counts over 120 errors an hour, or has gone down more than twice and once for each "
-    "week, since the host last passed or booted",
+    "Since the host last passed or booted, each port counts at most 120 errors an hour, and has "
+    "gone down at most (2 + weeks) times",
     asks=lambda expected: {"net.rdma.errors": COUNTERS},
     harm=Harm.SLOWS_JOBS,
 )
