@@ -44,6 +44,21 @@ def gpu_models_are_known(cluster: Cluster) -> Findings:
                 yield Finding(path, "unknown-gpu", message, remedy, "warning")
 
 
+@rule("arch", "nodes.*.arch", "connection")
+def superchips_have_arm_processors(cluster: Cluster) -> Findings:
+    if cluster.connection == "lab":
+        return
+    for name, gpu in dict.fromkeys(known_gpus(cluster.groups.values())):
+        if gpu.to_cpu and cluster.groups[name].arch != "aarch64":
+            yield Finding(
+                ("nodes", name, "gpus"),
+                "arch",
+                f"A {gpu.name} comes with an Arm processor, and these hosts are taken for x86_64.",
+                "Add `arch: aarch64` to the group.",
+                "warning",
+            )
+
+
 @rule("nvidia")
 def the_driver_runs_the_gpus(cluster: Cluster) -> Findings:
     if not (nvidia := cluster.spec.nvidia):

@@ -210,6 +210,16 @@ def test_what_would_work_has_no_problem(write, text):
     assert loader.load(write(f"manage: []\n{text}"))[1] == []
 
 
+@pytest.mark.parametrize(
+    ("model", "arch", "codes"),
+    [("gb200", "x86_64", ["arch"]), ("gb200", "aarch64", []), ("b200", "x86_64", [])],
+)
+def test_a_superchip_needs_an_arm_processor(write, model, arch, codes):
+    group = f"{{hosts: g1, arch: {arch}, gpus: {{model: {model}}}}}"
+    _, found = loader.load(write(f"os: debian-12\nnodes: {{g: {group}}}"))
+    assert [problem.code for problem in found] == codes
+
+
 def test_a_gpu_that_the_catalogue_lacks_is_a_warning(write):
     _, (found,) = loader.load(
         write("os: debian-12\nnodes: {g: {hosts: g1, gpus: {model: RTX A5000}}}")
