@@ -79,10 +79,11 @@ def init(
     from_inventory: _File | None = None,
     discover: str | None = None,
     limit: str | None = None,
+    lab: bool = False,
 ) -> _init.InitResult:
     """Writes a cluster file from what a site has, or for this machine."""
     sources = (_path(from_slurm), _path(from_inventory), discover)
-    return _run(_init.init, _init.InitRequest(Path(output), *sources, limit))
+    return _run(_init.init, _init.InitRequest(Path(output), *sources, limit, lab))
 
 
 def schema() -> dict[str, Any]:

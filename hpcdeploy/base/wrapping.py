@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shutil
+import sys
 import textwrap
 from typing import IO
 
@@ -37,6 +38,10 @@ def wrapped(text: str, width: int = WIDTH, first: str = "", rest: str = "  ") ->
 def for_stream(text: str, stream: IO[str], rest: str = "  ") -> str:
     """In a pipe a line stays whole, so that grep finds all of it."""
     return wrapped(text, width_of(stream), rest=rest) if stream.isatty() else text
+
+
+def show(text: str, rest: str = "  ") -> None:
+    print(for_stream(text, sys.stdout, rest))
 
 
 def bulleted(head: str, items: list[str]) -> str:

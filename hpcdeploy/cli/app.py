@@ -11,7 +11,7 @@ from typer import Context, Option
 
 from hpcdeploy import __version__
 from hpcdeploy.base.log import show_on_stderr
-from hpcdeploy.base.problems import BadInput, Problem
+from hpcdeploy.base.problems import BadInput
 from hpcdeploy.base.report import Report
 from hpcdeploy.cli.commands import (
     files,
@@ -24,9 +24,10 @@ from hpcdeploy.cli.commands import (
     sizing,
     software,
 )
+from hpcdeploy.cli.help import MANUAL, Root, lay_out, usage_problem
 from hpcdeploy.cli.run_log import RunLog
 
-app = typer.Typer(pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(cls=Root, pretty_exceptions_enable=False, rich_markup_mode=None)
 for commands in (files, software, hosts, operating, nodes, images, jobs, sizing, labs):
     app.add_typer(commands.app)
 
@@ -37,7 +38,8 @@ def _be_verbose(wanted: bool) -> None:
 
 
 @app.callback(
-    invoke_without_command=True, epilog="Example: hpcdeploy init && hpcdeploy apply cluster.yaml"
+    invoke_without_command=True,
+    epilog=f"{MANUAL} Example: hpcdeploy init && hpcdeploy apply cluster.yaml",
 )
 def hpcdeploy(
     context: Context,
@@ -68,6 +70,7 @@ def program() -> Any:
     commands = [root]
     for command in commands:
         commands += getattr(command, "commands", {}).values()
+        lay_out(command)
         if command is not root:
             command.params.append(verbose)
     return root
@@ -83,8 +86,7 @@ def run(arguments: list[str]) -> int:
         except typer.Abort:
             code = 130
         except typer.TyperException as error:
-            message = error.format_message() if hasattr(error, "format_message") else str(error)
-            raise BadInput(Problem("usage", message, "See `hpcdeploy --help`.")) from None
+            raise BadInput(usage_problem(error)) from None
         if code == 130:
             raise KeyboardInterrupt
     if report.exit_code in (1, 130):

@@ -6,6 +6,7 @@ Plain text, because importing Rich would take longer than the rest.
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from hpcdeploy.base.wrapping import show
 from hpcdeploy.operations.fit_result import FitResult, Sizing
 from hpcdeploy.sizing import inference, launch
 from hpcdeploy.sizing.answer import Answer, flags
@@ -36,7 +37,7 @@ def fit(result: FitResult) -> None:
         blocks.append(_measured(sizing.measured))
         if sizing.measured.quality:
             blocks.append(_quality(sizing.measured))
-    print("\n\n".join("\n".join(block) for block in blocks))
+    show("\n\n".join("\n".join(block) for block in blocks))
 
 
 def _heading(sizing: Sizing, result: FitResult) -> Iterator[str]:

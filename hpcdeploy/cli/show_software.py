@@ -3,6 +3,8 @@
 import shlex
 from typing import TYPE_CHECKING
 
+from hpcdeploy.base.wrapping import show
+
 if TYPE_CHECKING:
     from hpcdeploy.operations.bundle import BundleResult
     from hpcdeploy.operations.environments import EnvResult
@@ -20,13 +22,13 @@ def lock(result: "LockResult") -> None:
 def render(result: "RenderResult") -> None:
     if result.folder:
         tree = shlex.quote(str(result.folder / "ansible"))
-        print(f"Wrote {result.folder}. To run it: cd {tree} && ansible-playbook site.yml")
+        show(f"Wrote {result.folder}. To run it: `cd {tree} && ansible-playbook site.yml`")
 
 
 def bundle(result: "BundleResult") -> None:
     if result.folder:
         print(f"Wrote {result.folder}: {result.files} files, {result.bytes / 1e6:,.0f} MB.")
-        print(
+        show(
             "Take it to the site, with the cluster file and its locks, "
             "and give it to `apply --bundle`."
         )
@@ -36,7 +38,7 @@ def versions(result: "EnvResult") -> None:
     width = max((len(own.module) for own in result.environments), default=0)
     for own in result.environments:
         print(f"{own.module:{width}}  {own.installed[:10]}{'  current' if own.current else ''}")
-    if not result.environments and not result.error:
+    if not result.environments and result.ok:
         print("No environment is installed.")
 
 
@@ -71,7 +73,7 @@ def images(result: "ImagesResult") -> None:
         else:
             assert image.file
             said = f"{image.file}: {image.status}, {image.file.stat().st_size / 1e6:,.0f} MB"
-        print(f"{said}, {image.digest}")
+        show(f"{said}, {image.digest}")
 
 
 def image_list(result: "ImagesResult") -> None:
@@ -82,5 +84,5 @@ def image_list(result: "ImagesResult") -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
-    if not rows and not result.error:
+    if not rows and result.ok:
         print("No images.")

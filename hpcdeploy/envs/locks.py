@@ -80,6 +80,8 @@ def inspect(cluster: Cluster, name: str) -> Outcome:
 
 def out_of_date(cluster: Cluster, outcome: Outcome) -> Problem:
     message = f"The lock {outcome.path} is out of date: {outcome.reason}."
+    if outcome.status == "missing":
+        message = f"The lock {outcome.path} is missing."
     remedy = f"Run `hpcdeploy lock {cluster.document.path}`."
     return request(cluster, outcome.name).origin.problem(f"{outcome.status}-lock", message, remedy)
 

@@ -1,6 +1,7 @@
 """A site from a look at its hosts."""
 
 from collections.abc import Callable, Container, Mapping
+from pathlib import Path
 
 from hpcdeploy.agent.probe.command import Output, Run
 from hpcdeploy.base.hostlist import brief
@@ -14,15 +15,26 @@ from hpcdeploy.importers.slurm_includes import Files
 from hpcdeploy.importers.survey import Discovery, Evidence
 
 
-def discover(hosts: str, doing: Callable[[str], None]) -> Site:
-    survey = Discovery(hosts)
+def discover(hosts: str, doing: Callable[[str], None], lab_beside: Path | None = None) -> Site:
+    survey = Discovery(hosts, lab_beside)
     doing(f"Looking at {brief(survey.hosts)}")
     found, problems = survey.gather()
     if not found:
         raise Failure(*problems)
     site = site_of(survey.hosts, survey.user, found, survey.files_of, survey.run)
     site.problems = problems + site.problems
+    if survey.lab:
+        _keep_to_the_lab(site, survey.lab)
     return site
+
+
+def _keep_to_the_lab(site: Site, lab: str) -> None:
+    """The lab's hosts may have the names of real ones, which the file must never reach."""
+    site.keys["connection"] = "lab"
+    # A lab is found by the start of its cluster's name.
+    if site.name[:20] != lab:
+        site.guesses.append(f"The name `{lab}`, which is that of the lab.")
+        site.name = lab
 
 
 def site_of(

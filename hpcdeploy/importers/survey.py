@@ -1,5 +1,6 @@
 """Asks hosts what they have, before there is a cluster file."""
 
+import contextlib
 import json
 import posixpath
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ from hpcdeploy.importers.slurm_files import SIDE_FILES
 from hpcdeploy.remote.ask import Unknown, ask, unreachable_problems
 from hpcdeploy.spec import loader
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.lab import labs_beside
 from hpcdeploy.spec.text import Place
 
 GPUS = Run("nvidia-smi --query-gpu=name,driver_version --format=csv,noheader", seconds=60)
@@ -48,10 +50,11 @@ class Evidence:
 
 
 class Discovery:
-    def __init__(self, text: str) -> None:
-        """`text` is [USER@]HOSTS."""
+    def __init__(self, text: str, lab_beside: Path | None = None) -> None:
+        """`text` is [USER@]HOSTS. With `lab_beside`, they are of the lab in that file's folder."""
         user, _, hosts = text.strip().rpartition("@")
         self.user = user or None
+        self.lab = _lab_of(hosts, lab_beside) if lab_beside else None
         # JSON is YAML, and the loader holds hosts and login to the same rules as in any file.
         file = {
             "version": 1,
@@ -63,8 +66,10 @@ class Discovery:
         try:
             names = list(dict.fromkeys(hostlist.expand(hosts)))
             group = {"hosts": hostlist.ranges(names)}
+            if self.lab:
+                file |= {"name": self.lab, "connection": "lab"}
             self._cluster: Cluster = loader.load(
-                Path("-"), text=json.dumps({**file, "nodes": {"all": group}})
+                lab_beside or Path("-"), text=json.dumps({**file, "nodes": {"all": group}})
             )[0]
         except ValueError as error:
             raise BadInput(Problem("usage", *sentences(error), path="--discover")) from None
@@ -116,6 +121,31 @@ class Discovery:
     def files_of(self, host: str, conf: str) -> "HostFiles":
         beside = [posixpath.join(posixpath.dirname(conf), name) for name in SIDE_FILES]
         return HostFiles(self._cluster, host, [conf, *beside])
+
+
+def _lab_of(hosts: str, file: Path) -> str:
+    """The name of the lab's cluster."""
+    labs = labs_beside(file)
+    if len(labs) > 1:
+        with contextlib.suppress(ValueError):
+            wanted = hostlist.expand(hosts)
+            labs = {
+                name: folder
+                for name, folder in labs.items()
+                if all((folder / "hosts" / host).exists() for host in wanted)
+            } or labs
+    if len(labs) == 1:
+        return next(iter(labs))
+    folder = file.absolute().parent
+    if labs:
+        message = f"Several labs are up for files in {folder}: {', '.join(labs)}."
+        remedy = "End the others with `hpcdeploy lab down FILE`."
+    else:
+        message = f"No lab is up for a file in {folder}."
+        remedy = (
+            "Start one with `hpcdeploy lab up FILE`, and give -o a name in the folder of that FILE."
+        )
+    raise BadInput(Problem("usage", message, remedy, path="--lab"))
 
 
 class HostFiles:

@@ -26,6 +26,8 @@ class InitRequest:
     discover: str | None = None
     # Picks one of an inventory's clusters.
     limit: str | None = None
+    # Whether the hosts to discover are those of the lab in the output's folder.
+    lab: bool = False
 
     @property
     def sources(self) -> int:
@@ -73,6 +75,9 @@ def _refuse_bad_flags(request: InitRequest) -> None:
     if request.limit is not None and request.from_inventory is None:
         message = "--limit picks one of an inventory's clusters."
         raise BadInput(Problem("usage", message, "Use it with --from-inventory."))
+    if request.lab and request.discover is None:
+        message = "--lab says where the hosts to discover are."
+        raise BadInput(Problem("usage", message, "Use it with --discover."))
     if os.path.lexists(request.output):
         raise _refusal(request.output, "File exists")
 
@@ -103,7 +108,7 @@ def _site(request: InitRequest, listener: Listener) -> Site | None:
     if request.discover is not None:
         from hpcdeploy.importers.discover import discover
 
-        return discover(request.discover, listener.doing)
+        return discover(request.discover, listener.doing, request.output if request.lab else None)
     return None
 
 

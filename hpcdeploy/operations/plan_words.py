@@ -26,7 +26,9 @@ def overview(changes: Sequence[Change]) -> list[HostGroup]:
     """The largest group of hosts comes first."""
     hosts_of: dict[tuple[str, words.Phrase], set[str]] = {}
     for change in changes:
-        key = (words.topic(change.component), phrase(change))
+        is_new = change.action == "create" or change.diff == "not running"
+        whole = words.WHOLE.get(change.component) if is_new else None
+        key = (words.topic(change.component), whole or phrase(change))
         hosts_of.setdefault(key, set()).update(change.hosts)
     groups: dict[frozenset[str], dict[str, list[words.Phrase]]] = {}
     for (topic, own), hosts in hosts_of.items():

@@ -1,5 +1,6 @@
 """Puts questions to many hosts at once, in one round trip each."""
 
+import re
 import shlex
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,7 +17,6 @@ from hpcdeploy.base.log import LOG
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.remote import transport
 from hpcdeploy.remote.logged import LoggedRound
-from hpcdeploy.remote.route import route
 from hpcdeploy.spec.cluster import Cluster
 
 A = TypeVar("A")
@@ -94,11 +94,19 @@ def ask(
         reply = replies[query.host]
         LOG.debug("%s", LoggedRound(query, reply))
         if isinstance(reply, str):
-            asked.unreachable[query.host] = reply
+            asked.unreachable[query.host] = _cause(cluster, reply)
         else:
             by_question = dict(zip(query.questions, reply.answers, strict=True))
             asked.answers[query.host] = Answers(by_question, reply.sent, reply.received)
     return asked
+
+
+def _cause(cluster: Cluster, said: str) -> str:
+    """Without the host's address, so that hosts with the same cause share one line."""
+    if cluster.connection == "lab" and "open user config file" in said:
+        return "the lab is not up"
+    said = re.sub(r"connect to host \S+ port", "connect to port", said)
+    return re.sub(r"(resolve hostname) \S+:", r"\1:", said)
 
 
 def run_on(cluster: Cluster, host: str, *commands: Run) -> list[str]:
@@ -132,10 +140,7 @@ def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> li
     """One problem for each cause."""
     causes: dict[str, list[str]] = {}
     for name, said in unreachable.items():
-        way = route(cluster, cluster.hosts[name])
-        causes.setdefault(
-            said.replace(f"host {way.address} ", "host ") if way else said, []
-        ).append(name)
+        causes.setdefault(said, []).append(name)
     return [
         Problem(
             "unreachable",

@@ -16,7 +16,7 @@ REPOSITORY = "/var/lib/lab-packages"
 
 def lab_folder(cluster: Cluster) -> Path:
     """A lab belongs to a cluster's name and to the folder of its file, as its locks do."""
-    return LABS / f"{cluster.name[:20]}-{hashlib.sha256(bytes(cluster.folder)).hexdigest()[:8]}"
+    return LABS / f"{cluster.name[:20]}-{_mark(cluster.folder)}"
 
 
 def in_containers(cluster: Cluster) -> bool:
@@ -34,3 +34,16 @@ def later_slurm(cluster: Cluster, system: System) -> slurm.LabRelease | None:
     if not (wanted := slurm.release(scheduler.version)):
         return None
     return slurm.lab_releases(system.lab_base).get(wanted.name)
+
+
+def labs_beside(file: Path) -> dict[str, Path]:
+    """The labs that are up for files in the same folder, by their cluster's name."""
+    mark = _mark(file.absolute().parent.resolve())
+    return {
+        config.parent.name.removesuffix(f"-{mark}"): config.parent
+        for config in sorted(LABS.glob(f"*-{mark}/ssh_config"))
+    }
+
+
+def _mark(folder: Path) -> str:
+    return hashlib.sha256(bytes(folder)).hexdigest()[:8]

@@ -14,10 +14,9 @@ _TOPICS = {
     "Users": "groups users directory new_homes expiry",
     "Logins": "admin_logins node_access ssh_jobs",
     "NVIDIA": "nvidia imex",
-    "Slurm": "slurm munge lab_slurm pyxis",
+    "Slurm": "slurm munge lab_slurm pyxis job_gate job_hooks",
     "PBS": "pbs",
     "Grid Engine": "gridengine",
-    "Job hooks": "job_gate job_hooks",
     "Environments": "environments local_copies",
     "Job commands": "jobs image_jobs",
     "Monitoring": "monitoring prometheus",
@@ -81,6 +80,17 @@ _COMMANDS = {
     "no other Prometheus": Phrase("check", "that no other Prometheus runs"),
     "reload (.*)": Phrase("reload", r"\1"),
     "(playbook .*)": Phrase("run", r"\1"),
+}
+
+# Components that only write files, whose names would say less than this.
+WHOLE = {
+    "limits": Phrase("set", "resource limits"),
+    "variables": Phrase("set", "the shells' variables"),
+    "job_gate": Phrase("add", "the prolog and epilog"),
+    "job_hooks": Phrase("add", "the prolog and epilog"),
+    "jobs": Phrase("install", "the users' `hpcdeploy` command"),
+    "healing": Phrase("set up", "the periodic checks that drain and resume nodes"),
+    "ssh_jobs": Phrase("set up", "SSH between the hosts of a job"),
 }
 
 

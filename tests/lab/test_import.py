@@ -81,6 +81,14 @@ def test_a_discovered_lab_is_the_same_passes_and_needs_no_change(small, admin, t
     assert set(small.sh("head1", STATE).splitlines()) ^ before == set()
 
 
+def test_lab_discovers_the_lab_beside_the_new_file_which_then_reaches_only_that_lab(small):
+    file = small.file.with_name("found.yaml")
+    hpcdeploy_json("init", "--discover", HOSTS, "--lab", "-o", file, prefix=NO_ROUTE)
+    assert loader.load(file)[0].connection == "lab"
+    assert described(file) == described(small.file)
+    assert checks(hpcdeploy_json("validate", file, prefix=NO_ROUTE), "fail") == {}
+
+
 def test_a_discovered_lab_validates_and_would_get_the_same_slurm_files(small, admin, tmp_path):
     admin("init", "--discover", HOSTS)
     assert checks(admin("validate", "cluster.yaml"), "fail") == {}

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Context, Option, Typer
 
+from hpcdeploy.base import wrapping
 from hpcdeploy.cli.commands.options import File, Json, Lab
 from hpcdeploy.cli.terminal import run
 from hpcdeploy.operations.source import Source
@@ -15,12 +16,7 @@ from hpcdeploy.spec.models import json_schema
 app = Typer()
 
 
-@app.command(
-    epilog=(
-        "Example: hpcdeploy init --from-slurm /etc/slurm/slurm.conf && hpcdeploy validate "
-        "cluster.yaml"
-    )
-)
+@app.command(epilog="Example: hpcdeploy init --discover 'head1,gpu[01-16]'")
 def init(
     context: Context,
     output: Annotated[
@@ -41,21 +37,27 @@ def init(
     limit: Annotated[
         str | None, Option(metavar="NAME", help="Of an inventory with several clusters, this one.")
     ] = None,
+    lab: Annotated[
+        bool,
+        Option("--lab", help="Discover the lab whose file is in the same folder as the new file."),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a cluster file from what a site has.
 
-    With no source, one for this machine that needs no root.
+    With no source, it describes this machine, and applying it needs no root.
     """
     from hpcdeploy.operations.init import InitRequest, InitResult, init
 
-    request = InitRequest(output, from_slurm, from_inventory, discover, limit)
+    request = InitRequest(output, from_slurm, from_inventory, discover, limit, lab)
 
     def show(result: InitResult) -> None:
         if result.file:
-            print(f"Wrote {', '.join(map(str, result.files))}.\n{result.summary}")
+            wrapping.show(f"Wrote {', '.join(map(str, result.files))}.\n{result.summary}")
             if result.guesses:
-                print("Look at what was guessed or added:", *result.guesses, sep="\n  ")
+                wrapping.show(
+                    wrapping.bulleted("Look at what was guessed or added", result.guesses)
+                )
             print(
                 f"Next: hpcdeploy {'validate' if request.sources else 'apply'} "
                 f"{shlex.quote(str(output))}"
@@ -71,7 +73,7 @@ def lint(context: Context, file: File, lab: Lab = False, as_json: Json = False) 
 
     def show(result: LintResult) -> None:
         if result.summary:
-            print(f"{file} is valid. {result.summary}")
+            wrapping.show(f"{file} is valid. {result.summary}")
 
     run(context, lint, Source(file, lab), show)
 

@@ -76,7 +76,7 @@ def lab_fault(
     ] = None,
     kind: Annotated[str | None, Argument(metavar="KIND", help="See --list.")] = None,
     host: Annotated[str | None, Argument(metavar="HOST", help="A host of the file.")] = None,
-    clear: Annotated[bool, Option("--clear", help="Mend it again.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Undo the fault.")] = False,
     listing: Annotated[bool, Option("--list", help="List the kinds.")] = False,
     as_json: Json = False,
 ) -> None:

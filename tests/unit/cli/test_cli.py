@@ -10,7 +10,7 @@ from hpcdeploy.cli import app
 from hpcdeploy.importers.this_machine import cluster_file
 from hpcdeploy.spec import loader
 from tests import surface
-from tests.support import BIN, NO_ROUTE, hpcdeploy, hpcdeploy_json, problem, run
+from tests.support import BIN, NO_ROUTE, ROOT, hpcdeploy, hpcdeploy_json, problem, run
 
 CLUSTER = "os: debian-12\nnodes: {a: {hosts: 'a[1-2]'}}\n"
 PROBLEM_KEYS = {"severity", "code", "file", "line", "path", "message", "remedy"}
@@ -72,6 +72,28 @@ def test_bad_arguments_exit_2_with_a_document(write, arguments):
     assert problem(hpcdeploy_json(*arguments, write(CLUSTER), code=2, prefix=NO_ROUTE), "usage")
 
 
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["plan"], "`hpcdeploy plan cluster.yaml --diff`. See `hpcdeploy plan --help`."),
+        (["node"], "Choose from drain, resume"),
+        (["init", "--lab"], "Use it with --discover."),
+        (["init", "--lab", "--discover", "a1"], "No lab is up for a file in"),
+    ],
+)
+def test_a_mistake_says_what_to_type(arguments, said, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert app.run(arguments) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_the_help_names_every_command_and_the_manual(capsys):
+    app.run(["--help"])
+    shown = capsys.readouterr().out
+    assert {name.split()[0] for name in surface.commands()} <= set(re.findall(r"\n  (\S+)", shown))
+    assert all((ROOT / page).exists() for page in re.findall(r"\S+\.md", shown) or ["no page"])
+
+
 def test_a_missing_file_is_named(tmp_path):
     assert problem(hpcdeploy_json("lint", tmp_path / "no.yaml", code=2), "unreadable")[
         "file"
@@ -93,6 +115,16 @@ def test_hosts_that_cannot_be_reached_are_named_and_are_never_unchanged(write):
     document = hpcdeploy_json("plan", file, "--exit-code", code=1, prefix=NO_ROUTE)
     assert document["unreachable"] == ["a1", "a2"]
     assert "Cannot reach a[1-2]" in problem(document, "unreachable")["message"]
+
+
+def test_hosts_that_are_unreachable_for_one_cause_share_a_finding(write):
+    file = write(
+        "networks: {n: {subnet: 192.0.2.0/24}}\n"
+        "nodes: {a: {hosts: 'a[1-2]', addresses: {n: 192.0.2.0 + n}}}"
+    )
+    document = hpcdeploy_json("validate", file, "--only", "host", code=1, prefix=NO_ROUTE)
+    found = [check for check in document["checks"] if check["id"] == "host.reachable"]
+    assert [check["hosts"] for check in found] == [["a1", "a2"]]
 
 
 def test_render_replaces_its_own_folder_and_no_other(write, tmp_path):
