@@ -186,7 +186,7 @@ def parser() -> argparse.ArgumentParser:
         "--seeds",
         metavar="A,B",
         type=seeds,
-        help="Run each point of the grid with each as {seed}. The mean counts.",
+        help="Run each point once with each as {seed}. The mean counts.",
     )
     add("--prune", action="store_true", help="Stop a trial whose values so far are poor.")
     add("--parallel", metavar="N", type=whole(1), default=4, help="Trials at once. Default: 4.")
