@@ -90,6 +90,8 @@ class JobSite:
     addresses: dict[str, str]
     # Those that have the site's Apptainer.
     apptainer_hosts: str = ""
+    # The URLs of the conda channels that a user may fetch her own Apptainer from.
+    channels: Sequence[str] = ()
     # From the images' part of the file: its `uri`, `https` and `public_key`.
     registry: dict[str, Any] | None = None
 
@@ -114,10 +116,7 @@ def cache_folder() -> Path:
 
 def load(own: str | None = None) -> JobSite:
     if not (path := find(own)):
-        remedy = (
-            "Run this on a login host where `hpcdeploy apply` has been, "
-            f"or set {VARIABLE} to PREFIX/{NAME}."
-        )
+        remedy = f"Run this on a login host of the cluster, or set {VARIABLE} to PREFIX/{NAME}."
         raise BadInput(Problem("no-site", "There is no site file here.", remedy))
     try:
         with open(path, "rb") as file:
@@ -127,7 +126,7 @@ def load(own: str | None = None) -> JobSite:
         if not (jobs := stored.get("jobs")):
             remedy = (
                 "Submit from a login host. "
-                "If this is one, `hpcdeploy apply` brings its file up to date."
+                "If this is one, ask the cluster's admin to run `hpcdeploy apply`."
             )
             raise BadInput(
                 Problem("no-site", "This host's site file says nothing of jobs.", remedy, file=path)
@@ -145,7 +144,7 @@ def load(own: str | None = None) -> JobSite:
             Problem("no-site", f"{error.strerror}.", f"Check {VARIABLE}.", file=path)
         ) from None
     except (ValueError, KeyError, TypeError):
-        remedy = "`hpcdeploy apply` writes it again."
+        remedy = "Ask the cluster's admin to run `hpcdeploy apply`, which writes it again."
         raise BadInput(
             Problem("bad-site", "The site file is damaged.", remedy, file=path)
         ) from None
