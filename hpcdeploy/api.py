@@ -201,9 +201,18 @@ def run(
     return _run(_running.run, request)
 
 
-def node_drain(cluster: Cluster, hosts: _Words, *, reason: str) -> _nodes.DrainResult:
-    """Takes nodes out of service."""
-    return _run(_nodes.drain, _nodes.DrainRequest(_source(cluster), _joined(hosts), reason))
+def node_drain(
+    cluster: Cluster,
+    hosts: _Words,
+    *,
+    reason: str | None = None,
+    at: str | None = None,
+    duration: str | None = None,
+    cancel: bool = False,
+) -> _nodes.DrainResult:
+    """Takes nodes out of service: now, or for a maintenance window."""
+    request = _nodes.DrainRequest(_source(cluster), _joined(hosts), reason, at, duration, cancel)
+    return _run(_nodes.drain, request)
 
 
 def node_resume(cluster: Cluster, hosts: _Words, *, force: bool = False) -> _nodes.ResumeResult:

@@ -190,7 +190,7 @@ def a_node_that_fails_thrice_stays_out_but_not_for_a_full_disk(cluster):
         cluster.mend("disk-full", "node2")
         cluster.until(lambda: faults(cluster) in ({}, {"node1": ["host.faults"]}))
         cluster.until(lambda r=round: len(story(cluster, "node2")) == 3 * r + 3)
-    assert cluster.run("status", code=1)["repeat_offenders"] == list(cluster.reasons()) == ["node1"]
+    assert cluster.run("status")["repeat_offenders"] == list(cluster.reasons()) == ["node1"]
     assert cluster.run("node resume", "node1")["resumed"] == ["node1"]
 
 

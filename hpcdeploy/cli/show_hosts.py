@@ -14,7 +14,7 @@ from hpcdeploy.state import words
 if TYPE_CHECKING:
     from hpcdeploy.operations.changing import ApplyResult
     from hpcdeploy.operations.history import HistoryResult
-    from hpcdeploy.operations.plan import ReviewResult
+    from hpcdeploy.operations.plan import PlanResult, ReviewResult
     from hpcdeploy.operations.validate import ValidateResult
 
 _MOST_EDITS = 8
@@ -30,8 +30,9 @@ def plan(result: "ReviewResult", with_diffs: bool = False) -> None:
     if changes or not result.error:
         said = f"Plan: {extent(changes)}." if changes else "Nothing differs."
         out.line(said, "bold")
-    if result.unread:
-        out.line(f"Not read, and so not in this plan: {fold(result.unread)}.", "bold")
+    if unread := set(result.unread).difference(result.away):
+        out.line(f"Not read, and so not in this plan: {fold(unread)}.", "bold")
+    _away(out, result)
     if changes and result.edits:
         out.line(f"Since the last run, the file has {words.listing(result.edits, _MOST_EDITS)}.")
     if changes:
@@ -54,6 +55,13 @@ def plan(result: "ReviewResult", with_diffs: bool = False) -> None:
         out.line("`plan --diff` shows each change in full.", "dim")
 
 
+def _away(out: PlanPrinter, result: "PlanResult") -> None:
+    if later := set(result.away).intersection(result.unread):
+        out.line(f"Away, and left for later: {fold(later)}.")
+    if faulty := set(result.away) - later:
+        out.line(f"Away, with a known fault: {fold(faulty)}.")
+
+
 def apply(result: "ApplyResult") -> None:
     out = PlanPrinter()
     done = [change for change in result.changes if change.status == "done"]
@@ -63,6 +71,9 @@ def apply(result: "ApplyResult") -> None:
         if left:
             out.line(f"Not made: {extent(left)}.")
             out.overview(left)
+        if result.caught_up:
+            out.line(f"Caught up: {fold(result.caught_up)}.")
+        _away(out, result)
     if result.checks and not result.error:
         tables.print_checks(result.checks)
         out.line(_ONLY_QUICK, "dim")
@@ -89,5 +100,7 @@ def validate(result: "ValidateResult", with_passed: bool = False, is_quick: bool
         tables.print_checks(result.checks, with_passed)
     if result.checks and is_quick:
         print(_ONLY_QUICK)
+    if result.away:
+        print(f"Away, so what is known of them is only a warning: {fold(result.away)}.")
     if result.drained is not None:
         print(f"Drained {fold(result.drained) or 'no node'}.")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hpcdeploy.operations.servicing import ServiceResult
     from hpcdeploy.operations.status import NodeStatus, StatusResult
     from hpcdeploy.operations.usage import UsageResult
+    from hpcdeploy.operations.windows import Maintenance
 
 _STATES = ("idle", "busy", "draining", "drained", "down", "unreachable")
 # For each state, so that a large cluster fits one screen.
@@ -69,6 +70,27 @@ def _healing(result: "StatusResult") -> Iterator[tuple[str, str]]:
         yield "", f"no load test on {brief(untested)}: {next(iter(untested.values()))}"
 
 
+def _span(window: "Maintenance") -> str:
+    """In UTC."""
+    start = window.start[:16].replace("T", " ")
+    end = window.end[:16].replace("T", " ").removeprefix(start[:11])
+    return f"{start} to {end} UTC"
+
+
+def _absences(result: "StatusResult") -> Iterator[tuple[str, str]]:
+    if result.away:
+        yield "Away", f"{brief(result.away)}: known to be out"
+    if result.behind:
+        yield "Behind", f"{brief(result.behind)}: missed a change; `apply` catches up"
+    for index, window in enumerate(result.windows[:_MOST_REASONS]):
+        yield (
+            "" if index else "Maintenance",
+            f"{brief(window.hosts)}, {_span(window)}: {window.reason}",
+        )
+    if len(result.windows) > _MOST_REASONS:
+        yield "", "more, which --json shows"
+
+
 def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
     if (gpus := result.gpus) and gpus.total:
         yield "GPUs", f"{gpus.used} used, {gpus.free} free, {gpus.total} in all"
@@ -78,6 +100,7 @@ def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
     if idle := sorted(result.idle_gpus, key=lambda one: -one.gpus):
         jobs = ", ".join(f"{one.job} ({one.user})" for one in idle[:3]) + ", ..." * (len(idle) > 3)
         yield "Unused", f"{count(sum(one.gpus for one in idle), 'GPU')}, held by job {jobs}"
+    yield from _absences(result)
     yield from _faults(result)
     yield from _healing(result)
     if result.repeat_offenders:
@@ -115,6 +138,12 @@ def drain(result: "DrainResult") -> None:
     if result.drained:
         going = f" Still running there: {job_list(result.jobs)}." if result.jobs else ""
         print(f"Drained {fold(result.drained)}.{going}")
+    if window := result.window:
+        print(f"Reserved {fold(window.hosts)} for maintenance, {_span(window)}.")
+        if result.jobs:
+            print(f"Running there now, and not ended by the window: {job_list(result.jobs)}.")
+    for window in result.cancelled:
+        print(f"Cancelled the window of {fold(window.hosts)}, {_span(window)}.")
 
 
 def resume(result: "ResumeResult") -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from hpcdeploy.agent.healing.observations import Missed
+from hpcdeploy.agent.healing.questions import Overview
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.compare import Action
@@ -113,6 +115,12 @@ class Plan:
     scheduler_was_silent: bool = False
     # The nodes that have a reason in the scheduler.
     out_of_service: frozenset[str] = frozenset()
+    # The nodes' records, from before the first change.
+    overview: Overview = field(default_factory=lambda: Overview({}))
+    # Nodes that are known to be out, and cannot be read or still have their fault.
+    away: frozenset[str] = frozenset()
+    # The hosts that will lack this plan's state.
+    missed: tuple[Missed, ...] = ()
     releases: Releases = field(default_factory=Releases)
     # Hosts that are gone from the file and still have access. None if that was not looked at.
     departed: tuple[str, ...] | None = None

@@ -16,6 +16,7 @@ from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
 from hpcdeploy.deploy.planner import Planner
 from hpcdeploy.deploy.workload import Workload
+from hpcdeploy.maintenance import away
 from hpcdeploy.remote.ask import Answers, Round, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
@@ -48,10 +49,15 @@ def make_plan(
 
     running = Workload(cluster, looked.answers)
     on_controller = looked.answers.get(controller or "")
+    overview = away.overview_in(cluster, looked)
+    known_out = away.may_be_silent(cluster, overview)
     plan = Planner(cluster, parts, adopt, on_controller, running, asking).plan(
-        by_host, selected, looked
+        by_host, selected, looked, known_out
     )
-    plan = plan.noting(*unreachable_problems(cluster, looked.unreachable))
+    absent = away.away(cluster, overview, plan.excluded) & {host.name for host in selected}
+    plan = replace(plan, overview=overview, away=frozenset(absent))
+    surprises = {name: why for name, why in looked.unreachable.items() if name not in absent}
+    plan = plan.noting(*unreachable_problems(cluster, surprises))
     plan = _with_the_scheduler(cluster, plan, running, on_controller)
     if controller and controller not in {host.name for host in selected}:
         plan = _leaving_alone(plan, controller)
@@ -132,6 +138,9 @@ def _about_hosts(
         ]
         for host in by_host
     }
+    for keeper, own in away.questions(cluster).items():
+        if keeper in questions:
+            questions[keeper] += own
     if controller:
         questions[controller] += setup_of(cluster).questions(cluster)
         for secret in _secrets(parts):

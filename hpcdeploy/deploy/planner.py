@@ -111,7 +111,11 @@ class Planner:
         self._unrecorded = UnrecordedGrants(cluster, self._findings)
 
     def plan(
-        self, by_host: Mapping[str, Sequence[Part]], selected: Sequence[Host], looked: Round
+        self,
+        by_host: Mapping[str, Sequence[Part]],
+        selected: Sequence[Host],
+        looked: Round,
+        known_out: Collection[str] = (),
     ) -> Plan:
         pending: list[Pending] = []
         excluded = set(looked.unreachable)
@@ -127,7 +131,8 @@ class Planner:
                 if isinstance(error, DamagedRecord):
                     remedy = error.remedy
                 what = f"the state cannot be read: {error}"
-                self._findings.error(name, "unknown-state", what, remedy)
+                tell = self._findings.warn if name in known_out else self._findings.error
+                tell(name, "unknown-state", what, remedy)
                 excluded.add(name)
                 with contextlib.suppress(Unknown):
                     pending += self._of_unreadable_host(host, by_host[name], answers)

@@ -75,7 +75,7 @@ def _was_out(record: Record) -> bool:
     """Whether something other than the rollout keeps it out, and did so before."""
     assert record.claim
     older = (fault.since <= record.claim.since for fault in record.draining_faults)
-    return bool(record.hold) or any(older)
+    return bool(record.hold or record.window) or any(older)
 
 
 class Rolling:

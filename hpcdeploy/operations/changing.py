@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+from hpcdeploy.agent.healing.observations import Missed
+from hpcdeploy.agent.healing.questions import Overview
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.wrapping import bulleted
-from hpcdeploy.deploy import history, identity, witnesses
+from hpcdeploy.deploy import absent, history, identity, witnesses
 from hpcdeploy.deploy.changes import Plan, planned, to_confirm
 from hpcdeploy.deploy.lock import locked
 from hpcdeploy.deploy.snapshot import Snapshot
+from hpcdeploy.maintenance import away
 from hpcdeploy.maintenance.proof import Check
 from hpcdeploy.operations import plan_words
 from hpcdeploy.operations.changes import extent, folded
@@ -39,6 +42,8 @@ class ApplyResult(PlanResult):
     checks: list[Result] = field(default_factory=list)
     # Its id in the history.
     entry: int | None = None
+    # Nodes that had missed an earlier run.
+    caught_up: list[str] = field(default_factory=list)
 
 
 class ChangeRun(contextlib.ExitStack):
@@ -65,6 +70,8 @@ class ChangeRun(contextlib.ExitStack):
         # What the admin has agreed to already.
         self.agreed: Collection[str] = ()
         self._was_shown = False
+        # From before the first change, so that a fault which this run causes is a surprise.
+        self._overview: Overview | None = None
         # With a saved plan, this takes the place of the question. It raises for any other plan.
         self.require_reviewed: Callable[[Plan], None] | None = None
 
@@ -89,6 +96,7 @@ class ChangeRun(contextlib.ExitStack):
         todays = None if restores else state
         made = look(result, self._listener, cluster, parts, hosts, adopt, todays)
         result.changes = folded(planned(made), "blocked")
+        self._overview = self._overview or made.overview
         if made.refusals:
             raise BadInput(*made.refusals)
         if restores and made.closing:
@@ -103,12 +111,15 @@ class ChangeRun(contextlib.ExitStack):
                 self._was_shown = True
             limit = fold(host.name for host in hosts) if len(hosts) < len(cluster.hosts) else None
             recorder = history.Recorder(self._cluster, self.lock, self._command, limit, restores)
+            self._note_absent(cluster, made)
             if result.changes:
                 self._carry_out(cluster, made, recorder, state)
             else:
                 recorder.begin(state, ())
                 self._note_entry(recorder, made)
             recorder.end(_ending(result), result.unread)
+            if state and not (made.releases.upgrade and made.releases.upgrade.begun):
+                self._let_back(cluster, made)
         if any(change.status != "done" for change in result.changes):
             result.fail(1)
         elif made.releases.upgrade and made.releases.upgrade.begun:
@@ -117,6 +128,20 @@ class ChangeRun(contextlib.ExitStack):
                 result.add([Problem("plan-again", message, "Save and apply a new plan.")])
             else:
                 self._go_on(partial(self.make, cluster, parts, hosts, state, adopt, restores))
+
+    def _note_absent(self, cluster: Cluster, made: Plan) -> None:
+        """Before the first change, since the run may die after that."""
+        if made.overview.now:
+            self._result.add(absent.note(cluster, made.missed))
+        self._result.add(absent.access_that_stays(made))
+        if not any(one.keeps_access for one in made.missed):
+            earlier = away.keeping_access(made.overview) & made.away & made.excluded
+            self._result.add(away.access_stays(earlier))
+
+    def _let_back(self, cluster: Cluster, made: Plan) -> None:
+        result = self._result
+        left = {host for one in result.changes if one.status != "done" for host in one.hosts}
+        result.caught_up += absent.let_back(cluster, made, left)
 
     def _go_on(self, make: Callable[[], None]) -> None:
         """With the changes that could not be planned in the middle of an upgrade."""
@@ -136,7 +161,7 @@ class ChangeRun(contextlib.ExitStack):
     def _carry_out(
         self, cluster: Cluster, made: Plan, recorder: history.Recorder, state: Snapshot | None
     ) -> None:
-        from hpcdeploy.deploy import absent, departures, supplies, upgrade
+        from hpcdeploy.deploy import departures, supplies, upgrade
         from hpcdeploy.deploy.rollout import roll_out
         from hpcdeploy.maintenance.rolling import Pace
 
@@ -173,8 +198,9 @@ class ChangeRun(contextlib.ExitStack):
         result.changes = folded(outcome.changes)
         result.unreachable += outcome.unreachable
         result.add(outcome.problems)
-        if revokes:
-            result.add(absent.keep_out(cluster, made.unreachable))
+        # Those that were lost on the way, and those of which the scheduler could not be told.
+        late = [Missed(name, name in made.revoking_on, True) for name in outcome.unreachable]
+        result.warn(absent.note(cluster, late if made.overview.now else [*made.missed, *late]))
         if outcome.cut_short:
             if isinstance(outcome.cut_short, Failure):
                 spared_jobs = outcome.cut_short.problems[0].code == "jobs-running"
@@ -208,7 +234,9 @@ class ChangeRun(contextlib.ExitStack):
         if self.options.validate:
             from hpcdeploy.operations.validate import check_hosts
 
-            self._result.checks = check_hosts(self._result, self._listener, cluster, hosts)
+            self._result.checks = check_hosts(
+                self._result, self._listener, cluster, hosts, overview=self._overview
+            )
 
 
 def _ending(result: ApplyResult) -> history.Ending:

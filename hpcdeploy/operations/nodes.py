@@ -7,9 +7,10 @@ from hpcdeploy.agent.healing import reasons
 from hpcdeploy.agent.healing.controller import Settled
 from hpcdeploy.agent.healing.observations import Checked, HoldAsked, Named, Observation, ResumeAsked
 from hpcdeploy.agent.healing.record import SPEED, Fault, Record
-from hpcdeploy.agent.health.events import Event
+from hpcdeploy.agent.health.events import Event, timestamp
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.health.traits import Needs, traits_of
+from hpcdeploy.agent.schedulers import slurm_reservations as reservations
 from hpcdeploy.agent.schedulers.interface import Node
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.outcome import Outcome
@@ -17,10 +18,13 @@ from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.deploy import absent
 from hpcdeploy.maintenance import node_history, proof
 from hpcdeploy.maintenance.drains import Drains, scheduler_host
+from hpcdeploy.operations import windows
 from hpcdeploy.operations.audit import Audit
+from hpcdeploy.operations.catching_up import catch_up
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.selection import selected_hosts
 from hpcdeploy.operations.source import Source
+from hpcdeploy.operations.windows import Maintenance
 from hpcdeploy.remote.ask import run_on_each
 from hpcdeploy.spec.cluster import Cluster, groups_of
 
@@ -29,7 +33,11 @@ from hpcdeploy.spec.cluster import Cluster, groups_of
 class DrainRequest:
     source: Source
     hosts: str
-    reason: str
+    reason: str | None
+    # For a maintenance window.
+    at: str | None = None
+    length: str | None = None
+    cancel: bool = False
 
 
 @dataclass
@@ -37,6 +45,8 @@ class DrainResult(Outcome):
     drained: list[str] = field(default_factory=list)
     # They go on.
     jobs: list[str] = field(default_factory=list)
+    window: Maintenance | None = None
+    cancelled: list[Maintenance] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -81,16 +91,49 @@ def drain(request: DrainRequest, listener: Listener) -> DrainResult:
     result = DrainResult()
     with result.catching(), Audit(result) as audit:
         cluster = request.source.load(result, listener)
-        reason = reasons.one_line(request.reason)
+        if request.cancel:
+            _cancel_windows(result, audit, cluster, request)
+            return result
+        is_window = request.at is not None or request.length is not None
+        reason = reasons.one_line(request.reason or ("maintenance" if is_window else ""))
+        if not reason:
+            message = "A drain needs a reason."
+            raise BadInput(
+                Problem("usage", message, "Say why, for the other admins.", path="--reason")
+            )
         if not reasons.is_an_admins(reason):
             message = f"{reason!r} would be taken for no reason, or for one of hpcdeploy's."
             raise BadInput(Problem("usage", message, "Say why in your own words.", path="--reason"))
         drains, nodes = _selected(cluster, request.hosts)
-        audit.begin(cluster, "node drain", nodes, reason)
-        drains.tell(HoldAsked(name, reason) for name in nodes)
-        result.drained = list(nodes)
+        if is_window:
+            window = windows.new(cluster, nodes, request.at, request.length, reason)
+            span = f"{timestamp(window.start)} to {timestamp(window.end)}"
+            audit.begin(cluster, "node drain", nodes, f"{span}: {reason}")
+            drains.change(f"reserve {fold(nodes)}", [reservations.open_window(window)])
+            result.window = windows.described(window)
+            if window.start > drains.tell(map(Named, nodes)).now:
+                result.add(windows.endless_jobs(cluster, nodes))
+        else:
+            audit.begin(cluster, "node drain", nodes, reason)
+            drains.tell(HoldAsked(name, reason) for name in nodes)
+            result.drained = list(nodes)
         result.jobs = [job.id for job in drains.jobs() if not job.nodes.isdisjoint(nodes)]
     return result
+
+
+def _cancel_windows(
+    result: DrainResult, audit: Audit, cluster: Cluster, request: DrainRequest
+) -> None:
+    if request.at or request.length:
+        message = "It cancels all of the nodes' maintenance windows."
+        raise BadInput(Problem("usage", message, "Leave out --at and --for.", path="--cancel"))
+    drains, nodes = _selected(cluster, request.hosts)
+    cancelled = windows.to_cancel(cluster, nodes)
+    audit.begin(cluster, "node drain", nodes, "--cancel")
+    drains.change("cancel the window", (reservations.leave_window(w, nodes) for w in cancelled))
+    for one in map(windows.described, cancelled):
+        result.cancelled.append(replace(one, hosts=[name for name in one.hosts if name in nodes]))
+    drains.tell(map(Named, nodes))
 
 
 def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
@@ -103,10 +146,11 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
         records = {name: before.records[name] for name in nodes if name in before.records}
         out = [name for name, own in records.items() if own.is_out or not nodes[name].healthy]
         claimed = _being_worked_on(before)
-        behind = set() if request.force else absent.with_old_access(cluster, out) - claimed.keys()
-        if behind:
-            result.add([absent.old_access(behind)])
-            out = [name for name in out if name not in behind]
+        behind: set[str] = set()
+        if not request.force:
+            unclaimed = {name: records[name] for name in out if name not in claimed}
+            behind = _still_behind(result, listener, cluster, unclaimed)
+        out = [name for name in out if name not in behind]
         free = {n: own for n, own in records.items() if n not in claimed and n not in behind}
         asked = [name for name, own in free.items() if own.has_open or name in out]
         told: list[Observation] = []
@@ -126,15 +170,32 @@ def resume(request: ResumeRequest, listener: Listener) -> ResumeResult:
         told += [ResumeAsked(n, before.now, request.force) for n in asked if n not in failures]
         after = drains.tell([*told, *map(Named, out)]) if told else before
         claimed = _being_worked_on(after)
+        in_window = reservations.open_at(after.windows, after.now)
         left = {
             name: after.records[name]
             for name in out
-            if name in after.records and (after.records[name].is_out or name in failures)
+            if name in after.records
+            and (after.records[name].is_out or name in failures or name in in_window)
         }
         result.resumed = [name for name in out if name not in left]
         result.checks = [*dict.fromkeys(failures.values()), *_unproved(left, failures, claimed)]
-        result.add(_still_out(left, claimed))
+        result.add(_still_out({n: own for n, own in left.items() if n not in in_window}, claimed))
+        if reserved := left.keys() & in_window.keys():
+            end = timestamp(max(in_window[name].end for name in reserved))
+            message = f"{fold(reserved)} is in a maintenance window until {end}."
+            result.add([Problem("in-window", message, "`node drain --cancel` ends it now.")])
     return result
+
+
+def _still_behind(
+    result: Outcome, listener: Listener, cluster: Cluster, records: Mapping[str, Record]
+) -> set[str]:
+    missed = [name for name, own in records.items() if own.behind]
+    behind = catch_up(result, listener, cluster, missed) if missed else set()
+    # The file may also take back access that no run has taken yet.
+    if giving := absent.with_old_access(cluster, records.keys() - missed):
+        result.add([absent.old_access(giving)])
+    return behind | giving
 
 
 def _being_worked_on(settled: Settled) -> dict[str, str]:

@@ -1,19 +1,20 @@
 """plan: what differs between the file and the hosts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.components import desired_state
-from hpcdeploy.deploy import departures, history, packages, releases, support, undoing
+from hpcdeploy.deploy import absent, departures, history, packages, releases, support, undoing
 from hpcdeploy.deploy.changes import Plan, consequences, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.deploy.snapshot import Snapshot
 from hpcdeploy.envs import locks
+from hpcdeploy.maintenance import away
 from hpcdeploy.operations import saved_plan
 from hpcdeploy.operations.changes import Change, count, folded
 from hpcdeploy.operations.listener import Listener
@@ -44,6 +45,8 @@ class PlanResult(Outcome):
     unreachable: list[str] = field(default_factory=list)
     # Those hosts, and the ones whose state cannot be read.
     unread: list[str] = field(default_factory=list)
+    # Nodes that are known to be out, and cannot be read or still have their fault.
+    away: list[str] = field(default_factory=list)
     # The hosts that cannot have a resource, by the resource and the reason.
     not_applicable: dict[str, list[str]] = field(default_factory=dict)
 
@@ -65,6 +68,7 @@ def plan(request: PlanRequest, listener: Listener) -> ReviewResult:
         state = wanted(cluster, listener, write_locks=False)
         made = look(result, listener, cluster, state.parts, hosts, adopt, state)
         result.changes = folded(planned(made))
+        result.add(_behind(made))
         if request.output and made.refusals:
             raise BadInput(*made.refusals)
         # What needs --adopt can still be shown.
@@ -82,6 +86,14 @@ def plan(request: PlanRequest, listener: Listener) -> ReviewResult:
         if result.changes and request.exit_code:
             result.fail(3)
     return result
+
+
+def _behind(made: Plan) -> Iterator[Problem]:
+    yield from away.access_stays(away.keeping_access(made.overview) & made.away & made.excluded)
+    records = made.overview.records
+    if back := [name for name in records.keys() & made.read if records[name].must_catch_up]:
+        message = f"{fold(back)} has missed an apply, and takes no job until it has caught up."
+        yield Problem("behind", message, "Run `apply`.", "warning")
 
 
 def wanted(cluster: Cluster, listener: Listener, write_locks: bool) -> Snapshot:
@@ -122,12 +134,14 @@ def look(
         if made.pending or (is_whole and made.read):
             runs = history.past_runs(cluster, skip=made.unreachable)
             made = undoing.review(cluster, made, state, runs)
+            made = absent.review(cluster, made, {host.name for host in hosts}, state, runs)
             if is_whole and runs:
                 made = departures.review(cluster, made, runs)
     result.consequences = consequences(made)
     result.edits = list(made.summary)
     result.unreachable = list(made.unreachable)
     result.unread = sorted(made.excluded & {host.name for host in hosts}, key=natural)
+    result.away = sorted(made.away, key=natural)
     result.not_applicable = dict(made.not_applicable)
     result.add(made.problems)
     return made

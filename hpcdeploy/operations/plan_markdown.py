@@ -17,8 +17,10 @@ def markdown(plan: SavedPlan) -> str:
         blocks.append(f"{count(len(plan.changes), 'change')} on {_code(fold(hosts))}.")
     else:
         blocks.append(f"Nothing differs{' on the hosts that could be read' * bool(plan.unread)}.")
-    if plan.unread:
-        blocks.append(f"**Not read, and so not in this plan:** {_code(fold(plan.unread))}")
+    if unread := set(plan.unread).difference(plan.away):
+        blocks.append(f"**Not read, and so not in this plan:** {_code(fold(unread))}")
+    if later := set(plan.unread).intersection(plan.away):
+        blocks.append(f"Away, and left for later: {_code(fold(later))}")
     if plan.limit:
         blocks.append(f"It is limited to {_code(plan.limit)}.")
     if plan.adopt:

@@ -40,24 +40,23 @@ class SavedPlan(_Versioned):
     by: str
     limit: str | None
     adopt: list[str]
-    # Digests: of the cluster file, of all that the hosts are to have, and of the files on hosts
+    # Digests: of the cluster file, of all that the hosts are to have, and of each host's files
     # that will be overwritten. They cover what a diff does not show.
     file: str
     state: str
-    overwritten: str
+    overwritten: dict[str, str]
     changes: list[Change]
     consequences: list[str]
     unread: list[str]
+    away: list[str]
 
 
 def of(
     cluster: Cluster, state: Snapshot, made: Plan, limit: str | None, adopt: Sequence[str]
 ) -> SavedPlan:
-    overwritten = [
-        (item.part.host, path, digest)
-        for item in made.pending
-        for path, digest in item.overwrites.items()
-    ]
+    overwritten: dict[str, list[tuple[str, str]]] = {}
+    for item in made.pending:
+        overwritten.setdefault(item.part.host, []).extend(item.overwrites.items())
     hide = hider(cluster)
     return SavedPlan(
         format=FORMAT,
@@ -69,13 +68,14 @@ def of(
         adopt=list(adopt),
         file=_digest(state.file.splitlines()),
         state=state.digest,
-        overwritten=_digest(sorted(overwritten)),
+        overwritten={host: _digest(sorted(own)) for host, own in overwritten.items() if own},
         changes=[
             replace(change, diff=_without_secrets(hide(change.diff)))
             for change in folded(planned(made))
         ],
         consequences=consequences(made),
         unread=sorted(made.excluded, key=natural),
+        away=sorted(made.away, key=natural),
     )
 
 
@@ -135,15 +135,17 @@ def require_same_file(saved: SavedPlan, cluster: Cluster, state: Snapshot) -> No
 
 def require_same_changes(saved: SavedPlan, cluster: Cluster, state: Snapshot, made: Plan) -> None:
     now = of(cluster, state, made, saved.limit, saved.adopt)
-    if differing := _by_host(saved) ^ _by_host(now):
+    # A node that has left since is left for later, like one that had left before.
+    gone = made.away & made.excluded
+    if differing := {pair for pair in _by_host(saved) ^ _by_host(now) if pair[0] not in gone}:
         hosts = fold({host for host, _ in differing})
         resources = words.things(sorted({change.resource for _, change in differing}), 5)
         raise _stale(f"What {hosts} needs is no longer what the plan says: {resources}")
     if unseen := [deed for deed in now.consequences if deed not in saved.consequences]:
         raise _stale(f"The plan did not say that it {' and '.join(unseen)}")
-    if unread := set(now.unread) - set(saved.unread):
+    if unread := set(now.unread) - set(saved.unread) - gone:
         raise _stale(f"{fold(unread)} could be read when the plan was saved, and now cannot")
-    if saved.overwritten != now.overwritten:
+    if {host for host, _ in saved.overwritten.items() ^ now.overwritten.items()} - gone:
         raise _stale("A file that the plan overwrites has been edited on its host since")
 
 

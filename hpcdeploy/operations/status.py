@@ -23,12 +23,14 @@ from hpcdeploy.deploy import absent
 from hpcdeploy.deploy.changes import Plan, planned
 from hpcdeploy.deploy.plan import make_plan
 from hpcdeploy.envs import locks
+from hpcdeploy.maintenance import away
 from hpcdeploy.maintenance.drains import record_keeper, scheduler_host
 from hpcdeploy.operations.changes import folded
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.plan import wanted
 from hpcdeploy.operations.selection import selected_hosts
 from hpcdeploy.operations.source import Source
+from hpcdeploy.operations.windows import Maintenance, described
 from hpcdeploy.remote.ask import Round, Unknown
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.parts import Part
@@ -124,6 +126,12 @@ class StatusResult(Outcome):
     healing: HealingStatus | None = None
     repeat_offenders: list[str] = field(default_factory=list)
     idle_gpus: list[IdleJob] = field(default_factory=list)
+    # Nodes that an admin or healing has taken out. They do not fail the command.
+    away: list[str] = field(default_factory=list)
+    # Nodes that have missed an apply.
+    behind: list[str] = field(default_factory=list)
+    # Those that are open, and those to come.
+    windows: list[Maintenance] = field(default_factory=list)
 
 
 def status(source: Source, listener: Listener) -> StatusResult:
@@ -138,14 +146,34 @@ def status(source: Source, listener: Listener) -> StatusResult:
         if parts is not None and any(host.group.manage for host in hosts):
             result.drift = _drift(plan)
             result.add(_unread(plan))
-            if plan.revoking_on:
-                result.warn([absent.old_access(plan.revoking_on)])
         result.last_checks = last_checks.read(cluster)
         _Reading(cluster, plan.looked, result).fill()
-        out = any(node.state not in ("idle", "busy") or node.faults for node in result.nodes)
+        _note_absences(cluster, plan, result)
+        present = [node for node in result.nodes if node.host not in result.away]
+        out = any(node.state not in ("idle", "busy") or node.faults for node in present)
         if out or (result.queue and result.queue.closed):
             result.fail(1)
     return result
+
+
+def _note_absences(cluster: Cluster, plan: Plan, result: StatusResult) -> None:
+    records = {name: own for name, own in plan.overview.records.items() if name in cluster.hosts}
+    taken_out = {name for name, own in records.items() if own.is_taken_out}
+    result.away = sorted(plan.away | (taken_out - plan.excluded), key=natural)
+    result.behind = [name for name, own in records.items() if own.behind]
+    result.windows = [described(window) for window in plan.overview.windows]
+
+    keeping = away.keeping_access(plan.overview) & records.keys()
+    silent = plan.away.intersection(plan.unreachable)
+    result.add(away.access_stays(keeping & silent))
+    if keeping - silent:
+        result.add([absent.old_access(keeping - silent)])
+    if plan.revoking_on - keeping:
+        result.warn([absent.old_access(plan.revoking_on - keeping)])
+
+    is_planned = all(records[name].hold or records[name].window for name in result.away)
+    if len(result.away) == len(cluster.with_role("compute")) and not is_planned:
+        result.add([Problem("no-nodes", "No node is in service.", "Mend their faults.")])
 
 
 def _desired(result: Outcome, listener: Listener, cluster: Cluster) -> list[Part] | None:
@@ -167,7 +195,7 @@ def _drift(plan: Plan) -> Drift:
 
 
 def _unread(plan: Plan) -> Iterator[Problem]:
-    if hosts := plan.excluded.difference(plan.unreachable):
+    if hosts := plan.excluded.difference(plan.unreachable, plan.away):
         message = f"The state of {fold(hosts)} cannot be read, so its drift is not known."
         yield Problem("unreadable", message, "`hpcdeploy plan` says why.")
 
@@ -183,10 +211,6 @@ def _left_by_runs(records: Mapping[str, Record]) -> Iterator[Problem]:
 
 def _questions(cluster: Cluster, host: str) -> Iterator[Question[Any]]:
     scheduler = cluster.queue
-    if scheduler and scheduler_host(cluster):
-        keeper, place = record_keeper(cluster)
-        if host == keeper:
-            yield Oversee(place)
     if scheduler and host == scheduler_host(cluster):
         yield from (scheduler.nodes, scheduler.jobs, scheduler.closed_partitions)
         if scheduler.node_details:
@@ -322,7 +346,12 @@ class _Reading:
         faults = [
             NodeFault(fault.check, timestamp(fault.since), fault.message, fault.incident)
             for fault in record.faults.values()
+            if not fault.in_window
         ]
+        if record.window and not record.hold:
+            reason = f"maintenance window: {record.window}"
+            if state != "unreachable":
+                state = "draining" if jobs else "drained"
         if state in ("idle", "busy"):
             return NodeStatus(name, state, None, None, jobs, faults)
         causes = filter(None, (record.hold, record.claim, *record.draining_faults))

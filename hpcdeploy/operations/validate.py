@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
+from hpcdeploy.agent.healing.questions import Overview
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.health.verdict import Had
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Failure, Problem
+from hpcdeploy.checks.engine import expected_failures
 from hpcdeploy.checks.engine.registry import GROUPS, all_checks
 from hpcdeploy.checks.engine.run import run_checks, selectable
 from hpcdeploy.checks.engine.survey import TIME_LIMIT, Survey
@@ -23,7 +25,7 @@ from hpcdeploy.checks.reports.prometheus import prometheus
 from hpcdeploy.checks.store import evidence, last_checks
 from hpcdeploy.checks.store.evidence import Evidence, Level, StoredEvidence
 from hpcdeploy.checks.suites.parts import failed_parts
-from hpcdeploy.maintenance import pasts
+from hpcdeploy.maintenance import away, pasts
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
 from hpcdeploy.maintenance.drains import Drains
 from hpcdeploy.operations.listener import Listener
@@ -70,6 +72,8 @@ class ValidateResult(Outcome):
     checks: list[Result] = field(default_factory=list)
     # None unless draining was asked for.
     drained: list[str] | None = None
+    # Nodes that are known to be out. Their failures are warnings, unless they are new.
+    away: list[str] = field(default_factory=list)
 
 
 def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
@@ -86,10 +90,17 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
         else:
             hosts = selected_hosts(cluster, request.limit)
             kept = _new_evidence(cluster, hosts, request.options)
+            expected = _expected_failures(cluster, away.read_overview(cluster), hosts)
+            # Whoever names only such nodes, or burns them in, asks whether they are mended.
+            has_others = any(h.name not in expected for h in hosts if h.has("compute"))
+            if (has_others or not request.limit) and kept.record.level != "burn-in":
+                kept.record.expected_failures = expected
             if request.accept:
                 _accept(result, listener, cluster, hosts)
         survey, findings = _judge(result, listener, cluster, hosts, kept, request.options)
         result.checks = list(findings.results)
+        warned = {name for one in result.checks if one.status == "warn" for name in one.hosts}
+        result.away = [name for name in kept.record.expected_failures if name in warned]
         if request.drain:
             result.drained = _drain(result, survey)
         for flag, path in request.outputs.items():
@@ -101,6 +112,13 @@ def validate(request: ValidateRequest, listener: Listener) -> ValidateResult:
             result.add([Problem("interrupted", message, "Run it again for the whole time.")])
             result.fail(130)
     return result
+
+
+def _expected_failures(
+    cluster: Cluster, overview: Overview, hosts: list[Host]
+) -> dict[str, list[str]]:
+    expected = expected_failures.by_host(overview, away.may_be_silent(cluster, overview))
+    return {host.name: expected[host.name] for host in hosts if host.name in expected}
 
 
 def _accept(result: Outcome, listener: Listener, cluster: Cluster, hosts: list[Host]) -> None:
@@ -133,10 +151,13 @@ def check_hosts(
     cluster: Cluster,
     hosts: list[Host],
     options: CheckOptions | None = None,
+    overview: Overview | None = None,
 ) -> list[Result]:
-    """A check that fails also fails `result`."""
+    """A check that fails also fails `result`, unless the `overview` leads one to expect that."""
     options = options or CheckOptions()
     kept = _new_evidence(cluster, hosts, options)
+    if overview:
+        kept.record.expected_failures = _expected_failures(cluster, overview, hosts)
     return list(_judge(result, listener, cluster, hosts, kept, options)[1].results)
 
 
@@ -263,13 +284,14 @@ def _judge(
     result.add(warnings)
     survey, found = run_checks(cluster, hosts, kept, listener.doing, seconds, save, had)
     parts = failed_parts(survey, found)
-    findings = Findings(kept.record, found, survey.charts, options.strict, parts)
-    if any(map(findings.fails, found)):
+    judged = list(expected_failures.as_warnings(found, kept.record.expected_failures))
+    findings = Findings(kept.record, judged, survey.charts, options.strict, parts)
+    if any(map(findings.fails, judged)):
         result.fail(1)
     if not kept.saved_in:
         pasts.keep(survey, found)
         measured.save(cluster, ((check.id, check.figures(), check.unit) for check in found))
-        last_checks.save(cluster, kept.record, found)
+        last_checks.save(cluster, kept.record, judged)
     save()
     return survey, findings
 

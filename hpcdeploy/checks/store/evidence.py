@@ -39,6 +39,8 @@ class StoredEvidence(BaseModel):
     pieces: dict[str, Any] = {}
     # What each host had when it last passed, before this run.
     had: dict[str, dict[str, str]] = {}
+    # For each node that was known to be out, the checks whose failure was no surprise.
+    expected_failures: dict[str, list[str]] = {}
     # For each check, the id and the hosts of each failure.
     failed: dict[str, list[tuple[str, list[str]]]] = {}
 

@@ -21,15 +21,28 @@ def drain(
     context: Context,
     file: File,
     hosts: _Hosts,
-    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the other admins.")],
+    reason: Annotated[str | None, Option(metavar="TEXT", help="Why, for the other admins.")] = None,
+    at: Annotated[
+        str | None,
+        Option(
+            metavar="TIME",
+            help="When a maintenance window begins: 2030-06-01T08:00 (UTC, unless it has an "
+            "offset), or 3h from now. Default: now.",
+        ),
+    ] = None,
+    length: Annotated[
+        str | None, Option("--for", metavar="TIME", help="How long the window lasts, as 4h.")
+    ] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Cancel the nodes' windows.")] = False,
     lab: Lab = False,
     as_json: Json = False,
 ) -> None:
-    """Take nodes out of service. Their running jobs go on."""
+    """Take nodes out of service, now or for a maintenance window. Running jobs go on."""
     from hpcdeploy.cli import show_operating
     from hpcdeploy.operations.nodes import DrainRequest, drain
 
-    run(context, drain, DrainRequest(Source(file, lab), hosts, reason), show_operating.drain)
+    request = DrainRequest(Source(file, lab), hosts, reason, at, length, cancel)
+    run(context, drain, request, show_operating.drain)
 
 
 @app.command(epilog="Example: hpcdeploy node resume cluster.yaml gpu07")

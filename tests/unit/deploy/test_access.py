@@ -294,32 +294,55 @@ def test_a_node_that_was_down_while_access_was_taken_returns_only_after_an_apply
     node.reachable = False
     site.clock.advance(900)
     site.edit(("[video, sudo]", "[video]"))
-    assert "stays on node3" in problem(site.apply("--yes", code=1), "access-stays")["message"]
+    for command in ("apply --no-validate --yes", "apply --no-validate", "plan", "status"):
+        assert problem(site.run(command), "access-stays")["message"].startswith("node3 is away")
     node.reachable = True
     site.clock.advance(900)
     assert state_of(site, "node3") == "drained"
     status = site.run("status", code=1)
     assert problem(status, "access-stays")["message"].startswith("node3 still gives access")
-    assert "node3 is out of service for `apply`" in problem(status, "run-ended")["message"]
     site.apply("--yes")
     site.clock.advance(900)
     assert (state_of(site, "node3"), groups_of_ada(site)) == ("idle", {("ada", "video")})
 
 
-def test_a_node_that_only_the_admin_cannot_reach_stays_in_service(site, monkeypatch):
+def cut_off(site, monkeypatch, *names):
     reply = site._reply
-    monkeypatch.setattr(site, "_reply", lambda q: "timed out" if q.host == "node3" else reply(q))
+    monkeypatch.setattr(site, "_reply", lambda q: "timed out" if q.host in names else reply(q))
+
+
+def test_a_node_in_service_that_misses_a_revocation_is_drained(site, monkeypatch):
+    cut_off(site, monkeypatch, "node3")
     site.edit(("[video, sudo]", "[video]"))
-    assert problem(site.apply("--yes", code=1), "access-stays")
+    assert "drains node3" in problem(site.apply(code=2), "confirm")["message"]
+    assert problem(site.apply("--yes", code=1), "access-stays")["severity"] == "error"
+    assert list(site.scheduler.reasons()) == ["node3"]
+
+
+def test_a_broken_link_of_the_admins_does_not_drain_the_cluster(site, monkeypatch):
+    cut_off(site, monkeypatch, "node2", "node3")
+    site.edit(("[video, sudo]", "[video]"))
+    site.apply("--yes", code=1)
     assert site.scheduler.reasons() == {}
+    assert problem(site.run("status", code=1), "access-stays")["message"].startswith("node[2-3]")
+
+
+def test_a_revocation_that_a_limit_keeps_from_hosts_fails_until_all_have_it(site):
+    site.edit((f", ssh_keys: {KEY}", ""))
+    stays = problem(site.apply("--yes", "--limit", "head1,node1", code=1), "access-stays")
+    assert "stays on node[2-3]" in stays["message"]
+    assert site.run("status", code=1)["behind"] == ["node2", "node3"]
+    site.apply("--yes", "--limit", "node[2-3]")
+    assert site.run("status")["behind"] == []
 
 
 def test_resume_refuses_a_node_that_still_gives_access_that_was_taken_back(site):
     site.run("node drain", "node[2-3]", "--reason", "fan")
     site.edit((f", ssh_keys: {KEY}", ""))
-    site.apply("--yes", "--limit", "head1,node[1-2]")
-    refused = site.run("node resume", "node[2-3]", code=1)
+    refused = site.run("node resume", "node3", code=1)
     assert problem(refused, "access-stays")["message"].startswith("node3 still")
+    site.apply("--yes", "--limit", "head1,node[1-2]", code=1)
+    refused = site.run("node resume", "node[2-3]", code=1)
     assert (refused["resumed"], site.scheduler.reasons()) == (["node2"], {"node3": "fan"})
     site.apply("--yes")
     assert site.run("node resume", "node3")["resumed"] == ["node3"]

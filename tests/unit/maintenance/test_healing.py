@@ -79,7 +79,7 @@ def test_validate_adds_its_fault_to_the_hold_of_a_node_that_is_down(site):
     for name in ("node1", "node2"):
         site.hosts[name].faults.add("slow-writes")
     assert validate_and_drain(site) == ["node2"]
-    first = site.run("status", code=1)["nodes"][0]
+    first = site.run("status")["nodes"][0]
     assert (first["reason"], [fault["check"] for fault in first["faults"]]) == ("fan", [WRITES])
 
 
@@ -179,7 +179,7 @@ def test_the_outages_that_an_earlier_release_told_of_still_count(site):
     for faults in ({"mount-lost"}, set()):
         site.hosts["node1"].faults = faults
         site.clock.advance(INTERVAL + 20)
-    assert site.run("status", code=1)["repeat_offenders"] == ["node1"]
+    assert site.run("status")["repeat_offenders"] == ["node1"]
 
 
 def test_the_events_of_a_release_are_read_and_added_to(tmp_path):
