@@ -4,7 +4,7 @@ from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.base.durations import spoken
 from hpcdeploy.base.hostlist import brief
 from hpcdeploy.operations.report import ReportResult
-from hpcdeploy.operations.report_page import figures
+from hpcdeploy.operations.report_page import budget, figures
 
 _MOST_ROWS = 10
 
@@ -18,8 +18,8 @@ def report(result: ReportResult) -> None:
     if result.accounts:
         print(f"\nAccounts: {len(result.accounts)}")
     for account in result.accounts[:_MOST_ROWS]:
-        budget = f", budget {account.budget:,} {account.budget_period}" if account.budget else ""
-        print(f"  {account.name:13} {account.gpu_hours:,.1f} GPU hours{budget}")
+        spent = f"; {budget(account)}" if account.budget else ""
+        print(f"  {account.name:13} {account.gpu_hours:,.1f} GPU hours{spent}")
     print(f"\nIncidents: {len(result.incidents)}")
     for incident in result.incidents[-_MOST_ROWS:]:
         seconds = incident["repair_seconds"]

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from hpcdeploy.agent.health.events import epoch, timestamp
+from hpcdeploy.agent.schedulers.slurm_budgets import period_start
 from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.outcome import Outcome
@@ -18,6 +20,7 @@ from hpcdeploy.operations.listener import Listener
 from hpcdeploy.operations.source import Source
 from hpcdeploy.operations.usage import period, read_records, require_records
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.spec.models.scheduler import Account
 from hpcdeploy.spec.scheduler_folders import setup_of
 
 
@@ -36,6 +39,8 @@ class AccountUse:
     gpu_hours: float
     budget: int | None
     budget_period: str
+    # The share of the budget that was spent when the report ends, from 0 to 1 or beyond.
+    budget_used: float | None
 
 
 @dataclass
@@ -80,7 +85,7 @@ def report(request: ReportRequest, listener: Listener) -> ReportResult:
         result.incidents = found.incidents
         result.time_to_notice = durations([one["notice_seconds"] for one in found.incidents])
         result.time_to_repair = durations([one["repair_seconds"] for one in found.incidents])
-        result.accounts = _accounts(cluster, found.hours_by_account())
+        result.accounts = _accounts(cluster, found.hours_by_account(), _spent(cluster, until))
         result.steps = found.steps()
         if request.html:
             page = report_page.page(cluster.name, result)
@@ -102,21 +107,45 @@ def _known_period(result: ReportResult, cluster: Cluster, asked: Period) -> Peri
     return Period(max(first, asked.start), asked.end)
 
 
-def _accounts(cluster: Cluster, hours: Mapping[str, float]) -> list[AccountUse]:
+def _spent(cluster: Cluster, until: float) -> dict[str, float]:
+    """Each account's GPU hours in the last budget period that the report reaches into."""
     scheduler = cluster.spec.scheduler
     assert scheduler
-    declared = {name.lower(): account for name, account in scheduler.accounts.items()}
+    if not any(account.gpu_hours for account in scheduler.accounts.values()):
+        return {}
+    day = period_start(scheduler.budget_period, datetime.fromtimestamp(until - 1, UTC).date())
+    since = datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
+    question = require_records(setup_of(cluster).usage(since, "account", until))
+    return {row.name: row.gpu_hours for row in read_records(cluster, question)}
+
+
+def _with_those_below(
+    declared: Mapping[str, Account], hours: Mapping[str, float]
+) -> dict[str, float]:
     totals = {name: 0.0 for name, account in declared.items() if account.gpu_hours}
     for name, own in hours.items():
         while name and own:
             totals[name] = totals.get(name, 0) + own
             name = (declared[name].parent or "").lower() if name in declared else ""
+    return totals
+
+
+def _accounts(
+    cluster: Cluster, hours: Mapping[str, float], spent: Mapping[str, float]
+) -> list[AccountUse]:
+    scheduler = cluster.spec.scheduler
+    assert scheduler
+    declared = {name.lower(): account for name, account in scheduler.accounts.items()}
+    budgets = {name: own.gpu_hours for name, own in declared.items() if own.gpu_hours}
+    totals = _with_those_below(declared, hours)
+    spent = _with_those_below(declared, spent)
     return [
         AccountUse(
             name=name,
             gpu_hours=round(total, 3),
-            budget=declared[name].gpu_hours if name in declared else None,
+            budget=budgets.get(name),
             budget_period=scheduler.budget_period,
+            budget_used=round(spent[name] / budgets[name], 6) if name in budgets else None,
         )
         for name, total in sorted(totals.items(), key=lambda item: (-item[1], item[0]))
     ]

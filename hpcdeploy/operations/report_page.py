@@ -8,7 +8,7 @@ from hpcdeploy.base.hostlist import fold
 from hpcdeploy.maintenance.delivery import Durations
 
 if TYPE_CHECKING:
-    from hpcdeploy.operations.report import ReportResult
+    from hpcdeploy.operations.report import AccountUse, ReportResult
 
 
 def figures(result: "ReportResult") -> dict[str, str]:
@@ -25,6 +25,13 @@ def figures(result: "ReportResult") -> dict[str, str]:
         "Time to notice": _spoken(result.time_to_notice),
         "Time to repair": _spoken(result.time_to_repair),
     }
+
+
+def budget(account: "AccountUse") -> str:
+    """Empty if it has none."""
+    if account.budget_used is None:
+        return ""
+    return f"{account.budget_used:.1%} of its {account.budget_period} {account.budget:,} spent"
 
 
 def _spoken(found: Durations | None) -> str:
@@ -46,5 +53,6 @@ def page(name: str, result: "ReportResult") -> str:
         trim_blocks=True,
     )
     environment.filters["fold"] = fold
+    environment.filters["budget"] = budget
     template = environment.get_template("report.html.j2")
     return template.render(name=name, report=result, figures=figures(result))

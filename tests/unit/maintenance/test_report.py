@@ -11,7 +11,7 @@ from hpcdeploy.agent.healing import metrics
 from hpcdeploy.agent.health.events import Event, epoch, timestamp
 from hpcdeploy.agent.schedulers.slurm_listing import MARK
 from hpcdeploy.agent.schedulers.slurm_runs import JobRun, ReadRuns
-from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage
+from hpcdeploy.agent.schedulers.slurm_usage import ReadUsage, Usage
 from hpcdeploy.cli import app
 from hpcdeploy.operations import report
 from tests.fake.site import CLUSTER
@@ -31,6 +31,9 @@ def site(fake):
     site.runs = []
     head = site.hosts["head1"]
     head.answers[ReadRuns] = lambda question: site.runs
+    head.answers[ReadUsage] = lambda question: [
+        Usage("vision", 1, (question.until - question.since) / HOUR, 0, None, 0)
+    ]
     return site
 
 
@@ -109,6 +112,7 @@ def test_a_month_of_planted_faults_gives_the_known_totals(site):
         ("lab", used, 9000),
         ("vision", used, None),
     ]
+    assert [account["budget_used"] for account in found["accounts"]] == [720 / 9000, None]
     assert (len(found["steps"]), sum(step["lost"] for step in found["steps"])) == (30, lost)
 
 
