@@ -89,7 +89,8 @@ def run(arguments: list[str]) -> int:
             raise BadInput(usage_problem(error)) from None
         if code == 130:
             raise KeyboardInterrupt
-    if report.exit_code in (1, 130):
+    was_declined = any(problem.code == "declined" for problem in report.problems)
+    if report.exit_code in (1, 130) and not was_declined:
         _name_the_log(report, log)
     return report.finish()
 

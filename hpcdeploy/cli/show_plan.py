@@ -40,4 +40,6 @@ class PlanPrinter:
             self.line(title, _STYLES[change.action])
             for line in change.diff.splitlines():
                 style = {"+": "green", "-": "red"}.get(line[:1], "dim")
-                self._console.print(Text(f"    {line}", style))
+                # A host's file may hold anything, and the terminal is not to act on it.
+                plain = "".join(c if c.isprintable() else " " for c in line.expandtabs())
+                self._console.print(Text(f"    {plain}", style))

@@ -77,20 +77,25 @@ class Terminal(Listener):
         self._stop_live()
         super().doing("")
         out = PlanPrinter(stderr=True)
+        out.overview(changes)
         if changes:
-            out.overview(changes)
             out.line()
-            out.bullets("Along the way it", plan_words.overwrites_and_grants(changes))
+        others = plan_words.overwrites_and_grants(changes)
         if not sys.stdin.isatty():
+            out.bullets("On the way, this plan", others)
             remedy = "There is no terminal to ask at. Pass --yes to agree."
             raise BadInput(Problem("confirm", stated(what), remedy))
         out.line(stated(what), "yellow")
+        out.bullets("It also", others)
         if any(change.drains for change in changes):
             out.line("A node is changed only once its jobs have ended.")
         if any(c.action == "remove" and c.resource.startswith("user:") for c in changes):
-            out.line("A removed user is locked, and their files stay.")
+            out.line("A removed user is disabled, and their files stay.")
         if not typer.confirm("Go on?", err=True):
-            raise Failure(Problem("declined", "Nothing was changed.", "Run it again to agree."))
+            remedy = (
+                "`plan --diff` shows each change in full." if changes else "No host was touched."
+            )
+            raise Failure(Problem("declined", "Nothing was changed.", remedy))
 
     def _stop_live(self) -> None:
         if self._live:

@@ -37,13 +37,10 @@ class ClusterLock:
         try:
             reply = self._session.receive()
             if not reply["held"]:
-                message = (
-                    f"{reply['holder'] or 'Another admin'} holds the lock of "
-                    f"{cluster.name}, on {host}."
-                )
+                message = f"{reply['holder'] or 'Another admin'} is changing {cluster.name}."
                 remedy = (
-                    f"Wait for that run. The lock frees itself within {on_host.SILENCE_SECONDS} s "
-                    "of its death."
+                    f"Wait for that run. If it has died, {host} notices that within "
+                    f"{on_host.SILENCE_SECONDS} s."
                 )
                 raise Failure(Problem("locked", message, remedy))
         except BaseException:
@@ -66,7 +63,9 @@ class ClusterLock:
             with contextlib.suppress(Unreachable):
                 self._take(*self._arguments)
         if not self._session.alive:
-            message = f"The connection to {self.host} was lost, and the lock with it."
+            message = (
+                f"The connection to {self.host} was lost, so other runs are no longer kept out."
+            )
             raise Failure(Problem("lock-lost", message, "Run the command again to finish."))
 
     def store(
@@ -115,21 +114,21 @@ def locked(
         if silent:
             (first, *_) = unreachable_problems(cluster, silent)
             problems.append(
-                Problem("no-lock", f"The lock cannot be taken. {first.message}", first.remedy)
+                Problem("no-lock", f"Nothing can be changed. {first.message}", first.remedy)
             )
         yield None
         return
     try:
         if silent:
             message = (
-                f"{next(iter(silent))} does not answer, so {lock.host} holds the lock, "
+                f"{next(iter(silent))} does not answer, so {lock.host} keeps other runs out, "
                 "and no history is kept."
             )
             problems.append(
                 Problem("no-history", message, "Apply again once it is back.", "warning")
             )
         if lock.taken_from:
-            message = f"The run of {lock.taken_from} ended without giving the lock back."
+            message = f"The run of {lock.taken_from} was cut short."
             problems.append(Problem("lock-recovered", message, "This one takes over.", "warning"))
         yield lock
     finally:

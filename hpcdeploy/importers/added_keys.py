@@ -11,6 +11,11 @@ from hpcdeploy.spec.cluster import Cluster
 _NATIVE = ("ClusterName", "SlurmctldHost")
 # hpcdeploy's values for these are Slurm's defaults.
 _DEFAULTS = ("SlurmdSpoolDir", "SlurmctldPidFile", "SlurmdPidFile")
+_SCRIPTS = {
+    "Prolog": f"{conf.FOLDER}/job-prolog",
+    "Epilog": f"{conf.FOLDER}/job-epilog",
+    "EpilogSlurmctld": f"{conf.FOLDER}/controller-epilog",
+}
 
 
 def added_keys(source: SlurmSource, cluster: Cluster) -> Iterator[Problem]:
@@ -24,12 +29,14 @@ def added_keys(source: SlurmSource, cluster: Cluster) -> Iterator[Problem]:
     )
     added = [key for key in differing if key.lower() not in source.values and key not in _DEFAULTS]
     changed = [key for key in differing if key.lower() in source.values]
+    # The key stays as it is, but the script that it names does not.
+    replaced = [path for key, path in _SCRIPTS.items() if source.values.get(key.lower()) == path]
     deeds = [
         f"{verb} {', '.join(keys)}"
-        for verb, keys in (("adds", added), ("changes", changed))
+        for verb, keys in (("adds", added), ("changes", changed), ("writes its own", replaced))
         if keys
     ]
     if deeds:
         message = f"Once `scheduler` is managed, hpcdeploy {', and '.join(deeds)}."
-        remedy = "Read `hpcdeploy plan` before you adopt the scheduler."
+        remedy = "Read `hpcdeploy plan FILE --diff` before you adopt the scheduler."
         yield Problem("added", message, remedy, "warning", *source.place)

@@ -72,7 +72,8 @@ def read_entries(result: Outcome, cluster: Cluster) -> list[Entry]:
     return entries
 
 
-def describe(entry: Entry | CommandEntry) -> str:
+def describe(entry: Entry | CommandEntry, separator: str = " ") -> str:
+    """`separator` comes before what the run did."""
     command = entry.command
     if entry.restores:
         command += f" to {entry.restores}"
@@ -80,14 +81,17 @@ def describe(entry: Entry | CommandEntry) -> str:
         command += f" of {entry.limit}"
     what = words.listing(entry.summary, _CHANGES_SHOWN)
     if entry.changes and not what:
-        what = f"changed {words.things(entry.changes, _CHANGES_SHOWN)}"
+        what = f"changed {words.things(entry.changes)}"
+        if len(entry.changes) > _CHANGES_SHOWN:
+            what = f"changed {len(entry.changes)} files, packages and settings"
     if entry.id and not what:
         what = "no change"
     if not what.isprintable():
         what = repr(what)
     notes = {"on": entry.hosts, "missed": entry.missed, "commit": entry.commit}
     rest = "; ".join(f"{label} {text}" for label, text in notes.items() if text)
-    line = f"{entry.id or '-':>4}  {entry.time}  {entry.status:10}  {entry.by}  {command}"
+    status = "postponed" if entry.status == "held" else entry.status
+    line = f"{entry.id or '-':>4}  {entry.time}  {status:10}  {entry.by}  {command}"
     if what:
-        line += f": {what}"
+        line += f":{separator}{what}"
     return f"{line} ({rest})" if rest else line

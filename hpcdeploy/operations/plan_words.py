@@ -25,7 +25,7 @@ class HostGroup(NamedTuple):
 def overview(changes: Sequence[Change]) -> list[HostGroup]:
     """The largest group of hosts comes first."""
     hosts_of: dict[tuple[str, words.Phrase], set[str]] = {}
-    for change in changes:
+    for change in [own for own in changes if not _is_empty_key_file(own)] or changes:
         is_new = change.action == "create" or change.diff == "not running"
         whole = words.WHOLE.get(change.component) if is_new else None
         key = (words.topic(change.component), whole or phrase(change))
@@ -37,6 +37,11 @@ def overview(changes: Sequence[Change]) -> list[HostGroup]:
         HostGroup(fold(hosts), {topic: _sentence(own) for topic, own in groups[hosts].items()})
         for hosts in sorted(groups, key=len, reverse=True)
     ]
+
+
+def _is_empty_key_file(change: Change) -> bool:
+    is_key_file = ResourceId(change.resource).name.startswith(grants.keys_file(""))
+    return is_key_file and change.action == "create" and "\n+" not in change.diff
 
 
 def phrase(change: Change) -> words.Phrase:

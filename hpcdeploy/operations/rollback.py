@@ -36,7 +36,7 @@ def rollback(request: RollbackRequest, listener: Listener) -> RollbackResult:
             then = earlier(cluster, read_entries(result, cluster), request.to)
             result.restores = then.entry.id
             result.not_undone = then.not_undone
-            listener.say(f"Going back to\n{describe(then.entry)}")
+            listener.say(f"Going back to this entry of the history:\n{describe(then.entry)}")
             for note in then.not_undone:
                 listener.say(f"Not undone: {note}.")
             if problem := _no_longer_loads(source, then.stored.file):
@@ -47,7 +47,7 @@ def rollback(request: RollbackRequest, listener: Listener) -> RollbackResult:
         if then.stored.file != cluster.document.text:
             message = f"{source.file} is as it was, so the next `apply` undoes this."
             show = f"hpcdeploy history {shlex.quote(str(source.file))} --show {then.entry.id}"
-            remedy = f"Mend it, or start from `{show}`."
+            remedy = f"Edit it to match, or start from `{show}`."
             result.add([Problem("file-ahead", message, remedy, "warning")])
         run.validate(then.cluster, hosts)
     return result

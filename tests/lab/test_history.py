@@ -116,7 +116,7 @@ def test_without_the_controller_another_host_holds_the_lock_and_no_job_is_risked
     small.sh("node3", "ip link set eth0 mtu 1500")
     with small.broken("head1", "systemctl stop ssh", "systemctl start ssh"):
         document = small.apply("--yes", code=1)
-    assert "so node1 holds the lock" in problem(document, "no-history")["message"]
+    assert "so node1 keeps other runs out" in problem(document, "no-history")["message"]
     assert changes(document, status="done")["file:/etc/security/limits.d/90-hpcdeploy.conf"] == [
         "node2"
     ]

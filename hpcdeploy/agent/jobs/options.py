@@ -29,9 +29,10 @@ def check_options(site: JobSite, runner: Runner, request: Request, software: Sof
         if given and not (runner.has_qos if flag == "--qos" else isinstance(runner, Scheduler)):
             raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
     if request.requeue and not runner.requeues:
-        raise usage(f"--requeue does not work under {runner.title}.", "Chain jobs with --after.")
+        remedy = "Chain jobs with --after." if isinstance(runner, Scheduler) else "Leave it out."
+        raise usage("--requeue needs Slurm, which this cluster does not have.", remedy)
     if request.grace and not runner.requeues:
-        raise usage(f"--grace does not work under {runner.title}.", "Leave it out.")
+        raise usage("--grace needs Slurm, which this cluster does not have.", "Leave it out.")
     if grace := request.seconds_to_save:
         if grace > _LONGEST_GRACE:
             raise usage("Slurm gives no more than 18 hours to save.", "Give a shorter --grace.")
@@ -41,7 +42,7 @@ def check_options(site: JobSite, runner: Runner, request: Request, software: Sof
                 f"Give --time {-(-least // 60)}m or more.",
             )
     if request.stall and not runner.requeues:
-        raise usage(f"--stall does not work under {runner.title}.", "Leave it out.")
+        raise usage("--stall needs Slurm, which this cluster does not have.", "Leave it out.")
     if request.stall and not _SHORTEST_STALL <= request.stall < UNLIMITED:
         raise usage("--stall is a time of 10 s or more.", "Give one such as 5m, or leave it out.")
     launcher = launchers.find(request.command) if request.nodes > 1 else None

@@ -13,10 +13,11 @@ from hpcdeploy.agent.users import inside_job
 from hpcdeploy.agent.users.flag_values import JOB_ID, JOB_NAME, NAME, explained, matching, whole
 from hpcdeploy.base.durations import parse
 from hpcdeploy.base.hostlist import expand
+from hpcdeploy.base.wrapping import wrapped
 
 _ONLY_JOBS = (
-    "This copy has submit, sweep, job and image pull. "
-    "The other commands come with the hpcdeploy package."
+    "This host has submit, sweep, job and image pull. "
+    "The other commands are on the admin's machine."
 )
 _ABOUT = {
     "submit": (
@@ -24,6 +25,15 @@ _ABOUT = {
     ),
     "sweep": "Search hyperparameters with Optuna, on a job array. Run it again to resume.",
     "job": "List your jobs; show, explain, measure, wait for or cancel one.",
+}
+_JOB_ACTIONS = {
+    "list": "List your jobs that wait or run.",
+    "status": "Show its state, hosts, time and restarts.",
+    "why": "Say why it waits, hangs or died. A running job takes up to 30 s.",
+    "stats": "Show its use of GPUs, CPUs and memory, and the time that it lost.",
+    "logs": "Print its log.",
+    "wait": "Wait until it ends, and exit with its exit code.",
+    "cancel": "End it.",
 }
 
 
@@ -34,6 +44,10 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("argument COMMAND"):
             raise usage("There is no such command here.", _ONLY_JOBS)
+        if message.endswith("required: COMMAND"):
+            raise usage("A command is missing.", _ONLY_JOBS)
+        if message.endswith("required: ACTION"):
+            raise usage("An action is missing.", f"Choose from {', '.join(_JOB_ACTIONS)}.")
         raise usage(f"{message[0].upper()}{message[1:].rstrip('.')}.", f"See `{self.prog} --help`.")
 
 
@@ -213,13 +227,18 @@ def parser() -> argparse.ArgumentParser:
     )
 
     job = command("job", "hpcdeploy job why 1234")
-    job.add_argument(
-        "action",
-        choices=["status", "why", "stats", "logs", "wait", "cancel", "list"],
-        help="`why` says why it waits, hangs or died, and `stats` what it used and lost.",
+    job.formatter_class = argparse.RawDescriptionHelpFormatter
+    actions = (
+        wrapped(about, first=f"  {name:8}", rest=" " * 10) for name, about in _JOB_ACTIONS.items()
     )
-    job.add_argument("id", metavar="ID", type=JOB_ID, nargs="?")
-    job.add_argument("-f", "--follow", action="store_true", help="Show the log until the job ends.")
+    job.description = "\n".join(["What ACTION does with the job:", *actions])
+    job.add_argument("action", metavar="ACTION", choices=list(_JOB_ACTIONS), help="See above.")
+    job.add_argument(
+        "id", metavar="ID", type=JOB_ID, nargs="?", help="The job's id, which `job list` shows."
+    )
+    job.add_argument(
+        "-f", "--follow", action="store_true", help="With `logs`: go on until the job ends."
+    )
 
     inside_job.add_commands(commands)
     return top

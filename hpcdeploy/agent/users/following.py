@@ -21,10 +21,14 @@ from hpcdeploy.base.report import Report
 
 
 def job(report: Report, site: JobSite, runner: Runner, given: Namespace) -> None:
-    if (given.action == "list") != (given.id is None) or (given.follow and given.action != "logs"):
+    if given.action != "list" and given.id is None:
+        raise usage("The job's id is missing.", "`hpcdeploy job list` shows your jobs.")
+    if given.action == "list" and given.id is not None:
         raise usage(
-            "`job list` takes no id, the others one, and only `logs` has -f.", "See --help."
+            "`job list` takes no id.", f"For one job, use `hpcdeploy job status {given.id}`."
         )
+    if given.follow and given.action != "logs":
+        raise usage("-f is only for `job logs`.", "Leave it out.")
     if given.action == "list":
         return _list(report, runner)
     report.fields["job_id"] = given.id

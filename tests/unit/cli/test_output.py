@@ -60,7 +60,7 @@ def test_a_first_plan_fits_in_50_lines_and_a_second_apply_in_12(lab, shown, monk
     again = shown(lab, "apply")
     assert len(again.splitlines()) <= 12
     assert "All 43 checks passed" in again
-    assert "changed addresses and MTU" in shown(lab, "history")
+    assert re.search(r"done .* apply: changed \d+ files", shown(lab, "history"))
 
 
 @pytest.mark.parametrize(

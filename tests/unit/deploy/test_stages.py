@@ -36,7 +36,7 @@ def test_nodes_wait_for_a_controller_that_fails(fake):
 def test_a_second_admin_changes_nothing(fake):
     site = fake()
     site.hosts["head1"].lock_holder = "bo@laptop"
-    assert "bo@laptop holds the lock" in problem(site.apply(code=1), "locked")["message"]
+    assert "bo@laptop is changing test" in problem(site.apply(code=1), "locked")["message"]
     assert site.log == []
 
 

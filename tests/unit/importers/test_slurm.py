@@ -96,6 +96,12 @@ def test_memory_is_scheduled_as_the_source_has_it(imported, select):
     ] == select.split()
 
 
+def test_init_names_a_script_of_the_sites_that_would_be_replaced(tmp_path):
+    (tmp_path / "slurm.conf").write_text(f"{SITE}Prolog=/etc/slurm/job-prolog\n")
+    document = hpcdeploy_json("init", "--from-slurm", "slurm.conf", cwd=tmp_path, prefix=NO_ROUTE)
+    assert "writes its own /etc/slurm/job-prolog" in problem(document, "added")["message"]
+
+
 def test_init_names_the_keys_that_will_differ(tmp_path):
     own = "SlurmUser=slurm\nUnkillableStepTimeout=90\nEpilog=/site/epilog\n"
     (tmp_path / "slurm.conf").write_text(SITE + own)
