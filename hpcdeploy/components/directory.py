@@ -92,6 +92,7 @@ def _sssd(site: Site, installer: str) -> tuple[Resource, ...]:
         guard=template("sssd-logins.sh", installer=installer, write=False),
         script=template("sssd-logins.sh", installer=installer, write=True),
         undo=f"rm -f {_SNIPPET}",
+        needs_new_login=True,
         remedy="Add SSSD to the host's own PAM and nsswitch files, if they were edited by hand.",
     )
     inputs = tuple(file.name for file in files)

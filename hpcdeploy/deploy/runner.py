@@ -1,4 +1,4 @@
-"""Runs a tree through ansible-runner, and tells what happens in hpcdeploy's terms."""
+"""Runs trees through ansible-runner, and tells what happens in hpcdeploy's terms."""
 
 import contextlib
 import json
@@ -8,9 +8,8 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TextIO
 
 import ansible_runner
 
@@ -31,12 +30,7 @@ _KINDS: dict[str, Kind] = {
     "runner_on_failed": "failed",
     "runner_on_unreachable": "unreachable",
 }
-# ansible-runner has Ansible ignore the hang-up that tells of this process's death. It would then
-# finish its task, such as replacing a file, without the lock.
-_ANSIBLE = (
-    "import runpy, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
-    "runpy.run_module('ansible', run_name='__main__')"
-)
+_IN_ANSIBLE = Path(__file__).with_name("in_ansible")
 
 
 @dataclass(frozen=True)
@@ -48,62 +42,109 @@ class TaskEvent:
     said: str
 
 
-def run(tree: Tree, on_event: Callable[[TaskEvent], None]) -> None:
-    """Raises Failure if Ansible itself fails, and KeyboardInterrupt if it is interrupted."""
-    effects.changing()
-    output: list[str] = []
-    heard = False
+class Job(NamedTuple):
+    tree: Tree
+    on_event: Callable[[TaskEvent], None]
 
-    def handle(event: dict[str, Any]) -> bool:
-        nonlocal heard
-        data, kind = event.get("event_data", {}), _KINDS.get(event["event"])
-        role = tree.roles.get(data.get("role", ""))
-        if kind and role and (step := role.steps.get(data["task"])):
-            heard = True
-            said = _said(data.get("res") or {}) if kind in ("failed", "unreachable") else ""
-            if kind not in ("started", "item"):
-                LOG.debug("%s", line(data["host"], data["task"], data.get("duration") or 0, kind))
-            whole = TaskEvent(kind, data["host"], data["task"], step, said)
-            for one in apart(whole, _failed_rows(whole, data.get("res") or {})):
-                on_event(one)
-        elif event["event"] in ("verbose", "error"):
-            output.append(event.get("stdout", ""))
-        return False  # Keeps the event off the disk.
 
-    # A fresh private folder each time: ansible-runner reuses the options that it finds in an old
-    # one.
-    with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as private:
-        project = Path(private, "project")
-        tree.write(project)
+def run(jobs: Iterator[Job]) -> None:
+    """Takes each job from `jobs` once the one before has ended. One Ansible runs them all.
+
+    Raises Failure if Ansible itself fails, and KeyboardInterrupt if it is interrupted.
+    """
+    # It goes round again only if an Ansible has died.
+    for first in jobs:
+        effects.changing()
+        # A fresh private folder each time: ansible-runner reuses the options that it finds in an
+        # old one.
+        with tempfile.TemporaryDirectory(prefix="hpcdeploy-") as private:
+            os.mkfifo(pipe := Path(private, "trees"))
+            # Opened for reading too, which does not wait for Ansible to start.
+            with open(os.open(pipe, os.O_RDWR), "w", buffering=1) as orders:
+                _Ansible(pipe, orders, first, jobs).run()
+
+
+class _Ansible:
+    def __init__(self, pipe: Path, orders: TextIO, first: Job, others: Iterator[Job]) -> None:
+        self._pipe = pipe
+        self._private = pipe.parent
+        self._orders = orders
+        self._others = others
+        self._output: list[str] = []
+        self._process: int | None = None
+        self._error: Exception | None = None
+        self._begin(first, self._private / "project")
+
+    def _begin(self, job: Job, folder: Path) -> None:
+        self._job = job
+        self._heard = False
+        job.tree.write(folder)
+        print(folder, file=self._orders)
+
+    def run(self) -> None:
+        settings = _settings(self._private / "project")
         runner = ansible_runner.interface.init_runner(
-            private_data_dir=private,
-            playbook="site.yml",
-            event_handler=handle,
+            private_data_dir=str(self._private),
+            playbook=str(self._pipe),
+            event_handler=self._handle,
             # Otherwise it takes over SIGINT and SIGTERM for the rest of the process.
             cancel_callback=lambda: False,
             quiet=True,
             suppress_env_files=True,
             settings={"suppress_output_file": True, "pexpect_timeout": 0.2},
-            envvars=_settings(project),
+            envvars=settings,
         )
-        # Ansible's commands are not on PATH in a virtual environment that was not activated.
-        runner.config.command[:1] = [sys.executable, "-c", _ANSIBLE, "playbook"]
+        runner.config.command[:1] = [sys.executable, "-P", str(_IN_ANSIBLE / "series.py")]
         # Such as a leftover ANSIBLE_SKIP_TAGS, which would make a run do less than it reports.
-        for name in [
-            n
-            for n in os.environ
-            if n.startswith("ANSIBLE_") and runner.config.env.get(n) == os.environ[n]
-        ]:
-            if name not in _settings(project):
+        for name in os.environ.keys() - settings.keys():
+            if name.startswith("ANSIBLE_") and runner.config.env.get(name) == os.environ[name]:
                 del runner.config.env[name]
-        runner.run()
-    if not heard:
-        said = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(output[-15:]))
-        raise Failure(
-            Problem(
-                "ansible", f"Ansible ran no task:\n{said}", "Reinstall hpcdeploy, and report it."
-            )
-        )
+        try:
+            runner.run()
+        except BaseException:
+            # It must not go on once the lock has been given back.
+            if self._process:
+                runner.handle_termination(self._process)
+            raise
+        if self._error:
+            raise self._error
+        if not self._heard:
+            said = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(self._output[-15:]))
+            remedy = "Reinstall hpcdeploy, and report it."
+            raise Failure(Problem("ansible", f"Ansible ran no task:\n{said}", remedy))
+
+    def _handle(self, event: dict[str, Any]) -> bool:
+        if event["event"] == "playbook_on_start":
+            self._process = event["pid"]
+        elif event["event"] == "playbook_on_stats":
+            self._go_on()
+        elif event["event"] in ("verbose", "error"):
+            self._output.append(event.get("stdout", ""))
+        elif kind := _KINDS.get(event["event"]):
+            self._tell(kind, event.get("event_data", {}))
+        return False  # Keeps the event off the disk.
+
+    def _go_on(self) -> None:
+        try:
+            if self._heard and (job := next(self._others, None)):
+                return self._begin(job, Path(tempfile.mkdtemp(dir=self._private)))
+        except Exception as error:
+            # ansible-runner would swallow some, and Ansible would then wait for ever.
+            self._error = error
+        print(file=self._orders)
+
+    def _tell(self, kind: Kind, data: dict[str, Any]) -> None:
+        role = self._job.tree.roles.get(data.get("role", ""))
+        if not role or not (step := role.steps.get(data["task"])):
+            return
+        self._heard = True
+        result = data.get("res") or {}
+        said = _said(result) if kind in ("failed", "unreachable") else ""
+        if kind not in ("started", "item"):
+            LOG.debug("%s", line(data["host"], data["task"], data.get("duration") or 0, kind))
+        whole = TaskEvent(kind, data["host"], data["task"], step, said)
+        for one in apart(whole, _failed_rows(whole, result)):
+            self._job.on_event(one)
 
 
 def _failed_rows(event: TaskEvent, result: dict[str, Any]) -> dict[str, str]:
@@ -129,13 +170,11 @@ def apart(event: TaskEvent, failed: dict[str, str]) -> Iterator[TaskEvent]:
 
 
 def _settings(project: Path) -> dict[str, str]:
-    mitogen = find_spec("ansible_mitogen")
-    assert mitogen and mitogen.origin
     return {
         "ANSIBLE_CONFIG": str(project / "ansible.cfg"),
         "ANSIBLE_LOCAL_TEMP": str(project.parent / "tmp"),
-        "ANSIBLE_STRATEGY": "mitogen_linear",
-        "ANSIBLE_STRATEGY_PLUGINS": str(Path(mitogen.origin).parent / "plugins" / "strategy"),
+        "ANSIBLE_STRATEGY": "kept_linear",
+        "ANSIBLE_STRATEGY_PLUGINS": str(_IN_ANSIBLE),
         **({"ANSIBLE_FORKS": str(fan_out.width())} if fan_out.VARIABLE in os.environ else {}),
         "LC_ALL": "C.UTF-8",
         **SSH_ENVIRONMENT,

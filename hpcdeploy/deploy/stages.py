@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from hpcdeploy.base.hostlist import brief, fold
@@ -43,9 +43,13 @@ class Stages:
             self._servers[part.host] += [store.server for store in stores if store and store.server]
 
     def run(self, wanted: Callable[[Pending], bool]) -> None:
+        runner.run(self._jobs(wanted))
+
+    def _jobs(self, wanted: Callable[[Pending], bool]) -> Iterator[runner.Job]:
         for stage, run in self._runs.items():
             self._before_each()
-            run.run([item for item in self._of(stage) if wanted(item) and not self.blocks(item)])
+            due = [item for item in self._of(stage) if wanted(item) and not self.blocks(item)]
+            yield from run.jobs(due)
 
     def _of(self, stage: Stage) -> list[Pending]:
         if stage not in self._pending:
@@ -184,7 +188,8 @@ class _StageRun:
             else "blocked"
         )
 
-    def run(self, pending: list[Pending]) -> None:
+    def jobs(self, pending: list[Pending]) -> Iterator[runner.Job]:
+        """It goes on once the job that it gave has ended."""
         self._visible = {
             (item.part.host, key): words.topic(item.part.component)
             for item in pending
@@ -194,13 +199,11 @@ class _StageRun:
         pending = [item for item in pending if self._unfinished(item)]
         while pending:
             before = len(self._done), len(self.failures)
-            runner.run(
-                tree(self._cluster, [item.part for item in pending], mitogen=True), self._on_event
-            )
+            yield runner.Job(tree(self._cluster, [item.part for item in pending]), self._on_event)
             sharing.forget(self._cluster)
             for topic in list(self._finished):
                 self._tell(topic)
-            # Ansible gives up when all hosts of one play fail. The others go again.
+            # What an Ansible that died has left goes again.
             pending = [
                 item
                 for item in pending

@@ -100,7 +100,9 @@ class Role:
         tasks: list[dict[str, Any]] = []
         for batch in _batches(resources):
             made = self._tasks(batch)
-            self.steps |= {task["name"]: RoleTask(batch, task is made[-1]) for task in made}
+            # Ansible tells of no `meta` task.
+            told = [task for task in made if "ansible.builtin.meta" not in task]
+            self.steps |= {task["name"]: RoleTask(batch, task is told[-1]) for task in told}
             tasks += made
         self.files["tasks/main.yml"] = to_yaml(tasks)
 
@@ -312,17 +314,18 @@ class Role:
             group=secret.group or secret.owner,
             mode=secret.mode,
         )
-        read = {
+        read: dict[str, Any] = {
             "name": f"Read {secret.source} on the controller",
             "ansible.builtin.slurp": {"src": secret.source},
         }
         write = self._script(
             f"Write {secret.name}", secret.name, script, stdin=f"{{{{ {held}.content }}}}"
         )
+        if self._alone:
+            # To stay under sshd's MaxStartups. Under `apply` all hosts share one connection.
+            read["throttle"] = 8
         return [
-            # Throttled to stay under sshd's MaxStartups.
-            read
-            | {"delegate_to": secret.controller, "throttle": 8, "register": held, "no_log": True},
+            read | {"delegate_to": secret.controller, "register": held, "no_log": True},
             write
             | {
                 "register": written,
@@ -349,8 +352,13 @@ class Role:
         if command.isolated:
             script |= {"register": f"{self.name}_isolated", "ignore_errors": True}
         tasks.append(script | {"changed_when": True})
+        tasks = [*checks, *(task if "run_once" in task else task | needed for task in tasks)]
+        reconnect = {
+            "name": f"Reconnect after {command.name}",
+            "ansible.builtin.meta": "reset_connection",
+        }
         if not isinstance(command, r.Program) or not command.confirm:
-            return [*checks, *(task if "run_once" in task else task | needed for task in tasks)]
+            return [*tasks, reconnect] if command.needs_new_login else tasks
         # A large request and a large reply, which a path with too small an MTU would lose.
         echo = {
             "name": f"Test the connection after {command.name}",
@@ -362,13 +370,7 @@ class Role:
         confirm = self._script(
             f"Confirm {command.name}", f"{command.name}.confirm", command.confirm, python=True
         )
-        return [
-            *checks,
-            *(task | needed for task in tasks),
-            {"name": f"Reconnect after {command.name}", "ansible.builtin.meta": "reset_connection"},
-            echo | needed,
-            confirm | {"changed_when": False} | needed,
-        ]
+        return [*tasks, reconnect, echo | needed, confirm | {"changed_when": False} | needed]
 
     def _playbook(self, label: str, path: str) -> list[dict[str, Any]]:
         """One run of its own for all hosts that need it, with Ansible's usual strategy and facts."""

@@ -95,7 +95,6 @@ def tree(
     parts: Iterable[Part],
     first_plays: Sequence[dict[str, Any]] = (),
     images: str = f"{_CACHE}/images",
-    mitogen: bool = False,
     alone: bool = False,
 ) -> Tree:
     """One role, group and play for each set of hosts with equal resources, in the order of `parts`."""
@@ -122,7 +121,7 @@ def tree(
         if any(isinstance(r, Program) and r.confirm for r in resources):
             # A host has to be confirmed before its change undoes itself, so it cannot wait for one
             # that is cut off.
-            play["strategy"] = "mitogen_host_pinned" if mitogen else "ansible.builtin.host_pinned"
+            play["strategy"] = "ansible.builtin.host_pinned" if alone else "kept_host_pinned"
         plays.append(play | {"roles": [name]})
 
     site = {}
