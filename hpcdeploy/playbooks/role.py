@@ -1,24 +1,19 @@
-"""Turns resources into the tasks and files of one role.
+"""Turns resources into the tasks of one role."""
 
-Whatever may hold a user's text is a file of the role, which Ansible copies or looks up but never
-templates.
-"""
-
-import hashlib
 import itertools
-import json
-import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, assert_never
 
-from hpcdeploy.agent.changes import accounts
 from hpcdeploy.agent.changes.answer import AnsibleTests
-from hpcdeploy.agent.changes.steps import PATIENTLY, REVERT_SECONDS
-from hpcdeploy.playbooks import modules
+from hpcdeploy.agent.changes.steps import REVERT_SECONDS
 from hpcdeploy.playbooks.emit import to_yaml
-from hpcdeploy.remote import packer
+from hpcdeploy.playbooks.packages import package_tasks
+from hpcdeploy.playbooks.payloads import payload_tasks
+from hpcdeploy.playbooks.role_files import RoleFiles
+from hpcdeploy.playbooks.scripts import Task, guard_task, script_task
+from hpcdeploy.playbooks.users import users_task
 from hpcdeploy.state import grants
 from hpcdeploy.state import resources as r
 
@@ -32,22 +27,6 @@ chmod {mode:o} "$new"
 if cmp -s "$new" {path} && [ "$(stat -c %U%G%a {path})" = {owner}{group}{mode:o} ]; then exit 0; fi
 mv "$new" {path}
 echo changed
-"""
-# Linux takes 128 KiB in one argument.
-_LONGEST_ARGUMENT = 100_000
-_PREPARE_APT = """\
-export DEBIAN_FRONTEND=noninteractive
-# apt refuses to work after an install that was cut short. That one may also still be running.
-if [ -n "$(ls /var/lib/dpkg/updates; dpkg --audit)" ]; then
-  for try in $(seq 300); do
-    LC_ALL=C dpkg --force-confold --configure --pending 2>&1 | grep 'locked by another process' || break
-    sleep 1
-  done
-  apt-get install -qy --fix-broken --no-remove --no-install-recommends -o DPkg::Lock::Timeout=300
-fi
-if dpkg-query -Wf '${db:Status-Status}' python3-apt 2>/dev/null | grep -qx installed; then exit 0; fi
-patiently apt-get update -q
-apt-get install -qy --no-install-recommends -o DPkg::Lock::Timeout=300 python3-apt
 """
 # Slurm has a process for each step, Grid Engine one for each job, and PBS a file.
 _NO_JOBS = """\
@@ -83,48 +62,42 @@ class Role:
         self,
         name: str,
         resources: Iterable[r.Resource],
-        modules: dict[str, str],
+        files_of_tree: dict[str, str],
         alone: bool = False,
     ) -> None:
-        """`modules` are the files that all roles of a tree share, by their names. It adds to them.
-
-        `alone` is for a tree that runs without hpcdeploy, so that nothing has drained the hosts.
-        """
+        """`alone` is for a tree that runs without hpcdeploy, so that nothing has drained the hosts."""
         self._alone = alone
         self.name = name
-        self._modules = modules
-        self.files: dict[str, bytes] = {}
-        # Those of `files` that only their owner may read.
-        self.private: set[str] = set()
+        self.files = RoleFiles(files_of_tree)
         self.steps: dict[str, RoleTask] = {}
-        tasks: list[dict[str, Any]] = []
+        tasks: list[Task] = []
         for batch in _batches(resources):
             made = self._tasks(batch)
             # Ansible tells of no `meta` task.
             told = [task for task in made if "ansible.builtin.meta" not in task]
             self.steps |= {task["name"]: RoleTask(batch, task is told[-1]) for task in told}
             tasks += made
-        self.files["tasks/main.yml"] = to_yaml(tasks)
+        self.files.contents["tasks/main.yml"] = to_yaml(tasks)
 
-    def _tasks(self, batch: tuple[r.Resource, ...]) -> list[dict[str, Any]]:
-        match resource := batch[0]:
-            case _ if grants.is_per_user(resource):
-                return [self._users(batch)]
+    def _tasks(self, batch: tuple[r.Resource, ...]) -> list[Task]:
+        resource = batch[0]
+        if isinstance(resource, r.User) or grants.is_per_user(resource):
+            return [users_task(self.files, self.name, batch)]
+        match resource:
             case r.Package():
-                return self._packages([one for one in batch if isinstance(one, r.Package)])
+                packages = [one for one in batch if isinstance(one, r.Package)]
+                return package_tasks(self.files, self.name, packages)
             case r.Folder():
                 arguments = {
                     "path": resource.name,
                     "state": "directory",
-                    **modules.attributes(resource),
+                    **_attributes(resource),
                 }
                 return [{"name": f"Create {resource.name}", "ansible.builtin.file": arguments}]
             case r.File():
                 return [self._file(resource)]
             case r.Block():
                 return [self._block(resource)]
-            case r.User():
-                return [self._users(batch)]
             case r.UserGroup():
                 number = {"gid": resource.gid} if resource.gid else {"system": True}
                 group = {"name": resource.name, **number}
@@ -140,100 +113,18 @@ class Role:
             case _:
                 assert_never(resource)
 
-    def _add(self, label: str, content: bytes) -> str:
-        name = stem = re.sub(r"[^A-Za-z0-9.]+", "-", label)[-60:].strip("-.")
-        for number in itertools.count(2):
-            if f"files/{name}" not in self.files:
-                break
-            name = f"{number}-{stem}"
-        self.files[f"files/{name}"] = content
-        return name
-
-    def _program(self, label: str, text: str) -> str | None:
-        """An expression that gives the text back, if it holds modules of the agent."""
-        if not (program := packer.unpack(text)):
-            return None
-        files = {f"{name.replace('.', '/')}.py": source for name, source in program.modules.items()}
-        # A rollback may run the programs of two releases.
-        if any(self._modules.setdefault(name, source) != source for name, source in files.items()):
-            return None
-        before = self._add(f"{label}.start.txt", program.before.encode())
-        after = self._add(f"{label}.end.txt", program.after.encode())
-        names = "".join(f"  '{name}',\n" for name in files)
-        return (
-            f"{{{{ lookup('ansible.builtin.file', '{before}', rstrip=false)\n"
-            f"~ (query('ansible.builtin.file',\n{names}  rstrip=false) | to_json)\n"
-            f"~ lookup('ansible.builtin.file', '{after}', rstrip=false) }}}}"
-        )
-
-    def _shared(self, label: str, text: str) -> str:
-        """An expression that gives a text which may be large, and which other roles may have too."""
-        name = f"{label}-{hashlib.sha256(text.encode()).hexdigest()[:12]}.txt"
-        self._modules[name] = text
-        return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
-
-    def _users(self, batch: tuple[r.Resource, ...]) -> dict[str, Any]:
-        rows = ",\n".join(json.dumps(modules.row(resource)) for resource in batch)
-        program = f"{packer.pack(accounts.__name__)}sys.exit(main(sys.argv[1] == 'True'))"
-        more = f" and {len(batch) - 1} more" if batch[1:] else ""
-        # Without `string`, an older Ansible would take the text for a list.
-        stdin = self._shared("users", f"[{rows}]\n").replace(" }}", " | string }}")
-        task = self._script(f"Set up {batch[0].name}{more}", "users", program, True, stdin=stdin)
-        task["ansible.builtin.command"]["argv"].append("{{ ansible_check_mode | string }}")
-        said = f"{self.name}_users"
-        unchanged = """'{"changed": 0,'"""
-        task |= {"register": said, "changed_when": f"{unchanged} not in {said}.stdout"}
-        isolated = {"ignore_errors": True} if isinstance(batch[0], r.Command) else {}
-        return task | {"check_mode": False} | isolated
-
-    def _program_file(self, label: str, content: bytes) -> str | None:
-        return self._program(label, content.decode()) if packer.is_packed(content) else None
-
-    def _lookup(self, label: str, text: str) -> str:
-        if program := self._program(label, text):
-            return program
-        name = self._add(label, text.rstrip("\n").encode() + b"\n")
-        return f"{{{{ lookup('ansible.builtin.file', '{name}') }}}}"
-
     def _script(
         self, name: str, label: str, script: str, python: bool = False, **arguments: Any
-    ) -> dict[str, Any]:
-        interpreter = ["/usr/bin/python3", "-Ic"] if python else ["/bin/sh", "-ec"]
-        if len(script) > _LONGEST_ARGUMENT and not python and "stdin" not in arguments:
-            argv = [*interpreter, 'eval "$(cat)"']
-            arguments["stdin"] = self._shared("script", script)
-        else:
-            argv = [*interpreter, self._lookup(f"{label}.{'py' if python else 'sh'}", script)]
-        task = {
-            "name": name,
-            "ansible.builtin.command": {"argv": argv, "expand_argument_vars": False, **arguments},
-        }
-        return task | (
-            {"environment": {r.HOST[1:]: "{{ inventory_hostname }}"}}
-            if r.HOST[1:] in script
-            else {}
-        )
+    ) -> Task:
+        return script_task(self.files, name, label, script, python, **arguments)
 
-    def _guard(
-        self, label: str, script: str, python: bool = False
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        """The task that runs a guard, and the condition for the tasks after it."""
-        variable = f"{self.name}_guard"
-        options = {
-            "register": variable,
-            "changed_when": False,
-            "failed_when": False,
-            "check_mode": False,
-        }
-        task = self._script(f"Check {label}", f"{label}.guard", script, python)
-        return task | options, {"when": f"{variable}.rc != 0"}
-
-    def _checks(
-        self, resource: r.Command | r.Service
-    ) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    def _checks(self, resource: r.Command | r.Service) -> tuple[list[Task], dict[str, str]]:
         """The tasks that decide whether the resource is changed, and the condition for that."""
         command = resource if isinstance(resource, r.Command) else None
-        guard, needed = self._guard(resource.name, resource.guard, isinstance(resource, r.Program))
+        if command and command.repeatable and not self._alone:
+            return [], {}
+        is_python = isinstance(resource, r.Program)
+        guard, needed = guard_task(self.files, self.name, resource.name, resource.guard, is_python)
         said = guard["register"]
         stops = [f"{said}.rc not in [0, 1]", AnsibleTests(said).refused]
         if command and command.needs_consent:
@@ -250,48 +141,28 @@ class Role:
         stop |= {"changed_when": False, "when": f"{needed['when']} and not {harmless}"}
         return [guard, stop], needed
 
-    def _packages(self, packages: list[r.Package]) -> list[dict[str, Any]]:
-        first = packages[0]
-        tasks = [self._prepare_apt()] if first.installer == "apt" else []
-        install = modules.install(first.installer, [package.name for package in packages])
-        if first.installer == "apt" and any(package.stays_stopped for package in packages):
-            # Unlike a policy-rc.d, this leaves nothing behind if the run is killed.
-            install["environment"] = {"SYSTEMD_OFFLINE": "1"}
-        if not first.unless:
-            return [*tasks, install]
-        guard, needed = self._guard(f"for the site's own {first.name}", first.unless)
-        return [*tasks, guard, install | needed]
-
-    def _prepare_apt(self) -> dict[str, Any]:
-        # The apt module would fetch its Python bindings itself and start again, which fails under
-        # Mitogen.
-        variable = f"{self.name}_bindings"
-        task = self._script("Prepare apt", "prepare-apt", PATIENTLY + _PREPARE_APT)
-        return task | {"register": variable, "changed_when": f"{variable}.stdout != ''"}
-
-    def _file(self, file: r.File) -> dict[str, Any]:
+    def _file(self, file: r.File) -> Task:
         if file.content is None:
             return {
                 "name": f"Remove {file.name}",
                 "ansible.builtin.file": {"path": file.name, "state": "absent"},
             }
         arguments: dict[str, Any]
-        if program := self._program_file(file.name, file.content):
+        if program := self.files.program(file.name, file.content):
             arguments = {"content": program}
         else:
+            private = file.private or not file.mode & stat.S_IROTH
             # The suffix keeps linters from reading a shipped file as their own.
-            arguments = {"src": self._add(f"{file.name}.txt", file.content)}
-            if file.private or not file.mode & stat.S_IROTH:
-                self.private.add(f"files/{arguments['src']}")
-        arguments |= {"dest": file.name, **modules.attributes(file)}
+            arguments = {"src": self.files.add(f"{file.name}.txt", file.content, private)}
+        arguments |= {"dest": file.name, **_attributes(file)}
         arguments |= {"validate": file.test} if file.test else {}
         task = {"name": f"Write {file.name}", "ansible.builtin.copy": arguments}
         return task | ({"diff": False} if file.private else {})
 
-    def _block(self, block: r.Block) -> dict[str, Any]:
+    def _block(self, block: r.Block) -> Task:
         arguments = {
             "path": block.name,
-            "block": self._lookup(f"{block.name}.block", block.text),
+            "block": self.files.text(f"{block.name}.block", block.text),
             "marker": block.BEGIN.replace("BEGIN", "{mark}"),
             # In a container /etc/hosts is a mount point, which cannot be replaced by renaming.
             "unsafe_writes": True,
@@ -304,7 +175,7 @@ class Role:
         # of that.
         return task | {"vars": {"ansible_remote_tmp": "/tmp"}}
 
-    def _secret(self, secret: r.Secret) -> list[dict[str, Any]]:
+    def _secret(self, secret: r.Secret) -> list[Task]:
         # Through standard input, because `copy: content=` would put it in a file on the admin's
         # machine.
         held, written = f"{self.name}_secret", f"{self.name}_written"
@@ -314,7 +185,7 @@ class Role:
             group=secret.group or secret.owner,
             mode=secret.mode,
         )
-        read: dict[str, Any] = {
+        read: Task = {
             "name": f"Read {secret.source} on the controller",
             "ansible.builtin.slurp": {"src": secret.source},
         }
@@ -334,9 +205,11 @@ class Role:
             },
         ]
 
-    def _command(self, command: r.Command) -> list[dict[str, Any]]:
+    def _command(self, command: r.Command) -> list[Task]:
         checks, needed = self._checks(command)
-        tasks = self._payload(command.name, command.payload) if command.payload else []
+        tasks = []
+        if command.payload:
+            tasks += payload_tasks(self.files, self.name, command.name, command.payload)
         if isinstance(command, r.Playbook):
             tasks += self._playbook(command.name, command.path)
         if isinstance(command, r.Reboot):
@@ -372,7 +245,7 @@ class Role:
         )
         return [*tasks, reconnect, echo | needed, confirm | {"changed_when": False} | needed]
 
-    def _playbook(self, label: str, path: str) -> list[dict[str, Any]]:
+    def _playbook(self, label: str, path: str) -> list[Task]:
         """One run of its own for all hosts that need it, with Ansible's usual strategy and facts."""
         ran, due = f"{self.name}_playbook", f"{self.name}_due"
         guards = (
@@ -388,7 +261,7 @@ class Role:
         ]
         argv += [
             f"--limit={{{{ {due} | join(',') }}}}",
-            "{{ hpcdeploy_site }}/" + self._lookup(f"{label}.path", path),
+            "{{ hpcdeploy_site }}/" + self.files.text(f"{label}.path", path),
         ]
         settings = {"ANSIBLE_CONFIG": "{{ ansible_config_file }}", "ANSIBLE_GATHERING": "implicit"}
         run = {
@@ -411,60 +284,7 @@ class Role:
         }
         return [run, {"name": f"Judge the {label}", "ansible.builtin.assert": report}]
 
-    def _payload(self, label: str, payload: r.Payload) -> list[dict[str, Any]]:
-        programs = {
-            name: program
-            for name, body in payload.files
-            if (program := self._program_file(f"{label}-{name}", body))
-        }
-        sources = [
-            {"name": name, "source": self._add(f"{label}-{name}.txt", body)}
-            for name, body in payload.files
-            if name not in programs
-        ]
-        packages = [
-            {"name": download.name, "source": download.cache_name} for download in payload.downloads
-        ]
-        images = [
-            {"name": f"{image.version}.sif", "source": image.cache_name} for image in payload.images
-        ]
-
-        def send(name: str, folder: str, items: list[dict[str, str]]) -> dict[str, Any]:
-            arguments = {
-                "src": folder + "{{ item.source }}",
-                "dest": payload.folder + "/{{ item.name }}",
-                "mode": "0644",
-            }
-            loop = {"diff": False, "loop": items, "loop_control": {"label": "{{ item.name }}"}}
-            return {"name": name, "ansible.builtin.copy": arguments, **loop}
-
-        folder = {"path": payload.folder, "state": "directory", "mode": "0755"}
-        tasks: list[dict[str, Any]] = [
-            {"name": f"Make room to {label}", "ansible.builtin.file": folder}
-        ]
-        for name, program in programs.items():
-            copy = {"content": program, "dest": f"{payload.folder}/{name}", "mode": "0644"}
-            tasks.append(
-                {"name": f"Send {name} to {label}", "ansible.builtin.copy": copy, "diff": False}
-            )
-        if sources:
-            tasks.append(send(f"Send the scripts to {label}", "", sources))
-        if packages:
-            task = send(f"Send the packages to {label}", "{{ hpcdeploy_packages }}/", packages)
-            if payload.spares:
-                there, every = f"{self.name}_there", f"{self.name}_packages"
-                look = self._script(
-                    f"See what is there to {label}", f"{label}.there", payload.spares
-                )
-                tasks.append(look | {"register": there, "changed_when": False})
-                lacking = f"rejectattr('name', 'in', {there}.stdout_lines | default([]))"
-                task |= {"vars": {every: packages}, "loop": f"{{{{ {every} | {lacking} }}}}"}
-            tasks.append(task)
-        if images:
-            tasks.append(send(f"Send the image to {label}", "{{ hpcdeploy_images }}/", images))
-        return tasks
-
-    def _service(self, service: r.Service) -> list[dict[str, Any]]:
+    def _service(self, service: r.Service) -> list[Task]:
         if service.reloading:
             script = f"{service.before}{service.reload}\n{service.await_ready}"
             return [
@@ -492,6 +312,15 @@ class Role:
             | needed,
             ready | {"changed_when": True} | needed,
         ]
+
+
+def _attributes(resource: r.File | r.Folder) -> dict[str, str]:
+    owners = (
+        {"owner": resource.owner, "group": resource.group or resource.owner}
+        if resource.owner
+        else {}
+    )
+    return {**owners, "mode": f"{resource.mode:04o}"}
 
 
 def _batch_key(resource: r.Resource) -> tuple[object, ...] | None:

@@ -42,7 +42,9 @@ class Tree:
 
     def write(self, folder: Path) -> None:
         private = {
-            f"roles/{name}/{path}" for name, role in self.roles.items() for path in role.private
+            f"roles/{name}/{path}"
+            for name, role in self.roles.items()
+            for path in role.files.private
         }
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -103,14 +105,14 @@ def tree(
         alike.setdefault((part.stage, part.component, part.resources), []).append(part)
     variants = Counter(component for _, component, _ in alike)
     roles: dict[str, Role] = {}
-    modules: dict[str, str] = {}
+    shared_files: dict[str, str] = {}
     groups, plays = {}, list(first_plays)
     for (stage, component, resources), members in alike.items():
         name = (
             component if variants[component] == 1 else f"{component}_{_identifier(members[0].host)}"
         )
         name += f"_{len(roles)}" if name in roles else ""
-        roles[name] = Role(name, resources, modules, alone)
+        roles[name] = Role(name, resources, shared_files, alone)
         # Prefixed, because a host hides a group of the same name.
         groups[f"hpcdeploy_{name}"] = {"hosts": dict.fromkeys(part.host for part in members)}
         play = {
@@ -146,9 +148,9 @@ def tree(
     files |= {
         f"roles/{name}/{path}": content
         for name, role in roles.items()
-        for path, content in role.files.items()
+        for path, content in role.files.contents.items()
     }
-    files |= {f"files/{name}": source.encode() for name, source in modules.items()}
+    files |= {f"files/{name}": source.encode() for name, source in shared_files.items()}
     return Tree(files, roles)
 
 

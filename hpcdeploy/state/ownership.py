@@ -100,7 +100,9 @@ def claim(
         f"new=$(mktemp {record}.XXXXXX)\n"
         f'printf "%s\\n" {shlex.quote(text)} > "$new"; chmod 644 "$new"; mv "$new" {record}\n'
     )
-    return Command(name=f"record {component}", guard=f"test -e {record}", script=script)
+    return Command(
+        name=f"record {component}", guard=f"test -e {record}", script=script, repeatable=True
+    )
 
 
 def _undoing(resource_id: ResourceId, folder: str) -> str:

@@ -247,6 +247,8 @@ class Command(_Resource):
     isolated: bool = False
     # Whether it fails where its guard names a consequence that no plan has asked about.
     needs_consent: bool = False
+    # Whether running it again does no harm, so that `apply` need not ask its guard.
+    repeatable: bool = False
     # Whether only a new login sees its effect, as with a change of nsswitch.conf.
     needs_new_login: bool = False
 

@@ -71,11 +71,12 @@ class Workers:
         self.manager = manager
         self.tasks: dict[str, tuple[Any, Any]] = {}
         # The results that each task may read: those of its own play.
-        self._registers: dict[str, set[str]] = {}
+        self._registers: dict[str, frozenset[str]] = {}
         for play in plays:
             own = {task._uuid: task for block in play.compile() for task in block.get_tasks()}
             self.tasks |= {key: (play, task) for key, task in own.items()}
-            self._registers |= dict.fromkeys(own, {task.register for task in own.values()})
+            registers = frozenset(task.register for task in own.values())
+            self._registers |= dict.fromkeys(own, registers)
         self.all: list[_Worker] = []
         self._idle: list[_Worker] = []
         self._busy: dict[Any, _Worker] = {}
