@@ -157,7 +157,7 @@ class FakeSite:
 
     def stand_in(self, monkeypatch):
         monkeypatch.setattr(transport, "current", self)
-        monkeypatch.setattr(runner, "run", self._play)
+        monkeypatch.setattr(runner, "run", lambda jobs: [self._play(*job) for job in jobs])
         monkeypatch.setattr(validate, "quick_results", self._quick_results)
         for waiter in (drains, reboots, waiting):
             monkeypatch.setattr(waiter, "time", self.clock)
