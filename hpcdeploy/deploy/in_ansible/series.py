@@ -3,7 +3,6 @@
 Its playbook is a pipe. Each line there is a tree's folder, and an empty line ends the run.
 """
 
-import contextlib
 import gc
 import signal
 import sys
@@ -51,9 +50,9 @@ def _play(folder: str) -> None:
     manager.kept_workers = Workers(manager, playbook.get_plays())
     # The collector would touch, and so copy, every page in each worker.
     gc.freeze()
-    with contextlib.closing(manager.kept_workers):
-        for play in playbook.get_plays():
-            manager.run(play)
+    for play in playbook.get_plays():
+        manager.run(play)
+    manager.kept_workers.finish()
     manager.send_callback("v2_playbook_on_stats", manager._stats)
     manager.cleanup()
 

@@ -7,6 +7,8 @@ strategies still decide what runs where, and a worker does nothing until it is t
 import contextlib
 import multiprocessing
 import os
+import select
+import threading
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 from typing import Any
@@ -27,6 +29,8 @@ ansible_mitogen.affinity.policy = ansible_mitogen.affinity.Policy()
 class _Worker(WorkerProcess):  # type: ignore[misc]
     def __init__(self, pool: "Workers", **arguments: Any) -> None:
         super().__init__(**arguments)
+        # After an error, Ansible then exits without waiting for it.
+        self.daemon = True
         self._pool = pool
         self.orders, self._own_end = multiprocessing.Pipe()
 
@@ -40,11 +44,17 @@ class _Worker(WorkerProcess):  # type: ignore[misc]
             worker.orders.close()
         # Mitogen would leave its multiplexer after each task.
         ansible_mitogen.process.get_worker_model().on_binding_close = lambda: None
+        threading.Thread(target=self._end_once_dismissed).start()
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 self._take(*self._own_end.recv())
                 self._own_end.send("done")
-        # Mitogen's thread would keep the process alive.
+
+    def _end_once_dismissed(self) -> None:
+        """Also in the middle of a task, which would wait for a dead multiplexer for ever."""
+        hang_up = select.poll()
+        hang_up.register(self._own_end, select.POLLHUP)
+        hang_up.poll()
         os._exit(0)
 
     def _take(self, host_name: str, task_id: str, known: dict[str, Any]) -> None:
@@ -88,7 +98,7 @@ class Workers:
         known = {name: variables[name] for name in self._registers[task._uuid] if name in variables}
         if task.run_once:
             # It reads the results of other hosts, which only a new worker has.
-            self.close()
+            self.finish()
             known["ansible_play_batch"] = variables["ansible_play_batch"]
         worker = self._free_worker(given)
         worker.orders.send((given["host"].name, task._uuid, known))
@@ -123,12 +133,14 @@ class Workers:
         worker.start()
         return worker
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """A worker that is ended too soon could keep the lock of the queue of results."""
+        while self._busy:
+            self.collect(timeout=None)
         for worker in self.all:
             worker.orders.close()
         for worker in self.all:
-            # One that is still at a task, after an error, ends with Mitogen's multiplexer.
-            worker.join(timeout=1)
+            worker.join()
         self.all.clear()
         self._idle.clear()
         self._busy.clear()
