@@ -9,6 +9,7 @@ import textwrap
 from typing import IO
 
 WIDTH = 80
+_NARROWEST = 40
 _WIDEST = 100
 _GLUE = "\N{NO-BREAK SPACE}"
 
@@ -17,8 +18,11 @@ def width_of(stream: IO[str]) -> int:
     return min(shutil.get_terminal_size().columns, _WIDEST) if stream.isatty() else WIDTH
 
 
-def wrapped(text: str, width: int = WIDTH, first: str = "", rest: str = "  ") -> str:
-    """A command in backticks and a path stay whole, so that they can be copied."""
+def wrapped(text: str, width: int = WIDTH, first: str = "", rest: str | None = None) -> str:
+    """A command in backticks and a path stay whole, so that they can be copied.
+
+    Without `rest`, a line goes on a little to the right of where it began.
+    """
     lines = []
     for index, line in enumerate(text.splitlines() or [""]):
         start = "" if index else first
@@ -26,21 +30,21 @@ def wrapped(text: str, width: int = WIDTH, first: str = "", rest: str = "  ") ->
         glued = re.sub("`[^`]*`", lambda found: found[0].replace(" ", _GLUE), line)
         lines += textwrap.wrap(
             glued,
-            max(width, len(rest) + 20),
+            max(width, _NARROWEST),
             initial_indent=start,
-            subsequent_indent=margin + rest,
+            subsequent_indent=f"{margin}  " if rest is None else rest,
             break_long_words=False,
             break_on_hyphens=False,
         ) or [start.rstrip()]
     return "\n".join(lines).replace(_GLUE, " ")
 
 
-def for_stream(text: str, stream: IO[str], rest: str = "  ") -> str:
+def for_stream(text: str, stream: IO[str], rest: str | None = None) -> str:
     """In a pipe a line stays whole, so that grep finds all of it."""
     return wrapped(text, width_of(stream), rest=rest) if stream.isatty() else text
 
 
-def show(text: str, rest: str = "  ") -> None:
+def show(text: str, rest: str | None = None) -> None:
     print(for_stream(text, sys.stdout, rest))
 
 

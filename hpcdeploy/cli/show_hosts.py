@@ -1,10 +1,11 @@
 """What the commands that reach hosts print for people."""
 
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hpcdeploy.base.hostlist import fold
-from hpcdeploy.base.wrapping import for_stream
+from hpcdeploy.base.wrapping import show
 from hpcdeploy.cli import tables
 from hpcdeploy.cli.show_plan import PlanPrinter
 from hpcdeploy.operations import plan_words
@@ -12,12 +13,14 @@ from hpcdeploy.operations.changes import extent
 from hpcdeploy.state import words
 
 if TYPE_CHECKING:
+    from hpcdeploy.agent.health.result import Result
     from hpcdeploy.operations.changing import ApplyResult
     from hpcdeploy.operations.history import HistoryResult
     from hpcdeploy.operations.plan import PlanResult, ReviewResult
     from hpcdeploy.operations.validate import ValidateResult
 
 _MOST_EDITS = 8
+_MARGIN = " " * 6
 _ONLY_QUICK = "Not tested under load: `validate --level full` does that."
 
 
@@ -75,10 +78,16 @@ def apply(result: "ApplyResult") -> None:
             out.line(f"Caught up: {fold(result.caught_up)}.")
         _away(out, result)
     if result.checks and not result.error:
-        tables.print_checks(result.checks)
+        tables.print_checks(result.checks if left else list(map(_after_apply, result.checks)))
         out.line(_ONLY_QUICK, "dim")
     elif not result.error:
         out.line("No checks were run.")
+
+
+def _after_apply(check: "Result") -> "Result":
+    """The hosts have all that `apply` can give them, so it is no remedy."""
+    instead = "`apply` did not mend it, so look at the host itself."
+    return replace(check, remedy=check.remedy and check.remedy.replace("Run `apply`.", instead))
 
 
 def history(result: "HistoryResult") -> None:
@@ -90,7 +99,8 @@ def history(result: "HistoryResult") -> None:
         print(result.diff or "The file was the same.")
     elif not result.error:
         for entry in result.entries:
-            print(for_stream(describe(entry), sys.stdout, rest=" " * 6))
+            # In a pipe each entry is one line, so that grep works.
+            show(describe(entry, f"\n{_MARGIN}" if sys.stdout.isatty() else " "), _MARGIN)
         if not result.entries:
             print("No run has changed this cluster yet.")
 
@@ -98,9 +108,9 @@ def history(result: "HistoryResult") -> None:
 def validate(result: "ValidateResult", with_passed: bool = False, is_quick: bool = False) -> None:
     if result.checks or not result.error:
         tables.print_checks(result.checks, with_passed)
-    if result.checks and is_quick:
+    if is_quick and any(check.status == "pass" for check in result.checks):
         print(_ONLY_QUICK)
     if result.away:
-        print(f"Away, so what is known of them is only a warning: {fold(result.away)}.")
+        show(f"Away, so their known faults are only warnings: {fold(result.away)}.")
     if result.drained is not None:
         print(f"Drained {fold(result.drained) or 'no node'}.")

@@ -2,12 +2,14 @@
 
 import csv
 import dataclasses
+import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.base.hostlist import brief, fold
+from hpcdeploy.base.wrapping import show
 from hpcdeploy.operations.changes import count
 
 if TYPE_CHECKING:
@@ -21,11 +23,16 @@ if TYPE_CHECKING:
 _STATES = ("idle", "busy", "draining", "drained", "down", "unreachable")
 # For each state, so that a large cluster fits one screen.
 _MOST_REASONS = 3
+_MARGIN = " " * 19
 
 
 def _plain(text: str) -> str:
     """A host may say anything, and the terminal is not to act on it."""
     return "".join(letter if letter.isprintable() or letter in "\n\t" else " " for letter in text)
+
+
+def _minute(time: str) -> str:
+    return re.sub(r"T(\d\d:\d\d):\d\dZ$", r" \1 UTC", time)
 
 
 def _reasons(nodes: list["NodeStatus"]) -> Iterator[str]:
@@ -36,7 +43,11 @@ def _reasons(nodes: list["NodeStatus"]) -> Iterator[str]:
     for reason, own in ordered[:_MOST_REASONS]:
         since = min(filter(None, (node.since for node in own)), default=None)
         line = brief(node.host for node in own)
-        yield line + (f": {reason}" if reason else "") + (f" (since {since})" if since else "")
+        yield (
+            line
+            + (f": {reason}" if reason else "")
+            + (f" (since {_minute(since)})" if since else "")
+        )
     if rest := [node.host for _, own in ordered[_MOST_REASONS:] for node in own]:
         yield f"{brief(rest)}: other reasons, which --json shows"
 
@@ -62,7 +73,10 @@ def _healing(result: "StatusResult") -> Iterator[tuple[str, str]]:
         return
     state: str = healing.state
     if (brake := result.brake) and brake.on:
-        state += f"; the brake is on, at {count(brake.max_out, 'node')} out"
+        state += (
+            f"; the brake is on: with {count(brake.max_out, 'node')} out (`healing.max_out`), "
+            "no more are drained for being slow"
+        )
     yield "Healing", state
     if brake and brake.held:
         yield "", f"still in service with a fault: {brief({one.host for one in brake.held})}"
@@ -95,11 +109,14 @@ def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
     if (gpus := result.gpus) and gpus.total:
         yield "GPUs", f"{gpus.used} used, {gpus.free} free, {gpus.total} in all"
     if queue := result.queue:
-        closed = "".join(f"; {name} is {state}" for name, state in queue.closed.items())
+        closed = "".join(
+            f"; the partition {name} is closed ({state.upper()})"
+            for name, state in queue.closed.items()
+        )
         yield "Queue", f"{queue.running} running, {queue.waiting} waiting{closed}"
     if idle := sorted(result.idle_gpus, key=lambda one: -one.gpus):
         jobs = ", ".join(f"{one.job} ({one.user})" for one in idle[:3]) + ", ..." * (len(idle) > 3)
-        yield "Unused", f"{count(sum(one.gpus for one in idle), 'GPU')}, held by job {jobs}"
+        yield "Unused", f"{count(sum(one.gpus for one in idle), 'GPU')}, given to job {jobs}"
     yield from _absences(result)
     yield from _faults(result)
     yield from _healing(result)
@@ -113,7 +130,7 @@ def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
         yield "Drift", "; ".join([*parts, "see `plan`"]) if parts else "none"
     if last := result.last_checks:
         failed = f"{', '.join(last.failed)} failed" if last.failed else "none failed"
-        yield "Checks", f"{last.passed} passed and {failed}, at level {last.level}, {last.time}"
+        yield "Checks", f"{last.passed} passed, {failed} ({last.level}, {_minute(last.time)})"
 
 
 def status(result: "StatusResult") -> None:
@@ -121,9 +138,9 @@ def status(result: "StatusResult") -> None:
         own = [node for node in result.nodes if node.state == state]
         for index, line in enumerate(_reasons(own)):
             head = "" if index else f"{state:11} {len(own):5}"
-            print(_plain(f"{head:17}  {line}"))
+            show(_plain(f"{head:17}  {line}"), _MARGIN)
     for label, text in _summary(result):
-        print(_plain(f"{label:17}  {text}"))
+        show(_plain(f"{label:17}  {text}"), _MARGIN)
 
 
 def run(result: "RunResult") -> None:
@@ -137,13 +154,13 @@ def run(result: "RunResult") -> None:
 def drain(result: "DrainResult") -> None:
     if result.drained:
         going = f" Still running there: {job_list(result.jobs)}." if result.jobs else ""
-        print(f"Drained {fold(result.drained)}.{going}")
+        show(f"Drained {fold(result.drained)}.{going}")
     if window := result.window:
-        print(f"Reserved {fold(window.hosts)} for maintenance, {_span(window)}.")
+        show(f"Reserved {fold(window.hosts)} for maintenance, {_span(window)}.")
         if result.jobs:
-            print(f"Running there now, and not ended by the window: {job_list(result.jobs)}.")
+            show(f"Running there now, and not ended by the window: {job_list(result.jobs)}.")
     for window in result.cancelled:
-        print(f"Cancelled the window of {fold(window.hosts)}, {_span(window)}.")
+        show(f"Cancelled the window of {fold(window.hosts)}, {_span(window)}.")
 
 
 def resume(result: "ResumeResult") -> None:
@@ -152,9 +169,9 @@ def resume(result: "ResumeResult") -> None:
     if result.checks:
         print_checks(result.checks)
     if result.resumed:
-        print(f"Resumed {fold(result.resumed)}.")
+        show(f"Resumed {fold(result.resumed)}.")
     elif result.ok:
-        print("None of them is out of service.")
+        print("None of those nodes is out of service.")
 
 
 def service(result: "ServiceResult") -> None:
@@ -171,9 +188,9 @@ def history(result: "NodeHistoryResult") -> None:
     for event in result.events:
         is_named = not event.check or event.message.startswith(event.check)
         said = event.message if is_named else f"{event.check}: {event.message}"
-        print(_plain(f"{event.time}  {event.host:{width}}  {event.event:8}  {said} [{event.by}]"))
+        show(_plain(f"{event.time}  {event.host:{width}}  {event.event:8}  {said} [{event.by}]"))
     if result.ok and not result.events:
-        print("Nothing has happened to them.")
+        print("No event is recorded for those nodes.")
 
 
 def usage(result: "UsageResult") -> None:

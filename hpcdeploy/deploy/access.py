@@ -66,7 +66,7 @@ class Access:
         self, host: Host, component: str, user: str, lock: Command, taken: Sequence[Command]
     ) -> tuple[Command, ResourceId, Difference]:
         scripts = [lock.script, *(command.script for command in taken)]
-        lines = ["lock the account, and take its keys, groups and sudo; its files stay"]
+        lines = ["disable the account, and take its keys, groups and sudo; its files stay"]
         consequence = None
         if component == revoking.COMPONENT:
             scripts.append(
@@ -82,7 +82,7 @@ class Access:
                 scripts.append(f"({scheduler.hold(user)}) || true")
             if jobs := [job.id for job in self._jobs if job.user == user]:
                 consequence = (
-                    f"locks {user}, who has {job_list(jobs)}: those that run go on, "
+                    f"disables {user}, who has {job_list(jobs)}: those that run go on, "
                     "and those that wait are held"
                 )
         difference = Difference("remove", "\n".join(lines), consequence=consequence)
@@ -109,7 +109,7 @@ class Access:
                 resource = replace(resource, unlock=True)
                 # Nobody logs in to a service's account.
                 if resource.shell:
-                    costs.append(f"lets {resource.name} log in again, who was removed or locked")
+                    costs.append(f"lets {resource.name} log in again, who was removed or disabled")
             if difference and difference.replaces and found.account:
                 costs += self._move(part, resource, found, resource.id in owned)
             if not difference and (new := [id for id in grants.of(resource) if id not in owned]):

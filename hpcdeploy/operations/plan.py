@@ -118,11 +118,12 @@ def look(
     made = make_plan(cluster, parts, hosts, adopt)
     if (closing := made.closing) and state and state.keeping:
         made = make_plan(cluster, state.keeping(closing), hosts, adopt)
-        message = (
-            f"{', '.join(closing)} is not in the file but still has jobs, so it stays, closed."
-        )
-        remedy = "It goes at the first `apply` after they have ended."
-        made = made.noting(Problem("closing", message, remedy, "warning"))
+        remedy = "The first `apply` after its jobs have ended removes it."
+        for name in closing:
+            message = (
+                f"The partition {name} is not in the file but still has jobs, so it stays, closed."
+            )
+            made = made.noting(Problem("closing", message, remedy, "warning"))
     if all(problem.code == "adopt" for problem in made.refusals):
         if cluster.connection == "lab" and (made.pending or made.releases.upgrade):
             from hpcdeploy.lab.repository import stock

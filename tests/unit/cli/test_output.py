@@ -56,7 +56,7 @@ def test_a_first_plan_fits_in_50_lines_and_a_second_apply_in_12(lab, shown, monk
     assert "Slurm: made" in shown(lab, "apply", "--no-validate")
 
     passed = [result(f"host.{number}") for number in range(43)]
-    monkeypatch.setattr(validate, "check_hosts", lambda *_: passed)
+    monkeypatch.setattr(validate, "check_hosts", lambda *_, **__: passed)
     again = shown(lab, "apply")
     assert len(again.splitlines()) <= 12
     assert "All 43 checks passed" in again
@@ -91,6 +91,24 @@ def test_every_new_account_is_named_though_the_overview_is_cut(fake, shown):
     plan = flat(shown(fake(CLUSTER.replace(ADA, users)), "plan"))
     assert "add the users ua, ub, uc, ud, ue and 21 more" in plan
     assert f"gives {', '.join(names[:-1])} and uz an account" in plan
+
+
+def test_a_check_within_apply_does_not_advise_apply(fake, shown, monkeypatch):
+    site = fake().deployed()
+    failed = Result("host.users", "fail", ("node1",), "ada is missing.", remedy="Run `apply`.")
+    monkeypatch.setattr(validate, "check_hosts", lambda *_, **__: [failed])
+    assert "ada is missing. `apply` did not mend it" in shown(site, "apply")
+
+
+def test_status_fits_a_terminal_and_keeps_its_column(fake, capsys, monkeypatch):
+    site = fake().deployed()
+    site.run("node drain", "node1", "--reason", "the fan is loud " * 8)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    app.run(["status", str(site.file)])
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert any(re.match(r" {19}[a-z ]*fan is loud", line) for line in lines)
 
 
 def test_the_question_is_a_list(fake, shown):

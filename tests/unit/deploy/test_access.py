@@ -223,7 +223,7 @@ def test_removing_a_user_names_her_jobs_and_takes_all_that_she_was_given(fake, k
     site.edit((ADA.replace("2001,", "2001, sudo: true,"), ""))
     scripts = {}
     site.before_applying = lambda host, r: scripts.setdefault((host, r.name), vars(r).get("script"))
-    assert "locks ada, who has job 2:" in problem(site.apply(code=2), "confirm")["message"]
+    assert "disables ada, who has job 2:" in problem(site.apply(code=2), "confirm")["message"]
     assert list(changes(site.apply("--yes"), action="remove")) == ["user:ada"]
     on_head, on_node = (scripts[host, "remove user:ada"] for host in ("head1", "node2"))
     for taken in ("gpasswd -d ada sudo", f"rm -f {KEYS}", "rm -f /etc/sudoers.d/hpcdeploy-ada"):

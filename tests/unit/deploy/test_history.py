@@ -137,7 +137,7 @@ def test_the_second_admin_is_told_who_holds_the_lock(load, monkeypatch):
         assert found["message"].startswith("kim@")
         assert "`rollback`" in found["message"]
         lock.require()
-    with pytest.raises(Failure, match="lock"):
+    with pytest.raises(Failure, match="no longer kept out"):
         lock.require()
     assert (
         hpcdeploy_json("apply", cluster.document.path, "--no-validate")["problems"]
