@@ -158,7 +158,9 @@ def test_a_partition_that_leaves_the_file_stays_closed_until_its_jobs_have_ended
     state = "sinfo -h -p short -o %a"
     with small.edited(("    short: {nodes: [node1], max_time: 30m}\n", "")):
         with small.job("-p", "short") as job:
-            assert problem(small.apply("--yes"), "closing")["message"].startswith("short is not")
+            assert problem(small.apply("--yes"), "closing")["message"].startswith(
+                "The partition short is not"
+            )
             assert small.sh("head1", state) == "drain"
             small.finish(job)
         small.apply("--yes")
