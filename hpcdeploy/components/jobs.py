@@ -1,5 +1,6 @@
 """What users need to run jobs: the site file, the commands that read it, and the recipes' examples."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
@@ -179,7 +180,19 @@ def describe(site: Site) -> job_site.JobSite:
         any(group.spec.variables for group in cluster.groups.values()),
         {host.name: "localhost" for host in compute} if cluster.connection == "local" else unnamed,
         _folded([host for host in compute if TOOLS in site.locks and host.manages("images")]),
+        list(_channels(cluster)),
     )
+
+
+def _channels(cluster: Cluster) -> Iterator[str]:
+    """As URLs. A path is left out, since it is one on the admin's machine."""
+    from rattler import Channel
+    from rattler.exceptions import InvalidChannelError
+
+    for name in cluster.spec.software.channels:
+        if not name.startswith(("/", ".", "~")):
+            with contextlib.suppress(InvalidChannelError):
+                yield Channel(name).base_url.rstrip("/")
 
 
 def _folded(hosts: list[Host]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hpcdeploy.agent.jobs import own_environment
+from hpcdeploy.agent.jobs import apptainer, own_environment
 from hpcdeploy.agent.jobs.quoting import quoted
 from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.site import JobSite
@@ -51,7 +51,8 @@ def _with_apptainer(site: JobSite, placed: Placed) -> str:
         f'[ ! -d {path} ] || export APPTAINER_BIND="${{APPTAINER_BIND:+$APPTAINER_BIND,}}{path}"'
         for path in site.shared
     ]
-    return "; ".join([_own_activation(placed), *binds])
+    folder = quoted(os.path.dirname(apptainer.program(site)))
+    return "; ".join([_own_activation(placed), f'PATH="$PATH":{folder}', *binds])
 
 
 def inside(site: JobSite, placed: Placed, *options: str) -> list[str]:

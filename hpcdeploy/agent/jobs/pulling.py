@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from http.client import HTTPException
 from pathlib import Path
 
+from hpcdeploy.agent.jobs import apptainer
 from hpcdeploy.agent.jobs.site import JobSite, cache_folder, usage
 from hpcdeploy.agent.registry import REGISTRY_REMEDY, manifest_digest
 from hpcdeploy.base import image_uri
@@ -28,18 +28,6 @@ def parsed(text: str) -> Uri:
         raise usage(f"{message}.", remedy) from None
 
 
-def apptainer(site: JobSite) -> str:
-    """The site's, or else the user's or the system's."""
-    found = f"{site.prefix}/bin/apptainer" if site.apptainer_hosts else shutil.which("apptainer")
-    if not found:
-        remedy = (
-            "Put conda-forge's apptainer on your PATH, or ask the admin to add `images: {}` to the "
-            "cluster file."
-        )
-        raise usage(f"{site.cluster} has no Apptainer.", remedy)
-    return found
-
-
 def _of_site(site: JobSite, uri: Uri, https: bool) -> tuple[bool, str | None]:
     """Whether to use HTTPS, and the key that the image must be signed with."""
     if not site.registry:
@@ -51,7 +39,7 @@ def _of_site(site: JobSite, uri: Uri, https: bool) -> tuple[bool, str | None]:
 
 def pull(site: JobSite, uri: Uri, file: Path, https: bool, key: str | None = None) -> bool:
     """Says whether a signature was verified. Nothing is put at `file` unless all went well."""
-    program = apptainer(site)
+    program = apptainer.fetch(site)
     https, sites_key = _of_site(site, uri, https)
     key = key or sites_key
 
@@ -90,7 +78,6 @@ def _pinned(site: JobSite, uri: Uri, https: bool) -> Uri:
 def cached(site: JobSite, text: str, https: bool) -> tuple[Uri, Path]:
     """What the URI means now, by its digest, and its file. That may be yet to pull."""
     uri = parsed(text)
-    apptainer(site)
     folder = cache_folder() / "pulled"
     if site.shared and not site.shares(str(folder)):
         remedy = f"Set XDG_CACHE_HOME to a folder below {' or '.join(site.shared)}."

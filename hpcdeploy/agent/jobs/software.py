@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from hpcdeploy.agent.jobs import own_environment, pulling
+from hpcdeploy.agent.jobs import apptainer, own_environment, pulling
 from hpcdeploy.agent.jobs.request import Request
 from hpcdeploy.agent.jobs.site import JobSite, Software, usage
 from hpcdeploy.base.suggest import suggest
@@ -34,11 +34,7 @@ def software_of(site: JobSite, request: Request) -> Software:
 def _own_image(site: JobSite, path: str) -> Software:
     """A URI, or a file that the user pulled."""
     uri = pulling.parsed(path) if "://" in path else None
-    program = pulling.apptainer(site)
-    is_installed = site.apptainer_hosts or program.startswith("/usr/")
-    if site.shared and not is_installed and not site.shares(program):
-        remedy = f"Install Apptainer below {' or '.join(site.shared)}."
-        raise usage(f"The job's hosts cannot see {program}.", remedy)
+    apptainer.check_for_jobs(site)
     hosts = site.apptainer_hosts or _compute_hosts(site)
     if uri:
         return Software(uri.text, True, hosts, None)

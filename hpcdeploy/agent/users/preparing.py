@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import replace
 
-from hpcdeploy.agent.jobs import own_environment, pulling, snapshot
+from hpcdeploy.agent.jobs import apptainer, own_environment, pulling, snapshot
 from hpcdeploy.agent.jobs.request import Placed
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.base.report import Report
@@ -33,13 +33,15 @@ def check_environment(report: Report, site: JobSite, placed: Placed) -> None:
 
 
 def with_image(report: Report, site: JobSite, placed: Placed, https: bool) -> Placed:
-    """With the file of an image that is named by a URI, and has none yet."""
-    if not placed.software.is_remote or placed.pinned.image_file:
-        return placed
-    uri, file = pulling.cached(site, placed.software.name, https)
-    pulling.pull_once(site, uri, file, https)
-    report.fields["image"] = uri.source
-    return replace(placed, pinned=placed.pinned._replace(image_file=str(file)))
+    """With Apptainer, and the file of an image that is named by a URI and has none yet."""
+    if placed.software.is_remote and not placed.pinned.image_file:
+        uri, file = pulling.cached(site, placed.software.name, https)
+        pulling.pull_once(site, uri, file, https)
+        report.fields["image"] = uri.source
+        placed = replace(placed, pinned=placed.pinned._replace(image_file=str(file)))
+    if placed.software.image:
+        apptainer.fetch(site)
+    return placed
 
 
 def with_snapshot(report: Report, placed: Placed, earlier: str | None = None) -> Placed:

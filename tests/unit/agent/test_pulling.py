@@ -2,13 +2,20 @@
 
 import hashlib
 import json
+import re
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from hpcdeploy.agent import registry
+from hpcdeploy.agent.jobs import apptainer
+from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.base import image_uri
+from hpcdeploy.base.problems import BadInput, Failure
+from hpcdeploy.components import jobs
+from hpcdeploy.components.component import Site
 from tests.standins import write_programs
 from tests.support import problem
 from tests.unit.agent.test_own_environment import BARE
@@ -72,6 +79,44 @@ def test_a_login_host_pulls_and_keeps_nothing_that_the_sites_key_rejects(user, o
     (tmp_path / "prefix/site.json").write_text(json.dumps(site))
     assert "Verifying" in problem(command(line, code=1, **own), "image")["message"]
     assert not list(tmp_path.glob("*torch.sif*"))
+
+
+@pytest.fixture
+def without_apptainer(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return JobSite("oak", "/opt", "none", False, [], [], [], False, {})
+
+
+@pytest.mark.parametrize(("served", "said"), [(b"other", "wrong sha256"), (None, "Not Found")])
+def test_only_the_pinned_installer_is_run_and_a_failure_leaves_nothing(
+    without_apptainer, tags, served, said
+):
+    address, files = tags
+    files[apptainer._INSTALLER] = served
+    with pytest.raises(Failure, match=said):
+        apptainer.fetch(replace(without_apptainer, channels=[f"http://{address}/main"]))
+    assert [path.name for path in apptainer.in_cache().parents[1].rglob("*")] == ["bin"]
+
+
+def test_no_job_is_queued_for_an_apptainer_that_the_host_would_not_let_run(
+    without_apptainer, tmp_path
+):
+    (setting := tmp_path / "kernel/apparmor_restrict_unprivileged_userns").parent.mkdir()
+    setting.write_text("0\n")
+    apptainer.check_for_jobs(without_apptainer, tmp_path)
+    setting.write_text("1\n")
+    apptainer.check_for_jobs(replace(without_apptainer, apptainer_hosts="node1"), tmp_path)
+    with pytest.raises(BadInput, match="apparmor_restrict_unprivileged_userns is 1"):
+        apptainer.check_for_jobs(without_apptainer, tmp_path)
+
+
+def test_the_site_file_has_the_channels_that_a_login_host_could_reach(load):
+    channels = json.dumps(["./channel", "https://example.org/c/", "conda-forge"])
+    cluster = load(f"{BARE}    software: {{channels: {channels}}}")
+    mirror, named = jobs.describe(Site(cluster, {})).channels
+    assert mirror == "https://example.org/c"
+    assert re.fullmatch("https://.*/conda-forge", named)
 
 
 @pytest.mark.parametrize(
