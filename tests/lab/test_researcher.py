@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
+from hpcdeploy.agent.jobs import apptainer
 from tests import containers
 from tests.docs.blocks import block
 from tests.lab.harness import Lab
 from tests.lab.jobs import Ada
-from tests.lab.researcher import WITH_UV, follow_the_guide, give_uv, homes
+from tests.lab.researcher import TRAIN, WITH_UV, follow_the_guide, give_uv, homes, mirror
 from tests.support import BIN, needs_root, run
 
 pytestmark = [needs_root, pytest.mark.slow]
@@ -36,7 +37,7 @@ storage:
   home: {kind: external, path: /home}
 users: {ada: {uid: 2001}}
 scheduler: {health_check: off, partitions: {batch: {default: true}}}
-images: {}
+software: {channels: ["file:///home/tools/channel"]}
 """
 SAVING = """
 import os, time
@@ -135,7 +136,9 @@ def test_a_job_and_its_restart_run_the_code_as_it_was_submitted(ada, lab):
     assert (status["restarts"], status["hosts"][0][:4], status["seconds"] > 0) == (1, "node", True)
 
 
-def test_a_job_runs_from_a_docker_image_that_is_pulled_once(ada, lab, tmp_path):
+def test_a_job_runs_from_a_docker_image_with_an_apptainer_of_her_own(ada, lab, tmp_path):
+    _, version, build = apptainer._INSTALLER.removesuffix(".tar.bz2").split("-")
+    mirror(lab, *apptainer._PACKAGES, f"micromamba =={version} {build}")
     served = homes(lab) / "tools/registry"
     served.mkdir()
     with containers.registry(served) as address:
@@ -153,24 +156,64 @@ def test_a_job_runs_from_a_docker_image_that_is_pulled_once(ada, lab, tmp_path):
     ada.submit(f"--snapshot {flags}:v1", "sh", "run.sh", before=login)
     assert ada.sh("cat rank0 rank1").split() == ["yes", "yes"]
     lab.sh("head1", "systemctl stop registry")
-    ada.submit(f"{flags}@{digest}", "true")
+    with lab.broken("head1", "chmod 0 /home/tools/channel", "chmod 755 /home/tools/channel"):
+        ada.submit(f"{flags}@{digest}", "true")
+    assert ada.sh("find ~/.cache/hpcdeploy -type f -perm /6000") == ""
 
 
-def test_a_pruned_sweep_finds_as_good_a_value_in_half_the_steps(ada, lab, tmp_path):
+def test_a_job_runs_in_her_conda_or_pixi_environment(ada, lab):
+    mirror(lab, "conda", "pixi", "micromamba")
+    channel = "file:///home/tools/channel"
+    (archive,) = (homes(lab) / "tools/channel").glob("*/micromamba-*")
+    run(sys.executable, "-m", "tarfile", "-e", archive, homes(lab) / "tools/mamba")
+    ada.sh(f"/home/tools/mamba/bin/micromamba create -qyp ~/conda -c {channel} conda pixi")
+    ada.sh("cat > train.py", input=TRAIN)
+    pixi = "PATH=$PATH:~/conda/bin"
+    ada.sh(f"{pixi}; pixi init -c {channel} && pixi add python")
+    conda = ". ~/conda/etc/profile.d/conda.sh;"
+    for before, command, prefix in (
+        (f"{conda} conda activate;", "", "/home/ada/conda"),
+        (conda, "conda run -p /home/ada/conda", "/home/ada/conda"),
+        (pixi, "pixi run", f"/home/ada/{ada.folder}/.pixi/envs/default"),
+    ):
+        words = f"{command} python train.py".split()
+        _, log = ada.submit("--snapshot --nodes 2 --wait", *words, before=before)
+        assert all(f"rank {rank} in {prefix}\n" in f"{log}\n" for rank in (0, 1)), log
+    # pixi would take its environment for moved, and want to install it again.
+    assert ada.sh("grep -l snapshots .pixi/envs/default/conda-meta/pixi*", code=1) == ""
+
+
+@pytest.fixture(scope="module")
+def active(lab, tmp_path_factory):
+    wheels = tmp_path_factory.mktemp("wheels")
     only = ("--python-version", "3.11", "--only-binary", ":all:")
-    run(sys.executable, "-m", "pip", "download", "-qd", tmp_path, *only, "optuna")
-    active = environment(lab, "optuna", tmp_path, "optuna")
+    run(sys.executable, "-m", "pip", "download", "-qd", wheels, *only, "optuna")
+    return environment(lab, "optuna", wheels, "optuna")
+
+
+def test_a_sweep_that_is_killed_and_cancelled_leaves_no_result_in_its_snapshot(ada, active):
+    ada.sh("cat > t.sh", input="mkdir -p out; echo $1 > out/$1; touch ~/began$1; exec sleep 600")
+    sweep = "hpcdeploy sweep --snapshot --seeds 1,2 -- sh t.sh {seed}"
+    ada.sh(f"{active} {sweep} >/dev/null 2>&1 & echo $! > pid")
+    ada.until("[ -e ../began1 ] && [ -e ../began2 ]")
+    job = json.loads(ada.sh("kill -KILL $(cat pid); cat t.sweep/job.json"))["id"]
+    ada.sh(f"hpcdeploy job cancel {job}")
+    ada.until('[ -z "$(squeue -h)" ]')
+    assert ada.sh("rm -r .hpcdeploy; cat out/1 out/2").split() == ["1", "2"]
+
+
+def test_a_pruned_sweep_finds_as_good_a_value_in_half_the_steps(ada, active):
     ada.sh("cat > descent.py", input=DESCENT)
 
     def sweep(flags, pause):
         line = (
-            f"sweep --json --snapshot --cpus 1 --parallel 2 --trials 24 --seed 0 {flags} "
+            f"sweep --json --snapshot --cpus 1 --parallel 4 --trials 30 --seed 0 {flags} "
             f"--metric 'val loss' --param lr=log:1e-3:10 -- python descent.py {{lr}} {pause}"
         )
         document = json.loads(ada.sh(f"{active} hpcdeploy {line}"))
         return document["best"]["value"], sum(trial["steps"] for trial in document["trials"])
 
-    pruned, steps = sweep("--study pruned --prune", 0.4)
+    pruned, steps = sweep("--study pruned --prune", 1.5)
     full, all_steps = sweep("--study full", 0)
     print(f"full: {full} in {all_steps} steps; pruned: {pruned} in {steps}")
     assert (pruned <= full * 1.05, steps <= all_steps / 2) == (True, True)

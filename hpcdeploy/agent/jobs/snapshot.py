@@ -7,6 +7,7 @@ else in it is a link into the project, and what the job adds is moved to the pro
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import filecmp
 import json
 import os
@@ -20,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import IO
 
 from hpcdeploy.agent.jobs.code_files import code_files, folders_of, git, is_code
 from hpcdeploy.agent.jobs.own_environment import project_folder
@@ -31,6 +33,8 @@ FORMAT = 1
 _HOME = ".hpcdeploy"
 # They are neither linked nor moved.
 _PRIVATE = (_HOME, ".git", "__pycache__")
+# Each running trial has a shared lock on this file of the snapshot.
+_IN_USE = "in-use"
 _SHOW_SECONDS = 10
 _MOST_NEIGHBOURS = 1000
 _MOST_NAMED = 10
@@ -280,8 +284,27 @@ def left_behind(left: Sequence[Path]) -> str:
     return f"Your folder has newer files than these in the snapshot, or is read-only:{named}{more}"
 
 
-def run_in(snapshot: Snapshot, command: Sequence[str], is_alone: bool) -> int:
-    """Runs what starts a job's ranks. Trials share a snapshot, so `sweep` moves their results."""
+def _locked(file: IO[str], how: int) -> bool:
+    """False too where there are no locks, as on some mounts of Lustre."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, how)
+        return True
+    return False
+
+
+def _return_results(folder: Path) -> list[Path]:
+    # Read anew, since another trial may have returned a file that was copied.
+    return Snapshot.at(str(folder)).return_results()
+
+
+def close(folder: Path) -> list[Path]:
+    """After a sweep's job. Moves what killed trials left, and gives all files that stay."""
+    with (folder / _IN_USE).open("a+") as lock:
+        _locked(lock, fcntl.LOCK_EX)
+        return sorted({*_return_results(folder), *folder.glob("replaced-*/*")})
+
+
+def _run(snapshot: Snapshot, command: Sequence[str]) -> int:
     snapshot.link_inputs()
     child = subprocess.Popen(command)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
@@ -292,6 +315,22 @@ def run_in(snapshot: Snapshot, command: Sequence[str], is_alone: bool) -> int:
             child.wait(_SHOW_SECONDS)
         with contextlib.suppress(OSError):
             snapshot.show_results(shown)
-    if is_alone and (left := snapshot.return_results()):
-        print(f"hpcdeploy: {left_behind(left)}", file=sys.stderr)
     return exit_code(child.returncode)
+
+
+def run_in(snapshot: Snapshot, command: Sequence[str], is_alone: bool) -> int:
+    """Runs what starts a job's ranks, and moves their results.
+
+    Trials share a snapshot, and the last to leave it moves the results of all. So none are left
+    there if `sweep` itself is gone.
+    """
+    with (snapshot.folder / _IN_USE).open("a+") as lock:
+        if not is_alone:
+            _locked(lock, fcntl.LOCK_SH)
+        code = _run(snapshot, command)
+        is_last = is_alone or (
+            _locked(lock, fcntl.LOCK_UN) and _locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        )
+        if is_last and (left := _return_results(snapshot.folder)):
+            print(f"hpcdeploy: {left_behind(left)}", file=sys.stderr)
+    return code

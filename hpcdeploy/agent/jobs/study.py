@@ -12,6 +12,7 @@ import json
 import math
 import os
 import re
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -98,6 +99,10 @@ class Search:
             point[parameter.name] = parameter.points[index]
         return point
 
+    def point_of(self, number: int) -> int:
+        """With seeds, trials that follow each other share a point. Points are numbered from 1."""
+        return (number - 1) // len(self.seeds) + 1
+
     def reader(self) -> Reader:
         return Reader(self.metric, self.pattern)
 
@@ -176,6 +181,18 @@ class Study:
 
     def note_job(self, cluster: str, scheduler: str, job: str) -> None:
         self._write("job.json", {"cluster": cluster, "scheduler": scheduler, "id": job})
+
+    def agree_on_point(self, point: int, proposed: dict[str, Any]) -> dict[str, Any]:
+        """Gives the parameters of whichever of the point's trials came first."""
+        own, name = f".point-{uuid.uuid4().hex}", f"point-{point}.json"
+        self._write(own, {"parameters": proposed})
+        # Unlike a rename, this replaces nothing, and unlike a lock it works on any shared storage.
+        with contextlib.suppress(FileExistsError):
+            os.link(self.folder / own, self.folder / name)
+        (self.folder / own).unlink()
+        stored = self._read(name)
+        assert stored
+        return dict(stored["parameters"])
 
     def finished(self) -> list[int]:
         return sorted(int(path.stem) for path in self.folder.glob("*.json") if path.stem.isdigit())

@@ -78,6 +78,8 @@ def script(
         'eval "$values"',
         f'if [ ! -s "{folder}/$TRIAL.exit" ]; then',
         *(f"  {line}" for line in before),
+        "  # When it is cancelled, the trial has time to end and to move its results.",
+        "  trap 'wait; exit 143' TERM",
         "  code=0",
         *(f"  {line}" for line in running),
         "  # A trial that was killed, or lost a host, has not finished. "

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import statistics
 import time
 import warnings
 from typing import Any
 
 from hpcdeploy.agent.jobs import metric
+from hpcdeploy.agent.jobs.pruning import Pruning
 from hpcdeploy.agent.jobs.quoting import quoted
 from hpcdeploy.agent.jobs.study import Parameter, Search, Study
 
@@ -20,11 +22,13 @@ STUDY = "sweep"
 # ran.
 _NUMBER = "hpcdeploy_trial"
 _LOOK_SECONDS = 0.2
-# A trial goes on while it is among this percentage of those that have finished.
-_KEPT_PERCENT = 25
-_TRIALS_FIRST = 3
-# No trial is pruned in the first 1/n of its steps.
-_WARM_UP = 10
+
+
+def sampler(seed: int | None) -> Any:
+    import optuna
+
+    # The liar keeps trials that start together from trying the same point.
+    return optuna.samplers.TPESampler(seed=seed, constant_liar=True)
 
 
 def _open(study: Study, search: Search, number: int) -> tuple[Any, Any]:
@@ -36,17 +40,9 @@ def _open(study: Study, search: Search, number: int) -> tuple[Any, Any]:
     warnings.simplefilter("ignore")
     # A journal, because SQLite's locks are not safe on NFS.
     storage = journal.JournalStorage(journal.JournalFileBackend(str(study.journal)))
-    # The liar keeps trials that start together from trying the same point.
-    sampler = optuna.samplers.TPESampler(
-        seed=None if search.seed is None else search.seed + number, constant_liar=True
-    )
-    if search.grid:
-        sampler = optuna.samplers.PartialFixedSampler(
-            search.point(number), optuna.samplers.RandomSampler()
-        )
     direction = "maximize" if search.maximize else "minimize"
     opened = optuna.create_study(
-        storage=storage, sampler=sampler, study_name=STUDY, direction=direction, load_if_exists=True
+        storage=storage, study_name=STUDY, direction=direction, load_if_exists=True
     )
     return opened, next(
         (trial for trial in opened.trials if trial.user_attrs.get(_NUMBER) == number), None
@@ -62,6 +58,49 @@ def _suggest(trial: Any, parameter: Parameter) -> None:
         trial.suggest_float(parameter.name, *parameter.values, log=parameter.kind == "log")
 
 
+def _sampled_point(study: Study, search: Search, opened: Any, number: int) -> dict[str, Any]:
+    """For all seeds of a point. The sampler sees each earlier point once, with its mean."""
+    import optuna
+    from optuna.trial import TrialState
+
+    points: dict[int, list[Any]] = {}
+    for run in opened.trials:
+        if _NUMBER in run.user_attrs:
+            points.setdefault(search.point_of(run.user_attrs[_NUMBER]), []).append(run)
+    means = optuna.create_study(sampler=opened.sampler, direction=opened.direction)
+    names = [parameter.name for parameter in search.parameters]
+    for runs in points.values():
+        states = {run.state for run in runs}
+        if len(runs) < len(search.seeds):
+            states.add(TrialState.RUNNING)
+        order = (TrialState.FAIL, TrialState.PRUNED, TrialState.RUNNING, TrialState.COMPLETE)
+        state = min(states, key=order.index)
+        is_whole = state == TrialState.COMPLETE
+        point = optuna.trial.create_trial(
+            state=state,
+            value=statistics.fmean(run.value for run in runs) if is_whole else None,
+            params={name: runs[0].params[name] for name in names},
+            distributions={name: runs[0].distributions[name] for name in names},
+        )
+        means.add_trial(point)
+    proposal = means.ask()
+    for parameter in search.parameters:
+        _suggest(proposal, parameter)
+    return study.agree_on_point(search.point_of(number), proposal.params)
+
+
+def _choose_sampler(study: Study, search: Search, opened: Any, number: int) -> None:
+    from optuna.samplers import PartialFixedSampler, RandomSampler
+
+    opened.sampler = sampler(None if search.seed is None else search.seed + number)
+    if search.grid:
+        opened.sampler = PartialFixedSampler(search.point(number), RandomSampler())
+    elif search.seeds:
+        point = _sampled_point(study, search, opened, number)
+        seed = search.seeds[(number - 1) % len(search.seeds)]
+        opened.sampler = PartialFixedSampler({**point, "seed": seed}, RandomSampler())
+
+
 def ask(study: Study, search: Search, number: int) -> str:
     """A line of bash that exports the parameters.
 
@@ -69,6 +108,7 @@ def ask(study: Study, search: Search, number: int) -> str:
     """
     opened, trial = _open(study, search, number)
     if not trial:
+        _choose_sampler(study, search, opened, number)
         trial = opened.ask()
         for parameter in search.space:
             _suggest(trial, parameter)
@@ -78,57 +118,30 @@ def ask(study: Study, search: Search, number: int) -> str:
     )
 
 
-def _is_reported(step: int) -> bool:
-    """The first 16, and then 8 for each doubling, so that a long trial keeps the journal short."""
-    return step % (1 << max(step.bit_length() - 4, 0)) == 0
-
-
-class Pruning:
-    """Tells Optuna a running trial's values. The nth value that it prints is step n."""
-
-    def __init__(self, study: Study, search: Search, number: int) -> None:
-        import optuna
-
-        self._study, frozen = _open(study, search, number)
-        self._trial = optuna.trial.Trial(self._study, frozen._trial_id)
-        self._reader = search.reader()
-        self._steps = 0
-
-    def is_poor(self, lines: list[str]) -> bool:
-        import optuna
-
-        for line in lines:
-            self._reader.read(line)
-        has_reported = False
-        # What cannot be read fails the trial when it ends.
-        with contextlib.suppress(ValueError):
-            for text in self._reader.texts()[self._steps :]:
-                self._steps += 1
-                if _is_reported(self._steps):
-                    self._trial.report(metric.number(text), self._steps)
-                    has_reported = True
-        if not has_reported:
-            return False
-        whole = self._study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.COMPLETE])
-        length = max((trial.last_step or 0 for trial in whole), default=0)
-        # Near its end, stopping a trial would save little and lose its checkpoint.
-        if self._steps >= length:
-            return False
-        self._study.pruner = optuna.pruners.PercentilePruner(
-            _KEPT_PERCENT, _TRIALS_FIRST, n_warmup_steps=length // _WARM_UP
-        )
-        return bool(self._trial.should_prune())
+def _values(reader: metric.Reader, start: int) -> list[float]:
+    values = []
+    # What cannot be read fails the trial when it ends.
+    with contextlib.suppress(ValueError):
+        for text in reader.texts()[start:]:
+            values.append(metric.number(text))
+    return values
 
 
 def follow(study: Study, search: Search, number: int, ranks: int) -> bool:
     """Until the process `ranks` has ended, or the trial is to be pruned. Says whether it is."""
-    pruning = Pruning(study, search, number)
+    import optuna
+
+    opened, frozen = _open(study, search, number)
+    pruning = Pruning(optuna.trial.Trial(opened, frozen._trial_id))
+    reader = search.reader()
     unfinished = ""
     with study.log(number).open(errors="replace") as log:
         while True:
             is_over = not os.path.exists(f"/proc/{ranks}")
             *lines, unfinished = (unfinished + log.read()).split("\n")
-            is_poor = bool(lines) and pruning.is_poor(lines)
+            for line in lines:
+                reader.read(line)
+            is_poor = bool(lines) and pruning.is_poor(_values(reader, pruning.steps))
             if is_over or is_poor:
                 return not is_over and os.path.exists(f"/proc/{ranks}")
             time.sleep(_LOOK_SECONDS)

@@ -12,14 +12,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+from hpcdeploy.agent.jobs import logs
 from hpcdeploy.agent.jobs.conditions import as_before, conditions
 from hpcdeploy.agent.jobs.placing import place
 from hpcdeploy.agent.jobs.request import Placed, job_name
 from hpcdeploy.agent.jobs.site import JobSite, usage
-from hpcdeploy.agent.jobs.snapshot import left_behind
+from hpcdeploy.agent.jobs.snapshot import close, left_behind
 from hpcdeploy.agent.jobs.study import Search, Study, Trial
 from hpcdeploy.agent.jobs.sweep import script, with_values
-from hpcdeploy.agent.schedulers.interface import Array, Runner
+from hpcdeploy.agent.schedulers.interface import Array, Runner, Scheduler
 from hpcdeploy.agent.users.arguments import request
 from hpcdeploy.agent.users.preparing import check_environment, say, with_image, with_snapshot
 from hpcdeploy.agent.users.submitting import await_job, show_script
@@ -80,8 +81,11 @@ def sweep(report: Report, site: JobSite, runner: Runner, given: Namespace) -> No
             study.mend()
             placed = replace(placed, shape=place_for(trials).shape)
             text = script(site, runner, placed, search, trials)
-            job, _ = runner.submit(text, placed.shape, waited_for=False)
+            job, log = runner.submit(text, placed.shape, waited_for=False)
             effects.changing()
+            # A scheduler has a log for each task, and knows them itself.
+            if not isinstance(runner, Scheduler):
+                logs.remember(site.cluster, job, os.path.abspath(log))
             study.note_conditions(before or conditions(placed, given.snapshot))
             study.note_job(site.cluster, site.scheduler, job)
             report.fields["job_id"] = job
@@ -93,7 +97,7 @@ def sweep(report: Report, site: JobSite, runner: Runner, given: Namespace) -> No
             if set(trials) & set(left()):
                 break
         watch.look()
-        if placed.snapshot and (stayed := placed.snapshot.return_results()):
+        if placed.snapshot and (stayed := close(placed.snapshot.folder)):
             remedy = "Copy what you need before you delete the snapshot."
             report.add([Problem("results-left", left_behind(stayed), remedy, "warning")])
     _conclude(report, study, search, left())
@@ -116,10 +120,12 @@ def _search(given: Namespace) -> Search:
     if not search.space:
         raise usage("There is nothing to search.", "Give --param or --seeds.")
     if not search.grid:
-        if seeds:
-            raise usage("--seeds repeats each point of a grid.", "Add --grid.")
         if not given.trials:
             raise usage("The number of trials is missing.", "Give --trials or --grid.")
+        if seeds and given.trials % len(seeds):
+            message = f"Each point takes {len(seeds)} trials, one for each seed."
+            whole = search.point_of(given.trials) * len(seeds)
+            raise usage(message, f"Give a multiple of that, such as --trials {whole}.")
     elif endless := [one.name for one in parameters if one.kind in ("float", "log")]:
         message = f"A grid cannot try every value of {endless[0]}."
         raise usage(message, f"List them, as in {endless[0]}=choice:0.1,0.01.")
@@ -203,7 +209,7 @@ def _means(trials: list[Trial], search: Search) -> list[Trial]:
     """Of each point that has a value for every seed, under the number of its first trial."""
     points: dict[int, list[Trial]] = {}
     for trial in trials:
-        points.setdefault((trial.number - 1) // len(search.seeds), []).append(trial)
+        points.setdefault(search.point_of(trial.number), []).append(trial)
     return [
         Trial(
             runs[0].number,
@@ -226,7 +232,7 @@ def _conclude(report: Report, study: Study, search: Search, left: list[int]) -> 
         mean = f" (the mean of {len(search.seeds)} seeds)" if search.seeds else ""
         report.print(f"Best of {len(trials)}: trial {_text(best, search)}{mean}")
     elif whole:
-        message = "No point of the grid has a value for every seed."
+        message = "No point has a value for every seed."
         report.add([Problem("seeds-missing", message, f"See the trials in {study.folder}.")])
     if failed := [trial for trial in trials if trial.failure]:
         message = (

@@ -2,13 +2,18 @@
 
 import math
 import os
+import re
+import shutil
+import statistics
+import subprocess
 import sys
 
 import pytest
 
 from hpcdeploy.agent.jobs import logs, trial
 from hpcdeploy.agent.jobs.metric import Reader
-from hpcdeploy.agent.jobs.study import PRUNED, Search, Study, parameter
+from hpcdeploy.agent.jobs.pruning import Pruning
+from hpcdeploy.agent.jobs.study import Search, Study, parameter
 from tests.support import problem
 from tests.unit.agent.test_own_environment import BARE
 from tests.unit.agent.test_submit import HERE
@@ -87,7 +92,7 @@ def test_a_pattern_finds_the_value_and_a_failed_command_has_none(tmp_path):
         ("--param x=float:0:1 --grid", "every value of x"),
         ("--param x=int:0:99999999999999999999999 --grid", "over 100,000"),
         ("--param x=int:0:1", "Give --trials or --grid"),
-        ("--param x=int:0:1 --trials 2 --seeds 1,2", "Add --grid"),
+        ("--param x=int:0:1 --trials 2 --seeds 1,2,3", "--trials 3"),
         ("--trials 2", "nothing to search"),
         ("--seeds 1,2 --metric-pattern loss", "one group"),
         ("--seeds 1,2 --metric-pattern (", "not a regular expression"),
@@ -137,7 +142,8 @@ def test_a_study_keeps_the_version_of_its_environment_or_is_refused(user, tmp_pa
 def test_the_log_of_a_sweeps_job_points_to_those_of_its_trials(user, tmp_path):
     command = user(HERE.replace("[python]", "[optuna]"))
     swept = command("sweep --json --env torch --seeds 1 -- echo {seed}", code=1)
-    assert f"{swept['study']}/N.log" in logs.trial_logs(f"{swept['study']}/job-1.log")
+    shown = command("job logs 1 --json")
+    assert f"{swept['study']}/N.log" in problem(shown, "trial-logs")["remedy"]
     assert logs.trial_logs(f"{tmp_path}/job-1.log") is None
 
 
@@ -151,35 +157,87 @@ def test_a_poor_trial_is_ended_while_it_runs(user, tmp_path):
     assert document["problems"] == []
 
 
-def descent(rate, steps=40):
-    """The loss of gradient descent on a quadratic, which is slow below its best rate."""
-    for step in range(1, steps + 1):
-        yield 0.1 + sum(min(abs(1 - rate * curve), 1.5) ** (2 * step) for curve in (0.05, 0.3, 1))
+def verdict(curve, others, direction="minimize"):
+    """The step at which a trial is stopped, once `others` have run to their ends."""
+    optuna = pytest.importorskip("optuna")
+    study = optuna.create_study(direction=direction)
+    for other in others:
+        whole = study.ask()
+        Pruning(whole).is_poor(other)
+        study.tell(whole, other[-1])
+    pruning = Pruning(study.ask())
+    return next((step for step, value in enumerate(curve, 1) if pruning.is_poor([value])), None)
 
 
-def searched(folder, prune, seed, trials=30):
-    folder.mkdir()
-    study = Study(folder)
-    search = Search([], [parameter("lr=log:1e-3:10")], "loss", False, seed, prune=prune)
-    for number in range(1, trials + 1):
-        rate = float(trial.ask(study, search, number).rpartition("=")[2])
-        pruning = trial.Pruning(study, search, number) if prune else None
-        ending = "0"
-        with study.log(number).open("w") as log:
-            for loss in descent(rate):
-                print(line := f"loss={loss}", file=log)
-                if pruning and pruning.is_poor([line]):
-                    ending = PRUNED
-                    break
-        (folder / f"{number}.exit").write_text(ending)
-        trial.tell(study, search, number)
-    results = [study.trial(number) for number in study.finished()]
-    return min(one.value for one in results if not one.pruned), sum(one.steps for one in results)
+def falling(start, pace, steps=32):
+    return [start - pace * math.log2(step) for step in range(1, steps + 1)]
 
 
-def test_a_pruned_search_finds_as_good_a_value_in_half_the_steps(tmp_path):
+@pytest.mark.parametrize(
+    ("curve", "stopped"),
+    [
+        (falling(9, 0.1), 4),
+        (falling(4, 0.1), None),
+        # It is last at first, and gains fast enough to win.
+        (falling(9, 1), None),
+        (falling(4, 0.1)[:10] + [9] * 22, 16),
+        ([math.nan] * 32, 4),
+    ],
+)
+def test_a_trial_is_stopped_unless_it_leads_or_is_about_to(curve, stopped):
+    others = [falling(start, 0.1) for start in (5, 6, 7)]
+    assert verdict(curve, others) == stopped
+    assert verdict(curve, others[:2]) is None
+    mirrored = [[-value for value in one] for one in (curve, *others)]
+    assert verdict(mirrored[0], mirrored[1:], "maximize") == stopped
+
+
+def test_a_long_trial_is_judged_by_means_and_not_by_one_batch():
+    others = [falling(start, 0, 1000) for start in (5, 6, 7)]
+    assert verdict(falling(9, 0, 1000), others) == 120
+    assert verdict([*falling(4, 0, 119), 9, *falling(4, 0, 880)], others) is None
+
+
+def test_the_seeds_of_a_sampled_point_share_it_and_the_sampler_follows_the_mean(tmp_path):
     pytest.importorskip("optuna")
-    full, all_steps = searched(tmp_path / "full", False, seed=0)
-    pruned, steps = searched(tmp_path / "pruned", True, seed=0)
-    assert pruned <= full or math.isclose(pruned, full, rel_tol=0.05)
-    assert steps <= all_steps / 2
+    study = Study(tmp_path)
+    search = Search([], [parameter("x=float:0:1")], "loss", False, 0, seeds=["7", "8"])
+    for first in range(1, 40, 2):
+        # The second seed asks first. Alone, it would favour the other end.
+        for number in (first + 1, first):
+            x = float(re.search(r"TRIAL_x=(\S+)", trial.ask(study, search, number))[1])
+            study.log(number).write_text(f"loss={3 * x if number == first else -x}")
+            (tmp_path / f"{number}.exit").write_text("0")
+        for number in (first, first + 1):
+            trial.tell(study, search, number)
+    tried = [study.trial(number).parameters for number in study.finished()]
+    assert [one["seed"] for one in tried] == ["7", "8"] * 20
+    points = [one["x"] for one in tried[::2]]
+    assert (points, len(set(points))) == ([one["x"] for one in tried[1::2]], 20)
+    assert statistics.median(points[10:]) < 0.25
+
+
+def test_results_are_in_her_folder_though_the_sweep_was_killed(user, tmp_path):
+    pytest.importorskip("optuna")
+    command = user(BARE)
+    (project := tmp_path / "paper").mkdir()
+    (project / "t.sh").write_text(
+        'until [ -e ~/go ]; do sleep 0.1; done; mkdir -p out; echo "loss=$1" | tee out/$1'
+    )
+    words = ["sweep", "--snapshot", "--gpus", "1", "--seeds", "1,2", "--", "sh", "t.sh", "{seed}"]
+    with subprocess.Popen(
+        [tmp_path / "prefix/bin/hpcdeploy", *words],
+        cwd=project,
+        env={
+            "HOME": str(tmp_path),
+            "CUDA_VISIBLE_DEVICES": f"c{os.getpid()},d{os.getpid()}",
+            **OURS,
+        },
+        stderr=subprocess.PIPE,
+    ) as sweep:
+        assert any(b"Submitted job 1" in line for line in sweep.stderr)
+        sweep.kill()
+    (tmp_path / "go").touch()
+    command("job wait 1")
+    shutil.rmtree(project / ".hpcdeploy")
+    assert sorted(os.listdir(project / "out")) == ["1", "2"]
