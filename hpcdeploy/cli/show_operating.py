@@ -130,7 +130,7 @@ def _summary(result: "StatusResult") -> Iterator[tuple[str, str]]:
         yield "Drift", "; ".join([*parts, "see `plan`"]) if parts else "none"
     if last := result.last_checks:
         failed = f"{', '.join(last.failed)} failed" if last.failed else "none failed"
-        yield "Checks", f"{last.passed} passed, {failed} ({last.level}, {_minute(last.time)})"
+        yield "Checks", f"{last.passed} passed; {failed} ({last.level}, {_minute(last.time)})"
 
 
 def status(result: "StatusResult") -> None:

@@ -10,9 +10,11 @@ from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy.hiding import hider
 from hpcdeploy.remote.ask import Unknown, ask
 from hpcdeploy.spec.cluster import Cluster
+from hpcdeploy.state import words
 from hpcdeploy.state.resources import Resource, Service
 
 _JOURNAL_LINES = 12
+_MOST_NAMES = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ def explain(cluster: Cluster, failures: list[Failed], seconds_since_start: float
     for first, *others in alike.values():
         hosts = fold(failed.host for failed in (first, *others))
         what = "The connection was lost at" if first.unreachable else "Failed at"
-        lines = [f'{hosts}: {what} "{first.task}":', textwrap.indent(hide(first.said), "    ")]
+        step = words.things((resource.id for resource in first.resources), _MOST_NAMES)
+        lines = [f"{hosts}: {what} {step}:", textwrap.indent(hide(first.said), "    ")]
         if journal := _journal(cluster, first, seconds_since_start):
             lines += [
                 f"  Journal of {first.resources[0].name} on {first.host}:",

@@ -261,7 +261,7 @@ class _StageRun:
         resources = event.step.resources
         if shown := [r.id for r in resources if (event.host, r.id) in self._visible]:
             return f"{self._visible[event.host, shown[0]]}: {words.things(shown[:3])}"
-        return "Preparing"
+        return "Working"
 
     def _finish(self, host: str, resources: Iterable[Resource]) -> None:
         for key in ((host, resource.id) for resource in resources):

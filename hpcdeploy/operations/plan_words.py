@@ -95,8 +95,10 @@ def costs(changes: Sequence[Change], consequences: Sequence[str] = ()) -> list[s
         hosts = fold({host for change in draining for host in change.drains})
         why = words.things((change.resource for change in draining), _MOST_PATHS)
         said.append(f"drains {hosts}, to change {why}")
-    if rebooted := {host for c in changes if c.cost == "reboot" for host in c.hosts}:
-        said.append(f"reboots {fold(rebooted)}")
+    if rebooting := [change for change in changes if change.cost == "reboot"]:
+        hosts = fold({host for change in rebooting for host in change.hosts})
+        why = words.things((change.resource for change in rebooting), _MOST_PATHS)
+        said.append(f"reboots {hosts}, for {why}")
     for waits, verb in ((True, "waits for"), (False, "would disturb")):
         jobs = {job for c in changes if bool(c.drains) == waits for job in c.jobs}
         if jobs:

@@ -45,7 +45,10 @@ _COMMANDS = {
     "make (/.*)": Phrase("create", r"\1"),
     "mount (/.*)": Phrase("set up", r"the mount \1"),
     "scratch in (.*)": Phrase("set up", r"scratch space in \1"),
-    "exports|look after /.*": Phrase("set up", "the NFS exports"),
+    "exports": Phrase("set up", "the NFS exports"),
+    "look after (/.*)": Phrase("take over", r"the files in \1"),
+    "record .*|forget .*|mark the host as up to date": Phrase("update", "hpcdeploy's own records"),
+    "keep the edited (.*)": Phrase("keep", r"a copy of \1"),
     "no other exports": Phrase("withdraw", "NFS exports that are no longer needed"),
     "login to (.*)": Phrase("set up", r"the iSCSI login to \1"),
     "home of (.*)": Phrase("create", r"the home of \1"),
@@ -148,7 +151,7 @@ def joined(phrases: Iterable[str], most: int | None = None) -> str:
     said = []
     for start, names in alike.items():
         if len(names) > 1:
-            start = re.sub(r"^(the \w+)$", r"\1s", start)
+            start = re.sub(r"^(the (?:\w+$|home|SSH key\b))", r"\1s", start)
         said.append(f"{start} {listing(list(names), most)}".strip())
     return listing(said, most)
 

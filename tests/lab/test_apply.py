@@ -64,7 +64,7 @@ def test_a_daemon_that_fails_gives_host_step_journal_and_remedy_and_blocks_the_n
     with small.edited(("scheduler:\n", "scheduler:\n  settings: {SchedulerType: sched/absent}\n")):
         document = small.apply(code=1)
     found = problem(document, "failed")
-    assert found["message"].startswith('head1: Failed at "')
+    assert found["message"].startswith("head1: Failed at the service slurmctld:")
     assert "Journal of slurmctld on head1" in found["message"]
     assert "sched/absent" in found["message"]
     assert "`settings`" in found["remedy"]

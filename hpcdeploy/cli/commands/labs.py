@@ -86,7 +86,11 @@ def lab_fault(
 
     def show(result: Outcome) -> None:
         if result.ok:
-            print(f"{host} is rid of {kind}." if clear else f"{host}: {KINDS[str(kind)].does}.")
+            print(
+                f"{host}: cleared the fault {kind}."
+                if clear
+                else f"{host}: {KINDS[str(kind)].does}."
+            )
 
     if listing:
         context.obj.fields["kinds"] = [

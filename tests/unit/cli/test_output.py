@@ -111,6 +111,20 @@ def test_status_fits_a_terminal_and_keeps_its_column(fake, capsys, monkeypatch):
     assert any(re.match(r" {19}[a-z ]*fan is loud", line) for line in lines)
 
 
+def test_a_reboot_is_shown_with_its_cause(fake, shown):
+    gpus = "memory: 4GiB, gpus: {model: l4, count: 1}}\nnvidia: {driver: '580'}"
+    site = fake(CLUSTER.replace("memory: 4GiB}", gpus))
+    assert "reboots node[1-3], for the NVIDIA driver" in shown(site, "plan")
+
+
+def test_a_failure_names_what_failed_and_what_is_left(fake, shown):
+    site = fake()
+    site.hosts["node2"].failing["command:home of ada"] = "No space left on device"
+    said = shown(site, "apply", "--no-validate", code=1)
+    assert "node2: Failed at the home of ada:\n    No space left on device" in said
+    assert "Not made: 1 change on node2" in said
+
+
 def test_the_question_is_a_list(fake, shown):
     site = fake().deployed()
     site.edit((ADA, "{}"), ("mtu: 9000", "mtu: 1500"))
