@@ -21,6 +21,7 @@ from hpcdeploy.operations import apply as _apply
 from hpcdeploy.operations import backup as _backup
 from hpcdeploy.operations import bundle as _bundle
 from hpcdeploy.operations import environments as _environments
+from hpcdeploy.operations import evidence as _evidence
 from hpcdeploy.operations import fit as _fit
 from hpcdeploy.operations import history as _history
 from hpcdeploy.operations import images as _images
@@ -29,6 +30,7 @@ from hpcdeploy.operations import lab as _lab
 from hpcdeploy.operations import lock as _lock
 from hpcdeploy.operations import nodes as _nodes
 from hpcdeploy.operations import plan as _plan
+from hpcdeploy.operations import power as _power
 from hpcdeploy.operations import render as _render
 from hpcdeploy.operations import report as _report
 from hpcdeploy.operations import restore as _restore
@@ -255,6 +257,24 @@ def node_update(
 def node_history(cluster: Cluster, hosts: _Words | None = None) -> _nodes.NodeHistoryResult:
     """Lists what failed, when, and what was done about it."""
     return _run(_nodes.history, _nodes.NodeHistoryRequest(_source(cluster), _selector(hosts)))
+
+
+def node_power(
+    cluster: Cluster,
+    hosts: _Words,
+    action: Literal["on", "off", "cycle", "status"],
+    *,
+    yes: bool = False,
+    force: bool = False,
+) -> _power.PowerResult:
+    """Reads or switches the power of hosts through their BMCs."""
+    request = _power.PowerRequest(_source(cluster), _joined(hosts), action, yes, force)
+    return _run(_power.power, request)
+
+
+def node_evidence(cluster: Cluster, host: str, output: _File) -> _evidence.EvidenceResult:
+    """Gathers what a vendor asks for."""
+    return _run(_evidence.evidence, _evidence.EvidenceRequest(_source(cluster), host, Path(output)))
 
 
 def usage(

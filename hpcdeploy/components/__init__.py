@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal
 
 from hpcdeploy.components import (
+    bmcs,
     clock,
     directory,
     environments,
@@ -56,6 +57,7 @@ COMPONENTS: tuple[Component | Literal["schedulers"], ...] = (
     clock.time,
     limits.limits,
     lmod.lmod,
+    bmcs.power,
     variables.variables,
     storage.disks,
     nfs.nfs,

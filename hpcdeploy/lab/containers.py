@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from hpcdeploy.lab import disk, hardware, repository
-from hpcdeploy.lab.wiring import Wiring
+from hpcdeploy.lab.wiring import Wiring, machine_uuid
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import REPOSITORY
 
@@ -23,7 +23,7 @@ def wire_script(host: Host, wiring: Wiring, folder: Path, image: Path) -> str:
         # The port is right, and the host starts at the default: setting that is for `apply`.
         lines += [
             f"ip link add name {link.port} type veth peer name {link.interface} mtu 1500 "
-            f"netns {name}",
+            f"address {link.mac} netns {name}",
             link.plug,
         ]
         if link.preset:
@@ -37,6 +37,7 @@ def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: 
     command = ["systemd-nspawn", "--boot", "--quiet", f"--directory={lab}/hosts/{host.name}/root"]
     # The host takes its name from /etc/hostname. This one only has to be valid, and its own.
     command.append(f"--machine=lab-{hashlib.sha256(host.name.encode()).hexdigest()[:12]}")
+    command.append(f"--uuid={machine_uuid(lab, host.name)}")
     # Not a passive console, which nobody reads: once it is full, the host's systemd hangs on it.
     command += [
         "--register=no",

@@ -1,14 +1,13 @@
 """Starts, enters and ends a lab."""
 
 import contextlib
-import fcntl
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from hpcdeploy.agent.probe.command import Run
@@ -18,6 +17,7 @@ from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.suggest import suggest
 from hpcdeploy.components import all_components, desired_state
 from hpcdeploy.lab import (
+    bmcs,
     cgroups,
     containers,
     dial,
@@ -29,16 +29,16 @@ from hpcdeploy.lab import (
     systems,
     vms,
 )
+from hpcdeploy.lab.image import exclusive as exclusive_image
 from hpcdeploy.lab.image import image
-from hpcdeploy.lab.wiring import PORT_FILTER, SWITCH, Wiring
+from hpcdeploy.lab.power import DEAD, SWITCH, Supply, enter, exclusive, member, spawn, turn_off
+from hpcdeploy.lab.wiring import PORT_FILTER, Wiring, mac_of
 from hpcdeploy.remote.ask import ask
 from hpcdeploy.remote.route import route
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import LABS, VM_MARK, in_containers, lab_folder
 
 MAX_HOSTS = 250
-# In the folder of a host that has no power.
-_DEAD = "dead"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -61,30 +61,25 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None], only: Host | None
             Problem("lab", "This file's lab is up, with containers.", "Run `lab down` first.")
         )
     vm = vm or not in_containers(cluster)
-    machine.require_programs(vm)
+    machine.require_programs(vm, any(host.bmc_address for host in cluster.hosts.values()))
     kind = vms if vm else containers
     images = {
         name: image(group.system, vm, say) for name, group in cluster.groups.items() if group.system
     }
     effects.changing()
-    with _exclusive(), _public_umask():
+    with exclusive(lab), _public_umask():
         lab.mkdir(exist_ok=True)
         if vm:
             (lab / VM_MARK).touch()
-        # Environments and images install no package of the system's.
-        components = [c for c in all_components() if c.section not in ("environments", "images")]
-        repository.stock(
-            cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say
-        )
-        for host in cluster.hosts.values():
-            if not vm and hardware.adapters(cluster, host):
-                hardware.stock(images[host.group.name], say)
+        if not only:
+            _stock(cluster, images, say)
         with contextlib.suppress(FileExistsError):
             (lab / "cluster-file").symlink_to(cluster.document.path.resolve())
         switch = _start_switch(lab, wiring)
         _make_ports_strict(switch, say)
         disk.make_key(lab / "key")
         key, known, started = (lab / "key.pub").read_text(), [], []
+        supplies = {}
         for name, host in cluster.hosts.items():
             folder = lab / "hosts" / name
             files = (
@@ -93,21 +88,50 @@ def up(cluster: Cluster, vm: bool, say: Callable[[str], None], only: Host | None
                 else systems.files(host, wiring, images[host.group.name])
             )
             known.append(f"{name} {disk.prepare(folder, host, wiring, key, files)}\n")
-            if (only and only.name != name) or (folder / _DEAD).exists():
+            supplies[name] = Supply(
+                lab=str(lab),
+                host=name,
+                wire=kind.wire_script(host, wiring, folder, images[host.group.name]),
+                boot=kind.boot_script(cluster, host, wiring, lab, images[host.group.name]),
+                unplug=_unplug_script(wiring, host),
+            )
+            if (only and only.name != name) or (folder / DEAD).exists():
                 continue
-            if not (cgroups.processes if vm else cgroups.first_process)(lab.name, _member(name)):
-                cgroups.destroy(lab.name, _member(name))
+            if not (cgroups.processes if vm else cgroups.first_process)(lab.name, member(name)):
+                cgroups.destroy(lab.name, member(name))
                 if not vm and not (folder / "log").exists():
                     hardware.install(cluster, host, folder / "disk", images[host.group.name])
-                script = kind.wire_script(host, wiring, folder, images[host.group.name])
-                machine.run([*_enter(switch), "sh", "-e"], f"wire {name}", script)
-                boot = kind.boot_script(cluster, host, wiring, lab, images[host.group.name])
-                _spawn(lab, _member(name), [*_enter(switch), "sh", "-c", boot], folder / "log")
+                supplies[name].turn_on(switch)
                 started.append(name)
         _write_ssh_files(lab, cluster, wiring, known)
         if started:
             say(f"Starting {fold(started)}")
     _await_ssh(cluster, lab, started, 120 if vm else 2)
+    controller = cluster.controller
+    if controller and _runs(lab, controller):
+        with exclusive(lab):
+            bmcs.start(cluster, wiring, lab, switch, supplies, partial(run_on, cluster, controller))
+
+
+def _stock(cluster: Cluster, images: Mapping[str, Path], say: Callable[[str], None]) -> None:
+    """It waits for any other lab that fetches packages for the same system."""
+    # Environments and images install no package of the system's.
+    components = [c for c in all_components() if c.section not in ("environments", "images")]
+    repository.stock(cluster, desired_state(cluster, {}, cluster.hosts.values(), components), say)
+    for host in cluster.hosts.values():
+        if in_containers(cluster) and host.group.system and hardware.adapters(cluster, host):
+            with exclusive_image(host.group.system):
+                hardware.stock(images[host.group.name], say)
+
+
+def _runs(lab: Path, host: Host) -> bool:
+    own = member(host.name)
+    return bool(cgroups.processes(lab.name, own)) and not cgroups.is_frozen(lab.name, own)
+
+
+def _unplug_script(wiring: Wiring, host: Host) -> str:
+    ports = (link.port for link in wiring.links(host))
+    return "".join(f"ip link del dev {port} 2>/dev/null || true\n" for port in ports)
 
 
 def down(file: Path, cluster: Cluster | None) -> bool:
@@ -116,13 +140,15 @@ def down(file: Path, cluster: Cluster | None) -> bool:
     Says whether there was one.
     """
     machine.require_root()
-    with _exclusive():
-        labs = {
-            link.parent for link in LABS.glob("*/cluster-file") if link.readlink() == file.resolve()
-        }
-        labs |= {lab_folder(cluster)} if cluster else set()
-        found = any(lab.exists() or cgroups.trees(lab.name)[0].exists() for lab in labs)
-        for lab in labs:
+    labs = {lab_folder(cluster)} if cluster else set()
+    for link in LABS.glob("*/cluster-file"):
+        # Another lab may be going down meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            if link.readlink() == file.resolve():
+                labs.add(link.parent)
+    found = any(lab.exists() or cgroups.trees(lab.name)[0].exists() for lab in labs)
+    for lab in labs:
+        with exclusive(lab):
             cgroups.destroy(lab.name)
             if lab.exists():
                 shutil.rmtree(lab)
@@ -132,11 +158,9 @@ def down(file: Path, cluster: Cluster | None) -> bool:
 def power_off(cluster: Cluster, host: Host) -> None:
     """With no shutdown. Its addresses stop answering too."""
     switch = _running_switch(cluster)
-    with _exclusive():
-        cgroups.destroy(lab_folder(cluster).name, _member(host.name))
-        ports = (link.port for link in Wiring(cluster).links(host))
-        script = "".join(f"ip link del dev {port} 2>/dev/null || true\n" for port in ports)
-        machine.run([*_enter(switch), "sh", "-e"], f"unplug {host.name}", script)
+    lab = lab_folder(cluster)
+    with exclusive(lab):
+        turn_off(lab, host.name, switch, _unplug_script(Wiring(cluster), host))
 
 
 def power_on(cluster: Cluster, host: Host) -> None:
@@ -147,24 +171,24 @@ def power_on(cluster: Cluster, host: Host) -> None:
 
 def cut_power(cluster: Cluster, host: Host) -> None:
     power_off(cluster, host)
-    (_folder(cluster, host) / _DEAD).touch()
+    (_folder(cluster, host) / DEAD).touch()
 
 
 def restore_power(cluster: Cluster, host: Host) -> None:
     _running_switch(cluster)
-    if (mark := _folder(cluster, host) / _DEAD).exists():
+    if (mark := _folder(cluster, host) / DEAD).exists():
         mark.unlink()
         power_on(cluster, host)
 
 
 def freeze(cluster: Cluster, host: Host) -> None:
     _running_switch(cluster)
-    cgroups.freeze(lab_folder(cluster).name, _member(host.name), True)
+    cgroups.freeze(lab_folder(cluster).name, member(host.name), True)
 
 
 def thaw(cluster: Cluster, host: Host) -> None:
     _running_switch(cluster)
-    cgroups.freeze(lab_folder(cluster).name, _member(host.name), False)
+    cgroups.freeze(lab_folder(cluster).name, member(host.name), False)
 
 
 def reinstall(cluster: Cluster, host: Host) -> None:
@@ -172,7 +196,7 @@ def reinstall(cluster: Cluster, host: Host) -> None:
     power_off(cluster, host)
     folder = _folder(cluster, host)
     script = f"! mountpoint -q {folder}/root || umount -l {folder}/root"
-    machine.run([*_enter(_running_switch(cluster)), "sh", "-e"], f"wipe {host.name}", script)
+    machine.run([*enter(_running_switch(cluster)), "sh", "-e"], f"wipe {host.name}", script)
     if folder.exists():
         shutil.rmtree(folder)
     power_on(cluster, host)
@@ -190,6 +214,13 @@ def _running_switch(cluster: Cluster) -> int:
     return switch
 
 
+def run_on(cluster: Cluster, host: Host, script: str, given: str = "") -> str:
+    """Gives what the script prints. `given` is its input."""
+    arguments, environment = exec_command(cluster, host.name, ["sh", "-ec", script])
+    variables = (f"{key}={value}" for key, value in environment.items())
+    return machine.run(["env", "-i", *variables, *arguments], f"change {host.name}", given)
+
+
 def exec_command(
     cluster: Cluster, host: str, command: Sequence[str]
 ) -> tuple[list[str], dict[str, str]]:
@@ -204,8 +235,8 @@ def exec_command(
         )
     machine.require_root()
     for kind, is_so in (
-        ("host-frozen", cgroups.is_frozen(lab_folder(cluster).name, _member(host))),
-        ("host-dead", (lab_folder(cluster) / "hosts" / host / _DEAD).exists()),
+        ("host-frozen", cgroups.is_frozen(lab_folder(cluster).name, member(host))),
+        ("host-dead", (lab_folder(cluster) / "hosts" / host / DEAD).exists()),
     ):
         if is_so:
             remedy = f"Run `hpcdeploy lab fault {cluster.document.path} {kind} {host} --clear`."
@@ -218,7 +249,7 @@ def exec_command(
         return [*way.ssh_command(), shlex.join(command)], {"PATH": machine.search_path()}
     if not (
         pid := cgroups.first_process(
-            lab_folder(cluster).name, SWITCH if host == SWITCH else _member(host)
+            lab_folder(cluster).name, SWITCH if host == SWITCH else member(host)
         )
     ):
         raise Failure(
@@ -235,11 +266,11 @@ def exec_command(
     }
     environment |= {"TERM": os.environ.get("TERM", "dumb")}
     if host == SWITCH:
-        return [*_enter(pid), *command], environment
+        return [*enter(pid), *command], environment
     # In the host's cgroup, where its systemd expects callers, and as unable to set the machine's
     # clock as it is.
     procs = [
-        tree / _member(host) / "payload/init.scope/cgroup.procs"
+        tree / member(host) / "payload/init.scope/cgroup.procs"
         for tree in cgroups.trees(lab_folder(cluster).name)
     ]
     join = "".join(f"echo $$ > {shlex.quote(str(path))}\n" for path in procs)
@@ -258,23 +289,6 @@ def exec_command(
     ], environment
 
 
-def _member(host: str) -> str:
-    # Prefixed, because a cgroup cannot have the name of a file in its parent, such as `tasks`.
-    return f"host-{host}"
-
-
-def _enter(switch: int) -> list[str]:
-    return ["nsenter", f"--target={switch}", "--mount", "--net", "--pid", "--"]
-
-
-@contextlib.contextmanager
-def _exclusive() -> Iterator[None]:
-    LABS.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (LABS / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
 @contextlib.contextmanager
 def _public_umask() -> Iterator[None]:
     """What is written here becomes a host's own /etc."""
@@ -285,30 +299,13 @@ def _public_umask() -> Iterator[None]:
         os.umask(before)
 
 
-def _spawn(lab: Path, member: str, command: list[str], log: Path) -> None:
-    script = f"{cgroups.join_script(lab.name, member)}exec {shlex.join(command)}"
-    with log.open("w") as output:
-        detached, environment = (
-            ["setsid", "--fork", "sh", "-ec", script],
-            {"PATH": machine.search_path()},
-        )
-        subprocess.run(
-            detached,
-            cwd="/",
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
-
-
 def _start_switch(lab: Path, wiring: Wiring) -> int:
     if not (switch := cgroups.first_process(lab.name, SWITCH)):
         cgroups.destroy(lab.name)
         # A private /run holds the hosts' namespaces. With SIGCHLD ignored, the kernel reaps
         # orphans.
         idle = "mount -t tmpfs tmpfs /run; echo ready; exec env --ignore-signal=CHLD sleep infinity"
-        _spawn(
+        spawn(
             lab,
             SWITCH,
             ["unshare", "--pid", "--fork", "--mount-proc", "--net", "sh", "-ec", idle],
@@ -325,7 +322,7 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
         address = f"{bridge.own_address}/{bridge.subnet.prefixlen}{' nodad' if bridge.subnet.version == 6 else ''}"
         lines += [
             f"ip link show dev {bridge.name} >/dev/null 2>&1 || ip link add name "
-            f"{bridge.name} type bridge",
+            f"{bridge.name} address {mac_of(bridge.name)} type bridge",
             # This is the MTU of the switch's own traffic, so a bad port does not cut SSH. It limits
             # no forwarding.
             # Changing it, as against naming it at creation, stops it from following the ports.
@@ -333,7 +330,7 @@ def _start_switch(lab: Path, wiring: Wiring) -> int:
             f"ip link set dev {bridge.name} mtu {min(bridge.mtu, 1500)} up",
             f"ip address replace {address} dev {bridge.name}",
         ]
-    machine.run([*_enter(switch), "sh", "-e"], "make the lab's bridges", "\n".join(lines))
+    machine.run([*enter(switch), "sh", "-e"], "make the lab's bridges", "\n".join(lines))
     return switch
 
 
@@ -342,7 +339,7 @@ def _make_ports_strict(switch: int, say: Callable[[str], None]) -> None:
     load = shlex.join([sys.executable, "-I", "-S", ports.__file__, str(pin)])
     script = f"[ -e {pin} ] || {{ mkdir -p {pin.parent}; mount -t bpf bpf {pin.parent}; {load}; }}"
     try:
-        machine.run([*_enter(switch), "sh", "-e"], "load the ports' filter", script)
+        machine.run([*enter(switch), "sh", "-e"], "load the ports' filter", script)
     except Failure:
         say(
             "This kernel cannot hold the switch's ports to their MTU, so they pass four bytes more."
@@ -383,7 +380,7 @@ def _await_ssh(cluster: Cluster, lab: Path, waiting: list[str], seconds_each: in
     booted = Run("systemctl is-system-running --wait", seconds=60)
     deadline = time.monotonic() + 60 + seconds_each * len(waiting)
     while waiting := list(ask(cluster, {name: [booted] for name in waiting}).unreachable):
-        dead = [name for name in waiting if not cgroups.processes(lab.name, _member(name))]
+        dead = [name for name in waiting if not cgroups.processes(lab.name, member(name))]
         if dead or time.monotonic() > deadline:
             first = (dead or waiting)[0]
             said = (lab / "hosts" / first / "log").read_text().strip()[-500:]

@@ -8,7 +8,7 @@ from hpcdeploy.base import effects
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import BadInput, Problem
 from hpcdeploy.base.suggest import suggest
-from hpcdeploy.lab import control, hardware, machine
+from hpcdeploy.lab import control, hardware
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.cuda import known_gpus
 from hpcdeploy.spec.lab import in_containers
@@ -163,6 +163,4 @@ def change(cluster: Cluster, name: str, host: Host, clear: bool) -> None:
     else:
         noting = f"mkdir -p {scripts.folder}; {scripts.note} > {mark}"
         script = f"[ ! -e {mark} ] || exit 0\n{scripts.make}\n{noting}"
-    arguments, environment = control.exec_command(cluster, host.name, ["sh", "-ec", script])
-    variables = (f"{key}={value}" for key, value in environment.items())
-    machine.run(["env", "-i", *variables, *arguments], f"change {host.name}")
+    control.run_on(cluster, host, script)

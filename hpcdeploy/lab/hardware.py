@@ -131,7 +131,7 @@ def _program(name: str, path: Path) -> None:
 def _gpus(cluster: Cluster, host: Host, disk: Path) -> None:
     _write(disk / "etc/lab/gpus", gpus.describe(cluster, host))
     shutil.copyfile(_STANDINS / "gpu.xml", disk / "etc/lab/gpu.xml")
-    for name in ("nvidia-smi", "dmesg"):
+    for name in ("nvidia-smi", "dmesg", "nvidia-bug-report.sh"):
         _program(name, disk / "usr/local/bin" / name)
     _program("nvidia-smi", disk / "usr/local/bin/lab-gpu-load")
     if topology.rack_size(host.group) or host.name in topology.domain_of(cluster):

@@ -23,13 +23,14 @@ _NEEDS = {
     "/usr/share/keyrings/debian-archive-keyring.gpg": "debian-archive-keyring",
 }
 _VM_NEEDS = {"qemu-system-x86_64": "qemu-system-x86", "mkfs.ext4": "e2fsprogs"}
+_BMC_NEEDS = {"ipmi_sim": "openipmi"}
 
 
 def search_path() -> str:
     return f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 
-def missing_packages(vm: bool = False) -> list[str]:
+def missing_packages(vm: bool = False, bmcs: bool = True) -> list[str]:
     def present(need: str) -> bool:
         return (
             Path(need).exists()
@@ -37,7 +38,7 @@ def missing_packages(vm: bool = False) -> list[str]:
             else bool(shutil.which(need, path=search_path()))
         )
 
-    needs = _NEEDS | (_VM_NEEDS if vm else {})
+    needs = _NEEDS | (_VM_NEEDS if vm else {}) | (_BMC_NEEDS if bmcs else {})
     return sorted({package for need, package in needs.items() if not present(need)})
 
 
@@ -50,10 +51,10 @@ def require_root() -> None:
         )
 
 
-def require_programs(vm: bool = False) -> None:
+def require_programs(vm: bool = False, bmcs: bool = False) -> None:
     if vm and os.uname().machine != "x86_64":
         raise Failure(Problem("lab", "VM hosts need an x86_64 machine.", "Leave out --vm."))
-    if missing := missing_packages(vm):
+    if missing := missing_packages(vm, bmcs):
         command = f"apt-get update && apt-get install -y {' '.join(missing)}"
         raise Failure(
             Problem(

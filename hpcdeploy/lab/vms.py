@@ -2,14 +2,13 @@
 one.
 """
 
-import hashlib
 import os
 import re
 import shlex
 from pathlib import Path
 
 from hpcdeploy.lab import disk, repository
-from hpcdeploy.lab.wiring import Cable, Wiring
+from hpcdeploy.lab.wiring import Wiring, machine_uuid
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import REPOSITORY
 
@@ -35,10 +34,6 @@ def accelerated() -> bool:
     )
 
 
-def _mac(link: Cable) -> str:
-    return "52:" + hashlib.sha256(link.port.encode()).digest()[:5].hex(":")
-
-
 def _shares(cluster: Cluster, host: Host, lab: Path) -> dict[str, Path]:
     # Debian has no client for the last two.
     return disk.shares(cluster, host, lab, ("external", "lustre", "beegfs"))
@@ -60,7 +55,7 @@ def files(cluster: Cluster, host: Host, wiring: Wiring, lab: Path) -> dict[str, 
     for link in wiring.links(host):
         stem = f"etc/systemd/network/10-{link.interface}"
         made[f"{stem}.link"] = (
-            f"[Match]\nMACAddress={_mac(link)}\nDriver=virtio_net\n\n[Link]\nName={link.interface}"
+            f"[Match]\nMACAddress={link.mac}\nDriver=virtio_net\n\n[Link]\nName={link.interface}"
         )
         if link.preset:
             address = f"{link.address}/{link.bridge.subnet.prefixlen}"
@@ -116,6 +111,7 @@ def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: 
         ["-accel", "kvm", "-cpu", "host"] if accelerated() else ["-accel", "tcg", "-cpu", "Nehalem"]
     )
     command += ["-smp", str(cpus), "-m", str(memory // 2**20), "-device", "virtio-rng-pci"]
+    command += ["-uuid", str(machine_uuid(lab, host.name))]
     command += ["-kernel", f"{image}/vmlinuz", "-initrd", f"{image}/initrd.img"]
     command += ["-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off cryptomgr.notests"]
     for name in ("disk", "spare"):
@@ -131,5 +127,5 @@ def boot_script(cluster: Cluster, host: Host, wiring: Wiring, lab: Path, image: 
         ]
     for index, link in enumerate(wiring.links(host)):
         command += ["-netdev", f"tap,id=net{index},ifname={link.port},script=no,downscript=no"]
-        command += ["-device", f"virtio-net-pci,netdev=net{index},mac={_mac(link)},romfile="]
+        command += ["-device", f"virtio-net-pci,netdev=net{index},mac={link.mac},romfile="]
     return f"exec {shlex.join(command)}"

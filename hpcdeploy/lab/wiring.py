@@ -2,14 +2,15 @@
 
 import hashlib
 import ipaddress
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 from hpcdeploy.base.problems import BadInput
+from hpcdeploy.lab.power import SWITCH
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.values import IPAddress, IPNetwork
 
-SWITCH = "switch"
 PORT_FILTER = Path("/run/bpf/port")
 # For hosts that the file gives no address to log in at.
 _SPARE_SUBNETS = ("10.77.0.0/16", "172.29.0.0/16", "198.18.0.0/16")
@@ -32,6 +33,10 @@ class Cable:
     network: str
     # Whether the host starts with its address. It does not where giving that is for `apply`.
     preset: bool
+
+    @property
+    def mac(self) -> str:
+        return mac_of(self.port)
 
     @property
     def plug(self) -> str:
@@ -103,6 +108,16 @@ class Wiring:
 
     def ssh_address(self, host: Host) -> IPAddress:
         return host.ssh_address or self.unaddressed[host.name]
+
+
+def mac_of(device: str) -> str:
+    """The same at each boot. Neighbours would send to an old one for most of a minute."""
+    return "52:" + hashlib.sha256(device.encode()).digest()[:5].hex(":")
+
+
+def machine_uuid(lab: Path, host: str) -> uuid.UUID:
+    """What the host's firmware and its BMC both give."""
+    return uuid.uuid5(uuid.NAMESPACE_DNS, f"{host}.{lab.name}")
 
 
 def _device(name: str) -> str:

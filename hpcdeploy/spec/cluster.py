@@ -74,6 +74,11 @@ class Host:
     def ssh_address(self) -> IPAddress | None:
         return self.addresses.get(self.group.ssh_network or "")
 
+    @property
+    def bmc_address(self) -> IPAddress | None:
+        bmc = self.group.spec.bmc
+        return _address(self.name, bmc.address) if bmc else None
+
     def has(self, *roles: Role) -> bool:
         return any(role in self.group.spec.roles for role in roles)
 

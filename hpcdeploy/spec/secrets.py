@@ -11,6 +11,7 @@ KEYS = (
     "directory.password_file",
     "monitoring.webhook_file",
     "monitoring.mail.password_file",
+    "nodes.*.bmc.password_file",
     "scheduler.secret_settings.*",
     "secret_variables.*.file",
 )

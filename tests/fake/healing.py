@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import hashlib
 import json
 
 from hpcdeploy.agent.healing import node, rules
@@ -11,6 +12,7 @@ from hpcdeploy.agent.healing.record import Load
 from hpcdeploy.agent.health.result import Result
 from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.health.verdict import Verdict
+from hpcdeploy.agent.power.identity import identity_of
 from hpcdeploy.agent.schedulers.interface import SchedulerError
 
 # The faults of `lab fault`, each with the check that finds it.
@@ -78,6 +80,9 @@ class Machine:
 
     def boot(self):
         return f"boot{self._host.reboots}"
+
+    def identity(self):
+        return identity_of(hashlib.md5(self._host.name.encode()).hexdigest(), "")
 
     def uptime(self):
         return self._site.clock.now - self._host.booted

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from hpcdeploy.agent.healing import questions, rules
 from hpcdeploy.agent.health import events
 from hpcdeploy.agent.health.traits import Harm
+from hpcdeploy.agent.power import questions as power
 from hpcdeploy.agent.probe import audit, history, system
 from hpcdeploy.agent.probe.command import Evaluate, Output, Run
 from hpcdeploy.agent.probe.homes import HasHome, HasJobKey
@@ -45,6 +46,9 @@ class FakeHost:
         )
         self._pbs_daemon = "pbs_server.bin" if host.has("controller") else "pbs_mom"
         self.reachable = True
+        self.has_power = True
+        self.is_frozen = False
+        self.bmc_answers = True
         self.files = {}
         self.packages = set()
         self.accounts = {}
@@ -76,6 +80,14 @@ class FakeHost:
         # The packages that have an update.
         self.updates = []
         self.healing = healing.Machine(site, self)
+
+    @property
+    def reachable(self):
+        return self._reachable and self.has_power and not self.is_frozen
+
+    @reachable.setter
+    def reachable(self, value):
+        self._reachable = value
 
     def is_broken(self, besides=None):
         kinds = (self.faults & healing.FAULTS.keys()) - {besides}
@@ -109,6 +121,12 @@ class FakeHost:
                 questions.Settle() | questions.Oversee() | questions.Offenders() | questions.Pasts()
             ):
                 return question.answer(self.healing)
+            case questions.ReadRecords():
+                return question.answer(self.healing)
+            case power.Identify():
+                return self.healing.identity()
+            case power.ReadPower() | power.SwitchPower() | power.ReadBmc():
+                return question.answer()
             case events.ReadEvents():
                 return self.healing.events
             case events.RecordEvents():

@@ -163,6 +163,9 @@ class FakeSlurm(FakeScheduler):
                 self.nodes[name].reason = given["Reason"]
             elif given["State"] == "DRAIN":
                 self.drain(name, given["Reason"])
+            elif given["State"] == "DOWN":
+                self.nodes[name].reason = given["Reason"]
+                self.set_down(name)
             elif self.nodes[name].drained or self.nodes[name].down:
                 self.on_resume(name)
                 reason = given.get("Reason", self.nodes[name].reason)

@@ -12,14 +12,14 @@ from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.agent.health.traits import Harm
 
 # One fault on this many nodes at once is an incident.
-_MANY = 3
+MANY = 3
 _SHORTEST_WINDOW = 120
 
 
 def find_incidents(rules: Rules, cases: Collection[Case], now: float) -> None:
     """At once means within two intervals, since each node is heard once in an interval."""
     earliest = now - max(2 * rules.interval, _SHORTEST_WINDOW)
-    many = max(min(_MANY, len(cases)), 2)
+    many = max(min(MANY, len(cases)), 2)
     recent: dict[str, list[Case]] = {}
     for case in cases:
         for check, fault in case.record.faults.items():

@@ -10,11 +10,12 @@ from hpcdeploy.agent.healing.observations import (
     CaughtUp,
     Checked,
     Claimed,
+    FromAdmin,
     HoldAsked,
     Missed,
     NodeReport,
-    Released,
     ResumeAsked,
+    Switched,
 )
 from hpcdeploy.agent.healing.record import CRASH, OFFENDER, Behind, Claim, Fault, Hold, Record
 from hpcdeploy.agent.health.events import HEALER, Event, timestamp
@@ -125,6 +126,7 @@ class Case:
         record.reported = report.at
         record.boot = report.boot
         record.had = report.had
+        record.identity = report.identity or record.identity
         record.suspected = report.suspected
         if report.load and report.load != record.load:
             record.load = report.load
@@ -193,7 +195,7 @@ class Case:
 
     def hear(
         self,
-        observation: Checked | HoldAsked | ResumeAsked | Claimed | Released | Missed | CaughtUp,
+        observation: FromAdmin,
         by: str,
         run_is_alive: bool,
     ) -> None:
@@ -213,6 +215,8 @@ class Case:
                 if observation.force and record.behind:
                     record.behind = None
                     self.tell("waived", None, "It may lack changes of the cluster file.", by)
+        elif isinstance(observation, Switched):
+            self._switched(observation.on, by)
         elif isinstance(observation, Missed):
             self._miss(observation, by)
         elif isinstance(observation, CaughtUp):
@@ -230,6 +234,17 @@ class Case:
             record.claim = None
             self._by = by
             self._farewell = f"The {claim.work} is done."
+
+    def _switched(self, on: bool, by: str) -> None:
+        """Any other hold stays as it is."""
+        hold = self.record.hold
+        if not on and not hold:
+            self._hold(Hold(reasons.SWITCHED_OFF, by, self.now))
+        elif on and hold and hold.reason == reasons.SWITCHED_OFF:
+            self._lifted = (hold, by)
+            self.record.hold = None
+            self._by = by
+            self._farewell = "It is on, and passes its checks."
 
     def _miss(self, missed: Missed, by: str) -> None:
         known = self.record.behind or Behind(self.now, in_service=True)

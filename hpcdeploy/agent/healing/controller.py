@@ -43,6 +43,7 @@ class Settled:
     rules: Rules = field(default_factory=Rules)
     # Those that are open, and those to come.
     windows: list[reservations.Window] = field(default_factory=list)
+    maybe_frozen: list[str] = field(default_factory=list)
     resumed: list[str] = field(default_factory=list)
     # Why the records could not be written. Nodes were then only drained.
     unwritten: str = ""
@@ -95,6 +96,7 @@ class Controller:
     def settle(self, observations: Sequence[Observation] = (), by: str = HEALER) -> Settled:
         """Call it under `locked`. It may die at any point, and the next one goes on from there."""
         settled, decision = self.foresee(observations, by)
+        settled.maybe_frozen = decision.maybe_frozen
         before = settled.records
         records = settled.records = decision.records
         if self.place.scheduler == "slurm":

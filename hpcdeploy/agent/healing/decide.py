@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from hpcdeploy.agent.healing import brake, load_tests, reasons
+from hpcdeploy.agent.healing import brake, frozen, load_tests, reasons
 from hpcdeploy.agent.healing.case import Case
-from hpcdeploy.agent.healing.observations import Named, NodeReport, Observation
+from hpcdeploy.agent.healing.observations import Frozen, Named, NodeReport, Observation, Spared
 from hpcdeploy.agent.healing.record import Claim, Record
 from hpcdeploy.agent.healing.rules import Rules
 from hpcdeploy.agent.health.events import HEALER, Event
@@ -48,6 +48,8 @@ class Decision:
     # Nodes that are to get the reservation of one that is behind, and to lose it.
     keep_off: list[str] = field(default_factory=list)
     let_on: list[str] = field(default_factory=list)
+    # Silent nodes that get a power cycle, if the healer finds them frozen.
+    maybe_frozen: list[str] = field(default_factory=list)
     # What nodes are to do now. Any other order is withdrawn.
     orders: dict[str, Order] = field(default_factory=dict)
 
@@ -77,7 +79,7 @@ def decide(
             case.hear_report(situation.reports[name])
     load_tests.judge(cases)
     for one in observations:
-        if one.host in cases and not isinstance(one, Named):
+        if one.host in cases and not isinstance(one, (Named, Frozen, Spared)):
             cases[one.host].hear(one, by, situation.run_is_alive)
     for case in cases.values():
         case.end_window()
@@ -86,6 +88,9 @@ def decide(
         case.count_strikes()
     brake.apply(rules, cases.values())
     _reboot(rules, cases.values(), situation)
+    frozen.note_silences(cases.values())
+    room = _room_for_reboots(rules, cases.values())
+    maybe_frozen = frozen.cycle(rules, cases, observations, room, situation.run_is_alive)
 
     # A node that has left the scheduler may come back, and is then no better than it was.
     kept = {
@@ -94,6 +99,7 @@ def decide(
         if name in situation.nodes or own.faults or own.hold
     }
     decision = Decision({**kept, **{name: case.record for name, case in cases.items()}})
+    decision.maybe_frozen = maybe_frozen
     decision.let_on = [name for name in situation.kept_off if name not in situation.nodes]
     for case in cases.values():
         case.keep_behind()
@@ -101,7 +107,8 @@ def decide(
             (decision.keep_off if case.record.must_catch_up else decision.let_on).append(case.name)
         _act(case, decision)
         if case.record.claim and case.record.claim.work == "healing" and not case.record.hold:
-            decision.orders[case.name] = "reboot"
+            if not case.record.is_being_cycled:
+                decision.orders[case.name] = "reboot"
         elif not situation.run_is_alive and load_tests.awaits_retest(rules, case):
             decision.orders[case.name] = "load-test"
         decision.events += case.story()
@@ -110,17 +117,20 @@ def decide(
     return decision
 
 
+def _room_for_reboots(rules: Rules, cases: Collection[Case]) -> int:
+    claims = (case.record.claim for case in cases)
+    return rules.max_out - sum(claim.work == "healing" for claim in claims if claim)
+
+
 def _reboot(rules: Rules, cases: Collection[Case], situation: Situation) -> None:
     """One reboot for a fault that it may cure, and never while hosts are being changed."""
     now = situation.now
-    room = rules.max_out
     for case in cases:
         claim = case.record.claim
-        if claim and claim.work == "healing":
-            if now - claim.since > REBOOT_SECONDS + rules.interval:
-                case.record.claim = None
-            else:
-                room -= 1
+        is_overdue = claim and now - claim.since > REBOOT_SECONDS + rules.interval
+        if claim and claim.work == "healing" and is_overdue:
+            case.record.claim = None
+    room = _room_for_reboots(rules, cases)
     if not rules.reboot or situation.run_is_alive:
         return
     spared = set(expand(rules.never_rebooted))

@@ -6,7 +6,7 @@ import json
 import shlex
 import traceback
 
-from hpcdeploy.agent.healing import load_tests
+from hpcdeploy.agent.healing import load_tests, power_cycles
 from hpcdeploy.agent.healing.controller import Controller, Settled
 from hpcdeploy.agent.healing.machine import ThisHost
 from hpcdeploy.agent.healing.rules import HEALTH_CHECK, Place
@@ -44,6 +44,9 @@ def _heal(controller: Controller) -> str:
             _test_idle_nodes(controller, settled)
     if settled.unwritten:
         return f"cannot write {settled.unwritten}"
+    # One in each run, which has a time limit.
+    for name in settled.maybe_frozen[:1]:
+        power_cycles.try_on(controller, name, settled.records)
     return f"cannot {settled.refused[0].text}" if settled.refused else ""
 
 

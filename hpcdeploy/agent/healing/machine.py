@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hpcdeploy.agent.health import events
+from hpcdeploy.agent.power import identity
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.interface import SchedulerError
 
@@ -88,6 +89,9 @@ class ThisHost:
 
     def boot(self) -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+
+    def identity(self) -> identity.Identity:
+        return identity.own()
 
     def uptime(self) -> float:
         """By the start of process 1, which also holds in a container."""

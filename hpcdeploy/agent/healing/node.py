@@ -171,6 +171,7 @@ class HealthCheck:
                 remembered(memory.last.had, seen.verdicts),
                 load or newest.load or memory.last.load,
                 began if suspected else max(newest.suspected, memory.last.suspected),
+                host.identity(),
             )
             self._keep(_Memory(report, sorted({*memory.ever_passed, *passed})))
             if failed and is_booting:

@@ -10,6 +10,7 @@ from hpcdeploy.agent.healing.reasons import one_line
 from hpcdeploy.agent.healing.record import Fault, Load, Work
 from hpcdeploy.agent.health.traits import Cure, Harm
 from hpcdeploy.agent.health.verdict import Verdict
+from hpcdeploy.agent.power.identity import Identity
 
 
 def faults_of(verdicts: Iterable[Verdict], excused: bool = False) -> tuple[Fault, ...]:
@@ -46,6 +47,7 @@ class NodeReport:
     load: Load | None = None
     # When a job last asked for a load test.
     suspected: float = 0
+    identity: Identity = field(default_factory=Identity)
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,34 @@ class CaughtUp:
 
 
 @dataclass(frozen=True)
+class Switched:
+    """An admin is about to cut its power, or has checked it since the power came back."""
+
+    host: str
+    on: bool
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The healer finds it silent, with its power on, and the BMC is its own."""
+
+    host: str
+
+
+@dataclass(frozen=True)
+class Spared:
+    """The healer cannot cycle its power."""
+
+    host: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Named:
     """Nothing is new, but the node is to be looked at even where healing is off."""
 
     host: str
 
 
-Observation = Union[Checked, HoldAsked, ResumeAsked, Claimed, Released, Missed, CaughtUp, Named]
+FromAdmin = Union[Checked, HoldAsked, ResumeAsked, Claimed, Released, Missed, CaughtUp, Switched]
+Observation = Union[FromAdmin, Frozen, Spared, Named]

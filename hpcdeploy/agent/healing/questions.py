@@ -18,6 +18,7 @@ from hpcdeploy.agent.healing.observations import (
     Observation,
     Released,
     ResumeAsked,
+    Switched,
 )
 from hpcdeploy.agent.healing.record import OFFENDER, Fault, Record
 from hpcdeploy.agent.healing.rules import RECORDS, Place
@@ -41,9 +42,11 @@ __all__ = [
     "Oversee",
     "Pasts",
     "Place",
+    "ReadRecords",
     "Released",
     "ResumeAsked",
     "Settle",
+    "Switched",
 ]
 # A node is not known to be fine once it has missed this many checks.
 _MISSED_CHECKS = 3
@@ -137,6 +140,17 @@ class Pasts(Question[dict[str, dict[str, str]]]):
     def answer(self, host: ThisHost | None = None) -> dict[str, dict[str, str]]:
         text = (host or ThisHost()).read(f"{self.folder}/{RECORDS}")
         return {name: own.had for name, own in record.loads(text).items()} if text else {}
+
+
+@dataclass(frozen=True)
+class ReadRecords(Question[dict[str, Record]]):
+    """As they were last written, so it needs no scheduler."""
+
+    folder: str
+
+    def answer(self, host: ThisHost | None = None) -> dict[str, Record]:
+        text = (host or ThisHost()).read(f"{self.folder}/{RECORDS}")
+        return record.loads(text) if text else {}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ OF_WORK: dict[Work, str] = {
     "update": "hpcdeploy is updating it",
 }
 BEHIND = "hpcdeploy: it has to catch up with the cluster file"
+# The hold of `node power`.
+SWITCHED_OFF = "switched off with hpcdeploy node power"
 WINDOW = "hpcdeploy: maintenance window"
 SILENT = "host.silent"
 INVALID = "scheduler.invalid"

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from hpcdeploy.agent.healing.rules import RECORDS
 from hpcdeploy.agent.health.traits import Cure, Harm
+from hpcdeploy.agent.power.identity import Identity
 
 FORMAT = 1
 # In place of a check's id.
@@ -77,6 +78,17 @@ class Behind:
 
 
 @dataclass(frozen=True)
+class Silence:
+    """The node does not answer, and nobody works on it."""
+
+    since: float
+    # When the healer last looked at it and its BMC.
+    looked_at: float = 0
+    # Why it has had no power cycle.
+    spared_for: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Load:
     """What a load test measured."""
 
@@ -116,6 +128,16 @@ class Record:
     load_refused: str = ""
     suspected: float = 0
     idle_since: float = 0
+    # By this its BMC is told from another's.
+    identity: Identity = field(default_factory=Identity)
+    silence: Silence | None = None
+    # When healing cycled its power, if it did in this outage.
+    cycled: float = 0
+
+    @property
+    def is_being_cycled(self) -> bool:
+        claim = self.claim
+        return claim is not None and claim.work == "healing" and claim.since == self.cycled
 
     @property
     def draining_faults(self) -> list[Fault]:
@@ -160,6 +182,8 @@ def loads(text: str) -> dict[str, Record]:
                 record.claim = own["claim"] and Claim(**own["claim"])
                 record.hold = own["hold"] and Hold(**own["hold"])
                 record.behind = own.get("behind") and Behind(**own["behind"])
+                record.identity = Identity(**own.get("identity", {}))
+                record.silence = own.get("silence") and Silence(**own["silence"])
                 record.load = own["load"] and Load(**own["load"])
                 record.best = own["best"] and Load(**own["best"])
             return records

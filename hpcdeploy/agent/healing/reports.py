@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from hpcdeploy.agent.healing.observations import NodeReport
 from hpcdeploy.agent.healing.record import Load, read_fault
+from hpcdeploy.agent.power.identity import Identity
 from hpcdeploy.agent.probe.command import Run
 from hpcdeploy.agent.schedulers.slurm_listing import long_format, rows
 
@@ -61,6 +62,7 @@ def read_report(stored: dict[str, Any]) -> NodeReport:
         stored.get("had", {}),
         Load(**stored["load"]) if "load" in stored else None,
         stored.get("suspected", 0),
+        Identity(**stored.get("identity", {})),
     )
 
 
@@ -68,6 +70,7 @@ def stored_report(report: NodeReport) -> dict[str, Any]:
     """Without what is empty, since `scontrol show node` prints it all."""
     failed = [{key: vars(fault)[key] for key in _OF_A_FAULT} for fault in report.failed]
     fields = {**vars(report), "failed": failed, "load": report.load and vars(report.load)}
+    fields["identity"] = report.identity and vars(report.identity)
     return {key: value for key, value in fields.items() if value or key in ("at", "boot")}
 
 

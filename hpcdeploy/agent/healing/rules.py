@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 RECORDS = "nodes.json"
 PATH = "/etc/slurm/healing.json"
+BMCS = "/etc/slurm/bmcs.json"
 HEALTH_CHECK = "/etc/slurm/health-check"
 
 
@@ -23,6 +24,9 @@ class Rules:
     # The nodes that get load tests, and how often.
     load_tested: str = ""
     load_interval: int = 0
+    # The nodes that may get a power cycle, and after how long a silence.
+    power_cycled: str = ""
+    frozen_after: int = 0
 
 
 @dataclass(frozen=True)

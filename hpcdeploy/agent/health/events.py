@@ -25,8 +25,8 @@ HEALER = "health check"
 class Event:
     time: str
     host: str
-    # failed, passed, waived, held, drained, resumed, rebooted or updated. A later release may
-    # write others.
+    # failed, passed, waived, held, drained, released, resumed, behind, rebooted, updated, switched,
+    # cycled or spared. A later release may write others.
     event: str
     check: str | None
     by: str

@@ -13,17 +13,21 @@ _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SECONDS = 30
 # A full log is read record by record.
 _LOG_SECONDS = 150
+# Both encrypt. Left to choose, ipmitool waits 10 s for each BMC that does not list its suites.
+_CIPHER_SUITES = ("17", "3")
 _GET_SYSTEM_GUID = ("raw", "0x06", "0x37")
 
 
 class Ipmi(Client):
     def __init__(self, bmc: Bmc) -> None:
         self._bmc = bmc
+        self._suites = list(_CIPHER_SUITES)
 
     def _call(self, *words: str, seconds: int = _SECONDS) -> str:
         bmc = self._bmc
         # With -E the password comes from the environment, which only root can read.
         login = ["-I", "lanplus", "-H", bmc.address, "-p", str(bmc.port), "-U", bmc.user, "-E"]
+        login += ["-C", self._suites[0], "-N", "2", "-R", "2"]
         try:
             done = subprocess.run(
                 ["ipmitool", *login, *words],
@@ -38,6 +42,9 @@ class Ipmi(Client):
             raise BmcError("the controller has no ipmitool, which `apply` installs") from None
         except subprocess.TimeoutExpired:
             raise BmcError(f"no answer in {seconds} s") from None
+        if "Error in open session response" in done.stderr and self._suites[1:]:
+            del self._suites[0]
+            return self._call(*words, seconds=seconds)
         if "Unable to establish" in done.stderr:
             raise BmcError("it does not answer, or refuses the user or the password")
         if done.returncode:

@@ -1,5 +1,6 @@
 """Commands that take nodes out of service, and bring them back."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option, Typer
@@ -10,7 +11,7 @@ from hpcdeploy.operations.source import Source
 
 app = Typer(
     name="node",
-    help="Drain, resume, reboot or update nodes, or see what happened to them.",
+    help="Drain, resume, reboot, update or switch nodes, or see their past.",
     epilog="Example: hpcdeploy node resume cluster.yaml gpu07",
 )
 _Hosts = Annotated[str, Argument(metavar="SEL", help="Groups, sets or hosts.")]
@@ -116,3 +117,40 @@ def history(
     from hpcdeploy.operations.nodes import NodeHistoryRequest, history
 
     run(context, history, NodeHistoryRequest(Source(file, lab), hosts), show_operating.history)
+
+
+@app.command(epilog="Example: hpcdeploy node power cluster.yaml gpu07 cycle")
+def power(
+    context: Context,
+    file: File,
+    hosts: _Hosts,
+    action: Annotated[str, Argument(metavar="ACTION", help="on, off, cycle or status.")],
+    yes: Yes = False,
+    force: Annotated[
+        bool, Option("--force", help="Trust a BMC that is not shown to be the host's own.")
+    ] = False,
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Read or switch the power of hosts through their BMCs, with no shutdown."""
+    from hpcdeploy.cli import show_power
+    from hpcdeploy.operations.power import PowerRequest, power
+
+    request = PowerRequest(Source(file, lab), hosts, action, yes, force)
+    run(context, power, request, show_power.power)
+
+
+@app.command(epilog="Example: hpcdeploy node evidence cluster.yaml gpu07 -o gpu07.tar.gz")
+def evidence(
+    context: Context,
+    file: File,
+    host: Annotated[str, Argument(metavar="HOST", help="It may be dead.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="ARCHIVE", help="A new file.")],
+    lab: Lab = False,
+    as_json: Json = False,
+) -> None:
+    """Gather what a vendor asks for: serial numbers, logs and the node's history."""
+    from hpcdeploy.cli import show_power
+    from hpcdeploy.operations.evidence import EvidenceRequest, evidence
+
+    run(context, evidence, EvidenceRequest(Source(file, lab), host, output), show_power.evidence)

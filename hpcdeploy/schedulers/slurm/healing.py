@@ -18,6 +18,7 @@ from hpcdeploy.components.program import program_file
 from hpcdeploy.components.timer import timer
 from hpcdeploy.schedulers.slurm import conf
 from hpcdeploy.schedulers.slurm.job_checks import check_socket
+from hpcdeploy.spec.bmcs import bmcs_of
 from hpcdeploy.spec.cluster import Cluster, Group, Host
 from hpcdeploy.spec.lab import in_containers
 from hpcdeploy.state.lock_hosts import place_of_records
@@ -85,17 +86,30 @@ def _rules(cluster: Cluster) -> rules.Rules:
     allowed = cluster.spec.healing
     servers = {store.server for store in cluster.spec.storage.values()}
     nodes = [cluster.hosts[name] for name in cluster.healed_nodes]
+    needed = {n.name for n in nodes if n.has("controller", "login") or n.name in servers}
     return rules.Rules(
         nodes=fold(cluster.healed_nodes),
         interval=cluster.health_interval,
         max_out=allowed.most_nodes(len(nodes)),
         reboot=allowed.reboot,
-        never_rebooted=fold(
-            n.name for n in nodes if n.has("controller", "login") or n.name in servers
-        ),
+        never_rebooted=fold(needed),
         load_tested=fold(n.name for n in nodes if _is_load_tested(cluster, n.group)),
         load_interval=0 if allowed.load_test == "off" else allowed.load_test,
+        power_cycled=fold(
+            n.name for n in nodes if allowed.reboot and n.bmc_address and n.name not in needed
+        ),
+        frozen_after=allowed.frozen_after,
     )
+
+
+def _bmcs(cluster: Cluster) -> File:
+    """With where each host's sshd listens, which the healer tries before it cuts the power."""
+    listed = {}
+    for name, bmc in bmcs_of(cluster).items():
+        host = cluster.hosts[name]
+        port = None if cluster.connection == "lab" else host.group.ssh.port
+        listed[name] = {"bmc": vars(bmc), "ssh": [str(host.ssh_address or name), port or 22]}
+    return File(name=rules.BMCS, content=f"{json.dumps(listed, indent=1)}\n".encode(), mode=0o600)
 
 
 @component("scheduler", "site")
@@ -104,8 +118,11 @@ def healing(site: Site, host: Host) -> Iterator[Resource]:
     if not (interval := cluster.health_interval):
         return
     if host is cluster.controller:
-        text = json.dumps(vars(_rules(cluster)), indent=1) + "\n"
+        allowed = _rules(cluster)
+        text = json.dumps(vars(allowed), indent=1) + "\n"
         yield File(name=rules.PATH, content=text.encode())
+        if allowed.power_cycled:
+            yield _bmcs(cluster)
         call = f"main({place_of_records(cluster)!r})"
         heal = program_file(f"{conf.FOLDER}/heal", call, healer.__name__)
         yield heal

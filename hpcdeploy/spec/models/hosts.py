@@ -77,6 +77,23 @@ class Gpus(Model):
     ] = Field((), description="The MIG instances that each is split into, as `[3g.40gb, 3g.40gb]`.")
 
 
+class Bmc(Model):
+    """The hosts' BMCs, for `node power` and healing. The controller reaches them."""
+
+    address: v.Addresses = Field(
+        description="An address, a map from host to address, or `BASE + n`."
+    )
+    user: _Login = Field(description="The BMC's login.")
+    password_file: v.HostPath = Field(description="A file on the controller with its password.")
+    protocol: Literal["ipmi", "redfish"] = Field("ipmi", description="What the BMC is asked in.")
+    port: v.Count | None = Field(None, description="By default 623 for IPMI and 443 for Redfish.")
+    certificates: v.HostPath | None = Field(
+        None,
+        description="For Redfish: a PEM file on the controller with each BMC's own certificate, "
+        "or with their CA's. By default the system's CAs are trusted.",
+    )
+
+
 class NodeGroup(Model):
     """Hosts with the same roles and hardware. Omitted hardware is unknown, not absent."""
 
@@ -106,6 +123,7 @@ class NodeGroup(Model):
     os: v.SystemName | None = Field(None, description="Overrides the cluster's `os`.")
     arch: Arch | None = Field(None, description="Overrides the cluster's `arch`.")
     ssh: Ssh | None = Field(None, description="Overrides the cluster's `ssh`, key by key.")
+    bmc: Bmc | None = Field(None, description="How their power is switched.")
     manage: v.Many[Section] | None = Field(None, description="Overrides the cluster's `manage`.")
     settings: Settings = Field({}, description="Native keys for the scheduler's node definition.")
     variables: Variables = Field(

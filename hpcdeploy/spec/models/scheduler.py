@@ -181,7 +181,15 @@ class Healing(Model):
         ),
     )
     reboot: bool = Field(
-        False, description="Whether a node gets one reboot for a GPU fault that a reset may cure."
+        False,
+        description="Whether a node gets one reboot for a GPU fault that a reset may cure, "
+        "and a frozen node with `bmc` one power cycle.",
+    )
+    frozen_after: v.Duration = Field(
+        v.Seconds(1200),
+        json_schema_extra={"default": "20m"},
+        description="How long a node is silent before that power cycle. "
+        "Keep it longer than a boot.",
     )
     load_test: v.DurationOrOff = Field(
         v.Seconds(86400),

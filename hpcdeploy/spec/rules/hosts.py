@@ -8,6 +8,7 @@ from hpcdeploy.base.suggest import sentences
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.document import KeyPath
 from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule
+from hpcdeploy.spec.values import IPAddress
 
 
 @rule()
@@ -109,6 +110,42 @@ def gateways_are_hosts(cluster: Cluster) -> Findings:
                     f"{gateway} lies behind a gateway itself.",
                     "Use one level of gateways.",
                 )
+
+
+@rule("nodes.*.hosts", "nodes.*.roles")
+def bmcs_can_be_reached(cluster: Cluster) -> Findings:
+    for name, group in cluster.spec.nodes.items():
+        path = ("nodes", name, "bmc")
+        if group.bmc and not cluster.controller:
+            message = "BMCs are reached from the controller, and the file has none."
+            yield Finding(path, "missing", message, "Give a host the role `controller`.")
+        if group.bmc and group.bmc.certificates and group.bmc.protocol != "redfish":
+            remedy = "Set `protocol: redfish`, or remove it."
+            yield Finding((*path, "certificates"), "conflict", "IPMI has no certificates.", remedy)
+
+
+@rule("nodes.*.hosts")
+def each_host_has_a_bmc_of_its_own(cluster: Cluster) -> Findings:
+    if not any(group.bmc for group in cluster.spec.nodes.values()):
+        return
+    hosts = {one: name for name, host in cluster.hosts.items() for one in host.addresses.values()}
+    bmcs: dict[tuple[IPAddress, int | None], str] = {}
+    for name, group in cluster.spec.nodes.items():
+        if not group.bmc:
+            continue
+        path = ("nodes", name, "bmc", "address")
+        if lacking := [host for host in group.hosts if not cluster.hosts[host].bmc_address]:
+            remedy = "List it in the map. `BASE + n` needs a name that ends in a number."
+            yield Finding(path, "address", f"{fold(lacking)} has no BMC address.", remedy)
+        clashes = []
+        for host in group.hosts:
+            if address := cluster.hosts[host].bmc_address:
+                other = bmcs.setdefault((address, group.bmc.port), host)
+                if other != host or address in hosts:
+                    owner = f"the BMC of {other}" if other != host else hosts[address]
+                    clashes.append(f"The BMC of {host} has {address}, and so has {owner}.")
+        if clashes:
+            yield Finding(path, "conflict", clashes[0], "Give each BMC an address of its own.")
 
 
 @rule("os", "nodes.*.os", *MANAGE)
