@@ -1,11 +1,12 @@
 """Times `hpcdeploy image build` against plain `apptainer build` of the rendered definition, for CPU
-PyTorch.
+PyTorch with a project and a folder of files. Then times it after an edit of each of those.
 
 Each has Apptainer, and downloads every package. Memory is the largest sum of the resident sizes of
 a build's processes, looked at ten times a second. With --cuda, only hpcdeploy builds, and the image
 is the CUDA one, which needs 35 GB of disk. Exits 1 if a target is missed.
 """
 
+import compileall
 import contextlib
 import os
 import re
@@ -19,15 +20,31 @@ from pathlib import Path
 from hpcdeploy.lab.image import debian_mirror
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
-RATIO, AGAIN, MEMORY = 1.5, 5, 2e9
-STEPS = r"(?m)^(Unpacking|Fetching|Installing|Testing|Tested)"
+RATIO = 1.5
+AGAIN = 10
+MEMORY = 2e9
+STEPS = r"(?m)^(Unpacking|Fetching|Installing|Reusing|Testing|Tested)"
 FILE = """\
 version: 1
 name: bench
 os: debian-12
-environments: {{torch: {{recipe: pytorch, cuda: "{cuda}", packages: [colorlog=6.9]}}}}
-images: {{build: {{torch: {{environment: torch, base: base}}}}}}
+environments: {{torch: {{recipe: pytorch, cuda: "{cuda}", file: project/pyproject.toml}}}}
+images: {{build: {{torch: {{environment: torch, base: base, files: {{/opt/app: app}}}}}}}}
 """
+PROJECT = """\
+[build-system]
+requires = ["setuptools"]
+build-backend = "setuptools.build_meta"
+[project]
+name = "paper"
+version = "1"
+"""
+SOURCES = {
+    "project/pyproject.toml": PROJECT,
+    "project/paper/__init__.py": "",
+    **{f"project/paper/part{n}.py": f"def step(x):\n    return x + {n}\n" * 100 for n in range(50)},
+    **{f"app/run{n}.yaml": f"seed: {n}\n" for n in range(50)},
+}
 GET_APPTAINER = """
 from pathlib import Path
 from hpcdeploy.operations.listener import Listener
@@ -59,7 +76,8 @@ def measure(
     label: str, command: list[str | Path], folder: Path, image: str, cached: bool = False
 ) -> tuple[float, int]:
     if not cached:
-        shutil.rmtree(folder / "cache/hpcdeploy/packages", ignore_errors=True)
+        for kind in ("packages", "layers"):
+            shutil.rmtree(folder / "cache/hpcdeploy" / kind, ignore_errors=True)
     os.sync()
     started, peak, cpu = time.perf_counter(), 0, sum(os.times()[2:4])
     with (folder / "log").open("w") as log:
@@ -78,12 +96,11 @@ def measure(
     size = (folder / image).stat().st_size
     cpu = sum(os.times()[2:4]) - cpu
     print(
-        f"{label:28} {seconds:5.0f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, "
+        f"{label:28} {seconds:5.1f} s, {cpu:.0f} s of CPU, {peak / 1e6:.0f} MB of memory, "
         f"{size / 1e6:.0f} MB image"
     )
     if steps:
         print("    " + ", ".join(f"{word} at {second:.1f} s" for word, second in steps.items()))
-    (folder / image).unlink()
     return seconds, peak
 
 
@@ -102,9 +119,14 @@ def main() -> int:
     if os.getuid():
         sys.exit("This benchmark needs root, to make its base with mmdebstrap.")
     cuda = "--cuda" in sys.argv
+    # As pip does for an installed copy.
+    compileall.compile_dir(Path(__file__).parents[1] / "hpcdeploy", quiet=1)
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
         make_base(folder / "base")
+        for path, text in SOURCES.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text)
         (folder / "cluster.yaml").write_text(FILE.format(cuda="12.9" if cuda else "none"))
         subprocess.run(
             [HPCDEPLOY, "render", "cluster.yaml", "-o", "."],
@@ -122,21 +144,18 @@ def main() -> int:
         if cuda:
             return peak >= MEMORY
         # As an ordinary user's build runs.
-        plain, files = (
-            ["unshare", "-r", "apptainer", "build"],
-            ["plain.sif", "containers/torch.def"],
-        )
-        gzip, _ = measure("apptainer build", [*plain, *files], folder, "plain.sif")
-        options = ["--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
-        zstd, _ = measure("apptainer build, zstd", [*plain, *options, *files], folder, "plain.sif")
-        file = folder / "cluster.yaml"
-        file.write_text(file.read_text().replace("colorlog=6.9", "colorlog=6.10"))
-        subprocess.run([HPCDEPLOY, "lock", file], check=True, capture_output=True)
-        again, _ = measure("one package changed", build, folder, "torch.sif", cached=True)
+        plain = ["unshare", "-r", "apptainer", "build"]
+        plain += ["--mksquashfs-args", "-comp zstd -Xcompression-level 3"]
+        plain += ["plain.sif", "containers/torch.def"]
+        zstd, _ = measure("apptainer build, zstd", plain, folder, "plain.sif", cached=True)
+        edited = {}
+        for what, path in (("files", "app/run0.yaml"), ("the project", "project/paper/part0.py")):
+            (folder / path).write_text("# edited\n")
+            edited[what], _ = measure(f"after an edit of {what}", build, folder, "torch.sif", True)
     print(f"{'with zstd / image build':28} {zstd / ours:5.2f}       target: at least {RATIO}")
-    print(f"{'with gzip / image build':28} {gzip / ours:5.2f}")
-    print(f"{'from nothing / changed':28} {ours / again:5.2f}       target: at least {AGAIN}")
-    return zstd / ours < RATIO or ours / again < AGAIN or peak >= MEMORY
+    for what, seconds in edited.items():
+        print(f"{f'from nothing / {what}':28} {ours / seconds:5.2f}       target: at least {AGAIN}")
+    return zstd / ours < RATIO or ours / max(edited.values()) < AGAIN or peak >= MEMORY
 
 
 if __name__ == "__main__":

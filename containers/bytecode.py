@@ -1,6 +1,6 @@
 """Gives modules bytecode that is valid whatever the files' times.
 
-An image cannot cache any later.
+An image cannot cache any later. The argument is the folder that stands for /, or is empty.
 """
 
 import importlib.util
@@ -30,8 +30,10 @@ def adopt(module):
     code, source = cached.read_bytes(), module.read_bytes()
     if code[:8] != BY_TIME or int.from_bytes(code[12:16], "little") != len(source):
         return False
-    cached.unlink()
-    cached.write_bytes(UNCHECKED + importlib.util.source_hash(source) + code[16:])
+    # A new file, since the old one is linked to the package's. A compiler may be reading it.
+    new = cached.with_suffix(".new")
+    new.write_bytes(UNCHECKED + importlib.util.source_hash(source) + code[16:])
+    new.replace(cached)
     return True
 
 
@@ -45,12 +47,15 @@ def compile_batch(modules):
         "-qqf",
         "--invalidation-mode=unchecked-hash",
     ]
-    # Status 1 is for syntax errors, which packages' test data and templates have.
-    if subprocess.run([*command, *modules]).returncode not in (0, 1):
-        sys.exit("the bytecode compiler was killed")
+    done = subprocess.run([*command, *modules], stderr=subprocess.PIPE, errors="replace")
+    # Status 1 is also for syntax errors, which packages' test data and templates have.
+    if done.returncode not in (0, 1) or (done.returncode and "Traceback" in done.stderr):
+        sys.exit(f"the bytecode compiler failed with status {done.returncode}: {done.stderr}")
 
 
-found = sorted(pathlib.Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+found = pathlib.Path(sys.argv[1] + sysconfig.get_path("stdlib")).rglob("*.py")
+# The standard library first, so that each compiler starts from the same bytecode.
+found = sorted(found, key=lambda module: ("site-packages" in module.parts, module.parts))
 # Packages' own test suites are much of the work, and no job imports them.
 left = (
     module

@@ -32,7 +32,7 @@ _HUB = "docker.io"
 _SECONDS = 30
 
 
-def manifest_digest(uri: Uri, https: bool) -> str:
+def manifest_digest(uri: Uri, https: bool, logs_in: bool = True) -> str:
     host = uri.host or _HUB
     path = uri.path
     # As in docker://pytorch/pytorch, where the first part is no host.
@@ -42,15 +42,15 @@ def manifest_digest(uri: Uri, https: bool) -> str:
     if host == _HUB and "/" not in path:
         path = f"library/{path}"
     tag = uri.version[1:] or "latest"
-    manifest, _ = Client(host, https).read(f"{path}/manifests/{tag}", _ANY_MANIFEST)
+    manifest, _ = Client(host, https, logs_in).read(f"{path}/manifests/{tag}", _ANY_MANIFEST)
     return f"sha256:{hashlib.sha256(manifest).hexdigest()}"
 
 
 class Client:
-    def __init__(self, host: str, https: bool) -> None:
+    def __init__(self, host: str, https: bool, logs_in: bool = True) -> None:
         scheme = "https" if https else "http"
         self._root = f"{scheme}://{host}/v2/"
-        self._login = registry_login(host)
+        self._login = registry_login(host) if logs_in else None
         # What last let us into each repository.
         self._authorizations: dict[str, str | None] = {}
         # Docker Hub's name leads to its web site.

@@ -2,6 +2,7 @@
 # Usage: bash install.sh STAGING PREFIX [--no-pyc]
 # STAGING holds micromamba, the packages, and their names in conda.txt and wheels.txt. All are verified already.
 # Those in kept.txt, if there is one, are in PREFIX already. An image's base may have only bash and coreutils.
+# With ONTO set, the wheels go below that folder, and PREFIX is only read.
 set -eo pipefail
 staging=$1 prefix=$2 root=$1/root
 umask 022
@@ -53,8 +54,9 @@ print(next(n.split(".dist-info/")[0] for n in zipfile.ZipFile(sys.argv[1]).namel
   # Like uv, which chose the wheels, this takes no notice of an upper bound on Python.
   alone PIP_CONFIG_FILE=/dev/null PIP_ROOT_USER_ACTION=ignore "$prefix/bin/python" -IB -m pip install --quiet \
     --no-deps --ignore-requires-python --no-index --no-cache-dir --disable-pip-version-check --no-warn-script-location \
-    ${3:+--no-compile} "${wheels[@]}"
+    ${3:+--no-compile} ${ONTO:+--root "$ONTO"} "${wheels[@]}"
 fi
+[ -z "$ONTO" ] || exit 0
 
 # The packages' activation scripts run once, under bash. Their effect is kept as plain data, which any shell can read.
 activate='for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do [ ! -e "$script" ] || . "$script"; done >&2'

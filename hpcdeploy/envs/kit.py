@@ -8,7 +8,7 @@ file and is pinned by the lock.
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class Kit:
     glibc: str | None = None
     architectures: tuple[str, ...] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    # The one of `wheels` that is the project's own code, and is not locked.
+    project: Locked | None = None
 
     @property
     def packages(self) -> list[Locked]:
@@ -59,6 +61,11 @@ class Kit:
     def without_sources(self) -> "Kit":
         """The environment that they are built against."""
         return Kit(self.installer, self.conda, [e for e in self.wheels if not e.is_source])
+
+    @property
+    def without_project(self) -> "Kit":
+        locked = [entry for entry in self.wheels if entry is not self.project]
+        return replace(self, wheels=locked, project=None)
 
     def download(self, entry: Locked) -> Download:
         """The file that installs a package."""
@@ -117,6 +124,7 @@ def kit(lock: Lock, platform: str) -> Kit:
         built_for.architectures or (),
         # An earlier release's lock names no architectures. What was built for it stays valid.
         {} if built_for.architectures is None else lock.variables,
+        own[0] if own else None,
     )
 
 

@@ -1,5 +1,6 @@
 """The programs that prove that an environment works. They run at install time and in `validate`."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from hpcdeploy.envs.readers import recipe
@@ -29,13 +30,17 @@ print("Python", platform.python_version(), "imports", ", ".join(found) or "its s
 """
 
 
+def importing(packages: Iterable[str]) -> str:
+    modules = [module for p in packages if (module := p.replace("-", "_")).isidentifier()]
+    return _IMPORTS.format(modules=modules)
+
+
 def programs(cluster: Cluster, name: str) -> list[str]:
     """Python sources. Each takes one argument, `cpu` or `cuda`, and exits 0 after a line about what
     it did.
     """
     packages = package_names(cluster, name)
-    modules = [module for p in packages if (module := p.replace("-", "_")).isidentifier()]
-    first = _IMPORTS.format(modules=modules)
+    first = importing(packages)
     if targets := [target for target in request(cluster, name).targets if target.cuda_families]:
         gpus = {
             platform: {

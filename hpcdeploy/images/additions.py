@@ -2,7 +2,7 @@
 
 import stat
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.envs import request, sources
@@ -16,6 +16,18 @@ class Additions:
     scripts: dict[str, str]
     # This machine's files, by their paths in /opt/staging.
     files: dict[str, Path]
+    # Where files/0, files/1 and so on go in the image.
+    destinations: list[str]
+    # Whether steps.sh has commands of the user's.
+    runs: bool
+
+    def places(self) -> dict[PurePosixPath, Path]:
+        """This machine's files, by their paths in the image."""
+        found = {}
+        for name, source in self.files.items():
+            _, index, *below = name.split("/")
+            found[PurePosixPath(self.destinations[int(index)], *below)] = source
+        return found
 
 
 def additions(cluster: Cluster, name: str) -> Additions:
@@ -34,7 +46,7 @@ def additions(cluster: Cluster, name: str) -> Additions:
         scripts["system.sh"] = templates.render("system.sh", packages=spec.packages)
     if copies or spec.run:
         scripts["steps.sh"] = templates.render("steps.sh", copies=copies, commands=spec.run)
-    return Additions(scripts, files)
+    return Additions(scripts, files, sorted(spec.files), bool(spec.run))
 
 
 def _readable(cluster: Cluster, key: tuple[str, ...], root: Path) -> list[Path]:

@@ -52,6 +52,19 @@ class Image:
     def target(self) -> Target:
         return self.request.targets[0]
 
+    @property
+    def has_top(self) -> bool:
+        """Whether it has more than its layer: the base, and the locked and the system's packages."""
+        return "steps.sh" in self.added.scripts or self.kit.project is not None
+
+    @property
+    def layer_files(self) -> dict[str, str]:
+        """Those of `files` that no edit of the project or of the image's own files changes."""
+        of_the_top = (SBOM, "staging/steps.sh", "staging/downloads.txt")
+        installing = self.kit.without_project.files()
+        kept = {path: text for path, text in self.files.items() if path not in of_the_top}
+        return kept | {f"staging/{name}": text for name, text in installing.items()}
+
     def definition(self, source: str | None = None) -> str:
         values = {
             "labels": self.labels,

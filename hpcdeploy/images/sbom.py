@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from email.parser import HeaderParser
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from packaging.utils import canonicalize_name
@@ -60,15 +60,29 @@ def _purl(entry: Locked) -> str:
     return f"pkg:conda/{entry.name}@{quote(entry.version)}?{qualifiers}"
 
 
-def completed(text: str, root: Path, rpms: str) -> str:
-    """With licences, and with the base's packages. `rpms` is rpm's list, in RPM_FORMAT."""
+class Inventory(NamedTuple):
+    """What only a built tree can tell."""
+
+    # Of the environment's packages, by `pkg:TYPE/NAME`.
+    licences: dict[str, str]
+    # The components of the base.
+    system: list[dict[str, Any]]
+
+
+def completed(text: str, found: Inventory) -> str:
+    """With licences, and with the base's packages."""
     document = json.loads(text)
-    licences = dict(_licences(root / "opt/env"))
     for component in document["components"]:
-        if licence := licences.get(
-            (component.get("purl", "").partition("/")[0], component["name"])
-        ):
+        kind = component.get("purl", "").partition("/")[0]
+        if licence := found.licences.get(f"{kind}/{component['name']}"):
             component["licenses"] = [{"license": {"name": licence}}]
+    document["components"] += found.system
+    return json.dumps(document, indent=1) + "\n"
+
+
+def inventory(root: Path, rpms: str) -> Inventory:
+    """`rpms` is rpm's list, in RPM_FORMAT."""
+    system = []
     release = _text(root, "usr/lib/os-release") or _text(root, "etc/os-release")
     vendor = [*re.findall(r'(?m)^ID="?([\w.-]+)', release), "linux"][0]
     rows = [("rpm", *line.split("\t")) for line in rpms.splitlines()]
@@ -81,10 +95,10 @@ def completed(text: str, root: Path, rpms: str) -> str:
             "version": version,
             "purl": purl,
         }
-        document["components"].append(
+        system.append(
             component | ({"licenses": [{"license": {"name": licence}}]} if licence else {})
         )
-    return json.dumps(document, indent=1) + "\n"
+    return Inventory(licences(root), system)
 
 
 def _text(root: Path, name: str) -> str:
@@ -94,11 +108,13 @@ def _text(root: Path, name: str) -> str:
     return path.read_text("utf-8", "replace") if is_inside else ""
 
 
-def _licences(prefix: Path) -> Iterator[tuple[tuple[str, str], str]]:
-    for path in prefix.glob("conda-meta/*.json"):
+def licences(root: Path) -> dict[str, str]:
+    found = {}
+    prefix = root / "opt/env"
+    for path in sorted(prefix.glob("conda-meta/*.json")):
         record = json.loads(path.read_bytes())
-        yield ("pkg:conda", record["name"]), record.get("license") or ""
-    for path in prefix.glob("lib/python3.*/site-packages/*.dist-info/METADATA"):
+        found[f"pkg:conda/{record['name']}"] = record.get("license") or ""
+    for path in sorted(prefix.glob("lib/python3.*/site-packages/*.dist-info/METADATA")):
         fields = HeaderParser().parsestr(path.read_text("utf-8", "replace"))
         classified = [
             c.rpartition(" :: ")[2]
@@ -108,10 +124,9 @@ def _licences(prefix: Path) -> Iterator[tuple[tuple[str, str], str]]:
         licence = (
             fields["License-Expression"] or " AND ".join(classified) or fields["License"] or ""
         )
-        yield (
-            ("pkg:pypi", canonicalize_name(fields["Name"] or "")),
-            licence.partition("\n")[0][:200],
-        )
+        name = canonicalize_name(fields["Name"] or "")
+        found[f"pkg:pypi/{name}"] = licence.partition("\n")[0][:200]
+    return found
 
 
 def _debs(root: Path) -> Iterator[tuple[str, ...]]:

@@ -1,5 +1,4 @@
-"""Writes the front of a SIF file, before a file system that lies in it already; and finds the file
-system of one.
+"""Makes the front of a SIF file, which its file system follows; and finds the file system of one.
 
 Apptainer's own writer stamps the time and a random id into it, and copies the file system once
 more.
@@ -57,8 +56,10 @@ def find_file_system(path: Path) -> int | None:
     return int(partitions[0][0])
 
 
-def write_front(path: Path, parts: Sequence[SifObject], arch: str) -> None:
-    start, end, code = file_system_offset(parts), path.stat().st_size, _ARCHITECTURES[arch]
+def front(parts: Sequence[SifObject], file_system_size: int, arch: str) -> bytes:
+    start = file_system_offset(parts)
+    end = start + file_system_size
+    code = _ARCHITECTURES[arch]
     rows, offset = [], _DATA_AT
     for part in parts:
         rows.append((part.kind, offset, len(part.content), 0, part.name, part.extra))
@@ -91,9 +92,5 @@ def write_front(path: Path, parts: Sequence[SifObject], arch: str) -> None:
     header = _HEADER.pack(
         launch, b"SIF_MAGIC", b"01", code, uuid, TIME, TIME, *table, _DATA_AT, end - _DATA_AT
     )
-    with path.open("r+b") as stream:
-        stream.write(
-            (
-                (header.ljust(_DESCRIPTORS_AT, b"\0") + descriptors).ljust(_DATA_AT, b"\0") + data
-            ).ljust(start, b"\0")
-        )
+    described = (header.ljust(_DESCRIPTORS_AT, b"\0") + descriptors).ljust(_DATA_AT, b"\0")
+    return (described + data).ljust(start, b"\0")

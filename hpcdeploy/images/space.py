@@ -24,7 +24,9 @@ def work_folder(image: Image, output: Path) -> Path:
     cached = sum(
         path.stat().st_size for path in map(cache.path_of, image.kit.downloads) if path.exists()
     )
-    fixed = [(cache.folder(), max(packed - cached, 0)), (output, unpacked * 2 // 3)]
+    compressed = unpacked * 2 // 3
+    layer = compressed if image.has_top else 0
+    fixed = [(cache.folder(), max(packed - cached, 0) + layer), (output, compressed)]
     # /var/tmp, because /tmp is often small or in memory.
     chosen = os.environ.get("APPTAINER_TMPDIR")
     choices = [Path(chosen)] if chosen else [Path(os.environ.get("TMPDIR") or "/var/tmp"), output]
