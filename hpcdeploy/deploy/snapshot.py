@@ -16,7 +16,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, TypeAdapter
 
 from hpcdeploy.spec.models.base import Section
-from hpcdeploy.state.parts import Part, Stage
+from hpcdeploy.state.parts import Part, Resources, Stage
 from hpcdeploy.state.resources import Home, JobKey, Playbook, Program, Reboot, Resource
 
 FORMAT = 2
@@ -31,8 +31,10 @@ class _Alike(BaseModel, defer_build=True):
     section: Section
     stage: Stage
     hosts: list[str]
-    # Places in the list of resources.
-    resources: list[int]
+    # Places in the list of resources, as format 1 has them.
+    resources: list[int] = []
+    # How far each place is from the one before, through all parts. A new resource then changes few.
+    steps: list[int] = []
 
 
 def _plain(value: Any) -> Any:
@@ -80,11 +82,16 @@ class Snapshot:
                 part.host
             )
         places: dict[Resource, int] = {}
-        parts = [
-            {"component": component, "section": section, "stage": stage, "hosts": names}
-            | {"resources": [places.setdefault(resource, len(places)) for resource in resources]}
-            for (component, section, stage, resources), names in hosts.items()
-        ]
+        parts = []
+        last = 0
+        for (component, section, stage, resources), names in hosts.items():
+            steps = []
+            for resource in resources:
+                place = places.setdefault(resource, len(places))
+                steps.append(place - last)
+                last = place
+            alike = {"component": component, "section": section, "stage": stage}
+            parts.append(alike | {"hosts": names, "steps": steps})
         return {"parts": parts, "resources": list(places)}
 
     @cached_property
@@ -109,8 +116,13 @@ def unpack(packed: bytes) -> Snapshot:
             listed = map(_from_format_1, listed)
         resources = [adapters[fields.pop("kind")].validate_python(fields) for fields in listed]
         parts = []
+        last = 0
         for alike in map(_Alike.model_validate, stored["parts"]):
-            own = tuple(resources[place] for place in alike.resources)
+            places = alike.resources
+            for step in alike.steps:
+                last += step
+                places.append(last)
+            own = Resources(resources[place] for place in places)
             parts += [
                 Part(host, alike.component, alike.section, alike.stage, own) for host in alike.hosts
             ]

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -174,7 +175,10 @@ def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release)
         before, again = (
             json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed())
         )
-        assert before["parts"] == again["parts"]
+        places = accumulate(step for part in again["parts"] for step in part["steps"])
+        for old, new in zip(before["parts"], again["parts"], strict=True):
+            new["resources"] = [next(places) for _ in new["steps"]]
+            assert old | {"steps": new["steps"]} == new
         for old, new in zip(before["resources"], again["resources"], strict=True):
             assert _holds(new, as_stored_today(old)), old["name"]
         tree = whole_tree(loader.load_unchecked(release / "lab.yaml", state.file), state.parts)

@@ -20,7 +20,7 @@ FORMAT = 2
 # A chunk may end after a line of a file, a script or a list.
 _LINE = re.compile(rb"\\n|}, ")
 _SMALLEST_BYTES = 4096
-_LINES_IN_A_CHUNK = 256
+_USUAL_BYTES = 16384
 
 
 def write_file(path: Path, content: bytes) -> None:
@@ -40,7 +40,9 @@ def _cut(text: bytes) -> Iterator[bytes]:
     start = line = 0
     for found in _LINE.finditer(text):
         end = found.end()
-        if end - start >= _SMALLEST_BYTES and not zlib.crc32(text[line:end]) % _LINES_IN_A_CHUNK:
+        # A long line is likelier to end one, so chunks are of like size whatever their lines.
+        ends_here = zlib.crc32(text[line:end]) % _USUAL_BYTES < end - line
+        if ends_here and end - start >= _SMALLEST_BYTES:
             yield text[start:end]
             start = end
         line = end

@@ -16,7 +16,7 @@ def _umask_put_back():
 
 
 def state(edit):
-    lines = [f"{random.Random(number).random()}\n" for number in range(5000)]
+    lines = [f"{random.Random(number).random()}\n" for number in range(20_000)]
     lines.insert(edit, "an edit\n")
     return json.dumps({"format": 2, "file": "".join(lines)}).encode()
 
@@ -28,10 +28,10 @@ def stored(tmp_path, name, text):
 
 def test_states_come_back_whole_and_an_edit_adds_little(tmp_path):
     first = stored(tmp_path, "1", state(100))
-    both = stored(tmp_path, "2", state(4000))
+    both = stored(tmp_path, "2", state(15_000))
     assert len(first) > 8
     assert 1 <= len(both - first) <= 3
-    assert [chunks.read_state(tmp_path / name) for name in "12"] == [state(100), state(4000)]
+    assert [chunks.read_state(tmp_path / name) for name in "12"] == [state(100), state(15_000)]
     assert {path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")} == {0}
 
 
