@@ -30,6 +30,13 @@ def fewest(items: list[str], fails: Callable[[Sequence[str]], str | None]) -> tu
     return items, _shortened(said)
 
 
+def _suspects(specs: Sequence[str], said: str) -> list[str]:
+    """The last spec of each package that the solver's reasons name, which is the user's own."""
+    mentioned = set(re.findall(r"[\w.-]+", said))
+    last = {package_name(spec): spec for spec in specs}
+    return [spec for spec in specs if spec in last.values() and package_name(spec) in mentioned]
+
+
 def _shortened(said: str) -> str:
     """Without long lists of versions, and without the middle of a long reason: its end has the cause."""
     many = rf"((?:[\w.!+]+ \| ){{{_VERSIONS_SHOWN}}})(?:[\w.!+]+ \| )+"
@@ -55,9 +62,13 @@ def explain(
 
     `needs` gives the dependencies of a spec's newest build. `solves_for` tries another CUDA.
     """
+    # A few specs are solved sooner than all, and mostly fail as all do.
+    suspects = _suspects(asked, fails(asked, list(rules)) or "")
+    if not fails(suspects, []):
+        suspects = list(asked)
     # Without the rules first: one is blamed only for a request that could be met but for it.
-    binding = [] if fails(asked, []) else list(rules)
-    specs, said = fewest(list(asked), lambda specs: fails(specs, binding))
+    binding = [] if fails(suspects, []) else list(rules)
+    specs, said = fewest(suspects, lambda specs: fails(specs, binding))
     constraints = fewest(binding, lambda constraints: fails(specs, constraints))[0]
 
     origin = request.origins.get(specs[-1], request.origin) if specs else request.origin
