@@ -155,7 +155,7 @@ def remembered_sha256(path: Path) -> str:
     """A large file is read again only when the file system says that it has changed."""
     stat = path.stat()
     if stat.st_size < 2**24:
-        return sha256(path)
+        return hashlib.sha256(path.read_bytes()).hexdigest()
     note = folder() / "hashes" / f"{stat.st_dev}-{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}"
     if not note.exists() or note.stat().st_size != 64:
         note.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import subprocess
 import tarfile
 import zipfile
@@ -67,14 +68,17 @@ def digest(path: Path, ignored: Collection[Path]) -> str:
 def tree_digest(root: Path, paths: list[Path]) -> str:
     """Of names, contents, links and the right to execute."""
     total = hashlib.sha256()
+    # Path.relative_to would take as long as the hashing.
+    depth = len(root.parts)
     for path in paths:
-        if path.is_symlink():
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode):
             what = f"link {os.readlink(path)}"
-        elif path.is_file():
-            what = f"file {cache.remembered_sha256(path)} {bool(path.stat().st_mode & 0o111)}"
+        elif stat.S_ISREG(mode):
+            what = f"file {cache.remembered_sha256(path)} {bool(mode & 0o111)}"
         else:
             what = "other"
-        total.update(os.fsencode(f"{path.relative_to(root)}\0{what}\0"))
+        total.update(os.fsencode(f"{'/'.join(path.parts[depth:])}\0{what}\0"))
     return total.hexdigest()
 
 

@@ -76,7 +76,8 @@ class Assembly:
                 based.result()
             self._progress.doing(f"Downloaded {done} of {total} packages")
 
-        building.build(self._kit, image.request, self._progress)
+        # The project's too, while the base is being unpacked.
+        building.build(image.kit, image.request, self._progress)
         downloads = self._kit.downloads[1:]
         self._progress.say(f"Fetching {len(downloads)} packages into {cache.folder()}")
         cache.fetch(downloads, report)
@@ -129,7 +130,7 @@ class Assembly:
             options = ["--sandbox", "--fix-perms", *([] if self._https else ["--no-https"])]
             apptainer.run(["build", *options, self._shop.root, base.argument], doing, remedy)
         elif offset := sif.find_file_system(source):
-            self._shop.unpack(source, doing, remedy, offset)
+            self._shop.unpack(source, self._shop.root, doing, remedy, offset)
         else:
             message = "The base is not a SIF with one squashfs partition."
             raise BadInput(self._problem(message, remedy))

@@ -67,5 +67,6 @@ def _tree_digest(root: Path) -> str:
     paths = []
     for folder, folders, files in os.walk(root, onerror=stop):
         folders.sort()
-        paths += [Path(folder, name) for name in sorted([*folders, *files])]
+        here = Path(folder)
+        paths += [here / name for name in sorted([*folders, *files])]
     return sources.tree_digest(root, paths)

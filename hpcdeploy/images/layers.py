@@ -1,7 +1,8 @@
 """The cache of layers. A layer is a base with the locked packages, compressed and tested once.
 
 Its file is a squashfs with a note after it, and is named KEY-SHA256. The key is a hash of all that
-the layer is made from. Only a file that still has its sha256 is used.
+the layer is made from. Only a file that still has its sha256 is used. The project's installed
+files are kept in the same way, as a squashfs of their own.
 """
 
 import contextlib
@@ -9,6 +10,8 @@ import hashlib
 import json
 import os
 import time
+import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -39,14 +42,29 @@ def key(*inputs: object) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def find(key: str) -> Layer | None:
+def has(key: str) -> bool:
+    return any(folder().glob(f"{key}-*"))
+
+
+def find(key: str) -> Path | None:
     for path in folder().glob(f"{key}-*"):
         with contextlib.suppress(OSError):
             if path.name == f"{key}-{cache.sha256(path)}":
                 os.utime(path)
-                return read(path)
+                return path
             path.unlink()
     return None
+
+
+@contextlib.contextmanager
+def new_file() -> Iterator[Path]:
+    """It is deleted unless it is kept."""
+    folder().mkdir(parents=True, exist_ok=True)
+    path = folder() / f".{uuid.uuid4().hex}"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def read(path: Path) -> Layer:
@@ -62,14 +80,14 @@ def add_note(packed: Path, glibc: str, inventory: Inventory) -> None:
         file.write(json.dumps([glibc, inventory]).encode())
 
 
-def keep(packed: Path, key: str) -> Path:
-    """Takes a file of the cache's folder, and makes room for it."""
+def keep(packed: Path, key: str, *in_use: Path) -> Path:
+    """Takes a new file, and makes room for it."""
     kept = packed.rename(folder() / f"{key}-{cache.sha256(packed)}")
     others = []
-    for path in set(folder().iterdir()) - {kept}:
+    for path in set(folder().iterdir()) - {kept, *in_use}:
         with contextlib.suppress(FileNotFoundError):
             others.append((path.stat(), path))
-    total = kept.stat().st_size
+    total = sum(path.stat().st_size for path in (kept, *in_use))
     for stat, path in sorted(others, key=lambda other: -other[0].st_mtime):
         total += stat.st_size
         if total > MOST_BYTES or stat.st_mtime < time.time() - UNUSED_SECONDS:

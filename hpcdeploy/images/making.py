@@ -8,7 +8,6 @@ not depend on the cache either.
 import contextlib
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -27,6 +26,7 @@ from hpcdeploy.state.progress import Progress
 
 # Raise it when the same inputs give other bytes.
 FORMAT = 2
+_SPACE = "Check the free space."
 _SMOKE_TEST = ("sh", "/opt/image/test.sh")
 
 
@@ -48,7 +48,6 @@ class Making:
         self._assembly = Assembly(cluster, image, shop, progress, https)
         self._top = shop.folder / "top"
         self._project = shop.shared / "project"
-        self._has_mounted = False
         self._is_apart = top.is_apart(image.added)
         # A site's own smoke test may use what is in the top.
         reference = cluster.spec.environments[image.request.name].recipe
@@ -79,29 +78,30 @@ class Making:
 
     def _layer(self) -> Layer:
         key = self._key()
-        found = self._shop.aside.submit(lambda: layers.find(key) if key else None)
-        building.build(self._image.kit, self._image.request, self._progress)
-        if layer := found.result():
-            self._progress.say(f"Reusing the base and the packages of {self._image.name}")
-            glibc.check(self._cluster, self._image, layer.glibc)
-            return layer
+        if key and layers.has(key):
+            found = self._shop.aside.submit(layers.find, key)
+            building.build(self._image.kit, self._image.request, self._progress)
+            if path := found.result():
+                self._progress.say(f"Reusing the base and the packages of {self._image.name}")
+                layer = layers.read(path)
+                glibc.check(self._cluster, self._image, layer.glibc)
+                return layer
         version = self._assembly.run()
         inventory = self._shop.aside.submit(self._assembly.inventory)
-        layers.folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(prefix=".", dir=layers.folder(), delete=False) as file:
-            packed = Path(file.name)
-        try:
-            if self._layer_is_tested:
-                self._progress.say("Testing and compressing")
+        with layers.new_file() as packed:
+            self._progress.say(
+                "Testing and compressing" if self._layer_is_tested else "Compressing"
+            )
             with self._testing() if self._layer_is_tested else contextlib.nullcontext():
                 self._shop.pack(self._shop.root, packed, *squashfs.AS_LOWER)
             layers.add_note(packed, version, inventory.result())
-            # The base's tag may have moved meanwhile.
+            # Deleting takes long, and can go on meanwhile.
+            if not self._is_apart or self._shop.can_mount(packed):
+                self._shop.discard(self._shop.root)
+            # The base's tag may have moved since.
             if key and key == self._key():
                 return layers.read(layers.keep(packed, key))
-            return layers.read(Path(shutil.move(packed, self._shop.folder / "layer")))
-        finally:
-            packed.unlink(missing_ok=True)
+            return layers.read(Path(shutil.move(packed, self._shop.folder / packed.name)))
 
     def _add_top(self, layer: Layer, output: Path) -> str:
         has_project = self._image.kit.project is not None
@@ -118,6 +118,10 @@ class Making:
         kit = self._image.kit
         assert kit.project
         wheel = kit.download(kit.project)
+        key = layers.key(layer.path.name, cache.sha256(cache.path_of(wheel)))
+        if installed := layers.find(key):
+            self._shop.unpack(installed, self._project, "Unpacking the project", _SPACE)
+            return
         scripts = {
             name: self._image.files[f"staging/{name}"] for name in ("assemble.sh", "bytecode.py")
         }
@@ -129,19 +133,21 @@ class Making:
             "Check the free space, and the project.",
             image=layer.path if self._mounts(layer) else None,
         )
+        with layers.new_file() as packed:
+            self._shop.pack(self._project, packed)
+            layers.keep(packed, key, layer.path)
 
     def _mounts(self, layer: Layer) -> bool:
         """If not, the tree is there."""
         if self._shop.root.exists():
             return False
-        self._has_mounted = self._has_mounted or self._shop.can_mount(layer.path)
-        if self._has_mounted:
+        if self._shop.can_mount(layer.path):
             return True
         self._unpack(layer)
         return False
 
     def _unpack(self, layer: Layer) -> None:
-        self._shop.unpack(layer.path, "Unpacking the packages", "Check the free space.")
+        self._shop.unpack(layer.path, self._shop.root, "Unpacking the packages", _SPACE)
 
     def _add_beside(self, layer: Layer, output: Path) -> str:
         """The top is made with no tree."""
@@ -198,7 +204,7 @@ class Making:
         image = self._image
         if self._project.exists():
             copying = ["cp", "-R", "--remove-destination", "/tmp/project/opt/env", "/opt"]
-            self._shop.change(copying, "Copying the project", "Check the free space.")
+            self._shop.change(copying, "Copying the project", _SPACE)
         if script := image.added.scripts.get("steps.sh"):
             staging = self._shop.root / "opt/staging"
             local.stage(staging, {"steps.sh": script}, {})

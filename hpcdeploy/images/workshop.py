@@ -42,6 +42,7 @@ class Workshop:
         self.shared = folder / "tmp"
         # For slow steps that the next one does not have to wait for.
         self.aside = ThreadPoolExecutor(4)
+        self._has_mounted = False
         # What shapes the bytes is locked. Containers are run by the machine's own, which its
         # security rules may know.
         self._tools = programs.installed(tools, progress)
@@ -64,18 +65,21 @@ class Workshop:
         """In the tree, or else in a packed image."""
         # Relative, because a bind cannot name a path with a colon or a comma.
         options = [*_ISOLATED, "--no-privs", *(["-B", "root/opt:/opt"] if writes_opt else [])]
+        if image:
+            # Root would get a loop device, which waits until the file is on the disk.
+            options.append("--userns")
         runner = replace(self._runner, folder=self.folder)
         return runner.run(
             ["--quiet", "exec", *options, image or self.root, *command], doing, remedy
         )
 
     def can_mount(self, image: Path) -> bool:
-        """That takes /dev/fuse or a loop device, which a CI job may lack."""
-        try:
-            self.inside(["true"], "Mounting", "", image=image)
-        except Failure:
-            return False
-        return True
+        """That takes /dev/fuse, which a CI job may lack."""
+        if not self._has_mounted:
+            with contextlib.suppress(Failure):
+                self.inside(["true"], "Mounting", "", image=image)
+                self._has_mounted = True
+        return self._has_mounted
 
     def change(self, command: Sequence[str], doing: str, remedy: str) -> None:
         """With the whole tree writable. An ordinary user is root in a namespace of their own."""
@@ -96,10 +100,11 @@ class Workshop:
             "Check the free space.",
         )
 
-    def unpack(self, image: Path, doing: str, remedy: str, offset: int = 0) -> None:
+    def unpack(self, image: Path, into: Path, doing: str, remedy: str, offset: int = 0) -> None:
         """Apptainer would start a container for this, with privileges that root may lack."""
+        into.parent.mkdir(exist_ok=True)
         options = ["-offset", str(offset), "-no-xattrs", "-quiet", "-no-progress", "-excludes"]
-        self.locked("unsquashfs").run([*options, "-dest", self.root, image, "dev/*"], doing, remedy)
+        self.locked("unsquashfs").run([*options, "-dest", into, image, "dev/*"], doing, remedy)
 
     def discard(self, folder: Path) -> None:
         """Its name is free at once."""

@@ -156,7 +156,7 @@ def test_a_project_that_no_longer_imports_keeps_the_old_image(site):
 
 def test_a_damaged_layer_is_made_again(site):
     before = sha256(site.image)
-    (layer,) = site.layers.iterdir()
+    layer = max(site.layers.iterdir(), key=os.path.getsize)
     with layer.open("r+b") as file:
         file.seek(2**20)
         file.write(b"damage")
