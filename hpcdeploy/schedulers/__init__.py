@@ -7,6 +7,7 @@
 
 Its `declared.yaml` names its units and packages, for the components that all schedulers share:
 
+- `account`: the user whose id is `scheduler.uid`, if its daemons have one.
 - `units`: those of a `controller` and a `node` that must wait for mounts, and a node's for its GPUs.
 - `never_restarted`: how the names begin of the units that needrestart must leave alone.
 - `packages`: by purpose, under an installer's name, and under a system's where that differs.

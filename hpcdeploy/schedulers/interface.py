@@ -65,10 +65,6 @@ class Setup:
     server_unit = ""
     node_unit = ""
 
-    def accounts(self, cluster: Cluster) -> Mapping[int, str]:
-        """The accounts that its daemons run as, by uid."""
-        return {}
-
     def cpus_for_jobs(self, group: Group) -> int | None:
         return group.spec.cpu_count
 

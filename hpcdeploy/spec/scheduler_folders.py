@@ -38,10 +38,20 @@ def scheduler_modules(kind: str, *patterns: str) -> list[ModuleType]:
 
 
 @cache
+def _declared_by(kind: str) -> dict[str, Any]:
+    file = _ROOT / FOLDERS[kind] / "declared.yaml"
+    return yaml.load(file.read_bytes(), yaml.CSafeLoader) if file.exists() else {}
+
+
 def _declared() -> list[dict[str, Any]]:
     """Of every scheduler, so that a host's mounts and units stay as they are when it changes its."""
-    files = (_ROOT / folder / "declared.yaml" for folder in FOLDERS.values())
-    return [yaml.load(file.read_bytes(), yaml.CSafeLoader) for file in files if file.exists()]
+    return [own for own in map(_declared_by, FOLDERS) if own]
+
+
+def accounts_of(cluster: Cluster) -> dict[int, str]:
+    """The accounts that its scheduler's daemons run as, by uid."""
+    name = _declared_by(cluster.scheduler).get("account")
+    return {cluster.spec.scheduler.uid: name} if name and cluster.spec.scheduler else {}
 
 
 def units(*roles: str) -> list[str]:

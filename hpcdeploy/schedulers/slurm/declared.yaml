@@ -1,3 +1,4 @@
+account: slurm
 units: {controller: slurmctld, node: slurmd}
 never_restarted: [slurm, munge, mariadb]
 packages:

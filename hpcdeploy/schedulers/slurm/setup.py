@@ -29,10 +29,6 @@ class SlurmSetup(Setup):
     server_unit = "slurmctld"
     node_unit = "slurmd"
 
-    def accounts(self, cluster: Cluster) -> Mapping[int, str]:
-        assert cluster.spec.scheduler
-        return {cluster.spec.scheduler.uid: "slurm"}
-
     def cpus_for_jobs(self, group: Group) -> int | None:
         return conf.cpus_for_jobs(group)
 

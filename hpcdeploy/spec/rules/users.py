@@ -7,7 +7,7 @@ from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.spec.key_files import keys_of
 from hpcdeploy.spec.rules.rule import Finding, Findings, rule
-from hpcdeploy.spec.scheduler_folders import setup_of
+from hpcdeploy.spec.scheduler_folders import accounts_of
 
 _SYSTEM_ACCOUNTS = ("root", "nobody", "slurm", "munge")
 _SYSTEM_FOLDER = re.compile(
@@ -16,7 +16,7 @@ _SYSTEM_FOLDER = re.compile(
 
 
 def _system_ids(cluster: Cluster) -> dict[int, str]:
-    return {65534: "nobody"} | dict(setup_of(cluster).accounts(cluster))
+    return {65534: "nobody"} | accounts_of(cluster)
 
 
 @rule()
