@@ -43,7 +43,9 @@ class Report(Outcome):
 
     def print_problems(self) -> None:
         for problem in self.problems[self._printed :] if not self.as_json else ():
-            print(for_stream(str(problem), sys.stderr), file=sys.stderr, flush=True)
+            # On a terminal, only the start of a problem is at the margin.
+            text = str(problem).replace("\n", "\n  " if sys.stderr.isatty() else "\n")
+            print(for_stream(text, sys.stderr), file=sys.stderr, flush=True)
         self._printed = len(self.problems)
 
     def finish(self) -> int:

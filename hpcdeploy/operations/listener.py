@@ -13,7 +13,7 @@ from hpcdeploy.base.wrapping import for_stream
 if TYPE_CHECKING:
     from hpcdeploy.operations.changes import Change
 
-_QUIET_SECONDS = 20
+_QUIET_SECONDS = 15
 
 
 class Listener:

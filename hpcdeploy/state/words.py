@@ -76,7 +76,7 @@ _COMMANDS = {
     "upgrade Slurm": Phrase("upgrade", "Slurm"),
     "check and resume": Phrase("resume", "what an earlier run left drained"),
     "retire": Phrase("take back", "all access, as the file no longer has the host"),
-    "publish py-spy for .*": Phrase("install", "py-spy"),
+    "(install|publish) py-spy for .*": Phrase("install", "py-spy"),
     "(?:install|publish) (.*)": Phrase("install", r"the environment \1"),
     "place image (.*)": Phrase("install", r"the image \1"),
     "load the AppArmor profile of Apptainer": Phrase("load", "Apptainer's AppArmor profile"),

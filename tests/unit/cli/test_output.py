@@ -113,7 +113,7 @@ def test_status_fits_a_terminal_and_keeps_its_column(fake, capsys, monkeypatch):
 
 def test_a_reboot_is_shown_with_its_cause(fake, shown):
     gpus = "memory: 4GiB, gpus: {model: l4, count: 1}}\nnvidia: {driver: '580'}"
-    site = fake(CLUSTER.replace("memory: 4GiB}", gpus))
+    site = fake(CLUSTER.replace("memory: 4GiB}", gpus).replace("debian-12", "ubuntu-24.04"))
     assert "reboots node[1-3], for the NVIDIA driver" in shown(site, "plan")
 
 
