@@ -44,6 +44,8 @@ def record(target, work):
         copy(lab, "node1", "/var/lib/hpcdeploy/small", "owned", "node1")
         copy(lab, "head1", "/etc/hpcdeploy", "site.json", "head1")
         copy(lab, "head1", "/home/ada", "study", "head1")
+        job_record = lab.as_ada("ls -A | grep -m 1 '[.]log[.]json$'")
+        copy(lab, "head1", "/home/ada", job_record, "head1")
         for name in ("lab.yaml", "evidence.json", "backup.tar.gz"):
             shutil.copy(work / "lab" / name, target)
 

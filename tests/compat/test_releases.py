@@ -13,6 +13,7 @@ import pytest
 
 from hpcdeploy import __version__
 from hpcdeploy.agent.jobs.study import Study, Trial
+from hpcdeploy.agent.watch import record as job_record
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.records import read_records
@@ -217,6 +218,20 @@ def test_its_study_keeps_its_trials(release):
     assert study.search().command == ["echo", "loss={x}"]
     stored = kept(release, "documents")["sweep"]["trials"]
     assert [study.trial(number) for number in study.finished()] == [Trial(**row) for row in stored]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_its_jobs_record_opens_whole(release):
+    if release.name in ("0.1.0", "0.2.0"):
+        pytest.skip("It kept no record of a job")
+    (file,) = release.glob("head1/.*.log.json")
+    stored = json.loads(file.read_text())
+    opened = job_record.read(str(file.with_name(file.name[1 : -len(".json")])), stored["job"])
+    assert (
+        [(run.hosts, run.began, run.code) for run in opened.runs]
+        == [(run["hosts"], run["began"], 0) for run in stored["runs"]]
+        != []
+    )
 
 
 def newer(file):

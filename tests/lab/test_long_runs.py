@@ -176,6 +176,102 @@ def test_three_restarts_with_no_progress_end_a_job(ada):
     assert "3 restarts have brought no progress" in said["message"]
 
 
+@pytest.mark.parametrize("occasion", ["time", "preemption"])
+def test_an_error_in_the_handler_that_saves_is_not_retried(ada, occasion):
+    program = (
+        "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: open('absent')); "
+        "print('step 1', flush=True); time.sleep(600)"
+    )
+    limit = "2m" if occasion == "time" else "1h"
+    flags = f"--env plain --hosts node1 --gpus 2 --time {limit} --requeue --name train"
+    job, _ = ada.submit(flags, "python", "-c", program)
+    ada.until("grep -qs 'step 1' train-*.log")
+    if occasion == "preemption":
+        preempt(ada, "--hosts node1 --gpus 2")
+    ada.sh(f"hpcdeploy job wait {job}", code=None)
+    said = asked(ada, "why", job)
+    assert (said["state"], said["restarts"]) == ("ended", []), said
+    assert ("told to save" in said["message"], "FileNotFoundError" in said["remedy"]) == (
+        True,
+        True,
+    )
+
+
+TICKS = 'while :; do echo "step $((++n)) on $SLURMD_NODENAME run ${SLURM_RESTART_COUNT:-0}"; sleep 1; done'
+
+
+def ticking(ada, nodes):
+    """A job that asks to be restarted, and its hosts."""
+    flags = f"--env plain --nodes {nodes} --gpus 1 --cpus 1 --requeue --name train"
+    job, _ = ada.submit(flags, "bash", "-c", TICKS)
+    ada.until("grep -qs 'step 4' train-*.log")
+    return job, ada.sh(f"scontrol show hostnames $(squeue -h -j {job} -o %N)").split()
+
+
+def neighbour(ada, host):
+    """A job that is lost if its node is set down."""
+    job = ada.sh(f"sbatch --parsable --no-requeue -w {host} --wrap 'touch began; sleep 3000'")
+    ada.until("[ -e began ]")
+    return job
+
+
+def states(ada, *jobs):
+    return [ada.sh(f"squeue -h -t all -j {job} -O State:0,RestartCnt:0") for job in jobs]
+
+
+def await_all_nodes(lab):
+    lab.wait_until("head1", "! sinfo -h -o %T | grep -q 'down\\|drain\\|[*]'", seconds=300)
+
+
+@pytest.mark.parametrize(("nodes", "place"), [(1, 0), (2, 1)])
+def test_a_job_leaves_a_dead_node_that_has_another_job(ada, lab, nodes, place):
+    job, hosts = ticking(ada, nodes)
+    dead = hosts[place]
+    other = neighbour(ada, dead)
+    hpcdeploy("lab", "fault", lab.file, "host-dead", dead)
+    try:
+        # Slurm alone takes over seven minutes.
+        lab.wait_until("head1", f"grep -q 'step 20 .* run 1' ~ada/{ada.folder}/train-*.log", 200)
+        assert states(ada, job, other) == ["RUNNING1", "NODE_FAIL0"]
+        (restart,) = asked(ada, "why", job)["restarts"]
+        assert (restart["cause"], restart["host"]) == ("node", dead)
+    finally:
+        hpcdeploy("lab", "fault", lab.file, "host-dead", dead, "--clear")
+    await_all_nodes(lab)
+
+
+@pytest.mark.parametrize("trouble", ["a frozen node", "the node's cable", "the controller's cable"])
+def test_a_node_that_may_live_keeps_its_jobs(ada, lab, trouble):
+    job, (host,) = ticking(ada, 1)
+    other = neighbour(ada, host)
+    began = lab.sh("head1", "date +%s")
+    if trouble == "a frozen node":
+        hpcdeploy("lab", "fault", lab.file, "host-frozen", host)
+        lab.sh("head1", "sleep 55")
+        hpcdeploy("lab", "fault", lab.file, "host-frozen", host, "--clear")
+    else:
+        port = host if "node" in trouble else "head1"
+        with lab.broken("switch", f"ip link set {port} down", f"ip link set {port} up"):
+            lab.sh("head1", "sleep 55")
+        journal = lab.sh("head1", f"journalctl -t hpcdeploy --since @{began}")
+        assert ("still writes" if port == host else "Too few nodes answer") in journal
+    await_all_nodes(lab)
+    assert states(ada, job, other) == ["RUNNING0", "RUNNING0"]
+
+
+def test_a_run_that_is_cut_off_ends_before_the_next_one_begins(ada, lab):
+    job, (host,) = ticking(ada, 1)
+    with lab.broken("switch", f"ip link set {host} down", f"ip link set {host} up"):
+        # As Slurm does after its timeout.
+        lab.sh("head1", f"scontrol update NodeName={host} State=DOWN Reason='Not responding'")
+        ada.until(f"scontrol update JobId={job} StartTime=now; grep -q 'run 1' train-*.log")
+        lab.wait_until(host, "! pgrep -u ada >/dev/null")
+    await_all_nodes(lab)
+    ada.until("grep -q 'step 40 .* run 1' train-*.log")
+    runs = re.findall(r"run (\d)$", ada.sh("cat train-*.log"), re.MULTILINE)
+    assert (runs, states(ada, job)) == (sorted(runs), ["RUNNING1"])
+
+
 def test_a_launcher_that_starts_under_each_rank_stops_the_job(ada):
     ada.sh("echo 'import time; time.sleep(600)' > world.py")
     program = "import os; os.system('torchrun --standalone world.py')"

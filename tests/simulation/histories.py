@@ -20,6 +20,7 @@ _STEPS = {
     "blind": 1,
     "crash": 2,
     "silence": 1,
+    "given-up": 1,
     "slurmd-dies": 1,
     "unkillable": 1,
     "scontrol-drain": 1,

@@ -6,6 +6,7 @@ import re
 
 from hpcdeploy.agent.healing import record
 from hpcdeploy.agent.healing.questions import Settle
+from hpcdeploy.agent.watch.senses import SlurmNode
 from hpcdeploy.base.log import LOG
 from hpcdeploy.base.problems import Failure
 from hpcdeploy.maintenance.culprits import culprits, drain_culprits
@@ -196,6 +197,15 @@ class World(FakeSite):
         if host.reachable:
             host.reachable = False
             self._for(step, lambda: setattr(host, "reachable", True))
+
+    def _given_up(self, step, host):
+        """As the look for dead nodes does, which test_dead_nodes.py plays."""
+        self._silence(step, host)
+        slurm = self.scheduler
+        if slurm.answering and slurm.busy(host.name):
+            node = slurm.nodes[host.name]
+            node.reason = SlurmNode("", 0, slurm.state(host.name), node.reason).reason_once_down
+            slurm.set_down(host.name)
 
     def _slurmd_dies(self, step, host):
         host.stopped.add("slurmd")

@@ -44,6 +44,7 @@ _WARNING = re.compile(r"(?i)\bwarn(ing)?\b|skipping|retrying")
 _ECHO = re.compile(
     r"Connection (closed|reset) by (remote )?peer|remote process exit|Broken pipe|SignalException"
 )
+_NOT_ITS_OWN = re.compile(r"KeyboardInterrupt|Dist(Network|Backend)Error|NCCL|terminate called")
 _FABRIC = re.compile(r"NET/IB ?: Got completion from peer (\S+?)(?:<\d+>)? with .*")
 _OOM_KILL = re.compile(r"(?m)^.*error: Detected \d+ oom[-_]kill event")
 _NESTED = re.compile(r"(?m)^hpcdeploy: each of its ranks started (\w+), ")
@@ -225,6 +226,20 @@ def in_log(code: int, log: str) -> Cause:
         return Cause("exit", f"with {_exit(code)}", remedy)
     because = f"because {who} failed first, with {_exit(failure.code)}"
     return Cause("rank", because, remedy, failure.rank, failure.host)
+
+
+def is_the_programs(code: int, log: str) -> bool:
+    """Whether the ranks ended with an exception or a crash of their own, and not with just an exit
+    code, or because another rank had left.
+    """
+    log = log.replace("\r\n", "\n")
+    failure, before = _first_failure(code, log)
+    if failure.code in _KILLED:
+        return True
+    error = _error(_lines(before), failure.rank, killed=False)
+    if any(map(_ECHO.search, error)):
+        _, error = _behind_echo(log, failure) or (failure, [])
+    return bool(error) and _TRACEBACK in log and not any(map(_NOT_ITS_OWN.search, error))
 
 
 def _exit(code: int) -> str:

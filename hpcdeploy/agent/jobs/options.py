@@ -28,6 +28,8 @@ def check_options(site: JobSite, runner: Runner, request: Request, software: Sof
     for flag, given in (*queued.items(), ("--qos", request.qos)):
         if given and not (runner.has_qos if flag == "--qos" else isinstance(runner, Scheduler)):
             raise usage(f"{flag} has no meaning for {runner.title}.", "Leave it out.")
+    if site.scheduler == "gridengine" and (request.name or "")[:1].isdigit():
+        raise usage("Grid Engine takes no --name that starts with a digit.", "Start with a letter.")
     if request.requeue and not runner.requeues:
         remedy = "Chain jobs with --after." if isinstance(runner, Scheduler) else "Leave it out."
         raise usage("--requeue needs Slurm, which this cluster does not have.", remedy)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import select
 import socket
 import struct
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from hpcdeploy.agent.probe.question import Question
 
 _SMALL = 128
+_HEADER_BYTES = 8
 _TRIES = 3
 _TIMINGS = 8
 # From <linux/in.h> and <linux/in6.h>. PROBE forbids fragments and ignores the path MTU that the
@@ -39,7 +42,7 @@ class LargestEcho(Question[Echo]):
         return 60.0
 
     def answer(self) -> Echo:
-        with self._socket() as link:
+        with _socket(self._v6) as link:
             if not (first := self._round_trip(link, _SMALL, wait=1.0)):
                 return Echo(0, 0)
             seconds = min(
@@ -58,22 +61,9 @@ class LargestEcho(Question[Echo]):
     def _v6(self) -> bool:
         return ":" in self.address
 
-    def _socket(self) -> socket.socket:
-        # Ordinary users get the datagram kind, where net.ipv4.ping_group_range allows it.
-        kind = socket.SOCK_RAW if os.getuid() == 0 else socket.SOCK_DGRAM
-        if self._v6:
-            link = socket.socket(socket.AF_INET6, kind, socket.IPPROTO_ICMPV6)
-            link.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE)
-        else:
-            link = socket.socket(socket.AF_INET, kind, socket.IPPROTO_ICMP)
-            link.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_PROBE)
-        return link
-
     def _round_trip(self, link: socket.socket, size: int, wait: float) -> float | None:
-        request, reply, headers = (128, 129, 48) if self._v6 else (8, 0, 28)
-        payload = os.urandom(size - headers)
-        body = bytes(4) + payload
-        packet = struct.pack("!BBH", request, 0, _checksum(bytes([request, 0]) + body)) + body
+        payload = os.urandom(size - (48 if self._v6 else 28))
+        packet = _request(self._v6, payload)
         for _ in range(_TRIES):
             sent = time.monotonic()
             try:
@@ -91,10 +81,57 @@ class LargestEcho(Question[Echo]):
             with contextlib.suppress(socket.timeout):
                 while (left := deadline - time.monotonic()) > 0:
                     link.settimeout(left)
-                    data = link.recv(65536)
-                    if data.endswith(payload) and data[-len(packet)] == reply:
+                    if _is_reply(self._v6, link.recv(65536), payload):
                         return time.monotonic() - sent
         return None
+
+
+def answering(addresses: Collection[str], seconds: float) -> set[str]:
+    """Those that return one small packet in that time."""
+    heard: set[str] = set()
+    payload = os.urandom(16)
+
+    def listen(link: socket.socket, wait: float) -> None:
+        while select.select([link], [], [], wait)[0]:
+            data, sender = link.recvfrom(65536)
+            if _is_reply(link.family == socket.AF_INET6, data, payload):
+                heard.add(sender[0])
+            wait = 0
+
+    for v6 in {":" in address for address in addresses}:
+        own = {address for address in addresses if (":" in address) == v6}
+        with contextlib.suppress(OSError), _socket(v6) as link:
+            for address in own:
+                with contextlib.suppress(OSError):
+                    link.sendto(_request(v6, payload), socket.MSG_DONTWAIT, (address, 0))
+                # Or the replies of thousands would overflow the socket.
+                listen(link, 0)
+            deadline = time.monotonic() + seconds
+            while not own <= heard and (left := deadline - time.monotonic()) > 0:
+                listen(link, left)
+    return heard.intersection(addresses)
+
+
+def _socket(v6: bool) -> socket.socket:
+    # Ordinary users get the datagram kind, where net.ipv4.ping_group_range allows it.
+    kind = socket.SOCK_RAW if os.getuid() == 0 else socket.SOCK_DGRAM
+    if v6:
+        link = socket.socket(socket.AF_INET6, kind, socket.IPPROTO_ICMPV6)
+        link.setsockopt(socket.IPPROTO_IPV6, _IPV6_MTU_DISCOVER, _PMTUDISC_PROBE)
+    else:
+        link = socket.socket(socket.AF_INET, kind, socket.IPPROTO_ICMP)
+        link.setsockopt(socket.IPPROTO_IP, _IP_MTU_DISCOVER, _PMTUDISC_PROBE)
+    return link
+
+
+def _request(v6: bool, payload: bytes) -> bytes:
+    kind = 128 if v6 else 8
+    body = bytes(4) + payload
+    return struct.pack("!BBH", kind, 0, _checksum(bytes([kind, 0]) + body)) + body
+
+
+def _is_reply(v6: bool, data: bytes, payload: bytes) -> bool:
+    return data.endswith(payload) and data[-len(payload) - _HEADER_BYTES] == (129 if v6 else 0)
 
 
 def _checksum(data: bytes) -> int:

@@ -187,6 +187,10 @@ def _log(fields: Mapping[str, str]) -> str | None:
     return os.path.join(fields["WorkDir"], re.sub(r"%(\d*)([%jAaux])", filled, name))
 
 
+def log_of(job: str) -> str | None:
+    return _log(_queued(job))
+
+
 def facts(job: str) -> JobFacts:
     fields = _live(job) or _accounted(job)
     restarts = int(fields.get("Restarts") or 0)
@@ -239,6 +243,21 @@ def cause_of(fields: Mapping[str, str]) -> Cause | None:
     values = {**fields, "share": _share(fields) if reason == "Priority" else ""}
     cause, because, remedy = (text.format_map(values) for text in texts)
     return Cause(cause, because + when, remedy)
+
+
+def ending_in(log: str, job: str) -> Cause | None:
+    """slurmstepd writes into a job's log why it ends the job. That outlasts Slurm's memory."""
+    found = re.findall(rf"\*\*\* JOB {re.escape(job)} ON \S+ CANCELLED AT \S+ (.*?)\*\*\*", log)
+    if not found:
+        return None
+    if "TIME LIMIT" in found[-1]:
+        return Cause("time", "because it reached its time limit", _ENDS["TIMEOUT"][2])
+    if "PREEMPTION" in found[-1]:
+        return Cause(*_ENDS["PREEMPTED"])
+    if "NODE FAILURE" in found[-1]:
+        return Cause("node", "because one of its nodes failed", _ENDS["NODE_FAIL"][2])
+    # A job that was requeued, and that Slurm knows no more, was cancelled while it waited.
+    return Cause(*_ENDS["CANCELLED"])
 
 
 def _share(fields: Mapping[str, str]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from hpcdeploy.agent.jobs import errors, logs, why
 from hpcdeploy.agent.jobs.site import JobSite
+from hpcdeploy.agent.schedulers import slurm_causes
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Runner, Spent, Status
 from hpcdeploy.agent.watch import record
 from hpcdeploy.agent.watch.diagnosis import diagnose
@@ -19,6 +21,8 @@ from hpcdeploy.base.durations import spoken
 from hpcdeploy.base.hostlist import expand
 from hpcdeploy.base.problems import Failure, Problem
 from hpcdeploy.base.report import Report
+
+_FORGOTTEN = "stopped by Slurm"
 
 
 class _Known(NamedTuple):
@@ -33,10 +37,18 @@ def _known(site: JobSite, runner: Runner, job: str) -> _Known:
     return _Known(facts, log, record.read(log, job))
 
 
+def _ended_by_slurm(log: str | None, kept: Record) -> Cause | None:
+    last_run = errors.tail(log, kept.runs[-1].offset if kept.runs else 0)
+    return slurm_causes.ending_in(last_run, kept.job)
+
+
 def _cause(known: _Known, status: Status) -> Cause:
     runs = known.record.runs
     log = errors.tail(known.log, runs[-1].offset if runs else 0)
-    return why.explain(status, known.facts, log, known.record)
+    facts = known.facts
+    if status.detail == _FORGOTTEN:
+        facts = replace(facts, cause=_ended_by_slurm(known.log, known.record))
+    return why.explain(status, facts, log, known.record)
 
 
 def explanation(site: JobSite, runner: Runner, job: str, status: Status) -> Cause:
@@ -45,10 +57,13 @@ def explanation(site: JobSite, runner: Runner, job: str, status: Status) -> Caus
 
 def as_recorded(site: JobSite, job: str) -> Status:
     """Of a job that Slurm has forgotten, as it does after five minutes without accounting."""
-    runs = record.read(logs.log_of(site.cluster, job), job).runs
-    return (
-        Status("ended", runs[-1].code) if runs and runs[-1].code is not None else Status("unknown")
-    )
+    log = logs.log_of(site.cluster, job)
+    kept = record.read(log, job)
+    if kept.runs and kept.runs[-1].code is not None:
+        return Status("ended", kept.runs[-1].code)
+    if _ended_by_slurm(log, kept):
+        return Status("ended", 128 + signal.SIGTERM, _FORGOTTEN)
+    return Status("unknown")
 
 
 def spent(site: JobSite, runner: Runner, job: str, status: Status) -> Spent:
@@ -125,6 +140,10 @@ def job_why(report: Report, site: JobSite, runner: Runner, job: str, status: Sta
         report.print(f"Restart {number} at {restart['at']}: {restart['message']}.")
 
 
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
 def job_stats(report: Report, site: JobSite, runner: Runner, job: str, status: Status) -> None:
     known = _known(site, runner, job)
     runs = known.record.runs
@@ -151,7 +170,7 @@ def job_stats(report: Report, site: JobSite, runner: Runner, job: str, status: S
     def shown(share: str, most: str, where: str) -> str:
         if (use := figures[share]) is None:
             return "not measured"
-        return f"{use:.0%} used, and at most {(figures[most] or 0) / 2**30:.1f} GiB {where}"
+        return f"{use:.0%} used, and at most {_size(figures[most] or 0)} {where}"
 
     report.print(f"Job {job} has run for {spoken(figures['run_seconds'] or 0)}.")
     report.print(f"GPUs      {shown('gpu_use', 'gpu_memory', 'on one GPU')}")

@@ -39,6 +39,6 @@ def whole(least: int) -> Callable[[str], int]:
 NAME = matching(r"\w[\w.-]{0,63}", "a name of letters, digits and . _ -")
 JOB_ID = matching(r"\d[\w.\[\]-]*", "a job id")
 JOB_NAME = matching(
-    r"[A-Za-z][\w.-]{0,63}",
-    "a name of up to 64 letters, digits and . _ - that starts with a letter",
+    r"[A-Za-z0-9][\w.-]{0,63}",
+    "a name of up to 64 letters, digits and . _ - that starts with a letter or digit",
 )

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,6 +20,8 @@ from hpcdeploy.agent.watch.processes import WATCHER
 
 # Words that a job keeps in its Comment, for the controller and for `status`.
 RESTART = "hpcdeploy-restart"
+# This one stays. The controller then looks whether the job's nodes live.
+WATCHED = "hpcdeploy-requeue"
 IDLE_GPUS = "hpcdeploy-idle-gpus"
 _OWN_WORD = re.compile(r"\s*hpcdeploy-(restart|idle-gpus)\S*")
 COMMENTS = Run(
@@ -71,7 +73,8 @@ def job_state(job: str) -> JobState | None:
 def mark(job: str, word: str) -> None:
     """Puts the word in the job's comment, in place of our last one. The user's own text stays."""
     if now := job_state(job):
-        marked = f"{_OWN_WORD.sub('', now.comment)} {word}".strip()
+        kept = _OWN_WORD.sub("", now.comment)
+        marked = kept if word in kept.split() else f"{kept} {word}".strip()
         if marked != now.comment:
             scontrol("update", f"JobId={job}", f"Comment={marked}")
 
@@ -83,9 +86,25 @@ def with_idle_gpus(comments: str) -> Iterator[tuple[str, str, int]]:
             yield job, user, int(found[1])
 
 
-def requeue(job: str, lost: Sequence[str] = (), suspect: str | None = None) -> bool:
+def ask_for_restart(job: str, lost: Sequence[str] = (), suspect: str | None = None) -> None:
     """The mark has the controller end the waits: for the lost hosts, and before the next start."""
     mark(job, f"{RESTART}={','.join(lost)}/{suspect or ''}")
+
+
+def lost_and_suspected(comment: str, hosts: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those of `hosts` that the mark names."""
+    asked = re.search(rf"{RESTART}=(\S*)", comment)
+    lost, _, suspected = (asked[1] if asked else "").partition("/")
+    own = set(hosts)
+    return sorted(own.intersection(lost.split(","))), sorted(own.intersection([suspected]))
+
+
+def requeue(job: str, run: int, lost: Sequence[str] = (), suspect: str | None = None) -> bool:
+    """A run that was cut off or frozen must not put back the one that has taken its place."""
+    now = job_state(job)
+    if not now or now.restarts != run:
+        return False
+    ask_for_restart(job, lost, suspect)
     return scontrol("requeue", job)
 
 

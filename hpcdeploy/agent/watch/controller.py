@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
-import syslog
 import time
 from datetime import datetime
 
 from hpcdeploy.agent.schedulers.interface import SchedulerError, call
 from hpcdeploy.agent.schedulers.slurm_listing import squeue
-from hpcdeploy.agent.watch import control
+from hpcdeploy.agent.watch import control, dead_nodes
+from hpcdeploy.agent.watch.senses import Senses
 from hpcdeploy.base.hostlist import expand
 
 # After this, Slurm's own waits are over as well.
@@ -32,39 +31,33 @@ LAST_CALL_SECONDS = 20
 def _is_unused(host: str) -> bool:
     """To set a node down ends its jobs, and only this one has asked for that."""
     with contextlib.suppress(SchedulerError):
-        return not squeue(["JobID"], "--all", "--states=R,S", f"--nodelist={host}")
+        return not Senses().jobs_on(host)
     return False
 
 
-def _give_up(job: str, lost: list[str]) -> list[str]:
-    """Gives the hosts that it has left as they are."""
-    dead = control.dead_among(lost) if lost else []
-    left = []
-    for host in lost:
-        # The reason is Slurm's own, by which it lets the node return.
-        down = ("update", f"NodeName={host}", "State=DOWN", "Reason=Not responding")
-        if host not in dead:
-            outcome = "it answers the controller"
-        elif not _is_unused(host):
-            outcome = "other jobs run there"
-        elif not control.scontrol(*down):
-            outcome = "Slurm did not set it down"
-        else:
-            outcome = ""
-        left += [host] if outcome else []
-        syslog.syslog(f"Job {job} has lost {host}: {outcome or 'it is set down'}.")
-    return left
+def _give_up(job: str, lost: list[str]) -> None:
+    """A node that has other jobs is left to the timer, which asks for more proof."""
+    if not lost:
+        return
+    senses = Senses()
+    with contextlib.suppress(SchedulerError):
+        up = [name for name, node in senses.nodes(*lost).items() if not node.is_down]
+        unused = list(filter(_is_unused, up))
+        for host in control.dead_among(unused) if unused else ():
+            if _is_unused(host):
+                senses.set_down(host)
+                senses.log(f"{host} is set down: it answers neither job {job} nor the controller.")
 
 
 def _hurry(job: str, lost: list[str], suspects: list[str]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    lost = _give_up(job, lost)
+    _give_up(job, lost)
     asked = time.monotonic()
     while not (now := control.job_state(job)) or now.state == "COMPLETING":
         if time.monotonic() > deadline:
             return
         if time.monotonic() - asked > _AGAIN_SECONDS:
-            lost = _give_up(job, lost)
+            _give_up(job, lost)
             asked = time.monotonic()
         time.sleep(1)
     if now.state == "PENDING":
@@ -94,6 +87,9 @@ def main(arguments: list[str]) -> int:
         with contextlib.suppress(SchedulerError):
             _end_grace(arguments[1])
         return 0
+    if arguments == ["dead-nodes"]:
+        dead_nodes.look(Senses())
+        return 0
     job = os.environ["SLURM_JOB_ID"]
     if arguments == ["preempted"]:
         # Before 24.05, Slurm takes a job that ends in its grace time for finished or failed.
@@ -101,16 +97,12 @@ def main(arguments: list[str]) -> int:
         if now and now.preempted and now.requeues and now.state not in ("CANCELLED", "PENDING"):
             control.scontrol("requeue", job)
         return 0
-    asked = re.search(rf"{control.RESTART}=(\S*)", os.environ.get("SLURM_JOB_COMMENT", ""))
-    hosts = set(expand(os.environ["SLURM_JOB_NODELIST"]))
-    lost, suspects = (
-        sorted(hosts.intersection(names.split(",")))
-        for names in (asked[1] if asked else "").partition("/")[::2]
+    lost, suspects = control.lost_and_suspected(
+        os.environ.get("SLURM_JOB_COMMENT", ""), expand(os.environ["SLURM_JOB_NODELIST"])
     )
     # The job counts as completing until this program has ended.
     if not os.fork():
         os.setsid()
-        syslog.openlog("hpcdeploy")
         _hurry(job, lost, suspects)
     else:
         # Slurm kills this process group at its end.

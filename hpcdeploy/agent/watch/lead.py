@@ -15,16 +15,17 @@ from dataclasses import dataclass, replace
 from hpcdeploy.agent.jobs import errors
 from hpcdeploy.agent.jobs.ranks import exit_code
 from hpcdeploy.agent.schedulers.interface import Cause
-from hpcdeploy.agent.watch import control, hangs, record, restarting
+from hpcdeploy.agent.watch import control, restarting
 from hpcdeploy.agent.watch.channel import Message
-from hpcdeploy.agent.watch.diagnosis import Diagnosis, diagnose
+from hpcdeploy.agent.watch.lookout import Lookout
 from hpcdeploy.agent.watch.nodes import Nodes
-from hpcdeploy.agent.watch.output import Output, own_log, say, size_of
-from hpcdeploy.agent.watch.processes import Family
-from hpcdeploy.agent.watch.record import Run
+from hpcdeploy.agent.watch.output import Output, say, size_of
+from hpcdeploy.agent.watch.processes import kill_children
+from hpcdeploy.agent.watch.pulse import BEAT_SECONDS, Pulse
+from hpcdeploy.agent.watch.restarting import ThisRun
 from hpcdeploy.agent.watch.totals import Totals
 from hpcdeploy.base.durations import spoken
-from hpcdeploy.base.hostlist import brief, expand
+from hpcdeploy.base.hostlist import brief
 
 _TICK = 0.2
 _RECORD_SECONDS = 30
@@ -32,9 +33,6 @@ _RECORD_SECONDS = 30
 _LAST_SECONDS = 10
 _CHECK_SECONDS = 50
 _END_SECONDS = 4
-# A job that prints is looked at for a slow rank after the first, and then at the second interval.
-_FIRST_LOOK_SECONDS = 600
-_LOOK_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -60,48 +58,37 @@ class _Ending:
 
 class _Lead:
     def __init__(
-        self, program: str, orders: Orders, ranks: subprocess.Popen[bytes], signals: list[int]
+        self,
+        program: str,
+        orders: Orders,
+        this: ThisRun,
+        ranks: subprocess.Popen[bytes],
+        signals: list[int],
     ) -> None:
-        self._program = program
         self._orders = orders
+        self._this = this
         self._ranks = ranks
         self._signals = signals
-        self._job = os.environ["SLURM_JOB_ID"]
-        self._hosts = expand(os.environ["SLURM_JOB_NODELIST"])
-        self._log = own_log()
-        self._record = record.read(self._log, self._job)
-        self._run = self._begin_run()
+        self._job = this.job
+        self._hosts = this.hosts
+        self._log = this.log
+        self._record = this.record
+        self._run = this.run
         self._output = Output(self._log, self._run, self._record.runs[:-1])
         self._totals = Totals(self._run)
         beat = {"log": self._log, "run": self._run.number, "requeue": orders.requeue}
         self._nodes = Nodes(program, self._job, self._hosts, beat)
+        self._lookout = Lookout(program, this, orders.stall, orders.quiet_seconds, self._suspect)
         # The latest of each kind of message, by host.
         self._said: dict[str, dict[str, Message]] = {}
-        self._looking: threading.Thread | None = None
-        self._diagnosis: Diagnosis | None = None
-        self._looked = self._run.began + _FIRST_LOOK_SECONDS - _LOOK_SECONDS
         self._told: set[object] = set()
         self._idle = 0
         self._again = False
 
-    def _begin_run(self) -> Run:
-        number = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        runs = self._record.runs = [run for run in self._record.runs if run.number < number]
-        if runs and not runs[-1].ending:
-            because = "because Slurm put it back in the queue, as it does when a node fails"
-            runs[-1].ending = Cause("requeued", f"{because} (it ran on {runs[-1].hosts})", "")
-        if number:
-            why = f", {runs[-1].ending.because}" if runs and runs[-1].ending else ""
-            say(f"restart {number}, on {brief(self._hosts)}{why}.")
-        now = time.time()
-        runs.append(Run(number, os.environ["SLURM_JOB_NODELIST"], now, size_of(self._log), now))
-        record.write(self._log, self._record)
-        return runs[-1]
-
     def watch(self) -> int:
         """Gives the job's exit code."""
-        if self._run.number:
-            control.mark(self._job, "")
+        if self._run.number or self._orders.requeue:
+            control.mark(self._job, control.WATCHED if self._orders.requeue else "")
         ending = None
         while not ending and self._ranks.poll() is None and signal.SIGTERM not in self._signals:
             self._listen()
@@ -116,20 +103,16 @@ class _Lead:
         code = self._end(ending) if ending else exit_code(self._ranks.wait())
         if signal.SIGTERM not in self._signals and not self._again:
             self._run.code = code
-        self._keep()
+        self._this.keep()
         self._nodes.close()
         return code
-
-    def _keep(self) -> None:
-        self._run.seen = time.time()
-        record.write(self._log, self._record)
 
     def _listen(self, seconds: float = _TICK) -> None:
         for host, message in self._nodes.receive(seconds):
             if self._run.ending and self._run.ending.host == host:
                 self._run.ending = None
                 say(f"{host} answers again.")
-                self._keep()
+                self._this.keep()
             if "reading" in message:
                 self._totals.add(host, message["reading"], time.time())
             for kind in message:
@@ -137,7 +120,7 @@ class _Lead:
         had_output = self._run.last_output
         self._output.read(now := time.time())
         if now - self._run.seen > _RECORD_SECONDS or (self._run.last_output and not had_output):
-            self._keep()
+            self._this.keep()
 
     def _ask(self, what: str, answer: str) -> Callable[[], bool]:
         """Gives a test of whether all hosts have answered."""
@@ -187,50 +170,13 @@ class _Lead:
             return _Ending(errors.nested_launcher(names[0]), curable=False)
         return None
 
-    def _silent(self) -> float:
-        return time.time() - (self._run.last_output or self._run.began)
-
-    def _look(self) -> None:
-        stall = self._orders.stall
-        self._diagnosis = diagnose(self._program, self._job, self._hosts, self._silent, stall)
-        self._looked = time.time()
-
     def _hang(self) -> _Ending | None:
-        limit = self._orders.stall or self._orders.quiet_seconds
-        silent = self._silent()
-        found, self._diagnosis = self._diagnosis, None
-        if not found:
-            # The longer a silence has proved harmless, the less often it is looked at.
-            pause = min(silent / 4, _LOOK_SECONDS) if silent >= limit else _LOOK_SECONDS
-            is_due = time.time() - self._looked >= pause
-            if is_due and not (self._looking and self._looking.is_alive()):
-                self._looking = threading.Thread(target=self._look, daemon=True)
-                self._looking.start()
-            return None
-        cause = found.cause
-        if cause.cause == "slow-rank" and (cause.cause, cause.rank) not in self._told:
-            self._once((cause.cause, cause.rank), f"{cause.because}.")
-            self._suspect(cause.host)
-        if cause.cause != "hang" or silent < limit:
-            return None
-        if (silence := self._run.last_output) not in self._told:
-            self._once(silence, f"the job has hung for {spoken(silent)}: {cause.because}.")
-            self._save_stacks(found)
-            self._suspect(cause.host)
-        if not self._orders.stall:
-            return None
-        return _Ending(replace(cause, because=f"because it hung: {cause.because}", remedy=""))
+        cause = self._lookout.hang()
+        return _Ending(cause) if cause else None
 
     def _suspect(self, host: str | None) -> None:
         """With no host to blame, it is all of them."""
         self._nodes.tell({"do": "suspect", "on": host})
-
-    def _save_stacks(self, found: Diagnosis) -> None:
-        if self._log:
-            path = f"{self._log.removesuffix('.log')}.stacks"
-            with contextlib.suppress(OSError), open(path, "a", errors="replace") as file:
-                file.write(f"{time.strftime('%F %T')}\n{hangs.stacks_text(found.ranks)}\n")
-                say(f"the stacks of its ranks are in {path}.")
 
     def _mind_idle_gpus(self) -> None:
         hosts = self._totals.idle_gpus(self._orders.idle_seconds)
@@ -257,6 +203,7 @@ class _Lead:
             f"{cause.because.removeprefix('because ')}. The ranks get SIGUSR1, and "
             f"{max(deadline - time.time(), 0):.0f} s to save."
         )
+        offset = size_of(self._log)
         answered = self._ask("save", "asked")
         unheeded = False
         while self._ranks.poll() is None and time.time() < deadline:
@@ -269,7 +216,18 @@ class _Lead:
             return None
         if not (self._orders.requeue or preempted):
             return None
-        return _Ending(restarting.after_saving(cause, self._ranks.poll()))
+        code = self._ranks.poll()
+        if code and errors.is_the_programs(exit_code(code), log := errors.tail(self._log, offset)):
+            return self._behind_failure() or self._failed_to_save(exit_code(code), log, preempted)
+        return _Ending(restarting.after_saving(cause, code))
+
+    def _failed_to_save(self, code: int, log: str, preempted: bool) -> _Ending:
+        if preempted:
+            # Slurm would start it again.
+            control.scontrol("update", f"JobId={self._job}", "Requeue=0")
+        error = errors.in_log(code, log)
+        because = f"{error.because}, after it was told to save"
+        return _Ending(replace(error, because=because), curable=False)
 
     def _preempted(self) -> Cause:
         because = f"because it was preempted on {brief(self._hosts)}"
@@ -327,7 +285,9 @@ class _Lead:
             return 1
         has_gpus = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
         suspect = cause.host if cause.cause == "hang" and has_gpus else None
-        while again and not control.requeue(self._job, ending.lost, suspect) and self._still_runs():
+        while again and not control.requeue(self._job, self._run.number, ending.lost, suspect):
+            if not self._still_runs():
+                break
             time.sleep(5)
         if again:
             self._await_slurm()
@@ -348,22 +308,35 @@ class _Lead:
 _TIME_IS_UP = Cause("time", "because its time is up", "Give a longer --time, or save checkpoints.")
 
 
+def _beat(pulse: Pulse) -> None:
+    """In a thread, since the lead waits long for a controller that it cannot reach."""
+    while pulse.beat():
+        time.sleep(BEAT_SECONDS)
+    pulse.end_run_here()
+
+
 def main(program: str, orders: Orders, command: Sequence[str]) -> int:
     signals: list[int] = []
     for number in (signal.SIGUSR1, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
-    ranks = subprocess.Popen(command)
+    ranks = None
     try:
-        code = _Lead(program, orders, ranks, signals).watch()
+        this = ThisRun()
+        pulse = Pulse(this.log, this.job, this.run.number)
+        if orders.requeue:
+            pulse.take_over()
+            threading.Thread(target=_beat, args=[pulse], daemon=True).start()
+        if this.run.code:
+            return this.run.code
+        ranks = subprocess.Popen(command)
+        code = _Lead(program, orders, this, ranks, signals).watch()
+        if this.run.code is not None:
+            pulse.remove()
     except Exception:
         # A mistake in the watching must not cost the job.
         say(f"this job is no longer watched.\n{traceback.format_exc()}")
-        code = exit_code(ranks.wait())
-    # An srun that is left waiting for a dead host would later cancel the next run's step, which
-    # has the same number.
-    for process in Family(pids=[os.getpid()]).members.values():
-        if process.pid != os.getpid():
-            process.send(signal.SIGKILL)
+        code = exit_code((ranks or subprocess.Popen(command)).wait())
+    kill_children()
     if signal.SIGTERM in signals:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

@@ -11,8 +11,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 
-from hpcdeploy.agent.watch import channel, control, health, meter, record, restarting
+from hpcdeploy.agent.watch import channel, control, health, meter, pulse, record, restarting
 from hpcdeploy.agent.watch.channel import Message
 from hpcdeploy.agent.watch.processes import Family
 
@@ -75,8 +76,16 @@ def _stand_in(job: str, beat: Message) -> bool:
             cause = restarting.node_died([beat["host"]])
             restarting.note(beat["log"], runs, cause, beat["requeue"], own_output=False)
         if beat["requeue"]:
-            control.requeue(job, [beat["host"]])
+            control.requeue(job, beat["run"], [beat["host"]])
     return bool(now)
+
+
+def _beat_while_alone(job: str, beat: Message, is_alone: Callable[[], bool]) -> None:
+    """The lead beats for the job. A host that no longer hears the lead has to beat for itself."""
+    own = pulse.Pulse(beat["log"], job, beat["run"])
+    while not is_alone() or own.beat():
+        time.sleep(pulse.BEAT_SECONDS)
+    own.end_run_here()
 
 
 def main() -> int:
@@ -98,7 +107,12 @@ def main() -> int:
     threading.Thread(target=work["measure"], daemon=True).start()
     lead = channel.Receiver(sys.stdin.buffer)
     beat: Message | None = None
-    heard = told = time.monotonic()
+    heard = told = stood_in = time.monotonic()
+    beating: threading.Thread | None = None
+
+    def is_alone() -> bool:
+        return time.monotonic() - heard >= MISSED_SECONDS
+
     while not lead.closed:
         for _, message in lead.receive(0.25):
             heard = time.monotonic()
@@ -106,14 +120,19 @@ def main() -> int:
                 beat = message
             elif message.get("on") in (None, channel.this_host()):
                 threading.Thread(target=work[message["do"]], daemon=True).start()
+        if beat and beat["requeue"] and not beating:
+            beating = threading.Thread(
+                target=_beat_while_alone, args=[job, beat, is_alone], daemon=True
+            )
+            beating.start()
         now = time.monotonic()
-        if now - heard < MISSED_SECONDS:
+        if not is_alone():
             while not outbox.empty():
                 channel.send(outbox.get())
             if now - told >= BEAT_SECONDS:
                 told = now
                 channel.send({"faults": health.faults()})
-        elif beat and place < _DEPUTIES and now - heard >= turn:
-            heard = now
+        elif beat and place < _DEPUTIES and now - max(heard, stood_in) >= turn:
+            stood_in = now
             beat = None if _stand_in(job, beat) else beat
     return 0

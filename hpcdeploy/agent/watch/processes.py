@@ -146,3 +146,12 @@ class Family:
                 for above in self.ancestors(process)
             )
         ]
+
+
+def kill_children() -> None:
+    """An srun that is left waiting for a dead host would later cancel the next run's step, which
+    has the same number.
+    """
+    for process in Family(pids=[os.getpid()]).members.values():
+        if process.pid != os.getpid():
+            process.send(signal.SIGKILL)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.watch import control, controller
+from hpcdeploy.agent.watch import control, controller, dead_nodes
 from hpcdeploy.components.component import Site, template
 from hpcdeploy.components.program import program_file
 from hpcdeploy.components.timer import timer
@@ -40,6 +40,14 @@ def restarts(site: Site, host: Host) -> Iterator[Resource]:
     yield program
     for name, text in scripts.items():
         yield File(name=f"{FOLDER}/{name}", content=text.encode(), mode=0o755)
+    yield from timer(
+        site,
+        "hpcdeploy-dead-nodes",
+        dead_nodes.TICK_SECONDS,
+        what="Set down the dead nodes of jobs that are to start again",
+        condition="systemctl is-active --quiet slurmctld",
+        command=f"{program.name} dead-nodes",
+    )
     if partitions and not is_old:
         yield from timer(
             site,

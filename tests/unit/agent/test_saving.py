@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from hpcdeploy.agent.jobs import errors
 from hpcdeploy.agent.schedulers.interface import Cause
 from hpcdeploy.agent.watch import channel, restarting
 from hpcdeploy.agent.watch.processes import Family
@@ -48,6 +49,31 @@ def test_an_error_while_saving_is_told_with_the_restart():
     assert (found.cause, "may not have saved" in found.because) == ("time", True)
 
 
+def raised(error, prefix=""):
+    lines = ["Traceback (most recent call last):", '  File "a.py", line 1', "    save()", error]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+ENDED = "hpcdeploy: rank {} on n1 ended with exit code {}.\n"
+PEER_LEFT = raised("RuntimeError: Connection closed by peer", "[rank1]: ") + ENDED.format(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("log", "is_own"),
+    [
+        (raised("NameError: name 'model' is not defined") + ENDED.format(0, 1), True),
+        (raised("OSError: Disk quota exceeded", "[rank0]: ") + PEER_LEFT, True),
+        (ENDED.format(0, 139), True),
+        ("saved\n" + ENDED.format(0, 99), False),
+        ("saved\n" + PEER_LEFT, False),
+        (raised("KeyboardInterrupt") + ENDED.format(0, 130), False),
+        ("terminate called without an active exception\n" + ENDED.format(0, 134), False),
+    ],
+)
+def test_an_exception_while_saving_is_the_programs_own_and_an_exit_code_is_not(log, is_own):
+    assert errors.is_the_programs(1, log) == is_own
+
+
 def test_long_messages_of_two_hosts_survive_being_mixed_line_by_line(tmp_path):
     messages = {host: {"text": f"{host} \n é" * 500} for host in ("a", "b")}
     lines = [channel.lines_of(*pair).splitlines(keepends=True) for pair in messages.items()]
@@ -88,6 +114,13 @@ def test_a_grace_that_cannot_be_given_is_refused(command, kind, flags, said):
         said
         in problem(site(f"submit --json --env torch {flags} -- true", code=2), "usage")["remedy"]
     )
+
+
+def test_a_name_may_start_with_a_digit_where_the_scheduler_takes_that(command):
+    line = "submit --env torch --name 7b-lora --dry-run"
+    assert "--job-name=7b-lora" in directives(command(SITE)(f"{line} -- true"))
+    grid = command(SITE.replace("kind: slurm", "kind: gridengine"))
+    assert "digit" in problem(grid(f"{line} --json -- true", code=2), "usage")["message"]
 
 
 def test_a_preempted_job_gets_its_signal_and_time_and_the_sites_own_flags_stay(load):
