@@ -34,12 +34,12 @@ def software_of(site: JobSite, request: Request) -> Software:
 def _own_image(site: JobSite, path: str) -> Software:
     """A URI, or a file that the user pulled."""
     uri = pulling.parsed(path) if "://" in path else None
+    if not uri and not os.path.isfile(path):
+        raise usage(f"There is no file {path}.", "Fetch it with `hpcdeploy image pull`.")
     apptainer.check_for_jobs(site)
     hosts = site.apptainer_hosts or _compute_hosts(site)
     if uri:
         return Software(uri.text, True, hosts, None)
-    if not os.path.isfile(path):
-        raise usage(f"There is no file {path}.", "Fetch it with `hpcdeploy image pull`.")
     if site.shared and not site.shares(path):
         raise usage(
             f"The job's hosts cannot see {path}.", f"Move it below {' or '.join(site.shared)}."
