@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -21,7 +21,7 @@ from hpcdeploy.base.problems import Failure, Problem, newer_format
 from hpcdeploy.deploy import snapshot
 from hpcdeploy.deploy.lock import ClusterLock
 from hpcdeploy.deploy.snapshot import Snapshot
-from hpcdeploy.remote.ask import A, Unknown, ask, unreachable_problems
+from hpcdeploy.remote.ask import A, Round, Unknown, ask, unreachable_problems
 from hpcdeploy.spec.cluster import Cluster
 from hpcdeploy.state.lock_hosts import admin, lock_hosts
 from hpcdeploy.state.parts import state_folder
@@ -139,12 +139,29 @@ def _unreadable(host: str, error: Unknown) -> Failure:
     )
 
 
-def past_runs(cluster: Cluster, skip: Collection[str] = ()) -> list[PastRun]:
-    """Those that have a state, the oldest first. None are known while their host is out of reach."""
+def questions(cluster: Cluster) -> dict[str, Sequence[Question[Any]]]:
+    """By host: those that spare `past_runs` a round trip of its own."""
+    return {_host(cluster): _about_past_runs(cluster)}
+
+
+def _about_past_runs(cluster: Cluster) -> tuple[ReadFiles, ReadStateGists]:
+    states = f"{state_folder(cluster)}/history/*.state.gz"
+    return ReadFiles(pattern(cluster)), ReadStateGists(states, _RECENT)
+
+
+def past_runs(cluster: Cluster, looked: Round | None = None) -> list[PastRun]:
+    """Those that have a state, the oldest first. None are known while their host is out of reach.
+
+    `looked` is a round of this run, which may have the answers already.
+    """
     host = _host(cluster)
-    texts = ReadFiles(pattern(cluster))
-    gists = ReadStateGists(f"{state_folder(cluster)}/history/*.state.gz", _RECENT)
-    if host in skip or not (answers := ask(cluster, {host: [texts, gists]}).answers.get(host)):
+    texts, gists = _about_past_runs(cluster)
+    if looked and host in looked.unreachable:
+        return []
+    answers = looked.answers.get(host) if looked else None
+    if not answers or gists not in answers:
+        answers = ask(cluster, {host: [texts, gists]}).answers.get(host)
+    if not answers:
         return []
     try:
         found = [_entry(Entry, path, text) for path, text in sorted(answers[texts].items())]

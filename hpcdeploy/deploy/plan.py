@@ -39,13 +39,13 @@ def make_plan(
     by_host = _by_host(parts, selected, controller)
     asking = Asking()
     about = _about_hosts(cluster, parts, by_host, controller, also)
-    looked = _look(cluster, asking, by_host, about)
+    looked = _look(cluster, asking, by_host, about, Round({}, {}))
     migration = migrations.Migration(cluster, by_host, looked.answers)
     if migration.parts:
         parts = [*parts, *migration.parts]
         by_host = _by_host(parts, selected, controller)
         about = {host: own + migration.questions(host) for host, own in about.items()}
-        looked = _look(cluster, asking, by_host, about)
+        looked = _look(cluster, asking, by_host, about, looked)
 
     running = Workload(cluster, looked.answers)
     on_controller = looked.answers.get(controller or "")
@@ -98,23 +98,24 @@ def _look(
     asking: Asking,
     by_host: Mapping[str, Sequence[Part]],
     about: Mapping[str, list[Question[Any]]],
+    looked: Round,
 ) -> Round:
-    """A host is asked again only to read shared storage in place of one that was not reached."""
-    looked = Round({}, {})
-    asked: dict[str, list[Question[Any]]] = {}
-    while due := {
-        host: own
-        for host, own in asking.by_host(by_host, looked.unreachable).items()
-        if host not in asked or len(own) > len(asked[host])
-    }:
-        asked |= due
-        more = ask(cluster, {host: about[host] + own for host, own in due.items()})
+    """Adds to `looked`. A host is asked again only if it has further questions, as when it reads
+    shared storage in place of one that was not reached.
+    """
+    while True:
+        due = {}
+        for host, own in asking.by_host(by_host, looked.unreachable).items():
+            questions = about[host] + own
+            answers = looked.answers.get(host)
+            if not answers or not all(question in answers for question in questions):
+                due[host] = questions
+        more = ask(cluster, due)
         unreachable = looked.unreachable | more.unreachable
-        answers = looked.answers | more.answers
-        looked = Round({h: own for h, own in answers.items() if h not in unreachable}, unreachable)
+        reached = looked.answers | more.answers
+        looked = Round({h: own for h, own in reached.items() if h not in unreachable}, unreachable)
         if not more.unreachable:
-            break
-    return looked
+            return looked
 
 
 def _about_hosts(

@@ -1,11 +1,8 @@
 """Turns each host's answers into what is pending there, and into what is refused."""
 
 import contextlib
-import hashlib
-import re
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -14,57 +11,25 @@ from hpcdeploy.deploy import compare, identity, revoking
 from hpcdeploy.deploy.access import Access
 from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
-from hpcdeploy.deploy.compare import Conflict, Difference, NotApplicable
 from hpcdeploy.deploy.costs import Costs, Due
+from hpcdeploy.deploy.differences import Differences, overwrites
 from hpcdeploy.deploy.findings import Finding, Findings
+from hpcdeploy.deploy.host_state import HostState, Records, declared_in, records_in
 from hpcdeploy.deploy.migrations import UnrecordedGrants
-from hpcdeploy.deploy.records import DamagedRecord, OwnershipRecord, read_records
+from hpcdeploy.deploy.records import DamagedRecord
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.remote.ask import Answers, Round, Unknown
-from hpcdeploy.schedulers.interface import KEPT_FOR_JOBS
 from hpcdeploy.spec import squash
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
-from hpcdeploy.state import grants, ownership, words
+from hpcdeploy.state import ownership
 from hpcdeploy.state.parts import Part, state_folder
 from hpcdeploy.state.resources import (
-    Block,
     Command,
-    File,
     Package,
     Resource,
     ResourceId,
-    Service,
-    User,
-    UserGroup,
 )
-
-
-@dataclass(frozen=True, eq=False)
-class _Records:
-    each: list[OwnershipRecord]
-    owned: frozenset[ResourceId]
-
-
-def _records(*texts: tuple[str, str]) -> _Records:
-    records = read_records(dict(texts))
-    return _Records(records, frozenset(id for record in records for id in record.resources))
-
-
-def _declared(*parts: tuple[Resource, ...]) -> frozenset[ResourceId]:
-    return frozenset(id for own in parts for resource in own for id in ownership.ids(resource))
-
-
-@dataclass(frozen=True)
-class _HostState:
-    host: Host
-    answers: Answers
-    records: _Records
-    # What its records list, and what its parts have.
-    owned: frozenset[ResourceId]
-    declared: frozenset[ResourceId]
-    # The storage that it has yet to mount. What lies at its path now says nothing of it.
-    unmounted: set[str]
 
 
 class _Leftovers(NamedTuple):
@@ -90,8 +55,6 @@ class Planner:
     ) -> None:
         self._asking = asking
         self._cluster = cluster
-        self._adopt = adopt
-        self._controller = controller
         self._running = running
         self._folder = state_folder(cluster)
         distinct = dict.fromkeys(part.resources for part in parts)
@@ -100,14 +63,15 @@ class Planner:
         self._exports = squash.exports(cluster)
         self._findings = Findings()
         # Most hosts have the same records and accounts, which are then gone through once.
-        self._records = cache(_records)
-        self._declared = cache(_declared)
+        self._records = cache(records_in)
+        self._declared = cache(declared_in)
         self._undeclared = cache(self._find_undeclared)
         self._claim = cache(self._make_claim)
-        self._suspects: dict[Hashable, list[Resource]] = {}
-        self._not_applicable: dict[str, list[str]] = defaultdict(list)
         self._access = Access(cluster, running.jobs, adopt, self._findings)
         self._costs = Costs(cluster, running, self._findings)
+        self._differences = Differences(
+            asking, adopt, controller, self._access, self._costs, self._findings
+        )
         self._unrecorded = UnrecordedGrants(cluster, self._findings)
 
     def plan(
@@ -145,13 +109,13 @@ class Planner:
             excluded=frozenset(excluded),
             problems=self._findings.problems,
             refusals=self._findings.refusals,
-            not_applicable=dict(self._not_applicable),
+            not_applicable=dict(self._differences.not_applicable),
         )
         return plan.refusing(*self._access.refusals(plan))
 
-    def _state(self, host: Host, parts: Sequence[Part], answers: Answers) -> _HostState:
+    def _state(self, host: Host, parts: Sequence[Part], answers: Answers) -> HostState:
         records = self._records(*identity.own_records(self._cluster, answers).items())
-        return _HostState(
+        return HostState(
             host,
             answers,
             records,
@@ -196,7 +160,7 @@ class Planner:
             return Finding(problem.code, problem.message, problem.remedy)
         return None
 
-    def _staged(self, state: _HostState, part: Part) -> list[Pending]:
+    def _staged(self, state: HostState, part: Part) -> list[Pending]:
         if not (item := self._pending(state, part)):
             return []
         if part.component != revoking.COMPONENT:
@@ -204,13 +168,13 @@ class Planner:
         first, rest = revoking.split(self._cluster, item, part, state.answers, self._running.jobs)
         return [half for half in (first, rest) if half.changes]
 
-    def _pending(self, state: _HostState, part: Part) -> Pending | None:
+    def _pending(self, state: HostState, part: Part) -> Pending | None:
         if unrecorded := self._unrecorded.of(part, state.owned, state.answers):
             state = replace(state, owned=state.owned.union(unrecorded))
         left = self._leftovers(state, part, unrecorded)
         taken = self._access.removals(state.host, part.component, left.gone, left.undo)
         removals = [Due(*removal) for removal in taken]
-        differing = list(self._differences(state, part))
+        differing = list(self._differences.of(state, part))
         visible = [
             due for due in differing if not compare.is_internal(due.resource, due.difference)
         ]
@@ -228,7 +192,7 @@ class Planner:
         return replace(
             self._costs.pending(part, [*removals, *visible], state.answers),
             part=replace(part, resources=tuple(resources)),
-            overwrites=_overwrites(state, differing),
+            overwrites=overwrites(state, differing),
         )
 
     def _make_claim(
@@ -236,7 +200,7 @@ class Planner:
     ) -> Command | None:
         return ownership.claim(component, resources, self._folder, kept)
 
-    def _superseded(self, state: _HostState, part: Part, claim: Command) -> list[str]:
+    def _superseded(self, state: HostState, part: Part, claim: Command) -> list[str]:
         """Each record of users lists them all, so old ones must not pile up."""
         if not self._asking.of(part).bundles:
             return []
@@ -244,14 +208,14 @@ class Planner:
         return [record.path for record in own if record.path not in claim.guard]
 
     def _find_undeclared(
-        self, records: _Records, component: str, declared: frozenset[ResourceId]
+        self, records: Records, component: str, declared: frozenset[ResourceId]
     ) -> list[ResourceId]:
         own = (record for record in records.each if record.component == component)
         listed = (id for record in own for id in reversed(record.resources))
         return [id for id in listed if id not in declared and id not in self._shared]
 
     def _leftovers(
-        self, state: _HostState, part: Part, unrecorded: Sequence[ResourceId]
+        self, state: HostState, part: Part, unrecorded: Sequence[ResourceId]
     ) -> _Leftovers:
         listed = self._undeclared(state.records, part.component, state.declared)
         undeclared = dict.fromkeys(
@@ -268,7 +232,7 @@ class Planner:
             outdated=[own.path for own in records if gone and set(gone) & set(own.resources)],
         )
 
-    def _may_remove(self, state: _HostState, part: Part, resource_id: ResourceId) -> bool:
+    def _may_remove(self, state: HostState, part: Part, resource_id: ResourceId) -> bool:
         host = state.host
         if resource_id.kind == "file":
             # A host may once have written a file where its root is now squashed.
@@ -278,109 +242,6 @@ class Planner:
         if not ownership.can_remove(resource_id):
             return False
         return self._access.may_take(host, resource_id, state.answers)
-
-    def _differences(self, state: _HostState, part: Part) -> Iterator[Due]:
-        changed: set[str] = set()
-        in_place: set[ResourceId] = set()
-        alike = self._likeness(state, part)
-        resources = self._suspects.get(alike)
-        if resources is None:
-            resources = self._asked_about(state, part)
-        for resource in resources:
-            difference = self._compare(state, resource)
-            if isinstance(difference, NotApplicable):
-                continue
-            if isinstance(resource, User | UserGroup):
-                resource, difference = self._access.review(
-                    part, resource, difference, state.owned, state.declared, state.answers
-                )
-            elif isinstance(resource, Service):
-                resource, difference = self._after(changed, state, part, resource, difference)
-            if not difference:
-                in_place.update([resource.id] if grants.is_per_user(resource) else [])
-                continue
-            self._require_adoption(state, part, resource, difference)
-            if isinstance(resource, Command) and difference.consequence:
-                # `apply` asks about it before it starts.
-                resource = replace(resource, needs_consent=False)
-            if isinstance(resource, Command) and resource.mounts:
-                state.unmounted.add(resource.mounts)
-            changed.add(resource.name)
-            yield Due(resource, resource.id, difference)
-        if alike:
-            self._suspects[alike] = [own for own in resources if own.id not in in_place]
-
-    def _likeness(self, state: _HostState, part: Part) -> Hashable:
-        """The same for hosts whose users need the same. None for a part with no users."""
-        if not (bundles := self._asking.of(part).bundles.values()):
-            return None
-        answers = tuple(state.answers.identity(own) for own in bundles if own in state.answers)
-        return part.resources, answers, state.owned, state.declared, frozenset(state.unmounted)
-
-    def _asked_about(self, state: _HostState, part: Part) -> list[Resource]:
-        """Less what another host has read on shared storage."""
-        bundles = self._asking.of(part).bundles
-        left = {storage for storage, own in bundles.items() if storage and own not in state.answers}
-        return [r for r in part.resources if r.storage not in left or not grants.is_per_user(r)]
-
-    def _compare(self, state: _HostState, resource: Resource) -> Difference | NotApplicable | None:
-        """NotApplicable also stands for what is refused or left out, once that is noted."""
-        host = state.host.name
-        try:
-            result = compare.compare(resource, state.answers, self._controller)
-        except Conflict as error:
-            remedy = resource.remedy if isinstance(resource, Command) else "Change one of the two."
-            self._findings.refuse(host, "conflict", str(error), remedy)
-            return NotApplicable(str(error))
-        except Unknown as error:
-            if not isinstance(resource, Command) or not resource.isolated:
-                raise
-            what = f"one step is left out, as its state cannot be read: {error}"
-            self._findings.error(host, "unknown-state", what, resource.remedy)
-            return NotApplicable(what)
-        if isinstance(result, NotApplicable):
-            self._not_applicable[f"{resource.id}: {result.reason}"].append(host)
-        if not result and resource.storage in state.unmounted:
-            what = f"unless storage.{resource.storage} has it, once that is mounted"
-            return Difference("update", what)
-        return result
-
-    def _after(
-        self,
-        changed: set[str],
-        state: _HostState,
-        part: Part,
-        service: Service,
-        difference: Difference | None,
-    ) -> tuple[Service, Difference | None]:
-        """What a service needs once these files have changed."""
-        inputs = changed.intersection(service.inputs)
-        if not inputs and not difference:
-            return service, None
-        reloading = replace(service, reloading=True, cost="live")
-        if difference:
-            return reloading if difference.outdated and not inputs else service, difference
-        names = ", ".join(sorted(inputs))
-        if service.reload and self._costs.takes_reload(part, inputs, state.answers):
-            return reloading, Difference("update", f"reconfigure for {names}")
-        return service, Difference("update", f"restart for {names}")
-
-    def _require_adoption(
-        self, state: _HostState, part: Part, resource: Resource, difference: Difference
-    ) -> None:
-        was_there_first = difference.replaces and resource.id not in state.owned
-        if not was_there_first or not resource.needs_adopt or part.section in self._adopt:
-            return
-        if isinstance(resource, Command):
-            listed = "; ".join(difference.diff.splitlines())
-            what = f"{words.thing(resource.id)} would replace what was there first ({listed})"
-        else:
-            what = f"{words.thing(resource.id)} was there first, and differs from the cluster file"
-        remedy = (
-            f"Pass `--adopt {part.section}` to replace it, "
-            f"or leave `{part.section}` out of `manage`."
-        )
-        self._findings.refuse(part.host, "adopt", what, remedy)
 
 
 def _to_apply(part: Part, differing: Sequence[Resource]) -> Iterator[Resource]:
@@ -393,26 +254,3 @@ def _to_apply(part: Part, differing: Sequence[Resource]) -> Iterator[Resource]:
             installs |= isinstance(resource, Package)
         elif installs and compare.may_be_undone_by_packages(resource):
             yield resource
-
-
-def _overwrites(state: _HostState, differing: Sequence[Due]) -> dict[str, str]:
-    return {
-        due.resource.name: digest
-        for due in differing
-        if due.subject in state.owned and (digest := _overwritten(due.resource, state.answers))
-    }
-
-
-def _overwritten(resource: Resource, answers: Answers) -> str | None:
-    """The SHA-256 of the text that is lost when the resource is written."""
-    if not isinstance(resource, File | Block):
-        return None
-    found = answers[compare.question(resource)]
-    if isinstance(resource, File):
-        if not found.exists or found.sha256 == resource.sha256:
-            return None
-        # No state of the history has the lines that a plan added for the sake of jobs.
-        own, added = re.subn(rf"(?m)^.*{KEPT_FOR_JOBS}\n", "", found.text or "")
-        return hashlib.sha256(own.encode()).hexdigest() if added else found.sha256
-    _, begun, rest = (found.text or "").partition(f"{Block.BEGIN}\n")
-    return hashlib.sha256(rest.partition(Block.END)[0].encode()).hexdigest() if begun else None

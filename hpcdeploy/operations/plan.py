@@ -115,7 +115,9 @@ def look(
 ) -> Plan:
     """`state` is that of today's file, if the parts come from there."""
     listener.doing(f"Reading {count(len(hosts), 'host')}")
-    made = make_plan(cluster, parts, hosts, adopt)
+    is_whole = bool(state and cluster.spec.become) and len(hosts) == len(cluster.hosts)
+    about_history = history.questions(cluster) if is_whole else {}
+    made = make_plan(cluster, parts, hosts, adopt, lambda host: about_history.get(host, ()))
     if (closing := made.closing) and state and state.keeping:
         made = make_plan(cluster, state.keeping(closing), hosts, adopt)
         remedy = "The first `apply` after its jobs have ended removes it."
@@ -131,9 +133,8 @@ def look(
             stock(cluster, (item.part for item in made.pending), listener.say)
         made = packages.rehearse(cluster, made, adopt)
         made = releases.rehearse(cluster, made)
-        is_whole = bool(state and cluster.spec.become) and len(hosts) == len(cluster.hosts)
         if made.pending or (is_whole and made.read):
-            runs = history.past_runs(cluster, skip=made.unreachable)
+            runs = history.past_runs(cluster, made.looked)
             made = undoing.review(cluster, made, state, runs)
             made = absent.review(cluster, made, {host.name for host in hosts}, state, runs)
             if is_whole and runs:

@@ -35,6 +35,8 @@ class Exchange:
     then: bytes
     seconds_to_cue: float
     seconds: float
+    # Whether what it leaves running is out of the reach of a later Ctrl-C.
+    in_own_session: bool = False
 
 
 class Ended(NamedTuple):
@@ -91,7 +93,13 @@ class _Loop:
         pipe = subprocess.PIPE
         try:
             process = subprocess.Popen(
-                exchange.command, 0, stdin=pipe, stdout=pipe, stderr=pipe, env=self._environment
+                exchange.command,
+                0,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                env=self._environment,
+                start_new_session=exchange.in_own_session,
             )
         except FileNotFoundError as error:
             said = f"this machine has no {error.filename}"

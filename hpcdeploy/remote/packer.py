@@ -4,10 +4,8 @@ The program is text and not a zipapp, so that it can go down a pipe, and leaves 
 Comments and docstrings are left out, so that a new comment changes nothing on any host.
 """
 
-import ast
 import json
 import re
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +26,8 @@ class Packed(dict):
         exec(compile(self[module.__name__], module.__name__, "exec"), vars(module))
 """
 _SOURCES = re.compile(r'(?m)^modules = zip\((\[(?:"hpcdeploy[\w.]+"(?:, )?)+\]),\n(\[.*\])\)$')
+# Parsing every module would take a tenth of a short command's time.
+_IMPORT = re.compile(r"(?m)^from (hpcdeploy\.[\w.]+) import (\([^)]*\)|.*)")
 _LONG_STRING = r'"""(?:[^"\\]++|\\.|"(?!""))*+"""'
 _OTHER_STRINGS = r"""'''.*?'''|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'"""
 # Strings are matched only so that a `#` in one is passed over. `tokenize` is too slow for this.
@@ -67,12 +67,14 @@ def _without_remark(found: re.Match[str]) -> str:
 
 @cache
 def _imports(module: str) -> tuple[str, ...]:
-    def names() -> Iterator[str]:
-        for node in ast.parse(source(module)).body:
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("hpcdeploy."):
-                yield from (f"{node.module}", *(f"{node.module}.{one.name}" for one in node.names))
-
-    return tuple(name for name in names() if _file(name).is_file())
+    found = []
+    for origin, names in _IMPORT.findall(source(module)):
+        if _file(origin).is_file():
+            found.append(origin)
+        else:
+            # From a package. Each name may be followed by `as` and another.
+            found += (f"{origin}.{name}" for name in re.findall(r"(\w+)(?: as \w+)?", names))
+    return tuple(name for name in found if _file(name).is_file())
 
 
 @cache

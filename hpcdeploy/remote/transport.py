@@ -6,6 +6,7 @@ All of hpcdeploy but Ansible reaches hosts through `current`. Tests put simulate
 import contextlib
 import json
 import os
+import select
 import shlex
 import shutil
 import subprocess
@@ -136,6 +137,22 @@ class Session:
     def alive(self) -> bool:
         return self._process.poll() is None
 
+    def is_ready(self, seconds: float) -> bool:
+        """Waits for the host to say that it has the whole program."""
+        assert self._process.stdout
+        out = self._process.stdout.fileno()
+        printed = b""
+        while f"{_READY}\n".encode() not in printed:
+            if not select.select([out], [], [], seconds)[0] or not (more := os.read(out, 2**16)):
+                return False
+            printed += more
+        return True
+
+    def abandon(self) -> None:
+        """It does not wait for its pipes to close, which a kept connection holds too."""
+        with self._errors, contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
     def send(self, line: str) -> None:
         assert self._process.stdin
         with self._sending, contextlib.suppress(BrokenPipeError, ValueError):
@@ -193,9 +210,19 @@ class Transport:
         self, cluster: Cluster, host: str, function: Callable[..., None], *arguments: str
     ) -> Session:
         """Calls a function of the probe on a host."""
+        source = json.dumps(f"{pack(function.__module__)}{function.__name__}(*{arguments!r})")
+        way = route(cluster, cluster.hosts[host])
+        if way and (socket := sharing.socket_of(cluster, way)) and socket.exists():
+            program, *rest = _python_command(cluster, host, "-c", _READ_AND_WAIT)
+            session = Session([program, *sharing.options(socket), *rest])
+            session.send(source)
+            if session.is_ready(_SECONDS_TO_ANSWER):
+                session.send("")
+                return session
+            session.abandon()
+            socket.unlink(missing_ok=True)
         session = Session(_python_command(cluster, host, "-c", _READ_PROGRAM))
-        source = f"{pack(function.__module__)}{function.__name__}(*{arguments!r})"
-        session.send(json.dumps(source))
+        session.send(source)
         return session
 
     def stream(
@@ -253,6 +280,8 @@ def _talk(
             alone,
             command=[program, *sharing.options(socket), *rest],
             seconds_to_cue=_SECONDS_TO_ANSWER if was_open else query.seconds,
+            # The lock may come to use this connection, and so its proxy.
+            in_own_session=True,
         )
         # Where it shares a connection, ssh does not pass on why a proxy failed.
         lacks_the_cause = way.arguments and time.time() - sent < _SECONDS_TO_ANSWER

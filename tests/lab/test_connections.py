@@ -29,3 +29,19 @@ def test_a_second_command_needs_no_login_and_a_dead_connection_runs_nothing_twic
             assert "node2" in problem(connections()[0], "unreachable")["message"]
         assert connections()[0]["ok"]
         assert [lab.sh(host, "wc -l < /root/runs") for host in ("node1", "node2")] == ["4", "3"]
+
+
+def test_the_lock_uses_a_kept_connection_unless_that_has_died(tmp_path):
+    def logins():
+        return int(lab.sh("node1", "journalctl -t sshd -t sshd-session | grep -c Accepted"))
+
+    with Lab(tmp_path, FILE) as lab:
+        lab.apply()
+        lab.apply()
+        before = logins()
+        lab.apply()
+        assert logins() == before
+        # The connection then stays open, and says nothing.
+        lab.sh("node1", "kill -STOP $(pgrep -f '^sshd[-a-z]*: root')")
+        assert lab.apply()["problems"] == []
+        assert logins() > before

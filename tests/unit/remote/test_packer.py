@@ -6,7 +6,7 @@ import pytest
 
 from hpcdeploy.components import desired_state
 from hpcdeploy.playbooks.tree import whole_tree
-from hpcdeploy.remote.packer import pack, source, unpack
+from hpcdeploy.remote.packer import _imports, pack, source, unpack
 from tests.support import ROOT, run
 
 AGENT = sorted([*ROOT.glob("hpcdeploy/agent/**/[a-z]*.py"), *ROOT.glob("hpcdeploy/base/[a-z]*.py")])
@@ -43,6 +43,16 @@ def test_packing_drops_comments_and_docstrings_and_changes_no_code():
         # The program holds it as JSON, and reads that as Python.
         assert ast.literal_eval(json.dumps(packed)) == packed, path
     assert "# " not in source("hpcdeploy.base.outcome")
+
+
+def test_a_program_has_every_module_that_python_would_import():
+    known = set(map(module_of, AGENT))
+    for path in AGENT:
+        named = set()
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom):
+                named |= {node.module, *(f"{node.module}.{one.name}" for one in node.names)}
+        assert set(_imports(module_of(path))) == named & known, path
 
 
 def test_a_program_is_taken_apart_and_put_together_again():
