@@ -12,7 +12,7 @@ from hpcdeploy.state import resources as r
 
 
 def users_task(files: RoleFiles, role: str, batch: Sequence[r.Resource]) -> Task:
-    rows = ",\n".join(json.dumps(_row(resource)) for resource in batch)
+    rows = ",\n".join(json.dumps(row(resource)) for resource in batch)
     program = f"{packer.pack(accounts.__name__)}sys.exit(main(sys.argv[1] == 'True'))"
     name = f"Set up {batch[0].name}" + (f" and {len(batch) - 1} more" if batch[1:] else "")
     stdin = files.shared_text("users", f"[{rows}]\n")
@@ -27,7 +27,7 @@ def users_task(files: RoleFiles, role: str, batch: Sequence[r.Resource]) -> Task
     return task
 
 
-def _row(resource: r.Resource) -> list[Any]:
+def row(resource: r.Resource) -> list[Any]:
     """For `agent.changes.accounts`."""
     match resource:
         case r.User():
