@@ -3,7 +3,7 @@
 It writes nothing on any host.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from hpcdeploy.agent.healing.reasons import claimed_for
 from hpcdeploy.agent.probe.question import Question
 from hpcdeploy.agent.probe.system import Describe
 from hpcdeploy.base.hostlist import natural
+from hpcdeploy.base.problems import Problem
 from hpcdeploy.deploy import compare, identity, migrations, releases, workload
 from hpcdeploy.deploy.asking import Asking
 from hpcdeploy.deploy.changes import Pending, Plan
@@ -18,6 +19,7 @@ from hpcdeploy.deploy.planner import Planner
 from hpcdeploy.deploy.workload import Workload
 from hpcdeploy.maintenance import away
 from hpcdeploy.remote.ask import Answers, Round, ask, unreachable_problems
+from hpcdeploy.remote.transport import REMEDIES
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.scheduler_folders import setup_of
 from hpcdeploy.state.parts import Part
@@ -56,8 +58,9 @@ def make_plan(
     )
     absent = away.away(cluster, overview, plan.excluded) & {host.name for host in selected}
     plan = replace(plan, overview=overview, away=frozenset(absent))
-    surprises = {name: why for name, why in looked.unreachable.items() if name not in absent}
-    plan = plan.noting(*unreachable_problems(cluster, surprises))
+    # Whoever selects only such nodes expects them to be back.
+    excused = absent if len(absent) < len(selected) else set()
+    plan = plan.noting(*_unreached(cluster, looked.unreachable, excused))
     plan = _with_the_scheduler(cluster, plan, running, on_controller)
     if controller and controller not in {host.name for host in selected}:
         plan = _leaving_alone(plan, controller)
@@ -65,6 +68,21 @@ def make_plan(
     if controller and controller not in plan.excluded:
         plan = replace(plan, pending=tuple(map(_with_the_controller, plan.pending)))
     return releases.review(cluster, parts, {host.name for host in selected}, running, plan)
+
+
+def _unreached(
+    cluster: Cluster, unreachable: Mapping[str, str], excused: Collection[str]
+) -> Iterator[Problem]:
+    surprises = {name: why for name, why in unreachable.items() if name not in excused}
+    yield from unreachable_problems(cluster, surprises)
+    # Such as a node that was reinstalled, and has a new host key. It will not mend by itself.
+    refusing = {
+        name: why
+        for name, why in unreachable.items()
+        if name in excused and any(cue in why for cue in REMEDIES)
+    }
+    for problem in unreachable_problems(cluster, refusing):
+        yield problem._replace(severity="warning")
 
 
 def _secrets(parts: Sequence[Part]) -> set[Secret]:

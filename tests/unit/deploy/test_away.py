@@ -66,8 +66,17 @@ def test_a_surprise_still_fails(site, command):
     assert document["away"] == ["node3"]
 
 
-def test_to_validate_only_a_node_that_is_away_is_to_ask_whether_it_is_mended(site):
+def test_a_node_that_is_away_and_refuses_the_login_gets_a_warning(site, monkeypatch):
     switch_off(site, "node3")
+    reply = site._reply
+    refusal = "Host key verification failed."
+    monkeypatch.setattr(site, "_reply", lambda q: refusal if q.host == "node3" else reply(q))
+    assert refusal in problem(site.apply(), "unreachable")["message"]
+
+
+def test_to_name_only_a_node_that_is_away_is_to_expect_it_back(site):
+    switch_off(site, "node3")
+    site.apply("--limit", "node3", code=1)
     site.run("validate", "--only", "host.reachable", "--limit", "node3", code=1)
 
 
