@@ -106,7 +106,7 @@ def evidence(request: EvidenceRequest, listener: Listener) -> EvidenceResult:
         result.archive = output
         result.files = list(texts)
         result.warn(
-            Problem("evidence", f"The archive lacks {names}: {why}.", "Tell the vendor so.")
+            Problem("evidence", f"The archive lacks {names}: {why}.", "Its summary.txt says so.")
             for why, names in _by_reason(result.missing).items()
         )
     return result

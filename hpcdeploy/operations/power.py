@@ -121,7 +121,7 @@ def _doubts(found: Mapping[str, bmcs.Found], request: PowerRequest) -> Iterator[
         (unproven, "cannot be compared with the host: one of them gives no UUID or serial number"),
     ):
         if names:
-            refuses = cuts and not request.force and any(found[name].is_on for name in names)
+            refuses = cuts and not request.force
             remedy = f"Check `bmc.address`.{' If it is right, pass --force.' if refuses else ''}"
             message = f"The BMC of {fold(names)} {doubt}."
             yield Problem("unproven-bmc", message, remedy, "error" if refuses else "warning")
@@ -144,13 +144,14 @@ class _Switching:
         known = self._drains.nodes() if self._drains and computing else {}
         return [name for name in computing if name in known]
 
-    def _jobs(self, nodes: Collection[str]) -> list[str]:
+    def _jobs(self, nodes: set[str]) -> list[str]:
         jobs = self._drains.jobs() if self._drains and nodes else []
         return sorted((job.id for job in jobs if not job.nodes.isdisjoint(nodes)), key=natural)
 
     def cut(self, names: list[str], request: PowerRequest) -> None:
         result = self._result
         running = [name for name in names if result.power[name] == "on"]
+        off = [name for name in names if result.power[name] == "off"]
         nodes = self._nodes(names)
         busy = set(nodes).intersection(running)
         jobs = self._jobs(busy)
@@ -169,7 +170,7 @@ class _Switching:
         if self._drains and jobs_cut:
             self._give_up_jobs(self._drains, busy.intersection(cut))
         if action == "cycle":
-            started = self._switch({name: "on" for name in names if name not in running})
+            started = self._switch(dict.fromkeys(off, "on"))
             self._bring_back([*cut, *started], boots)
 
     def _ask(self, running: list[str], nodes: Collection[str], jobs: list[str]) -> None:

@@ -8,6 +8,7 @@ from tests.fake.healing import FAULTS, PEER_FAULTS
 NODES = ("node1", "node2", "node3", "node4")
 _KINDS = (*FAULTS, *PEER_FAULTS, "gpu-slow")
 _COMMANDS = ("drain", "resume", "force", "reboot", "update", "validate", "apply")
+_COMMANDS += ("power-off", "power-on", "power-cycle")
 # By how often each happens.
 _STEPS = {
     "wait": 10,
@@ -21,6 +22,13 @@ _STEPS = {
     "crash": 2,
     "silence": 1,
     "given-up": 1,
+    "freeze": 1,
+    "freeze-for-long": 2,
+    "controller-is-cut-off": 1,
+    "bmc-fails": 1,
+    "power-off": 1,
+    "power-on": 1,
+    "power-cycle": 1,
     "slurmd-dies": 1,
     "unkillable": 1,
     "scontrol-drain": 1,

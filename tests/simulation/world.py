@@ -4,7 +4,7 @@ import contextlib
 import copy
 import re
 
-from hpcdeploy.agent.healing import record
+from hpcdeploy.agent.healing import reasons, record
 from hpcdeploy.agent.healing.questions import Settle
 from hpcdeploy.agent.watch.senses import SlurmNode
 from hpcdeploy.base.log import LOG
@@ -16,8 +16,10 @@ from hpcdeploy.operations.changing import ChangeOptions
 from hpcdeploy.operations.listener import Listener
 from hpcdeploy.state.resources import LOCKED_DAY
 from tests.fake import healing
+from tests.fake.power import give_bmcs
 from tests.fake.site import FakeSite
 from tests.simulation.histories import NODES
+from tests.simulation.power import PowerSteps
 from tests.simulation.watcher import Watcher
 
 CLUSTER = """\
@@ -33,11 +35,12 @@ nodes:
     addresses: {cluster: 192.0.2.10 + n}
     cpus: 2
     gpus: {model: l40s, count: 2}
+    bmc: {address: 192.0.2.200 + n, user: admin, password_file: /root/bmc}
 users:
   ada: {uid: 2001}
   lin: {uid: 2002}
 scheduler: {health_check: 30s}
-healing: {max_out: 1, reboot: true, load_test: 3m}
+healing: {max_out: 1, reboot: true, load_test: 3m, frozen_after: 1m}
 """
 _LIN = "  lin: {uid: 2002}\n"
 _TIMER = "hpcdeploy-heal.timer"
@@ -55,7 +58,7 @@ class _Running:
         self.turns = 0
 
 
-class World(FakeSite):
+class World(PowerSteps, FakeSite):
     def __init__(self, folder, monkeypatch):
         file = folder / "cluster.yaml"
         file.write_text(CLUSTER)
@@ -65,6 +68,8 @@ class World(FakeSite):
         super().__init__(file, monkeypatch)
         self._controller = self.hosts["head1"]
         self._healer_lasts = None
+        give_bmcs(self, monkeypatch)
+        self._watch_power()
         self.deployed()
         self._cluster_at_first = self.cluster
         self._parts = [self.clock, self.scheduler, *self.hosts.values()]
@@ -93,6 +98,7 @@ class World(FakeSite):
         self._reasons = 0
         self._healer_lasts = None
         self.watcher = watcher = Watcher(self)
+        self._watch_power()
         self.on_checked = watcher.node_checked
         self.on_reboot = watcher.node_reboots
         self.on_accept = watcher.node_accepted
@@ -140,7 +146,7 @@ class World(FakeSite):
         if self._healer_lasts is not None:
             machine.before_acting = dying
         lasts = self._healer_lasts
-        with contextlib.suppress(Killed):
+        with contextlib.suppress(Killed), self._healing():
             super().heal()
         machine.before_acting = lambda: None
         if self._healer_lasts is not None:
@@ -156,6 +162,7 @@ class World(FakeSite):
             self._commands.pop()
         self.scheduler.step()
         self.watcher.after_each_step()
+        self._forget_cycles()
 
     def _for(self, step, end):
         self.clock.later(step.seconds, end)
@@ -321,6 +328,7 @@ class World(FakeSite):
         for name in NODES:
             self.hosts[name].faults.clear()
             self.hosts[name].unjudged.clear()
+        self._restore_power()
         for job in self.scheduler.queue:
             job.makes = None
         self._healer_lasts = None
@@ -340,7 +348,9 @@ class World(FakeSite):
 
         self._until(is_quiet, "Nodes do not return by themselves")
         for name, own in self._records().items():
-            is_an_admins = not own.hold or re.fullmatch(r"fan \d+", own.hold.reason)
+            is_an_admins = not own.hold or re.fullmatch(
+                rf"fan \d+|{reasons.SWITCHED_OFF}", own.hold.reason
+            )
             assert is_an_admins, f"{name} has a hold that no admin made: {own.hold}"
         if any(own.has_open for own in self._records().values()):
             out = self.scheduler.reasons()
