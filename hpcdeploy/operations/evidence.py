@@ -228,7 +228,9 @@ class _Gathering:
 
     def _gpus(self) -> list[Gpu]:
         had = pasts.kept_here(self._cluster).get(self._host.name, self._record.had)
-        serials = dict(place.partition("=")[::2] for place in had.get("gpu.count", "").split())
+        # It begins with a digest of what the file declared, which makes no difference here.
+        places = had.get("gpu.count", "").partition(":")[2].split()
+        serials = dict(place.partition("=")[::2] for place in places)
         unseen = "not seen" if self._listed is None else "lost"
         gpus = {
             bus: Gpu(bus, serial, self._slots.get(_device(bus)), unseen)

@@ -15,7 +15,7 @@ ONE_GPU = """<nvidia_smi_log><attached_gpus>1</attached_gpus>
 def gather(site, output):
     head = site.hosts["head1"]
     records = record.loads(head.text(RECORDS))
-    had = {"gpu.count": "0000:17:00.0=111 0000:ca:00.0=222"}
+    had = {"gpu.count": "13128b:0000:17:00.0=111 0000:ca:00.0=222"}
     head.write(RECORDS, record.dumps({**records, "node1": replace(records["node1"], had=had)}))
     document = site.run("node evidence", "node1", "-o", str(output))
     with tarfile.open(output) as archive:
