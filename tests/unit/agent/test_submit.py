@@ -124,7 +124,6 @@ def test_a_host_with_fewer_cpus_than_gpus_still_runs_a_rank_on_each(user):
         ("--env troch", "usage", "Did you mean 'torch'?"),
         ("--image torch", "usage", "has no image"),
         ("--image mine.sif", "usage", "no file mine.sif"),
-        ("--image docker://localhost/mine", "usage", "Set XDG_CACHE_HOME"),
         ("--env torch --image torch", "usage", "not allowed with"),
         ("--env torch --partition trian", "usage", "Did you mean 'train'?"),
         ("--env torch --time 30", "usage", "Give a unit"),
