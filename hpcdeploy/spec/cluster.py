@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hpcdeploy import catalog
-from hpcdeploy.agent.schedulers.interface import Scheduler
-from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
 from hpcdeploy.base import hostlist
 from hpcdeploy.base.suggest import suggest
 from hpcdeploy.spec.document import Document
@@ -18,6 +17,9 @@ from hpcdeploy.spec.models.base import Arch, Role, Section
 from hpcdeploy.spec.models.hosts import NodeGroup, Ssh
 from hpcdeploy.spec.models.scheduler import Partition
 from hpcdeploy.spec.values import IPAddress, Numbered
+
+if TYPE_CHECKING:
+    from hpcdeploy.agent.schedulers.interface import Scheduler
 
 LAB_DEFAULT = "debian-13"
 
@@ -47,7 +49,7 @@ class Group:
             s for s in allowed if file.become or s in ("environments", "images")
         )
         self.managed_scratch = self.spec.scratch if "storage" in self.manage else None
-        has_scheduler = file.scheduler is not None and file.scheduler.kind in SCHEDULERS
+        has_scheduler = file.scheduler is not None and file.scheduler.kind != "none"
         installing = {
             "base": True,
             "scheduler": has_scheduler,
@@ -190,8 +192,11 @@ class Cluster:
         return self.spec.scheduler.kind if self.spec.scheduler else "none"
 
     @property
-    def queue(self) -> Scheduler | None:
+    def queue(self) -> "Scheduler | None":
         """The scheduler's commands, if there is one."""
+        # Imported late, because `lint` has no use for them.
+        from hpcdeploy.agent.schedulers.kinds import SCHEDULERS
+
         return SCHEDULERS.get(self.scheduler)
 
     @cached_property

@@ -246,7 +246,11 @@ def test_plain_apptainer_builds_the_rendered_definition_into_the_same_packages(s
         env=with_apptainer(),
     )
     assert "computes 3 {{ on }} cpu\n" in built.stdout
-    contents = "cd /opt; sha256sum image/* env/conda-meta/* env/lib/*/site-packages/*/RECORD"
+    # Only `image build` adds licences and the base's packages to the SBOM.
+    contents = (
+        "cd /opt; sha256sum image/*.sh image/*.py image/*.yml env/conda-meta/* "
+        "env/lib/*/site-packages/*/RECORD"
+    )
     assert apptainer("exec", plain, "sh", "-c", contents) == apptainer(
         "exec", site.image, "sh", "-c", contents
     )
