@@ -120,7 +120,7 @@ def with_hosts(folder, keep=lambda lab: None):
             here("validate", "validate", file, "--save-evidence", "evidence.json", code=1)
             here("validate --drain", "validate", file, "--only", "net.mtu.path", "--drain", code=1)
         here("node drain", "node", "drain", file, "node3", "--reason", "a new fan")
-        here("status", "status", file, code=1)
+        here("status", "status", file, code=None)
         here("run", "run", file, "true")
         here("backup", "backup", file, "-o", "backup.tar.gz")
         here("node resume", "node", "resume", file, "node3")

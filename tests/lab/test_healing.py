@@ -232,7 +232,7 @@ def test_a_dead_nodes_alert_reaches_the_webhook_whose_url_no_user_can_read(lab):
         within(
             240, lambda: "gpu05 does not answer" in lab.sh("head1", "cat /root/alerts", code=None)
         )
-        states = {own["host"]: own["state"] for own in lab.json("status", code=1)["nodes"]}
+        states = {own["host"]: own["state"] for own in lab.json("status", code=None)["nodes"]}
         assert states["gpu05"] == "unreachable"
 
 

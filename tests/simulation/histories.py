@@ -9,6 +9,7 @@ NODES = ("node1", "node2", "node3", "node4")
 _KINDS = (*FAULTS, *PEER_FAULTS, "gpu-slow")
 _COMMANDS = ("drain", "resume", "force", "reboot", "update", "validate", "apply")
 _COMMANDS += ("power-off", "power-on", "power-cycle")
+_COMMANDS += ("window", "cancel-window", "misses-apply")
 # By how often each happens.
 _STEPS = {
     "wait": 10,
@@ -44,9 +45,12 @@ _STEPS = {
     "reboot": 2,
     "update": 1,
     "validate": 2,
+    "window": 2,
+    "cancel-window": 1,
 }
 # These plan the whole cluster, which takes far longer, so few histories have them.
 _WITH_APPLY = _STEPS | {"apply": 6, "edit": 3, "drift": 3}
+_WITH_ABSENCES = _STEPS | {"misses-apply": 10, "apply": 2}
 
 
 class Step(NamedTuple):
@@ -61,10 +65,12 @@ class Step(NamedTuple):
 
 def history(seed):
     dice = random.Random(seed)
-    weights = _WITH_APPLY if seed % 50 == 0 else _STEPS
+    weights = {0: _WITH_APPLY, 25: _WITH_ABSENCES}.get(seed % 50, _STEPS)
     # A history with few kinds of step, faults and nodes reaches states that one with all does not.
     steps = {name: weight for name, weight in weights.items() if dice.random() < 0.6}
     steps |= {name: weights[name] for name in ("wait", "fault", "mend", "job")}
+    if weights is _WITH_ABSENCES:
+        steps["misses-apply"] = weights["misses-apply"]
     kinds = dice.sample(_KINDS, dice.randint(1, 3))
     nodes = dice.sample(NODES, dice.choice((1, 1, 2, 4)))
 

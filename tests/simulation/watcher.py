@@ -20,6 +20,8 @@ class Watcher:
         self._claims = {}
         # The hosts that a running apply has changed.
         self.being_changed = set()
+        # The nodes that were away when a file was applied, and have lacked it since.
+        self.behind = set()
 
     def node_checked(self, name, verdicts):
         is_heard = self._site.scheduler.answering
@@ -57,10 +59,24 @@ class Watcher:
                     self.holds.pop(one.host, None)
                 if one.force:
                     told.clear()
+                    self.behind.discard(one.host)
+
+    def access_on(self, name):
+        """The one thing that edits of the file change."""
+        return self._site.hosts[name].accounts["lin"].expiry_day
+
+    def _is_behind(self, name):
+        return name in self.behind and self.access_on(name) != self.access_on("head1")
+
+    def healer_wrote(self, events):
+        for event in events:
+            in_window = self._site.scheduler.state(event.host).endswith(("$", "maint", "maint*"))
+            assert not (in_window and event.event == "failed"), f"In its window: {event}"
 
     def job_starts(self, job, name):
         assert not self._seen[name], f"Job {job.id} starts on {name}, with {self._seen[name]}"
         assert name not in self.holds, f"Job {job.id} starts on {name}, which is held"
+        assert not self._is_behind(name), f"Job {job.id} starts on {name}, which is behind"
 
     def node_returns(self, name):
         faults = list(self._told[name])
@@ -76,6 +92,7 @@ class Watcher:
             assert name not in self.being_changed, f"Healing reboots {name} during an apply"
 
     def after_each_step(self):
+        self.behind = set(filter(self._is_behind, self.behind))
         for name in self.holds:
             node = self._site.scheduler.nodes[name]
             assert node.drained or node.down, f"{name} is in service, and its hold is lost"

@@ -18,6 +18,7 @@ from hpcdeploy.state.resources import LOCKED_DAY
 from tests.fake import healing
 from tests.fake.power import give_bmcs
 from tests.fake.site import FakeSite
+from tests.simulation.away import AwaySteps
 from tests.simulation.histories import NODES
 from tests.simulation.power import PowerSteps
 from tests.simulation.watcher import Watcher
@@ -58,7 +59,7 @@ class _Running:
         self.turns = 0
 
 
-class World(PowerSteps, FakeSite):
+class World(AwaySteps, PowerSteps, FakeSite):
     def __init__(self, folder, monkeypatch):
         file = folder / "cluster.yaml"
         file.write_text(CLUSTER)
@@ -146,8 +147,11 @@ class World(PowerSteps, FakeSite):
         if self._healer_lasts is not None:
             machine.before_acting = dying
         lasts = self._healer_lasts
+        earlier = len(machine.events)
         with contextlib.suppress(Killed), self._healing():
             super().heal()
+        if self.watcher:
+            self.watcher.healer_wrote(machine.events[earlier:])
         machine.before_acting = lambda: None
         if self._healer_lasts is not None:
             # It had too little to do, and is killed once it has more.
@@ -298,10 +302,15 @@ class World(PowerSteps, FakeSite):
         reached = [own for own in self.hosts.values() if own.reachable]
         had_lock = self._controller.lock_holder
         before = len(self.log)
+        access = self.watcher.access_on("head1")
+        out = self.scheduler.reasons() if is_alone and self.scheduler.answering else {}
+        away = {name for name in out if not self.hosts[name].reachable}
         flags = ("--yes", "--wait", "100s") if step.seconds != 5 else ()
         try:
             document = self.run("apply", "--no-validate", *flags, code=None)
         finally:
+            if self.watcher.access_on("head1") != access:
+                self.watcher.behind |= away
             if not had_lock:
                 self.watcher.being_changed.clear()
         codes = {problem["code"] for problem in document["problems"]}
@@ -321,10 +330,10 @@ class World(PowerSteps, FakeSite):
 
     def _needs_an_admin(self, own):
         is_dead_run = own.claim and own.claim.work != "healing"
-        return own.hold or is_dead_run or own.faults.keys() & _FOR_AN_ADMIN
+        return own.hold or own.behind or is_dead_run or own.faults.keys() & _FOR_AN_ADMIN
 
     def _converge(self):
-        """Once faults stop, nodes return by themselves, and the rest with one `node resume`."""
+        """Once faults stop, nodes return by themselves, and the rest with `apply` and `node resume`."""
         for name in NODES:
             self.hosts[name].faults.clear()
             self.hosts[name].unjudged.clear()
@@ -338,6 +347,10 @@ class World(PowerSteps, FakeSite):
             is_whole = self.scheduler.answering and not self._controller.healing.disk_is_full
             return (
                 is_whole
+                and not any(
+                    "MAINT" in one.flags and one.end > self.clock.time()
+                    for one in self.scheduler.reservations.values()
+                )
                 and all(host.reachable and not host.stopped for host in self.hosts.values())
                 and all(
                     (name not in self.scheduler.reasons() and not records[name].has_open)
@@ -352,6 +365,9 @@ class World(PowerSteps, FakeSite):
                 rf"fan \d+|{reasons.SWITCHED_OFF}", own.hold.reason
             )
             assert is_an_admins, f"{name} has a hold that no admin made: {own.hold}"
+        was_edited = self.cluster is not self._cluster_at_first
+        if was_edited or any(own.behind for own in self._records().values()):
+            self.apply("--yes")
         if any(own.has_open for own in self._records().values()):
             out = self.scheduler.reasons()
             self._until(lambda: not any(map(self.scheduler.busy, out)), "Jobs run for ever")
