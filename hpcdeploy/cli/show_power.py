@@ -17,6 +17,8 @@ def power(result: "PowerResult") -> None:
         return
     if result.checks:
         print_checks(result.checks)
+    if result.switched:
+        print(f"Switched {fold(result.switched)}.")
     for state in ("on", "off", "unknown"):
         if names := [name for name, own in result.power.items() if own == state]:
             print(f"Power {state}: {fold(names)}")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from hpcdeploy.agent.healing.record import Record
 from hpcdeploy.agent.health import smi
+from hpcdeploy.agent.health.checks.gpus import remembered_gpus
 from hpcdeploy.agent.health.events import timestamp
 from hpcdeploy.agent.power.questions import ReadBmc
 from hpcdeploy.agent.probe.command import Output, Run
@@ -229,16 +230,14 @@ class _Gathering:
     def _gpus(self) -> list[Gpu]:
         had = pasts.kept_here(self._cluster).get(self._host.name, self._record.had)
         # It begins with a digest of what the file declared, which makes no difference here.
-        places = had.get("gpu.count", "").partition(":")[2].split()
-        serials = dict(place.partition("=")[::2] for place in places)
+        places = had.get("gpu.count", "").partition(":")[2]
         unseen = "not seen" if self._listed is None else "lost"
         gpus = {
-            bus: Gpu(bus, serial, self._slots.get(_device(bus)), unseen)
-            for bus, serial in serials.items()
+            bus: Gpu(bus, serial, self._slot(bus, module), unseen)
+            for bus, serial, module in remembered_gpus(places)
         }
         for one in self._listed or ():
-            module = f"module {one.module}" if one.module.isdigit() else None
-            slot = self._slots.get(_device(one.bus), module)
+            slot = self._slot(one.bus, one.module)
             if not one.lost:
                 gpus[one.bus] = Gpu(one.bus, one.serial, slot, "present")
             elif one.bus not in gpus:
@@ -247,6 +246,11 @@ class _Gathering:
             why = f"{untold} of the declared GPUs have not been seen by any check"
             self._result.missing["serial numbers"] = why
         return [gpus[bus] for bus in sorted(gpus)]
+
+    def _slot(self, bus: str, module: str) -> str | None:
+        """SXM GPUs have a module id, and cards a PCI slot."""
+        names = [f"module {module}" if module.isdigit() else None, self._slots.get(_device(bus))]
+        return ", ".join(filter(None, names)) or None
 
     def _summary(self) -> str:
         record = self._record

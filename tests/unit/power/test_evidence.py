@@ -15,7 +15,7 @@ ONE_GPU = """<nvidia_smi_log><attached_gpus>1</attached_gpus>
 def gather(site, output):
     head = site.hosts["head1"]
     records = record.loads(head.text(RECORDS))
-    had = {"gpu.count": "13128b:0000:17:00.0=111 0000:ca:00.0=222"}
+    had = {"gpu.count": "13128b:0000:17:00.0=111 0000:ca:00.0=222=8"}
     head.write(RECORDS, record.dumps({**records, "node1": replace(records["node1"], had=had)}))
     document = site.run("node evidence", "node1", "-o", str(output))
     with tarfile.open(output) as archive:
@@ -30,7 +30,7 @@ def test_a_gpu_that_has_vanished_is_named_with_its_slot_and_serial(site, tmp_pat
     }
     _, texts = gather(site, tmp_path / "a.tar.gz")
     assert "0000:17:00.0  serial 111  slot 3  present" in texts["summary.txt"]
-    assert "0000:ca:00.0  serial 222  slot 7  lost" in texts["summary.txt"]
+    assert "0000:ca:00.0  serial 222  module 8, slot 7  lost" in texts["summary.txt"]
 
 
 def test_of_a_dead_host_it_has_what_the_controller_and_the_bmc_know(site, tmp_path):
@@ -39,7 +39,7 @@ def test_of_a_dead_host_it_has_what_the_controller_and_the_bmc_know(site, tmp_pa
     document, texts = gather(site, tmp_path / "a.tar.gz")
     assert texts["bmc-events.txt"] == "The events of node1\n"
     assert "host.silent" in texts["history.txt"]
-    assert "serial 222  slot unknown  not seen" in texts["summary.txt"]
+    assert "serial 222  module 8  not seen" in texts["summary.txt"]
     assert "nvidia-bug-report.log: node1 does not answer" in texts["summary.txt"]
     assert "kernel.log" in document["missing"]
 

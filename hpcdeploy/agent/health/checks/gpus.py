@@ -31,6 +31,14 @@ def _which(gpus: Sequence[GpuState], holds: Callable[[GpuState], object]) -> lis
     return [gpu.index for gpu in gpus if holds(gpu)]
 
 
+def remembered_gpus(had: str) -> Iterator[tuple[str, str, str]]:
+    """The bus address, serial number and module id of each GPU that `gpu.count` has seen."""
+    for place in had.split():
+        bus, _, rest = place.partition("=")
+        serial, _, module = rest.partition("=")
+        yield bus, serial, module
+
+
 @node_check(
     "gpu.count",
     "The declared GPUs are there, and none is lost. More than declared is a warning",
@@ -50,13 +58,14 @@ def count(node: Subject) -> Result:
             harm=Harm.UNSURE if state == smi.UNREADABLE else None,
         )
     found = [gpu for gpu in state.gpus if not gpu.lost]
-    places = {gpu.bus: gpu.serial for gpu in found}
-    node.has["gpu.count"] = " ".join(f"{bus}={serial}" for bus, serial in places.items())
+    places = {gpu.bus for gpu in found}
+    node.has["gpu.count"] = " ".join(
+        f"{gpu.bus}={gpu.serial}={gpu.module if gpu.module.isdigit() else ''}" for gpu in found
+    )
     message = f"{len(found)} GPUs, {declared} declared."
     lost = {gpu.bus: f"GPU {gpu.index} at {gpu.bus}" for gpu in state.gpus if gpu.lost}
     if len(found) < declared:
-        for place in node.had.get("gpu.count", "").split():
-            bus, _, serial = place.partition("=")
+        for bus, serial, _ in remembered_gpus(node.had.get("gpu.count", "")):
             if bus not in places:
                 lost.setdefault(bus, f"The GPU at {bus}, serial {serial},")
     if len(found) == declared and not lost:
