@@ -1,5 +1,7 @@
 """A lab for jobs that run long: with spare nodes, a partition that preempts, and an image."""
 
+from tests.support import hpcdeploy
+
 FILE = """\
 version: 1
 name: night
@@ -72,3 +74,15 @@ for step in range(first + 1, steps + 1):
         break
 dist.barrier()
 """
+
+
+def back_in_service(lab, host):
+    """With its strikes forgotten, or its third fault would keep it out."""
+    lab.wait_until("head1", f"! sinfo -h -n {host} -o %T | grep -q '[*]'", seconds=300)
+    hpcdeploy("node", "resume", lab.file, host, "--force", code=None)
+    lab.wait_until("head1", f"! sinfo -h -n {host} -o %T | grep -qE 'down|drain'")
+
+
+def repair(lab, kind, host):
+    hpcdeploy("lab", "fault", lab.file, kind, host, "--clear")
+    back_in_service(lab, host)

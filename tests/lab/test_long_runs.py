@@ -9,7 +9,7 @@ import pytest
 from tests import containers
 from tests.lab.harness import Lab
 from tests.lab.jobs import Ada
-from tests.lab.night import FILE, TRAIN
+from tests.lab.night import FILE, TRAIN, back_in_service, repair
 from tests.support import hpcdeploy, needs_root
 
 pytestmark = [needs_root, pytest.mark.slow]
@@ -130,6 +130,13 @@ def test_a_hang_is_named_with_its_rank_host_and_line(ada, kind, flags, start):
     assert (said["cause"], said["rank"], said["host"], said["where"]) == expected, said
 
 
+def test_a_hang_is_named_though_the_login_hosts_srun_cannot_reach_the_nodes(ada):
+    job = quiet(ada, "deadlock", "--env torch --nodes 2 --gpus 1")
+    ada.sh("mkdir bin; ln -s /bin/false bin/srun")
+    said = json.loads(ada.sh(f"PATH=$PWD/bin:$PATH hpcdeploy job why {job} --json"))
+    assert (said["cause"], said["where"]) == ("hang", line_of("deadlock")), said
+
+
 @pytest.mark.parametrize("kind", ["checkpoint", "build", "score"])
 def test_long_work_on_one_rank_is_left_alone(ada, kind):
     job = quiet(ada, kind, "--env torch --nodes 2 --gpus 1 --requeue --stall 10s")
@@ -219,10 +226,6 @@ def states(ada, *jobs):
     return [ada.sh(f"squeue -h -t all -j {job} -O State:0,RestartCnt:0") for job in jobs]
 
 
-def await_all_nodes(lab):
-    lab.wait_until("head1", "! sinfo -h -o %T | grep -q 'down\\|drain\\|[*]'", seconds=300)
-
-
 @pytest.mark.parametrize(("nodes", "place"), [(1, 0), (2, 1)])
 def test_a_job_leaves_a_dead_node_that_has_another_job(ada, lab, nodes, place):
     job, hosts = ticking(ada, nodes)
@@ -236,8 +239,7 @@ def test_a_job_leaves_a_dead_node_that_has_another_job(ada, lab, nodes, place):
         (restart,) = asked(ada, "why", job)["restarts"]
         assert (restart["cause"], restart["host"]) == ("node", dead)
     finally:
-        hpcdeploy("lab", "fault", lab.file, "host-dead", dead, "--clear")
-    await_all_nodes(lab)
+        repair(lab, "host-dead", dead)
 
 
 @pytest.mark.parametrize("trouble", ["a frozen node", "the node's cable", "the controller's cable"])
@@ -255,7 +257,6 @@ def test_a_node_that_may_live_keeps_its_jobs(ada, lab, trouble):
             lab.sh("head1", "sleep 55")
         journal = lab.sh("head1", f"journalctl -t hpcdeploy --since @{began}")
         assert ("still writes" if port == host else "Too few nodes answer") in journal
-    await_all_nodes(lab)
     assert states(ada, job, other) == ["RUNNING0", "RUNNING0"]
 
 
@@ -266,7 +267,7 @@ def test_a_run_that_is_cut_off_ends_before_the_next_one_begins(ada, lab):
         lab.sh("head1", f"scontrol update NodeName={host} State=DOWN Reason='Not responding'")
         ada.until(f"scontrol update JobId={job} StartTime=now; grep -q 'run 1' train-*.log")
         lab.wait_until(host, "! pgrep -u ada >/dev/null")
-    await_all_nodes(lab)
+    back_in_service(lab, host)
     ada.until("grep -q 'step 40 .* run 1' train-*.log")
     runs = re.findall(r"run (\d)$", ada.sh("cat train-*.log"), re.MULTILINE)
     assert (runs, states(ada, job)) == (sorted(runs), ["RUNNING1"])

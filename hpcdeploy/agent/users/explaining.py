@@ -14,7 +14,7 @@ from hpcdeploy.agent.jobs import errors, logs, why
 from hpcdeploy.agent.jobs.site import JobSite
 from hpcdeploy.agent.schedulers import slurm_causes
 from hpcdeploy.agent.schedulers.interface import Cause, JobFacts, Runner, Spent, Status
-from hpcdeploy.agent.watch import record
+from hpcdeploy.agent.watch import asking, record
 from hpcdeploy.agent.watch.diagnosis import diagnose
 from hpcdeploy.agent.watch.record import Record
 from hpcdeploy.base.durations import spoken
@@ -95,7 +95,10 @@ def _look(site: JobSite, job: str, known: _Known) -> Cause:
             return time.time() - os.path.getmtime(known.log or "")
         return 0
 
-    return diagnose(site.program, job, known.facts.hosts, silent, None).cause
+    found = diagnose(site.program, job, known.facts.hosts, silent, None)
+    if found.is_blind and known.log and known.record.runs:
+        return asking.ask(known.log) or found.cause
+    return found.cause
 
 
 def _restarts(known: _Known, status: Status) -> list[dict[str, Any]]:

@@ -18,6 +18,8 @@ _SPARE_SECONDS = 17
 class Diagnosis(NamedTuple):
     cause: Cause
     ranks: list[Seen]
+    # Whether no host could be looked at.
+    is_blind: bool = False
 
 
 def _look(program: str, job: str, hosts: Sequence[str]) -> dict[str, list[Seen]]:
@@ -41,7 +43,7 @@ def _once(
     ranks = [seen for own in found.values() for seen in own]
     if mute := [host for host in hosts if host not in found]:
         remedy = f"Its ranks on {brief(mute)} could not be looked at, so it may hang."
-        return Diagnosis(Cause("running", "", remedy), ranks)
+        return Diagnosis(Cause("running", "", remedy), ranks, is_blind=not found)
     return Diagnosis(hangs.judge(ranks, hosts, silent(), stall), ranks)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from hpcdeploy.agent.schedulers.interface import Cause
-from hpcdeploy.agent.watch import hangs
+from hpcdeploy.agent.watch import asking, hangs
 from hpcdeploy.agent.watch.diagnosis import Diagnosis, diagnose
 from hpcdeploy.agent.watch.output import say
 from hpcdeploy.agent.watch.restarting import ThisRun
@@ -18,6 +18,7 @@ from hpcdeploy.base.durations import spoken
 # A job that prints is looked at for a slow rank after the first, and then at the second interval.
 _FIRST_LOOK_SECONDS = 600
 _LOOK_SECONDS = 3600
+_ASKED_SECONDS = 3
 
 
 class Lookout:
@@ -37,6 +38,7 @@ class Lookout:
         self._looking: threading.Thread | None = None
         self._diagnosis: Diagnosis | None = None
         self._looked = this.run.began + _FIRST_LOOK_SECONDS - _LOOK_SECONDS
+        self._listened = 0.0
         self._slow_ranks: set[int | None] = set()
         # The start of the silence that has been told of.
         self._told: float | None = None
@@ -49,13 +51,22 @@ class Lookout:
 
     def _look(self) -> None:
         this = self._this
-        self._diagnosis = diagnose(self._program, this.job, this.hosts, self._silent, self._stall)
+        found = diagnose(self._program, this.job, this.hosts, self._silent, self._stall)
         self._looked = time.time()
+        self._diagnosis = found
+        if this.log:
+            asking.answer(this.log, found.cause)
+
+    def _is_asked(self) -> bool:
+        if not self._this.log or time.monotonic() - self._listened < _ASKED_SECONDS:
+            return False
+        self._listened = time.monotonic()
+        return asking.is_asked(self._this.log)
 
     def _look_if_due(self, silent: float) -> None:
         # The longer a silence has proved harmless, the less often it is looked at.
         pause = min(silent / 4, _LOOK_SECONDS) if silent >= self._limit else _LOOK_SECONDS
-        is_due = time.time() - self._looked >= pause
+        is_due = time.time() - self._looked >= pause or self._is_asked()
         if is_due and not (self._looking and self._looking.is_alive()):
             self._looking = threading.Thread(target=self._look, daemon=True)
             self._looking.start()
