@@ -267,6 +267,8 @@ def test_a_run_that_is_cut_off_ends_before_the_next_one_begins(ada, lab):
         lab.sh("head1", f"scontrol update NodeName={host} State=DOWN Reason='Not responding'")
         ada.until(f"scontrol update JobId={job} StartTime=now; grep -q 'run 1' train-*.log")
         lab.wait_until(host, "! pgrep -u ada >/dev/null")
+    # Slurm asks a node that is down only twice an hour.
+    lab.sh(host, "systemctl restart slurmd")
     back_in_service(lab, host)
     ada.until("grep -q 'step 40 .* run 1' train-*.log")
     runs = re.findall(r"run (\d)$", ada.sh("cat train-*.log"), re.MULTILINE)
