@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlparse
@@ -114,7 +115,10 @@ def fetch(downloads: Iterable[Download], report: Callable[[int, int], None]) -> 
 
 
 def lacking(downloads: Iterable[Download]) -> list[Download]:
-    return [d for d in dict.fromkeys(downloads) if not is_intact(path_of(d), d)]
+    wanted = list(dict.fromkeys(downloads))
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        intact = list(pool.map(is_intact, map(path_of, wanted), wanted))
+    return [download for download, is_there in zip(wanted, intact, strict=True) if not is_there]
 
 
 def fetch_aloud(downloads: Collection[Download], progress: Progress) -> None:

@@ -64,7 +64,12 @@ def bundle(request: BundleRequest, listener: Listener) -> BundleResult:
         files += [
             note for file in files if (note := file.with_name(f".{file.name}.built")).exists()
         ]
-        digests = {str(file.relative_to(cache.folder())): cache.sha256(file) for file in files}
+        # Fetching has just verified these.
+        known = {cache.path_of(one): one.sha256 for one in needed if not one.is_built}
+        digests = {
+            str(file.relative_to(cache.folder())): known.get(file) or cache.sha256(file)
+            for file in files
+        }
         effects.changing()
         output.mkdir(parents=True, exist_ok=True)
         (output / _MANIFEST).write_text(json.dumps({"format": FORMAT, "sha256": digests}, indent=1))

@@ -218,7 +218,7 @@ class Cluster:
 
     @cached_property
     def partitions(self) -> dict[str, Partition]:
-        if not self.spec.scheduler or not self.queue:
+        if not self.spec.scheduler or self.scheduler == "none":
             return {}
         return dict(sorted(self.spec.scheduler.partitions.items())) or {
             "batch": Partition.model_construct()

@@ -9,7 +9,7 @@ from hpcdeploy.spec.rules.rule import MANAGE, SELECTORS, Finding, Findings, rule
 
 
 def configured(cluster: Cluster) -> bool:
-    return cluster.queue is not None and any(
+    return cluster.scheduler != "none" and any(
         "scheduler" in group.manage for group in cluster.groups.values()
     )
 
