@@ -201,3 +201,25 @@ def test_only_a_known_fault_becomes_a_warning():
     assert judged(Record(hold=Hold("fan", "ada", 0)), count) == [("fail", ("node2", "node3"))]
     between = Result("net.mtu.path", "fail", ("node2", "node3"), "", pinned=False)
     assert judged(known, between) == [("fail", ("node2", "node3"))]
+
+
+@pytest.mark.parametrize("edit", [("mtu: 9000", "mtu: 1500"), ("memory: 4GiB", "memory: 3GiB")])
+def test_a_change_that_drains_nodes_goes_round_the_one_that_is_away(site, edit):
+    switch_off(site, "node3")
+    site.edit(edit)
+    assert site.apply("--yes")["away"] == ["node3"]
+    site.run("status")
+    switch_on(site, "node3")
+    assert site.run("node resume", "node3")["resumed"] == ["node3"]
+    assert (site.run("plan")["changes"], site.scheduler.reasons()) == ([], {})
+
+
+@pytest.mark.parametrize("kind", ["pbs", "gridengine"])
+def test_other_schedulers_keep_a_node_that_is_behind_drained(fake, kind):
+    site = fake(CLUSTER.replace("kind: slurm", f"kind: {kind}")).deployed()
+    switch_off(site, "node3")
+    site.edit(ADD_LIN)
+    assert site.apply("--yes")["away"] == ["node3"]
+    switch_on(site, "node3")
+    assert site.run("node resume", "node3")["resumed"] == ["node3"]
+    assert "lin" in site.hosts["node3"].accounts
