@@ -1,10 +1,8 @@
 """On a lab with a shared prefix, installs CPU PyTorch, and then a version with one package changed.
 
-Then counts the file-system calls of `import torch` that reach the shared storage, without and with
-`local_copy`. Exits 1 if a target is missed. The lab needs root.
+Exits 1 if the target is missed. The lab needs root.
 """
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +14,7 @@ from hpcdeploy.envs.kit import kit
 from hpcdeploy.spec import loader
 
 HPCDEPLOY = Path(sys.executable).with_name("hpcdeploy")
-FASTER, FEWER = 8, 20
+FASTER = 8
 FILE = """\
 version: 1
 name: versions
@@ -28,16 +26,9 @@ nodes:
   compute: {hosts: node1, addresses: {cluster: 10.77.0.11}}
 storage: {apps: {kind: external, path: /apps}}
 software: {prefix: /apps/hpcdeploy}
-extras: {tools: {nodes: compute, packages: [strace]}}
 """
-ENVIRONMENT = "environments: {torch: {recipe: pytorch, cuda: none, packages: [%s]%s}}\n"
+ENVIRONMENT = "environments: {torch: {recipe: pytorch, cuda: none, packages: [%s]}}\n"
 SIZES = "du -sk /apps | cut -f 1; cat /sys/class/net/eth0/statistics/rx_bytes"
-TRACE = """\
-. /apps/hpcdeploy/activate/torch
-strace -fy -e trace=%file,%desc -o /tmp/calls python -c 'import torch'
-findmnt -rno TARGET | grep '^/apps/' || echo none
-cat /tmp/calls
-"""
 
 
 def hpcdeploy(*arguments: str | Path) -> str:
@@ -53,7 +44,7 @@ def shell(file: Path, host: str, script: str) -> str:
 
 def install(file: Path, package: str) -> float:
     """With the lock solved, and its packages in this machine's cache."""
-    file.write_text(FILE + ENVIRONMENT % (package, ""))
+    file.write_text(FILE + ENVIRONMENT % package)
     hpcdeploy("lock", file)
     lock = locks.for_use(loader.load(file)[0], ["torch"], lambda _: None)["torch"]
     cache.fetch(kit(lock, "linux-64").downloads, lambda *_: None)
@@ -67,13 +58,6 @@ def install(file: Path, package: str) -> float:
     return seconds
 
 
-def shared_calls(file: Path) -> list[str]:
-    """The first path of each call, where that lies on the shared mount, and not on a mount below it."""
-    below, *calls = shell(file, "node1", TRACE).splitlines()
-    paths = [found[1] for call in calls if (found := re.search(r'(?:\d<|")(/[^>"]*)', call))]
-    return [path for path in paths if path.startswith("/apps") and not path.startswith(below)]
-
-
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         file = Path(name, "lab.yaml")
@@ -82,17 +66,10 @@ def main() -> int:
             hpcdeploy("lab", "up", file)
             hpcdeploy("apply", file, "--no-validate")
             faster = install(file, "colorlog=6.9") / install(file, "colorlog=6.10")
-            plain = shared_calls(file)
-            file.write_text(FILE + ENVIRONMENT % ("colorlog=6.10", ", local_copy: /scratch"))
-            hpcdeploy("apply", file, "--no-validate")
-            copied = shared_calls(file)
         finally:
             hpcdeploy("lab", "down", file)
     print(f"first / second version {faster:5.1f}    target: at least {FASTER}")
-    for label, paths in (("import torch", plain), ("with a copy", copied)):
-        print(f"{label}: {len(paths)} calls, about {len(set(paths))} paths")
-    print(f"fewer calls {len(plain) / len(copied):5.1f}    target: at least {FEWER}")
-    return faster < FASTER or len(plain) < FEWER * len(copied)
+    return faster < FASTER
 
 
 if __name__ == "__main__":

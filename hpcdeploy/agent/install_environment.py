@@ -81,15 +81,7 @@ def _install(staging: Path, prefix: Path) -> None:
             "the install", ["bash", str(staging / "install.sh"), str(staging), str(prefix)], staging
         )
         if (prefix / "bin/python").exists():
-            # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the
-            # GPUs.
-            script = '. "$0/etc/hpcdeploy/variables.sh" && exec "$0/bin/python" "$1" cpu'
-            for test in manifest["smoke"]:
-                _run(
-                    "the smoke test",
-                    ["sh", "-c", script, str(prefix), str(staging / test)],
-                    staging,
-                )
+            _smoke_test(staging, prefix, manifest["smoke"])
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
@@ -97,6 +89,18 @@ def _install(staging: Path, prefix: Path) -> None:
     reuse_environment.write_record(prefix, manifest["packages"], linked)
     (prefix / MARKER).touch()
     shutil.rmtree(staging)
+
+
+def _smoke_test(staging: Path, prefix: Path, tests: list[str]) -> None:
+    # On the CPU: the host that writes a shared prefix may have no GPU. `validate` uses the GPUs.
+    script = '. "$0/etc/hpcdeploy/variables.sh" && exec "$0/bin/python" "$1" cpu'
+
+    def run(test: str) -> None:
+        _run("the smoke test", ["sh", "-c", script, str(prefix), str(staging / test)], staging)
+
+    # Together, since each spends most of its time on importing the same framework.
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, tests))
 
 
 def _listed(script: str, prefix: Path) -> bytes:
