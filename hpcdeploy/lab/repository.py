@@ -28,6 +28,7 @@ def pool(tree: Path) -> Path:
 
 def stock(cluster: Cluster, parts: Iterable[Part], say: Callable[[str], None]) -> None:
     """Fetches what these parts install. What Debian lacks is left for the host to miss."""
+    # For a site's playbook that uses Ansible's apt module.
     wanted = {name: {"python3-apt"} for name in cluster.groups}
     for part in parts:
         for resource in part.resources:

@@ -287,8 +287,9 @@ Dotted = Annotated[
     ),
 ]
 Server = Annotated[str, matching(r"\w[\w.:-]*", "a server", "Give a name or an address.")]
+# apt would remove a package whose name is followed by a hyphen.
 PackageName = Annotated[
-    str, matching(r"[A-Za-z0-9][\w.+-]*", "a package's name", "Give the name alone.")
+    str, matching(r"[A-Za-z0-9]([\w.+-]*[\w.+])?", "a package's name", "Give the name alone.")
 ]
 Url = Annotated[str, parsed(_url, {"type": "string"})]
 Mode = Annotated[int, parsed(_mode, {"type": ["string", "integer"]})]

@@ -168,7 +168,7 @@ def test_every_system_renders_with_its_own_package_manager(load, system):
         "roles/slurm_head/tasks/main.yml"
     ].decode()
     on_debian = system.startswith(("debian", "ubuntu"))
-    assert ("ansible.builtin.apt:" in tasks, "ansible.builtin.dnf:" in tasks) == (
+    assert ("apt-install.sh" in tasks, "ansible.builtin.dnf:" in tasks) == (
         on_debian,
         not on_debian,
     )

@@ -261,6 +261,7 @@ def test_ten_thousand_addresses_share_one_command(load):
         ),
         ("{nodes: gpu, packages", "{nodes: gup, packages", "extras.site.nodes", "gup"),
         ("[htop]", "['htop; reboot']", "extras.site.packages", "not a package's name"),
+        ("[htop]", "[openssh-server-]", "extras.site.packages", "not a package's name"),
     ],
 )
 def test_an_impossible_combination_is_refused_with_the_reason(
