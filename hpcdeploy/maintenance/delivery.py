@@ -8,9 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
+from hpcdeploy.agent.healing.reasons import SILENT
+from hpcdeploy.agent.healing.record import CRASH
 from hpcdeploy.agent.health.events import Event, timestamp
+from hpcdeploy.agent.health.traits import Harm
 from hpcdeploy.agent.schedulers.slurm_runs import JobRun
 from hpcdeploy.base import hostlist
+from hpcdeploy.checks.engine.registry import all_checks
 from hpcdeploy.maintenance.outages import FaultSpan, spans
 
 # A job that fails this soon before a fault is found on its node is put down to that fault.
@@ -77,6 +81,19 @@ def durations(seconds: Sequence[float | None]) -> Durations | None:
     return Durations(len(known), statistics.median(known), max(known)) if known else None
 
 
+def _may_have_ended(fault: FaultSpan, run: JobRun) -> bool:
+    if run.state not in _BROKEN or fault.check in _only_slowing():
+        return False
+    # A node that could report an exit code was still alive.
+    has_reported = run.state == "FAILED" and run.nodes == fault.host
+    return not (has_reported and fault.check in (SILENT, CRASH))
+
+
+@functools.cache
+def _only_slowing() -> set[str]:
+    return {name for name, check in all_checks().items() if check.traits.harm == Harm.SLOWS_JOBS}
+
+
 class Delivery:
     def __init__(
         self,
@@ -140,15 +157,17 @@ class Delivery:
         start = min(fault.start for fault in faults)
         end = max(fault.end for fault in faults)
         hit = set()
+        ended = set()
         for fault in faults:
             for run, _ in self._on[fault.host]:
-                is_broken = run.state in _BROKEN
+                is_broken = _may_have_ended(fault, run)
                 reach = run.end + (NOTICE_SECONDS if is_broken else 0)
                 if run.start <= fault.start < reach:
                     hit.add(run)
                     if is_broken and run.end <= fault.end:
-                        self._ended_by_faults.add(run)
-        signs = [start - run.end for run in hit if run.state in _BROKEN and run.end <= start]
+                        ended.add(run)
+        self._ended_by_faults |= ended
+        signs = [start - run.end for run in ended if run.end <= start]
         is_over = end <= self._period.end
         return {
             "hosts": sorted({fault.host for fault in faults}, key=hostlist.natural),

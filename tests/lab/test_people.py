@@ -200,8 +200,10 @@ def test_a_terminal_on_a_node_has_the_environment(lab):
 def test_usage_adds_up_the_jobs(lab):
     by_user = {row["name"]: row for row in lab.json("usage")["usage"]}
     assert by_user["ada"]["gpu_hours"] > 0 == by_user["lin"]["gpu_hours"]
-    (account,) = lab.json("usage", "--by", "account")["usage"]
-    assert account["jobs"] == sum(row["jobs"] for row in by_user.values())
+    jobs = {row["name"]: row["jobs"] for row in lab.json("usage", "--by", "account")["usage"]}
+    people = sum(row["jobs"] for name, row in by_user.items() if name in ("ada", "boss", "lin"))
+    assert sum(jobs.values()) == sum(row["jobs"] for row in by_user.values())
+    assert jobs["vision"] == people
     assert hpcdeploy("usage", lab.file, "--csv").stdout.startswith("user,jobs,gpu_hours")
 
 

@@ -116,6 +116,27 @@ def test_a_month_of_planted_faults_gives_the_known_totals(site):
     assert (len(found["steps"]), sum(step["lost"] for step in found["steps"])) == (30, lost)
 
 
+@pytest.mark.parametrize(
+    ("check", "state", "nodes", "is_blamed"),
+    [
+        ("gpu.ecc", "FAILED", "node1", True),
+        ("gpu.throttle", "FAILED", "node1", False),
+        ("host.silent", "FAILED", "node1", False),
+        ("host.silent", "FAILED", "node[1-2]", True),
+        ("host.silent", "NODE_FAIL", "node1", True),
+    ],
+)
+def test_an_earlier_failure_is_put_down_only_to_a_fault_that_could_cause_it(
+    site, check, state, nodes, is_blamed
+):
+    begin_history(site)
+    site.runs = [run("1", state, 1, 1.9, 8, nodes)]
+    site.hosts["head1"].healing.events[:] = [event(2, "node1", "drained", check)]
+    found = site.run("report", *MONTH)
+    assert found["incidents"][0]["jobs"] == (["1"] if is_blamed else [])
+    assert found["goodput"] == (0 if is_blamed else 1)
+
+
 def test_the_screen_fits_and_the_page_keeps_text_as_text(site, tmp_path, capsys):
     plant_a_month(site)
     page = tmp_path / "june.html"
