@@ -76,12 +76,13 @@ class Assembly:
                 based.result()
             self._progress.doing(f"Downloaded {done} of {total} packages")
 
-        # The project's too, while the base is being unpacked.
-        building.build(image.kit, image.request, self._progress)
+        building.build(self._kit, image.request, self._progress)
         downloads = self._kit.downloads[1:]
         self._progress.say(f"Fetching {len(downloads)} packages into {cache.folder()}")
         cache.fetch(downloads, report)
         version = based.result()
+        # The installer leaves a CPU idle for much of its time.
+        project = shop.aside.submit(building.build, image.kit, image.request, self._progress)
         self._progress.say(f"Installing {len(downloads)} packages")
         local.stage(staging, {}, {d.name: cache.path_of(d) for d in downloads})
         installer.result()
@@ -89,6 +90,7 @@ class Assembly:
         remedy = "Check the free space, and the environment's packages."
         shop.inside(["bash", "/opt/staging/assemble.sh"], "Installing", remedy, writes_opt=True)
         shop.discard(staging)
+        project.result()
         return version
 
     def inventory(self) -> sbom.Inventory:

@@ -18,6 +18,7 @@ from hpcdeploy.images import programs, sif
 from hpcdeploy.images.programs import Program
 from hpcdeploy.state.progress import Progress
 
+_Listing = tuple[str, list[str], list[str]]
 _DELETERS = 16
 _ISOLATED = ("--containall", "--no-mount", "hostfs,bind-paths,cwd", "--pwd", "/", "--workdir", ".")
 # Apptainer would ask for every capability, and in a container root lacks some. Installs need these.
@@ -131,13 +132,19 @@ def opened(parent: Path, output: Path, tools: Lock, progress: Progress) -> Itera
 
 def _empty(folder: Path) -> None:
     """With many threads, since deleting what was just written mostly waits for the disk."""
-    tree = list(os.walk(folder))
 
-    def delete(place: tuple[str, list[str], list[str]]) -> None:
-        for name in place[2]:
+    def delete(place: _Listing) -> None:
+        top, folders, files = place
+        # The folders that are still there are links.
+        for name in (*folders, *files):
             with contextlib.suppress(OSError):
-                os.unlink(os.path.join(place[0], name))
+                os.unlink(os.path.join(top, name))
+        with contextlib.suppress(OSError):
+            os.rmdir(top)
 
+    by_depth: dict[int, list[_Listing]] = {}
+    for place in os.walk(folder):
+        by_depth.setdefault(place[0].count("/"), []).append(place)
     with ThreadPoolExecutor(_DELETERS) as pool:
-        pool.map(delete, tree)
-    shutil.rmtree(folder, ignore_errors=True)
+        for depth in sorted(by_depth, reverse=True):
+            list(pool.map(delete, by_depth[depth]))
