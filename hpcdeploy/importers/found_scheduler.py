@@ -20,6 +20,7 @@ from hpcdeploy.spec.values import UNKNOWN_GPU
 
 _OTHERS = {"pbs": ("pbs_server", "pbs_mom"), "gridengine": ("sge_qmaster", "sge_execd")}
 _VERSION = re.compile(r"\b([0-9]{2}\.[0-9]{2})\.")
+_IDS = re.compile(r"([1-9][0-9]*)\n([1-9][0-9]*)\n")
 
 
 def read_slurm(
@@ -110,9 +111,37 @@ def add_slurm(site: Site, slurm: Site, found: Mapping[str, Evidence]) -> None:
     site.keys["scheduler"] = {
         "kind": "slurm",
         "version": _version(site, found),
+        **_user_ids(site, found),
         **scheduler,
         "partitions": partitions,
     }
+
+
+def _user_ids(site: Site, found: Mapping[str, Evidence]) -> dict[str, int]:
+    """Those of the user `slurm`, where they are not the default. The controller's decide."""
+    hosts_by_ids: dict[tuple[int, int], list[str]] = {}
+    for name, evidence in found.items():
+        if ids := _IDS.fullmatch(evidence.slurm_ids):
+            hosts_by_ids.setdefault((int(ids[1]), int(ids[2])), []).append(name)
+    if not hosts_by_ids:
+        return {}
+
+    def weight(ids: tuple[int, int]) -> tuple[bool, int]:
+        hosts = hosts_by_ids[ids]
+        return any("controller" in site.nodes[name].roles for name in hosts), len(hosts)
+
+    uid, gid = max(hosts_by_ids, key=weight)
+    del hosts_by_ids[uid, gid]
+    for (own_uid, own_gid), hosts in hosts_by_ids.items():
+        message = f"has the ids {own_uid}:{own_gid} for the user slurm, and the file {uid}:{gid}"
+        remedy = "Give that user the same ids on all hosts before you manage `scheduler`."
+        odd_hosts.point_out(site, hosts, message, remedy, remark=False)
+    keys = {}
+    if uid != catalog.SLURM_UID:
+        keys["uid"] = uid
+    if gid != uid:
+        keys["gid"] = gid
+    return keys
 
 
 def _version(site: Site, found: Mapping[str, Evidence]) -> str | None:

@@ -28,6 +28,7 @@ _INSTANCES = Run("nvidia-smi -L", seconds=60)
 _LINKS = Run("ip -json address show")
 _ROOT = Run('[ "$(id -u)" = 0 ] || sudo -n true')
 _SLURM_VERSION = Run("sinfo --version", seconds=10)
+_SLURM_IDS = Run("id -u slurm && id -g slurm", seconds=10)
 _REMEDIES = {
     "resolve hostname": "Give its address instead, or make its name resolve.",
     "Permission denied": "Give the login as USER@HOSTS, or load your key into ssh-agent.",
@@ -47,6 +48,8 @@ class Evidence:
     instances: str = ""
     cliques: str = ""
     ports: str = ""
+    # The uid and the gid of the user `slurm`, on a line each.
+    slurm_ids: str = ""
 
 
 class Discovery:
@@ -84,7 +87,7 @@ class Discovery:
 
     def gather(self) -> tuple[dict[str, Evidence], list[Problem]]:
         """What each host that answers has, and why the others do not."""
-        texts = (_SLURM_VERSION, _INSTANCES, CLIQUES, PORTS)
+        texts = (_SLURM_VERSION, _INSTANCES, CLIQUES, PORTS, _SLURM_IDS)
         runs = (GPUS, _LINKS, _ROOT, *texts)
         questions = (Describe(), TakeStock(), *runs)
         asked = ask(self._cluster, dict.fromkeys(self.hosts, questions))

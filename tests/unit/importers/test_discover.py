@@ -217,6 +217,31 @@ def test_slurm_gives_roles_and_partitions_and_keeps_its_node_line(discovered):
     assert meaning(rendered(cluster)["slurm.conf"])[:2] == meaning(CONF)[:2]
 
 
+@pytest.mark.parametrize(
+    ("printed", "uid", "gid"),
+    [
+        ("202\n202\n", 202, None),
+        ("990\n985\n", 990, 985),
+        ("64030\n120\n", 64030, 120),
+        ("64030\n64030\n", 64030, None),
+        ("", 64030, None),
+    ],
+)
+def test_slurms_user_keeps_its_ids(discovered, printed, uid, gid):
+    hosts = {name: replace(own, slurm_ids=printed) for name, own in with_slurm().items()}
+    site, cluster = discovered(hosts)
+    assert (cluster.spec.scheduler.uid, cluster.spec.scheduler.gid) == (uid, gid)
+    assert said(site, "odd-host") == ""
+
+
+def test_the_controllers_ids_decide_and_hosts_with_others_are_pointed_out(discovered):
+    hosts = {name: replace(own, slurm_ids="990\n985\n") for name, own in with_slurm().items()}
+    hosts["head"] = replace(hosts["head"], slurm_ids="202\n202\n")
+    site, cluster = discovered(hosts)
+    assert (cluster.spec.scheduler.uid, cluster.spec.scheduler.gid) == (202, None)
+    assert "gpu[1-4] has the ids 990:985 for the user slurm" in said(site, "odd-host")
+
+
 def test_a_host_with_fewer_gpus_than_slurm_says_is_declared_with_slurms(discovered):
     site, cluster = discovered(with_slurm(gpus=H100 * 7))
     assert "gpu3 has 7 GPUs, and 8 in slurm.conf" in said(site, "odd-host")
