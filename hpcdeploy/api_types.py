@@ -35,12 +35,18 @@ class Result:
     changes: tuple[Change, ...] = ()
     consequences: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
+    edits: tuple[str, ...] = ()
     unreachable: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
+    away: tuple[str, ...] = ()
+    caught_up: tuple[str, ...] = ()
+    not_applicable: Mapping[str, list[str]] = field(default_factory=dict, hash=False)
     # Its id in the history.
     entry: int | None = None
     restores: int | None = None
     not_undone: tuple[str, ...] = ()
     drained: tuple[str, ...] = ()
+    folder: Path | None = None
     saved: Path | None = None
     markdown: str | None = None
 

@@ -2,10 +2,16 @@ import json
 import pickle
 import socket
 import sys
+from dataclasses import fields
 
 import pytest
 
 import hpcdeploy
+from hpcdeploy.base.outcome import Outcome
+from hpcdeploy.operations.plan import ReviewResult
+from hpcdeploy.operations.render import RenderResult
+from hpcdeploy.operations.rollback import RollbackResult
+from hpcdeploy.operations.validate import ValidateResult
 from tests.support import hpcdeploy_json, run
 
 HERE = (
@@ -77,6 +83,13 @@ def test_a_host_that_cannot_be_reached_is_a_result_and_not_an_exception(write):
         ("a1", "a3"),
         "unreachable",
     )
+    assert result.unread == ("a1", "a3")
+
+
+@pytest.mark.parametrize("kind", [ReviewResult, RollbackResult, ValidateResult, RenderResult])
+def test_a_result_has_each_key_of_the_commands_json(kind):
+    keys = {own.name for own in fields(kind)} - {own.name for own in fields(Outcome)}
+    assert keys - {own.name for own in fields(hpcdeploy.Result)} == set()
 
 
 @pytest.mark.parametrize(
