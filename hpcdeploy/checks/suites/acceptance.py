@@ -103,7 +103,7 @@ def _dcgm_fault(test: str, status: str, result: Mapping[str, Any]) -> str:
 
 @check(
     "net.rdma.gpudirect",
-    "Each rail reaches its rate from GPU memory",
+    "Each rail gives 70% of its rate from GPU memory",
     needs=Needs.PEER | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     facts=[rdma.PORTS],

@@ -114,7 +114,8 @@ def _left_out(outcome: Outcome, hosts: Sequence[Host]) -> Iterator[Result]:
 
 @check(
     "host.burn",
-    "Every CPU reads back what it wrote, and the RAM counts no errors",
+    "Every CPU reads back what it wrote, and the RAM counts no errors. Up to 100 corrected "
+    "errors are a warning",
     needs=Needs.LOAD,
     harm=Harm.BREAKS_JOBS,
     facts=[STATE, rdma.PORTS],
@@ -160,7 +161,7 @@ def judge_host(jobs: Sequence[Launched], ram: Readings, round_seconds: float) ->
 @check(
     "gpu.burn",
     "Every GPU fills and verifies its memory, and computes the same each time. None slows by over "
-    "10% as it heats and ends behind its siblings",
+    "10% as it heats and ends behind its siblings, which only slows jobs",
     needs=Needs.LOAD,
     harm=Harm.BREAKS_JOBS,
     facts=[STATE, rdma.PORTS],
@@ -225,7 +226,8 @@ def judge_gpus(jobs: Sequence[Launched], usual: float) -> Result:
 
 @check(
     "gpu.counters",
-    "No ECC, Xid or PCIe counter grew during the burn-in",
+    "The burn-in brought no hardware Xid, uncorrectable error or remapped row, and on each GPU at "
+    "most 100 corrected errors and 100 PCIe replays",
     needs=Needs.LOAD,
     harm=Harm.BREAKS_JOBS,
     facts=[STATE, rdma.PORTS],
@@ -280,7 +282,7 @@ def judge_gpu_counters(gpus: Readings, log: Readings) -> Result:
 
 @check(
     "net.rdma.counters",
-    "No port counter grew during the burn-in",
+    "During the burn-in no port went down, or counted over 120 errors an hour",
     needs=Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     facts=[STATE, rdma.PORTS],

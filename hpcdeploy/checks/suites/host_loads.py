@@ -26,7 +26,7 @@ def _compute_hosts(survey: Survey) -> list[Host]:
 
 @check(
     "host.memory.bandwidth",
-    "Copying on all CPUs gives 70% of the siblings' median, at the best of three tries",
+    "Copying on all CPUs gives 70% of the siblings' median, at the best of three tries. A warning",
     needs=Needs.SIBLINGS | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     level="full",

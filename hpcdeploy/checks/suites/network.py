@@ -159,7 +159,7 @@ def _echo(survey: Survey, network: str, size: int, pairs: list[Pair]) -> Iterato
 
 @check(
     "net.mtu.path",
-    "Echoes of the network's MTU come back unfragmented",
+    "Echoes of the network's MTU come back unfragmented. No echo at all breaks jobs",
     needs=Needs.PEER,
     harm=Harm.SLOWS_JOBS,
     facts=[LINKS],

@@ -60,7 +60,8 @@ class Usual:
 
 @check(
     "net.rdma.siblings",
-    "The host has as many rails as its siblings, as fast, and with the `active_mtu` of most hosts",
+    "The host has as many rails as its siblings, with the `active_mtu` of most hosts. A rail that "
+    "is down breaks jobs, and rails that are all slower are a warning",
     needs=Needs.SIBLINGS,
     harm=Harm.SLOWS_JOBS,
     facts=[PORTS],

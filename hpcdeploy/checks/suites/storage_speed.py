@@ -55,7 +55,8 @@ def _measure(survey: Survey, questions: dict[str, Run]) -> dict[str, Output | Un
 
 @check(
     "storage.speed",
-    "Writing and reading past the cache, with fio or else dd, give 30% of the siblings' median",
+    "Writing and reading past the cache, with fio or else dd, give 30% of the siblings' median. "
+    "A warning",
     needs=Needs.SIBLINGS | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     level="full",

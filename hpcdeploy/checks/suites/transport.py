@@ -162,7 +162,7 @@ def judge_nccl_interface(
 @check(
     "mpi.interface",
     "Open MPI's interface filter, applied to the real interfaces, chooses no loopback or "
-    "container bridge",
+    "container bridge. That is a warning, and choosing no interface fails",
     needs=Needs.SIBLINGS,
     harm=Harm.BREAKS_JOBS,
     facts=[LINKS],
@@ -232,8 +232,8 @@ def judge_mpi_interface(
 
 @check(
     "nccl.transport",
-    "NCCL's log of that run shows RDMA where the host has it, GPUDirect for SXM GPUs, and no "
-    "wrong interface or adapter",
+    "NCCL's log of that run shows RDMA where the host has it, GPUDirect for eight GPUs with "
+    "NVLink, and no wrong interface or adapter",
     needs=Needs.PEER | Needs.LOAD,
     harm=Harm.SLOWS_JOBS,
     facts=[STATE, PORTS],

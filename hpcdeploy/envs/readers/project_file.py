@@ -105,7 +105,7 @@ def read(path: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> 
             return ProjectFile(pip, poetry_versions.specifiers(str(typed)), place)
         except ValueError:
             message = f"Poetry's range for Python, {str(typed)[:80]!r}, is not read."
-            remedy = "Write it as one range, or set the environment's `python`."
+            remedy = "Write it as one range, or put `python=3.12` under `packages`."
             pip.problems.append(place.problem("not-read", message, remedy, "warning"))
             return ProjectFile(pip, SpecifierSet(), whole)
 

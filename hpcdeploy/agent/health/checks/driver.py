@@ -45,7 +45,7 @@ _CUDA_ERRORS = {
     "gpu.driver",
     "Loaded module, installed module, library and `nvidia.driver` agree, and `cuInit` works. With "
     "NVSwitches, Fabric Manager runs at the driver's version. Packages that unattended upgrades "
-    "may move are a warning",
+    "may move are a warning. Another driver than the declared one is unsure",
     asks=smi.asking({"gpu.driver": FACTS}),
     harm=Harm.BREAKS_JOBS,
     cure=Cure.REBOOT,

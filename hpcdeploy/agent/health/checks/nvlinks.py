@@ -20,7 +20,7 @@ _MANY_ERRORS = 10_000
     "gpu.nvlink",
     "All NVLinks of a board are up and equally fast, and the NVLink fabric is healthy. On other "
     "hosts, a GPU with fewer links than its neighbours is a warning, and one that has lost a "
-    "link fails",
+    "link fails. A slow link only slows jobs",
     asks=smi.asking({"gpu.nvlink": smi.LINKS}),
     harm=Harm.BREAKS_JOBS,
     cure=Cure.REBOOT,
