@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from hpcdeploy.playbooks.emit import Literal, to_yaml
 from hpcdeploy.playbooks.role import Role
-from hpcdeploy.remote.route import SSH_OPTIONS, route
+from hpcdeploy.remote.route import ALIVE_COUNT, ALIVE_SECONDS, SSH_OPTIONS, route
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.models.base import Role as NodeRole
 from hpcdeploy.state import ownership
@@ -138,6 +138,9 @@ def tree(
             "hpcdeploy_packages": f"{_CACHE}/packages",
             "hpcdeploy_images": images,
             "mitogen_ssh_compression": False,
+            # Mitogen's own go before `ssh_args`, and would wait five minutes for a dead host.
+            "mitogen_ssh_keepalive_interval": ALIVE_SECONDS,
+            "mitogen_ssh_keepalive_count": ALIVE_COUNT,
         },
         "hosts": {name: _connection(cluster, host) for name, host in cluster.hosts.items()},
         "children": groups,

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from hpcdeploy.spec.cluster import Cluster, Host
 from hpcdeploy.spec.lab import lab_folder
 
+# A peer is dead once it has missed this many signs of life.
+ALIVE_SECONDS = 10
+ALIVE_COUNT = 6
 # Never prompt, and notice a dead peer.
 SSH_OPTIONS = (
     "BatchMode=yes",
     "ConnectTimeout=10",
-    "ServerAliveInterval=10",
-    "ServerAliveCountMax=6",
+    f"ServerAliveInterval={ALIVE_SECONDS}",
+    f"ServerAliveCountMax={ALIVE_COUNT}",
 )
 # The ssh that reaches a jump host gets none of those options. This keeps it from prompting too.
 SSH_ENVIRONMENT = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}

@@ -117,9 +117,8 @@ def test_apply_is_killed(small, changed, change, cue):
     assert f"process {started.process.pid}," in problem(document, "lock-recovered")["message"]
 
 
-@pytest.mark.parametrize(
-    ("change", "cue"), [("restart", "service:slurmctld"), ("mtu", "Draining node2")]
-)
+# After the controller's change, node2 would have its own before the cable is out.
+@pytest.mark.parametrize(("change", "cue"), [("restart", "Applying"), ("mtu", "Draining node2")])
 def test_a_host_is_cut_off(small, changed, change, cue):
     toggle, made = changed
     cut = small.broken("switch", "ip link set node2 down", "ip link set node2 up")
