@@ -44,6 +44,9 @@ rank, steps = dist.get_rank(), int(sys.argv[1])
 torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(16, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.5)
+if rank == 1 and os.path.exists("crash"):
+    # The health check was quicker, and has ended the run that it was meant for.
+    os.remove("crash")
 first = 0
 if os.path.exists("checkpoint"):
     first, weights, moments = torch.load("checkpoint")
