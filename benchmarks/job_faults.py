@@ -206,7 +206,7 @@ def run(lab: Lab) -> bool:
     losses["preemption"] = training.preemption()
     training.end()
     ours = {name: loss.until_it_is_as_far for name, loss in losses.items()}
-    print("submit lost:", {name: round(lost) for name, lost in ours.items()}, flush=True)
+    print("submit lost:", {name: f"{lost:.0f}" for name, lost in ours.items()}, flush=True)
     lab.wait_until("head1", '[ -z "$(squeue -h -u ada; sinfo -h -t down,drain -o %N)" ]')
     theirs = baseline(lab)
     print(f"Seconds lost, on {os.cpu_count()} CPUs    target: at most {SHARE} of sbatch's")

@@ -260,6 +260,13 @@ def test_a_node_that_may_live_keeps_its_jobs(ada, lab, trouble):
     assert states(ada, job, other) == ["RUNNING0", "RUNNING0"]
 
 
+def test_a_job_starts_on_a_node_that_still_has_the_files_of_its_steps(ada, lab):
+    job = ada.sh("sbatch --parsable --hold -w node4 --wrap 'srun touch ran'")
+    left = f"pmix.{job}.0 /tmp/spmix_appdir_2001_{job}.0"
+    lab.sh("node4", f"cd /var/spool/slurmd; touch stepd.slurm.pmix.{job}.0; mkdir {left}")
+    ada.sh(f"scontrol release {job}; hpcdeploy job wait {job}; ls ran")
+
+
 def test_a_run_that_is_cut_off_ends_before_the_next_one_begins(ada, lab):
     job, (host,) = ticking(ada, 1)
     with lab.broken("switch", f"ip link set {host} down", f"ip link set {host} up"):

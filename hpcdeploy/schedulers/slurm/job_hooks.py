@@ -1,5 +1,6 @@
 """The programs that Slurm runs on a node around each job, and at intervals."""
 
+import shlex
 from collections.abc import Iterator
 
 from hpcdeploy.components.component import Site, component, shared_by_hosts, template
@@ -31,6 +32,7 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
     before = []
     after = []
     if site.cluster.health_interval:
+        before.append(_clearing_pmix(site))
         before.append(f"{HEALTH_CHECK} before-job")
     if conf.has_task_prolog(site.cluster):
         values = {"own": group.spec.variables, "inherited": _inherited(site), "scratch": scratch}
@@ -56,6 +58,21 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
         )
         for name, text in scripts.items()
     )
+
+
+def _clearing_pmix(site: Site) -> str:
+    """A node that died under a job still has its steps' files. The job's later runs number their
+    steps alike, and PMIx would fail to start them there.
+    """
+    spool = shlex.quote(conf.setting(site.cluster, "SlurmdSpoolDir") or "/var/spool/slurmd")
+    temporary = shlex.quote(conf.setting(site.cluster, "TmpFS") or "/tmp")
+    starts = (
+        f"{spool}/stepd.slurm.pmix.",
+        f"{spool}/pmix.",
+        f'{temporary}/spmix_appdir_"$SLURM_JOB_UID"_',
+    )
+    patterns = " ".join(f'{start}"$SLURM_JOB_ID".*' for start in starts)
+    return f"/bin/rm -rf --one-file-system {patterns} || true"
 
 
 def _inherited(site: Site) -> dict[str, list[str]]:
