@@ -239,7 +239,7 @@ class Planner:
             export = self._exports.get(self._cluster.storage_of(host, resource_id.name) or "")
             if export and export.writer(host, part.section) is not host:
                 return False
-        if not ownership.can_remove(resource_id):
+        if not ownership.can_remove(resource_id) or ownership.may_be_called(part, resource_id):
             return False
         return self._access.may_take(host, resource_id, state.answers)
 

@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Sequence
 
 from hpcdeploy.state import grants
+from hpcdeploy.state.parts import Part
 from hpcdeploy.state.resources import (
     LOCKED_DAY,
     Block,
@@ -28,6 +29,8 @@ FORMAT = 1
 SUPERSEDING = "forget older records"
 # The first line of an `undo` that running jobs would not survive.
 DISTURBS = "# This disturbs jobs.\n"
+# Units that only start other units. No job depends on them as on a daemon.
+TRIGGERS = (".timer", ".socket", ".path")
 
 
 def records_pattern(folder: str) -> str:
@@ -50,6 +53,15 @@ def can_remove(resource_id: ResourceId) -> bool:
         "membership",
         "expiry",
     )
+
+
+def may_be_called(part: Part, resource_id: ResourceId) -> bool:
+    """Slurm calls a script until it has read the new slurm.conf, which comes later in a run.
+
+    A missing one fails the job and drains the node, so the scripts stay while the host runs Slurm.
+    """
+    is_script = resource_id.kind == "file" and resource_id.name.startswith("/etc/slurm/")
+    return part.component == "job_hooks" and bool(part.resources) and is_script
 
 
 def ids(resource: Resource) -> list[ResourceId]:
@@ -133,7 +145,7 @@ def _undoing(resource_id: ResourceId, folder: str) -> str:
 
 def removal(resource_id: ResourceId, folder: str, undo: str | None = None) -> Command:
     """Undoes an owned resource. Data stays: a user is locked, and a replaced file comes back."""
-    is_daemon = resource_id.kind == "service" and not resource_id.name.endswith((".timer", ".path"))
+    is_daemon = resource_id.kind == "service" and not resource_id.name.endswith(TRIGGERS)
     return Command(
         name=f"remove {resource_id}",
         guard="false",

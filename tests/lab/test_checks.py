@@ -148,7 +148,7 @@ def test_the_installed_health_check_drains_its_own_node(small):
         small.wait_until("head1", '[ -z "$(sinfo -h -R)" ]')
     small.json("apply", "--no-validate", "--yes")
     assert reasons == "node2 net.mtu.link (hpcdeploy): eth0 on cluster has MTU 1500, not 9000."
-    small.sh("node2", "test ! -e /etc/slurm/health-check")
+    small.sh("node2", "! scontrol show config | grep health-check")
 
 
 def test_a_node_that_is_not_idle_is_named_as_untested(small):

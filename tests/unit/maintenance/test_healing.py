@@ -43,6 +43,31 @@ def test_healing_is_on_by_default_and_can_be_turned_off(site):
     assert "Prolog=" not in site.hosts["head1"].text("/etc/slurm/slurm.conf")
 
 
+def test_turning_healing_off_waits_for_no_job(site):
+    site.scheduler.start_job("node1", seconds=3600)
+    site.edit(("kind: slurm", "kind: slurm\n  health_check: off"))
+    assert not any(change["drains"] for change in site.run("plan")["changes"])
+
+
+@pytest.mark.parametrize(
+    ("host", "script"), [("node1", "health-check"), ("head1", "controller-epilog")]
+)
+def test_turning_healing_off_takes_no_script_from_a_job_that_starts_meanwhile(site, host, script):
+    site.edit(("kind: slurm", "kind: slurm\n  health_check: off"))
+    site.apply("--yes")
+    assert f"/etc/slurm/{script}" in site.hosts[host].files
+    assert "/etc/systemd/system/hpcdeploy-dead-nodes.timer" not in site.hosts["head1"].files
+    assert site.run("plan")["changes"] == []
+
+
+def test_a_host_that_leaves_loses_the_scripts_that_stayed(site):
+    site.edit(("kind: slurm", "kind: slurm\n  health_check: off"))
+    site.apply("--yes")
+    site.edit(("node[1-3]", "node[1-2]"))
+    site.apply("--yes")
+    assert "/etc/slurm/health-check" not in site.hosts["node3"].files
+
+
 def test_a_node_that_is_not_ours_gets_no_prolog_by_default(fake):
     site = fake(CLUSTER.replace("cpus: 2,", "manage: [base], cpus: 2,"))
     assert site.cluster.health_interval == 0
