@@ -223,11 +223,15 @@ def consequences(plan: Plan) -> list[str]:
 def to_confirm(plan: Plan) -> list[str]:
     """All that `apply` asks about before it starts. Each goes on from "The plan"."""
     changes = planned(plan)
-    removed = dict.fromkeys(change.resource for _, change in changes if change.action == "remove")
+    removed = [(change.resource, host) for host, change in changes if change.action == "remove"]
     drained = {host for _, change in changes for host in change.drains}
     rebooted = {host for host, change in changes if change.cost == "reboot"}
-    deeds = {"removes": words.things(removed), "drains": fold(drained), "reboots": fold(rebooted)}
-    return [*consequences(plan), *(f"{verb} {what}" for verb, what in deeds.items() if what)]
+    deeds = {"drains": fold(drained), "reboots": fold(rebooted)}
+    return [
+        *consequences(plan),
+        *words.by_hosts("removes", removed),
+        *(f"{verb} {hosts}" for verb, hosts in deeds.items() if hosts),
+    ]
 
 
 def by_change(changes: Iterable[tuple[str, ResourceChange]]) -> dict[ResourceChange, list[str]]:

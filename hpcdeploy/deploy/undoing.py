@@ -189,11 +189,12 @@ def _keeping_hand_edits(cluster: Cluster, plan: Plan, runs: Sequence[PastRun]) -
                 edited_on[path, copy].append(item.part.host)
         pending.append(item.after(*copying) if copying else item)
     for (path, copy), hosts in edited_on.items():
+        # It need not be an edit: a run that was cut short leaves the site's file, as ours.
         message = (
-            f"{fold(hosts)}: {path} was changed outside hpcdeploy. "
-            f"Before that is undone, the file is kept as {copy}."
+            f"{fold(hosts)}: {path} has text that hpcdeploy did not write. "
+            f"Before it is replaced, the file is kept as {copy}."
         )
-        remedy = "To keep the edit, put it in the cluster file."
+        remedy = "If you need that text, put it in the cluster file."
         plan = plan.noting(Problem("hand-edit", message, remedy, "warning"))
     return replace(plan, pending=tuple(pending))
 

@@ -75,7 +75,7 @@ def name_needed_file(reader: Reader, key: str, text: str, place: Place) -> None:
 
 def _stays(reader: Reader, what: str, place: Place) -> None:
     message = f"{what} is not shipped, so a new host would lack it."
-    remedy = "Install it with `packages` or `files`."
+    remedy = "Install it with the `packages` or `files` of `extras`."
     reader.site.warn(place, "not-shipped", message, remedy, what)
 
 

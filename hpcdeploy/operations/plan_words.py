@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hpcdeploy.agent.schedulers.interface import job_list
 from hpcdeploy.base.hostlist import fold, natural
 from hpcdeploy.operations.changes import Change, count
-from hpcdeploy.state import grants, words
+from hpcdeploy.state import grants, ownership, words
 from hpcdeploy.state.resources import ResourceId
 
 # In one list of the overview. The lists of what a plan costs are never cut.
@@ -68,7 +68,7 @@ def phrase(change: Change) -> words.Phrase:
 def _service_verb(change: Change) -> str:
     if change.diff == "not running":
         return "start"
-    is_daemon = not change.resource.endswith((".timer", ".socket", ".path"))
+    is_daemon = not change.resource.endswith(ownership.TRIGGERS)
     return "reload" if change.cost == "live" and is_daemon else "restart"
 
 
@@ -123,13 +123,7 @@ def overwrites_and_grants(changes: Sequence[Change]) -> list[str]:
 
 
 def _by_hosts(verb: str, changes: Iterable[Change]) -> list[str]:
-    hosts_of: dict[str, set[str]] = {}
-    for change in changes:
-        hosts_of.setdefault(change.resource, set()).update(change.hosts)
-    alike: dict[frozenset[str], list[str]] = {}
-    for resource, hosts in hosts_of.items():
-        alike.setdefault(frozenset(hosts), []).append(resource)
-    return [f"{verb} {words.things(own)} on {fold(hosts)}" for hosts, own in alike.items()]
+    return words.by_hosts(verb, ((own.resource, host) for own in changes for host in own.hosts))
 
 
 def _grants(change: Change) -> Iterator[tuple[str, str]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hpcdeploy.base.hostlist import fold
 from hpcdeploy.state import grants
 from hpcdeploy.state.resources import ResourceId
 
@@ -138,6 +139,17 @@ def thing(resource_id: str) -> str:
 def things(resource_ids: Iterable[str], most: int | None = None) -> str:
     """Those that differ only in their last word share the rest: "the users ada and lin"."""
     return joined([thing(resource_id) for resource_id in resource_ids], most)
+
+
+def by_hosts(verb: str, changed: Iterable[tuple[str, str]]) -> list[str]:
+    """For pairs of a resource's id and a host: "removes the user ada on node[1-2]"."""
+    hosts_of: dict[str, set[str]] = {}
+    for resource_id, host in changed:
+        hosts_of.setdefault(resource_id, set()).add(host)
+    alike: dict[frozenset[str], list[str]] = {}
+    for resource_id, hosts in hosts_of.items():
+        alike.setdefault(frozenset(hosts), []).append(resource_id)
+    return [f"{verb} {things(own)} on {fold(hosts)}" for hosts, own in alike.items()]
 
 
 def joined(phrases: Iterable[str], most: int | None = None) -> str:

@@ -129,7 +129,7 @@ def test_the_question_is_a_list(fake, shown):
     site = fake().deployed()
     site.edit((ADA, "{}"), ("mtu: 9000", "mtu: 1500"))
     asked = shown(site, "apply", code=2)
-    assert "This plan:\n  - removes the user ada" in asked
+    assert "This plan:\n  - removes the user ada on head1,node[1-3]" in asked
     assert "\n  - drains node[1-3]\nThere is no terminal" in asked
 
 
