@@ -41,6 +41,7 @@ def record(target, work):
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "history", "head1")
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "owned", "head1")
         copy(lab, "head1", "/var/lib/hpcdeploy/small", "node-events.jsonl", "head1")
+        copy(lab, "head1", "/var/lib/hpcdeploy/small", "nodes.json", "head1")
         copy(lab, "node1", "/var/lib/hpcdeploy/small", "owned", "node1")
         copy(lab, "head1", "/etc/hpcdeploy", "site.json", "head1")
         copy(lab, "head1", "/home/ada", "study", "head1")

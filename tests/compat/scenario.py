@@ -113,6 +113,8 @@ def with_hosts(folder, keep=lambda lab: None):
         as_user("submit --dry-run", "submit --env tools --dry-run -- true")
         job = as_user("submit --wait", "submit --env tools --wait -- true")["job_id"]
         as_user("job", f"job status {shlex.quote(job)}")
+        as_user("job why", f"job why {shlex.quote(job)}")
+        as_user("job stats", f"job stats {shlex.quote(job)}")
         as_user(
             "sweep", "sweep --env tools --trials 2 --study study --param x=int:1:9 -- echo loss={x}"
         )

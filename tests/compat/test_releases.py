@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from hpcdeploy import __version__
+from hpcdeploy.agent.healing import record as node_record
 from hpcdeploy.agent.jobs.study import Study, Trial
 from hpcdeploy.agent.watch import record as job_record
 from hpcdeploy.base.problems import BadInput
@@ -220,10 +221,20 @@ def test_its_study_keeps_its_trials(release):
     assert [study.trial(number) for number in study.finished()] == [Trial(**row) for row in stored]
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+# The first two kept no records of jobs and nodes.
+with_records = pytest.mark.parametrize("release", RELEASES[2:], ids=lambda folder: folder.name)
+
+
+@with_records
+def test_its_records_of_nodes_open_whole(release):
+    text = (release / "head1/nodes.json").read_text()
+    records = node_record.loads(text)
+    assert _holds(json.loads(node_record.dumps(records)), json.loads(text))
+    assert "net.mtu.path" in records["node2"].faults
+
+
+@with_records
 def test_its_jobs_record_opens_whole(release):
-    if release.name in ("0.1.0", "0.2.0"):
-        pytest.skip("It kept no record of a job")
     (file,) = release.glob("head1/.*.log.json")
     stored = json.loads(file.read_text())
     opened = job_record.read(str(file.with_name(file.name[1 : -len(".json")])), stored["job"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from hpcdeploy.agent.healing.rules import RECORDS
@@ -174,7 +174,8 @@ def loads(text: str) -> dict[str, Record]:
     """Raises ValueError for a text that is broken, or of a later release."""
     try:
         stored = json.loads(text)
-        if stored["format"] <= FORMAT:
+        known = {one.name for one in fields(Record)}
+        if stored["format"] <= FORMAT and all(map(known.issuperset, stored["nodes"].values())):
             records = {name: Record(**own) for name, own in stored["nodes"].items()}
             for name, own in stored["nodes"].items():
                 record = records[name]

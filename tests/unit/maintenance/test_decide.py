@@ -231,7 +231,13 @@ def test_an_admins_reason_may_not_pass_for_anothers(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("{", "broken"), ("[]", "broken"), ('{"format": 2}', "newer")]
+    ("text", "complaint"),
+    [
+        ("{", "broken"),
+        ("[]", "broken"),
+        ('{"format": 2}', "newer"),
+        ('{"format": 1, "nodes": {"a": {"a later field": 1}}}', "newer"),
+    ],
 )
 def test_records_that_cannot_be_read_are_not_taken_for_none(text, complaint):
     with pytest.raises(ValueError, match=complaint):
