@@ -154,6 +154,6 @@ def unreachable_problems(cluster: Cluster, unreachable: Mapping[str, str]) -> li
 def _remedy(cluster: Cluster, said: str) -> str:
     if cluster.connection == "lab":
         file = shlex.quote(str(cluster.document.path))
-        return f"As root, start the lab's hosts with `hpcdeploy lab up {file}`."
+        return f"As root, start the lab's hosts with `hpcdeploy lab up {file}`, or end their fault."
     known = (remedy for cue, remedy in transport.REMEDIES.items() if cue in said)
     return next(known, "Check that the host is up and that ssh reaches it.")

@@ -29,9 +29,10 @@ def munge(site: Site, host: Host) -> Iterator[Resource]:
     if host is controller:
         # Before the package, which makes a key of its own: a key that is there now is the site's,
         # and is kept.
+        not_yet = "hpcdeploy has no copy yet. If the controller has a key, that is kept"
         yield Command(
             name="munge key",
-            guard=f"[ -s {source} ] || {{ echo 'the controller keeps no key yet'; exit 1; }}",
+            guard=f"[ -s {source} ] || {{ echo '{not_yet}'; exit 1; }}",
             script=template("munge-key.sh", key=_KEY, source=source),
         )
     yield from packages(host, "munge")
