@@ -58,7 +58,7 @@ ROWS = (
     ("apply, again", "Ansible, again", 100),
     ("apply, again", "pyinfra, again", 2),
     ("apply, again", "SSH round", 0.5),
-    ("apply, with new logins", "SSH round", None),
+    ("apply, with new logins", "SSH round", 0.5),
     ("status", "SSH round", 0.5),
     ("apply, one drifted file", "Ansible, again", 10),
 )
