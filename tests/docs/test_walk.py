@@ -18,7 +18,7 @@ from tests import containers
 from tests.docs.blocks import block, edited
 from tests.lab.harness import Lab
 from tests.lab.researcher import follow_the_guide
-from tests.support import NO_ROUTE, needs_root, run, snapshot
+from tests.support import NO_ROUTE, finding, hpcdeploy_json, needs_root, run, snapshot
 
 pytestmark = [needs_root, pytest.mark.docs]
 shows = pytest.mark.shows
@@ -112,6 +112,13 @@ def assert_passed(printed, check):
     assert re.search(rf"All \d+ checks passed:[^.]*\b{group}\b|Checks: \d+ passed", printed)
 
 
+def assert_ran(site, check, *hosts):
+    """On just these hosts, by the evidence that the last run left."""
+    (evidence,) = site.glob(".hpcdeploy/*.evidence.json")
+    document = hpcdeploy_json("validate", site / "cluster.yaml", "--from-evidence", evidence)
+    assert finding(document, check, "pass")["hosts"] == list(hosts)
+
+
 def assert_trained(printed, *forms):
     results = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     assert [(result["form"], result["ranks"]) for result in results] == [
@@ -188,6 +195,7 @@ def test_an_image_is_built_with_no_cluster(me, shown):
 @shows("guide-admin", "hpcdeploy lint")
 def test_an_admin_brings_up_four_hosts(me, lab, shown):
     assert_passed(me.types(shown[0], me.site), "mpi.allreduce")
+    assert_ran(me.site, "mpi.allreduce", "gpu01", "gpu02", "gpu03")
 
 
 @shows("guide-admin", "--limit gpu04")
@@ -195,7 +203,9 @@ def test_and_adds_a_node_while_a_job_runs(me, lab, shown):
     lab.file.write_text(edited(lab.file.read_text(), {"gpu[01-03]": "gpu[01-04]"}))
     lab.up()
     with lab.job("-w", "gpu01") as job:
-        assert_passed(me.types(shown[0], me.site), "scheduler.job")
+        # Before that, `apply` has said that it could start no job on the busy node.
+        assert me.types(shown[0], me.site).splitlines()[-1].startswith("All ")
+        assert_ran(me.site, "scheduler.job", "gpu03", "gpu04")
         lab.finish(job)
 
 

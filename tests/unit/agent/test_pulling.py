@@ -129,7 +129,7 @@ def test_the_site_file_has_the_channels_that_a_login_host_could_reach(load):
 )
 def test_a_short_name_means_what_it_does_to_docker(monkeypatch, uri, asked):
     class Client:
-        def __init__(self, host, https):
+        def __init__(self, host, https, logs_in):
             self.host = host
 
         def read(self, path, accepted):

@@ -25,11 +25,11 @@ def test_a_closed_partition_fails(fake, state):
     assert found["message"] == f"No new job can run in short, which is {state}."
 
 
-def test_a_partition_whose_nodes_are_all_drained_fails_and_the_remedy_names_them(fake):
+def test_a_partition_whose_nodes_are_all_drained_warns_and_the_remedy_names_them(fake):
     site = fake().deployed()
     site.scheduler.drain("node1", "fan")
-    document = validate(site, 1)
-    assert "No job can run in short" in finding(document, "scheduler.partitions")["message"]
+    document = validate(site, 0)
+    assert "No job can run in short" in finding(document, "scheduler.partitions", "warn")["message"]
     assert "'node1'" in finding(document, "scheduler.nodes", "warn")["remedy"]
 
 
