@@ -23,6 +23,7 @@ def job_hooks(site: Site, host: Host) -> Iterator[Resource]:
     if host.has("compute"):
         yield from health_check(site, host)
         yield from _scripts(site, host.group)
+        yield _forgetting_jobs(site)
 
 
 @shared_by_hosts
@@ -58,6 +59,16 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
         )
         for name, text in scripts.items()
     )
+
+
+@shared_by_hosts
+def _forgetting_jobs(site: Site) -> File:
+    """No job outlives a boot, but slurmd's list of the jobs that it has begun does. If one of them
+    came back to the node, slurmd would run no prolog for it.
+    """
+    spool = conf.setting(site.cluster, "SlurmdSpoolDir") or "/var/spool/slurmd"
+    text = template("slurmd-tmpfiles.conf", spool=spool)
+    return File(name="/etc/tmpfiles.d/hpcdeploy-slurmd.conf", content=text.encode())
 
 
 def _clearing_pmix(site: Site) -> str:

@@ -1,6 +1,7 @@
 """The programs that Slurm runs on a node, as they are installed, with stand-ins for their tools."""
 
 import re
+import shutil
 
 import pytest
 
@@ -154,6 +155,21 @@ def test_the_sites_own_epilogs_still_run_and_their_failure_counts(load, tmp_path
     assert "epilog=" not in installed(cluster, "slurm.conf", tmp_path).read_text()
     hook = installed(cluster, "job-epilog", tmp_path)
     assert run("sh", "-e", hook, code=3).stdout == "two\none\n"
+
+
+@pytest.mark.skipif(not shutil.which("systemd-tmpfiles"), reason="needs systemd-tmpfiles")
+def test_a_boot_removes_what_slurmd_kept_of_its_jobs(load, tmp_path):
+    cluster = load(f"{NODE}scheduler: {{settings: {{SlurmdSpoolDir: '{tmp_path}/g1'}}}}")
+    parts = desired_state(cluster, {}, [cluster.hosts["g1"]])
+    (file,) = [r for part in parts for r in part.resources if "tmpfiles.d" in r.name]
+    spool = tmp_path / "g1"
+    for name in ("cred_state", "stepd.slurm.pmix.4.1", "pmix.4.1/a", "conf-cache/slurm.conf"):
+        (spool / name).parent.mkdir(parents=True, exist_ok=True)
+        (spool / name).touch()
+    for flags, left in (((), 4), (("--boot",), 1)):
+        run("systemd-tmpfiles", "--remove", *flags, "-", input=file.content.decode())
+        assert len(list(spool.iterdir())) == left
+    assert (spool / "conf-cache/slurm.conf").exists()
 
 
 def test_every_observation_travels_to_a_real_python_and_is_recorded(tmp_path):
