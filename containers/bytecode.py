@@ -12,7 +12,8 @@ import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
-UNCHECKED = importlib.util.MAGIC_NUMBER + b"\1\0\0\0"
+# Python compares the hash with the source, or it would ignore a module that is patched later.
+BY_HASH = importlib.util.MAGIC_NUMBER + b"\3\0\0\0"
 BY_TIME = importlib.util.MAGIC_NUMBER + b"\0\0\0\0"
 # Bytecode depends a little on what its process compiled before, so the batches must not depend on
 # the number of CPUs.
@@ -32,7 +33,7 @@ def adopt(module):
         return False
     # A new file, since the old one is linked to the package's. A compiler may be reading it.
     new = cached.with_suffix(".new")
-    new.write_bytes(UNCHECKED + importlib.util.source_hash(source) + code[16:])
+    new.write_bytes(BY_HASH + importlib.util.source_hash(source) + code[16:])
     new.replace(cached)
     return True
 
@@ -45,7 +46,7 @@ def compile_batch(modules):
         "-m",
         "compileall",
         "-qqf",
-        "--invalidation-mode=unchecked-hash",
+        "--invalidation-mode=checked-hash",
     ]
     done = subprocess.run([*command, *modules], stderr=subprocess.PIPE, errors="replace")
     # Status 1 is also for syntax errors, which packages' test data and templates have.

@@ -243,6 +243,8 @@ class Making:
 
     def _test(self, command: tuple[str, ...], image: Path | None = None) -> None:
         remedy = "Mend the environment's packages, or its recipe's smoke.py."
+        if command != _SMOKE_TEST:
+            remedy = "Mend the project's code, or add what it imports to its dependencies."
         said = self._shop.inside(command, "The smoke test", remedy, image=image)
         self._progress.say(f"Tested: {said.splitlines()[-1]}")
 

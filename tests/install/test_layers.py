@@ -150,7 +150,8 @@ def test_after_an_edit_the_layer_is_reused_and_the_bytes_are_those_from_nothing(
 def test_a_project_that_no_longer_imports_keeps_the_old_image(site):
     before = sha256(site.image)
     write(site.folder / "project", paper__py="raise SystemExit('a broken project')")
-    assert "a broken project" in site.build(code=1)
+    said = site.build(code=1)
+    assert ("a broken project" in said, "Mend the project's code" in said) == (True, True)
     assert sha256(site.image) == before
 
 
@@ -180,6 +181,14 @@ def test_own_steps_run_again_on_the_layer_and_give_the_bytes_from_nothing(site):
     assert "Reusing" in site.build()
     assert site.shell("cat /opt/app/made") == "code 1\ndata 2"
     assert sha256(site.image) == site.from_nothing()
+
+
+def test_python_runs_the_modules_that_own_steps_have_patched(site):
+    modules = "/opt/env/lib/python3.12/colorsys.py /opt/env/lib/python3.12/site-packages/paper.py"
+    site.edit("./app}", f"./app}}, run: ['sed -i \"1i PATCHED = 1\" {modules}']")
+    site.build()
+    program = "import colorsys, paper; print(colorsys.PATCHED, paper.PATCHED)"
+    assert site.shell(f"python -c '{program}'") == "1 1\n"
 
 
 def test_a_base_whose_tag_has_moved_gets_a_new_layer(site, tmp_path):
