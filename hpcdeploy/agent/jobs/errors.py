@@ -48,6 +48,7 @@ _NOT_ITS_OWN = re.compile(r"KeyboardInterrupt|Dist(Network|Backend)Error|NCCL|te
 _FABRIC = re.compile(r"NET/IB ?: Got completion from peer (\S+?)(?:<\d+>)? with .*")
 _OOM_KILL = re.compile(r"(?m)^.*error: Detected \d+ oom[-_]kill event")
 _NESTED = re.compile(r"(?m)^hpcdeploy: each of its ranks started (\w+), ")
+_NOT_STARTED = re.compile(r"(?m)^srun: error: task (\d+) launch failed: .*")
 _KILLED = (-9, -11, 137, 139)
 _SIGNALS = {6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL", 11: "a segmentation fault", 15: "SIGTERM"}
 # The more particular come first.
@@ -204,6 +205,11 @@ def in_log(code: int, log: str) -> Cause:
     failure, before = _first_failure(code, log)
     lines = _lines(before)
     killed = failure.code in _KILLED
+    # Slurm then kills the ranks that did start.
+    unstarted = _NOT_STARTED.search("\n".join(before.splitlines()[-_AFTERMATH:]))
+    if unstarted and (killed or failure.rank is None):
+        remedy = f"Submit it again, and tell the admin. Slurm's error:{_quoted([unstarted[0]])}"
+        return Cause("exit", f"because Slurm could not start its task {unstarted[1]}", remedy)
     error = _error(lines, failure.rank, killed)
     if any(map(_ECHO.search, error)) and not _known(error):
         failure, error = _behind_echo(log, failure) or (failure, error)

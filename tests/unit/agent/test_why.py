@@ -198,3 +198,15 @@ def test_only_a_gpu_that_was_unused_in_every_reading_is_idle():
         totals.add("n1", {**reading, "gpus": read_gpus(listing, ["1", "2", "3"])}, now)
     assert (totals.idle_gpus(3600), run.usage.gpu_memory) == (["n1"], 2**31)
     assert (run.usage.gpu_use, run.usage.cpu_seconds / run.usage.cpu_capacity) == (0.5, 0.25)
+
+
+def test_a_rank_is_not_blamed_when_slurm_could_not_start_another():
+    log = (
+        "srun: StepId=4.1 aborted before step completely launched.\n"
+        "srun: error: task 1 launch failed: Unspecified error\n"
+        "environment: line 31:   513 Killed                  ( trap - INT QUIT; rank ) 0<&0\n"
+    )
+    found = errors.in_log(1, log + ENDED.format(0, 137))
+    assert (found.because, found.rank) == ("because Slurm could not start its task 1", None)
+    assert errors.in_log(1, log + "step\n" * 20 + ENDED.format(0, 137)).rank == 0
+    assert errors.in_log(1, log + traceback("KeyError") + ENDED.format(0, 1)).rank == 0
