@@ -34,7 +34,7 @@ class Listener:
 
     def say(self, line: str) -> None:
         """A line that stays."""
-        print(for_stream(line, sys.stderr), file=sys.stderr, flush=True)
+        _print(for_stream(line, sys.stderr))
         self._doing = "Still working"
         self._last_said = time.monotonic()
 
@@ -53,8 +53,13 @@ class Listener:
         while not self._ended.wait(1):
             if self._doing and time.monotonic() - self._last_said > _QUIET_SECONDS:
                 elapsed = spoken(time.monotonic() - self._started)
-                print(f"{self._doing} ... ({elapsed} in all)", file=sys.stderr, flush=True)
+                _print(f"{self._doing} ... ({elapsed} in all)")
                 self._last_said = time.monotonic()
+
+
+def _print(line: str) -> None:
+    """In one write, so that another thread's line cannot come before its end."""
+    print(f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
 def stated(what: str) -> str:
