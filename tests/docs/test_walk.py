@@ -282,7 +282,7 @@ def test_an_images_module(lab, shown):
 @shows("checks", "--level full", "--save-evidence")
 def test_checks_and_reports(me, lab, shown):
     for own in shown:
-        assert " 0 failed" in me.types(own, me.site)
+        assert re.search(r"All \d+ checks passed|Checks: \d+ passed", me.types(own, me.site))
     assert all(
         "net.mtu.path" in (me.site / name).read_text() for name in ("report.html", "monday.html")
     )

@@ -33,6 +33,7 @@ _RECORD_SECONDS = 30
 _LAST_SECONDS = 10
 _CHECK_SECONDS = 50
 _END_SECONDS = 4
+_DYING_SECONDS = 4
 
 
 @dataclass(frozen=True)
@@ -247,7 +248,7 @@ class _Lead:
             self._listen()
             if ending := self._lost():
                 return ending
-        if ending := self._fault("checked"):
+        if ending := self._dead_and_unheard() or self._fault("checked"):
             return ending
         for host, message in self._said["checked"].items():
             for fault in message["checked"]:
@@ -259,6 +260,17 @@ class _Lead:
             if cause.cause == "nccl-timeout":
                 return _Ending(cause)
         return None
+
+    def _dead_and_unheard(self) -> _Ending | None:
+        """srun gives up its whole step when one host resets its connection, even with --no-kill.
+        So a dying host can end all watchers before it has been missed.
+        """
+        if not (unheard := [host for host in self._hosts if host not in self._said["checked"]]):
+            return None
+        # A host that is still going down refuses connections, as a live one does.
+        time.sleep(_DYING_SECONDS)
+        dead = control.dead_among(unheard)
+        return _Ending(restarting.node_died(dead), lost=dead) if dead else None
 
     def _end(self, ending: _Ending) -> int:
         cause = ending.cause

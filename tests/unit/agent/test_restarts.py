@@ -14,7 +14,16 @@ import pytest
 
 from hpcdeploy.agent.schedulers.interface import JobFacts
 from hpcdeploy.agent.users import explaining
-from hpcdeploy.agent.watch import control, controller, health, pulse, record, restarting, senses
+from hpcdeploy.agent.watch import (
+    control,
+    controller,
+    health,
+    lead,
+    pulse,
+    record,
+    restarting,
+    senses,
+)
 from hpcdeploy.agent.watch.senses import SlurmNode
 from tests.fake.healing import health_check
 from tests.support import run
@@ -138,6 +147,20 @@ def test_the_log_tells_how_a_job_ended_that_slurm_has_forgotten(
     status = explaining.as_recorded(site, "8")
     assert explaining.explanation(site, runner, "8", status).because == because
     assert explaining.as_recorded(site, "9").state == "unknown"
+
+
+@pytest.mark.parametrize(("dead", "cause"), [(["b"], "node"), ([], None)])
+def test_a_ranks_error_is_not_its_own_if_a_dying_host_has_ended_the_watchers(
+    monkeypatch, dead, cause
+):
+    this = SimpleNamespace(job="9", hosts=["a", "b"], log=None, run=record.Run(0, "a,b", 0, 0, 0))
+    this.record = record.Record("9", [this.run])
+    monkeypatch.setattr(lead, "Nodes", lambda *_: SimpleNamespace(answer=False, tell=len))
+    monkeypatch.setattr(lead, "_DYING_SECONDS", 0)
+    monkeypatch.setattr(lead.control, "dead_among", lambda hosts: dead)
+    orders = lead.Orders(None, True, None, False, 300, 3600)
+    ending = lead._Lead("", orders, this, None, [])._behind_failure()
+    assert (ending and ending.cause.cause) == cause
 
 
 # A lead whose srun waits for a dead host, and so does not end with the run.
