@@ -50,8 +50,15 @@ def _require_applied(cluster: Cluster, state: Snapshot, names: Collection[str]) 
 
 def _require_harmless(names: Collection[str], plan: Plan) -> None:
     """What only these hosts would lose has not been agreed to."""
-    reboots = any(change.cost == "reboot" for _, change in planned(plan))
-    if deeds := consequences(plan) + ["reboots it"] * reboots:
+    changes = [change for _, change in planned(plan)]
+    reboots = any(change.cost == "reboot" for change in changes)
+    # What becomes of a removed user's jobs was agreed to for the whole cluster.
+    agreed = {
+        change.consequence
+        for change in changes
+        if (change.action, change.resource.kind) == ("remove", "user")
+    }
+    if deeds := [one for one in consequences(plan) if one not in agreed] + ["reboots it"] * reboots:
         raise Failure(_needs_apply(names, f"catching up {deeds[0]}"))
 
 

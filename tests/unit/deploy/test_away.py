@@ -103,6 +103,16 @@ def test_resume_brings_the_node_up_to_date_first(site):
     assert site.scheduler.reservations == {}
 
 
+def test_resume_disables_a_removed_user_who_still_has_a_job(site):
+    site.scheduler.start_job("node1", user="ada")
+    switch_off(site, "node3")
+    site.edit(("ada: {uid: 2001}", "lin: {uid: 2002}"))
+    assert "disables ada, who has job" in " ".join(site.apply("--yes")["consequences"])
+    switch_on(site, "node3")
+    assert site.run("node resume", "node3")["resumed"] == ["node3"]
+    assert site.run("plan")["changes"] == []
+
+
 def test_resume_applies_no_edit_that_the_cluster_has_not_had(site):
     missed(site)
     switch_on(site, "node3")
