@@ -157,7 +157,8 @@ class _Switching:
         jobs = self._jobs(busy)
         if not request.yes:
             self._ask(running, busy, jobs)
-        self._audit.begin(self._cluster, "node power", names, request.action)
+        detail = f"{request.action}, under {job_list(jobs)}" if jobs else request.action
+        self._audit.begin(self._cluster, "node power", names, detail)
         if self._drains and nodes:
             self._hold(self._drains, nodes, busy, None if request.yes else jobs)
         boots: dict[str, str] = {}
@@ -304,3 +305,7 @@ class _Switching:
         result.still_out = {
             name: reasons.of(own) or own.window for name, own in records.items() if own.is_out
         }
+        if giving := [n for n, own in records.items() if own.behind and own.behind.keeps_access]:
+            message = f"{fold(giving)} is on, and still has the access that was taken back."
+            remedy = "Run `apply` as soon as it is up: logins work there until then."
+            result.warn([Problem("access-stays", message, remedy)])

@@ -177,3 +177,24 @@ def test_a_value_that_is_blank_or_shared_names_no_host():
     assert not identity_of("0" * 32, "0123456789")
     owners = Owners({"a": Identity("", "C42"), "b": Identity("", "C42"), "c": Identity("", "S7")})
     assert [owners.of(Identity("ab" * 16, serial)) for serial in ("C42", "S7")] == [None, "c"]
+
+
+def test_the_history_names_the_jobs_that_a_power_cut_ends(site):
+    job = site.scheduler.submit(3600, "node1")
+    site.clock.advance(1)
+    power(site, "node1", "off", "--yes")
+    (entry,) = [one for one in site.run("history")["entries"] if one["command"] == "node power"]
+    assert entry["summary"] == [f"off, under job {job.id}"]
+
+
+@pytest.mark.parametrize("drained", [True, False])
+def test_it_warns_when_it_turns_on_a_node_that_keeps_old_access(site, drained):
+    site.edit(("users:\n", "users:\n  lin: {uid: 2002}\n"))
+    site.apply("--yes")
+    if drained:
+        site.run("node drain", "node1", "--reason", "new fan")
+    power(site, "node1", "off")
+    site.edit(("  lin: {uid: 2002}\n", ""))
+    site.apply("--yes")
+    codes = [one["code"] for one in power(site, "node1", "on")["problems"]]
+    assert codes == (["access-stays"] if drained else [])
