@@ -127,6 +127,10 @@ def _doubts(found: Mapping[str, bmcs.Found], request: PowerRequest) -> Iterator[
             yield Problem("unproven-bmc", message, remedy, "error" if refuses else "warning")
 
 
+def _keeping_access(records: Mapping[str, Record]) -> list[str]:
+    return [name for name, own in records.items() if own.behind and own.behind.keeps_access]
+
+
 class _Switching:
     def __init__(
         self, cluster: Cluster, result: PowerResult, listener: Listener, audit: Audit
@@ -272,14 +276,17 @@ class _Switching:
             for name, own in records.items()
             if own.hold and own.hold.reason == reasons.SWITCHED_OFF
         ]
-        if ours:
-            self._listener.say(f"Waiting for {fold(ours)} to boot and pass the checks")
-        late = reboots.await_boots(cluster, {n: boots.get(n) for n in ours}, self._listener)
+        # An admin's hold keeps jobs off a node, but no logins.
+        awaited = list(dict.fromkeys([*ours, *_keeping_access(records)]))
+        if awaited:
+            self._listener.say(f"Waiting for {fold(awaited)} to boot")
+        late = reboots.await_boots(cluster, {n: boots.get(n) for n in awaited}, self._listener)
         remedy = "Look at its console. Once it is up, `node resume` brings it back."
         result.add(_grouped("failed", "Cannot check", late, remedy))
+        if missed := [name for name in awaited if name not in late and records[name].behind]:
+            catch_up(result, self._listener, cluster, missed)
+            records |= self._drains.tell(map(Named, missed)).records
         if back := [name for name in ours if name not in late]:
-            if missed := [name for name in back if records[name].behind]:
-                catch_up(result, self._listener, cluster, missed)
             self._drains.wait_until(back, lambda node: node.answers)
             settled = self._drains.tell(map(Named, back))
             self._listener.doing(f"Checking {brief(back)}")
@@ -305,7 +312,7 @@ class _Switching:
         result.still_out = {
             name: reasons.of(own) or own.window for name, own in records.items() if own.is_out
         }
-        if giving := [n for n, own in records.items() if own.behind and own.behind.keeps_access]:
+        if giving := _keeping_access(records):
             message = f"{fold(giving)} is on, and still has the access that was taken back."
             remedy = "Run `apply` as soon as it is up: logins work there until then."
             result.warn([Problem("access-stays", message, remedy)])

@@ -188,7 +188,7 @@ def test_the_history_names_the_jobs_that_a_power_cut_ends(site):
 
 
 @pytest.mark.parametrize("drained", [True, False])
-def test_it_warns_when_it_turns_on_a_node_that_keeps_old_access(site, drained):
+def test_a_node_that_it_turns_on_loses_old_access_even_under_a_hold(site, drained):
     site.edit(("users:\n", "users:\n  lin: {uid: 2002}\n"))
     site.apply("--yes")
     if drained:
@@ -196,5 +196,7 @@ def test_it_warns_when_it_turns_on_a_node_that_keeps_old_access(site, drained):
     power(site, "node1", "off")
     site.edit(("  lin: {uid: 2002}\n", ""))
     site.apply("--yes")
-    codes = [one["code"] for one in power(site, "node1", "on")["problems"]]
-    assert codes == (["access-stays"] if drained else [])
+    turned_on = power(site, "node1", "on")
+    assert turned_on["problems"] == []
+    assert list(turned_on["still_out"].values()) == (["new fan"] if drained else [])
+    assert site.run("plan")["changes"] == []
