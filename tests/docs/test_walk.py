@@ -281,8 +281,9 @@ def test_an_images_module(lab, shown):
 
 @shows("checks", "--level full", "--save-evidence")
 def test_checks_and_reports(me, lab, shown):
-    for own in shown:
-        assert re.search(r"All \d+ checks passed|Checks: \d+ passed", me.types(own, me.site))
+    for own, edits in zip(shown, ({"gpu.compute": "host.cpus"}, {}), strict=True):
+        printed = me.types(own, me.site, edits)
+        assert re.search(r"All \d+ checks passed|Checks: \d+ passed", printed)
     assert all(
         "net.mtu.path" in (me.site / name).read_text() for name in ("report.html", "monday.html")
     )
