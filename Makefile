@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 REGISTRY := $(BIN)/docker-registry
 UNIT := tests/unit tests/simulation tests/compat tests/docs/test_pages.py
 
-.PHONY: demo test test-unit test-slow test-slurm test-docs test-faults test-simulation test-soak test-vm test-gpu lint bench docs lab-tools clean
+.PHONY: demo test test-unit test-slow test-slurm test-docs test-faults test-simulation test-soak test-vm test-gpu test-gpu-jobs lint bench docs lab-tools clean
 
 demo: $(VENV)/installed
 	$(BIN)/hpcdeploy apply inventories/local.yaml
@@ -48,7 +48,11 @@ test-vm: $(VENV)/installed-dev lab-tools
 
 # Needs no network where PYTHON has hpcdeploy's dependencies, pytest and CUDA PyTorch already.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m pytest -m gpu tests/gpu/test_real_gpus.py
+
+# The same, and py-spy.
+test-gpu-jobs:
+	$(PYTHON) -m pytest -m gpu tests/gpu/test_real_jobs.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

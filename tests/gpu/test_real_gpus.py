@@ -6,14 +6,12 @@ other test. The time limits add up to less than eight minutes.
 """
 
 import json
-import os
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.gpu.recording import OUTPUT, PYTHON, saved
 from tests.loads import TINY_MODEL
 from tests.support import ROOT, checks, finding, run
 
@@ -27,19 +25,7 @@ become: false
 nodes: {{here: {{hosts: localhost, gpus: {{model: "{model}", count: {count}}}}}}}
 nvidia: {{driver: "{driver}"}}
 """
-PYTHON = os.environ.get("GPU_PYTHON", sys.executable)
-OUTPUT = Path(os.environ.get("GPU_OUTPUT", ROOT / "build/gpu")).absolute()
 RECORDINGS = ["-q -x", "-q", "-L", "nvlink -s", "nvlink -e", "topo -m"]
-
-
-def saved(name, seconds, *command):
-    """Its output goes straight to files, and so outlasts a hang."""
-    OUTPUT.mkdir(parents=True, exist_ok=True)
-    out, err = OUTPUT / f"{name}.out", OUTPUT / f"{name}.err"
-    with out.open("w") as stdout, err.open("w") as stderr:
-        limited = ["timeout", "--kill-after=2", str(seconds), *map(str, command)]
-        code = subprocess.run(limited, stdout=stdout, stderr=stderr, cwd=ROOT).returncode
-    return subprocess.CompletedProcess(command, code, out.read_text(), err.read_text())
 
 
 def saved_json(name, seconds, *arguments, code=0):
