@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from hpcdeploy.base.problems import BadInput, Problem
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BadInput",
     "Change",

@@ -37,10 +37,15 @@ def test_its_backup_is_read(release):
 
 
 @needs_root
-def test_every_file_of_its_backup_comes_back(release, tmp_path):
+def test_every_file_of_its_backup_comes_back(release, tmp_path, monkeypatch):
     own, state, aside = (str(tmp_path / name) for name in ("own", "scheduler", "aside"))
+    # The controller's other files come back by their paths, which are made relative here.
+    (tmp_path / "files").mkdir()
+    monkeypatch.chdir(tmp_path / "files")
+    monkeypatch.setattr(archive, "FILES", "files/")
+    orders = archive.Orders(own, aside, ["etc/slurm/slurm.conf"], {}, state, [], False, "true", "m")
     with (release / "backup.tar.gz").open("rb") as file:
-        archive.unpack(file, archive.Orders(own, aside, [], {}, state, [], False, "true", "mark"))
+        archive.unpack(file, orders)
     with tarfile.open(release / "backup.tar.gz") as opened:
         for member in opened.getmembers()[1:]:
             back = tmp_path / member.name

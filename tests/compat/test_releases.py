@@ -14,6 +14,7 @@ import pytest
 from hpcdeploy import __version__
 from hpcdeploy.agent.healing import record as node_record
 from hpcdeploy.agent.jobs.study import Study, Trial
+from hpcdeploy.agent.probe import chunks
 from hpcdeploy.agent.watch import record as job_record
 from hpcdeploy.base.problems import BadInput
 from hpcdeploy.deploy import snapshot
@@ -173,16 +174,18 @@ def _holds(new, old):
 
 def test_each_state_of_its_history_opens_whole_and_can_be_applied_again(release):
     for file in sorted(release.glob("head1/history/*.gz")):
-        state = snapshot.unpack(file.read_bytes())
-        before, again = (
-            json.loads(gzip.decompress(packed)) for packed in (file.read_bytes(), state.packed())
-        )
+        text = chunks.read_state(file)
+        state = snapshot.unpack(gzip.compress(text))
+        before = json.loads(text)
+        again = json.loads(gzip.decompress(state.packed()))
         places = accumulate(step for part in again["parts"] for step in part["steps"])
         for old, new in zip(before["parts"], again["parts"], strict=True):
-            new["resources"] = [next(places) for _ in new["steps"]]
-            assert old | {"steps": new["steps"]} == new
+            if before["format"] == 1:
+                new["resources"] = [next(places) for _ in new["steps"]]
+                old["steps"] = new["steps"]
+            assert old == new
         for old, new in zip(before["resources"], again["resources"], strict=True):
-            assert _holds(new, as_stored_today(old)), old["name"]
+            assert _holds(new, as_stored_today(old) if before["format"] == 1 else old), old["name"]
         tree = whole_tree(loader.load_unchecked(release / "lab.yaml", state.file), state.parts)
         assert any(b"ClusterName=small" in content for content in tree.files.values())
 
