@@ -61,6 +61,12 @@ class Watcher:
                     told.clear()
                     self.behind.discard(one.host)
 
+    def run_told(self, records):
+        """A run that is told that healing has a node does not have it, and asks again."""
+        for name, own in records.items():
+            if own["claim"] and own["claim"]["work"] == "healing":
+                self._claims.pop(name, None)
+
     def access_on(self, name):
         """The one thing that edits of the file change."""
         return self._site.hosts[name].accounts["lin"].expiry_day

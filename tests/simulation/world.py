@@ -121,7 +121,12 @@ class World(AwaySteps, PowerSteps, FakeSite):
             if isinstance(question, Settle):
                 is_written = not self._controller.healing.disk_is_full
                 self.watcher.controller_told(question.observations, is_written)
-        return super()._reply(query)
+        reply = super()._reply(query)
+        if self.watcher and not isinstance(reply, str):
+            for question, answer in zip(query.questions, reply.answers, strict=True):
+                if isinstance(question, Settle) and "value" in answer:
+                    self.watcher.run_told(answer["value"]["records"])
+        return reply
 
     def _turn(self):
         """A command gives the rest of the world its turn."""
