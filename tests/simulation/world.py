@@ -360,6 +360,7 @@ class World(AwaySteps, PowerSteps, FakeSite):
                 and all(
                     (name not in self.scheduler.reasons() and not records[name].has_open)
                     or (self._needs_an_admin(records[name]) and not self._heals(records[name]))
+                    or self._serves_until_its_retest(records[name])
                     for name in NODES
                 )
             )
@@ -382,6 +383,11 @@ class World(AwaySteps, PowerSteps, FakeSite):
             lambda: not any(job.state == "PENDING" for job in self.scheduler.queue),
             "Jobs wait for ever",
         )
+
+    def _serves_until_its_retest(self, own):
+        """A load test gives way to a job that waits, even if that waits for a held node."""
+        is_wanted = any(job.state == "PENDING" for job in self.scheduler.queue)
+        return is_wanted and own.faults.keys() == {record.SPEED} and not own.is_out
 
     def _heals(self, own):
         return bool(own.faults.keys() - _FOR_AN_ADMIN - {record.SPEED}) or (
