@@ -267,6 +267,20 @@ def test_a_job_starts_on_a_node_that_still_has_the_files_of_its_steps(ada, lab):
     ada.sh(f"scontrol release {job}; hpcdeploy job wait {job}; ls ran")
 
 
+def test_a_job_comes_back_to_the_node_that_died_under_it(ada, lab):
+    flags = "--env plain --nodes 2 --hosts node[1-2] --gpus 1 --cpus 1 --requeue --name train"
+    job, _ = ada.submit(flags, "bash", "-c", TICKS)
+    ada.until("grep -qs 'step 4 on node2' train-*.log")
+    hpcdeploy("lab", "fault", lab.file, "host-dead", "node2")
+    try:
+        lab.wait_until("head1", f"squeue -h -j {job} -o %T | grep -q PENDING", 200)
+    finally:
+        repair(lab, "host-dead", "node2")
+    ada.until("grep -q 'step 4 on node2 run 1' train-*.log")
+    # slurmd makes this step only where it runs the prolog.
+    lab.sh("node2", f"journalctl -b | grep -qF '[{job}.extern]'")
+
+
 def test_a_run_that_is_cut_off_ends_before_the_next_one_begins(ada, lab):
     job, (host,) = ticking(ada, 1)
     with lab.broken("switch", f"ip link set {host} down", f"ip link set {host} up"):
