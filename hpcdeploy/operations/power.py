@@ -164,12 +164,18 @@ class _Switching:
         detail = f"{request.action}, under {job_list(jobs)}" if jobs else request.action
         self._audit.begin(self._cluster, "node power", names, detail)
         if self._drains and nodes:
-            self._hold(self._drains, nodes, busy, None if request.yes else jobs)
+            self._drains.tell(Switched(name, on=False) for name in nodes)
         boots: dict[str, str] = {}
         if request.action == "cycle":
             boots, _ = run_on_each(self._cluster, busy, reboots.BOOT_ID)
         action: Action = "off" if request.action == "off" else "cycle"
+        # As late as can be: a job may have begun since the question, or a second admin may have
+        # ended the hold.
         jobs_cut = self._jobs(busy)
+        if not request.yes and (new := set(jobs_cut).difference(jobs)):
+            message = f"The power stays on for {job_list(new)}, which began just now."
+            remedy = f"Run the command again, or bring {fold(nodes)} back with `node resume`."
+            raise Failure(Problem("jobs-running", message, remedy))
         cut = self._switch(dict.fromkeys(running, action))
         result.jobs = jobs_cut if cut else []
         if self._drains and jobs_cut:
@@ -206,16 +212,6 @@ class _Switching:
             message = f"Cannot read the nodes' records: {str(error).rstrip('.')}."
             raise Failure(Problem("node-record", message, f"Mend that on {keeper}.")) from None
         return {name: own for name, own in records.records.items() if name in nodes}
-
-    def _hold(
-        self, drains: Drains, nodes: list[str], busy: set[str], agreed: list[str] | None
-    ) -> None:
-        """A job may have started since the question. Once the node is held, none can."""
-        drains.tell(Switched(name, on=False) for name in nodes)
-        if agreed is not None and (new := set(self._jobs(busy)).difference(agreed)):
-            message = f"The power stays on for {job_list(new)}, which began just now."
-            remedy = f"Run the command again, or bring {fold(nodes)} back with `node resume`."
-            raise Failure(Problem("jobs-running", message, remedy))
 
     def _switch(self, actions: Mapping[str, Action]) -> list[str]:
         """Gives the hosts that it has switched."""
