@@ -85,6 +85,8 @@ class PowerSteps:
             if self.hosts[other].has_power
             and not self.hosts[other].is_frozen
             and self.hosts[other].booted < at
+            # The end of another step's silence lets a simulated host answer while it boots.
+            and not self.hosts[other].reachable
         ]
         assert len(booting) < MAX_OUT, f"{name} is cycled past the brake, while {booting} boots"
         self._cycled[name] = self.clock.now
