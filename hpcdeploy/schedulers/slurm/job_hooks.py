@@ -61,13 +61,16 @@ def _scripts(site: Site, group: Group) -> tuple[File, ...]:
     )
 
 
+def _spool(site: Site) -> str:
+    return conf.setting(site.cluster, "SlurmdSpoolDir") or "/var/spool/slurmd"
+
+
 @shared_by_hosts
 def _forgetting_jobs(site: Site) -> File:
     """No job outlives a boot, but slurmd's list of the jobs that it has begun does. If one of them
     came back to the node, slurmd would run no prolog for it.
     """
-    spool = conf.setting(site.cluster, "SlurmdSpoolDir") or "/var/spool/slurmd"
-    text = template("slurmd-tmpfiles.conf", spool=spool)
+    text = template("slurmd-tmpfiles.conf", spool=_spool(site))
     return File(name="/etc/tmpfiles.d/hpcdeploy-slurmd.conf", content=text.encode())
 
 
@@ -75,7 +78,7 @@ def _clearing_pmix(site: Site) -> str:
     """A node that died under a job still has its steps' files. The job's later runs number their
     steps alike, and PMIx would fail to start them there.
     """
-    spool = shlex.quote(conf.setting(site.cluster, "SlurmdSpoolDir") or "/var/spool/slurmd")
+    spool = shlex.quote(_spool(site))
     temporary = shlex.quote(conf.setting(site.cluster, "TmpFS") or "/tmp")
     starts = (
         f"{spool}/stepd.slurm.pmix.",
