@@ -34,7 +34,7 @@ def review(
     skipped = lacking.difference(selected)
     keeping: set[str] = set()
     if plan.revoking_on:
-        accounts = _read_accounts(cluster, skipped - away.keeping_access(plan.overview))
+        accounts = _read_accounts(cluster, skipped - away.keeping_access(plan.overview.records))
         keeping = {*plan.unreachable, *accounts.unreachable, *accounts.revoking_on} & lacking
         keeping = {name for name in keeping if cluster.hosts[name].manages("users")}
         silent = {*plan.unreachable, *accounts.unreachable}

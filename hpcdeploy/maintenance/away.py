@@ -1,9 +1,10 @@
 """Nodes that are known to be out. What is known of them fails no command, and a surprise does."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from hpcdeploy.agent.healing.questions import Oversee, Overview
+from hpcdeploy.agent.healing.record import Record
 from hpcdeploy.base.hostlist import fold
 from hpcdeploy.base.problems import Problem
 from hpcdeploy.maintenance.drains import record_keeper, scheduler_host
@@ -54,10 +55,8 @@ def away(cluster: Cluster, overview: Overview, unread: Collection[str]) -> set[s
     return may_be_silent(cluster, overview).intersection(unread) | faulty.difference(unread)
 
 
-def keeping_access(overview: Overview) -> set[str]:
-    return {
-        name for name, own in overview.records.items() if own.behind and own.behind.keeps_access
-    }
+def keeping_access(records: Mapping[str, Record]) -> set[str]:
+    return {name for name, own in records.items() if own.behind and own.behind.keeps_access}
 
 
 def access_stays(names: Collection[str]) -> Iterator[Problem]:

@@ -135,7 +135,7 @@ class ChangeRun(contextlib.ExitStack):
             self._result.add(absent.note(cluster, made.missed))
         self._result.add(absent.access_that_stays(made))
         if not any(one.keeps_access for one in made.missed):
-            earlier = away.keeping_access(made.overview) & made.away & made.excluded
+            earlier = away.keeping_access(made.overview.records) & made.away & made.excluded
             self._result.add(away.access_stays(earlier))
 
     def _let_back(self, cluster: Cluster, made: Plan) -> None:

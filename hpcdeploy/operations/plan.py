@@ -89,7 +89,9 @@ def plan(request: PlanRequest, listener: Listener) -> ReviewResult:
 
 
 def _behind(made: Plan) -> Iterator[Problem]:
-    yield from away.access_stays(away.keeping_access(made.overview) & made.away & made.excluded)
+    yield from away.access_stays(
+        away.keeping_access(made.overview.records) & made.away & made.excluded
+    )
     records = made.overview.records
     if back := [name for name in records.keys() & made.read if records[name].must_catch_up]:
         message = f"{fold(back)} has missed an apply, and takes no job until it has caught up."

@@ -21,7 +21,7 @@ from hpcdeploy.base.outcome import Outcome
 from hpcdeploy.base.problems import BadInput, Failure, Problem
 from hpcdeploy.base.suggest import suggest
 from hpcdeploy.base.wrapping import bulleted
-from hpcdeploy.maintenance import bmcs, node_history, proof, reboots
+from hpcdeploy.maintenance import away, bmcs, node_history, proof, reboots
 from hpcdeploy.maintenance.drains import Drains, record_keeper, scheduler_host
 from hpcdeploy.operations.audit import Audit
 from hpcdeploy.operations.listener import Listener
@@ -125,10 +125,6 @@ def _doubts(found: Mapping[str, bmcs.Found], request: PowerRequest) -> Iterator[
             remedy = f"Check `bmc.address`.{' If it is right, pass --force.' if refuses else ''}"
             message = f"The BMC of {fold(names)} {doubt}."
             yield Problem("unproven-bmc", message, remedy, "error" if refuses else "warning")
-
-
-def _keeping_access(records: Mapping[str, Record]) -> list[str]:
-    return [name for name, own in records.items() if own.behind and own.behind.keeps_access]
 
 
 class _Switching:
@@ -273,7 +269,7 @@ class _Switching:
             if own.hold and own.hold.reason == reasons.SWITCHED_OFF
         ]
         # An admin's hold keeps jobs off a node, but no logins.
-        awaited = list(dict.fromkeys([*ours, *_keeping_access(records)]))
+        awaited = sorted({*ours, *away.keeping_access(records)}, key=natural)
         if awaited:
             self._listener.say(f"Waiting for {fold(awaited)} to boot")
         late = reboots.await_boots(cluster, {n: boots.get(n) for n in awaited}, self._listener)
@@ -308,7 +304,7 @@ class _Switching:
         result.still_out = {
             name: reasons.of(own) or own.window for name, own in records.items() if own.is_out
         }
-        if giving := _keeping_access(records):
+        if giving := away.keeping_access(records):
             message = f"{fold(giving)} is on, and still has the access that was taken back."
             remedy = "Run `apply` as soon as it is up: logins work there until then."
             result.warn([Problem("access-stays", message, remedy)])

@@ -163,7 +163,7 @@ def _note_absences(cluster: Cluster, plan: Plan, result: StatusResult) -> None:
     result.behind = [name for name, own in records.items() if own.behind]
     result.windows = [described(window) for window in plan.overview.windows]
 
-    keeping = away.keeping_access(plan.overview) & records.keys()
+    keeping = away.keeping_access(plan.overview.records) & records.keys()
     silent = plan.away.intersection(plan.unreachable)
     result.add(away.access_stays(keeping & silent))
     if keeping - silent:
